@@ -1,0 +1,79 @@
+"""What a stochastic learning algorithm will do: simulation and theory from one declaration."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from masterflow import analysis, rules
+from masterflow._compare import compare
+from masterflow._ensemble import Ensemble
+from masterflow._errors import (
+    AccuracyWarning,
+    ConvergenceError,
+    MasterflowError,
+    ModelError,
+    PerformanceWarning,
+    UnsupportedError,
+)
+from masterflow._model.distributions import (
+    Discrete,
+    Distribution,
+    MultivariateNormal,
+    Normal,
+    Uniform,
+)
+from masterflow._model.measures import DataMeasure, Empirical, Independent, MarkovChain, Trajectory
+from masterflow._model.projection import Box
+from masterflow._model.rules import UpdateRule, rule
+from masterflow._model.schedules import Constant, PowerLaw, Schedule, Staircase
+from masterflow._problem.propagator import Propagator
+from masterflow._propagators.fluid_limit import FluidLimit
+from masterflow._propagators.monte_carlo import MonteCarlo
+from masterflow._propagators.perturbative_ou import PerturbativeOU
+from masterflow._sweep import sweep
+from masterflow._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from masterflow import plot
+
+__all__ = [
+    "AccuracyWarning",
+    "Box",
+    "Constant",
+    "ConvergenceError",
+    "DataMeasure",
+    "Discrete",
+    "Distribution",
+    "Empirical",
+    "Ensemble",
+    "FluidLimit",
+    "Independent",
+    "MarkovChain",
+    "MasterflowError",
+    "ModelError",
+    "MonteCarlo",
+    "MultivariateNormal",
+    "Normal",
+    "PerformanceWarning",
+    "PerturbativeOU",
+    "PowerLaw",
+    "Propagator",
+    "Schedule",
+    "Staircase",
+    "Trajectory",
+    "Uniform",
+    "UnsupportedError",
+    "UpdateRule",
+    "analysis",
+    "compare",
+    "plot",
+    "rule",
+    "rules",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plot":  # Matplotlib takes long to load
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

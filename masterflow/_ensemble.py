@@ -1,0 +1,317 @@
+"""The model, and its three verbs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from masterflow._errors import ModelError, UnsupportedError
+from masterflow._model.distributions import as_distribution, is_distribution
+from masterflow._model.measures import DataMeasure
+from masterflow._model.projection import Box
+from masterflow._model.rules import UpdateRule, one_part
+from masterflow._model.schedules import Schedule
+from masterflow._model.values import Declared, as_count, as_reals, brief, keywords, read_only
+from masterflow._problem.problem import Average, Problem, pose
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import Verb
+from masterflow._results.bins import with_bins
+from masterflow._results.dataset import to_dataset
+from masterflow._results.naming import Naming
+from masterflow._results.questions import Observables, as_mapping, ask
+
+
+def _instance_of(kind: type, example: str) -> Callable[[Any, str], Any]:
+    def check(value: Any, name: str) -> Any:
+        if not isinstance(value, kind):
+            raise ModelError(
+                f"{name} must be a {kind.__name__}, such as {example}; got {brief(value)}."
+            )
+        return value
+
+    return check
+
+
+def _as_start(value: Any, name: str) -> Any:
+    start = as_distribution(value, name) if is_distribution(value) else as_reals(value, name)
+    if 0 in start.shape:
+        raise ModelError(f"{name} must hold at least one number; got shape {start.shape}.")
+    return start
+
+
+def _as_dims(value: Any, name: str) -> tuple[str, ...]:
+    dims = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(dim, str) and dim for dim in dims):
+        raise ModelError(f"{name} must be names, such as ('row', 'column'); got {brief(value)}.")
+    return dims
+
+
+def _as_coords(value: Any) -> Any:
+    coords = as_mapping(value, "coords", "{'feature': ['age', 'height']}")
+    return (
+        MappingProxyType({dim: read_only(list(x)) for dim, x in coords.items()}) if coords else None
+    )
+
+
+def _per_part(
+    value: Any, name: str, each: Callable[[Any, str], Any], optional: bool = False
+) -> Any:
+    """Convert one value, or a mapping of them by part."""
+    if not isinstance(value, Mapping):
+        return None if optional and value is None else each(value, name)
+    given = {part: x for part, x in value.items() if not (optional and x is None)}
+    return MappingProxyType({part: each(x, f"{name}[{part!r}]") for part, x in given.items()})
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class Ensemble(Declared):
+    """The law of ``s(n + 1) = project(s(n) + gain(n) * Q(s(n), x(n)))``, with n from 0.
+
+    ``schedule``, ``initial``, ``projection`` and ``dims`` each take one value, or a mapping by
+    part. All parts are updated together.
+
+    Parameters
+    ----------
+    rule
+        Q.
+    data
+        The law of x.
+    schedule
+        The gain.
+    initial
+        The state at step 0: an array, which sets the shape, or a distribution.
+    projection
+        A `Box`.
+    dims
+        Names for the dimensions of a part in results.
+    coords
+        Labels along those dimensions, as ``{dimension: labels}``.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(std=2), y=mf.Normal())
+    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.05), initial=1.0)
+    >>> model.evolve(mf.PerturbativeOU(), steps=2).w_mean.values.round(6)
+    array([1.  , 0.8 , 0.64])
+    """
+
+    rule: UpdateRule
+    data: DataMeasure
+    schedule: Any
+    initial: Any = attrs.field(kw_only=True)
+    projection: Any = attrs.field(default=None, kw_only=True)
+    dims: Any = attrs.field(default=None, kw_only=True)
+    coords: Any = attrs.field(default=None, kw_only=True, converter=_as_coords)
+    _averages: tuple[Average, ...] = attrs.field(default=(), init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        _instance_of(UpdateRule, "mf.rule(lambda w, x: x - w)")(self.rule, "rule")
+        _instance_of(DataMeasure, "Independent(x=Normal())")(self.data, "data")
+        self._convert(_per_part, "schedule", each=_instance_of(Schedule, "Constant(0.1)"))
+        self._convert(_per_part, "initial", each=_as_start)
+        self._convert(_per_part, "projection", each=_instance_of(Box, "Box(low=0)"), optional=True)
+        self._convert(_per_part, "dims", each=_as_dims, optional=True)
+        self._naming().check(self._problem().layout)
+
+    def __repr__(self) -> str:
+        averaged = (f".averaged({x.part!r}, start={x.start})" for x in self._averages)
+        return super().__repr__() + "".join(averaged)
+
+    def _by_part(self, name: str, *, every: bool) -> dict[str, Any]:
+        value, parts = getattr(self, name), self.rule.state
+        if not isinstance(value, Mapping):
+            return {} if value is None else dict.fromkeys(parts, value)
+        if not set(value) <= set(parts) or (every and len(value) < len(parts)):
+            raise ModelError(
+                f"{name} has the keys {list(value)}, but the parts of the state are {list(parts)}. "
+                "A rule with several parts names them in rule(state=...)."
+            )
+        return {part: value[part] for part in parts if part in value}
+
+    def _problem(self) -> Problem:
+        """Traced afresh each time, so that it follows any global values that the rule reads."""
+        schedules, initial = (self._by_part(name, every=True) for name in ("schedule", "initial"))
+        boxes = self._by_part("projection", every=False)
+        return pose(self.rule, self.data, schedules, initial, boxes, self._averages)
+
+    def _naming(self) -> Naming:
+        dims = self._by_part("dims", every=False)
+        dims |= {x.name: dims[x.part] for x in self._averages if x.part in dims}
+        return Naming(dims, self.coords or {})
+
+    def _with_averages(self, averages: tuple[Average, ...]) -> Ensemble:
+        """Set the averages of a model that nobody else has seen yet."""
+        names = [*self.rule.state, *(average.name for average in averages)]
+        for average in averages:
+            one_part(average.part, self.rule.state)
+            if names.count(average.name) > 1:
+                raise ModelError(f"The state already has a part named {average.name!r}.")
+        if averages:
+            vars(self)["_averages"] = averages
+            self.__attrs_post_init__()
+        return self
+
+    def replace(self, **changes: Any) -> Ensemble:
+        """A model with some arguments changed. Averaged parts stay.
+
+        Examples
+        --------
+        >>> data = mf.Independent(x=mf.Normal())
+        >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+        >>> model.replace(schedule=mf.PowerLaw(1.0)).schedule
+        PowerLaw(rate=1.0, exponent=1.0, offset=1.0)
+        """
+        known = [field.name for field in attrs.fields(Ensemble) if field.init]
+        if not set(changes) <= set(known):
+            raise ModelError(f"replace takes the arguments {known}; got {keywords(changes)}.")
+        return attrs.evolve(self, **changes)._with_averages(self._averages)
+
+    def averaged(self, part: str | None = None, *, start: int = 0) -> Ensemble:
+        """Add the Polyak-Ruppert average of a part, as the part ``<part>_average``.
+
+        At a step n past ``start`` it is the mean of w(start), ..., w(n - 1). Until then it follows
+        the part, one step behind.
+
+        Examples
+        --------
+        >>> model = mf.Ensemble(mf.rule(lambda w: 1.0), mf.Independent(), mf.Constant(1), initial=0)
+        >>> model.averaged().evolve(mf.MonteCarlo(), steps=4).w_average_mean.values
+        array([0. , 0. , 0.5, 1. , 1.5])
+        """
+        average = Average(one_part(part, self.rule.state), as_count(start, "start"))
+        return attrs.evolve(self)._with_averages((*self._averages, average))
+
+    def evolve(
+        self,
+        propagator: Propagator,
+        *,
+        steps: ArrayLike,
+        observe: Observables | None = None,
+        bins: Mapping[str, ArrayLike] | None = None,
+        covariance: bool = False,
+    ) -> xr.Dataset:
+        """The law at each step.
+
+        Parameters
+        ----------
+        propagator
+            The method.
+        steps
+            A count n, for the steps 0 to n; or a sequence, for just those, in increasing order.
+        observe
+            Further quantities, each a function of one member's parts, taken by name.
+        bins
+            For scalar quantities or components (``w_0``), a count of cells or their edges. With
+            several names the law is the joint one.
+        covariance
+            Whether to add the covariance of the whole state.
+
+        Examples
+        --------
+        >>> data = mf.Independent(x=mf.Normal(mean=1))
+        >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.5), initial=0)
+        >>> observe = {"error": lambda w: (w - 1) ** 2}
+        >>> model.evolve(mf.PerturbativeOU(), steps=2, observe=observe).error_mean.values
+        array([1.   , 0.5  , 0.375])
+        """
+        return self._answer(propagator, "evolve", observe, bins, covariance, steps=steps)
+
+    def stationary(
+        self,
+        propagator: Propagator,
+        *,
+        observe: Observables | None = None,
+        bins: Mapping[str, ArrayLike] | None = None,
+        covariance: bool = True,
+    ) -> xr.Dataset:
+        """The invariant law that is reached from the start, under constant gains.
+
+        For a periodic chain it is the average over time, and for a reducible one the mixture.
+
+        Parameters
+        ----------
+        propagator, observe, bins, covariance
+            As for `evolve`.
+
+        Examples
+        --------
+        >>> data = mf.Independent(x=mf.Normal(mean=3))
+        >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+        >>> round(model.stationary(mf.FluidLimit()).w_mean.item(), 9)
+        3.0
+        """
+        return self._answer(propagator, "stationary", observe, bins, covariance)
+
+    def first_passage(
+        self,
+        propagator: Propagator,
+        *,
+        leaves: Mapping[str, tuple[float, float]],
+        steps: ArrayLike | None = None,
+        observe: Observables | None = None,
+    ) -> xr.Dataset:
+        """The law of the first step at which the state is outside an open box.
+
+        The moments of the state and of observables are those at that step, given that it comes.
+
+        Parameters
+        ----------
+        leaves
+            For scalar quantities or components, ``(low, high)``. Either may be infinite.
+        steps
+            Where to give the survival curve. `MonteCarlo` needs it, and waits no longer.
+        propagator, observe
+            As for `evolve`.
+
+        Examples
+        --------
+        >>> climb = mf.rule(lambda w: 1.0)
+        >>> model = mf.Ensemble(climb, mf.Independent(), mf.Constant(0.1), initial=-1)
+        >>> leaves = {"w": (-np.inf, 0)}
+        >>> model.first_passage(mf.MonteCarlo(), leaves=leaves, steps=100).passage_mean.item()
+        10.0
+        """
+        return self._answer(propagator, "first_passage", observe, None, False, steps, leaves)
+
+    def _answer(
+        self,
+        propagator: Propagator,
+        verb: Verb,
+        observe: Any,
+        bins: Any,
+        covariance: bool,
+        steps: Any = None,
+        leaves: Any = None,
+    ) -> xr.Dataset:
+        _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
+        problem, naming = self._problem(), self._naming()
+        request = ask(problem, verb, observe, covariance, steps, leaves)
+        bins = as_mapping(bins, "bins", "{'w': 80}")
+        naming.check(request.quantities, bins)
+        reasons = propagator._objections(problem, request)
+        if verb == "stationary" and (None in problem.rates or problem.averages):
+            cause = "an averaged part" if problem.averages else "a gain that varies"
+            raise UnsupportedError(
+                [f"A model with {cause} has no stationary law.", *reasons],
+                "Use evolve, with MonteCarlo for one.",
+            )
+        name = type(propagator).__name__
+        if reasons:
+            raise UnsupportedError(reasons, "" if name == "MonteCarlo" else "MonteCarlo can.")
+        request = with_bins(request, bins, problem, propagator)
+        settings = {key: _plain(value) for key, value in vars(propagator).items()}
+        run = {"model": repr(self), "propagator": name, "settings": settings}
+        return to_dataset(propagator._solve(problem, request), problem, request, naming, name, run)
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON can hold it."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value if isinstance(value, int | float | str | None) else brief(value)

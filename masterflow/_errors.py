@@ -1,0 +1,94 @@
+"""The errors and warnings of the package."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+
+
+class MasterflowError(Exception):
+    """Base of every error that masterflow raises on purpose.
+
+    Examples
+    --------
+    >>> issubclass(mf.ModelError, mf.MasterflowError)
+    True
+    """
+
+
+class ModelError(MasterflowError, ValueError):
+    """The parts of a model do not fit together, or a value is invalid.
+
+    Examples
+    --------
+    >>> try:
+    ...     mf.Constant(-0.1)
+    ... except mf.ModelError as error:
+    ...     print(error)
+    rate must be a finite number, at least 0; got -0.1.
+    """
+
+
+class UnsupportedError(MasterflowError):
+    """The method cannot treat the model, or a size is past a stated limit.
+
+    Parameters
+    ----------
+    reasons
+        Every cause, one sentence each. They are kept in the attribute ``reasons``.
+    remedy
+        What would work.
+
+    Examples
+    --------
+    >>> mf.UnsupportedError(["The data are dependent."], "Use MonteCarlo.").reasons
+    ('The data are dependent.',)
+    """
+
+    def __init__(self, reasons: str | Iterable[str], remedy: str = "") -> None:
+        self.reasons = (reasons,) if isinstance(reasons, str) else tuple(reasons)
+        super().__init__(self.reasons, remedy)
+
+    def __str__(self) -> str:
+        return " ".join([*self.reasons, self.args[1]]).strip()
+
+
+class ConvergenceError(MasterflowError, RuntimeError):
+    """The method was tried and failed, or there is no stationary law.
+
+    Examples
+    --------
+    >>> runaway = mf.Ensemble(mf.rule(lambda w: 1.0), mf.Independent(), mf.Constant(0.1), initial=0)
+    >>> try:
+    ...     runaway.stationary(mf.FluidLimit())
+    ... except mf.ConvergenceError as error:
+    ...     print("no fixed point" in str(error))
+    True
+    """
+
+
+class AccuracyWarning(UserWarning):
+    """An answer comes with a caveat, such as diverged members or a heavy tail.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> warnings.simplefilter("error", mf.AccuracyWarning)  # stop at the first doubt
+    """
+
+
+class PerformanceWarning(UserWarning):
+    """A function runs uncompiled. The message names the operation that caused it.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> warnings.simplefilter("ignore", mf.PerformanceWarning)  # slow is fine
+    """
+
+
+def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
+    """Issue a warning that points at the user's line, however deep it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("masterflow."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

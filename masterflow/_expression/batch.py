@@ -1,0 +1,48 @@
+"""The NumPy reader: a program on a batch of samples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.operations import OPERATIONS
+from masterflow._numerics.arrays import Array, Floats
+
+
+def perform(instruction: Instruction, operands: list[Any]) -> Any:
+    """One instruction, on arrays that broadcast."""
+    name, _, payload = instruction
+    if operation := OPERATIONS.get(name):
+        return operation.numpy(*operands)
+    if name == "constant":
+        return np.float64(payload)
+    if name == "lookup":
+        table, column = payload
+        return table[np.asarray(operands[0]).astype(np.intp), column]
+    if name == "item":
+        return operands[0][payload]
+    return payload(operands)
+
+
+def run(
+    program: Program, inputs: Sequence[Any] | Array, step: Callable[[Instruction, list[Any]], Any]
+) -> list[Any]:
+    """Take ``step`` through a program, dropping each value after its last use."""
+    assert len(inputs) == program.inputs
+    values, last_use = list(inputs), program.last_use
+    with np.errstate(all="ignore"):  # callers look for inf and NaN, and say what they mean
+        for position, instruction in program.body():
+            values.append(step(instruction, [values[k] for k in instruction.operands]))
+            for k in instruction.operands:
+                if last_use[k] == position:
+                    values[k] = None
+    return [values[k] for k in program.outputs]
+
+
+def evaluate(program: Program, inputs: Sequence[Any] | Array, shape: tuple[int, ...]) -> Floats:
+    """The outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
+    outputs = np.empty((len(program.outputs), *shape))
+    for row, value in enumerate(run(program, inputs, perform)):
+        outputs[row] = value
+    return outputs

@@ -1,0 +1,175 @@
+"""The expression graph, and programs: graphs put in order for a reader to run through.
+
+Beside the entries of `OPERATIONS` there are five kinds of node:
+
+========  ===========================================  ===================
+name      value                                        payload
+========  ===========================================  ===================
+input     given by the reader's caller                 what the maker likes
+constant  a number                                     the number
+lookup    ``table[operand, column]``                   (table, column)
+call      all results of a function that is not traced  `Opaque`
+item      one result of a call                         its position
+========  ===========================================  ===================
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from masterflow._expression.operations import OPERATIONS
+from masterflow._numerics.arrays import Floats
+
+# Called for each new node while a user's function is traced, so that a huge one can be stopped.
+ON_NEW_NODE: ContextVar[Callable[[], None] | None] = ContextVar("on_new_node", default=None)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Node | float], Node]:
+    return lambda a, b: apply(name, b, a) if reflected else apply(name, a, b)
+
+
+class Node:
+    """One scalar. Its operators let NumPy's loops over objects do the linear algebra."""
+
+    __slots__ = ("name", "operands", "payload")
+
+    def __init__(self, name: str, operands: tuple[Node, ...] = (), payload: Any = None) -> None:
+        self.name, self.operands, self.payload = name, operands, payload
+        if count := ON_NEW_NODE.get():
+            count()
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+
+    def __neg__(self) -> Node:
+        return apply("negative", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a node has no truth value")
+
+    def conjugate(self) -> Node:
+        """Every node is real."""
+        return self
+
+    @property
+    def is_truth_value(self) -> bool:
+        """Whether NumPy would hold this value as a bool."""
+        if self.name == "constant":
+            return isinstance(self.payload, bool)
+        if self.name in ("where", "choose"):
+            return all(option.is_truth_value for option in self.operands[1:])
+        return self.name in OPERATIONS and OPERATIONS[self.name].is_test
+
+
+def as_node(value: Any) -> Node:
+    """A node as it is, or a number as a constant."""
+    if isinstance(value, Node):
+        return value
+    is_bool = isinstance(value, bool | np.bool_)
+    return Node("constant", payload=bool(value) if is_bool else float(value))
+
+
+def apply(name: str, *operands: Any) -> Node:
+    """The node for an entry of `OPERATIONS`.
+
+    Only an operation on constants alone is folded. ``0 * x`` would hide a NaN, and a graph whose
+    shape does not depend on its numbers lets a whole sweep share one kernel.
+    """
+    nodes = tuple(map(as_node, operands))
+    if any(node.name != "constant" for node in nodes):
+        return Node(name, nodes)
+    with np.errstate(all="ignore"):
+        value = OPERATIONS[name].numpy(*(np.float64(node.payload) for node in nodes))
+    return as_node(bool(value) if OPERATIONS[name].is_test else value)
+
+
+def lookup(table: Floats, row: Node) -> list[Node]:
+    """One row of a two-dimensional table. Kernels do not check ``row``: it must be in range."""
+    table = np.ascontiguousarray(table, dtype=float)
+    return [Node("lookup", (row,), (table, column)) for column in range(table.shape[1])]
+
+
+def walk(outputs: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:
+    """Every node that the outputs need, once, after its operands; no further back than ``stop``."""
+    seen: set[Node] = set()
+    pending = [(node, False) for node in outputs][::-1]
+    while pending:  # a long sum is too deep for recursion
+        node, operands_done = pending.pop()
+        if operands_done:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if node not in stop:
+                pending.extend((operand, False) for operand in reversed(node.operands))
+
+
+def inputs_of(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The input nodes, and the nodes of ``stop``, on which the outputs depend."""
+    return [node for node in walk(outputs, stop) if node.name == "input" or node in stop]
+
+
+class Instruction(NamedTuple):
+    """A node whose operands are positions in a program."""
+
+    name: str
+    operands: tuple[int, ...]
+    payload: Any
+
+
+@attrs.frozen(eq=False, slots=False)
+class Program:
+    """A function from scalars to scalars. The first ``inputs`` instructions are its inputs."""
+
+    inputs: int
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Node], outputs: Iterable[Node]) -> Program:
+        """Order the nodes between inputs and outputs, computing each repeated one once."""
+        outputs, given = list(outputs), set(inputs)
+        position = {node: k for k, node in enumerate(inputs)}
+        instructions = [Instruction("input", (), None)] * len(inputs)
+        known: dict[object, int] = {}
+        for node in walk(outputs, given):
+            if node in given:
+                continue
+            assert node.name != "input", "the outputs need an input that was not given"
+            operands = tuple(position[operand] for operand in node.operands)
+            key = (node.name, operands) if node.payload is None else node
+            position[node] = known.setdefault(key, len(instructions))
+            if position[node] == len(instructions):
+                instructions.append(Instruction(node.name, operands, node.payload))
+        return cls(len(inputs), tuple(instructions), tuple(position[node] for node in outputs))
+
+    def body(self) -> Iterator[tuple[int, Instruction]]:
+        """The instructions after the inputs, with their positions."""
+        return enumerate(self.instructions[self.inputs :], self.inputs)
+
+    def inline(self, inputs: Sequence[Node]) -> list[Node]:
+        """The outputs as new nodes, computed from other inputs."""
+        assert len(inputs) == self.inputs
+        nodes = list(inputs)
+        for _, (name, operands, payload) in self.body():
+            nodes.append(Node(name, tuple(nodes[k] for k in operands), payload))
+        return [nodes[k] for k in self.outputs]
+
+    @functools.cached_property
+    def last_use(self) -> dict[int, int]:
+        """For each position, that of the last instruction to read it; outputs are read last."""
+        last = {k: position for position, step in self.body() for k in step.operands}
+        return last | dict.fromkeys(self.outputs, len(self.instructions))
+
+    @functools.cached_property
+    def calls(self) -> list[Any]:
+        """The `Opaque` functions that it calls."""
+        return [step.payload for step in self.instructions if step.name == "call"]

@@ -1,0 +1,79 @@
+"""The plain route: a user's function called sample by sample."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._numerics.arrays import Array, Floats
+
+Results = dict[str | None, Any]  # a function that returns no mapping has the one key None
+
+
+def as_results(returned: Any) -> Results:
+    """What a user's function returned, as a mapping."""
+    return dict(returned) if isinstance(returned, Mapping) else {None: returned}
+
+
+def narrowed(values: Floats, dtype: np.dtype[Any]) -> Array:
+    """A copy as integers or bools, if ``dtype`` asks for that and nothing is lost.
+
+    An untraced function may return 0 for all samples that were tried, and 0.5 for the next.
+    """
+    converted = values.astype(dtype)
+    return converted if dtype.kind == "f" or np.array_equal(converted, values) else values.copy()
+
+
+@attrs.frozen(eq=False)
+class Opaque:
+    """The payload of a ``call`` node, whose operands are the flattened arguments."""
+
+    function: Callable[..., Any]
+    label: str
+    arguments: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # shape and dtype
+    results: dict[str | None, tuple[int, ...]]  # shape
+    reason: str  # why it was not traced
+    branches_on_state: bool
+
+    def __call__(self, operands: list[Any]) -> Floats:
+        """The flattened results, as (scalar, *batch). A sample with inf or NaN in it gives NaN."""
+        batch = np.broadcast_shapes(*map(np.shape, operands))
+        flat = np.empty((*batch, len(operands)))
+        for k, operand in enumerate(operands):
+            flat[..., k] = operand
+        flat = flat.reshape(math.prod(batch), len(operands))
+        finite = np.isfinite(flat).all(axis=1)
+        table = np.full((sum(map(math.prod, self.results.values())), len(flat)), np.nan)
+        if finite.any():
+            table[:, finite] = self._stack(self._call_each(flat[finite])).T
+        return table.reshape(-1, *batch)
+
+    def _call_each(self, samples: Floats) -> list[Any]:
+        columns, start = [], 0
+        for shape, dtype in self.arguments.values():
+            stop = start + math.prod(shape)
+            columns.append(narrowed(samples[:, start:stop].reshape(-1, *shape), dtype))
+            start = stop
+        function, names, returned = self.function, list(self.arguments), []
+        for _, *values in zip(samples, *columns, strict=True):
+            try:
+                result = function(**dict(zip(names, values, strict=True)))
+            except ArithmeticError:  # math.exp overflows where np.exp would give inf
+                result = {key: np.full(shape, np.nan) for key, shape in self.results.items()}
+            # A copy, since a function may fill the same buffer on every call.
+            returned.append({key: np.array(x, float) for key, x in as_results(result).items()})
+        return returned
+
+    def _stack(self, returned: list[Results]) -> Array:
+        for results in returned:
+            if (shapes := {key: x.shape for key, x in results.items()}) != self.results:
+                now, before = ([*x.values()] if None in x else x for x in (shapes, self.results))
+                raise ModelError(
+                    f"{self.label} returned shapes {now} for one sample and {before} for another. "
+                    "Return the same shapes from every branch."
+                )
+        stacks = [np.array([results[key] for results in returned]) for key in self.results]
+        return np.hstack([stack.reshape(len(returned), -1) for stack in stacks])

@@ -1,0 +1,125 @@
+"""The table of scalar operations. Every reader of the graph works from it."""
+
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._numerics import series, vector_maths
+from masterflow._numerics.jit import Value
+from masterflow._numerics.series import select, value_of
+
+
+class Form(enum.Enum):
+    """How a result depends on its operands, which decides degree and smoothness."""
+
+    SUM = enum.auto()
+    PRODUCT = enum.auto()
+    QUOTIENT = enum.auto()
+    SELECTION = enum.auto()  # the first operand picks one of the others
+    SMOOTH = enum.auto()
+    KINK = enum.auto()  # continuous, with a corner
+    JUMP = enum.auto()  # constant between discontinuities
+
+
+@attrs.frozen
+class Operation:
+    """One operation, as each reader performs it. Truth values are 0.0 and 1.0 throughout."""
+
+    form: Form
+    numpy: Callable[..., Any]
+    lanes: Callable[..., Value]
+    taylor: Callable[..., Any] | None = None  # None: all derivatives vanish
+    is_test: bool = False
+
+
+def _arithmetic(form: Form, function: Callable[..., Any]) -> Operation:
+    return Operation(form, function, function, function)
+
+
+def _smooth(
+    numpy: Callable[..., Any], lanes: Callable[[Value], Value], expansion: series.Expansion
+) -> Operation:
+    return Operation(Form.SMOOTH, numpy, lanes, lambda x: x.compose(expansion))
+
+
+def _test(numpy: Callable[..., Any], lanes: Callable[..., Value]) -> Operation:
+    return Operation(
+        Form.JUMP,
+        lambda a, b: numpy(a, b).astype(float),
+        lambda a, b: lanes(a, b).select(1.0, 0.0),
+        is_test=True,
+    )
+
+
+def _extremum(numpy: Callable[..., Any], beats: Callable[..., Any]) -> Operation:
+    """Maximum or minimum; as in NumPy, a NaN on either side wins."""
+
+    def taylor(a: Any, b: Any) -> Any:
+        return select(beats(value_of(a), value_of(b)) | np.isnan(value_of(a)), a, b)
+
+    return Operation(
+        Form.KINK, numpy, lambda a, b: (beats(a, b) | a.not_equal(a)).select(a, b), taylor
+    )
+
+
+def _choose(index: Any, *options: Any) -> Any:
+    """``options[index]``, or NaN where there is no such option."""
+    chosen = np.nan
+    for position, option in enumerate(options):
+        chosen = select(value_of(index) == position, option, chosen)
+    return chosen
+
+
+def _choose_lanes(index: Value, *options: Value) -> Value:
+    chosen = index.like(np.nan)
+    for position, option in enumerate(options):
+        chosen = index.equal(position).select(option, chosen)
+    return chosen
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return select(value_of(condition) != 0, if_true, if_false)
+
+
+OPERATIONS = {
+    "add": _arithmetic(Form.SUM, operator.add),
+    "subtract": _arithmetic(Form.SUM, operator.sub),
+    "negative": _arithmetic(Form.SUM, operator.neg),
+    "multiply": _arithmetic(Form.PRODUCT, operator.mul),
+    "divide": _arithmetic(Form.QUOTIENT, operator.truediv),
+    "power": Operation(Form.SMOOTH, np.power, lambda a, b: a.libm("pow", b), operator.pow),
+    "sqrt": _smooth(np.sqrt, lambda x: x.intrinsic("sqrt"), series.power),
+    "exp": _smooth(np.exp, vector_maths.exp, series.exp),
+    "expm1": _smooth(np.expm1, lambda x: x.libm("expm1"), series.expm1),
+    "log": _smooth(np.log, vector_maths.log, series.log),
+    "log1p": _smooth(np.log1p, vector_maths.log1p, series.log1p),
+    "tanh": _smooth(np.tanh, vector_maths.tanh, series.tanh),
+    "expit": _smooth(lambda x: scipy.special.expit(x), vector_maths.expit, series.expit),
+    "sin": _smooth(np.sin, lambda x: x.libm("sin"), series.sin),
+    "cos": _smooth(np.cos, lambda x: x.libm("cos"), series.cos),
+    "arctan": _smooth(np.arctan, lambda x: x.libm("atan"), series.arctan),
+    "absolute": Operation(Form.KINK, np.abs, abs, lambda x: x * np.sign(value_of(x))),
+    "maximum": _extremum(np.maximum, operator.gt),
+    "minimum": _extremum(np.minimum, operator.lt),
+    "sign": Operation(
+        Form.JUMP, np.sign, lambda x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x)))
+    ),
+    "floor": Operation(Form.JUMP, np.floor, lambda x: x.intrinsic("floor")),
+    "trunc": Operation(Form.JUMP, np.trunc, lambda x: x.intrinsic("trunc")),
+    "rint": Operation(Form.JUMP, np.rint, lambda x: x.intrinsic("rint")),
+    "less": _test(np.less, operator.lt),
+    "less_equal": _test(np.less_equal, operator.le),
+    "equal": _test(np.equal, Value.equal),
+    "not_equal": _test(np.not_equal, Value.not_equal),
+    "logical_and": _test(np.logical_and, lambda a, b: a.not_equal(0.0) & b.not_equal(0.0)),
+    "logical_or": _test(np.logical_or, lambda a, b: a.not_equal(0.0) | b.not_equal(0.0)),
+    "where": Operation(
+        Form.SELECTION, _where, lambda test, a, b: test.not_equal(0.0).select(a, b), _where
+    ),
+    "choose": Operation(Form.SELECTION, _choose, _choose_lanes, _choose),
+}

@@ -1,0 +1,67 @@
+"""What can be read off a program without running it: degrees, kinks and jumps."""
+
+from collections.abc import Collection
+
+from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.operations import OPERATIONS, Form
+
+
+def _form(instruction: Instruction) -> Form | None:
+    """The form of an operation; None for an untraced call, about which nothing is known."""
+    if instruction.name in OPERATIONS:
+        return OPERATIONS[instruction.name].form
+    return {"lookup": Form.JUMP, "call": None}.get(instruction.name, Form.SUM)
+
+
+def _dependencies(program: Program) -> list[int]:
+    """For each position, the inputs that it depends on, as the bits of an integer."""
+    masks = [1 << k for k in range(program.inputs)]
+    for _, instruction in program.body():
+        masks.append(0)
+        for k in instruction.operands:
+            masks[-1] |= masks[k]
+    return masks
+
+
+def _bits(mask: int) -> set[int]:
+    return {k for k in range(mask.bit_length()) if mask >> k & 1}
+
+
+def used_inputs(program: Program) -> set[int]:
+    """The inputs on which some output depends."""
+    return {k for k in program.last_use if k < program.inputs}
+
+
+def inputs_through(program: Program, form: Form | None) -> set[int]:
+    """The inputs that pass through an operation of this form (None: an untraced call)."""
+    masks, found = _dependencies(program), 0
+    for position, instruction in program.body():
+        if _form(instruction) is form:
+            found |= masks[position]
+        elif form is Form.JUMP and _form(instruction) is Form.SELECTION:
+            found |= masks[instruction.operands[0]]
+    return _bits(found)
+
+
+def non_polynomial_inputs(program: Program) -> set[int]:
+    """The inputs in which the outputs are not polynomials."""
+    masks, found = _dependencies(program), 0
+    for position, instruction in program.body():
+        form = _form(instruction)
+        if form is Form.QUOTIENT:
+            found |= masks[instruction.operands[1]]
+        elif form is Form.SELECTION:
+            found |= masks[instruction.operands[0]]
+        elif form not in (Form.SUM, Form.PRODUCT):
+            found |= masks[position]
+    return _bits(found)
+
+
+def degree(program: Program, variables: Collection[int]) -> int:
+    """An upper bound on the outputs' total degree in inputs that enter polynomially."""
+    degrees = [int(k in variables) for k in range(program.inputs)]
+    for _, instruction in program.body():
+        operands = [degrees[k] for k in instruction.operands]
+        is_product = _form(instruction) is Form.PRODUCT
+        degrees.append(sum(operands) if is_product else max(operands, default=0))
+    return max((degrees[k] for k in program.outputs), default=0)

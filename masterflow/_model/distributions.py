@@ -1,0 +1,292 @@
+"""Distributions of one array: a data field, added noise, or a random start."""
+
+import abc
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from masterflow._errors import ModelError
+from masterflow._expression.traced import Traced
+from masterflow._model.sources import Continuous, Draws, Flat, Gaussian, draw_row
+from masterflow._model.values import (
+    Declared,
+    as_numbers,
+    as_reals,
+    as_weights,
+    brief,
+    common_shape,
+)
+from masterflow._numerics.arrays import Array, Floats
+
+_MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
+
+
+class Distribution(Declared, abc.ABC):
+    """The law of one random array.
+
+    A univariate `scipy.stats` distribution is accepted wherever a `Distribution` is.
+
+    Examples
+    --------
+    >>> isinstance(mf.Normal(std=2), mf.Distribution)
+    True
+    """
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+
+    @abc.abstractmethod
+    def _draw(self, draws: Draws) -> Traced:
+        """One sample, as a function of sources."""
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Normal(Distribution):
+    """Independent normal variables, ``mean + std * z``.
+
+    Parameters
+    ----------
+    mean, std
+        Numbers, or arrays that give the shape of a sample.
+
+    Examples
+    --------
+    >>> mf.Normal(std=[1, 2]).shape
+    (2,)
+    """
+
+    mean: Floats
+    std: Floats
+
+    def __init__(self, *, mean: ArrayLike = 0.0, std: ArrayLike = 1.0) -> None:
+        self.__attrs_init__(as_reals(mean, "mean"), as_reals(std, "std"))
+        common_shape(mean=self.mean, std=self.std)
+        if (self.std < 0).any():
+            raise ModelError(f"std must be at least 0; got {brief(self.std)}.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return common_shape(mean=self.mean, std=self.std)
+
+    def _draw(self, draws: Draws) -> Traced:
+        return Traced(draws.array(Gaussian(), self.shape) * self.std + self.mean)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class MultivariateNormal(Distribution):
+    """A normal vector with correlated components.
+
+    Parameters
+    ----------
+    mean
+        A vector, or one number for all components.
+    covariance
+        A symmetric, positive semi-definite matrix. It may be singular.
+
+    Examples
+    --------
+    >>> mf.MultivariateNormal(mean=0, covariance=[[1, 0.5], [0.5, 2]]).shape
+    (2,)
+    """
+
+    mean: Floats
+    covariance: Floats
+
+    def __init__(self, *, mean: ArrayLike, covariance: ArrayLike) -> None:
+        self.__attrs_init__(as_reals(mean, "mean"), as_reals(covariance, "covariance"))
+        shape = self.covariance.shape
+        if (
+            len(shape) != 2
+            or not shape[0] == shape[1] > 0
+            or self.mean.shape not in ((), shape[:1])
+        ):
+            raise ModelError(
+                f"Got a mean of shape {self.mean.shape} and a covariance of shape {shape}; "
+                "give shapes (d,) and (d, d)."
+            )
+        self._factor()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return self.covariance.shape[:1]
+
+    def _factor(self) -> Floats:
+        """A matrix L with ``L L' = covariance``, triangular but for the order of its rows."""
+        scale = np.sqrt(abs(self.covariance.diagonal()))
+        divisor = np.where(scale > 0, scale, 1.0)
+        correlation = self.covariance / np.outer(divisor, divisor)  # the units may differ widely
+        if abs(correlation - correlation.T).max() > 1e-10:
+            raise ModelError(f"covariance must be symmetric; got {brief(self.covariance)}.")
+        if np.linalg.eigvalsh(correlation)[0] < -1e-10:
+            raise ModelError(
+                f"covariance must be positive semi-definite; got {brief(self.covariance)}, which "
+                f"has the eigenvalue {np.linalg.eigvalsh(self.covariance)[0]:.6g}."
+            )
+        lower, order, rank, _ = scipy.linalg.lapack.dpstrf(correlation, lower=True)
+        return np.asarray(scale[:, None] * np.tril(lower)[np.argsort(order), :rank])
+
+    def _draw(self, draws: Draws) -> Traced:
+        factor = self._factor()
+        z = draws.array(Gaussian(), factor.shape[1:])
+        rows = [z[row != 0] @ row[row != 0] if row.any() else 0.0 for row in factor]
+        return Traced(Traced(rows) + self.mean)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Uniform(Distribution):
+    """Independent variables that are uniform between ``low`` and ``high``.
+
+    Parameters
+    ----------
+    low, high
+        Numbers, or arrays that give the shape of a sample.
+
+    Examples
+    --------
+    >>> mf.Uniform(low=-1)
+    Uniform(low=-1.0, high=1.0)
+    """
+
+    low: Floats
+    high: Floats
+
+    def __init__(self, *, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> None:
+        self.__attrs_init__(as_reals(low, "low"), as_reals(high, "high"))
+        common_shape(low=self.low, high=self.high)
+        if (self.low > self.high).any():
+            raise ModelError(f"low must not exceed high; got {self!r}.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return common_shape(low=self.low, high=self.high)
+
+    def _draw(self, draws: Draws) -> Traced:
+        return Traced(draws.array(Flat(), self.shape) * (self.high - self.low) + self.low)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Discrete(Distribution):
+    """Finitely many atoms. Integer atoms stay integers, so they can index arrays.
+
+    Parameters
+    ----------
+    values
+        One atom for each first index.
+    probabilities
+        One for each atom, summing to 1. By default all are equal.
+
+    Examples
+    --------
+    >>> mf.Discrete([1, -1], probabilities=[0.3, 0.7])
+    Discrete(values=[1, -1], probabilities=[0.3, 0.7])
+    """
+
+    values: Array
+    probabilities: Floats
+
+    def __init__(self, values: ArrayLike, *, probabilities: ArrayLike | None = None) -> None:
+        atoms = as_numbers(values, "values")
+        if not (atoms.ndim and atoms.size):
+            raise ModelError(f"values must list at least one atom; got {brief(values)}.")
+        given = np.full(len(atoms), 1 / len(atoms)) if probabilities is None else probabilities
+        self.__attrs_init__(atoms, as_weights(given, "probabilities", len(atoms), normalised=True))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return self.values.shape[1:]
+
+    def _draw(self, draws: Draws) -> Traced:
+        weights = self.probabilities if np.ptp(self.probabilities) else None
+        return draw_row(draws, {"value": self.values}, weights)["value"]
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _FromScipy(Distribution):
+    """A SciPy distribution, sampled through its quantile function."""
+
+    variable: Any
+    is_discrete: bool
+
+    def __repr__(self) -> str:
+        if not hasattr(self.variable, "dist"):
+            return " ".join(str(self.variable).split())
+        given = [*map(brief, self.variable.args)]
+        given += [f"{name}={brief(value)}" for name, value in self.variable.kwds.items()]
+        return f"scipy.stats.{self.variable.dist.name}({', '.join(given)})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(np.shape(self.variable.median()))
+
+    def _draw(self, draws: Draws) -> Traced:
+        shape, variable = self.shape, self.variable
+        below, above = ("ppf", "isf") if hasattr(variable, "ppf") else ("icdf", "iccdf")
+
+        def quantile(name: str, index: tuple[int, ...]) -> Any:
+            spread = (..., *[None] * len(shape))
+            return lambda u: 1.0 * getattr(variable, name)(u[spread])[..., *index]
+
+        nodes = [
+            draws(Continuous(quantile(below, index), quantile(above, index), not self.is_discrete))
+            for index in np.ndindex(shape)
+        ]
+        is_whole = self.is_discrete and not np.any(variable.median() % 1)
+        return Traced(np.array(nodes, object).reshape(shape), np.int64 if is_whole else float)
+
+
+def is_distribution(value: Any) -> bool:
+    """Whether a value is one of our distributions or one of SciPy's."""
+    return isinstance(value, Distribution) or hasattr(value, "ppf") or hasattr(value, "icdf")
+
+
+def as_distribution(value: Any, name: str) -> Distribution:
+    """Our own distribution as it is, or SciPy's in the form that serves theory best."""
+    if isinstance(value, Distribution):
+        return value
+    if not is_distribution(value) or isinstance(value, type):
+        raise ModelError(
+            f"{name} must be a distribution, such as Normal(std=2), Discrete([1.5]), "
+            f"MultivariateNormal, or a univariate one from scipy.stats; got {brief(value)}."
+        )
+    try:
+        with np.errstate(all="ignore"):
+            median = value.median()
+    except TypeError as error:
+        raise ModelError(f"{name} lacks its parameters; write scipy.stats.t(3), say.") from error
+    family = getattr(value, "dist", value)
+    is_discrete = isinstance(family, scipy.stats.rv_discrete) or any(
+        base.__name__ == "DiscreteDistribution" for base in type(value).__mro__
+    )
+    adapter = _FromScipy(value, is_discrete)
+    if np.isnan(median).any():
+        raise ModelError(f"{name} has parameters that SciPy does not allow: {adapter!r}.")
+    if isinstance(value, scipy.stats.Normal):
+        return Normal(mean=value.mean(), std=value.standard_deviation())
+    if isinstance(family, type(scipy.stats.norm)):
+        return Normal(mean=value.mean(), std=value.std())
+    if isinstance(family, type(scipy.stats.uniform) | scipy.stats.Uniform):
+        return Uniform(low=value.support()[0], high=value.support()[1])
+    return (is_discrete and not adapter.shape and _as_atoms(value, median)) or adapter
+
+
+def _as_atoms(variable: Any, median: float) -> Discrete | None:
+    """A discrete variable as a list of atoms, if all but 1e-30 of it fits in one."""
+    family = getattr(variable, "dist", variable)
+    if hasattr(family, "xk"):  # made by rv_discrete(values=...), and perhaps shifted
+        return Discrete(family.xk + (variable.support()[0] - family.xk[0]), probabilities=family.pk)
+    atoms = median + np.arange(_MOST_ATOMS) - _MOST_ATOMS // 2
+    with np.errstate(all="ignore"):
+        mass = variable.pmf(atoms)
+    if max(mass[0], mass[-1]) > 1e-34 or not abs(mass.sum() - 1) < 1e-10:
+        return None
+    kept = mass > 1e-34
+    return Discrete(atoms[kept].astype(float if median % 1 else int), probabilities=mass[kept])

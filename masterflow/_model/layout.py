@@ -1,0 +1,67 @@
+"""How named arrays lie in one flat vector."""
+
+import functools
+import math
+from collections import Counter
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._numerics.arrays import Array
+
+
+@attrs.frozen(eq=False, slots=False)
+class Layout:
+    """Named arrays, flattened one after another. Their scalars are called components."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def __attrs_post_init__(self) -> None:
+        names = Counter([*self.labels, *(name for name, shape in self.shapes.items() if shape)])
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ModelError(
+                f"{repeated[0]!r} names both a quantity and a component of another; rename one."
+            )
+
+    @functools.cached_property
+    def slices(self) -> dict[str, slice]:
+        """Where each array lies."""
+        stops = np.cumsum([math.prod(shape) for shape in self.shapes.values()]).tolist()
+        return dict(zip(self.shapes, map(slice, [0, *stops], stops), strict=False))
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """The name of each component: ``w``, ``w_0`` or ``M_3_1``."""
+        return [
+            "_".join([name, *map(str, index)])
+            for name, shape in self.shapes.items()
+            for index in np.ndindex(shape)
+        ]
+
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """For each component, the number of its array."""
+        return [k for k, shape in enumerate(self.shapes.values()) for _ in np.ndindex(shape)]
+
+    @property
+    def size(self) -> int:
+        """The number of components."""
+        return len(self.labels)
+
+    def split(self, flat: Array) -> dict[str, Array]:
+        """The named arrays, from an array whose last axis runs over the components."""
+        return {
+            name: flat[..., self.slices[name]].reshape(flat.shape[:-1] + shape)
+            for name, shape in self.shapes.items()
+        }
+
+    def position(self, label: str, purpose: str) -> int:
+        """Where a component lies."""
+        if label not in self.labels:
+            some = ", ".join(map(repr, self.labels[:12])) + ", ..." * (self.size > 12)
+            raise ModelError(
+                f"The keys of {purpose} must name scalar quantities or components; got {label!r}. "
+                f"Choose from {some}."
+            )
+        return self.labels.index(label)

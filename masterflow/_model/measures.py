@@ -1,0 +1,325 @@
+"""Data measures: the law of the named fields x(n) that drive a rule."""
+
+from __future__ import annotations
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import numpy as np
+import pandas as pd
+import scipy
+from numpy.typing import ArrayLike
+
+from masterflow._errors import ModelError
+from masterflow._expression.traced import Traced
+from masterflow._model.distributions import Distribution, as_distribution
+from masterflow._model.functions import UserFunction
+from masterflow._model.sources import Chain, Cycle, Draws, Table, draw_row
+from masterflow._model.tabulation import Tabulation, tabulate
+from masterflow._model.values import (
+    PROBABILITY_TOLERANCE,
+    Declared,
+    as_count,
+    as_numbers,
+    as_reals,
+    as_weights,
+    brief,
+    keywords,
+    read_only,
+)
+from masterflow._numerics.arrays import Array, Floats
+
+
+class DataMeasure(Declared, abc.ABC):
+    """The law of the data: named fields, which a rule takes as arguments.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal()).derive(y=lambda x: 2 * x)
+    >>> data.fields
+    ('x', 'y')
+    """
+
+    fields: tuple[str, ...]
+
+    @abc.abstractmethod
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        """One datum, as a function of sources."""
+
+    def derive(self, **functions: Callable[..., Any]) -> DataMeasure:
+        """Add fields that are functions of the others.
+
+        On finite data a function is tabulated once, so it may be any Python at no cost in speed.
+
+        Parameters
+        ----------
+        **functions
+            For each new field, a function of one sample, which takes fields by name. It may take
+            the fields that are derived before it.
+
+        Examples
+        --------
+        >>> features = np.eye(2)
+        >>> chain = mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]])
+        >>> chain.derive(phi=lambda current: features[current]).fields
+        ('current', 'following', 'phi')
+        """
+        measure = self
+        for name, function in functions.items():
+            fields = _distinct([*measure.fields, name])
+            formula = UserFunction(function, f"The derived field {name!r}")
+            tabulation = tabulate(formula, measure._draw(draws := Draws()), draws)
+            measure = _Derived(measure, fields, formula, tabulation)
+        return measure
+
+
+def _distinct(names: Iterable[str]) -> tuple[str, ...]:
+    counts = Counter(names)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ModelError(f"The field {repeated[0]!r} is given twice; give each field its own name.")
+    return tuple(counts)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Independent(DataMeasure):
+    """Fields, and whole measures, that are independent of one another.
+
+    Parameters
+    ----------
+    *measures
+        Measures whose fields are all taken over.
+    **distributions
+        For each further field, its distribution. It is drawn afresh at each step.
+
+    Examples
+    --------
+    >>> mf.Independent(x=mf.Normal(std=2), noise=mf.Uniform(low=-1)).fields
+    ('x', 'noise')
+    """
+
+    measures: tuple[DataMeasure, ...]
+    distributions: Mapping[str, Distribution]
+    fields: tuple[str, ...]
+
+    def __init__(self, /, *measures: DataMeasure, **distributions: Any) -> None:
+        for measure in measures:
+            if not isinstance(measure, DataMeasure):
+                raise ModelError(
+                    f"Got {brief(measure)} where a DataMeasure belongs. A distribution needs a "
+                    "name: Independent(x=Normal())."
+                )
+        named = {
+            name: as_distribution(x, f"The field {name!r}") for name, x in distributions.items()
+        }
+        fields = _distinct([*(name for measure in measures for name in measure.fields), *named])
+        self.__attrs_init__(measures, MappingProxyType(named), fields)
+
+    def __repr__(self) -> str:
+        given = [*map(repr, self.measures), keywords(self.distributions)]
+        return f"Independent({', '.join(filter(None, given))})"
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        fields = {name: x for measure in self.measures for name, x in measure._draw(draws).items()}
+        return fields | {name: x._draw(draws) for name, x in self.distributions.items()}
+
+
+def _as_column(name: str, values: Any, labels: Any) -> Array:
+    try:
+        column = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else values
+        column = np.asarray(column)
+        if column.dtype == object:  # pandas' nullable types, and lists with None
+            column = np.array(np.where(pd.isna(column), np.nan, column).tolist())
+    except ValueError:
+        column = np.asarray(None)  # ragged
+    if column.dtype.kind not in "biuf" or not (column.ndim and column.size):
+        raise ModelError(
+            f"Column {name!r} must hold real numbers, in one or more rows of one shape; got "
+            f"{brief(np.ravel(column)[:3])}. Convert it, or leave it out."
+        )
+    if (bad := np.argwhere(~np.isfinite(column))).size:
+        row = bad[0, 0]
+        label = "" if labels is None or labels[row] == row else f" (label {labels[row]})"
+        raise ModelError(
+            f"Column {name!r} has {column[tuple(bad[0])]} in row {row}{label}, counting from 0. "
+            "Fill that cell or drop the row."
+        )
+    return as_numbers(column, name)
+
+
+def _as_table(table: Any) -> Mapping[str, Array]:
+    """Read-only columns from a mapping of arrays, a DataFrame or a Dataset."""
+    if not isinstance(table, Mapping | pd.DataFrame) or not len(table.keys()):
+        raise ModelError(
+            "table must have named columns, as in {'x': inputs, 'y': targets}, a DataFrame or a "
+            f"Dataset; got {brief(table)}."
+        )
+    names = _distinct(map(str, table.keys()))
+    given = dict(zip(names, (values for _, values in table.items()), strict=True))
+    first_dims = {name: x.dims[:1] for name, x in given.items() if hasattr(x, "dims")}
+    if len(set(first_dims.values())) > 1:
+        raise ModelError(f"Every column must start with the dimension of rows; got {first_dims}.")
+    labels = table.index if isinstance(table, pd.DataFrame) else None
+    columns = {name: _as_column(name, values, labels) for name, values in given.items()}
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = {name: len(column) for name, column in columns.items()}
+        raise ModelError(f"All columns must have the same number of rows; got {lengths}.")
+    return MappingProxyType(columns)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Empirical(DataMeasure):
+    """Rows of a table, drawn with replacement.
+
+    Parameters
+    ----------
+    table
+        A mapping of arrays (rows first), a DataFrame or a Dataset. Each column is a field.
+    weights
+        The relative chance of each row. By default all are equal.
+
+    Examples
+    --------
+    >>> mf.Empirical({"x": [[1, 0], [1, 1], [1, 2]], "y": [0.1, 0.9, 2.1]}).fields
+    ('x', 'y')
+    """
+
+    table: Mapping[str, Array]
+    weights: Floats | None
+    fields: tuple[str, ...] = attrs.field(repr=False)
+
+    def __init__(self, table: Any, *, weights: ArrayLike | None = None) -> None:
+        columns = _as_table(table)
+        if weights is not None:
+            rows = len(next(iter(columns.values())))
+            weights = as_weights(weights, "weights", rows, normalised=False)
+        self.__attrs_init__(columns, weights, tuple(columns))
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        return draw_row(draws, dict(self.table), self.weights)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Trajectory(DataMeasure):
+    """Rows of a table in their recorded order, from a random start, wrapping round.
+
+    Parameters
+    ----------
+    table
+        As for `Empirical`.
+
+    Examples
+    --------
+    >>> series = np.sin(np.arange(100))
+    >>> mf.Trajectory({"x": series[:-1], "y": series[1:]}).fields
+    ('x', 'y')
+    """
+
+    table: Mapping[str, Array]
+    fields: tuple[str, ...] = attrs.field(repr=False)
+
+    def __init__(self, table: Any) -> None:
+        columns = _as_table(table)
+        self.__attrs_init__(columns, tuple(columns))
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        table = Table(dict(self.table))
+        return table.row(draws(Cycle(len(table.numbers))))
+
+
+def _as_transition(given: Any) -> Any:
+    """A read-only CSR matrix whose rows sum to 1, with no stored zero."""
+    matrix: Any = given if scipy.sparse.issparse(given) else as_reals(given, "transition")
+    if matrix.ndim != 2 or not matrix.shape[0] == matrix.shape[1] > 0:
+        raise ModelError(f"transition must be a square matrix; got shape {matrix.shape}.")
+    matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if (as_reals(matrix.data, "transition") < 0).any():
+        raise ModelError(f"transition must hold probabilities; got {matrix.data.min()}.")
+    sums = matrix.sum(axis=1)
+    if (wrong := np.flatnonzero(abs(sums - 1) > PROBABILITY_TOLERANCE)).size:
+        raise ModelError(
+            f"Each row of transition must sum to 1; row {wrong[0]} sums to {sums[wrong[0]]:.12g}. "
+            "Entry [i, j] is the probability of going from i to j."
+        )
+    matrix.data = read_only(matrix.data / np.repeat(sums, np.diff(matrix.indptr)))
+    return matrix
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class MarkovChain(DataMeasure):
+    """A finite Markov chain. Step n sees the states X(n) and X(n + 1), as integers.
+
+    Parameters
+    ----------
+    transition
+        A dense or sparse matrix; entry [i, j] is the probability of going from i to j.
+    initial
+        The state X(0), or its probabilities. By default the chain starts in its stationary law.
+    fields
+        The names of X(n) and X(n + 1).
+
+    Examples
+    --------
+    >>> mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]], initial=0).fields
+    ('current', 'following')
+    """
+
+    transition: Any
+    initial: Floats | None
+    fields: tuple[str, ...]
+    _source: Chain = attrs.field(repr=False)
+
+    def __init__(
+        self,
+        transition: Any,
+        *,
+        initial: ArrayLike | None = None,
+        fields: Iterable[str] = ("current", "following"),
+    ) -> None:
+        matrix = _as_transition(transition)
+        states, law = matrix.shape[0], None
+        if isinstance(fields, str) or len(names := _distinct(fields)) != 2:
+            raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
+        if initial is not None and np.ndim(initial) == 0:
+            if as_count(initial, "initial") >= states:
+                raise ModelError(f"initial must be a state below {states}; got {brief(initial)}.")
+            initial = np.arange(states) == initial
+        if initial is not None:
+            law = as_weights(initial, "initial", states, normalised=True)
+        source = Chain(matrix.nnz, transition=matrix, initial=law)
+        if law is None and len(source.classes) > 1:
+            raise ModelError(
+                f"This chain has {len(source.classes)} closed classes of states, so it has no "
+                "single stationary law to start from. Give `initial`: a state, or probabilities."
+            )
+        as_given = matrix if scipy.sparse.issparse(transition) else read_only(matrix.toarray())
+        self.__attrs_init__(as_given, law, names, source)
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        ends = self._source.origins, self._source.transition.indices.astype(np.int64)
+        return Table(dict(zip(self.fields, ends, strict=True))).row(draws(self._source))
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _Derived(DataMeasure):
+    """A measure with one more field."""
+
+    base: DataMeasure
+    fields: tuple[str, ...]
+    function: UserFunction
+    tabulation: Tabulation | None
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.derive({keywords({self.fields[-1]: self.function.function})})"
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        first = len(draws.nodes)
+        fields = self.base._draw(draws)
+        if self.tabulation is None:
+            return fields | {self.fields[-1]: self.function.trace(fields)}
+        return fields | {self.fields[-1]: self.tabulation.read(fields, draws.nodes[first:])}

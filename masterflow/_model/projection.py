@@ -1,0 +1,36 @@
+"""Projections: walls that are part of a model."""
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike
+
+from masterflow._errors import ModelError
+from masterflow._model.values import Declared, as_reals, common_shape
+from masterflow._numerics.arrays import Floats
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Box(Declared):
+    """Clip the state to ``[low, high]`` after each step.
+
+    Parameters
+    ----------
+    low, high
+        Numbers, or arrays that broadcast to the shape of the part.
+
+    Examples
+    --------
+    >>> mf.Box(low=0)
+    Box(low=0.0, high=inf)
+    """
+
+    low: Floats
+    high: Floats
+
+    def __init__(self, *, low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> None:
+        self.__attrs_init__(
+            as_reals(low, "low", infinite=True), as_reals(high, "high", infinite=True)
+        )
+        common_shape(low=self.low, high=self.high)
+        if ((self.low > self.high) | np.isposinf(self.low) | np.isneginf(self.high)).any():
+            raise ModelError(f"{self!r} holds no point; low must not exceed high.")

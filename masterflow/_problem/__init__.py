@@ -1,0 +1,1 @@
+"""A model as propagators see it, what they are asked, and what they answer."""

@@ -1,0 +1,129 @@
+"""Means, covariances and Jacobians of a random map, averaged over its sources."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from masterflow._errors import UnsupportedError, warn
+from masterflow._expression import structure
+from masterflow._expression.taylor import expand
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._numerics.series import monomials
+from masterflow._problem.problem import RandomMap
+from masterflow._problem.quadrature import CONVERGED, TOLERABLE, Quadrature
+
+_NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
+
+
+class Expectation:
+    """Averages of products of up to ``power`` outputs. Points are given as (point, input).
+
+    The rule is chosen at ``points``. Call `refine` with the points that were really visited, and
+    start again if it says so; then call `report`.
+    """
+
+    def __init__(self, function: RandomMap, power: int, points: Floats) -> None:
+        self.function, self.quadrature = function, Quadrature(function, power)
+        self._points = points
+        self.choice = self.quadrature.choose(points)
+
+    def refine(self, points: Floats) -> bool:
+        """Make the rule fit these points too. Returns whether that changed it."""
+        points = points[np.isfinite(points).all(axis=1)]
+        if self.quadrature.exact_rule or not len(points):
+            return False
+        some = points[np.unique(np.geomspace(1, len(points), 5).round().astype(int)) - 1]
+        self._points, before = np.vstack([self._points, some]), self.choice.rule
+        self.choice = self.quadrature.choose(self._points)
+        return len(self.choice.rule.weights) != len(before.weights)
+
+    def report(self, subject: str) -> float:
+        """Warn if the averages are doubtful, and return their estimated relative error."""
+        if self.choice.error > TOLERABLE:
+            warn(
+                f"The average of {subject} did not converge: it changes by {self.choice.error:.1%} "
+                "between integration rules. The moment may be infinite. Check with MonteCarlo."
+            )
+        return self.choice.error
+
+    def _blocks(self, points: int, width: int) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, each with the nodes and weights in pieces."""
+        nodes, weights = self.choice.rule
+        samples = max(_NUMBERS_AT_ONCE // width, 256)
+        for rows in pieces(points, samples // len(weights)):
+            for piece in pieces(len(weights), samples):
+                yield rows, nodes[:, piece], weights[piece]
+
+    def mean(self, points: Floats) -> Floats:
+        """The mean, as (point, output)."""
+        total = np.zeros((len(points), len(self.function.program.outputs)))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, nodes, weights in self._blocks(*total.shape):
+                total[rows] += (self.function.values(points[rows], nodes) @ weights).T
+        return total
+
+    def covariance(self, points: Floats, *, diagonal: bool = False) -> Floats:
+        """The covariance, as (point, output, output), or just its diagonal."""
+        mean = self.mean(points)
+        total = np.zeros(mean.shape if diagonal else mean.shape + mean.shape[1:])
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, nodes, weights in self._blocks(*mean.shape):
+                values = self.function.values(points[rows], nodes).swapaxes(0, 1)
+                deviation = values - mean[rows, :, None]
+                weighted = deviation * weights
+                total[rows] += (
+                    np.vecdot(weighted, deviation) if diagonal else weighted @ deviation.mT
+                )
+        return total
+
+    def jacobian(self, points: Floats) -> Floats:
+        """The derivative of the mean, as (point, output, input)."""
+        outputs, inputs = len(self.function.program.outputs), self.function.given
+        total = np.zeros((len(points), outputs, inputs))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, nodes, weights in self._blocks(len(points), outputs * inputs):
+                total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
+        return total
+
+    @functools.cached_property
+    def is_opaque(self) -> bool:
+        """Whether a given input passes through a function that was not traced."""
+        hidden = structure.inputs_through(self.function.program, None)
+        return any(k < self.function.given for k in hidden)
+
+    def slopes(self, points: Floats, nodes: Floats) -> Floats:
+        """The derivative for each sample of the sources, as (output, input, point, node)."""
+        if self.is_opaque:
+            return self._differences(points, nodes)
+        shape = len(points), nodes.shape[1]
+        inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
+        basis = monomials(self.function.given, 1)
+        series = expand(self.function.program, inputs, basis, shape[0] * shape[1])
+        return series[:, 1:].reshape(len(series), -1, *shape)
+
+    def _differences(self, points: Floats, nodes: Floats) -> Floats:
+        """Central differences with two step sizes, which must agree, and are extrapolated."""
+
+        def central(k: int, step: Floats) -> Floats:
+            shift = np.outer(step, np.arange(points.shape[1]) == k)
+            up, down = (self.function.values(points + x, nodes) for x in (shift, -shift))
+            return np.asarray((up - down) / (2 * step[:, None]))
+
+        columns = []
+        for k in range(points.shape[1]):
+            for size in (1e-4, 1e-6, 1e-8):
+                step = size * np.maximum(abs(points[:, k]), 1.0)
+                coarse, fine = central(k, step), central(k, step / 2)
+                noise = 1e-14 * abs(self.function.values(points, nodes)) / step[:, None]
+                allowed = 1e-5 * abs(fine).max(axis=-1, keepdims=True) + noise + CONVERGED * size
+                if not np.any(abs(fine - coarse) > allowed) and np.isfinite(coarse).all():
+                    break
+            else:
+                if np.isfinite(coarse).all():
+                    raise UnsupportedError(
+                        "The rule cannot be traced, and its differences show it is not smooth.",
+                        "Use MonteCarlo.",
+                    )
+            columns.append(fine + (fine - coarse) / 3)
+        return np.stack(columns, axis=1)

@@ -1,0 +1,45 @@
+"""The features of a model that decide which methods can treat it."""
+
+import enum
+
+import numpy as np
+
+from masterflow._expression.operations import Form
+from masterflow._expression.structure import inputs_through
+from masterflow._model.sources import Chain, Continuous, Cycle
+from masterflow._problem.problem import Problem
+
+
+class Feature(enum.Enum):
+    """Each value completes the sentence "This method cannot treat ..."."""
+
+    SEVERAL_COMPONENTS = "a state with several components"
+    VARYING_GAIN = "a gain that varies"
+    GAIN_PER_PART = "one gain per part"
+    FAST_PART = "a fast part (gain 1 beside other parts), which small-gain theory does not describe"
+    DEPENDENT_DATA = "data that depend on earlier data (a MarkovChain or a Trajectory)"
+    SPLITTING_DATA = "a Markov chain that can end up in more than one closed class of states"
+    PROJECTION = "a projection"
+    RANDOM_START = "a random start"
+    JUMP = "a rule that is not smooth in the state (sign, where or a comparison)"
+    AVERAGED_KINK = "a rule that is not smooth in the state (abs or clip) with continuous data"
+
+
+def features(problem: Problem) -> set[Feature]:
+    """The features that a model has."""
+    rule, sources = problem.summand.program, problem.summand.used.values()
+    state = set(range(problem.size))
+    present = {
+        Feature.SEVERAL_COMPONENTS: problem.size > 1,
+        Feature.VARYING_GAIN: None in problem.rates or problem.averages,
+        Feature.GAIN_PER_PART: any(x != problem.schedules[0] for x in problem.schedules),
+        Feature.FAST_PART: any(problem.fast),
+        Feature.DEPENDENT_DATA: any(isinstance(x, Chain | Cycle) for x in sources),
+        Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
+        Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
+        Feature.RANDOM_START: problem.start.used,
+        Feature.JUMP: state & inputs_through(rule, Form.JUMP),
+        Feature.AVERAGED_KINK: state & inputs_through(rule, Form.KINK)
+        and any(isinstance(x, Continuous) for x in sources),
+    }
+    return {feature for feature, is_present in present.items() if is_present}

@@ -1,0 +1,154 @@
+"""The mean field f(s) = E Q(s, x): its flow, and the point at which that comes to rest."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._errors import ConvergenceError
+from masterflow._expression.batch import evaluate
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.expectation import Expectation
+from masterflow._problem.problem import Problem
+
+HUGE = 1e150  # a state beyond this has blown up: its square overflows
+_MOST_STEPS_TO_REST = 30_000
+
+
+class BlowUp(Exception):
+    """The flow left the finite numbers at ``time``."""
+
+    def __init__(self, time: float) -> None:
+        self.time = time
+
+
+def start_point(problem: Problem) -> Floats:
+    """The start of a model whose start is not random."""
+    return evaluate(problem.start.program, np.zeros(len(problem.start.sources)), ())
+
+
+class MeanField:
+    """The drift of a model, held inside its walls."""
+
+    def __init__(self, problem: Problem, near: Floats) -> None:
+        self.problem = problem
+        self.average = Expectation(problem.summand, 1, near[None])
+        if not np.isfinite(self.drift(near)).all():
+            raise ConvergenceError(
+                f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "
+                "NaN for some datum there. Guard its divisions and logarithms."
+            )
+
+    def clip(self, state: Floats) -> Floats:
+        """The nearest state inside the walls."""
+        return np.minimum(np.maximum(state, self.problem.low), self.problem.high)
+
+    def drift(self, state: Floats) -> Floats:
+        """f(s), less what pushes into a wall."""
+        drift = self.average.mean(self.clip(state)[None])[0]
+        blocked = np.where(drift < 0, state <= self.problem.low, state >= self.problem.high)
+        return np.where(blocked & np.isfinite(drift), 0.0, drift)
+
+    def flow(
+        self, start: Floats, speeds: Callable[[float], Floats], end: float, rtol: float, atol: float
+    ) -> Iterator[Any]:
+        """Solve ``ds/dt = speeds(t) * f(s)``, and yield the solver after each of its steps."""
+
+        def velocity(time: float, state: Floats) -> Floats:
+            return speeds(time) * self.drift(state)
+
+        # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
+        time, state = 0.0, self.clip(start)
+        for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
+            solver = method(velocity, time, state, end, rtol=rtol, atol=atol)
+            while solver.status == "running" and _try_step(solver):
+                if not abs(solver.y).max() < HUGE or solver.t == time:
+                    break
+                time, state = solver.t, solver.y.copy()
+                yield solver
+            if time == end:
+                return
+            if abs(solver.y).max() >= HUGE:
+                break
+        raise BlowUp(time)
+
+    def newton(self, state: Floats) -> tuple[Floats, bool]:
+        """Newton's step towards f = 0 within the walls, and whether it would cancel all of f."""
+        state, drift = self.clip(state), self.drift(state)
+        on_wall = (state == self.problem.low) | (state == self.problem.high)
+        free = np.flatnonzero(~on_wall | (drift != 0))
+        step = np.zeros(len(state))
+        if not drift.any():
+            return step, True
+        jacobian = self.average.jacobian(state[None])[0][np.ix_(free, free)]
+        if not (np.isfinite(jacobian).all() and np.isfinite(drift).all()):
+            return step, False
+        rows = np.where(jacobian.any(axis=1), abs(jacobian).max(axis=1), 1.0)
+        step[free] = np.linalg.lstsq(jacobian / rows[:, None], -drift[free] / rows, rcond=1e-13)[0]
+        nodes, weights = self.average.choice.rule
+        size = abs(self.problem.summand.values(state[None], nodes)[free, 0]) @ abs(weights)
+        rounding = 1e-13 * (size + abs(jacobian) @ abs(state[free]))
+        left = abs(drift[free] + jacobian @ step[free])
+        return step, bool(np.all(left <= 1e-6 * abs(drift[free]) + rounding))
+
+    def polish(self, state: Floats) -> Floats:
+        """Take Newton's steps while they shrink. Near a flat point that takes many."""
+        previous = np.inf
+        for _ in range(100):
+            step, _ = self.newton(state)
+            if not 0 < abs(step).max() < previous:
+                break
+            state, previous = self.clip(state + step), abs(step).max()
+        return self.clip(state)
+
+    def rest(
+        self, start: Floats, speeds: Floats, rtol: float = 1e-8, atol: float = 1e-10
+    ) -> Floats:
+        """The fixed point that the flow reaches from ``start``."""
+        point = self._flow_to_rest(start, speeds, rtol, atol)
+        if self.average.refine(point[None]):
+            point = self._flow_to_rest(start, speeds, rtol, atol)
+        return point
+
+    def _flow_to_rest(self, start: Floats, speeds: Floats, rtol: float, atol: float) -> Floats:
+        if not self.drift(start).any():
+            return self.clip(start)
+        flow = self.flow(start, lambda _: speeds / speeds.max(), 1e100, rtol, atol)
+        next_look, state, moves = 0.0, start, []
+        fate = "drifts away for ever"
+        try:
+            for count, solver in enumerate(flow):
+                if count > _MOST_STEPS_TO_REST:
+                    fate = "keeps moving, as on a limit cycle or along a discontinuity"
+                    break
+                if solver.t < next_look:
+                    continue
+                moves.append(
+                    abs(solver.y - state).max() / np.log(2 * solver.t / (next_look or solver.t))
+                )
+                next_look, state = 2 * solver.t, solver.y.copy()
+                step, is_enough = self.newton(state)
+                if is_enough and np.all(abs(step) <= 1e-6 * abs(state).max() + 100 * atol):
+                    return self.polish(state)
+                # Growth like log t, as on separable data, would only be stopped by rounding.
+                if len(moves) > 16 and np.ptp(moves[-16:]) < 0.3 * min(moves[-16:]):
+                    break
+        except BlowUp:
+            fate = "blows up"
+        raise ConvergenceError(
+            f"The mean flow from {brief(start)} reaches no fixed point: it {fate} (last seen at "
+            f"{brief(state)}). Use evolve to follow it, or MonteCarlo."
+        )
+
+
+def _try_step(solver: Any) -> bool:
+    """Take one step; False if the solver gave up."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        try:
+            solver.step()
+        except ValueError:  # Radau met inf or NaN
+            return False
+    return bool(solver.status != "failed")

@@ -1,0 +1,194 @@
+"""The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
+
+import functools
+from collections.abc import Iterator, Mapping
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.structure import used_inputs
+from masterflow._expression.traced import Traced
+from masterflow._expression.tracing import PROBES, new_input, probe
+from masterflow._model.distributions import Distribution
+from masterflow._model.layout import Layout
+from masterflow._model.measures import DataMeasure
+from masterflow._model.projection import Box
+from masterflow._model.rules import UpdateRule
+from masterflow._model.schedules import Averaging, Schedule, constant_rate
+from masterflow._model.sources import Draws, Source
+from masterflow._numerics.arrays import Floats, Integers, pieces
+
+
+@attrs.frozen(eq=False, slots=False)
+class RandomMap:
+    """A program whose inputs are ``given`` numbers, followed by one for each source."""
+
+    program: Program
+    sources: tuple[Source, ...]
+
+    @property
+    def given(self) -> int:
+        """The number of inputs that are not random."""
+        return self.program.inputs - len(self.sources)
+
+    @functools.cached_property
+    def used(self) -> dict[int, Source]:
+        """The sources that matter, by their position among the inputs."""
+        inputs = used_inputs(self.program)
+        return {k: x for k, x in enumerate(self.sources, self.given) if k in inputs}
+
+    def values(self, points: Floats, nodes: Floats) -> Floats:
+        """The outputs as (output, point, node), for (point, input) and (source, node)."""
+        inputs = [*points.T[:, :, None], *nodes[:, None, :]]
+        return evaluate(self.program, inputs, (len(points), nodes.shape[1]))
+
+
+@attrs.frozen
+class Average:
+    """A Polyak-Ruppert average of a part, from a step on."""
+
+    part: str
+    start: int
+
+    @property
+    def name(self) -> str:
+        """The name of the part that holds it."""
+        return f"{self.part}_average"
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Problem:
+    """A model, traced. Averages come last among the parts."""
+
+    layout: Layout
+    schedules: tuple[Schedule, ...]  # one for each part
+    averages: tuple[Average, ...]
+    start: RandomMap  # sources -> s(0)
+    increment: RandomMap  # state, sources -> Q
+    summand: RandomMap  # Q is the mean of `batch` independent copies of this
+    batch: int
+    low: Floats
+    high: Floats
+    state: dict[str, Traced]  # inputs to trace further functions of the state on
+    typical_step: Floats  # of each component, near the start
+
+    @property
+    def size(self) -> int:
+        """The number of components."""
+        return self.layout.size
+
+    @property
+    def state_nodes(self) -> list[Node]:
+        """The components of `state`."""
+        return _flatten(self.state)
+
+    @functools.cached_property
+    def rates(self) -> list[float | None]:
+        """The constant gain of each declared part, or None where it varies."""
+        return [
+            constant_rate(x) for x in self.schedules[: len(self.schedules) - len(self.averages)]
+        ]
+
+    @property
+    def fast(self) -> list[bool]:
+        """Which declared parts have gain 1 beside other parts."""
+        return [rate == 1 and len(self.rates) > 1 for rate in self.rates]
+
+    def gains(self, steps: Integers) -> Floats:
+        """The gains, as (step, part)."""
+        return np.stack([schedule._gains(steps) for schedule in self.schedules], axis=1)
+
+    def clocks(self, last: int) -> Iterator[tuple[Integers, Floats]]:
+        """The steps from 1 to ``last`` in pieces, with each part's summed gain before them."""
+        total = np.zeros(len(self.schedules))
+        for piece in pieces(last, 2**16):
+            steps = np.arange(piece.start, piece.stop)
+            sums = total + np.cumsum(self.gains(steps), axis=0)
+            yield steps + 1, sums
+            total = sums[-1]
+
+    def ode_time(self, steps: Integers) -> Floats:
+        """The summed gain of the first part that is not fast, before each of the sorted steps."""
+        lead = self.fast.index(False) if False in self.fast else 0
+        if (rate := self.rates[lead]) is not None:
+            return np.asarray(rate * steps, float)
+        time = np.zeros(len(steps))
+        for reached, sums in self.clocks(steps[-1]):
+            here = slice(*np.searchsorted(steps, [reached[0], reached[-1] + 1]))
+            time[here] = sums[steps[here] - reached[0], lead]
+        return time
+
+
+def _flatten(parts: Mapping[str, Traced]) -> list[Node]:
+    return [node for part in parts.values() for node in part.flat]
+
+
+def _state_inputs(start: Traced, rng: np.random.Generator) -> Traced:
+    """Inputs whose samples are starts, and points near them: w = 0 alone would check little."""
+    samples = probe(start.flat)
+    moved = samples[:, PROBES // 2 :]
+    moved += rng.normal(size=moved.shape) * np.where(moved, abs(moved) / 4, 1.0)
+    nodes = [new_input(row, is_state=True) for row in samples]
+    return Traced(np.array(nodes, object).reshape(start.shape))
+
+
+def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
+    low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
+    for part, box in boxes.items():
+        try:
+            layout.split(low)[part][...], layout.split(high)[part][...] = box.low, box.high
+        except ValueError:
+            raise ModelError(
+                f"{box!r} does not fit {part!r}, which has shape {layout.shapes[part]}. Give "
+                "bounds of that shape, or numbers."
+            ) from None
+    return low, high
+
+
+def pose(
+    rule: UpdateRule,
+    data: DataMeasure,
+    schedules: Mapping[str, Schedule],
+    initial: Mapping[str, Floats | Distribution],
+    boxes: Mapping[str, Box],
+    averages: tuple[Average, ...],
+) -> Problem:
+    """Trace a model, and so check that its pieces fit."""
+    start_draws, rng = Draws(), np.random.default_rng(0)
+    start = {
+        part: x._draw(start_draws) * 1.0 if isinstance(x, Distribution) else Traced(x)
+        for part, x in initial.items()
+    }
+    start |= {average.name: start[average.part] for average in averages}
+    state = {part: _state_inputs(value, rng) for part, value in start.items()}
+    layout = Layout({part: value.shape for part, value in state.items()})
+
+    def trace(rule: UpdateRule) -> tuple[RandomMap, list[Node]]:
+        q = rule._increment({part: state[part] for part in rule.state}, data, draws := Draws())
+        q |= {average.name: state[average.part] - state[average.name] for average in averages}
+        program = Program.of(_flatten(state) + draws.nodes, _flatten(q))
+        return RandomMap(program, tuple(draws.sources)), _flatten(q)
+
+    increment, q = trace(rule)
+    single, batch = rule._unbatched()
+    all_schedules = (*schedules.values(), *(Averaging(average.start) for average in averages))
+    first_gains = np.array([x._gains(np.zeros(1, int))[0] for x in all_schedules])[layout.owners]
+    sizes = abs(probe(q))
+    largest = np.max(sizes, axis=1, where=np.isfinite(sizes), initial=0.0)
+    low, high = _walls(layout, boxes)
+    return Problem(
+        layout=layout,
+        schedules=all_schedules,
+        averages=averages,
+        start=RandomMap(Program.of(start_draws.nodes, _flatten(start)), tuple(start_draws.sources)),
+        increment=increment,
+        summand=trace(single)[0] if batch > 1 else increment,
+        batch=batch,
+        low=low,
+        high=high,
+        state=state,
+        typical_step=first_gains * np.where(largest > 0, largest, 1.0),
+    )

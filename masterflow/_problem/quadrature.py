@@ -1,0 +1,225 @@
+"""Choose the rule by which the outputs of a random map are averaged over its sources.
+
+Finite sources are summed, and sources that enter polynomially are integrated exactly. The others
+get a tensor grid that is refined until it converges or, failing that, Sobol points.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import attrs
+import numpy as np
+
+from masterflow._errors import UnsupportedError
+from masterflow._expression import structure
+from masterflow._expression.operations import Form
+from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
+from masterflow._numerics import cubature
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._numerics.cubature import Rule
+from masterflow._problem.problem import RandomMap
+
+CONVERGED = 1e-9  # errors are relative to the mean absolute value of what is averaged
+TOLERABLE = 2e-3  # a larger error gets a warning
+_GOOD_FOR_SOBOL = 3e-4
+_MOST_EXACT_NODES, _MOST_GRID_NODES, _MOST_NUMBERS = 2**20, 2**17, 2**25
+# Odd and even counts alternate, or a jump near the centre would look the same on every grid.
+_GRID_COUNTS = (6, 9, 14, 21, 32, 49, 74, 111, 166, 251, 376, 565, 848, 1273)
+_SOBOL_COUNTS, _SCRAMBLES = (2**11, 2**13, 2**15), 4
+
+
+@attrs.frozen(eq=False)
+class Choice:
+    """A rule with one row of nodes for each source, and its estimated relative error."""
+
+    rule: Rule
+    error: float
+    is_sampled: bool = False
+
+
+@attrs.frozen(eq=False, slots=False)
+class Quadrature:
+    """The candidate rules for products of up to ``power`` outputs of a map."""
+
+    function: RandomMap
+    power: int
+
+    def choose(self, points: Floats) -> Choice:
+        """The cheapest rule that has converged at these points, or else the best."""
+        self._check_tails(points)
+        if self.exact_rule:
+            return Choice(self.exact_rule, 0.0)
+        best = self._refine_grid(points)
+        if best and best.error < _GOOD_FOR_SOBOL / 10:
+            return best
+        sampled = self._refine_sobol(points)
+        return best if best and best.error < sampled.error else sampled
+
+    @functools.cached_property
+    def _groups(self) -> tuple[list[int], list[int], list[int]]:
+        """The used sources that are finite, that enter polynomially, and the rest."""
+        used, rest = self.function.used, structure.non_polynomial_inputs(self.function.program)
+        finite = [k for k, source in used.items() if isinstance(source, Finite)]
+        continuous = [k for k in used if k not in finite]
+        return (
+            finite,
+            [k for k in continuous if k not in rest],
+            [k for k in continuous if k in rest],
+        )
+
+    @functools.cached_property
+    def exact_rule(self) -> Rule | None:
+        """A rule with no error but rounding, if there is one."""
+        _, polynomial, rest = self._groups
+        if rest or any(type(self.function.used[k]) is Continuous for k in polynomial):
+            return None
+        return self._combine(self._exact_part(0), [])
+
+    def _exact_part(self, count: int) -> Rule | None:
+        """The finite and the polynomial sources. SciPy's get their moments from ``count`` nodes."""
+        _, polynomial, _ = self._groups
+        used, program = self.function.used, self.function.program
+        sums = [cubature.atoms(x.probabilities) for x in used.values() if isinstance(x, Finite)]
+        sizes = [len(rule.weights) for rule in sums]
+        most = max(
+            [min(_MOST_EXACT_NODES, _MOST_NUMBERS // (len(used) + 1)), *(4 * x for x in sizes)]
+        )
+        levels = range(self.power * structure.degree(program, set(polynomial)) // 2 + 1)
+        lines = []
+        for k in polynomial:
+            own = self.power * structure.degree(program, {k})
+            degrees = [min(2 * level + 1, own) for level in levels]
+            if type(used[k]) is Continuous:
+                fine = self._line(k, 4 * count)
+                lines.append([cubature.matching_moments(fine, degree) for degree in degrees])
+            else:
+                lines.append([self._line(k, degree // 2 + 1) for degree in degrees])
+        grid = cubature.exact_to_degree(lines, most // math.prod(sizes))
+        return cubature.tensor([*sums, grid]) if grid and math.prod(sizes) <= most else None
+
+    def _line(self, k: int, count: int) -> Rule:
+        source = self.function.used[k]
+        assert isinstance(source, Continuous)
+        if isinstance(source, Gaussian):
+            return cubature.gauss_hermite(count)
+        if isinstance(source, Flat):
+            return cubature.gauss_legendre(count)
+        return cubature.tanh_sinh(source.quantile, source.upper_quantile, count)
+
+    def _combine(self, exact_part: Rule | None, others: list[Rule]) -> Rule | None:
+        if exact_part is None:
+            return None
+        order = [k for group in self._groups for k in group]
+        return self._for_all_sources(cubature.tensor([exact_part, *others]), order)
+
+    def _for_all_sources(self, rule: Rule, order: list[int]) -> Rule:
+        nodes = np.zeros((len(self.function.sources), len(rule.weights)))
+        nodes[np.array(order, int) - self.function.given] = rule.nodes
+        return Rule(nodes, rule.weights)
+
+    def _grids(self) -> Iterator[Rule]:
+        program, rest = self.function.program, self._groups[2]
+        if set(rest) & structure.inputs_through(program, Form.JUMP):
+            return  # Gauss rules can agree on a wrong value there
+        for count in _GRID_COUNTS[2 if program.calls else 0 :]:
+            exact_part, lines = self._exact_part(count), [self._line(k, count) for k in rest]
+            if exact_part is None:
+                return
+            size = math.prod(len(rule.weights) for rule in [exact_part, *lines])
+            if size > max(_MOST_GRID_NODES, min(100 * len(exact_part.weights), _MOST_EXACT_NODES)):
+                return
+            if rule := self._combine(exact_part, lines):
+                yield rule
+
+    def _refine_grid(self, points: Floats) -> Choice | None:
+        previous, changes = None, []
+        for rule in self._grids():
+            moments, scale = self._moments(rule, points)
+            if not np.isfinite(moments).all():  # such as 0/0 at the central node
+                continue
+            if previous:
+                changes.append(_relative(moments - previous[1], scale))
+                if changes[-1] < CONVERGED:
+                    return Choice(previous[0], changes[-1])
+            previous = rule, moments
+        return Choice(previous[0], max(changes[-2:])) if previous and len(changes) > 1 else None
+
+    def sample(self, count: int, seed: int = 0) -> Rule:
+        """Sobol points for all sources at once."""
+        used = self.function.used
+        rule = cubature.sobol(
+            [x.quantile for x in used.values()], count, seed, stretch=len(used) <= 3
+        )
+        return self._for_all_sources(rule, list(used))
+
+    def _sampler(self) -> Callable[[int, int], Rule | None]:
+        """Sobol points for the sources that need them, if the others are few enough to sum."""
+        exact_part, rest = self._exact_part(100), self._groups[2]
+        if exact_part is None or len(exact_part.weights) > 8 or not rest:
+            return self.sample
+        quantiles = [self.function.used[k].quantile for k in rest]
+        return lambda count, seed: self._combine(
+            exact_part, [cubature.sobol(quantiles, count, seed, stretch=len(rest) <= 3)]
+        )
+
+    def _refine_sobol(self, points: Floats) -> Choice:
+        sampler = self._sampler()
+        for count in _SOBOL_COUNTS:
+            rules = [rule for seed in range(_SCRAMBLES) if (rule := sampler(count, seed))]
+            moments, scales = zip(*(self._moments(rule, points) for rule in rules), strict=True)
+            with np.errstate(invalid="ignore", over="ignore"):
+                scatter = np.std(moments, axis=0, ddof=1) / math.sqrt(_SCRAMBLES)
+            if (error := _relative(scatter, np.mean(scales, axis=0))) < _GOOD_FOR_SOBOL:
+                break
+        return Choice(cubature.pooled(rules), error, is_sampled=True)
+
+    def _moments(self, rule: Rule, points: Floats) -> tuple[Floats, Floats]:
+        """The means of each output's powers, and of their absolute values."""
+        outputs = len(self.function.program.outputs)
+        sums = np.zeros((2, self.power, outputs, len(points)))
+        exponents = np.arange(1, self.power + 1).reshape(-1, 1, 1, 1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for piece in pieces(len(rule.weights), 2**18 // (outputs * len(points))):
+                powers = self.function.values(points, rule.nodes[:, piece]) ** exponents
+                sums += [powers @ rule.weights[piece], abs(powers) @ abs(rule.weights[piece])]
+        return sums[0], sums[1]
+
+    def _check_tails(self, points: Floats) -> None:
+        """Refuse if ``u * abs(output)**power`` does not fall as a source goes into its tail u."""
+        tails, sources = np.array([1e-8, 1e-15]), self.function.used
+        for k, source in sources.items():
+            is_harmless = isinstance(source, Gaussian | Flat) and k in self._groups[1]
+            if is_harmless or not isinstance(source, Continuous):
+                continue
+            if not source.has_density:
+                raise UnsupportedError(
+                    "A discrete SciPy distribution has too many atoms to sum over.",
+                    "Cut it off with Discrete, or use MonteCarlo.",
+                )
+            others = self._few_samples.nodes
+            nodes = np.repeat(others, 4, axis=1)
+            ends = np.concatenate([source.quantile(tails), source.upper_quantile(tails)])
+            nodes[k - self.function.given] = np.tile(ends, others.shape[1])
+            with np.errstate(invalid="ignore", over="ignore"):
+                sizes = abs(self.function.values(points, nodes)) ** self.power
+                near, far = np.moveaxis(
+                    sizes.reshape(*sizes.shape[:2], -1, 2).max(axis=2) * tails, -1, 0
+                )
+            if np.any((far > near / 10) & (near > 0)):
+                moment = {1: "mean", 2: "variance"}.get(self.power, f"moment {self.power}")
+                raise UnsupportedError(
+                    f"The data have so heavy a tail that a {moment} which this method needs is "
+                    "infinite, or nearly so.",
+                    "Use MonteCarlo with bins.",
+                )
+
+    @functools.cached_property
+    def _few_samples(self) -> Rule:
+        return self.sample(8)
+
+
+def _relative(error: Floats, scale: Floats) -> float:
+    """The largest ratio. Points where the function itself is not finite are left to the caller."""
+    usable = np.isfinite(scale) & (scale > 0)
+    return float(np.max(abs(error[usable]) / scale[usable], initial=0.0))

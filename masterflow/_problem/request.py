@@ -1,0 +1,93 @@
+"""What a propagator is asked for."""
+
+import functools
+import math
+from typing import Literal
+
+import attrs
+import numpy as np
+
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Program
+from masterflow._model.layout import Layout
+from masterflow._numerics.arrays import Floats, Integers
+
+Verb = Literal["evolve", "stationary", "first_passage"]
+
+# A point within this share of a step's size from an edge or a bound is on it: ten steps of 0.1
+# from -1 have to reach 0.
+ON_THE_EDGE = 1e-9
+MAX_RECORDED = 100_000_000  # numbers in one result
+
+
+@attrs.frozen(eq=False, slots=False)
+class Axis:
+    """The cells ``[lower, upper)`` of one component."""
+
+    name: str
+    component: int
+    edges: Floats
+    typical_step: float
+
+    @functools.cached_property
+    def thresholds(self) -> Floats:
+        """The edges, lowered so that a point which rounding left just short of one is on it."""
+        return self.edges - ON_THE_EDGE * min(self.typical_step, np.diff(self.edges).min())
+
+
+@attrs.frozen(eq=False)
+class Interval:
+    """The open interval in which one component stays until the first passage."""
+
+    component: int
+    low: float
+    high: float
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Request:
+    """A question about the quantities: the parts of the state, then the observables."""
+
+    verb: Verb
+    quantities: Layout
+    observables: Program  # state -> the observables' components
+    steps: Integers | None = None  # increasing
+    covariance: bool = False
+    axes: tuple[Axis, ...] = ()
+    leaves: tuple[Interval, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        """The number of laws that are asked for."""
+        return len(self.steps) if self.verb == "evolve" and self.steps is not None else 1
+
+    @property
+    def cells(self) -> tuple[int, ...]:
+        """The number of cells along each axis."""
+        return tuple(len(axis.edges) - 1 for axis in self.axes)
+
+    @property
+    def slots(self) -> int:
+        """The length of a histogram: all cells, then a slot for what is outside; 0 if unbinned."""
+        return math.prod(self.cells) + 1 if self.axes else 0
+
+    def measure(self, states: Floats) -> Floats:
+        """All components, from states as (..., component, sample)."""
+        if not self.observables.outputs:
+            return states
+        rows = np.moveaxis(states, -2, 0)
+        observed = evaluate(self.observables, rows, rows.shape[1:])
+        return np.concatenate([states, np.moveaxis(observed, 0, -2)], axis=-2)
+
+    def histogram(self, values: Floats) -> Integers:
+        """The count in each slot, as (row, slot), from values as (row, component, sample)."""
+        rows, slots = len(values), self.slots
+        if not slots:
+            return np.zeros((rows, 0), np.int64)
+        inside = np.isfinite(values[:, : self.observables.inputs]).all(axis=1)
+        slot = np.zeros(inside.shape, np.int64)
+        for axis, cells in zip(self.axes, self.cells, strict=True):
+            cell = np.searchsorted(axis.thresholds, values[:, axis.component], side="right") - 1
+            slot, inside = slot * cells + cell, inside & (cell >= 0) & (cell < cells)
+        flat = np.where(inside, slot, slots - 1) + slots * np.arange(rows)[:, None]
+        return np.bincount(flat.ravel(), minlength=rows * slots).reshape(rows, slots)

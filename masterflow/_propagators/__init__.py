@@ -1,0 +1,1 @@
+"""The methods. None imports another."""

@@ -1,0 +1,157 @@
+"""The mean ODE."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import ConvergenceError, warn
+from masterflow._model.values import as_real
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._problem.features import Feature
+from masterflow._problem.law import Law
+from masterflow._problem.mean_field import BlowUp, MeanField, start_point
+from masterflow._problem.problem import Problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import Request
+
+MAX_SOLVER_STEPS = 200_000
+MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class FluidLimit(Propagator):
+    """The limit of small gain: the ODE ``ds/dt = E Q(s, x)``, where t is the summed gain.
+
+    Every variance is 0. Dependent data are averaged over their stationary law, and a `Box` holds
+    the flow on its walls. The ODE does not know the size of a step, so it can be stable where the
+    algorithm is not.
+
+    Parameters
+    ----------
+    rtol, atol
+        The relative and absolute tolerances of the solver, which handles stiff flows too.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(mean=1))
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> run = model.evolve(mf.FluidLimit(), steps=[10])
+    >>> round(run.w_mean.item(), 6)  # 1 - exp(-1)
+    0.632121
+    """
+
+    rtol: float = 1e-8
+    atol: float = 1e-10
+
+    _verbs = frozenset({"evolve", "stationary"})
+    _features = frozenset(Feature) - {
+        Feature.FAST_PART,
+        Feature.SPLITTING_DATA,
+        Feature.RANDOM_START,
+        Feature.JUMP,
+    }
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_real, "rtol", "atol", positive=True)
+
+    def _objections(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._objections(problem, request)
+        size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
+        if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
+            reasons.append(
+                f"With averages or several varying gains, FluidLimit follows every step: "
+                f"{size:,} numbers here, past the limit of {MAX_TABULATED:,}."
+            )
+        return reasons
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        start = start_point(problem)
+        field = MeanField(problem, start)
+        tolerances = max(self.rtol, 1e-13), self.atol
+        if request.steps is None:
+            gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+            states = field.rest(start, gains, *tolerances)[None]
+        else:
+            path = functools.partial(_path, field, start, request.steps, *tolerances)
+            states = path()
+            if field.average.refine(states):
+                states = path()
+            if np.isnan(states).any():
+                step = request.steps[np.isnan(states).any(axis=1).argmax()]
+                warn(
+                    f"The mean ODE blows up, or leaves the domain of the rule, by step {step}. "
+                    "From there on `diverged` is 1 and the means are NaN."
+                )
+        values = request.measure(states[:, :, None])
+        diverged = np.isnan(states).any(axis=1)
+        zero = np.where(diverged, np.nan, 0.0)[:, None]
+        return Law(
+            mean=values[..., 0] + zero,
+            variance=np.zeros(values.shape[:2]) + zero,
+            diverged=diverged.astype(float),
+            covariance=np.zeros((problem.size,) * 2) + zero[..., None]
+            if request.covariance
+            else None,
+            mass=request.histogram(values).astype(float),
+            details={"quadrature_error": field.average.report("Q over the data")},
+        )
+
+
+def _has_several_clocks(problem: Problem) -> bool:
+    declared = problem.schedules[: len(problem.rates)]
+    return None in problem.rates and any(schedule != declared[0] for schedule in declared)
+
+
+def _clock(problem: Problem, steps: Integers) -> tuple[Floats, Callable[[float], Floats]]:
+    """A time for each step, and the speed of each component in that time. Averages stand still."""
+    declared, owners = len(problem.rates), problem.layout.owners
+    speeds = np.zeros(len(problem.schedules))
+    if None not in problem.rates:
+        speeds[:declared] = problem.rates
+        fastest = speeds.max() or 1.0
+        return steps * fastest, lambda _: speeds[owners] / fastest
+    if not _has_several_clocks(problem):
+        speeds[:declared] = 1.0
+        return problem.ode_time(steps), lambda _: speeds[owners]
+    # Each part has its own summed gain. A monotone cubic through them keeps all exact at the steps.
+    sums = np.vstack([speeds, *(piece for _, piece in problem.clocks(steps[-1]))])
+    sums[:, declared:] = 0.0
+    total = sums.sum(axis=1)
+    knots, rows = np.unique(total, return_index=True)
+    if len(knots) < 2:
+        return total[steps], lambda _: speeds[owners]
+    clocks = scipy.interpolate.PchipInterpolator(knots, sums[rows])
+    return total[steps], lambda time: clocks(time, 1)[owners]
+
+
+def _path(field: MeanField, start: Floats, steps: Integers, rtol: float, atol: float) -> Floats:
+    """The state at the steps, as (step, component); NaN after a blow-up."""
+    problem = field.problem
+    known = np.arange(steps[-1] + 1) if problem.averages else steps
+    times, speeds = _clock(problem, known)
+    states = np.full((len(known), problem.size), np.nan)
+    done = np.searchsorted(times, 0.0, side="right")
+    states[:done] = start
+    with contextlib.suppress(BlowUp):
+        flow = field.flow(start, speeds, times[-1], rtol, atol) if times[-1] else ()
+        for count, solver in enumerate(flow):
+            if count > MAX_SOLVER_STEPS:
+                raise ConvergenceError(
+                    f"After {MAX_SOLVER_STEPS:,} steps the ODE solver has only reached time "
+                    f"{solver.t:.6g} of {times[-1]:.6g}. The drift may be discontinuous. Loosen "
+                    "rtol and atol, or use MonteCarlo."
+                )
+            if (reached := np.searchsorted(times, solver.t, side="right")) > done:
+                states[done:reached] = field.clip(solver.dense_output()(times[done:reached]).T)
+                done = reached
+    # An average is a sum over steps, not a flow: its first gain is 1, however small the others.
+    for average in problem.averages:
+        part, mean = (states[:, problem.layout.slices[x]] for x in (average.part, average.name))
+        mean[1:] = part[:-1]
+        tail = mean[average.start + 1 :]
+        tail[:] = np.cumsum(tail, axis=0) / np.arange(1, len(tail) + 1)[:, None]
+    return states[steps] if problem.averages else states

@@ -1,0 +1,127 @@
+"""Simulation."""
+
+import os
+import warnings
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._model.values import as_count
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.features import Feature
+from masterflow._problem.law import Law
+from masterflow._problem.problem import Problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import MAX_RECORDED, Request
+from masterflow._propagators.monte_carlo.passage import first_passage
+from masterflow._propagators.monte_carlo.simulator import Simulator
+from masterflow._propagators.monte_carlo.stationary import stationary
+from masterflow._propagators.monte_carlo.transient import evolve
+from masterflow._propagators.monte_carlo.workers import Workers
+
+MAX_MEMBERS = 10**9
+_SCOUTS, _SCOUTED_STEPS = 1024, 64  # the run from which the range of automatic bins is read
+
+
+def _optional_count(value: Any, name: str, least: int = 0) -> int | None:
+    return None if value is None else as_count(value, name, least=least)
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class MonteCarlo(Propagator):
+    """Simulate independent members of the ensemble. It treats every model.
+
+    Each member has its own random stream, so on one machine the result depends on the seed alone.
+
+    Parameters
+    ----------
+    members
+        The number of independent runs.
+    seed
+        A whole number. By default one is drawn, and recorded in the result's ``runs`` attribute.
+    paths
+        The number of members whose own values are kept, as ``q_paths``.
+    burn_in
+        The steps that `Ensemble.stationary` discards. By default a pilot run chooses them. Either
+        way they are checked.
+    threads
+        By default, one for each processor.
+    progress
+        Whether to show a progress bar. By default it appears after two seconds.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> law = model.stationary(mf.MonteCarlo(seed=0))
+    >>> round(law.w_variance.item(), 2)  # 1/19
+    0.05
+    """
+
+    members: int = 1000
+    seed: int | None = None
+    paths: int = 0
+    burn_in: int | None = None
+    threads: int | None = None
+    progress: bool | None = None
+
+    _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _features = frozenset(Feature)
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_count, "members", least=1)
+        self._convert(as_count, "paths")
+        self._convert(_optional_count, "seed", "burn_in")
+        self._convert(_optional_count, "threads", least=1)
+        if self.paths > self.members:
+            raise ModelError(f"paths must not exceed members ({self.members}); got {self.paths}.")
+
+    def _objections(self, problem: Problem, request: Request) -> list[str]:
+        reasons = []
+        if request.verb == "first_passage" and request.steps is None:
+            reasons.append("MonteCarlo needs `steps` for first_passage: the longest that it waits.")
+        if self.members > MAX_MEMBERS:
+            reasons.append(f"{self.members:,} members are past the limit of {MAX_MEMBERS:,}.")
+        if (size := request.rows * request.quantities.size * self.paths) > MAX_RECORDED:
+            reasons.append(
+                f"The paths would hold {size:,} numbers, past the limit of {MAX_RECORDED:,}. Keep "
+                "fewer paths, or give a sparser sequence of steps."
+            )
+        return reasons
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        seed = np.random.SeedSequence(self.seed).entropy
+        assert isinstance(seed, int)
+        simulator = Simulator(problem, request, seed)
+        simulator.warn_if_slow()
+        # Python functions gain nothing from threads, and need not be safe in them.
+        threads = 1 if simulator.calls_python else self.threads or os.cpu_count() or 1
+        with Workers(threads, self.progress) as workers:
+            if request.verb == "stationary":
+                law = stationary(simulator, workers, self.members, self.paths, self.burn_in)
+            else:
+                verb = evolve if request.verb == "evolve" else first_passage
+                law = verb(simulator, workers, self.members, self.paths)
+        return attrs.evolve(
+            law, details={"seed": seed, "compiled": simulator.is_compiled, **law.details}
+        )
+
+    def _span(self, problem: Problem, request: Request) -> tuple[Floats, Floats]:
+        """The range of a small run, widened, but not so far that a heavy tail takes all cells."""
+        if request.steps is not None:
+            rows = np.geomspace(1, request.rows, _SCOUTED_STEPS).round().astype(int) - 1
+            request = attrs.evolve(request, steps=request.steps[np.unique(rows)])
+        count = min(max(self.members, 128), _SCOUTS)
+        scout = attrs.evolve(self, members=count, paths=count, seed=self.seed or 0)
+        with warnings.catch_warnings(action="ignore"):  # the real run repeats them
+            values = scout._solve(problem, attrs.evolve(request, covariance=False)).paths
+            assert values is not None
+            values = np.where(np.isfinite(values), values, np.nan)
+            least, low, high, most = np.nanquantile(values, [0, 0.025, 0.975, 1], axis=1)
+        margin, reach = 0.15 * (most - least), np.where(high > low, 0.75 * (high - low), np.inf)
+        return (
+            np.fmin.reduce(np.maximum(least - margin, low - reach)),
+            np.fmax.reduce(np.minimum(most + margin, high + reach)),
+        )

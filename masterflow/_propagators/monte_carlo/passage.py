@@ -1,0 +1,89 @@
+"""`first_passage` by simulation."""
+
+import functools
+
+import numpy as np
+
+from masterflow._errors import warn
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.moments import Moments
+from masterflow._problem.law import Law, Passage
+from masterflow._propagators.monte_carlo.simulator import Simulator
+from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
+from masterflow._propagators.monte_carlo.tally import warn_of_divergence
+from masterflow._propagators.monte_carlo.workers import Workers, blocks_of
+
+
+def first_passage(simulator: Simulator, workers: Workers, members: int, paths: int) -> Law:
+    """The law of the step at which members leave, and of their state then."""
+    request = simulator.request
+    steps = request.steps
+    assert steps is not None
+    workers.expect(members * int(steps[-1]))
+    times, broken = np.empty(members), np.empty(members, bool)
+    followed = np.empty((request.quantities.size, paths))
+    at_exit, extremes = None, None
+    work, blocks = functools.partial(_follow, simulator, workers), blocks_of(members)
+    with np.errstate(all="ignore"):
+        for own, (own_times, values) in zip(blocks, workers.map(work, blocks), strict=True):
+            times[own], has_left = own_times, np.isfinite(own_times)
+            broken[own] = has_left & ~np.isfinite(values[: simulator.problem.size]).all(axis=0)
+            followed[:, own] = values[:, : followed[:, own].shape[1]]
+            if has_left.any():
+                gone = values[None, :, has_left]
+                moments, ends = Moments.of(gone), Extremes.of(gone, gone, members)
+                at_exit = at_exit + moments if at_exit else moments
+                extremes = extremes + ends if extremes else ends
+        if at_exit is None or broken.any():
+            at_exit = Moments.of(np.full((1, request.quantities.size, 1), np.nan))
+        censored = np.isinf(times).mean()
+        time = Moments.of(np.where(censored or broken.any(), np.nan, times)[None])
+    if broken.any():
+        first = np.flatnonzero(broken)[times[broken].argmin()]
+        warn_of_divergence((int(times[first]), int(first)), broken.mean())
+    elif extremes:
+        warn_of_tails(request, extremes, at_exit.mean, at_exit.variance, at_exit.count)
+    if censored:
+        warn(
+            f"{100 * censored:.3g}% of the members are still inside after {steps[-1]:,} steps. So "
+            "passage_mean and passage_variance are NaN, and the other results describe only those "
+            "that left by then. Ask for more steps."
+        )
+
+    def share_by_step(events: Floats) -> Floats:
+        return np.searchsorted(np.sort(events), steps, side="right") / members
+
+    return Law(
+        mean=at_exit.mean,
+        variance=at_exit.variance,
+        mean_stderr=at_exit.stderr,
+        diverged=share_by_step(times[broken]),
+        paths=followed.T[None] if paths else None,
+        passage=Passage(
+            mean=time.mean.item(),
+            variance=time.variance.item(),
+            mean_stderr=time.stderr.item(),
+            probability=np.nan if broken.any() else 1 - censored,
+            survival=np.where(share_by_step(times[broken]), np.nan, 1 - share_by_step(times)),
+        ),
+    )
+
+
+def _follow(simulator: Simulator, workers: Workers, own: slice) -> tuple[Floats, Floats]:
+    """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""
+    request, block = simulator.request, simulator.start(own)
+    assert request.steps is not None
+    last, size = int(request.steps[-1]), simulator.problem.size
+    times, states = np.full(len(block.members), np.inf), np.full((size, len(block.members)), np.nan)
+    while True:
+        *_, inside, clock = block.rows
+        gone = block.members[inside == 0] - own.start
+        times[gone], states[:, gone] = clock[inside == 0], block.rows[:size, inside == 0]
+        workers.tick(len(gone) * (last - block.step))
+        if not inside.any() or block.step == last:
+            return times, request.measure(states)
+        block = block.select(np.flatnonzero(inside))  # those that left cost nothing more
+        patience = block.step // 2 + (256 if simulator.is_compiled else 1)
+        count = min(last - block.step, simulator.steps_at_once(block), patience)
+        simulator.advance(block, count)
+        workers.tick(count * len(block.members))

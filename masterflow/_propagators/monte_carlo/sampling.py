@@ -1,0 +1,78 @@
+"""Sample each kind of source from normal and uniform numbers, inside the graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from masterflow._expression.graph import Node, apply, lookup
+from masterflow._model.sources import Chain, Continuous, Cycle, Finite, Flat, Gaussian, Source
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.chains import alias_table
+
+
+class Sampler:
+    """Collects the inputs that sampling needs: random numbers, and the memory of dependent data."""
+
+    def __init__(self) -> None:
+        self.normals: list[Node] = []
+        self.uniforms: list[Node] = []
+        # SciPy's quantile functions cannot be compiled. They are applied to these uniforms first.
+        self.quantiles: dict[int, Callable[[Floats], Floats]] = {}
+        self.memory: list[Node] = []
+        self.next_memory: list[Node] = []
+        self.first_memory: list[Finite] = []
+
+    def __call__(self, source: Source) -> Node:
+        """One sample of a source."""
+        match source:
+            case Gaussian():
+                return _new_input(self.normals)
+            case Flat():
+                return _new_input(self.uniforms)
+            case Continuous():
+                self.quantiles[len(self.uniforms)] = source.quantile
+                return _new_input(self.uniforms)
+            case Cycle():
+                row = _new_input(self.memory)
+                self.first_memory.append(Finite(source.size))
+                self.next_memory.append(
+                    apply("where", apply("less", row, source.size - 1), row + 1, 0)
+                )
+                return row
+            case Chain():
+                return self._transition(source)
+            case Finite(weights=None):
+                return apply("floor", _new_input(self.uniforms) * source.size)
+            case Finite():
+                table = np.column_stack(alias_table(source.probabilities))
+                return _through_aliases(table, _new_input(self.uniforms) * source.size, 0.0)
+
+    def _transition(self, chain: Chain) -> Node:
+        """Walker's method within the row of the current state, at a cost that ignores its size."""
+        matrix = chain.transition
+        starts, counts = matrix.indptr[:-1], np.diff(matrix.indptr)
+        table = np.column_stack([np.ones(chain.size), np.arange(chain.size)])
+        is_uneven = np.maximum.reduceat(matrix.data, starts) > np.minimum.reduceat(
+            matrix.data, starts
+        )
+        for start, count in zip(starts[is_uneven], counts[is_uneven], strict=True):
+            keep, alias = alias_table(matrix.data[start : start + count])
+            table[start : start + count] = np.column_stack([keep, start + alias])
+        first, choices = lookup(np.column_stack([starts, counts]), _new_input(self.memory))
+        transition = _through_aliases(table, _new_input(self.uniforms) * choices, first)
+        law = chain.stationary if chain.initial is None else chain.initial
+        self.first_memory.append(Finite(len(law), law))
+        self.next_memory += lookup(matrix.indices[:, None], transition)
+        return transition
+
+
+def _new_input(inputs: list[Node]) -> Node:
+    inputs.append(Node("input"))
+    return inputs[-1]
+
+
+def _through_aliases(table: Array, position: Node, first: Node | float) -> Node:
+    """The whole part of ``position`` picks a column, and its fraction that column or its alias."""
+    column = apply("floor", position)
+    keep, alias = lookup(table, column + first)
+    return apply("where", apply("less", position - column, keep), column + first, alias)

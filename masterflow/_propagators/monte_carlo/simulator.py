@@ -1,0 +1,218 @@
+"""Advance blocks of members through steps, on the compiled kernel or on the plain route.
+
+Both routes run the same program on the same random numbers.
+"""
+
+from collections.abc import Callable, Iterator
+
+import attrs
+import numpy as np
+
+from masterflow._errors import PerformanceWarning, warn
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.kernel import Kernel, Ports
+from masterflow._expression.tracing import MAX_OPERATIONS
+from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.jit import WIDTH
+from masterflow._numerics.streams import draw, seed_streams
+from masterflow._problem.problem import Problem
+from masterflow._problem.request import ON_THE_EDGE, Request
+from masterflow._propagators.monte_carlo.sampling import Sampler
+
+_MOST_COMPILED = 3 * MAX_OPERATIONS  # instructions, with the sampling and the update
+_RECORD_BUFFER, _DRAW_BUFFER = 2**18, 2**16  # numbers in one call
+_NONE = np.zeros(0, np.int64)
+
+
+@attrs.define(eq=False)
+class Block:
+    """Some members at one step. Their arrays are padded to whole vectors with further members."""
+
+    members: Integers
+    carried: Floats  # (row, member)
+    streams: Array
+    step: int = 0
+    failure: tuple[int, int] | None = None  # the first step and member to be inf or NaN
+
+    @property
+    def rows(self) -> Floats:
+        """The carried values, without the padding."""
+        return self.carried[:, : len(self.members)]
+
+    def select(self, positions: Integers) -> "Block":
+        """A copy with some of the members."""
+        padded = np.resize(positions, _padded(len(positions)))
+        carried, streams = self.carried.take(padded, axis=1), self.streams.take(padded, axis=1)
+        return Block(self.members[positions], carried, streams, self.step, self.failure)
+
+
+def _padded(count: int) -> int:
+    return -(-count // WIDTH) * WIDTH
+
+
+def _draws(sampler: Sampler, streams: Array, steps: range) -> Floats:
+    """The random inputs of a program, as (step, row, member)."""
+    numbers = draw(streams, len(sampler.normals), len(sampler.uniforms), steps)
+    for row, quantile in sampler.quantiles.items():
+        numbers[:, len(sampler.normals) + row] = quantile(numbers[:, len(sampler.normals) + row])
+    return numbers
+
+
+def _is_inside(request: Request, new: list[Node], old: list[Node]) -> Node:
+    """Whether a step from ``old`` ends, finite, inside the open box of a first passage."""
+    inside = apply("equal", sum(x - x for x in new), 0.0)
+    now, before = (state + request.observables.inline(state) for state in (new, old))
+    for k, low, high in map(attrs.astuple, request.leaves):
+        margin = ON_THE_EDGE * apply("absolute", now[k] - before[k])
+        for test in (apply("less", low + margin, now[k]), apply("less", now[k], high - margin)):
+            inside = apply("logical_and", inside, test)
+    return inside
+
+
+class Simulator:
+    """One model with one seed.
+
+    The carried rows are the state, then the memory of dependent data. For a first passage two more
+    follow: whether the member is still inside, and its steps so far. Leaving freezes its state.
+    """
+
+    def __init__(self, problem: Problem, request: Request, seed: int) -> None:
+        self.problem, self.request, self.seed = problem, request, seed
+        self._sampler, self._start_sampler = Sampler(), Sampler()
+        self._program, self._ports = self._step_program()
+        self._start = self._start_program()
+        self.is_compiled = (
+            not self._program.calls and len(self._program.instructions) <= _MOST_COMPILED
+        )
+        self._is_fed = bool(self._sampler.quantiles)
+        self._kernel = (
+            Kernel(self._program, self._ports, is_fed=self._is_fed) if self.is_compiled else None
+        )
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether a user's function is called member by member."""
+        return bool(self._program.calls or self.request.observables.calls)
+
+    def warn_if_slow(self) -> None:
+        """Say, once, what keeps this run from the speed of the kernel."""
+        calls = self._program.calls + self.request.observables.calls
+        causes = {f"{call.label} runs uncompiled because of {call.reason}." for call in calls}
+        if causes:
+            warn(" ".join([*sorted(causes), "It is called member by member."]), PerformanceWarning)
+        elif not self.is_compiled:
+            warn(
+                f"One step has {len(self._program.instructions):,} operations, past the "
+                f"{_MOST_COMPILED:,} that are compiled. It runs on NumPy instead.",
+                PerformanceWarning,
+            )
+
+    def _step_program(self) -> tuple[Program, Ports]:
+        problem, sampler = self.problem, self._sampler
+        old = [Node("input") for _ in range(problem.size)]
+        gains = [Node("input") for _ in problem.schedules]
+        q = problem.increment.program.inline([*old, *map(sampler, problem.increment.sources)])
+        new = [
+            s + gains[part] * jump
+            for s, part, jump in zip(old, problem.layout.owners, q, strict=True)
+        ]
+        for name, walls in (("maximum", problem.low), ("minimum", problem.high)):
+            new = [
+                apply(name, s, x) if np.isfinite(x) else s for s, x in zip(new, walls, strict=True)
+            ]
+        carried, outputs = old + sampler.memory, new + sampler.next_memory
+        if self.request.leaves:
+            inside, time = Node("input"), Node("input")
+            outputs[: len(old)] = [
+                apply("where", inside, *pair) for pair in zip(new, old, strict=True)
+            ]
+            outputs += [
+                apply("logical_and", inside, _is_inside(self.request, new, old)),
+                time + inside,
+            ]
+            carried += [inside, time]
+        ports = Ports(
+            len(carried), len(gains), len(sampler.normals), len(sampler.uniforms), len(old)
+        )
+        return Program.of(carried + gains + sampler.normals + sampler.uniforms, outputs), ports
+
+    def _start_program(self) -> Program:
+        sampler, start = self._start_sampler, self.problem.start
+        state = start.program.inline([*map(sampler, start.sources)])
+        outputs = [*state, *map(sampler, self._sampler.first_memory)]
+        if self.request.leaves:
+            outputs += [_is_inside(self.request, state, state), Node("constant", payload=0.0)]
+        return Program.of(sampler.normals + sampler.uniforms, outputs)
+
+    def start(self, members: slice) -> Block:
+        """These members at step 0."""
+        width = _padded(members.stop - members.start)
+        streams = seed_streams(self.seed, members.start, width)
+        carried = evaluate(self._start, _draws(self._start_sampler, streams, range(1))[0], (width,))
+        return Block(np.arange(members.start, members.stop), carried, streams)
+
+    def steps_at_once(self, block: Block) -> int:
+        """A number of steps that take some hundredths of a second, so that Ctrl-C is heard."""
+        width = block.carried.shape[1]
+        work = width * (len(self._program.instructions) + 20 * self._ports.draws)
+        steps = min(2**28 // work, 2**16) if self.is_compiled else 2**14 // width
+        if self._is_fed or not self.is_compiled:
+            steps = min(steps, _DRAW_BUFFER // (width * self._ports.draws + 1))
+        return max(steps, 1)
+
+    def advance(self, block: Block, steps: int, keep: Integers = _NONE) -> Floats:
+        """Take steps, and return the state after those at the positions ``keep``."""
+        numbers, count = range(block.step, block.step + steps), len(block.members)
+        gains = self.problem.gains(np.arange(numbers.start, numbers.stop))
+        block.step += steps
+        if self._kernel:
+            randomness = (
+                _draws(self._sampler, block.streams, numbers) if self._is_fed else block.streams
+            )
+            return self._kernel.advance(block.carried, randomness, gains, numbers.start, keep)[
+                ..., :count
+            ]
+        records = np.empty((len(keep), self.problem.size, count))
+        slots = {n: slot for slot, n in enumerate(keep)}
+        for n, draws in enumerate(_draws(self._sampler, block.streams, numbers)[..., :count]):
+            block.rows[:] = evaluate(self._program, [*block.rows, *gains[n], *draws], (count,))
+            if n in slots:
+                records[slots[n]] = block.rows[: self.problem.size]
+        return records
+
+    def visit(
+        self, block: Block, steps: Integers, tick: Callable[[int], None]
+    ) -> Iterator[tuple[slice, Floats]]:
+        """Go through increasing steps. Yields slices of them, with the states there.
+
+        States are (step, component, member). ``tick`` hears of the member-steps that are done.
+        """
+        done, size = 0, self.problem.size
+        if steps[0] == block.step:
+            done = 1
+            yield slice(0, 1), block.rows[None, :size].copy()
+        most_records = max(_RECORD_BUFFER // (self.request.quantities.size * len(block.members)), 1)
+        while done < len(steps):
+            wanted = steps[done : done + most_records]
+            count = int(min(wanted[-1] - block.step, self.steps_at_once(block)))
+            keep = wanted[wanted <= block.step + count] - block.step - 1
+            before = block.select(np.arange(len(block.members)))
+            records = self.advance(block, count, keep)
+            if block.failure is None and self._failed(block).any():
+                block.failure = self._first_failure(before, block)
+            tick(count * len(block.members))
+            if len(keep):
+                yield slice(done, done + len(keep)), records
+            done += len(keep)
+
+    def _failed(self, block: Block) -> Array:
+        return np.asarray(~np.isfinite(block.rows[: self.problem.size]).all(axis=0))
+
+    def _first_failure(self, good: Block, bad: Block) -> tuple[int, int]:
+        """Bisect by replaying the streams. Once inf or NaN, a member stays so."""
+        while bad.step - good.step > 1:
+            middle = good.select(np.arange(len(good.members)))
+            self.advance(middle, (bad.step - good.step) // 2)
+            good, bad = (good, middle) if self._failed(middle).any() else (middle, bad)
+        return bad.step, int(bad.members[self._failed(bad).argmax()])

@@ -1,0 +1,74 @@
+"""Notice when a few members dominate a moment."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import numpy as np
+
+from masterflow._errors import warn
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem.request import Request
+
+_KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a normal 15
+
+
+def _largest(values: Floats, count: int) -> Floats:
+    return np.partition(values, -count)[..., -count:] if values.shape[-1] > count else values
+
+
+@attrs.frozen(eq=False)
+class Extremes:
+    """The highest and lowest values, as (row, component, member), of ``keep`` members each."""
+
+    highest: Floats
+    lowest: Floats
+    keep: int
+
+    @classmethod
+    def of(cls, highest: Floats, lowest: Floats, members: int) -> Extremes:
+        """For some of ``members`` members, from each one's own highest and lowest value."""
+        keep = min(2 * math.isqrt(members), members // 4) + 1
+        return cls(_largest(highest, keep).copy(), -_largest(-lowest, keep), keep)
+
+    def __add__(self, other: Extremes) -> Extremes:
+        highest = np.concatenate([self.highest, other.highest], axis=-1)
+        lowest = np.concatenate([self.lowest, other.lowest], axis=-1)
+        return Extremes(_largest(highest, self.keep), -_largest(-lowest, self.keep), self.keep)
+
+    def dominate(self, mean: Floats, variance: Floats, samples: int, needed: Floats) -> Array:
+        """Whether they dominate, and thin out too slowly for moment ``needed`` to be finite.
+
+        Hill's estimate of the index k in ``P(abs(q) > r) ~ r**-k`` is one over the mean logarithm
+        of the largest deviations, relative to the smallest of them.
+        """
+        centre = mean[..., None]
+        both = np.concatenate([self.highest - centre, centre - self.lowest], axis=-1)
+        top = np.sort(_largest(abs(both), self.keep))
+        if self.keep < 3:
+            return np.zeros(mean.shape, bool)
+        with np.errstate(all="ignore"):
+            kurtosis = ((top / np.sqrt(variance)[..., None]) ** 4).sum(axis=-1) / samples
+            index = 1 / np.log(top[..., 1:] / top[..., :1]).mean(axis=-1)
+        is_heavy = index * (1 + 1.5 / math.sqrt(self.keep)) < needed
+        is_above_rounding = variance > (1e-12 * mean) ** 2
+        return np.asarray(
+            (kurtosis > _KURTOSIS) & is_heavy & is_above_rounding | np.isinf(variance)
+        )
+
+
+def warn_of_tails(
+    request: Request, extremes: Extremes, mean: Floats, variance: Floats, samples: int
+) -> None:
+    """Warn if the variance of the state, or the mean of an observable, has no standard error."""
+    is_state = np.arange(request.quantities.size) < request.observables.inputs
+    heavy = extremes.dominate(mean, variance, samples, np.where(is_state, 4.0, 2.0))
+    heavy |= np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
+    if names := [request.quantities.labels[k] for k in np.flatnonzero(heavy.any(axis=0))]:
+        listed = ", ".join(names[:6] + ["..."] * (len(names) > 6))
+        warn(
+            f"A few members dominate the moments of {listed}: the tail is heavy, and the true "
+            "variance or fourth moment may be infinite. Do not trust the variances and standard "
+            "errors. Probabilities from `bins` remain sound."
+        )

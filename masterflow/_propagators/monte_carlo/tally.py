@@ -1,0 +1,51 @@
+"""What is kept of a set of members. Tallies add, so memory does not grow with their number."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from masterflow._errors import warn
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.moments import Moments
+from masterflow._propagators.monte_carlo.tails import Extremes
+
+Failure = tuple[int, int]  # the step, and the member
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Tally:
+    """Each array has one row for each recorded step, or a single row."""
+
+    moments: Moments
+    counts: Integers  # (row, slot)
+    diverged: Integers
+    extremes: Extremes
+    paths: Floats  # (row, component, member), of the members whose paths are wanted
+    failure: Failure | None
+
+    def __add__(self, other: Tally) -> Tally:
+        has_paths = other.paths.size
+        return Tally(
+            moments=self.moments + other.moments,
+            counts=self.counts + other.counts,
+            diverged=self.diverged + other.diverged,
+            extremes=self.extremes + other.extremes,
+            paths=np.concatenate([self.paths, other.paths], axis=-1) if has_paths else self.paths,
+            failure=min(filter(None, (self.failure, other.failure)), default=None),
+        )
+
+
+def describe(failure: Failure) -> str:
+    """Where a simulation first went wrong."""
+    return (
+        f"The state first became inf or NaN at step {failure[0]}, in member {failure[1]}: the gain "
+        "is too large, or the rule divides by zero or indexes out of range."
+    )
+
+
+def warn_of_divergence(failure: Failure, share: float) -> None:
+    """No moment is taken over the survivors alone."""
+    warn(
+        f"{describe(failure)} In the end {100 * share:.3g}% had diverged. The moments are then NaN."
+    )

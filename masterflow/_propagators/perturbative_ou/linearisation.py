@@ -1,0 +1,128 @@
+"""A model linearised about a state, and the checks on whether that describes it."""
+
+import functools
+
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError, warn
+from masterflow._model.sources import Gaussian
+from masterflow._numerics import cubature, gaussian
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._problem.expectation import Expectation
+from masterflow._problem.mean_field import MeanField
+from masterflow._problem.problem import Problem
+
+_PROBES = 32  # points of the Gaussian at which the linearisation is tried
+_MOST_SLOPES = 2**24
+
+
+def start_moments(problem: Problem) -> tuple[Floats, Floats]:
+    """The mean and covariance of the start."""
+    nothing = np.zeros((1, 0))
+    start = Expectation(problem.start, 2, nothing)
+    start.report("the start")
+    return start.mean(nothing)[0], start.covariance(nothing)[0]
+
+
+class Linearisation:
+    """The drift, its Jacobian J and the covariance D of Q. Points are (point, component)."""
+
+    def __init__(self, problem: Problem, near: Floats) -> None:
+        self.problem, self.field = problem, MeanField(problem, near)
+        self.first, self.second = self.field.average, Expectation(problem.summand, 2, near[None])
+
+    def refine(self, points: Floats) -> bool:
+        """Fit the integration rules to these points; returns whether one changed."""
+        return any([self.first.refine(points), self.second.refine(points)])
+
+    def report(self) -> float:
+        """Warn of doubtful averages, and return their estimated relative error."""
+        return max(self.first.choice.error, self.second.report("Q and its square over the data"))
+
+    def jacobian(self, points: Floats) -> Floats:
+        """J at each point."""
+        if self.first.is_opaque and self.first.choice.is_sampled:
+            raise UnsupportedError(
+                "The rule cannot be traced, and its average over the continuous data converges so "
+                "slowly that it may not be smooth.",
+                "Use MonteCarlo.",
+            )
+        return self.first.jacobian(points)
+
+    def diffusion(self, points: Floats, *, diagonal: bool = False) -> Floats:
+        """D at each point."""
+        return self.second.covariance(points, diagonal=diagonal) / self.problem.batch
+
+    def misfit(self, mean: Floats, covariance: Floats, gains: Floats, elapsed: Floats) -> float:
+        """How far the drift and the noise stray from their linearisation across the Gaussian.
+
+        Each is compared with what is kept: the restoring force or the noise at the mean, plus what
+        would build the present width in the ``elapsed`` summed gain. Above 1, what is dropped is
+        half of the force, or more than all of the noise.
+        """
+        offsets = _normal_points(len(mean)).T @ gaussian.factor(covariance).T
+        points, width = np.vstack([mean, mean + offsets]), np.sqrt(abs(covariance.diagonal()))
+        drift, noise = self.first.mean(points), self.diffusion(points, diagonal=True)
+        force = offsets @ self.jacobian(mean[None])[0].T
+        with np.errstate(all="ignore"):
+            rounding = 1e-10 * (abs(drift[0]) + np.sqrt(abs(noise[0])) + abs(mean) / elapsed)
+            rounding += 1e-10 * abs(self.jacobian(mean[None])[0]) @ abs(mean) + 1e-150
+            stray = _rms(drift[1:] - drift[0] - force) / (_rms(force) + width / elapsed + rounding)
+            kept = noise[0] + width**2 / (gains * elapsed) + rounding**2
+            ratios = np.array([2 * stray, abs(noise[1:].mean(axis=0) - noise[0]) / (1.5 * kept)])
+        return float(
+            np.nan_to_num(ratios[:, (gains > 0) & (elapsed > 0)], nan=np.inf).max(initial=0)
+        )
+
+    def warn_if_unstable_in_mean_square(self, mean: Floats, gains: Floats, where: str) -> None:
+        """Warn if the scatter of dQ/ds about J makes the variance grow, although the mean settles.
+
+        With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
+        covariance that the noise ``E A S A'`` drives has spectral radius below 1.
+        """
+        jacobian = self.jacobian(mean[None])[0]
+        step = np.eye(len(mean)) + gains[:, None] * jacobian
+        if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
+            return
+        nodes, weights = self.second.choice.rule
+        if len(weights) * jacobian.size > _MOST_SLOPES:
+            count = 2 ** max((_MOST_SLOPES // jacobian.size).bit_length() - 1, 4)
+            nodes, weights = self.second.quadrature.sample(min(count, 2**12))
+        slopes = np.empty((len(weights), *jacobian.shape))
+        for piece in pieces(len(weights), 2**20 // jacobian.size):
+            slopes[piece] = np.moveaxis(
+                self.first.slopes(mean[None], nodes[:, piece])[:, :, 0], -1, 0
+            )
+        scatter = gains[:, None] * (slopes - jacobian)
+        weighted = scatter * (weights / self.problem.batch)[:, None, None]
+        covariance, growth = np.eye(len(mean)), 0.0
+        for _ in range(30):
+            noise = np.tensordot(weighted @ covariance, scatter, axes=([0, 2], [0, 2]))
+            covariance = scipy.linalg.solve_discrete_lyapunov(step, noise, method="bilinear")
+            previous, growth = growth, abs(covariance).max()
+            if not growth > 0 or abs(growth - previous) < 1e-3 * max(growth, 1.0):
+                break
+            covariance /= growth
+        if growth >= 1:
+            warn(
+                f"At the gain {where} the linearised rule is unstable in mean square, so the true "
+                "variance may be infinite. Lower the gain, or use MonteCarlo."
+            )
+
+
+def warn_of_misfit(where: str) -> None:
+    """The Gaussian rests on a linearisation that does not hold."""
+    warn(
+        f"The Gaussian {where} is so wide that the drift or the noise changes much across it, so "
+        "the expansion is not to be trusted. Lower the gain, or use MonteCarlo."
+    )
+
+
+def _rms(samples: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.mean(samples**2, axis=0)))
+
+
+@functools.lru_cache(maxsize=8)
+def _normal_points(dimension: int) -> Floats:
+    return cubature.sobol([Gaussian().quantile] * dimension, _PROBES, seed=0).nodes

@@ -1,0 +1,135 @@
+"""Pictures of results. Each function returns the Matplotlib axes that it drew on."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from masterflow._errors import ModelError
+from masterflow._model.values import brief
+from masterflow._results.joining import binned_names
+
+__all__ = ["densities", "learning_curve"]
+
+_MOST_CURVES, _MOST_STEPS = 40, 6
+_DASHES: tuple[Any, ...] = ("-", "--", "-.", ":")  # laws that agree would hide one another
+
+
+def _curves(
+    result: xr.Dataset, name: str, along: Sequence[Hashable]
+) -> Iterator[tuple[str, xr.Dataset]]:
+    """Each slice of a variable across its other dimensions, labelled, unless it is all NaN."""
+    dims = [dim for dim in result[name].dims if dim not in along]
+    if (count := np.prod([result.sizes[dim] for dim in dims])) > _MOST_CURVES:
+        raise ModelError(
+            f"That would be {count} curves, along {dims}; at most {_MOST_CURVES} are drawn. Choose "
+            "some with result.sel or result.isel."
+        )
+    for index in itertools.product(*(range(result.sizes[dim]) for dim in dims)):
+        own = result.isel(dict(zip(dims, index, strict=True)))
+        values = {dim: result[dim].values[k] for dim, k in zip(dims, index, strict=True)}
+        words = [x if isinstance(x, str) else f"{dim} = {brief(x)}" for dim, x in values.items()]
+        if own[name].notnull().any():
+            label = ", ".join(words) or str(
+                own.propagator.values if "propagator" in own.coords else name
+            )
+            yield _literal(label), own
+
+
+def _literal(text: object) -> str:
+    """Text that Matplotlib will not read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return ax or plt.subplots(layout="constrained")[1]
+
+
+def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None) -> Axes:
+    """Draw the mean of a quantity against the step, with two standard errors where it was sampled.
+
+    There is one curve for each propagator, component and swept value. The scale is logarithmic if
+    the means are positive and span more than a decade.
+
+    Parameters
+    ----------
+    result
+        From `Ensemble.evolve`, perhaps through `compare` or `sweep`.
+    quantity
+        The name of a part or an observable.
+    ax
+        By default, the axes of a new figure.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(mean=1))
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> run = mf.compare(model.evolve, [mf.MonteCarlo(seed=0), mf.FluidLimit()], steps=50)
+    >>> mf.plot.learning_curve(run, "w").get_ylabel()
+    'mean of w'
+    """
+    name = f"{quantity}_mean"
+    curves = [x[:-5] for x in map(str, result) if x.endswith("_mean") and "step" in result[x].dims]
+    if quantity not in curves:
+        raise ModelError(
+            f"quantity must have a mean at each step, as in a result of evolve; got {quantity!r}, "
+            f"and this result has {curves}."
+        )
+    slices, ax = list(_curves(result, name, ["step"])), _axes(ax)
+    for dashes, (label, own) in zip(itertools.cycle(_DASHES), slices):
+        (line,) = ax.plot(own.step, own[name], dashes, label=label)
+        if f"{name}_stderr" in own and (band := 2 * own[f"{name}_stderr"]).notnull().any():
+            low, high = own[name] - band, own[name] + band
+            ax.fill_between(own.step, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+    if 0 < 10 * result[name].min() < result[name].max():
+        ax.set_yscale("log")
+    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}"))
+    if slices:
+        ax.legend()
+    return ax
+
+
+def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """Draw binned densities: curves for one binned name, and contours for two.
+
+    There is one for each propagator and swept value, and for up to six of the recorded steps.
+
+    Parameters
+    ----------
+    result
+        A result with bins.
+    ax
+        By default, the axes of a new figure.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> mf.plot.densities(model.stationary(mf.PerturbativeOU(), bins={"w": 40})).get_xlabel()
+    'w'
+    """
+    binned = binned_names(result)
+    if len(binned) > 2:
+        raise ModelError(f"densities draws one or two binned names; got {binned}. Bin fewer.")
+    if (steps := result.sizes.get("step", 0)) > _MOST_STEPS:  # the first is often a spike
+        result = result.isel(
+            step=np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:].round().astype(int)
+        )
+    slices, ax = list(_curves(result, "density", binned)), _axes(ax)
+    for number, (dashes, (label, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
+        if len(binned) == 1:
+            ax.plot(own[binned[0]], own.density, dashes, label=label)
+            continue
+        levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0][1].density.max()) or 1.0)
+        heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
+        ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=dashes)
+        ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
+    ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
+    if slices:
+        ax.legend()
+    return ax
