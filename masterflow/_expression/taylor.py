@@ -32,8 +32,13 @@ def expand(program: Program, inputs: Sequence[Any], basis: Monomials, samples: i
         values[k] = Series.constant(basis, values[k], samples)
         if basis.order:
             values[k].coefficients[basis.position[k,]] = 1.0
+    return compose(program, values, basis, samples)
+
+
+def compose(program: Program, inputs: Sequence[Any], basis: Monomials, samples: int) -> Floats:
+    """The outputs' coefficients, as (output, term, sample), for inputs that may be series."""
     coefficients = np.zeros((len(program.outputs), len(basis.terms), samples))
-    for row, output in enumerate(run(program, values, _expand_instruction)):
+    for row, output in enumerate(run(program, inputs, _expand_instruction)):
         if isinstance(output, Series):
             coefficients[row] = output.coefficients
         else:

@@ -12,7 +12,8 @@ _LARGEST_EXPANDED_POWER = 64
 
 def _power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
-    p = exponent.payload if exponent.name == "constant" else math.nan
+    if exponent.name != "constant" or not math.isfinite(p := exponent.payload):
+        return apply("power", base, exponent)
     if p == 0.5:
         return apply("sqrt", base)
     if not (abs(p) <= _LARGEST_EXPANDED_POWER and p == int(p)):

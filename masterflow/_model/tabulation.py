@@ -63,9 +63,10 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
     for piece in pieces(len(rows), 2**14):
         table[rows[piece]] = evaluate(program, atoms[:, piece], rows[piece].shape).T
     if (bad := np.argwhere(~np.isfinite(table))).size:
+        where = f"{key} = {bad[0, 0]}" if key else f"row {bad[0, 0]} of the data, counting from 0"
         raise ModelError(
-            f"{function.label} is {table[tuple(bad[0])]} for row or state {bad[0, 0]} of the data, "
-            "counting from 0. It must be finite for every datum that can occur."
+            f"{function.label} is {table[tuple(bad[0])]} for {where}. It must be finite for every "
+            "datum that can occur."
         )
     column = narrowed(table.reshape(-1, *result.shape), result.dtype)
     return Tabulation(Table({"value": column}), key, sizes)

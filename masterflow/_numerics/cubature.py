@@ -126,10 +126,26 @@ def sobol(quantiles: Sequence[Quantile], count: int, seed: int, *, stretch: bool
     u = scipy.stats.qmc.Sobol(len(quantiles), rng=seed).random(count // 2).T + 2.0**-31
     u, weights = np.hstack([u, 1 - u]), np.ones(count)
     if stretch:
-        weights = np.prod((u * (1 - u)) ** 2, axis=0)
-        u = np.clip(u**3 * (10 - 15 * u + 6 * u**2), 2.0**-53, 1 - 2.0**-53)
+        u, weights = _stretched(u)
     nodes = np.array([quantile(row) for quantile, row in zip(quantiles, u, strict=True)])
     return Rule(nodes, weights / weights.sum())
+
+
+def _stretched(u: Floats) -> tuple[Floats, Floats]:
+    weights = np.prod((u * (1 - u)) ** 2, axis=0)
+    return np.clip(u**3 * (10 - 15 * u + 6 * u**2), 2.0**-53, 1 - 2.0**-53), weights
+
+
+def spherical_sobol(dimension: int, count: int, seed: int) -> Rule:
+    """Sobol points for a standard normal vector, whose length has a stretched axis of its own.
+
+    A pole at the origin, as in NLMS, is then a matter of one dimension.
+    """
+    u = scipy.stats.qmc.Sobol(dimension + 1, rng=seed).random(count // 2).T + 2.0**-31
+    (level,), weights = _stretched(u[:1])
+    z = scipy.special.ndtri(u[1:])
+    z *= np.sqrt(scipy.special.chdtri(dimension, level)) / np.linalg.norm(z, axis=0)
+    return Rule(np.hstack([z, -z]), np.tile(weights, 2) / (2 * weights.sum()))
 
 
 def pooled(rules: Sequence[Rule]) -> Rule:

@@ -1,12 +1,10 @@
 """Means, covariances and Jacobians of a random map, averaged over its sources."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from masterflow._errors import UnsupportedError, warn
-from masterflow._expression import structure
 from masterflow._expression.taylor import expand
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.series import monomials
@@ -23,8 +21,10 @@ class Expectation:
     start again if it says so; then call `report`.
     """
 
-    def __init__(self, function: RandomMap, power: int, points: Floats) -> None:
-        self.function, self.quadrature = function, Quadrature(function, power)
+    def __init__(
+        self, function: RandomMap, power: int, points: Floats, derivatives: int = 0
+    ) -> None:
+        self.function, self.quadrature = function, Quadrature(function, power, derivatives)
         self._points = points
         self.choice = self.quadrature.choose(points)
 
@@ -86,15 +86,9 @@ class Expectation:
                 total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
         return total
 
-    @functools.cached_property
-    def is_opaque(self) -> bool:
-        """Whether a given input passes through a function that was not traced."""
-        hidden = structure.inputs_through(self.function.program, None)
-        return any(k < self.function.given for k in hidden)
-
     def slopes(self, points: Floats, nodes: Floats) -> Floats:
         """The derivative for each sample of the sources, as (output, input, point, node)."""
-        if self.is_opaque:
+        if self.function.is_opaque:
             return self._differences(points, nodes)
         shape = len(points), nodes.shape[1]
         inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]

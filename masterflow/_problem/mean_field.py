@@ -33,9 +33,9 @@ def start_point(problem: Problem) -> Floats:
 class MeanField:
     """The drift of a model, held inside its walls."""
 
-    def __init__(self, problem: Problem, near: Floats) -> None:
+    def __init__(self, problem: Problem, near: Floats, derivatives: int = 0) -> None:
         self.problem = problem
-        self.average = Expectation(problem.summand, 1, near[None])
+        self.average = Expectation(problem.summand, 1, near[None], derivatives)
         if not np.isfinite(self.drift(near)).all():
             raise ConvergenceError(
                 f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "

@@ -9,7 +9,8 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program
-from masterflow._expression.structure import used_inputs
+from masterflow._expression.structure import inputs_through, used_inputs
+from masterflow._expression.taylor import compose
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input, probe
 from masterflow._model.distributions import Distribution
@@ -20,6 +21,7 @@ from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Schedule, constant_rate
 from masterflow._model.sources import Draws, Source
 from masterflow._numerics.arrays import Floats, Integers, pieces
+from masterflow._numerics.series import Series, monomials
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -44,6 +46,28 @@ class RandomMap:
         """The outputs as (output, point, node), for (point, input) and (source, node)."""
         inputs = [*points.T[:, :, None], *nodes[:, None, :]]
         return evaluate(self.program, inputs, (len(points), nodes.shape[1]))
+
+    @functools.cached_property
+    def is_opaque(self) -> bool:
+        """Whether a given input passes through a function that was not traced."""
+        return any(k < self.given for k in inputs_through(self.program, None))
+
+    def along_a_line(self, points: Floats, nodes: Floats, order: int) -> Floats:
+        """Taylor coefficients in one arbitrary direction, as (output, term, point, node)."""
+        if not order:
+            return self.values(points, nodes)[:, None]
+        direction = np.sin(1.0 + np.arange(self.given))
+        if self.is_opaque:
+            shifts = [1e-3 * k * direction * np.maximum(abs(points), 1) for k in range(order + 1)]
+            values = np.stack([self.values(points + x, nodes) for x in shifts], axis=1)
+            values[:, 1:] -= values[:, :1]
+            return values
+        basis, samples = monomials(1, order), len(points) * nodes.shape[1]
+        line = [Series.constant(basis, x, samples) for x in np.repeat(points.T, nodes.shape[1], 1)]
+        for series, slope in zip(line, direction, strict=True):
+            series.coefficients[1] = slope
+        terms = compose(self.program, [*line, *np.tile(nodes, len(points))], basis, samples)
+        return terms.reshape(-1, order + 1, len(points), nodes.shape[1])
 
 
 @attrs.frozen

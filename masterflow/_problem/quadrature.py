@@ -5,6 +5,7 @@ get a tensor grid that is refined until it converges or, failing that, Sobol poi
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -40,10 +41,15 @@ class Choice:
 
 @attrs.frozen(eq=False, slots=False)
 class Quadrature:
-    """The candidate rules for products of up to ``power`` outputs of a map."""
+    """The candidate rules for products of up to ``power`` outputs of a map.
+
+    They must converge for that many ``derivatives`` of the outputs too: at a point of symmetry,
+    any rule gets the mean right.
+    """
 
     function: RandomMap
     power: int
+    derivatives: int = 0
 
     def choose(self, points: Floats) -> Choice:
         """The cheapest rule that has converged at these points, or else the best."""
@@ -153,37 +159,53 @@ class Quadrature:
         )
         return self._for_all_sources(rule, list(used))
 
-    def _sampler(self) -> Callable[[int, int], Rule | None]:
+    def _samplers(self) -> Iterator[Callable[[int, int], Rule | None]]:
         """Sobol points for the sources that need them, if the others are few enough to sum."""
-        exact_part, rest = self._exact_part(100), self._groups[2]
+        exact_part, rest = self._exact_part(100), [self.function.used[k] for k in self._groups[2]]
         if exact_part is None or len(exact_part.weights) > 8 or not rest:
-            return self.sample
-        quantiles = [self.function.used[k].quantile for k in rest]
-        return lambda count, seed: self._combine(
+            yield self.sample
+            return
+        quantiles = [source.quantile for source in rest]
+        yield lambda count, seed: self._combine(
             exact_part, [cubature.sobol(quantiles, count, seed, stretch=len(rest) <= 3)]
         )
+        if len(rest) > 3 and all(isinstance(source, Gaussian) for source in rest):
+            yield lambda count, seed: self._combine(
+                exact_part, [cubature.spherical_sobol(len(rest), count, seed)]
+            )
 
     def _refine_sobol(self, points: Floats) -> Choice:
-        sampler = self._sampler()
-        for count in _SOBOL_COUNTS:
+        choices = []
+        for count, sampler in itertools.product(_SOBOL_COUNTS, self._samplers()):
             rules = [rule for seed in range(_SCRAMBLES) if (rule := sampler(count, seed))]
             moments, scales = zip(*(self._moments(rule, points) for rule in rules), strict=True)
             with np.errstate(invalid="ignore", over="ignore"):
                 scatter = np.std(moments, axis=0, ddof=1) / math.sqrt(_SCRAMBLES)
-            if (error := _relative(scatter, np.mean(scales, axis=0))) < _GOOD_FOR_SOBOL:
-                break
-        return Choice(cubature.pooled(rules), error, is_sampled=True)
+            error = _relative(scatter, np.mean(scales, axis=0))
+            choice = Choice(cubature.pooled(rules), error, is_sampled=True)
+            if error < _GOOD_FOR_SOBOL:
+                return choice
+            choices += [choice] * (count == _SOBOL_COUNTS[-1])
+        return min(choices, key=lambda choice: choice.error)
 
     def _moments(self, rule: Rule, points: Floats) -> tuple[Floats, Floats]:
-        """The means of each output's powers, and of their absolute values."""
-        outputs = len(self.function.program.outputs)
-        sums = np.zeros((2, self.power, outputs, len(points)))
-        exponents = np.arange(1, self.power + 1).reshape(-1, 1, 1, 1)
+        """The means of `_integrands`, and of their absolute values."""
+        sums = np.zeros((2, len(self.function.program.outputs), self._terms, len(points)))
         with np.errstate(invalid="ignore", over="ignore"):
-            for piece in pieces(len(rule.weights), 2**18 // (outputs * len(points))):
-                powers = self.function.values(points, rule.nodes[:, piece]) ** exponents
-                sums += [powers @ rule.weights[piece], abs(powers) @ abs(rule.weights[piece])]
+            for piece in pieces(len(rule.weights), 2**19 // sums[0].size):
+                values = self._integrands(points, rule.nodes[:, piece])
+                sums += [values @ rule.weights[piece], abs(values) @ abs(rule.weights[piece])]
         return sums[0], sums[1]
+
+    @property
+    def _terms(self) -> int:
+        return self.power + self.derivatives
+
+    def _integrands(self, points: Floats, nodes: Floats) -> Floats:
+        """Each output's powers, then its derivatives, as (output, term, point, node)."""
+        series = self.function.along_a_line(points, nodes, self.derivatives)
+        powers = np.cumprod(np.repeat(series[:, :1], self.power, axis=1), axis=1)
+        return np.concatenate([powers, series[:, 1:]], axis=1)
 
     def _check_tails(self, points: Floats) -> None:
         """Refuse if ``u * abs(output)**power`` does not fall as a source goes into its tail u."""
@@ -202,10 +224,9 @@ class Quadrature:
             ends = np.concatenate([source.quantile(tails), source.upper_quantile(tails)])
             nodes[k - self.function.given] = np.tile(ends, others.shape[1])
             with np.errstate(invalid="ignore", over="ignore"):
-                sizes = abs(self.function.values(points, nodes)) ** self.power
-                near, far = np.moveaxis(
-                    sizes.reshape(*sizes.shape[:2], -1, 2).max(axis=2) * tails, -1, 0
-                )
+                sizes = abs(self._integrands(points, nodes))
+                largest = sizes.reshape(*sizes.shape[:3], -1, 2).max(axis=3)
+                near, far = np.moveaxis(largest * tails, -1, 0)
             if np.any((far > near / 10) & (near > 0)):
                 moment = {1: "mean", 2: "variance"}.get(self.power, f"moment {self.power}")
                 raise UnsupportedError(

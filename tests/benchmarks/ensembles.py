@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 import masterflow as mf
 from masterflow._expression.kernel import compile_blueprint
 
-STEPS, ROUNDS = 1000, 5
+STEPS, ROUNDS = 1000, 12
 MEMBERS = {"W1": 65_536, "W2": 16_384, "W3": 16_384}
 
 _row, _column = np.arange(569.0)[:, None], np.arange(8.0)
@@ -28,6 +29,7 @@ INPUTS = np.sqrt(2) * np.sin(0.7 * (_row + 1) * (_column + 1) + _column)
 LABELS = 1.0 * (INPUTS @ (0.5 * (-1) ** _column) + 1.5 * np.sin(12.9898 * _row[:, 0]) > 0)
 
 
+@functools.cache
 def declare(name):
     """W1: scalar LMS. W2: LMS with 8 weights. W3: logistic regression on a table of 569 x 8."""
     if name == "W3":
@@ -92,21 +94,30 @@ def timed(work):
     return time.perf_counter() - start, result
 
 
+def twice_at_once(work):
+    """What two threads can give on this machine, with nothing shared and nothing serial."""
+    with ThreadPoolExecutor(2) as pool:
+        return np.mean([future.result() for future in (pool.submit(work), pool.submit(work))])
+
+
 def race(library):
-    print("ns a member-step    NumPy       C    ours  2 threads | NumPy/ours  ours/C  1/2 threads")
+    print("     ns a member-step, one thread      ratios         gain from two threads")
+    print("       NumPy       C    ours    NumPy/ours  ours/C        ours       C")
     for name, members in MEMBERS.items():
+        in_c = functools.partial(with_c, library, name)
         engines = [
             functools.partial(with_numpy, name),
-            functools.partial(with_c, library, name),
+            in_c,
             functools.partial(with_masterflow, name, 1),
             functools.partial(with_masterflow, name, 2),
+            functools.partial(twice_at_once, in_c),
         ]
         seconds, checksums = np.array([[timed(x) for x in engines] for _ in range(ROUNDS)]).T
         np.testing.assert_allclose(checksums, checksums.mean(), rtol=0.03)  # all did the same work
-        numpy, c, one, two = seconds.min(axis=1) * 1e9 / (members * STEPS)
+        numpy, c, one, two, both = seconds.min(axis=1) * 1e9 / (members * STEPS)
         print(
-            f"{name:16}{numpy:9.1f}{c:8.2f}{one:8.2f}{two:11.2f} |"
-            f"{numpy / one:11.2f}{one / c:8.2f}{one / two:13.2f}"
+            f"{name}{numpy:10.1f}{c:8.2f}{one:8.2f}{numpy / one:14.2f}{one / c:8.2f}"
+            f"{one / two:12.2f}{2 * c / both:8.2f}"
         )
 
 

@@ -83,9 +83,9 @@ def _doubt(halves: Halves, start: int) -> str | None:
 
 def _remembering(start: int) -> str:
     return (
-        f"After a burn-in of {start:,} steps the members still keep their places. If they can never "
-        "mix, this is the right mixture. If they mix slowly, as between deep wells, it is not "
-        "yet the stationary law: give MonteCarlo a longer burn_in."
+        f"After a burn-in of {start:,} steps the members still keep their places. If they can "
+        "never mix, this is the right mixture. If they mix slowly, as between deep wells, it is "
+        "not yet the stationary law: give MonteCarlo a longer burn_in."
     )
 
 

@@ -12,6 +12,7 @@ from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem.request import Request
 
 _KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a normal 15
+_CARRIED = 0.02  # the sum of the squared shares that single samples have in a variance
 
 
 def _largest(values: Floats, count: int) -> Floats:
@@ -53,9 +54,9 @@ class Extremes:
             index = 1 / np.log(top[..., 1:] / top[..., :1]).mean(axis=-1)
         is_heavy = index * (1 + 1.5 / math.sqrt(self.keep)) < needed
         is_above_rounding = variance > (1e-12 * mean) ** 2
-        return np.asarray(
-            (kurtosis > _KURTOSIS) & is_heavy & is_above_rounding | np.isinf(variance)
-        )
+        # The square of a light-tailed value looks heavy, but no few samples carry its variance.
+        few = np.maximum(_KURTOSIS, np.where(needed <= 2, _CARRIED * samples, 0.0))
+        return np.asarray((kurtosis > few) & is_heavy & is_above_rounding | np.isinf(variance))
 
 
 def warn_of_tails(

@@ -29,7 +29,7 @@ class Linearisation:
     """The drift, its Jacobian J and the covariance D of Q. Points are (point, component)."""
 
     def __init__(self, problem: Problem, near: Floats) -> None:
-        self.problem, self.field = problem, MeanField(problem, near)
+        self.problem, self.field = problem, MeanField(problem, near, derivatives=1)
         self.first, self.second = self.field.average, Expectation(problem.summand, 2, near[None])
 
     def refine(self, points: Floats) -> bool:
@@ -42,7 +42,7 @@ class Linearisation:
 
     def jacobian(self, points: Floats) -> Floats:
         """J at each point."""
-        if self.first.is_opaque and self.first.choice.is_sampled:
+        if self.problem.summand.is_opaque and self.first.choice.is_sampled:
             raise UnsupportedError(
                 "The rule cannot be traced, and its average over the continuous data converges so "
                 "slowly that it may not be smooth.",

@@ -1,0 +1,120 @@
+"""What every propagator owes its users."""
+
+import json
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import masterflow as mf
+from support import NO_DATA, heavy_ball, model_of, relaxation, simulation
+
+THEORIES = [mf.FluidLimit(), mf.PerturbativeOU()]
+each = pytest.mark.parametrize(
+    "propagator", [simulation(), *THEORIES], ids=lambda x: type(x).__name__
+)
+TARGET = np.arange(6.0).reshape(2, 3)
+
+
+def matrix_model():
+    data = mf.Independent(x=mf.Normal(mean=TARGET, std=0.1))
+    options = {"dims": ("row", "column"), "coords": {"row": ["a", "b"]}}
+    return model_of(lambda M, x: x - M, data, 0.01, np.zeros((2, 3)), **options)
+
+
+@each
+def test_schema_of_evolve(propagator):
+    observe = {"sums": lambda M: M.sum(axis=0), "one": lambda: 1}
+    run = matrix_model().evolve(
+        propagator, steps=[100, 0], observe=observe, bins={"M_1_2": 5}, covariance=True
+    )
+    assert run.M_mean.dims == run.M_variance.dims == ("step", "row", "column")
+    assert run.sums_mean.dims == ("step", "sums_dim_0")
+    assert run.covariance.dims == ("step", "component", "other_component")
+    assert run.component.values.tolist() == [f"M_{i}_{j}" for i in range(2) for j in range(3)]
+    assert run.step.values.tolist() == [0, 100]
+    assert run.propagator == type(propagator).__name__
+    assert (run.masterflow_schema, run.masterflow_version, run.kind) == (
+        1,
+        mf.__version__,
+        "evolve",
+    )
+    assert "Ensemble(" in json.loads(run.runs)[0]["model"]
+    assert all(variable.long_name for variable in run.data_vars.values())
+    np.testing.assert_allclose(run.ode_time, [0, 1])
+    np.testing.assert_allclose(
+        run.M_mean.sel(step=100, row="b"), TARGET[1] * (1 - np.exp(-1)), rtol=0.005
+    )
+    np.testing.assert_allclose(run.one_mean, 1)
+    np.testing.assert_allclose(run.probability.sum("M_1_2") + run.outside, 1)
+    np.testing.assert_allclose(run.density * (run.M_1_2_upper - run.M_1_2_lower), run.probability)
+    assert run.outside.max() < 1e-3
+    assert not run.diverged.any()
+
+
+@each
+def test_schema_of_stationary(propagator):
+    law = matrix_model().stationary(propagator)
+    assert "step" not in law.dims
+    assert law.kind == "stationary"
+    np.testing.assert_allclose(law.M_mean, TARGET, atol=1e-3)
+    np.testing.assert_allclose(np.diag(law.covariance), law.M_variance.values.ravel())
+
+
+@each
+def test_zero_steps_and_zero_gain(propagator):
+    assert relaxation(initial=2).evolve(propagator, steps=0).w_mean.values.tolist() == [2]
+    assert relaxation(gain=0, initial=2).evolve(propagator, steps=[5]).w_mean == 2
+
+
+@each
+def test_a_constant_output_keeps_its_shape(propagator):
+    run = model_of(lambda w, x: (x - w[0], 1), initial=[0, 0]).evolve(
+        propagator, steps=10, covariance=True
+    )
+    assert run.covariance.shape == (11, 2, 2)
+    np.testing.assert_allclose(run.w_mean[:, 1], run.ode_time)
+    np.testing.assert_allclose(run.w_variance[:, 1], 0, atol=1e-25)
+
+
+@pytest.mark.parametrize("propagator", THEORIES)
+def test_a_constant_output_has_no_fixed_point(propagator):
+    with pytest.raises(mf.ConvergenceError, match="no fixed point"):
+        model_of(lambda w, x: (x - w[0], 1), initial=[0, 0]).stationary(propagator)
+
+
+@each
+def test_averages(propagator):
+    model = model_of(lambda w: -w, NO_DATA, 0.1, 1).averaged(start=2).replace(initial=3)
+    run = model.evolve(propagator, steps=9)
+    w = run.w_mean.values
+    expected = [3, w[0], w[1], *(w[2:n].mean() for n in range(3, 10))]
+    np.testing.assert_allclose(run.w_average_mean, expected)
+
+
+@each
+@pytest.mark.parametrize("model", [relaxation(gain=mf.PowerLaw(1)), relaxation().averaged()])
+def test_stationary_needs_constant_gains(propagator, model):
+    with pytest.raises(mf.UnsupportedError, match="no stationary law"):
+        model.stationary(propagator)
+
+
+def test_a_refusal_lists_every_reason():
+    model = relaxation(mf.Trajectory({"x": [1, 2]}), projection=mf.Box(low=0))
+    with pytest.raises(mf.UnsupportedError, match="MonteCarlo") as refusal:
+        model.first_passage(mf.PerturbativeOU(), leaves={"w": (0, 1)})
+    assert len(refusal.value.reasons) == 3
+
+
+def test_ode_time_follows_the_first_part_that_is_not_fast():
+    model = heavy_ball()
+    model = model.replace(rule=mf.rule(model.rule.function, state=("v", "w")))
+    assert model.evolve(simulation(), steps=[10]).ode_time == pytest.approx(1)
+
+
+@each
+@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
+    saved = matrix_model().evolve(propagator, steps=3, bins={"M_0_0": 4}, covariance=True)
+    saved.to_netcdf(tmp_path / "run.nc", engine=engine)
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc", engine=engine), saved)

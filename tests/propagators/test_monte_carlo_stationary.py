@@ -1,0 +1,150 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import masterflow as mf
+from support import (
+    NO_DATA,
+    assert_mean,
+    assert_within_errors,
+    coin,
+    heavy_ball,
+    model_of,
+    relaxation,
+    scalar_lms,
+    simulation,
+)
+
+SQUARE = {"square": lambda w: w**2}
+
+
+def test_heavy_ball():
+    law = heavy_ball().stationary(simulation(), observe=SQUARE)
+    assert_within_errors(law.w_variance, 19 / 37, law.square_mean_stderr)
+    assert law.covariance.sel(component="w", other_component="w") == pytest.approx(law.w_variance)
+
+
+def test_synaptic_plasticity():
+    model = model_of(lambda w, x: np.where(x, 1.0, -w), coin([True, False]))
+    law = model.stationary(simulation(), observe={"central": lambda w: (w - 1) ** np.array([2, 3])})
+    assert_mean(law, "w", 1)
+    assert_mean(law, "central", [2 / 19, 0.0221402])
+
+
+def test_reflected_walk_is_geometric():
+    model = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
+    observe = {"at": lambda w: abs(w - np.arange(5) / 10) < 0.01}
+    law = model.stationary(simulation(), observe=observe, bins={"w": np.arange(6) / 10})
+    assert_mean(law, "w", 0.075)
+    assert_within_errors(
+        law.probability, 4 / 7 * (3 / 7) ** np.arange(5), law.at_mean_stderr.values
+    )
+    with pytest.raises(mf.UnsupportedError, match="projection"):
+        model.stationary(mf.PerturbativeOU())
+
+
+def delay_line(gain):
+    @mf.rule(state=("v", "previous"))
+    def rule(v, previous, u, e):
+        x = np.array([u, previous])
+        return {"v": x * (e - x @ v), "previous": u - previous}
+
+    data, gains = (
+        mf.Independent(u=mf.Normal(), e=mf.Normal()),
+        {"v": mf.Constant(gain), "previous": mf.Constant(1)},
+    )
+    return model_of(rule, data, gains, {"v": [0, 0], "previous": 0})
+
+
+@pytest.mark.parametrize(
+    ("gain", "exact", "independent"), [(0.1, 0.124157, 0.125), (0.2, 0.331715, 1 / 3)]
+)
+def test_delay_line_differs_from_independence_theory(gain, exact, independent):
+    law = delay_line(gain).stationary(simulation(20_000), observe={"error": lambda v: v @ v})
+    assert_mean(law, "error", exact)
+    assert abs(law.error_mean - independent) > 4 * law.error_mean_stderr
+
+
+@pytest.mark.parametrize("observe", [None, {"error": lambda v: v @ v}])
+def test_delay_line_without_a_fourth_moment_warns(observe):
+    with pytest.warns(mf.AccuracyWarning, match="A few members dominate"):
+        delay_line(0.3).stationary(simulation(), observe=observe)
+
+
+def test_theory_does_not_pretend_to_know_the_delay_line():
+    with pytest.raises(mf.UnsupportedError, match="flat direction"):
+        delay_line(0.1).stationary(mf.PerturbativeOU())
+    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+        delay_line(0.1).evolve(mf.PerturbativeOU(), steps=100)
+
+
+def test_lms_with_infinite_variance_and_with_no_law():
+    with pytest.warns(mf.AccuracyWarning, match="A few members dominate"):
+        law = scalar_lms(0.25).stationary(simulation(), bins={"v": [-np.inf, 0, np.inf]})
+    np.testing.assert_allclose(law.probability, 0.5, atol=4 * 0.5 / np.sqrt(4000))
+    with pytest.raises(mf.ConvergenceError, match="no stationary law"):
+        scalar_lms(1.0).stationary(simulation())
+
+
+def test_standard_errors_are_honest():
+    laws = [
+        relaxation(gain=0.02, initial=5.0).stationary(simulation(100, seed=seed))
+        for seed in range(40)
+    ]
+    z = np.array([law.w_mean / law.w_mean_stderr for law in laws])
+    assert abs(z.mean()) < 4 / np.sqrt(40)
+    assert abs(z.std() - 1) < 4 / np.sqrt(2 * 40)
+
+
+@pytest.mark.parametrize(("initial", "members"), [(100.0, 500), (0.0, 500), (0.0, 10)])
+def test_burn_in_follows_a_slow_relaxation(initial, members):
+    law = relaxation(gain=1e-4, initial=initial).stationary(simulation(members), observe=SQUARE)
+    assert abs(law.square_mean - 1e-4 / (2 - 1e-4)) < 4 * law.square_mean_stderr
+    assert json.loads(law.runs)[0]["burn_in"] > 5e4
+
+
+@pytest.mark.parametrize("members", [4, 1000])
+def test_a_given_burn_in_is_checked(members):
+    model = relaxation(gain=0.01, initial=10.0)
+    with pytest.warns(mf.AccuracyWarning, match="still drifts"):
+        model.stationary(simulation(members, burn_in=100))
+    assert_mean(model.stationary(simulation(members, burn_in=2000)), "w", 0)
+
+
+@pytest.mark.parametrize("period", [2, 3, 7, 8])
+def test_periodic_chains_are_averaged_over_time(period):
+    model = model_of(lambda w: np.where(w > period - 1.5, -w, 1.0), NO_DATA, 1)
+    law = model.stationary(simulation(9), bins={"w": np.arange(period + 1)})
+    np.testing.assert_allclose(law.probability, 1 / period)
+
+
+def test_reducible_chains_give_the_mixture():
+    model = model_of(lambda w, x: x * (abs(w - 2) < 1.5), coin([1, -1], [2 / 3, 1 / 3]), 1, 1)
+    assert_mean(model.stationary(simulation()), "w", 4 * 8 / 15)
+
+
+def test_wells_that_do_not_mix_are_flagged():
+    with pytest.warns(mf.AccuracyWarning, match="keep their places"):
+        model_of(lambda w, x: w - w**3 + 0.3 * x).stationary(simulation(200))
+
+
+def test_convergence_without_noise():
+    law = model_of(lambda w: np.array([0, 3]) - w, NO_DATA, 0.01, [1, 0]).stationary(simulation(9))
+    np.testing.assert_allclose(law.w_mean, [0, 3], atol=1e-12)
+
+
+@pytest.mark.parametrize("function", [lambda w, x: x, lambda w, x: 1.0])
+def test_no_law_for_a_walk_or_a_drift(function, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["masterflow._propagators.monte_carlo.stationary"], "LONGEST", 420 * 2**6
+    )
+    with pytest.raises(mf.ConvergenceError, match="still drifts or spreads"):
+        model_of(function).stationary(simulation(300))
+
+
+def test_threads_do_not_change_the_bits():
+    one, two = (relaxation().stationary(simulation(700, threads=n), bins={"w": 9}) for n in (1, 2))
+    xr.testing.assert_equal(one, two)

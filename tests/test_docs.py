@@ -1,0 +1,60 @@
+"""Every example in the docstrings, the README and the manual runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import masterflow as mf
+
+ROOT = Path(__file__).parent.parent
+MODULES = [module.name for module in pkgutil.walk_packages(mf.__path__, "masterflow.")]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
+]
+
+
+def examples_in(name):
+    module = importlib.import_module(name)
+    own_rules = {key: x.function for key, x in vars(module).items() if isinstance(x, mf.UpdateRule)}
+    finder, names = doctest.DocTestFinder(), {"mf": mf, "np": np}
+    found = [test for x in (module, *own_rules.values()) for test in finder.find(x, globs=names)]
+    return list({test.name: test for test in found if test.examples}.values())
+
+
+@pytest.mark.parametrize(
+    "example", [x for name in MODULES for x in examples_in(name)], ids=lambda x: x.name
+)
+def test_docstring(example):
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_every_public_object_has_an_example():
+    for namespace in (mf, mf.analysis, mf.plot, mf.rules):
+        for name in namespace.__all__:
+            value = getattr(namespace, name)
+            assert isinstance(value, type(mf)) or ">>>" in value.__doc__, name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(block, names)
+    assert "mf" in names
+
+
+def test_importing_does_not_load_matplotlib():
+    code = (
+        "import sys, masterflow; assert 'matplotlib' not in sys.modules; masterflow.plot.densities"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
