@@ -50,7 +50,7 @@ def test_page(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(block, names)
-    assert "mf" in names
+    assert any(isinstance(x, mf.Ensemble | mf.UpdateRule) for x in names.values())
 
 
 def test_importing_does_not_load_matplotlib():
