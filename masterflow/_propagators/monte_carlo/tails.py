@@ -52,10 +52,12 @@ class Extremes:
         with np.errstate(all="ignore"):
             kurtosis = ((top / np.sqrt(variance)[..., None]) ** 4).sum(axis=-1) / samples
             index = 1 / np.log(top[..., 1:] / top[..., :1]).mean(axis=-1)
-        is_heavy = index * (1 + 1.5 / math.sqrt(self.keep)) < needed
+        # Among a time average's many samples they are so rare that light tails give them nothing.
+        are_rare = self.keep < 1e-3 * samples
+        is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(self.keep)) < needed
         is_above_rounding = variance > (1e-12 * mean) ** 2
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.
-        few = np.maximum(_KURTOSIS, np.where(needed <= 2, _CARRIED * samples, 0.0))
+        few = np.maximum(3.0 if are_rare else _KURTOSIS, _CARRIED * samples * (needed <= 2))
         return np.asarray((kurtosis > few) & is_heavy & is_above_rounding | np.isinf(variance))
 
 
