@@ -35,6 +35,7 @@ from masterflow._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from masterflow import plot
+    from masterflow import symbolic as symbolic
 
 __all__ = [
     "AccuracyWarning",
@@ -74,6 +75,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "plot":  # Matplotlib takes long to load
+    if name in ("plot", "symbolic"):  # Matplotlib and SymPy take long to load
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

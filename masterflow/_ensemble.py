@@ -140,6 +140,14 @@ class Ensemble(Declared):
         boxes = self._by_part("projection", every=False)
         return pose(self.rule, self.data, schedules, initial, boxes, self._averages)
 
+    def _numeric_problem(self) -> Problem:
+        if (problem := self._problem()).symbols:
+            raise UnsupportedError(
+                f"The model holds the symbols {', '.join(sorted(map(str, problem.symbols)))}.",
+                "Give them numbers, or use masterflow.symbolic.",
+            )
+        return problem
+
     def _naming(self) -> Naming:
         dims = self._by_part("dims", every=False)
         dims |= {x.name: dims[x.part] for x in self._averages if x.part in dims}
@@ -290,7 +298,7 @@ class Ensemble(Declared):
         leaves: Any = None,
     ) -> xr.Dataset:
         _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
-        problem, naming = self._problem(), self._naming()
+        problem, naming = self._numeric_problem(), self._naming()
         request = ask(problem, verb, observe, covariance, steps, leaves)
         bins = as_mapping(bins, "bins", "{'w': 80}")
         naming.check(request.quantities, bins)

@@ -45,6 +45,54 @@ def baird():
     return model_of(mf.rule(rule).bind(features=features), data, 0.01, [1, 1, 1, 1, 1, 1, 10, 1])
 
 
+CORRELATED = [[1, 0.5], [0.5, 2]]
+CORNERS = mf.Independent(x=mf.Discrete([[1, 0], [0, 1], [-1, -1]]))
+
+
+def lms_2d(gain=0.02, commuting=True):
+    data = mf.Independent(x=mf.MultivariateNormal(mean=0, covariance=CORRELATED), e=mf.Normal())
+    return model_of(
+        lambda w, x, e: x * ((e if commuting else e * x[0]) - x @ w), data, gain, [0, 0]
+    )
+
+
+def skewed(gain=0.1, initial=0.0):
+    return model_of(lambda w, x: x - np.exp(w), coin([0.5, 2], [2 / 3, 1 / 3]), gain, initial)
+
+
+def defective(gain=0.1, initial=(0, 0)):
+    def rule(w, x):
+        return np.array([-w[0] + w[1] + w[1] ** 2 + x[0] * (1 + w[1]), -w[1] + x[1]])
+
+    return model_of(rule, CORNERS, gain, initial)
+
+
+def nongradient(gain=0.1):
+    def rule(w, x):
+        return x - w + np.array([np.sin(w[1]), (1 - np.cos(w[0]) - np.sin(w[0])) / 2])
+
+    return model_of(rule, CORNERS, gain, [0, 0])
+
+
+def quartic(gain=0.01, initial=0.0):
+    return model_of(lambda w, x: x - w**3, coin([-1, 1]), gain, initial)
+
+
+def three_states(gain):
+    chain = mf.MarkovChain([[0.7, 0.3, 0], [0, 0.7, 0.3], [0.3, 0, 0.7]])
+    data = chain.derive(a=lambda current: [2, 1, 3][current], y=lambda current: [1, 1, 4][current])
+    return model_of(lambda w, a, y: y - a * np.exp(w), data, gain)
+
+
+def temporal_difference(gain, initial=0.0, start=None):
+    """TD(0) with the features 1 and 2, whose fixed point is 20/51."""
+
+    def rule(w, current, following):
+        return (1 - current + 0.5 * (1 + following) * w - (1 + current) * w) * (1 + current)
+
+    return model_of(rule, mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]], initial=start), gain, initial)
+
+
 def coin(values, probabilities=None):
     return mf.Independent(x=mf.Discrete(values, probabilities=probabilities))
 

@@ -38,7 +38,7 @@ def test_docstring(example):
 
 
 def test_every_public_object_has_an_example():
-    for namespace in (mf, mf.analysis, mf.plot, mf.rules):
+    for namespace in (mf, mf.analysis, mf.plot, mf.rules, mf.symbolic):
         for name in namespace.__all__:
             value = getattr(namespace, name)
             assert isinstance(value, type(mf)) or ">>>" in value.__doc__, name

@@ -101,6 +101,8 @@ def test_distance_keeps_other_dimensions_and_explains_itself():
     for options in ({"reference": "Other"}, {"reference": "MonteCarlo", "metric": "l2"}):
         with pytest.raises(mf.ModelError, match="one of"):
             mf.analysis.distance(run, **options)
+    with pytest.raises(mf.ModelError, match="no step in common"):
+        mf.analysis.distance(run.sel(step=[1]), reference=run.sel(step=[2]))
     with pytest.raises(mf.ModelError, match="with bins"):
         mf.analysis.distance(run.drop_vars("probability"), reference="MonteCarlo")
 

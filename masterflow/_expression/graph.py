@@ -30,6 +30,17 @@ from masterflow._numerics.arrays import Floats
 ON_NEW_NODE: ContextVar[Callable[[], None] | None] = ContextVar("on_new_node", default=None)
 
 
+class Symbolic(float):
+    """The payload of a constant that is a SymPy expression. The float only stands in for it."""
+
+    expression: Any
+
+    def __new__(cls, stand_in: float, expression: Any = None) -> Symbolic:
+        value = super().__new__(cls, stand_in)
+        value.expression = expression
+        return value
+
+
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Node | float], Node]:
     return lambda a, b: apply(name, b, a) if reflected else apply(name, a, b)
 
@@ -60,6 +71,11 @@ class Node:
         return self
 
     @property
+    def is_number(self) -> bool:
+        """Whether it is a constant, and not a symbol."""
+        return self.name == "constant" and not isinstance(self.payload, Symbolic)
+
+    @property
     def is_truth_value(self) -> bool:
         """Whether NumPy would hold this value as a bool."""
         if self.name == "constant":
@@ -84,7 +100,7 @@ def apply(name: str, *operands: Any) -> Node:
     shape does not depend on its numbers lets a whole sweep share one kernel.
     """
     nodes = tuple(map(as_node, operands))
-    if any(node.name != "constant" for node in nodes):
+    if not all(node.is_number for node in nodes):
         return Node(name, nodes)
     with np.errstate(all="ignore"):
         value = OPERATIONS[name].numpy(*(np.float64(node.payload) for node in nodes))

@@ -33,25 +33,36 @@ class Operation:
     form: Form
     numpy: Callable[..., Any]
     lanes: Callable[..., Value]
+    formula: Callable[..., Any]  # takes the module sympy first
     taylor: Callable[..., Any] | None = None  # None: all derivatives vanish
     is_test: bool = False
 
 
 def _arithmetic(form: Form, function: Callable[..., Any]) -> Operation:
-    return Operation(form, function, function, function)
+    return Operation(form, function, function, lambda _, *x: function(*x), function)
 
 
 def _smooth(
-    numpy: Callable[..., Any], lanes: Callable[[Value], Value], expansion: series.Expansion
+    numpy: Callable[..., Any],
+    lanes: Callable[[Value], Value],
+    expansion: series.Expansion,
+    formula: Callable[..., Any],
 ) -> Operation:
-    return Operation(Form.SMOOTH, numpy, lanes, lambda x: x.compose(expansion))
+    return Operation(Form.SMOOTH, numpy, lanes, formula, lambda x: x.compose(expansion))
 
 
-def _test(numpy: Callable[..., Any], lanes: Callable[..., Value]) -> Operation:
+def _named(name: str) -> Callable[..., Any]:
+    return lambda sympy, *operands: getattr(sympy, name)(*operands)
+
+
+def _test(
+    numpy: Callable[..., Any], lanes: Callable[..., Value], holds: Callable[..., Any]
+) -> Operation:
     return Operation(
         Form.JUMP,
         lambda a, b: numpy(a, b).astype(float),
         lambda a, b: lanes(a, b).select(1.0, 0.0),
+        lambda sympy, a, b: sympy.Piecewise((1, holds(sympy, a, b)), (0, True)),
         is_test=True,
     )
 
@@ -63,7 +74,11 @@ def _extremum(numpy: Callable[..., Any], beats: Callable[..., Any]) -> Operation
         return select(beats(value_of(a), value_of(b)) | np.isnan(value_of(a)), a, b)
 
     return Operation(
-        Form.KINK, numpy, lambda a, b: (beats(a, b) | a.not_equal(a)).select(a, b), taylor
+        Form.KINK,
+        numpy,
+        lambda a, b: (beats(a, b) | a.not_equal(a)).select(a, b),
+        lambda sympy, a, b: sympy.Piecewise((a, beats(a, b)), (b, True)),
+        taylor,
     )
 
 
@@ -82,6 +97,15 @@ def _choose_lanes(index: Value, *options: Value) -> Value:
     return chosen
 
 
+def _choose_formula(sympy: Any, index: Any, *options: Any) -> Any:
+    return sympy.Piecewise(*((x, sympy.Eq(index, k)) for k, x in enumerate(options)))
+
+
+def _nearest_even(sympy: Any, x: Any) -> Any:
+    above = sympy.floor(x + sympy.S.Half)
+    return sympy.Piecewise((above - above % 2, sympy.Eq(above - x, sympy.S.Half)), (above, True))
+
+
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return select(value_of(condition) != 0, if_true, if_false)
 
@@ -92,34 +116,63 @@ OPERATIONS = {
     "negative": _arithmetic(Form.SUM, operator.neg),
     "multiply": _arithmetic(Form.PRODUCT, operator.mul),
     "divide": _arithmetic(Form.QUOTIENT, operator.truediv),
-    "power": Operation(Form.SMOOTH, np.power, lambda a, b: a.libm("pow", b), operator.pow),
-    "sqrt": _smooth(np.sqrt, lambda x: x.intrinsic("sqrt"), series.power),
-    "exp": _smooth(np.exp, vector_maths.exp, series.exp),
-    "expm1": _smooth(np.expm1, lambda x: x.libm("expm1"), series.expm1),
-    "log": _smooth(np.log, vector_maths.log, series.log),
-    "log1p": _smooth(np.log1p, vector_maths.log1p, series.log1p),
-    "tanh": _smooth(np.tanh, vector_maths.tanh, series.tanh),
-    "expit": _smooth(lambda x: scipy.special.expit(x), vector_maths.expit, series.expit),
-    "sin": _smooth(np.sin, lambda x: x.libm("sin"), series.sin),
-    "cos": _smooth(np.cos, lambda x: x.libm("cos"), series.cos),
-    "arctan": _smooth(np.arctan, lambda x: x.libm("atan"), series.arctan),
-    "absolute": Operation(Form.KINK, np.abs, abs, lambda x: x * np.sign(value_of(x))),
+    "power": Operation(
+        Form.SMOOTH, np.power, lambda a, b: a.libm("pow", b), _named("Pow"), operator.pow
+    ),
+    "sqrt": _smooth(np.sqrt, lambda x: x.intrinsic("sqrt"), series.power, _named("sqrt")),
+    "exp": _smooth(np.exp, vector_maths.exp, series.exp, _named("exp")),
+    "expm1": _smooth(np.expm1, lambda x: x.libm("expm1"), series.expm1, lambda s, x: s.exp(x) - 1),
+    "log": _smooth(np.log, vector_maths.log, series.log, _named("log")),
+    "log1p": _smooth(np.log1p, vector_maths.log1p, series.log1p, lambda s, x: s.log(1 + x)),
+    "tanh": _smooth(np.tanh, vector_maths.tanh, series.tanh, _named("tanh")),
+    "expit": _smooth(
+        lambda x: scipy.special.expit(x),
+        vector_maths.expit,
+        series.expit,
+        lambda s, x: 1 / (1 + s.exp(-x)),
+    ),
+    "sin": _smooth(np.sin, lambda x: x.libm("sin"), series.sin, _named("sin")),
+    "cos": _smooth(np.cos, lambda x: x.libm("cos"), series.cos, _named("cos")),
+    "arctan": _smooth(np.arctan, lambda x: x.libm("atan"), series.arctan, _named("atan")),
+    "absolute": Operation(
+        Form.KINK, np.abs, abs, _named("Abs"), lambda x: x * np.sign(value_of(x))
+    ),
     "maximum": _extremum(np.maximum, operator.gt),
     "minimum": _extremum(np.minimum, operator.lt),
     "sign": Operation(
-        Form.JUMP, np.sign, lambda x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x)))
+        Form.JUMP,
+        np.sign,
+        lambda x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x))),
+        _named("sign"),
     ),
-    "floor": Operation(Form.JUMP, np.floor, lambda x: x.intrinsic("floor")),
-    "trunc": Operation(Form.JUMP, np.trunc, lambda x: x.intrinsic("trunc")),
-    "rint": Operation(Form.JUMP, np.rint, lambda x: x.intrinsic("rint")),
-    "less": _test(np.less, operator.lt),
-    "less_equal": _test(np.less_equal, operator.le),
-    "equal": _test(np.equal, Value.equal),
-    "not_equal": _test(np.not_equal, Value.not_equal),
-    "logical_and": _test(np.logical_and, lambda a, b: a.not_equal(0.0) & b.not_equal(0.0)),
-    "logical_or": _test(np.logical_or, lambda a, b: a.not_equal(0.0) | b.not_equal(0.0)),
+    "floor": Operation(Form.JUMP, np.floor, lambda x: x.intrinsic("floor"), _named("floor")),
+    "trunc": Operation(
+        Form.JUMP,
+        np.trunc,
+        lambda x: x.intrinsic("trunc"),
+        lambda s, x: s.sign(x) * s.floor(abs(x)),
+    ),
+    "rint": Operation(Form.JUMP, np.rint, lambda x: x.intrinsic("rint"), _nearest_even),
+    "less": _test(np.less, operator.lt, _named("Lt")),
+    "less_equal": _test(np.less_equal, operator.le, _named("Le")),
+    "equal": _test(np.equal, Value.equal, _named("Eq")),
+    "not_equal": _test(np.not_equal, Value.not_equal, _named("Ne")),
+    "logical_and": _test(
+        np.logical_and,
+        lambda a, b: a.not_equal(0.0) & b.not_equal(0.0),
+        lambda s, a, b: s.Ne(a * b, 0),
+    ),
+    "logical_or": _test(
+        np.logical_or,
+        lambda a, b: a.not_equal(0.0) | b.not_equal(0.0),
+        lambda s, a, b: s.Ne(a, 0) | s.Ne(b, 0),
+    ),
     "where": Operation(
-        Form.SELECTION, _where, lambda test, a, b: test.not_equal(0.0).select(a, b), _where
+        Form.SELECTION,
+        _where,
+        lambda test, a, b: test.not_equal(0.0).select(a, b),
+        lambda s, test, a, b: s.Piecewise((a, s.Ne(test, 0)), (b, True)),
+        _where,
     ),
-    "choose": Operation(Form.SELECTION, _choose, _choose_lanes, _choose),
+    "choose": Operation(Form.SELECTION, _choose, _choose_lanes, _choose_formula, _choose),
 }

@@ -21,24 +21,26 @@ def _expand_instruction(instruction: Instruction, operands: list[Any]) -> Any:
     return perform(instruction, [value_of(operand) for operand in operands])
 
 
-def expand(program: Program, inputs: Sequence[Any], basis: Monomials, samples: int) -> Floats:
+def expand(
+    program: Program,
+    inputs: Sequence[Any],
+    basis: Monomials,
+    samples: int,
+    direction: Floats | None = None,
+) -> Floats:
     """Taylor coefficients in the first ``basis.variables`` inputs, as (output, term, sample).
 
-    At a kink or a jump they are those of the branch that the sample is on. Whether their average
-    means anything is for the caller to decide.
+    With a ``direction``, the one variable is the distance along it. At a kink or a jump the
+    coefficients are those of the branch that the sample is on. Whether their average means anything
+    is for the caller to decide.
     """
     values = list(inputs)
-    for k in range(basis.variables):
+    for k, slopes in enumerate(np.eye(basis.variables) if direction is None else direction):
         values[k] = Series.constant(basis, values[k], samples)
         if basis.order:
-            values[k].coefficients[basis.position[k,]] = 1.0
-    return compose(program, values, basis, samples)
-
-
-def compose(program: Program, inputs: Sequence[Any], basis: Monomials, samples: int) -> Floats:
-    """The outputs' coefficients, as (output, term, sample), for inputs that may be series."""
+            values[k].coefficients[1 : basis.variables + 1] = np.reshape(slopes, (-1, 1))
     coefficients = np.zeros((len(program.outputs), len(basis.terms), samples))
-    for row, output in enumerate(run(program, inputs, _expand_instruction)):
+    for row, output in enumerate(run(program, values, _expand_instruction)):
         if isinstance(output, Series):
             coefficients[row] = output.coefficients
         else:

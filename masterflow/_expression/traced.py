@@ -46,8 +46,30 @@ def _unwrap(value: Any) -> Any:
     return value
 
 
+_KEEP_INTEGERS = {
+    "add",
+    "subtract",
+    "multiply",
+    "negative",
+    "absolute",
+    "maximum",
+    "minimum",
+    "sign",
+}
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int) or getattr(value, "dtype", np.dtype(float)).kind == "i"
+
+
 def _each(function: Callable[..., Node], *arrays: Any) -> Traced:
     return Traced(np.frompyfunc(function, len(arrays), 1)(*(Traced(x).nodes for x in arrays)))
+
+
+def _refuse_sum_of_tests(operands: Iterable[Any]) -> None:
+    """True + True is True, but ``np.sum([True, True])`` is 2, and the tracer sees both alike."""
+    if all(any(node.is_truth_value for node in Traced(x).flat) for x in operands):
+        refuse("a sum of truth values; write a | b, or count with 1.0 * a + b")
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -128,10 +150,15 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Traced:
         key, is_traced = _index(key)
-        return Traced(indexing.read(self.nodes, key) if is_traced else self.nodes[key])
+        nodes = indexing.read(self.nodes, key) if is_traced else self.nodes[key]
+        return Traced(nodes, self.dtype)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         key, is_traced = _index(key)
+        if all(node.is_truth_value for node in self.flat):  # the array keeps its type
+            values = Traced(values).astype(bool)
+        elif self.dtype.kind == "i" or any(node.is_truth_value for node in Traced(values).flat):
+            values = Traced(values).astype(np.int64 if self.dtype.kind == "i" else float)
         if is_traced:
             indexing.write(self.nodes, key, Traced(values).nodes)
         else:
@@ -163,10 +190,14 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return ufunc(first.reshape(first.shape + (1,) * second.ndim), second)
         if method != "__call__" or options or name not in {*UFUNCS, "matmul"}:
             refuse(f"the function {name}" + ("" if method == "__call__" else f".{method}"))
+        if name in ("add", "matmul"):
+            _refuse_sum_of_tests(inputs)
         if name == "matmul":
             result = Traced(np.matmul(*(Traced(x).nodes for x in inputs)))
         else:
             result = _each(UFUNCS[name], *inputs)
+        if name in _KEEP_INTEGERS and all(_is_whole(x) for x in inputs):
+            result.dtype = np.dtype(np.int64)
         if isinstance(out, Traced) and out.ndim:  # `a += b` rebinds a scalar, but fills an array
             out[...] = result
             return out
@@ -179,6 +210,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return _REWRITTEN[function](*args, **kwargs)
         if function not in _ON_OBJECTS:
             refuse(f"the function {function.__module__}.{function.__name__}")
+        if function in (np.dot, np.vdot, np.inner, np.einsum, np.tensordot):
+            _refuse_sum_of_tests(args[1:] if function is np.einsum else args[:2])
         result = function(*_unwrap(args), **{key: _unwrap(x) for key, x in kwargs.items()})
         is_many = isinstance(result, list | tuple)
         return type(result)(map(Traced, result)) if is_many else Traced(result)
@@ -253,7 +286,8 @@ def _variance(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False
 
 def _full_like(a: Traced, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
     filled = np.broadcast_to(Traced(fill_value).nodes, a.shape if shape is None else shape)
-    return Traced(filled.copy(), dtype or a.dtype)
+    is_test = dtype is None and all(node.is_truth_value for node in a.flat)
+    return Traced(filled.copy()).astype(bool if is_test else dtype or a.dtype)
 
 
 # NumPy's own code runs on arrays of nodes wherever it only moves, adds and multiplies them.

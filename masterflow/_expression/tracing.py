@@ -1,9 +1,13 @@
 """Turn a call of a user's function into nodes, and check those against the function itself."""
 
+import contextlib
 import contextvars
 import functools
+import inspect
 import itertools
 import math
+import pickle
+import random
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -76,7 +80,7 @@ def _as_dtype(result: Traced, dtype: np.dtype[Any]) -> Traced:
 
 
 def _call_on_probes(
-    function: Callable[..., Any], label: str, arguments: Mapping[str, Traced]
+    function: functools.partial[Any], label: str, arguments: Mapping[str, Traced]
 ) -> dict[int, dict[str | None, Array]]:
     """Direct results, by the number of the sample. Only the first sample has to work."""
     samples = {
@@ -91,6 +95,7 @@ def _call_on_probes(
             raise TypeError(f"it must return real numbers, not {returned!r}")
         return results
 
+    random_state = _random_state(function)
     try:
         expected, again = {0: call(0)}, call(0)
     except Exception as error:
@@ -105,12 +110,24 @@ def _call_on_probes(
             continue
         if not _identical(expected[k], call(k)):
             again = {}
-    if not _identical(expected[0], again):
+    if not _identical(expected[0], again) or _random_state(function) != random_state:
         raise ModelError(
-            f"{label} gave two results for the same arguments. Declare its randomness as a data "
-            "field, such as Independent(noise=Normal()), and its memory as a part of the state."
+            f"{label} draws random numbers, or gave two results for the same arguments. Declare "
+            "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
+            "as a part of the state."
         )
     return expected
+
+
+def _random_state(function: functools.partial[Any]) -> bytes:
+    """The global generators, and those that a function names. It may use them only now and then."""
+    named = list(function.keywords.values())
+    if inspect.isfunction(function.func):
+        with contextlib.suppress(ValueError):  # a variable of the closure has no value yet
+            outer = inspect.getclosurevars(function.func)
+            named += [*outer.globals.values(), *outer.nonlocals.values()]
+    own = [x for x in named if isinstance(x, np.random.Generator | np.random.RandomState)]
+    return pickle.dumps([np.random.get_state(), random.getstate(), own])  # noqa: NPY002
 
 
 def _identical(first: Results, second: Results) -> bool:

@@ -12,7 +12,7 @@ _LARGEST_EXPANDED_POWER = 64
 
 def _power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
-    if exponent.name != "constant" or not math.isfinite(p := exponent.payload):
+    if not exponent.is_number or not math.isfinite(p := exponent.payload):
         return apply("power", base, exponent)
     if p == 0.5:
         return apply("sqrt", base)
@@ -26,11 +26,8 @@ def _power(base: Node, exponent: Node) -> Node:
     return result
 
 
-def _logical_if_boolean(arithmetic: str, logical: str) -> Callable[[Node, Node], Node]:
-    """In NumPy, True + True is True."""
-    return lambda a, b: apply(
-        logical if a.is_truth_value and b.is_truth_value else arithmetic, a, b
-    )
+def _multiply(a: Node, b: Node) -> Node:
+    return apply("logical_and" if a.is_truth_value and b.is_truth_value else "multiply", a, b)
 
 
 def _bitwise(logical: Callable[..., Node]) -> Callable[..., Node]:
@@ -58,8 +55,7 @@ UFUNCS: dict[str, Callable[..., Node]] = {
     name: functools.partial(apply, name) for name in OPERATIONS
 }
 UFUNCS |= {
-    "add": _logical_if_boolean("add", "logical_or"),
-    "multiply": _logical_if_boolean("multiply", "logical_and"),
+    "multiply": _multiply,
     "power": _power,
     "float_power": _power,
     "positive": lambda x: x,

@@ -1,6 +1,7 @@
 """Distributions of one array: a data field, added noise, or a random start."""
 
 import abc
+import sys
 from typing import Any
 
 import attrs
@@ -9,12 +10,13 @@ import scipy
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
+from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import Continuous, Draws, Flat, Gaussian, draw_row
+from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
 from masterflow._model.values import (
     Declared,
+    as_formulas,
     as_numbers,
-    as_reals,
     as_weights,
     brief,
     common_shape,
@@ -64,9 +66,9 @@ class Normal(Distribution):
     std: Floats
 
     def __init__(self, *, mean: ArrayLike = 0.0, std: ArrayLike = 1.0) -> None:
-        self.__attrs_init__(as_reals(mean, "mean"), as_reals(std, "std"))
+        self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(std, "std"))
         common_shape(mean=self.mean, std=self.std)
-        if (self.std < 0).any():
+        if not symbols_in(self.std) and (self.std < 0).any():
             raise ModelError(f"std must be at least 0; got {brief(self.std)}.")
 
     @property
@@ -75,7 +77,8 @@ class Normal(Distribution):
         return common_shape(mean=self.mean, std=self.std)
 
     def _draw(self, draws: Draws) -> Traced:
-        return Traced(draws.array(Gaussian(), self.shape) * self.std + self.mean)
+        mean, std = map(draws.constants, (self.mean, self.std))
+        return Traced(draws.array(Gaussian(), self.shape) * std + mean)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -99,7 +102,7 @@ class MultivariateNormal(Distribution):
     covariance: Floats
 
     def __init__(self, *, mean: ArrayLike, covariance: ArrayLike) -> None:
-        self.__attrs_init__(as_reals(mean, "mean"), as_reals(covariance, "covariance"))
+        self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(covariance, "covariance"))
         shape = self.covariance.shape
         if (
             len(shape) != 2
@@ -119,6 +122,11 @@ class MultivariateNormal(Distribution):
 
     def _factor(self) -> Floats:
         """A matrix L with ``L L' = covariance``, triangular but for the order of its rows."""
+        if symbols_in(self.covariance):
+            matrix = sys.modules["sympy"].Matrix(self.covariance)
+            if not matrix.is_symmetric():
+                raise ModelError(f"covariance must be symmetric; got {brief(self.covariance)}.")
+            return np.array(matrix.cholesky(hermitian=False), object)
         scale = np.sqrt(abs(self.covariance.diagonal()))
         divisor = np.where(scale > 0, scale, 1.0)
         correlation = self.covariance / np.outer(divisor, divisor)  # the units may differ widely
@@ -135,8 +143,11 @@ class MultivariateNormal(Distribution):
     def _draw(self, draws: Draws) -> Traced:
         factor = self._factor()
         z = draws.array(Gaussian(), factor.shape[1:])
-        rows = [z[row != 0] @ row[row != 0] if row.any() else 0.0 for row in factor]
-        return Traced(Traced(rows) + self.mean)
+        rows = [
+            z[row != 0] @ draws.constants(row[row != 0]) if (row != 0).any() else 0.0
+            for row in factor
+        ]
+        return Traced(Traced(rows) + draws.constants(self.mean))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -158,9 +169,9 @@ class Uniform(Distribution):
     high: Floats
 
     def __init__(self, *, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> None:
-        self.__attrs_init__(as_reals(low, "low"), as_reals(high, "high"))
+        self.__attrs_init__(as_formulas(low, "low"), as_formulas(high, "high"))
         common_shape(low=self.low, high=self.high)
-        if (self.low > self.high).any():
+        if not symbols_in([self.low, self.high]) and (self.low > self.high).any():
             raise ModelError(f"low must not exceed high; got {self!r}.")
 
     @property
@@ -169,7 +180,8 @@ class Uniform(Distribution):
         return common_shape(low=self.low, high=self.high)
 
     def _draw(self, draws: Draws) -> Traced:
-        return Traced(draws.array(Flat(), self.shape) * (self.high - self.low) + self.low)
+        low, high = map(draws.constants, (self.low, self.high))
+        return Traced(draws.array(Flat(), self.shape) * (high - low) + low)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -193,11 +205,19 @@ class Discrete(Distribution):
     probabilities: Floats
 
     def __init__(self, values: ArrayLike, *, probabilities: ArrayLike | None = None) -> None:
-        atoms = as_numbers(values, "values")
+        atoms = (as_formulas if symbols_in(values) else as_numbers)(values, "values")
         if not (atoms.ndim and atoms.size):
             raise ModelError(f"values must list at least one atom; got {brief(values)}.")
         given = np.full(len(atoms), 1 / len(atoms)) if probabilities is None else probabilities
-        self.__attrs_init__(atoms, as_weights(given, "probabilities", len(atoms), normalised=True))
+        if symbols_in(given):
+            given = as_formulas(given, "probabilities")
+            if given.shape != atoms.shape[:1] or not given.sum().equals(1):
+                raise ModelError(
+                    f"probabilities must be one for each atom, and sum to 1; got {brief(given)}."
+                )
+        else:
+            given = as_weights(given, "probabilities", len(atoms), normalised=True)
+        self.__attrs_init__(atoms, given)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -205,6 +225,13 @@ class Discrete(Distribution):
         return self.values.shape[1:]
 
     def _draw(self, draws: Draws) -> Traced:
+        if symbols := symbols_in([self.values, self.probabilities]):
+            draws.symbols |= symbols
+            atom = draws.array(Finite(len(self.values), formulas=self.probabilities), ())
+            return Traced(
+                draws.constants(self.values),
+                self.values.dtype if self.values.dtype != object else float,
+            )[atom]
         weights = self.probabilities if np.ptp(self.probabilities) else None
         return draw_row(draws, {"value": self.values}, weights)["value"]
 

@@ -162,6 +162,12 @@ def _as_table(table: Any) -> Mapping[str, Array]:
     first_dims = {name: x.dims[:1] for name, x in given.items() if hasattr(x, "dims")}
     if len(set(first_dims.values())) > 1:
         raise ModelError(f"Every column must start with the dimension of rows; got {first_dims}.")
+    indices = [x.index for x in given.values() if isinstance(x, pd.Series)]
+    if not all(index.equals(indices[0]) for index in indices):
+        raise ModelError(
+            "The columns are Series with different indices. Match rows by label with "
+            "pd.DataFrame(table), or by position with to_numpy()."
+        )
     labels = table.index if isinstance(table, pd.DataFrame) else None
     columns = {name: _as_column(name, values, labels) for name, values in given.items()}
     if len({len(column) for column in columns.values()}) > 1:

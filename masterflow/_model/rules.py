@@ -12,13 +12,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
+from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._model import wrappers
 from masterflow._model.distributions import as_distribution
 from masterflow._model.functions import UserFunction
 from masterflow._model.measures import DataMeasure
 from masterflow._model.sources import Chain, Cycle, Draws
-from masterflow._model.values import Declared, as_count, as_numbers, as_reals, brief, keywords
+from masterflow._model.values import (
+    Declared,
+    as_count,
+    as_formulas,
+    as_numbers,
+    as_reals,
+    brief,
+    keywords,
+)
 
 
 def one_part(part: str | None, parts: tuple[str, ...]) -> str:
@@ -210,7 +219,10 @@ class UpdateRule(Declared):
         for name, default in self._defaults().items():
             if name not in self.parameters and default is arguments[name].empty:
                 raise ModelError(f"The parameter {name!r} has no value; use rule.bind({name}=...).")
-            parameters[name] = self.parameters.get(name, default)
+            value = self.parameters.get(name, default)
+            parameters[name] = (
+                draws.constants(as_formulas(value, name)) if symbols_in(value) else value
+            )
 
         def through(stages: int) -> tuple[dict[str, Traced], dict[str, Any]]:
             """Q after that many stages, and the names that the next stage may use."""
@@ -259,6 +271,8 @@ class UpdateRule(Declared):
 
 def _as_parameter(value: Any, name: str) -> Any:
     """Numbers checked, and arrays of them copied; anything else as it is."""
+    if symbols_in(value):
+        return as_formulas(value, name)
     try:
         is_numeric = not isinstance(value, tuple) and np.asarray(value).dtype.kind in "biuf"
     except ValueError:  # ragged

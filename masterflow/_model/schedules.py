@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._model.values import Declared, as_count, as_real
 from masterflow._numerics.arrays import Floats, Integers
 
@@ -50,7 +51,7 @@ class Constant(_Vectorised):
     Parameters
     ----------
     rate
-        The gain.
+        The gain; for `masterflow.symbolic`, it may be a SymPy expression.
 
     Examples
     --------
@@ -61,7 +62,13 @@ class Constant(_Vectorised):
     rate: float
 
     def __attrs_post_init__(self) -> None:
-        self._convert(as_real, "rate")
+        if not symbols_in(self.rate):
+            self._convert(as_real, "rate")
+
+    def _gains(self, steps: Integers) -> Floats:
+        if symbols_in(self.rate):
+            return np.full(len(steps), stand_in(self.rate))
+        return super()._gains(steps)
 
     def __call__(self, step: Any) -> Any:
         """The gain at a step, or at an array of steps."""

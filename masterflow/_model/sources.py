@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 
 from masterflow._expression.graph import Node, apply, lookup
+from masterflow._expression.symbols import as_traced, symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input
 from masterflow._numerics.arrays import Array, Floats, Integers
@@ -54,6 +55,7 @@ class Finite:
 
     size: int
     weights: Floats | None = None  # None: all alike
+    formulas: Array | None = None  # symbolic probabilities
 
     @functools.cached_property
     def probabilities(self) -> Floats:
@@ -112,6 +114,7 @@ class Draws:
     def __init__(self) -> None:
         self.sources: list[Source] = []
         self.nodes: list[Node] = []
+        self.symbols: set[Any] = set()
         self._rng = np.random.default_rng(0)
 
     def __call__(self, source: Source) -> Node:
@@ -120,6 +123,11 @@ class Draws:
         self.sources.append(source)
         self.nodes.append(new_input(samples))
         return self.nodes[-1]
+
+    def constants(self, values: Array) -> Traced:
+        """Numbers or SymPy expressions, whose symbols are noted."""
+        self.symbols |= symbols_in(values)
+        return as_traced(values)
 
     def array(self, source: Source, shape: tuple[int, ...]) -> Traced:
         """Independent copies of a source."""

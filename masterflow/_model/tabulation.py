@@ -40,6 +40,8 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
     needed = set(inputs_of(arguments))
     sources = {k: draws.sources[k] for k, node in enumerate(draws.nodes) if node in needed}
     sizes = {k: source.size for k, source in sources.items() if isinstance(source, Finite)}
+    if draws.symbols:
+        return None
     if not sizes or len(sizes) < len(sources) or math.prod(sizes.values()) > MAX_TABULATED_ATOMS:
         return None
     inputs, key = [draws.nodes[k] for k in sizes], None

@@ -1,5 +1,6 @@
 """What all declared objects share: checked input, read-only arrays, printing and pickling."""
 
+import functools
 import io
 import math
 import numbers
@@ -14,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._expression.symbols import symbols_in
 from masterflow._numerics.arrays import Array, Floats
 
 PROBABILITY_TOLERANCE = 1e-9  # thirds typed to twelve digits pass; 0.5 + 0.49999 does not
@@ -100,6 +102,15 @@ def as_numbers(value: Any, name: str, *, infinite: bool = False) -> Array:
 def as_reals(value: Any, name: str, *, infinite: bool = False) -> Floats:
     """A read-only array of float64, with no NaN."""
     return read_only(as_numbers(value, name, infinite=infinite).astype(float))
+
+
+def as_formulas(value: Any, name: str) -> Array:
+    """As `as_reals`; but if there is a SymPy symbol in it, a read-only array of expressions."""
+    if not symbols_in(value):
+        is_sympy = type(value).__module__.startswith("sympy")  # such as sqrt(2)
+        return as_reals(np.array(value, float) if is_sympy else value, name)
+    sympify = functools.partial(sys.modules["sympy"].sympify, strict=True)
+    return read_only(np.array(np.frompyfunc(sympify, 1, 1)(np.array(value, object)), object))
 
 
 def as_real(value: Any, name: str, *, positive: bool = False) -> float:

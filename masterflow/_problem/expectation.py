@@ -1,13 +1,11 @@
 """Means, covariances and Jacobians of a random map, averaged over its sources."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from masterflow._errors import UnsupportedError, warn
-from masterflow._expression.taylor import expand
 from masterflow._numerics.arrays import Floats, pieces
-from masterflow._numerics.series import monomials
 from masterflow._problem.problem import RandomMap
 from masterflow._problem.quadrature import CONVERGED, TOLERABLE, Quadrature
 
@@ -22,7 +20,7 @@ class Expectation:
     """
 
     def __init__(
-        self, function: RandomMap, power: int, points: Floats, derivatives: int = 0
+        self, function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
     ) -> None:
         self.function, self.quadrature = function, Quadrature(function, power, derivatives)
         self._points = points
@@ -55,12 +53,27 @@ class Expectation:
             for piece in pieces(len(weights), samples):
                 yield rows, nodes[:, piece], weights[piece]
 
-    def mean(self, points: Floats) -> Floats:
-        """The mean, as (point, output)."""
+    @property
+    def has_series(self) -> bool:
+        """Whether the Taylor series of single samples may be averaged."""
+        return not self.function.is_opaque
+
+    def samples(self, points: Floats, width: int = 0) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, with outputs as (output, point, node) and weights, in pieces.
+
+        The caller will hold ``width`` more numbers for each sample.
+        """
+        width = len(self.function.program.outputs) + width // 8
+        for rows, nodes, weights in self._blocks(len(points), width):
+            yield rows, self.function.values(points[rows], nodes), weights
+
+    def mean(self, points: Floats, *, absolute: bool = False) -> Floats:
+        """The mean, as (point, output); or that of the absolute value, which sets its rounding."""
         total = np.zeros((len(points), len(self.function.program.outputs)))
         with np.errstate(invalid="ignore", over="ignore"):
-            for rows, nodes, weights in self._blocks(*total.shape):
-                total[rows] += (self.function.values(points[rows], nodes) @ weights).T
+            for rows, values, weights in self.samples(points):
+                pair = (abs(values), abs(weights)) if absolute else (values, weights)
+                total[rows] += np.vecdot(*pair).T
         return total
 
     def covariance(self, points: Floats, *, diagonal: bool = False) -> Floats:
@@ -68,10 +81,9 @@ class Expectation:
         mean = self.mean(points)
         total = np.zeros(mean.shape if diagonal else mean.shape + mean.shape[1:])
         with np.errstate(invalid="ignore", over="ignore"):
-            for rows, nodes, weights in self._blocks(*mean.shape):
-                values = self.function.values(points[rows], nodes).swapaxes(0, 1)
-                deviation = values - mean[rows, :, None]
-                weighted = deviation * weights
+            for rows, values, weights in self.samples(points):
+                deviation = values.swapaxes(0, 1) - mean[rows, :, None]
+                weighted = deviation * weights[..., None, :]
                 total[rows] += (
                     np.vecdot(weighted, deviation) if diagonal else weighted @ deviation.mT
                 )
@@ -79,7 +91,7 @@ class Expectation:
 
     def jacobian(self, points: Floats) -> Floats:
         """The derivative of the mean, as (point, output, input)."""
-        outputs, inputs = len(self.function.program.outputs), self.function.given
+        outputs, inputs = len(self.function.program.outputs), self.function.variables
         total = np.zeros((len(points), outputs, inputs))
         with np.errstate(invalid="ignore", over="ignore"):
             for rows, nodes, weights in self._blocks(len(points), outputs * inputs):
@@ -90,11 +102,7 @@ class Expectation:
         """The derivative for each sample of the sources, as (output, input, point, node)."""
         if self.function.is_opaque:
             return self._differences(points, nodes)
-        shape = len(points), nodes.shape[1]
-        inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
-        basis = monomials(self.function.given, 1)
-        series = expand(self.function.program, inputs, basis, shape[0] * shape[1])
-        return series[:, 1:].reshape(len(series), -1, *shape)
+        return self.function.series(points, nodes, 1)[:, 1:]
 
     def _differences(self, points: Floats, nodes: Floats) -> Floats:
         """Central differences with two step sizes, which must agree, and are extrapolated."""
@@ -105,7 +113,7 @@ class Expectation:
             return np.asarray((up - down) / (2 * step[:, None]))
 
         columns = []
-        for k in range(points.shape[1]):
+        for k in range(self.function.variables):
             for size in (1e-4, 1e-6, 1e-8):
                 step = size * np.maximum(abs(points[:, k]), 1.0)
                 coarse, fine = central(k, step), central(k, step / 2)

@@ -17,11 +17,14 @@ class Feature(enum.Enum):
     VARYING_GAIN = "a gain that varies"
     GAIN_PER_PART = "one gain per part"
     FAST_PART = "a fast part (gain 1 beside other parts), which small-gain theory does not describe"
-    DEPENDENT_DATA = "data that depend on earlier data (a MarkovChain or a Trajectory)"
+    MARKOV_DATA = "data that depend on earlier data (a MarkovChain)"
+    RECORDED_DATA = "data in a recorded order (a Trajectory)"
+    SEVERAL_CHAINS = "data from several Markov chains (join them into one, with np.kron)"
     SPLITTING_DATA = "a Markov chain that can end up in more than one closed class of states"
     PROJECTION = "a projection"
     RANDOM_START = "a random start"
     JUMP = "a rule that is not smooth in the state (sign, where or a comparison)"
+    BRANCH = "a Python `if` on the state (write it with np.where)"
     AVERAGED_KINK = "a rule that is not smooth in the state (abs or clip) with continuous data"
 
 
@@ -34,11 +37,14 @@ def features(problem: Problem) -> set[Feature]:
         Feature.VARYING_GAIN: None in problem.rates or problem.averages,
         Feature.GAIN_PER_PART: any(x != problem.schedules[0] for x in problem.schedules),
         Feature.FAST_PART: any(problem.fast),
-        Feature.DEPENDENT_DATA: any(isinstance(x, Chain | Cycle) for x in sources),
+        Feature.MARKOV_DATA: any(isinstance(x, Chain) for x in sources),
+        Feature.RECORDED_DATA: any(isinstance(x, Cycle) for x in sources),
+        Feature.SEVERAL_CHAINS: sum(isinstance(x, Chain) for x in sources) > 1,
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
         Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
         Feature.RANDOM_START: problem.start.used,
         Feature.JUMP: state & inputs_through(rule, Form.JUMP),
+        Feature.BRANCH: any(call.branches_on_state for call in rule.calls),
         Feature.AVERAGED_KINK: state & inputs_through(rule, Form.KINK)
         and any(isinstance(x, Continuous) for x in sources),
     }

@@ -31,3 +31,7 @@ class Law:
     paths: Floats | None = None  # (row, member, component)
     passage: Passage | None = None
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
+
+    def noting(self, **details: Any) -> "Law":
+        """The same law, with more details."""
+        return attrs.evolve(self, details=details | self.details)

@@ -35,7 +35,7 @@ class MeanField:
 
     def __init__(self, problem: Problem, near: Floats, derivatives: int = 0) -> None:
         self.problem = problem
-        self.average = Expectation(problem.summand, 1, near[None], derivatives)
+        self.average = Expectation(problem.summand, 1, near[None], [derivatives])
         if not np.isfinite(self.drift(near)).all():
             raise ConvergenceError(
                 f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "
@@ -62,8 +62,10 @@ class MeanField:
 
         # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
         time, state = 0.0, self.clip(start)
+        # A start far below the tolerance may yet grow, as beside an unstable point.
+        floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, atol), atol)
         for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
-            solver = method(velocity, time, state, end, rtol=rtol, atol=atol)
+            solver = method(velocity, time, state, end, rtol=rtol, atol=floor)
             while solver.status == "running" and _try_step(solver):
                 if not abs(solver.y).max() < HUGE or solver.t == time:
                     break
@@ -88,8 +90,7 @@ class MeanField:
             return step, False
         rows = np.where(jacobian.any(axis=1), abs(jacobian).max(axis=1), 1.0)
         step[free] = np.linalg.lstsq(jacobian / rows[:, None], -drift[free] / rows, rcond=1e-13)[0]
-        nodes, weights = self.average.choice.rule
-        size = abs(self.problem.summand.values(state[None], nodes)[free, 0]) @ abs(weights)
+        size = self.average.mean(state[None], absolute=True)[0, free]
         rounding = 1e-13 * (size + abs(jacobian) @ abs(state[free]))
         left = abs(drift[free] + jacobian @ step[free])
         return step, bool(np.all(left <= 1e-6 * abs(drift[free]) + rounding))
@@ -103,6 +104,18 @@ class MeanField:
                 break
             state, previous = self.clip(state + step), abs(step).max()
         return self.clip(state)
+
+    def _is_leaving(self, state: Floats, offset: Floats, speeds: Floats) -> bool:
+        """Whether the offset from a fixed point has a part that grows, beyond rounding."""
+        free = (state > self.problem.low) & (state < self.problem.high)
+        rates = (speeds[:, None] * self.average.jacobian(state[None])[0])[np.ix_(free, free)]
+        if not rates.any() or not np.isfinite(rates).all():
+            return False
+        least = 1e-6 * abs(rates).max()
+        _, basis, count = scipy.linalg.schur(rates.T, sort=lambda real, _: real > least)
+        growing = basis[:, :count].T
+        rounding = 1e-12 * abs(growing) @ abs(state[free])
+        return bool(np.any(abs(growing @ offset[free]) > rounding))
 
     def rest(
         self, start: Floats, speeds: Floats, rtol: float = 1e-8, atol: float = 1e-10
@@ -131,10 +144,11 @@ class MeanField:
                 )
                 next_look, state = 2 * solver.t, solver.y.copy()
                 step, is_enough = self.newton(state)
-                if is_enough and np.all(abs(step) <= 1e-6 * abs(state).max() + 100 * atol):
+                is_near = is_enough and np.all(abs(step) <= 1e-6 * abs(state).max() + 100 * atol)
+                if is_near and not self._is_leaving(state, -step, speeds):
                     return self.polish(state)
                 # Growth like log t, as on separable data, would only be stopped by rounding.
-                if len(moves) > 16 and np.ptp(moves[-16:]) < 0.3 * min(moves[-16:]):
+                if not is_near and len(moves) > 16 and np.ptp(moves[-16:]) < 0.3 * min(moves[-16:]):
                     break
         except BlowUp:
             fate = "blows up"

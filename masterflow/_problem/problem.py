@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
@@ -10,7 +11,8 @@ from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.structure import inputs_through, used_inputs
-from masterflow._expression.taylor import compose
+from masterflow._expression.symbols import symbols_in
+from masterflow._expression.taylor import expand
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input, probe
 from masterflow._model.distributions import Distribution
@@ -21,7 +23,7 @@ from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Schedule, constant_rate
 from masterflow._model.sources import Draws, Source
 from masterflow._numerics.arrays import Floats, Integers, pieces
-from masterflow._numerics.series import Series, monomials
+from masterflow._numerics.series import monomials
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -30,11 +32,17 @@ class RandomMap:
 
     program: Program
     sources: tuple[Source, ...]
+    fixed: int = attrs.field(default=0, kw_only=True)  # the last given inputs, which are labels
 
     @property
     def given(self) -> int:
         """The number of inputs that are not random."""
         return self.program.inputs - len(self.sources)
+
+    @property
+    def variables(self) -> int:
+        """The number of given inputs in which derivatives are taken."""
+        return self.given - self.fixed
 
     @functools.cached_property
     def used(self) -> dict[int, Source]:
@@ -50,24 +58,19 @@ class RandomMap:
     @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether a given input passes through a function that was not traced."""
-        return any(k < self.given for k in inputs_through(self.program, None))
+        return any(k < self.variables for k in inputs_through(self.program, None))
 
-    def along_a_line(self, points: Floats, nodes: Floats, order: int) -> Floats:
-        """Taylor coefficients in one arbitrary direction, as (output, term, point, node)."""
+    def series(
+        self, points: Floats, nodes: Floats, order: int, direction: Floats | None = None
+    ) -> Floats:
+        """Taylor coefficients, as (output, term, point, node); in one ``direction``, if given."""
         if not order:
             return self.values(points, nodes)[:, None]
-        direction = np.sin(1.0 + np.arange(self.given))
-        if self.is_opaque:
-            shifts = [1e-3 * k * direction * np.maximum(abs(points), 1) for k in range(order + 1)]
-            values = np.stack([self.values(points + x, nodes) for x in shifts], axis=1)
-            values[:, 1:] -= values[:, :1]
-            return values
-        basis, samples = monomials(1, order), len(points) * nodes.shape[1]
-        line = [Series.constant(basis, x, samples) for x in np.repeat(points.T, nodes.shape[1], 1)]
-        for series, slope in zip(line, direction, strict=True):
-            series.coefficients[1] = slope
-        terms = compose(self.program, [*line, *np.tile(nodes, len(points))], basis, samples)
-        return terms.reshape(-1, order + 1, len(points), nodes.shape[1])
+        shape = len(points), nodes.shape[1]
+        inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
+        basis = monomials(self.variables if direction is None else 1, order)
+        terms = expand(self.program, inputs, basis, shape[0] * shape[1], direction)
+        return terms.reshape(len(terms), -1, *shape)
 
 
 @attrs.frozen
@@ -98,6 +101,7 @@ class Problem:
     high: Floats
     state: dict[str, Traced]  # inputs to trace further functions of the state on
     typical_step: Floats  # of each component, near the start
+    symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
 
     @property
     def size(self) -> int:
@@ -189,11 +193,13 @@ def pose(
     start |= {average.name: start[average.part] for average in averages}
     state = {part: _state_inputs(value, rng) for part, value in start.items()}
     layout = Layout({part: value.shape for part, value in state.items()})
+    symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
     def trace(rule: UpdateRule) -> tuple[RandomMap, list[Node]]:
         q = rule._increment({part: state[part] for part in rule.state}, data, draws := Draws())
         q |= {average.name: state[average.part] - state[average.name] for average in averages}
         program = Program.of(_flatten(state) + draws.nodes, _flatten(q))
+        symbols.update(draws.symbols)
         return RandomMap(program, tuple(draws.sources)), _flatten(q)
 
     increment, q = trace(rule)
@@ -214,5 +220,6 @@ def pose(
         low=low,
         high=high,
         state=state,
+        symbols=symbols,
         typical_step=first_gains * np.where(largest > 0, largest, 1.0),
     )

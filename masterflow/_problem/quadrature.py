@@ -7,7 +7,7 @@ get a tensor grid that is refined until it converges or, failing that, Sobol poi
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -43,13 +43,13 @@ class Choice:
 class Quadrature:
     """The candidate rules for products of up to ``power`` outputs of a map.
 
-    They must converge for that many ``derivatives`` of the outputs too: at a point of symmetry,
-    any rule gets the mean right.
+    They must converge for ``derivatives[k - 1]`` derivatives of the power k too: at a point of
+    symmetry, any rule gets the mean right.
     """
 
     function: RandomMap
     power: int
-    derivatives: int = 0
+    derivatives: Sequence[int] = ()
 
     def choose(self, points: Floats) -> Choice:
         """The cheapest rule that has converged at these points, or else the best."""
@@ -57,6 +57,8 @@ class Quadrature:
         if self.exact_rule:
             return Choice(self.exact_rule, 0.0)
         best = self._refine_grid(points)
+        if best and not self._sees_all(best, points):
+            best = None
         if best and best.error < _GOOD_FOR_SOBOL / 10:
             return best
         sampled = self._refine_sobol(points)
@@ -151,6 +153,20 @@ class Quadrature:
             previous = rule, moments
         return Choice(previous[0], max(changes[-2:])) if previous and len(changes) > 1 else None
 
+    def _sees_all(self, grid: Choice, points: Floats) -> bool:
+        """Grids agree if all step over a narrow bump. Sobol points are far closer together."""
+        if not self._groups[2]:
+            return True
+        means = Quadrature(self.function, 1)
+        sampler, count = next(means._samplers()), 2**8 if self.function.program.calls else 2**11
+        rules = [rule for seed in range(_SCRAMBLES) if (rule := sampler(count, seed))]
+        sampled = np.array([means._moments(rule, points) for rule in rules])
+        own, scale = means._moments(grid.rule, points)
+        with np.errstate(invalid="ignore", over="ignore"):
+            other, other_scale = sampled.mean(axis=0)
+            allowed = 10 * np.ptp(sampled[:, 0], axis=0) + (3 * grid.error + 1e-5) * scale
+            return not np.any((abs(other - own) > allowed) | (scale < 0.01 * other_scale))
+
     def sample(self, count: int, seed: int = 0) -> Rule:
         """Sobol points for all sources at once."""
         used = self.function.used
@@ -190,22 +206,36 @@ class Quadrature:
 
     def _moments(self, rule: Rule, points: Floats) -> tuple[Floats, Floats]:
         """The means of `_integrands`, and of their absolute values."""
-        sums = np.zeros((2, len(self.function.program.outputs), self._terms, len(points)))
+        terms = self.power + sum(self._orders)
+        sums = np.zeros((2, len(self.function.program.outputs), terms, len(points)))
         with np.errstate(invalid="ignore", over="ignore"):
             for piece in pieces(len(rule.weights), 2**19 // sums[0].size):
                 values = self._integrands(points, rule.nodes[:, piece])
                 sums += [values @ rule.weights[piece], abs(values) @ abs(rule.weights[piece])]
         return sums[0], sums[1]
 
-    @property
-    def _terms(self) -> int:
-        return self.power + self.derivatives
+    @functools.cached_property
+    def _orders(self) -> list[int]:
+        """The derivatives of each power that are watched."""
+        given = [*self.derivatives, *[0] * self.power][: self.power]
+        return [min(n, 1) for n in given] if self.function.is_opaque else given
 
     def _integrands(self, points: Floats, nodes: Floats) -> Floats:
-        """Each output's powers, then its derivatives, as (output, term, point, node)."""
-        series = self.function.along_a_line(points, nodes, self.derivatives)
-        powers = np.cumprod(np.repeat(series[:, :1], self.power, axis=1), axis=1)
-        return np.concatenate([powers, series[:, 1:]], axis=1)
+        """Each output's powers, with derivatives in one direction: (output, term, point, node)."""
+        function, order = self.function, max(self._orders)
+        direction = np.sin(1.0 + np.arange(function.variables))
+        if order and function.is_opaque:
+            shift = 1e-3 * np.pad(direction, (0, function.fixed)) * np.maximum(abs(points), 1)
+            here, near = (function.values(points + x, nodes) for x in (0, shift))
+            series = np.stack([here, near - here], axis=1)
+        else:
+            series = function.series(points, nodes, order, direction)
+        powers = [series]
+        for k in range(1, self.power):
+            terms = range(max(self._orders[k:]) + 1)
+            product = [(powers[-1][:, : n + 1] * series[:, n::-1]).sum(axis=1) for n in terms]
+            powers.append(np.stack(product, axis=1))
+        return np.hstack([x[:, : n + 1] for x, n in zip(powers, self._orders, strict=True)])
 
     def _check_tails(self, points: Floats) -> None:
         """Refuse if ``u * abs(output)**power`` does not fall as a source goes into its tail u."""

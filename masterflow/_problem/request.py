@@ -10,7 +10,7 @@ import numpy as np
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
 from masterflow._model.layout import Layout
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 
 Verb = Literal["evolve", "stationary", "first_passage"]
 
@@ -79,8 +79,8 @@ class Request:
         observed = evaluate(self.observables, rows, rows.shape[1:])
         return np.concatenate([states, np.moveaxis(observed, 0, -2)], axis=-2)
 
-    def histogram(self, values: Floats) -> Integers:
-        """The count in each slot, as (row, slot), from values as (row, component, sample)."""
+    def histogram(self, values: Floats, weights: Floats | None = None) -> Array:
+        """Each slot's count or weight, as (row, slot), from values as (row, component, sample)."""
         rows, slots = len(values), self.slots
         if not slots:
             return np.zeros((rows, 0), np.int64)
@@ -90,4 +90,5 @@ class Request:
             cell = np.searchsorted(axis.thresholds, values[:, axis.component], side="right") - 1
             slot, inside = slot * cells + cell, inside & (cell >= 0) & (cell < cells)
         flat = np.where(inside, slot, slots - 1) + slots * np.arange(rows)[:, None]
-        return np.bincount(flat.ravel(), minlength=rows * slots).reshape(rows, slots)
+        each = None if weights is None else np.broadcast_to(weights, flat.shape).ravel()
+        return np.bincount(flat.ravel(), each, minlength=rows * slots).reshape(rows, slots)

@@ -53,6 +53,7 @@ class FluidLimit(Propagator):
         Feature.SPLITTING_DATA,
         Feature.RANDOM_START,
         Feature.JUMP,
+        Feature.BRANCH,
     }
 
     def __attrs_post_init__(self) -> None:

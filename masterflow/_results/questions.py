@@ -17,12 +17,15 @@ from masterflow._problem.request import MAX_RECORDED, Interval, Request, Verb
 Observables = Mapping[str, Callable[..., Any]]
 
 
-def require_room(numbers: int) -> None:
+_SPARSER = "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], or ask for fewer bins."
+
+
+def require_room(numbers: int, remedy: str = _SPARSER) -> None:
     """Refuse a result that is too large, before any memory is taken."""
     if numbers > MAX_RECORDED:
         raise UnsupportedError(
             f"The result would hold {numbers:,} numbers, past the limit of {MAX_RECORDED:,}.",
-            "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], or ask for fewer bins.",
+            remedy,
         )
 
 

@@ -1,5 +1,6 @@
 """Distances between binned laws."""
 
+import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError
@@ -46,6 +47,15 @@ def distance(
         binned_names(reference)
         require_same_bins(result, reference)
         other = reference
+        if (
+            "step" in result.dims
+            and "step" in other.dims
+            and not np.isin(result.step, other.step).any()
+        ):
+            raise ModelError(
+                "The two results have no step in common. To compare different steps, select one in "
+                "each with sel(step=...)."
+            )
     else:
         labels = result.propagator.values.tolist() if "propagator" in result.dims else []
         if not isinstance(reference, str) or reference not in labels:

@@ -1,6 +1,7 @@
 """What users write: compiled where that is promised, and right on either route."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import scipy.special
 import scipy.stats
 
 import masterflow as mf
-from support import coin, model_of, paths, relaxation, simulation
+from support import NO_DATA, coin, model_of, paths, relaxation, simulation
 
 TABLE = np.arange(12.0).reshape(4, 3) / 10
 ROWS = {
@@ -63,7 +64,7 @@ def assert_follows_the_function(function, **parameters):
             np.diag(np.tril(np.multiply.outer(w, x))) + np.cumsum(x) - w.reshape(3, 1).ravel()
         ),
         lambda w, x: np.exp(w) / np.exp(w).sum() - np.heaviside(x, 0.5) + np.sinh(w) / np.cosh(x),
-        lambda w, x: np.where(np.any(x > 1) | (w[0] < 0), x, -w) + ((x > 0) + (w > 0)),
+        lambda w, x: np.where(np.any(x > 1) | (w[0] < 0), x, -w) + ((x > 0) * (w > 0)),
         lambda w, x: np.hstack([w[-1], np.diff(x)]) + np.sum(x > 0) * np.sign(w).astype(float),
         lambda w, x, i: (np.arange(3) == i) * (x.max() - w[i]),
         lambda w, x, i: np.outer(w, x)[i] + np.outer(w, x)[:, i] - np.outer(x, w)[i, i - 1],
@@ -170,3 +171,38 @@ def test_a_changed_global_is_followed():
     model = model_of(lambda w: target[0] - w, gain=1)
     target[0] = 2.0
     assert paths(model, [1]).mean() == 2
+
+
+def test_sums_of_tests_count_as_numpy_counts_far_from_the_start():
+    model = relaxation(NO_DATA.derive(x=lambda: np.full(2, 5.0)), 1, [0, 0])
+
+    def stored(w):
+        flags = np.zeros_like(w)
+        flags[0], flags[1] = w[0] > 4, w[1] > 4
+        return flags[0] + flags[1]
+
+    assert model.evolve(simulation(2), steps=[1], observe={"n": stored}).n_mean == 2
+    for function, expected in [
+        (lambda w: np.sum([w[0] > 4.5, w[1] > 4.5]), 2),
+        (lambda w: (w[0] > 4.5) + (w[1] > 4.5), 1),
+        (lambda w: (w > 4.5) @ (w > 4.6), 1),
+    ]:
+        with pytest.warns(mf.PerformanceWarning, match="sum of truth values"):
+            run = model.evolve(simulation(2), steps=[1], observe={"n": function})
+        assert run.n_mean == expected
+
+
+def test_an_integer_array_truncates_what_is_written_to_it():
+    def rule(w, x):
+        whole = np.zeros_like(x + 1)
+        whole[0] = 0.01 * w
+        return 150 + whole[0] - w
+
+    assert paths(model_of(rule, coin([[1, 2]]), 1), [2]).mean() == 151
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, None])
+def test_rare_use_of_a_generator_is_rejected_too(draw):
+    rng = np.random.default_rng(0)
+    with pytest.raises(mf.ModelError, match="draws random numbers"):
+        model_of(lambda w: 1.0 if (draw or rng.random)() < 1e-9 else -w)

@@ -167,6 +167,7 @@ def test_probabilities_typed_to_twelve_digits_are_accepted():
         (lambda: mf.Empirical({"x": [1, 2]}, weights=[0, 0]), "not all 0"),
         (lambda: mf.MarkovChain([[0.9, 0.2], [0.1, 0.8]]), "row 0 sums to 1.1"),
         (lambda: mf.MarkovChain([[1.5, -0.5], [0, 1]]), "-0.5"),
+        (lambda: mf.Empirical({"x": pd.Series([1, 2]), "y": pd.Series([1, 2])[::-1]}), "indices"),
         (lambda: mf.MarkovChain([[0.5, 0.5]]), "square"),
         (lambda: mf.MarkovChain(np.eye(2)), "closed classes.*initial"),
         (lambda: mf.MarkovChain(np.eye(2), initial=2), "below 2"),

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.special
 
 import masterflow as mf
@@ -122,3 +123,34 @@ def test_refusals():
         heavy_ball(3.9).evolve(ODE, steps=1)
     with pytest.raises(mf.ConvergenceError, match="not finite"):
         model_of(lambda w, x: x / x, coin([0, 1])).evolve(ODE, steps=1)
+
+
+def test_a_narrow_bump_is_not_stepped_over():
+    def kernel(x):
+        return np.maximum(1 - ((x - 0.3) / 0.2) ** 2, 0)
+
+    def average(f):
+        return scipy.integrate.quad(lambda x: f(x) * kernel(x) * np.exp(-x * x / 2), 0.1, 0.5)[0]
+
+    law = model_of(lambda w, x: kernel(x) * (1 + x - w)).stationary(ODE)
+    assert law.w_mean == pytest.approx(1 + average(lambda x: x) / average(lambda x: 1), rel=1e-4)
+    edge = model_of(lambda w, x: np.maximum(x - 0.99, 0) / 0.01 - w, mf.Independent(x=mf.Uniform()))
+    assert edge.stationary(ODE).w_mean == pytest.approx(0.005, rel=1e-3)
+
+
+@pytest.mark.parametrize("start", [1e-4, -1e-9, 1e-14])
+def test_the_flow_leaves_an_unstable_point_however_near_it_starts(start):
+    model = model_of(lambda w: np.array([1000 - w[0], w[1] - w[1] ** 3]), initial=[1000, start])
+    np.testing.assert_allclose(model.stationary(ODE).w_mean, [1000, np.sign(start)])
+    exact = start / np.sqrt(start**2 + np.exp(-2 * 20))
+    assert model.evolve(ODE, steps=[200]).w_mean[0, 1] == pytest.approx(exact, rel=1e-4)
+
+
+def test_a_saddle_is_reached_along_its_stable_direction():
+    model = model_of(lambda w: np.array([-w[0], w[1] - w[1] ** 3]), initial=[1, 0])
+    np.testing.assert_allclose(model.stationary(ODE).w_mean, 0, atol=1e-12)
+
+
+def test_a_python_branch_on_the_state_is_refused():
+    with pytest.raises(mf.UnsupportedError, match="Python `if`"):
+        model_of(lambda w, x: 1.0 if x > w else -1.0).evolve(ODE, steps=100)

@@ -182,7 +182,10 @@ def test_warnings_where_the_gaussian_is_wrong():
         scalar_lms(0.17).stationary(OU)
     with pytest.warns(mf.AccuracyWarning, match="mean square"):
         scalar_lms(0.17).evolve(OU, steps=100)
-    assert scalar_lms(0.16).stationary(OU).v_variance == pytest.approx(0.08)  # the limit is 1/6
+    with pytest.warns(mf.AccuracyWarning, match="25 times"):  # the truth is 2; the limit is 1/6
+        assert scalar_lms(0.16).stationary(OU).v_variance == pytest.approx(0.08)
+    with pytest.warns(mf.AccuracyWarning, match="20 times"):
+        relaxation(gain=1.9).stationary(OU)
     with pytest.warns(mf.AccuracyWarning, match="inf or NaN by step"):
         run = model_of(lambda w: w**2, NO_DATA, 1, 1).evolve(OU, steps=20)
     assert run.diverged.values.tolist() == run.w_mean.isnull().values.tolist()

@@ -104,9 +104,7 @@ class MonteCarlo(Propagator):
             else:
                 verb = evolve if request.verb == "evolve" else first_passage
                 law = verb(simulator, workers, self.members, self.paths)
-        return attrs.evolve(
-            law, details={"seed": seed, "compiled": simulator.is_compiled, **law.details}
-        )
+        return law.noting(seed=seed, compiled=simulator.is_compiled)
 
     def _span(self, problem: Problem, request: Request) -> tuple[Floats, Floats]:
         """The range of a small run, widened, but not so far that a heavy tail takes all cells."""

@@ -15,6 +15,7 @@ from masterflow._problem.problem import Problem
 
 _PROBES = 32  # points of the Gaussian at which the linearisation is tried
 _MOST_SLOPES = 2**24
+_UNDERSTATED = 1.5
 
 
 def start_moments(problem: Problem) -> tuple[Floats, Floats]:
@@ -75,8 +76,27 @@ class Linearisation:
             np.nan_to_num(ratios[:, (gains > 0) & (elapsed > 0)], nan=np.inf).max(initial=0)
         )
 
-    def warn_if_unstable_in_mean_square(self, mean: Floats, gains: Floats, where: str) -> None:
-        """Warn if the scatter of dQ/ds about J makes the variance grow, although the mean settles.
+    def check_mean_square(
+        self, mean: Floats, gains: Floats, where: str, ratio: float = 1.0
+    ) -> bool:
+        """Warn if the variance is infinite, or far above the Gaussian's. Returns whether it did.
+
+        ``ratio`` is the factor by which it is already known to be too small; 0 for a longer series.
+        """
+        if (growth := self._feedback(mean, gains)) >= 1:
+            warn(
+                f"At the gain {where} the linearised rule is unstable in mean square, so the true "
+                "variance may be infinite. Lower the gain, or use MonteCarlo."
+            )
+        elif ratio / (1 - growth) > _UNDERSTATED:
+            warn(
+                f"At the gain {where} the variance can be {ratio / (1 - growth):.2g} times that of "
+                "the lowest order. Raise the order, lower the gain, or use MonteCarlo."
+            )
+        return growth >= 1 or ratio / (1 - growth) > _UNDERSTATED
+
+    def _feedback(self, mean: Floats, gains: Floats) -> float:
+        """The share of the variance that the scatter of dQ/ds about J feeds back into it.
 
         With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
         covariance that the noise ``E A S A'`` drives has spectral radius below 1.
@@ -84,7 +104,7 @@ class Linearisation:
         jacobian = self.jacobian(mean[None])[0]
         step = np.eye(len(mean)) + gains[:, None] * jacobian
         if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
-            return
+            return 0.0
         nodes, weights = self.second.choice.rule
         if len(weights) * jacobian.size > _MOST_SLOPES:
             count = 2 ** max((_MOST_SLOPES // jacobian.size).bit_length() - 1, 4)
@@ -104,17 +124,13 @@ class Linearisation:
             if not growth > 0 or abs(growth - previous) < 1e-3 * max(growth, 1.0):
                 break
             covariance /= growth
-        if growth >= 1:
-            warn(
-                f"At the gain {where} the linearised rule is unstable in mean square, so the true "
-                "variance may be infinite. Lower the gain, or use MonteCarlo."
-            )
+        return growth
 
 
 def warn_of_misfit(where: str) -> None:
     """The Gaussian rests on a linearisation that does not hold."""
     warn(
-        f"The Gaussian {where} is so wide that the drift or the noise changes much across it, so "
+        f"The law {where} is so wide that the drift or the noise changes much across it, so "
         "the expansion is not to be trusted. Lower the gain, or use MonteCarlo."
     )
 

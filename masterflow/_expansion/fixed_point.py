@@ -1,4 +1,4 @@
-"""The Gaussian about a stable fixed point."""
+"""The fixed point about which a stationary law is expanded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,46 +7,33 @@ import numpy as np
 import scipy
 
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
+from masterflow._expansion.linearisation import Linearisation, start_moments
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.problem import Problem
 from masterflow._problem.quadrature import Quadrature
-from masterflow._propagators.perturbative_ou.linearisation import (
-    Linearisation,
-    start_moments,
-    warn_of_misfit,
-)
-
-_HOPELESS_MISFIT = 1e3  # no mere width does this: the restoring force itself is missing
 
 
-def equilibrium(problem: Problem, about: Any) -> tuple[Floats, Floats, float]:
-    """The mean and covariance, each with one row, and the relative error of the averages."""
-    gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
-    if not gains.all():
-        raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
+class FlatDirection(UnsupportedError):
+    """The Jacobian at a fixed point is singular, or has imaginary eigenvalues."""
+
+    @classmethod
+    def at(cls, point: Floats, cause: str = "a flat minimum or a symmetry") -> "FlatDirection":
+        """The refusal."""
+        return cls(
+            f"The fixed point {brief(point)} has a flat direction: its Jacobian gives no restoring "
+            f"force there ({cause}), so the law is not Gaussian. Of such points, only a quartic "
+            "minimum in one dimension has a law here.",
+            "Use MonteCarlo.",
+        )
+
+
+def locate(problem: Problem, gains: Floats, about: Any) -> tuple[Linearisation, Floats]:
+    """The fixed point that the start leads to, or that near ``about``; and the model there."""
     guess = start_moments(problem)[0] if about is None else _flat(problem, about)
     model = Linearisation(problem, guess)
     point = _reached(model, guess, gains) if about is None else _nearest(model, guess)
-    if model.refine(point[None]):
-        point = model.field.polish(point)
-    rates = gains[:, None] * model.jacobian(point[None])[0]
-    noise = gains[:, None] * model.diffusion(point[None])[0] * gains
-    _require_stable(point, rates, noise)
-    if any(problem.fast):
-        covariance = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
-    else:
-        covariance = scipy.linalg.solve_continuous_lyapunov(rates, -noise)
-    covariance = (covariance + covariance.T) / 2
-    relaxation = 1 / abs(np.linalg.eigvals(rates).real).min()
-    misfit = model.misfit(point, covariance, gains, 10 * gains * relaxation)
-    if _HOPELESS_MISFIT < misfit < np.inf:
-        raise _flat_direction(point)
-    if misfit > 1:
-        warn_of_misfit("about the fixed point")
-    else:
-        model.warn_if_unstable_in_mean_square(point, gains, "of this model")
-    return point[None], covariance[None], model.report()
+    return model, model.field.polish(point) if model.refine(point[None]) else point
 
 
 def _flat(problem: Problem, about: Any) -> Floats:
@@ -86,15 +73,7 @@ def _nearest(model: Linearisation, guess: Floats) -> Floats:
     return point
 
 
-def _flat_direction(point: Floats) -> UnsupportedError:
-    return UnsupportedError(
-        f"The fixed point {brief(point)} has a flat direction: its Jacobian gives no restoring "
-        "force there (a flat minimum, a symmetry or a pure rotation), so the law is not Gaussian.",
-        "Use MonteCarlo.",
-    )
-
-
-def _require_stable(point: Floats, rates: Floats, noise: Floats) -> None:
+def require_stable(point: Floats, rates: Floats, noise: Floats) -> None:
     """``rates`` is the gain times the Jacobian."""
     if not (np.isfinite(rates).all() and np.isfinite(noise).all()):
         raise UnsupportedError(
@@ -108,7 +87,9 @@ def _require_stable(point: Floats, rates: Floats, noise: Floats) -> None:
             "Choose a stable one with PerturbativeOU(about=...), or use MonteCarlo.",
         )
     if eigenvalues.real.max() >= -rounding:
-        raise _flat_direction(point)
+        if abs(eigenvalues[eigenvalues.real.argmax()].imag) > 1e4 * rounding:
+            raise FlatDirection.at(point, "a pure rotation")
+        raise FlatDirection.at(point)
     if (growth := abs(1 + eigenvalues).max()) >= 1 and abs(eigenvalues).max() > 1e-12:
         raise ConvergenceError(
             f"There is no stationary law about {brief(point)} at this gain: the mean ODE is "

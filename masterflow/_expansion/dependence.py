@@ -1,0 +1,52 @@
+"""What Markov data change about a fixed point: the diffusion, and a bias."""
+
+import numpy as np
+import scipy
+
+from masterflow._errors import warn
+from masterflow._expansion.linearisation import Linearisation
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.expectation import Expectation
+from masterflow._problem.jump_moments import JumpMoments
+from masterflow._problem.markov import Driver
+
+_NOTABLE = 0.25  # the relative change of a variance if the chain's memory is cut to the state's
+
+
+class Dependence:
+    """A model with Markov data, at one state."""
+
+    def __init__(self, model: Linearisation, point: Floats) -> None:
+        self.model, self.point, self.driver = model, point, Driver.of(model.problem.summand)
+        self._pairs = self.driver.paired(point[None])
+        self._given = Expectation(self.driver.function, 1, self.driver.paired(point[None], 8), [1])
+        self._drifts = self._given.mean(self._pairs)  # for each transition
+        self._weighted = self._drifts * self.driver.chain.probabilities[:, None]
+
+    def diffusion(self, forgetting: float = 0.0) -> Floats:
+        """The long-run covariance of Q: the sum of ``Cov(Q(n + k), Q(n))`` over all lags k."""
+        lagged = self.driver.memory(self._drifts, forgetting).T @ self._weighted
+        return np.asarray(self.model.diffusion(self.point[None])[0] + lagged + lagged.T)
+
+    def bias(self, gains: Floats, rates: Floats, covariance: Floats) -> Floats:
+        """``-J^-1 (f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)])``."""
+        d, slopes = len(gains), self.driver.memory(self._given.jacobian(self._pairs))
+        force = np.einsum("tij,tj->i", slopes, self._weighted * gains)
+        (drift,) = JumpMoments(self.model.problem.summand, [2], self.point[None]).at(
+            self.point[None]
+        )
+        if (curvature := drift[0, :, poly.span(d, 2)]).size:
+            force += curvature @ covariance[tuple(poly.terms(d, 2).T)]
+        return np.asarray(-np.linalg.solve(rates, gains * force))
+
+    def check(self, gains: Floats, rates: Floats, covariance: Floats) -> None:
+        """Warn unless the chain forgets its state long before the weights do."""
+        forgetting = min(abs(np.linalg.eigvals(rates)).max(), 1.0)
+        noise = gains[:, None] * self.diffusion(forgetting) * gains
+        other = scipy.linalg.solve_continuous_lyapunov(rates, -noise).diagonal()
+        if np.any(abs(other - covariance.diagonal()) > _NOTABLE * other + 1e-12 * other.max()):
+            warn(
+                "The Markov data remember their state about as long as the weights do, so the "
+                "long-run diffusion does not describe this gain. Lower it, or use MonteCarlo."
+            )

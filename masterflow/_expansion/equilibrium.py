@@ -1,0 +1,175 @@
+"""The stationary law about a stable fixed point, order by order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError, warn
+from masterflow._expansion import doubts
+from masterflow._expansion.closure import Closure
+from masterflow._expansion.dependence import Dependence
+from masterflow._expansion.fixed_point import FlatDirection, locate, require_stable
+from masterflow._expansion.linearisation import Linearisation, warn_of_misfit
+from masterflow._expansion.quartic import quartic_law
+from masterflow._expansion.readout import observables, read_out
+from masterflow._expansion.truncation import Truncation
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.edgeworth import Edgeworth
+from masterflow._numerics.hierarchy import cumulant_terms, derivatives_needed
+from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_moments import JumpMoments, state_degree
+from masterflow._problem.law import Law
+from masterflow._problem.problem import Problem
+from masterflow._problem.request import Request
+
+_HOPELESS_MISFIT = 1e3  # no mere width does this: the restoring force itself is missing
+_MOST_MOMENTS = 500  # up to the degree whose existence is checked
+
+
+def equilibrium(problem: Problem, request: Request, truncation: Truncation, about: Any) -> Law:
+    """The law about the fixed point that the start leads to, or about that near ``about``."""
+    gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+    if not gains.all():
+        raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
+    model, point = locate(problem, gains, about)
+    is_markov = Feature.MARKOV_DATA in features(problem)
+    dependence = Dependence(model, point) if is_markov else None
+    diffusion = dependence.diffusion() if dependence else model.diffusion(point[None])[0]
+    rates = gains[:, None] * model.jacobian(point[None])[0]
+    noise = gains[:, None] * diffusion * gains
+    try:
+        covariance, misfit = _gaussian(model, point, gains, rates, noise)
+    except UnsupportedError:  # rounding can make a flat point look unstable, too
+        if problem.size == 1 and (
+            law := quartic_law(model, request, point, gains[0], noise.item())
+        ):
+            if truncation.order:
+                raise UnsupportedError(
+                    f"At a quartic minimum there is only order 0; got {truncation.order}.",
+                    "Use PerturbativeOU() or MonteCarlo.",
+                ) from None
+            return law.noting(quadrature_error=model.report())
+        raise
+    series, error = Edgeworth(point[None], covariance[None]), model.report()
+    if dependence:
+        dependence.check(gains, rates, covariance)
+        if truncation.order:
+            bias = dependence.bias(gains, rates, covariance)
+            series = attrs.evolve(series, mean=series.mean + bias)
+    elif truncation.order:
+        series, own_error = _series(problem, point, gains, truncation)
+        error = max(error, own_error)
+    is_plain = not series.terms
+    if misfit > 1:
+        warn_of_misfit("about the fixed point")
+    elif is_plain and not any(problem.fast):
+        exact = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
+        spread = covariance.diagonal() > 1e-6 * covariance.max()
+        ratio = np.max(exact.diagonal()[spread] / covariance.diagonal()[spread], initial=1.0)
+        model.check_mean_square(point, gains, "of this model", ratio)
+    elif not model.check_mean_square(point, gains, "of this model", 1.0 if is_plain else 0.0):
+        doubts.check_terms(request, _term_sizes(series), "the moments")
+    law = read_out(request, series).noting(quadrature_error=error)
+    return law if is_markov else _with_missing_moments(law, model, request, point, gains)
+
+
+def _gaussian(
+    model: Linearisation, point: Floats, gains: Floats, rates: Floats, noise: Floats
+) -> tuple[Floats, float]:
+    """The covariance at lowest order, and how badly the linearisation fits across it."""
+    require_stable(point, rates, noise)
+    if any(model.problem.fast):
+        covariance = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
+    else:
+        covariance = scipy.linalg.solve_continuous_lyapunov(rates, -noise)
+    symmetric = np.asarray(covariance + covariance.T, float) / 2
+    relaxation = 1 / abs(np.linalg.eigvals(rates).real).min()
+    misfit = model.misfit(point, symmetric, gains, 10 * gains * relaxation)
+    if _HOPELESS_MISFIT < misfit < np.inf:
+        raise FlatDirection.at(point)
+    return symmetric, misfit
+
+
+def _factorise(matrix: Array) -> Callable[[Array], Array]:
+    return functools.partial(
+        scipy.linalg.lu_solve, scipy.linalg.lu_factor(matrix, overwrite_a=True)
+    )
+
+
+def _series(
+    problem: Problem, point: Floats, gains: Floats, truncation: Truncation
+) -> tuple[Edgeworth, float]:
+    """The cumulants, and the relative error of the averages behind them."""
+    derivatives = derivatives_needed(truncation.order, truncation.cumulants)
+    jumps = JumpMoments(problem.summand, derivatives, point[None], batch=problem.batch)
+    moments = [
+        x[0] * poly.monomial_values(gains, k)[:, None]
+        for k, x in enumerate(jumps.at(point[None]), 1)
+    ]
+    if not all(np.isfinite(x).all() for x in moments):
+        raise UnsupportedError(
+            f"The rule lacks the {derivatives[0]} finite derivatives that this order needs.",
+            "Lower the order, or use MonteCarlo.",
+        )
+    first, *terms = cumulant_terms(moments, truncation.order, truncation.cumulants, _factorise)
+    covariance = poly.hessian(first[2], len(point))
+    rows = [{n: x[None] for n, x in term.items() if n <= truncation.cumulants} for term in terms]
+    error = jumps.average.report("the powers of Q over the data")
+    return Edgeworth(point[None], covariance[None], rows), error
+
+
+def _term_sizes(series: Edgeworth) -> Floats:
+    """Each power of the gain in the mean and the variance, relative to the width, as (1, term)."""
+    variance = abs(series.recentred().covariance[0].diagonal())
+    variance = np.maximum(variance, series.covariance[0].diagonal())
+    unit = variance + 1e-12 * variance.max() + 1e-300
+    sizes = [1.0]
+    for term in series.terms:
+        extra = poly.hessian(term[2][0], series.size).diagonal() if 2 in term else 0.0
+        sizes.append((abs(term.get(1, 0.0)) / np.sqrt(unit) + abs(extra) / unit).max())
+    return doubts.in_pairs(np.array([sizes]))
+
+
+def _with_missing_moments(
+    law: Law, model: Linearisation, request: Request, point: Floats, gains: Floats
+) -> Law:
+    """The series gives finite numbers for moments that do not exist. Find those of observables."""
+    exists = functools.cache(functools.partial(_moment_exists, model, point, gains))
+    is_affine, variance = state_degree(model.problem.summand) <= 1, law.variance.copy()
+    for observable in observables(request):
+        if not 1 < observable.degree < np.inf or exists(2 * int(observable.degree)):
+            continue
+        degree = int(observable.degree + observable.degree % 2)
+        has_mean = exists(degree)
+        if has_mean and is_affine and model.problem.size == 1:
+            variance[:, observable.here] = np.inf
+            continue
+        missing, own = (2 * int(observable.degree), "variance") if has_mean else (degree, "mean")
+        warn(
+            f"At this gain the {'' if is_affine else 'linearised '}rule has no moment of degree "
+            f"{missing}, so the true {own} of {observable.name!r} may be infinite."
+        )
+    return attrs.evolve(law, variance=variance)
+
+
+def _moment_exists(model: Linearisation, point: Floats, gains: Floats, degree: int) -> bool:
+    """Whether the data have an even moment, and the linearised step contracts it."""
+    problem, d = model.problem, len(point)
+    if poly.count(d, degree) > _MOST_MOMENTS or not model.first.has_series:
+        return True
+    derivatives = list(range(1, degree + 1))
+    try:
+        jumps = JumpMoments(
+            problem.summand, derivatives, point[None], batch=problem.batch, linearised=True
+        )
+    except UnsupportedError:  # the tail of the data is too heavy
+        return False
+    closure, top = Closure(d, degree, jumps.derivatives), poly.span(d, degree)
+    change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0, top, top]
+    rates = np.linalg.eigvals(change)
+    return bool(np.all(2 * rates.real + abs(rates) ** 2 < 0))

@@ -1,0 +1,197 @@
+"""The fixed point and the jump moments as exact expressions. Only `symbolic` loads this."""
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import sympy
+
+from masterflow._errors import ConvergenceError, MasterflowError, ModelError, UnsupportedError
+from masterflow._expansion.fixed_point import locate
+from masterflow._expression.structure import non_polynomial_inputs
+from masterflow._expression.symbols import exact, formulas, stand_in
+from masterflow._model.schedules import Constant
+from masterflow._model.sources import Finite, Flat, Gaussian
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Array
+from masterflow._numerics.hierarchy import derivatives_needed
+from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_moments import mean_of_copies
+from masterflow._problem.problem import Problem
+
+MAX_ATOMS, MAX_UNKNOWNS, MAX_ORDER = 1_000, 40, 16
+_SUPPORTED = {Feature.SEVERAL_COMPONENTS, Feature.RANDOM_START}
+
+
+def normal_form(expression: Any) -> Any:
+    """One fraction, in which whatever cancels has cancelled."""
+    return sympy.cancel(sympy.expand(expression))
+
+
+def _objections(problem: Problem, order: int) -> list[str]:
+    used, present = problem.summand.used, features(problem) - _SUPPORTED
+    reasons = [f"There are no formulas for {x.value}." for x in Feature if x in present]
+    rough = non_polynomial_inputs(problem.summand.program)
+    continuous = {k: x for k, x in used.items() if not isinstance(x, Finite)}
+    if any(k in rough or not isinstance(x, Gaussian | Flat) for k, x in continuous.items()):
+        reasons.append("Formulas need finite data, or a polynomial in normal or uniform data.")
+    if (atoms := math.prod(x.size for x in used.values() if isinstance(x, Finite))) > MAX_ATOMS:
+        reasons.append(f"{atoms:,} atoms of data are past the limit of {MAX_ATOMS:,} for formulas.")
+    if order > MAX_ORDER or poly.count(problem.size - 1, order + 2) > MAX_UNKNOWNS:
+        reasons.append(
+            f"Order {order} in {problem.size} components is past the limits for formulas: order "
+            f"{MAX_ORDER}, and {MAX_UNKNOWNS} cumulants of one degree."
+        )
+    return reasons
+
+
+class _Rule:
+    """Q for each atom of the finite data, as expressions in the state and the continuous data."""
+
+    def __init__(self, problem: Problem) -> None:
+        function = problem.summand
+        self.state = sympy.symbols(f"s:{problem.size}", cls=sympy.Dummy, real=True)
+        finite = {k: x for k, x in function.used.items() if isinstance(x, Finite)}
+        continuous = {k: sympy.Dummy(real=True) for k in function.used if k not in finite}
+        self.is_normal = {z: isinstance(function.used[k], Gaussian) for k, z in continuous.items()}
+        self.cases = []
+        for atoms in itertools.product(*(range(x.size) for x in finite.values())):
+            given = dict(enumerate(self.state)) | continuous | dict(zip(finite, atoms, strict=True))
+            inputs = [sympy.sympify(given.get(k, 0)) for k in range(function.program.inputs)]
+            chances = (
+                exact((x.probabilities if x.formulas is None else x.formulas)[atom])
+                for x, atom in zip(finite.values(), atoms, strict=True)
+            )
+            self.cases.append((sympy.Mul(*chances), formulas(function.program, inputs)))
+
+    def moment(self, powers: tuple[int, ...]) -> Any:
+        """Of the continuous data."""
+        return sympy.Mul(
+            *(
+                (0 if n % 2 else sympy.factorial2(n - 1)) if is_normal else sympy.Rational(1, n + 1)
+                for n, is_normal in zip(powers, self.is_normal.values(), strict=True)
+            )
+        )
+
+    def drift(self) -> list[Any]:
+        """E Q."""
+
+        def mean(q: Any) -> Any:
+            if not self.is_normal:
+                return q
+            return sum(x * self.moment(n) for n, x in sympy.Poly(q, *self.is_normal).terms())
+
+        return [sum(p * mean(q[i]) for p, q in self.cases) for i in range(len(self.state))]
+
+    def jump_moments(self, point: list[Any], derivatives: list[int]) -> list[Array]:
+        """As `JumpMoments` has them, at one point."""
+        d, at = len(point), dict(zip(self.state, point, strict=True))
+        moments = [
+            np.full((poly.count(d - 1, k), poly.count(d, n)), sympy.S.Zero)
+            for k, n in enumerate(derivatives, 1)
+        ]
+        for chance, q in self.cases:
+            series = [
+                sympy.Poly(self._taylor(x, at, derivatives[0]), *self.state, *self.is_normal)
+                for x in q
+            ]
+            products = [series[0] ** 0]
+            for k, highest in enumerate(derivatives, 1):
+                products = [
+                    products[i] * series[j] for i, j in zip(*poly.parents(d, k), strict=True)
+                ]
+                for row, product in enumerate(products):
+                    kept = {n: x for n, x in product.terms() if sum(n[:d]) <= highest}
+                    products[row] = sympy.Poly.from_dict(kept, product.gens)
+                    for n, x in kept.items():
+                        column = poly.count(d, sum(n[:d]) - 1) + poly.rank(
+                            d, np.repeat(range(d), n[:d])
+                        )
+                        moments[k - 1][row, column] += chance * x * self.moment(n[d:])
+        return [
+            x / poly.factorials(d, k).astype(np.int64)[:, None] for k, x in enumerate(moments, 1)
+        ]
+
+    def _taylor(self, expression: Any, at: dict[Any, Any], order: int) -> Any:
+        """About a point; the symbols of the state then stand for the deviation from it."""
+        d, level, total = len(at), [expression], expression.subs(at)
+        for n in range(1, order + 1):
+            level = [level[i].diff(self.state[j]) for i, j in zip(*poly.parents(d, n), strict=True)]
+            for derivative, factors, k in zip(
+                level, poly.terms(d, n), poly.factorials(d, n), strict=True
+            ):
+                value = derivative.replace(sympy.DiracDelta, lambda *_: sympy.S.Zero).subs(at)
+                total += value * sympy.Mul(*(self.state[i] for i in factors)) / int(k)
+        return total
+
+
+def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
+    drift = rule.drift()
+
+    def is_fixed(point: list[Any]) -> bool:
+        return all(
+            sympy.simplify(f.subs(dict(zip(rule.state, point, strict=True)))) == 0 for f in drift
+        )
+
+    if about is not None:
+        parts = (
+            [about.get(x, []) for x in problem.layout.shapes]
+            if isinstance(about, Mapping)
+            else [about]
+        )
+        point = [
+            exact(sympy.sympify(x, strict=True))
+            for part in parts
+            for x in np.ravel(np.array(part, object))
+        ]
+        if len(point) != problem.size or not is_fixed(point):
+            raise ModelError(f"about must be a state at which E Q is exactly 0; got {about}.")
+        return point
+    reached = None
+    with contextlib.suppress(MasterflowError), warnings.catch_warnings(action="ignore"):
+        reached = locate(problem, np.ones(problem.size), None)[1]  # with numbers for the symbols
+        if is_fixed(guess := [sympy.nsimplify(x, tolerance=1e-11, rational=True) for x in reached]):
+            return guess
+    try:
+        solutions = sympy.solve(drift, rule.state, dict=True)
+    except NotImplementedError:
+        solutions = []
+    points = [[x[s] for s in rule.state] for x in solutions if len(x) == problem.size]
+    if len(points) > 1 and reached is not None:
+        points = [
+            x for x in points if np.allclose([*map(stand_in, x)], reached, atol=1e-9)
+        ] or points
+    if len(points) != 1:
+        raise ConvergenceError(
+            f"SymPy found {len(points)} isolated fixed points{f', {points}' * bool(points)}. Name "
+            "one with about=."
+        )
+    return points[0]
+
+
+def exact_jump_moments(
+    problem: Problem, order: int, about: Any
+) -> tuple[list[str], Any, list[Any], list[Array]]:
+    """The labels of the components, the gain, the fixed point, and the jump moments there."""
+    if reasons := _objections(problem, order):
+        raise UnsupportedError(reasons, "Use numbers, with PerturbativeOU or MonteCarlo.")
+    rule, derivatives = _Rule(problem), derivatives_needed(order, order + 2)
+    point = _fixed_point(problem, rule, about)
+    moments = [x[None] for x in rule.jump_moments(point, derivatives)]
+    moments = mean_of_copies(moments, problem.batch, problem.size)
+    moments = [np.frompyfunc(normal_form, 1, 1)(x[0]) for x in moments]
+    jacobian = sympy.Matrix(moments[0][:, 1 : problem.size + 1])
+    rates: Any = [] if jacobian.free_symbols else np.linalg.eigvals(np.array(jacobian, float)).real
+    is_growing = max(rates, default=-1) > -1e-12 or jacobian.trace().is_nonnegative
+    if is_growing or normal_form(jacobian.det()) == 0:
+        raise UnsupportedError(
+            f"The fixed point {point} is unstable, or has a flat direction.",
+            "Choose one with about=.",
+        )
+    schedule = problem.schedules[0]
+    gain = schedule.rate if isinstance(schedule, Constant) else problem.rates[0]
+    return problem.layout.labels, exact(gain), point, moments

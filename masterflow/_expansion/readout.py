@@ -1,0 +1,198 @@
+"""Observables and bins under a law of the state that is given by its cumulants."""
+
+import attrs
+import numpy as np
+
+from masterflow._errors import UnsupportedError
+from masterflow._expansion import doubts
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.structure import used_inputs
+from masterflow._model.sources import Gaussian
+from masterflow._numerics import cubature
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._numerics.edgeworth import Edgeworth, hermite_sum
+from masterflow._problem.expectation import Expectation
+from masterflow._problem.jump_moments import state_degree
+from masterflow._problem.law import Law
+from masterflow._problem.problem import RandomMap
+from masterflow._problem.request import Request
+
+MAX_HERMITE_TERMS = 20_000
+_MOST_MOMENTS = 50_000
+_BINNED_POINTS = 2**18  # where there is no formula for the cells
+
+
+@attrs.frozen(eq=False, slots=False)
+class Observable:
+    """An observable as a function of just the components that it reads."""
+
+    name: str
+    here: slice  # among the quantities
+    reads: list[int]
+    function: RandomMap
+
+    @property
+    def degree(self) -> float:
+        """Its degree as a polynomial; inf if it is none."""
+        return state_degree(self.function)
+
+
+def observables(request: Request) -> list[Observable]:
+    """Those of a request."""
+    state = [Node("input") for _ in range(request.observables.inputs)]
+    nodes, found = state + request.observables.inline(state), []
+    for name, here in request.quantities.slices.items():
+        if here.start >= len(state):
+            reads = sorted(used_inputs(Program.of(state, nodes[here]))) or [0]
+            program = Program.of([state[k] for k in reads], nodes[here])
+            found.append(Observable(name, here, reads, RandomMap(program, ())))
+    return found
+
+
+def cumulants_needed(request: Request, order: int) -> int:
+    """The highest degree of a cumulant that enters the answer."""
+    degrees = [2, np.inf if request.axes else 2, *(2 * x.degree for x in observables(request))]
+    return int(min(max(degrees), order + 2))
+
+
+@attrs.frozen(eq=False, slots=False)
+class _OfGaussian(RandomMap):
+    """``f(mean + L z) W(z)`` and ``(f - f(mean))^2 W``, where W is the Hermite series.
+
+    A point is the number of a law. `program` only shows the structure, with every z in every
+    component: one matrix product is far quicker than the graph of one.
+    """
+
+    observable: Program
+    law: Edgeworth
+    weight: poly.Polynomial
+
+    @classmethod
+    def of(cls, observable: Program, law: Edgeworth) -> "_OfGaussian":
+        z = [Node("input") for _ in range(law.size)]
+        outputs = observable.inline([sum(z[1:], z[0])] * len(z))
+        bulk = Node("exp", (sum(z[1:], z[0]),)) if law.terms else 1.0
+        program = Program.of(z, [x * bulk for x in outputs] + [x * x * bulk for x in outputs])
+        weight = poly.total(x for term in _hermite_series(law) for x in term.items())
+        return cls(program, (Gaussian(),) * len(z), observable, law, weight)
+
+    def centre(self, rows: Floats) -> Floats:
+        """``f(mean)`` where that is finite, as (output, row)."""
+        mean = self.law.mean[rows[:, 0].astype(int)]
+        return np.nan_to_num(evaluate(self.observable, mean.T, (len(mean),)), posinf=0, neginf=0)
+
+    def values(self, points: Floats, nodes: Floats) -> Floats:
+        rows = points[:, 0].astype(int)
+        states = (self.law.mean[rows, :, None] + self.law.factor[rows] @ nodes).swapaxes(0, 1)
+        values = evaluate(self.observable, states, states.shape[1:])
+        weight = 1 + hermite_sum({n: form[rows] for n, form in self.weight.items()}, nodes)
+        return np.vstack([values, (values - self.centre(points)[..., None]) ** 2]) * weight
+
+
+def _hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
+    if (count := poly.count(law.size, 3 * len(law.terms))) > MAX_HERMITE_TERMS:
+        raise UnsupportedError(
+            f"At this order, the joint density of {law.size} components has {count:,} terms, past "
+            f"the limit of {MAX_HERMITE_TERMS:,}.",
+            "Lower the order, bin one or two components of the state, or use MonteCarlo.",
+        )
+    return law.hermite_series(law.factor)
+
+
+def _integrate(observable: Observable, law: Edgeworth) -> tuple[Floats, Floats]:
+    function = _OfGaussian.of(observable.function.program, law)
+    rows = np.arange(len(law.mean), dtype=float)[:, None]
+    expectation = Expectation(function, 1, rows[-1:])
+    expectation.refine(rows)
+    expectation.report(f"the observable {observable.name!r} over the law")
+    mean, square = np.split(expectation.mean(rows), 2, axis=1)
+    return mean, square - (mean - function.centre(rows).T) ** 2
+
+
+def _from_moments(observable: Observable, law: Edgeworth) -> tuple[Floats, Floats]:
+    """The mean and variance of a polynomial, which need no density."""
+    d, degree = law.size, int(observable.degree)
+    series = observable.function.series(law.mean, np.zeros((0, 1)), degree)[..., 0]
+    series, moments = series.transpose(2, 0, 1), law.moments(2 * degree)[:, None]
+    deviation = {n: series[..., poly.span(d, n)] for n in range(1, degree + 1)}
+    shift, square = (
+        sum((np.vecdot(x, moments[..., poly.span(d, n)]) for n, x in p.items()), 0 * series[..., 0])
+        for p in (deviation, poly.multiply(deviation, deviation, d))
+    )
+    return series[..., 0] + shift, square - shift**2
+
+
+def _observe(observable: Observable, law: Edgeworth) -> Floats:
+    """The mean and variance, as (statistic, row, component)."""
+    law, degree = law.marginal(observable.reads), observable.degree
+    if degree == np.inf or poly.count(law.size, 2 * int(degree)) > _MOST_MOMENTS:
+        return np.array(_integrate(observable, law))
+    width = poly.count(law.size, int(degree)) ** 2 * len(observable.function.program.outputs)
+    rows = pieces(len(law.mean), 2**22 // width)
+    return np.concatenate([_from_moments(observable, law.rows(x)) for x in rows], axis=1)
+
+
+def _shares(request: Request, law: Edgeworth) -> Floats:
+    """For one law, each order's share of each cell, as (order, cell)."""
+    binned = [axis.component for axis in request.axes]
+    if max(binned) < law.size:
+        law, reads = law.marginal(binned), binned
+        spread = np.sqrt(abs(law.covariance[0].diagonal()))
+        if not spread.any():
+            law = attrs.evolve(law, terms=())
+        is_regular = not law.terms or np.linalg.det(law.covariance[0]) > 1e-6 * spread.prod() ** 2
+        if len(binned) <= 2 and is_regular:
+            shares = law.cells([axis.thresholds for axis in request.axes])
+            return shares.reshape(len(shares), -1)
+    else:
+        own = [
+            x.reads
+            for x in observables(request)
+            if any(x.here.start <= k < x.here.stop for k in binned)
+        ]
+        reads = sorted({k for k in binned if k < law.size}.union(*own))
+        law = law.marginal(reads)
+    z = cubature.sobol([Gaussian().quantile] * law.size, _BINNED_POINTS, seed=0).nodes
+    states = np.zeros((1, request.observables.inputs, _BINNED_POINTS))
+    states[0, reads] = law.mean.T + law.factor[0] @ z
+    values = request.measure(states)
+    weights = [None, *(hermite_sum(term, z) for term in _hermite_series(law))]
+    return np.array([request.histogram(values, x)[0, :-1] / _BINNED_POINTS for x in weights])
+
+
+def read_out(request: Request, series: Edgeworth) -> Law:
+    """The law of the quantities. A row whose mean is NaN has diverged.
+
+    Bins take the series as it is given. Observables take it about its true mean and covariance, so
+    that polynomials agree with the cumulants.
+    """
+    law, size = series.recentred(), series.size
+    alive = ~np.isnan(law.mean.sum(axis=1))
+    means, variances = np.full((2, len(alive), request.quantities.size), np.nan)
+    covariance = np.where(alive[:, None, None], law.covariance, np.nan)
+    means[:, :size], variances[:, :size] = law.mean, covariance.diagonal(0, 1, 2)
+    mass = np.zeros((len(alive), request.slots))
+    with np.errstate(all="ignore"):
+        for observable in observables(request) if alive.any() else ():
+            here = observable.here
+            means[alive, here], variances[alive, here] = _observe(observable, law.rows(alive))
+        rounding = np.maximum(1e-14 * means**2, 1e-12 * np.fmax.reduce(abs(variances)))
+    variances[(variances < 0) & (variances >= -rounding)] = 0.0
+    if request.axes:
+        sizes = np.zeros((len(alive), len(series.terms) + 1))
+        for row in np.flatnonzero(alive):
+            shares = _shares(request, series.rows(slice(row, row + 1)))
+            mass[row, :-1], sizes[row, : len(shares)] = shares.sum(axis=0), abs(shares).sum(axis=1)
+        mass[:, -1] = 1 - mass.sum(axis=1)
+        mass[abs(mass[:, -1]) < 1e-14, -1] = 0.0
+        doubts.check_density(request, mass, sizes)
+    doubts.check_variances(request, variances)
+    return Law(
+        mean=means,
+        variance=variances,
+        diverged=np.where(alive, 0.0, 1.0),
+        covariance=covariance if request.covariance else None,
+        mass=mass,
+    )

@@ -1,0 +1,89 @@
+"""Where the expansion is cut off, and whether that is within the limits."""
+
+import attrs
+
+from masterflow._expansion.closure import term_count
+from masterflow._expansion.readout import cumulants_needed
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.hierarchy import derivatives_needed
+from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_moments import coefficient_count, state_degree
+from masterflow._problem.markov import Driver
+from masterflow._problem.problem import Problem
+from masterflow._problem.request import Request
+
+MAX_COMPONENTS, MAX_ORDER = 500, 16
+MAX_UNKNOWNS = 10_000  # cumulants of one degree, which are one dense linear system
+MAX_MOMENTS = 2_000  # carried by evolve, for all states of a chain together
+MAX_TERMS = 10_000_000
+
+
+@attrs.frozen
+class Truncation:
+    """The series through ``gain**(order / 2)``, for cumulants up to the degree ``cumulants``."""
+
+    order: int
+    cumulants: int
+
+    @classmethod
+    def of(cls, order: int, request: Request) -> "Truncation":
+        """With just the cumulants that a request needs."""
+        return cls(order, cumulants_needed(request, order))
+
+    def closure_degree(self, problem: Problem, request: Request) -> int:
+        """The highest moment that `evolve` carries; 0 for the plain Gaussian.
+
+        A closure at the even degree K errs by ``gain**(K/2 + 1)``, and the cumulant of degree n
+        starts at ``gain**(n - 1)``.
+        """
+        if not self.order:
+            return 2 * (Feature.MARKOV_DATA in features(problem))
+        if state_degree(problem.summand) <= 1:
+            return self.cumulants
+        return max(2 * self.cumulants - 2, self.order + 2 + self.order % 2)
+
+    def objections(self, name: str, problem: Problem, request: Request) -> list[str]:
+        """The reasons against a series of this order."""
+        d, present, reasons = problem.size, features(problem), []
+        if Feature.MARKOV_DATA in present and self.order > 1:
+            reasons.append(f"With Markov data, {name} has the orders 0 and 1; got {self.order}.")
+        if Feature.FAST_PART in present and request.verb == "stationary":
+            if self.order:
+                reasons.append("Beside a fast part, the stationary law has no series in the gain.")
+            if Feature.MARKOV_DATA in present:
+                reasons.append("A fast part does not average Markov data; use evolve.")
+        if d > MAX_COMPONENTS or self.order > MAX_ORDER:
+            return [
+                *reasons,
+                f"{d:,} components at order {self.order} are past the limits of {MAX_COMPONENTS} "
+                f"components and order {MAX_ORDER}.",
+            ]
+        for count, limit, what in self._sizes(problem, request):
+            if count > limit:
+                size = f"Order {self.order} in {d} components needs {count:,} {what}"
+                return [*reasons, f"{size}, past the limit of {limit:,}."]
+        return reasons
+
+    def _sizes(self, problem: Problem, request: Request) -> list[tuple[int, int, str]]:
+        d, rule, chain = (
+            problem.size,
+            state_degree(problem.summand),
+            Driver.of(problem.summand).chain,
+        )
+
+        def capped(derivatives: list[int]) -> list[int]:
+            return [int(min(n, k * rule)) for k, n in enumerate(derivatives, 1)]
+
+        if request.verb == "evolve":
+            degree = self.closure_degree(problem, request)
+            terms = chain.size * term_count(d, degree, capped([degree] * degree))
+            moments = chain.transition.shape[0] * poly.count(d, degree) * bool(degree)
+            return [(moments, MAX_MOMENTS, "moments"), (terms, MAX_TERMS, "terms a step")]
+        if chain.size > 1 or not self.order:
+            return [(chain.size * d * d + self.order * d**3, 10 * MAX_TERMS, "derivatives")]
+        derivatives = derivatives_needed(self.order, self.cumulants)
+        terms = max(
+            coefficient_count(d, capped(derivatives)), poly.count(d - 1, self.order + 1) ** 2
+        )
+        unknowns = poly.count(d - 1, len(derivatives))
+        return [(unknowns, MAX_UNKNOWNS, "cumulants of one degree"), (terms, MAX_TERMS, "terms")]

@@ -1,0 +1,83 @@
+"""SymPy symbols in a graph, and the SymPy reader.
+
+A symbolic value is a constant that is a float too, so that tracing and its checks run as usual.
+SymPy itself is loaded only once a user brings a symbol or asks for a formula.
+"""
+
+import fractions
+import math
+import sys
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from masterflow._errors import UnsupportedError
+from masterflow._expression.batch import run
+from masterflow._expression.graph import Instruction, Node, Program, Symbolic
+from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.traced import Traced
+from masterflow._numerics.arrays import Array
+
+
+def symbols_in(value: Any) -> set[Any]:
+    """The free symbols of an expression, or of an array or a list of them."""
+    sympy = sys.modules.get("sympy")
+    if sympy is None or (isinstance(value, np.ndarray) and value.dtype != object):
+        return set()
+    if isinstance(value, np.ndarray | list):
+        return set().union(*map(symbols_in, np.ravel(value) if hasattr(value, "shape") else value))
+    return set(value.free_symbols) if isinstance(value, sympy.Expr | sympy.MatrixBase) else set()
+
+
+def stand_in(expression: Any) -> float:
+    """The value of an expression, with each symbol at an arbitrary number near 1/4."""
+    numbers = {
+        x: (0.2 + zlib.crc32(x.name.encode()) / 2**32 / 10) * (-1 if x.is_negative else 1)
+        for x in symbols_in(expression)
+    }
+    return complex(expression.subs(numbers) if numbers else expression).real
+
+
+def as_traced(values: Array) -> Traced:
+    """An array of numbers or expressions, as constants."""
+    if values.dtype != object:
+        return Traced(values)
+    nodes = [Node("constant", payload=Symbolic(stand_in(x), x)) for x in values.flat]
+    return Traced(np.array(nodes, object).reshape(values.shape))
+
+
+def exact(number: Any) -> Any:
+    """A float as the simple fraction, or root of one, that it stands for; else digit for digit."""
+    import sympy
+
+    if isinstance(number, Symbolic):
+        number = number.expression
+    if isinstance(number, sympy.Expr):
+        return number.xreplace({x: exact(float(x)) for x in number.atoms(sympy.Float)})
+    if not math.isfinite(number):
+        return sympy.sympify(number)
+    for power, largest in ((1, 10**6), (2, 10**4)):
+        guess = fractions.Fraction(abs(float(number)) ** power).limit_denominator(largest)
+        if math.isclose(guess, abs(number) ** power, rel_tol=1e-15 * power):
+            return int(np.sign(float(number))) * sympy.root(sympy.Rational(guess), power)
+    return sympy.Rational(repr(float(number)))
+
+
+def formulas(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """The outputs as expressions. An input that picks a row of a table must be a number."""
+    import sympy
+
+    def step(instruction: Instruction, operands: list[Any]) -> Any:
+        name, _, payload = instruction
+        if name == "constant":
+            return exact(payload)
+        if name == "lookup" and operands[0].is_Integer:
+            return exact(payload[0][int(operands[0]), payload[1]])
+        if operation := OPERATIONS.get(name):
+            return operation.formula(sympy, *operands)
+        cause = payload.reason if name == "call" else "an index that depends on the state"
+        raise UnsupportedError(f"The rule has no formula, because it uses {cause}.")
+
+    return run(program, inputs, step)

@@ -1,0 +1,66 @@
+"""Work along a long sequence of steps without a Python call for each."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import scipy
+
+from masterflow._numerics.arrays import Floats, Integers
+
+_MOST_BANDED = 12  # with more components, a matrix product outweighs the cost of calling it
+_DEGREE, _FEWEST_INTERPOLATED = 32, 256
+
+
+def recur(maps: Floats, start: Floats, shifts: Floats | None = None) -> Floats:
+    """x(1), x(2), ... of ``x(n + 1) = maps[n] @ x(n) + shifts[n]``, with x(0) = ``start``."""
+    steps, size = maps.shape[:2]
+    states = np.zeros((steps, size)) if shifts is None else shifts.copy()
+    if size > _MOST_BANDED:
+        for matrix, state in zip(maps, states, strict=True):
+            start = np.add(state, matrix @ start, out=state)
+        return states
+    # All steps together are one banded triangular system.
+    states[0] += maps[0] @ start
+    band = np.zeros((steps, size, 2 * size))
+    for column in range(size):
+        band[:-1, column, size - column : 2 * size - column] = -maps[1:, :, column]
+    solved, _ = scipy.linalg.lapack.dtbtrs(
+        band.reshape(-1, 2 * size).T, states.reshape(-1, 1), uplo="L", diag="U"
+    )
+    return np.asarray(solved.reshape(steps, size))
+
+
+@functools.lru_cache(maxsize=24)
+def _interpolation(steps: int) -> tuple[Integers, Floats, Floats, Floats]:
+    """Steps near Chebyshev's points, and matrices that interpolate from all, half and a quarter."""
+    angles = np.pi * np.arange(_DEGREE + 1) / _DEGREE
+    nodes = np.round((steps - 1) * (1 - np.cos(angles)) / 2).astype(np.int64)
+    basis = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, steps), _DEGREE)
+
+    def matrix(stride: int, targets: Integers | slice) -> Floats:
+        own = basis[:, : _DEGREE // stride + 1]
+        return np.asarray(own[targets] @ np.linalg.inv(own[nodes[::stride]]))
+
+    return nodes, matrix(1, slice(None)), matrix(2, nodes), matrix(4, slice(None))
+
+
+def along(path: Floats, function: Callable[[Floats], Floats], noise: float = 0.0) -> Floats:
+    """A smooth function, (point, input) -> (point, output), at every point of a path.
+
+    Where the path is a polynomial in the step to rounding, the function is called at 33 points
+    and interpolated, provided that half of them predict the others to 1e-9, or to ``noise``.
+    """
+    if np.all(path == path[0]):
+        values = function(path[:1])
+        return np.broadcast_to(values, (len(path), values.shape[1]))
+    if len(path) < _FEWEST_INTERPOLATED or not np.isfinite(path).all():
+        return function(path)
+    nodes, fine, medium, coarse = _interpolation(len(path))
+    if np.all(abs(coarse @ path[nodes[::4]] - path) <= 1e-12 * abs(path).max(axis=0) + noise):
+        values = function(path[nodes])
+        size = abs(values).max(axis=0)
+        if np.all(abs(medium @ values[::2] - values) <= 1e-9 * size + 1e-14 * size.max() + noise):
+            return np.asarray(values[0] + fine @ (values - values[0]))
+    half = 2 ** ((len(path) - 1).bit_length() - 1)  # few different lengths, for the cache
+    return np.vstack([along(x, function, noise) for x in (path[:half], path[half:])])

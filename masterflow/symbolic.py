@@ -1,0 +1,166 @@
+"""The stationary series as formulas. Needs SymPy: ``pip install "masterflow[symbolic]"``.
+
+SymPy symbols may stand in a rule's parameters, in `Constant`, and in the parameters of `Normal`,
+`MultivariateNormal`, `Uniform` and `Discrete`. The formulas assume that the fixed point is stable.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+try:
+    import sympy
+    from sympy.polys.matrices import DomainMatrix
+except ImportError as error:
+    raise ImportError('Formulas need SymPy: pip install "masterflow[symbolic]".') from error
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import UnsupportedError
+from masterflow._expansion.formulas import exact_jump_moments, normal_form
+from masterflow._model.values import as_count
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Array
+from masterflow._numerics.hierarchy import cumulant_terms
+
+__all__ = ["cumulant_series", "density_series"]
+
+
+def _solver(field: Any, matrix: Array) -> Callable[[Array], Array]:
+    def over_field(array: Array) -> Any:
+        return DomainMatrix([[*map(field.convert, row)] for row in array], array.shape, field)
+
+    inverse = over_field(matrix).inv()
+    return lambda side: np.array((inverse * over_field(side[:, None])).to_list_flat(), object)
+
+
+class _Series:
+    """K_0, K_1, ... of the deviation from the fixed point, divided by the root of the gain."""
+
+    def __init__(self, model: Ensemble, order: int, about: Any) -> None:
+        order = as_count(order, "order")
+        self.labels, self.gain, self.point, moments = exact_jump_moments(
+            model._problem(), order, about
+        )
+        entries = [x for block in moments for x in block.flat]
+        self.field, elements = sympy.construct_domain(entries, field=True, extension=True)
+        source = iter(elements)
+        blocks = [np.frompyfunc(lambda _: next(source), 1, 1)(block) for block in moments]
+        self.terms = cumulant_terms(
+            blocks, order, order + 2, functools.partial(_solver, self.field)
+        )
+
+    def formula(self, element: Any) -> Any:
+        return sympy.factor(normal_form(self.field.to_sympy(self.field.convert(element))))
+
+
+def cumulant_series(
+    model: Ensemble, *, order: int, about: Any = None
+) -> dict[tuple[str, ...], Any]:
+    """The stationary cumulants, as `PerturbativeOU` has them at this order.
+
+    Parameters
+    ----------
+    model
+        With one constant gain and independent data. The rule must be smooth in the state, and a
+        polynomial in its continuous data.
+    order
+        As for `PerturbativeOU`. Cumulants up to degree ``order + 2`` appear.
+    about
+        The fixed point, as numbers or expressions. It is needed if there are several.
+
+    Returns
+    -------
+    dict
+        SymPy expressions, by the labels of their components: ``("w",)`` for a mean and
+        ``("w_0", "w_1")`` for a covariance.
+
+    Examples
+    --------
+    >>> import sympy
+    >>> a, s = sympy.symbols("a s", positive=True)
+    >>> data = mf.Independent(x=mf.Normal(std=s))
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(a), initial=0)
+    >>> mf.symbolic.cumulant_series(model, order=2)["w", "w"]
+    a**2*s**2/4 + a*s**2/2
+    """
+    series = _Series(model, order, about)
+    d, cumulants = len(series.labels), {}
+    for n in range(1, len(series.terms) + 2):
+        for k, factors in enumerate(poly.terms(d, n)):
+            factorial = math.prod(map(math.factorial, poly.exponents(d, n)[k]))
+            cumulants[tuple(series.labels[i] for i in factors)] = sympy.Add(
+                series.point[factors[0]] if n == 1 else 0,
+                *(
+                    series.gain ** ((n + j) // 2) * series.formula(term[n][k] * factorial)
+                    for j, term in enumerate(series.terms)
+                    if n in term
+                ),
+            )
+    return cumulants
+
+
+def density_series(model: Ensemble, *, order: int, about: Any = None) -> Any:
+    """The stationary density: a Gaussian times a series of Hermite polynomials.
+
+    Parameters
+    ----------
+    model, order, about
+        As for `cumulant_series`.
+
+    Returns
+    -------
+    sympy.Expr
+        In the model's symbols and, for each component, ``sympy.Symbol(label)``.
+
+    Examples
+    --------
+    >>> import sympy
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> gain = mf.Constant(sympy.Symbol("a", positive=True))
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, gain, initial=0)
+    >>> mf.symbolic.density_series(model, order=0)
+    exp(-w**2/a)/(sqrt(pi)*sqrt(a))
+    """
+    series = _Series(model, order, about)
+    d, gain = len(series.labels), series.gain
+    covariance = sympy.Matrix(
+        np.frompyfunc(series.formula, 1, 1)(poly.hessian(series.terms[0][2], d))
+    )
+    if normal_form(determinant := covariance.det()) == 0:
+        raise UnsupportedError(
+            "The noise does not reach every direction, so there is no density.",
+            "Use cumulant_series.",
+        )
+    precision, xi = (
+        covariance.inv().applyfunc(sympy.factor),
+        sympy.symbols(f"xi:{d}", cls=sympy.Dummy),
+    )
+    pull = precision * sympy.Matrix(xi)
+
+    @functools.cache
+    def hermite(factors: tuple[int, ...]) -> Any:
+        """``(-d/dxi)^k`` of the Gaussian, over the Gaussian."""
+        if not factors:
+            return sympy.Integer(1)
+        lower, i = hermite(factors[:-1]), factors[-1]
+        return sympy.expand(pull[i] * lower - lower.diff(xi[i]))
+
+    deviation = [
+        sympy.Symbol(x) - centre for x, centre in zip(series.labels, series.point, strict=True)
+    ]
+    scaled = {x: v / sympy.sqrt(gain) for x, v in zip(xi, deviation, strict=True)}
+    corrections = []
+    for j, term in enumerate(poly.exponential(series.terms[1:], d), 1):
+        polynomial = sum(
+            series.formula(coefficient) * hermite(tuple(factors))
+            for n, form in term.items()
+            for coefficient, factors in zip(form, poly.terms(d, n).tolist(), strict=True)
+        )
+        tidy = sympy.collect(sympy.expand(polynomial), xi, sympy.factor)
+        corrections.append(sympy.sqrt(gain) ** j * tidy.xreplace(scaled))
+    exponent = sympy.factor(-sympy.Matrix(xi).dot(pull) / 2).xreplace(scaled)
+    norm = sympy.sqrt((2 * sympy.pi * gain) ** d * sympy.factor(determinant))
+    return sympy.exp(exponent) / norm * sympy.Add(1, *corrections)
