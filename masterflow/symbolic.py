@@ -28,12 +28,15 @@ from masterflow._numerics.hierarchy import cumulant_terms
 __all__ = ["cumulant_series", "density_series"]
 
 
-def _solver(field: Any, matrix: Array) -> Callable[[Array], Array]:
-    def over_field(array: Array) -> Any:
-        return DomainMatrix([[*map(field.convert, row)] for row in array], array.shape, field)
+def _over_field(field: Any, array: Array) -> Any:
+    return DomainMatrix([[*map(field.convert, row)] for row in array], array.shape, field)
 
-    inverse = over_field(matrix).inv()
-    return lambda side: np.array((inverse * over_field(side[:, None])).to_list_flat(), object)
+
+def _solver(field: Any, matrix: Array) -> Callable[[Array], Array]:
+    inverse = _over_field(field, matrix).inv()
+    return lambda side: np.array(
+        (inverse * _over_field(field, side[:, None])).to_list_flat(), object
+    )
 
 
 class _Series:
@@ -45,7 +48,8 @@ class _Series:
             model._problem(), order, about
         )
         entries = [x for block in moments for x in block.flat]
-        self.field, elements = sympy.construct_domain(entries, field=True, extension=True)
+        kind = "composite" if any(x.free_symbols for x in entries) else "extension"
+        self.field, elements = sympy.construct_domain(entries, field=True, **{kind: True})
         source = iter(elements)
         blocks = [np.frompyfunc(lambda _: next(source), 1, 1)(block) for block in moments]
         self.terms = cumulant_terms(
@@ -125,42 +129,42 @@ def density_series(model: Ensemble, *, order: int, about: Any = None) -> Any:
     exp(-w**2/a)/(sqrt(pi)*sqrt(a))
     """
     series = _Series(model, order, about)
-    d, gain = len(series.labels), series.gain
-    covariance = sympy.Matrix(
-        np.frompyfunc(series.formula, 1, 1)(poly.hessian(series.terms[0][2], d))
-    )
-    if normal_form(determinant := covariance.det()) == 0:
+    d, gain, field = len(series.labels), series.gain, series.field
+    covariance = poly.hessian(series.terms[0][2], d)
+    if (determinant := series.formula(_over_field(field, covariance).det())) == 0:
         raise UnsupportedError(
             "The noise does not reach every direction, so there is no density.",
             "Use cumulant_series.",
         )
-    precision, xi = (
-        covariance.inv().applyfunc(sympy.factor),
-        sympy.symbols(f"xi:{d}", cls=sympy.Dummy),
-    )
-    pull = precision * sympy.Matrix(xi)
+    ring, *xi = sympy.ring(sympy.symbols(f"xi:{d}", cls=sympy.Dummy), field)
+    precision = _over_field(field, covariance).inv().to_list()
+    pull = [sum(x.mul_ground(entry) for x, entry in zip(xi, row, strict=True)) for row in precision]
 
     @functools.cache
     def hermite(factors: tuple[int, ...]) -> Any:
         """``(-d/dxi)^k`` of the Gaussian, over the Gaussian."""
         if not factors:
-            return sympy.Integer(1)
+            return ring.one
         lower, i = hermite(factors[:-1]), factors[-1]
-        return sympy.expand(pull[i] * lower - lower.diff(xi[i]))
+        return pull[i] * lower - lower.diff(xi[i])
 
-    deviation = [
-        sympy.Symbol(x) - centre for x, centre in zip(series.labels, series.point, strict=True)
+    scaled = [
+        (sympy.Symbol(label) - centre) / sympy.sqrt(gain)
+        for label, centre in zip(series.labels, series.point, strict=True)
     ]
-    scaled = {x: v / sympy.sqrt(gain) for x, v in zip(xi, deviation, strict=True)}
+
+    def in_state(polynomial: Any) -> Any:
+        terms = ring(polynomial).terms()
+        return sympy.Add(*(series.formula(x) * math.prod(map(pow, scaled, n)) for n, x in terms))
+
     corrections = []
     for j, term in enumerate(poly.exponential(series.terms[1:], d), 1):
         polynomial = sum(
-            series.formula(coefficient) * hermite(tuple(factors))
+            hermite(tuple(factors)).mul_ground(field.convert(coefficient))
             for n, form in term.items()
             for coefficient, factors in zip(form, poly.terms(d, n).tolist(), strict=True)
         )
-        tidy = sympy.collect(sympy.expand(polynomial), xi, sympy.factor)
-        corrections.append(sympy.sqrt(gain) ** j * tidy.xreplace(scaled))
-    exponent = sympy.factor(-sympy.Matrix(xi).dot(pull) / 2).xreplace(scaled)
-    norm = sympy.sqrt((2 * sympy.pi * gain) ** d * sympy.factor(determinant))
+        corrections.append(sympy.sqrt(gain) ** j * in_state(polynomial))
+    exponent = -in_state(sum(x * y for x, y in zip(xi, pull, strict=True))) / 2
+    norm = sympy.sqrt((2 * sympy.pi * gain) ** d * determinant)
     return sympy.exp(exponent) / norm * sympy.Add(1, *corrections)

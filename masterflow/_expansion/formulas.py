@@ -1,5 +1,6 @@
 """The fixed point and the jump moments as exact expressions. Only `symbolic` loads this."""
 
+import collections
 import contextlib
 import itertools
 import math
@@ -29,7 +30,8 @@ _SUPPORTED = {Feature.SEVERAL_COMPONENTS, Feature.RANDOM_START}
 
 def normal_form(expression: Any) -> Any:
     """One fraction, in which whatever cancels has cancelled."""
-    return sympy.cancel(sympy.expand(expression))
+    above, below = sympy.fraction(expression)  # or each term would get the whole denominator
+    return sympy.cancel(sympy.expand(above) / sympy.expand(below))
 
 
 def _objections(problem: Problem, order: int) -> list[str]:
@@ -47,6 +49,17 @@ def _objections(problem: Problem, order: int) -> list[str]:
             f"{MAX_ORDER}, and {MAX_UNKNOWNS} cumulants of one degree."
         )
     return reasons
+
+
+def _polynomials(expressions: list[Any], variables: list[Any]) -> tuple[Any, list[Any]]:
+    """A ring, with the variables first, and the expressions in it.
+
+    Every root or quotient of symbols is one more generator. As coefficients they would have SymPy
+    simplify after each product, which takes hours.
+    """
+    found, elements = sympy.sring([*expressions, *variables], domain=sympy.QQ)
+    ring = found.clone(symbols=(*variables, *(x for x in found.symbols if x not in variables)))
+    return ring, [x.set_ring(ring) for x in elements[: len(expressions)]]
 
 
 class _Rule:
@@ -94,24 +107,24 @@ class _Rule:
             np.full((poly.count(d - 1, k), poly.count(d, n)), sympy.S.Zero)
             for k, n in enumerate(derivatives, 1)
         ]
+        variables = [*self.state, *self.is_normal]
         for chance, q in self.cases:
-            series = [
-                sympy.Poly(self._taylor(x, at, derivatives[0]), *self.state, *self.is_normal)
-                for x in q
-            ]
-            products = [series[0] ** 0]
+            ring, series = _polynomials([self._taylor(x, at, derivatives[0]) for x in q], variables)
+            products = [ring.one]
             for k, highest in enumerate(derivatives, 1):
                 products = [
                     products[i] * series[j] for i, j in zip(*poly.parents(d, k), strict=True)
                 ]
                 for row, product in enumerate(products):
-                    kept = {n: x for n, x in product.terms() if sum(n[:d]) <= highest}
-                    products[row] = sympy.Poly.from_dict(kept, product.gens)
+                    kept = {n: x for n, x in product.items() if sum(n[:d]) <= highest}
+                    products[row], sums = ring(kept), collections.defaultdict(list)
                     for n, x in kept.items():
-                        column = poly.count(d, sum(n[:d]) - 1) + poly.rank(
-                            d, np.repeat(range(d), n[:d])
-                        )
-                        moments[k - 1][row, column] += chance * x * self.moment(n[d:])
+                        if mean := self.moment(n[d : len(variables)]):
+                            constants = ring({(0,) * len(variables) + n[len(variables) :]: x})
+                            sums[n[:d]].append(mean * constants.as_expr())
+                    for n, terms in sums.items():
+                        column = poly.count(d, sum(n) - 1) + poly.rank(d, np.repeat(range(d), n))
+                        moments[k - 1][row, column] += chance * sympy.Add(*terms)
         return [
             x / poly.factorials(d, k).astype(np.int64)[:, None] for k, x in enumerate(moments, 1)
         ]

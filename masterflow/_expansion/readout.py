@@ -144,7 +144,8 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
             law = attrs.evolve(law, terms=())
         is_regular = not law.terms or np.linalg.det(law.covariance[0]) > 1e-6 * spread.prod() ** 2
         if len(binned) <= 2 and is_regular:
-            shares = law.cells([axis.thresholds for axis in request.axes])
+            pairs = zip(request.axes, spread > 1e-12 * abs(law.mean[0]), strict=True)
+            shares = law.cells([x.edges if is_wide else x.thresholds for x, is_wide in pairs])
             return shares.reshape(len(shares), -1)
     else:
         own = [

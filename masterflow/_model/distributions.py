@@ -10,7 +10,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
-from masterflow._expression.symbols import symbols_in
+from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
 from masterflow._model.values import (
@@ -227,7 +227,10 @@ class Discrete(Distribution):
     def _draw(self, draws: Draws) -> Traced:
         if symbols := symbols_in([self.values, self.probabilities]):
             draws.symbols |= symbols
-            atom = draws.array(Finite(len(self.values), formulas=self.probabilities), ())
+            chances = np.abs([*map(stand_in, self.probabilities)])
+            atom = draws.array(
+                Finite(len(chances), chances / chances.sum(), self.probabilities), ()
+            )
             return Traced(
                 draws.constants(self.values),
                 self.values.dtype if self.values.dtype != object else float,

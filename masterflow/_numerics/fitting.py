@@ -21,12 +21,19 @@ def fitted_degree(variables: int, order: int) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _stencil(variables: int, degree: int) -> tuple[Floats, Floats, Floats]:
-    """Points in a cube, crowded towards its faces; their monomials; and the least-squares fit."""
+    """Points in a cube, an orthonormal basis of polynomials on them, and its monomial terms.
+
+    The basis is built from Chebyshev's, since monomials themselves would lose five digits.
+    """
     count = 2 ** (2 * poly.count(variables, degree)).bit_length()
     u = scipy.stats.qmc.Sobol(variables, scramble=False).random(count) + 0.5 / count
-    points = np.cos(np.pi * u)
-    design = np.hstack([poly.monomial_values(points, n) for n in range(degree + 1)])
-    return points, design, np.linalg.pinv(design, rcond=0.0)
+    powers = np.vstack([poly.exponents(variables, n) for n in range(degree + 1)])
+    basis, triangle = np.linalg.qr(np.cos(np.pi * u[:, None] * powers).prod(axis=2))
+    line = np.zeros((degree + 1, degree + 1))
+    for n in range(degree + 1):
+        line[: n + 1, n] = np.polynomial.chebyshev.cheb2poly([0] * n + [1])
+    monomials = line[powers[:, None], powers].prod(axis=2)
+    return np.cos(np.pi * u), basis, monomials @ np.linalg.inv(triangle)
 
 
 def fit_taylor(
@@ -38,7 +45,7 @@ def fit_taylor(
     about each point, which shrinks until nothing but rounding is left over.
     """
     d = len(variables)
-    stencil, design, fit = _stencil(d, fitted_degree(d, order))
+    stencil, basis, monomials = _stencil(d, fitted_degree(d, order))
     centre = function(points)
     result = np.full((*centre.shape, poly.count(d, order)), np.nan)
     radius = np.maximum(abs(points[:, variables]), 1.0) / 2
@@ -55,11 +62,11 @@ def fit_taylor(
             # An output that cancels to nothing keeps the rounding errors of the larger ones.
             floor[pending] = 1e-12 * size + 1e-14 * size.max(axis=1, keepdims=True)
             change = values - centre[pending, None]
-            coefficients = fit @ change
-            is_done = (abs(design @ coefficients - change).max(axis=1) <= floor[pending]).all(1)
+            coefficients = basis.T @ change
+            is_done = (abs(basis @ coefficients - change).max(axis=1) <= floor[pending]).all(1)
         done = pending[is_done]
         units = np.hstack([poly.monomial_values(radius[done], n) for n in range(order + 1)])
-        result[done] = coefficients[is_done, : units.shape[1]].mT / units[:, None]
+        result[done] = (monomials[: units.shape[1]] @ coefficients[is_done]).mT / units[:, None]
         pending = pending[~is_done]
         radius[pending] /= _SHRINK
     if len(pending):

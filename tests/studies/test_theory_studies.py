@@ -1,0 +1,26 @@
+import annealing
+import lms_equilibrium
+import pytest
+
+from support import assert_within_errors
+
+
+@pytest.mark.parametrize(
+    ("study", "size"),
+    [(annealing, {"steps": 100, "members": 4000}), (lms_equilibrium, {"members": 500})],
+)
+def test_a_study_prints_and_draws(study, size, tmp_path, capsys):
+    study.main(**size, picture=tmp_path / "picture.png")
+    assert "simulated" in capsys.readouterr().out
+    assert (tmp_path / "picture.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("rate", "exponent", "neglected"),
+    [(2, 1, 11 / 2 / 10_000), (0.25, 1, 0.018), (0.5, 0.75, 0.075)],
+)
+def test_annealing_against_leen_and_simulation(rate, exponent, neglected):
+    """`neglected` is the first term that equation 4.25 drops, relative to what it keeps."""
+    last = annealing.errors(rate, exponent, 10_000, 10_000).iloc[-1]
+    assert_within_errors(last.simulated, last.series, last["+-"])
+    assert abs(last.series / last.Leen - 1) == pytest.approx(neglected, rel=0.2)
