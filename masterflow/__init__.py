@@ -27,6 +27,7 @@ from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, rule
 from masterflow._model.schedules import Constant, PowerLaw, Schedule, Staircase
 from masterflow._problem.propagator import Propagator
+from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
@@ -47,6 +48,7 @@ __all__ = [
     "Distribution",
     "Empirical",
     "Ensemble",
+    "ExactPiecewise",
     "FluidLimit",
     "Independent",
     "MarkovChain",

@@ -18,7 +18,7 @@ except ImportError as error:
     raise ImportError('Formulas need SymPy: pip install "masterflow[symbolic]".') from error
 
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expansion.formulas import exact_jump_moments, normal_form
 from masterflow._model.values import as_count
 from masterflow._numerics import polynomials as poly
@@ -129,6 +129,8 @@ def density_series(model: Ensemble, *, order: int, about: Any = None) -> Any:
     exp(-w**2/a)/(sqrt(pi)*sqrt(a))
     """
     series = _Series(model, order, about)
+    if clash := {x.name for x in model._problem().symbols} & set(series.labels):
+        raise ModelError(f"{min(clash)!r} names both a symbol and a component; rename one.")
     d, gain, field = len(series.labels), series.gain, series.field
     covariance = poly.hessian(series.terms[0][2], d)
     if (determinant := series.formula(_over_field(field, covariance).det())) == 0:

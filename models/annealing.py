@@ -1,4 +1,4 @@
-"""LMS with the gain ``rate / s**exponent``: how fast does the error fall?
+"""How fast the error of LMS falls with the gain ``rate / s**exponent``.
 
     python models/annealing.py
 

@@ -93,6 +93,27 @@ def temporal_difference(gain, initial=0.0, start=None):
     return model_of(rule, mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]], initial=start), gain, initial)
 
 
+def signed(model):
+    return model.replace(rule=model.rule.signed())
+
+
+def sign_well(gain, **options):
+    """Up with probability Phi(-2 (w^3 - w))."""
+    return model_of(lambda w, x: -np.sign(w**3 - w + x / 2), gain=gain, initial=-1, **options)
+
+
+def clipped_well(gain):
+    def rule(w, x):
+        return np.where(x < (1 + np.clip(2 * (w - w**3), -1, 1)) / 2, 1, -1)
+
+    return model_of(rule, mf.Independent(x=mf.Uniform()), gain, -1)
+
+
+def sticky_signs(gain):
+    data = mf.Independent(mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), z=mf.Normal())
+    return model_of(lambda w, current, z: np.sign(2 * current - 1 + z - w), data, gain)
+
+
 def coin(values, probabilities=None):
     return mf.Independent(x=mf.Discrete(values, probabilities=probabilities))
 

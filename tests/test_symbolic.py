@@ -114,3 +114,22 @@ def test_numeric_verbs_name_the_symbols(propagator):
 def test_refusals(model, cause):
     with pytest.raises(mf.UnsupportedError, match=cause):
         mf.symbolic.cumulant_series(model, order=2)
+
+
+def test_no_fixed_point_is_chosen_by_the_names_of_the_symbols():
+    data = mf.Independent(x=mf.Normal(std=[sx, sn]))
+    oja = model_of(lambda w, x: (w @ x) * (x - (w @ x) * w), data, GAIN, [1, 0.1])
+    with pytest.raises(mf.UnsupportedError, match="depends on the symbols"):
+        mf.symbolic.cumulant_series(oja, order=0)
+    variance = mf.symbolic.cumulant_series(oja, order=0, about=[1, 0])["w_1", "w_1"]
+    assert same(variance, mu * sx**2 * sn**2 / (2 * (sx**2 - sn**2)))
+    saddle = mf.rule(lambda w, x, *, c: c * w * np.array([-2, 1]) + x).bind(c=c)
+    with pytest.raises(mf.UnsupportedError, match="unstable"):
+        mf.symbolic.cumulant_series(model_of(saddle, data, GAIN, [0, 0]), order=0)
+
+
+def test_pi_stays_exact_and_names_do_not_collide():
+    series = mf.symbolic.cumulant_series(model_of(lambda w, x: x - np.pi * w, gain=GAIN), order=0)
+    assert series["w", "w"] == mu / (2 * sympy.pi)
+    with pytest.raises(mf.ModelError, match="both a symbol and a component"):
+        mf.symbolic.density_series(relaxation(gain=mf.Constant(sympy.Symbol("w"))), order=0)

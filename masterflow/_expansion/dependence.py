@@ -4,12 +4,12 @@ import numpy as np
 import scipy
 
 from masterflow._errors import warn
-from masterflow._expansion.linearisation import Linearisation
+from masterflow._expansion.linearisation import Lagged, Linearisation
 from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.expectation import Expectation
 from masterflow._problem.jump_moments import JumpMoments
 from masterflow._problem.markov import Driver
+from masterflow._problem.split_expectation import average
 
 _NOTABLE = 0.25  # the relative change of a variance if the chain's memory is cut to the state's
 
@@ -20,7 +20,7 @@ class Dependence:
     def __init__(self, model: Linearisation, point: Floats) -> None:
         self.model, self.point, self.driver = model, point, Driver.of(model.problem.summand)
         self._pairs = self.driver.paired(point[None])
-        self._given = Expectation(self.driver.function, 1, self.driver.paired(point[None], 8), [1])
+        self._given = average(self.driver.function, 1, self.driver.paired(point[None], 8), [1])
         self._drifts = self._given.mean(self._pairs)  # for each transition
         self._weighted = self._drifts * self.driver.chain.probabilities[:, None]
 
@@ -40,8 +40,24 @@ class Dependence:
             force += curvature @ covariance[tuple(poly.terms(d, 2).T)]
         return np.asarray(-np.linalg.solve(rates, gains * force))
 
-    def check(self, gains: Floats, rates: Floats, covariance: Floats) -> None:
-        """Warn unless the chain forgets its state long before the weights do."""
+    def lagged(self, gains: Floats) -> Lagged:
+        """What the correlation of dQ/ds with its past adds to the growth of a covariance."""
+        slopes, chances = (
+            gains[:, None] * self._given.jacobian(self._pairs),
+            self.driver.chain.probabilities,
+        )
+        later = self.driver.memory(slopes) * chances[:, None, None]
+        now = slopes - np.tensordot(chances, slopes, 1)
+        drift = (later @ now).sum(axis=0)
+
+        def noise(covariance: Floats) -> Floats:
+            half = (later @ covariance @ now.mT).sum(axis=0) + drift @ covariance
+            return np.asarray(half + half.T)
+
+        return noise
+
+    def check(self, gains: Floats, rates: Floats, covariance: Floats) -> bool:
+        """Warn unless the chain forgets its state long before the weights do; True if it did."""
         forgetting = min(abs(np.linalg.eigvals(rates)).max(), 1.0)
         noise = gains[:, None] * self.diffusion(forgetting) * gains
         other = scipy.linalg.solve_continuous_lyapunov(rates, -noise).diagonal()
@@ -50,3 +66,5 @@ class Dependence:
                 "The Markov data remember their state about as long as the weights do, so the "
                 "long-run diffusion does not describe this gain. Lower it, or use MonteCarlo."
             )
+            return True
+        return False

@@ -56,8 +56,9 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
             return law.noting(quadrature_error=model.report())
         raise
     series, error = Edgeworth(point[None], covariance[None]), model.report()
+    lagged = None
     if dependence:
-        dependence.check(gains, rates, covariance)
+        lagged = None if dependence.check(gains, rates, covariance) else dependence.lagged(gains)
         if truncation.order:
             bias = dependence.bias(gains, rates, covariance)
             series = attrs.evolve(series, mean=series.mean + bias)
@@ -71,7 +72,7 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         exact = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
         spread = covariance.diagonal() > 1e-6 * covariance.max()
         ratio = np.max(exact.diagonal()[spread] / covariance.diagonal()[spread], initial=1.0)
-        model.check_mean_square(point, gains, "of this model", ratio)
+        model.check_mean_square(point, gains, "of this model", ratio, lagged)
     elif not model.check_mean_square(point, gains, "of this model", 1.0 if is_plain else 0.0):
         doubts.check_terms(request, _term_sizes(series), "the moments")
     law = read_out(request, series).noting(quadrature_error=error)
@@ -91,7 +92,9 @@ def _gaussian(
     relaxation = 1 / abs(np.linalg.eigvals(rates).real).min()
     misfit = model.misfit(point, symmetric, gains, 10 * gains * relaxation)
     if _HOPELESS_MISFIT < misfit < np.inf:
-        raise FlatDirection.at(point)
+        overall = model.misfit(point, symmetric, gains, 10 * gains * relaxation, alike=True)
+        if overall > _HOPELESS_MISFIT:
+            raise FlatDirection.at(point)
     return symmetric, misfit
 
 
@@ -127,7 +130,8 @@ def _term_sizes(series: Edgeworth) -> Floats:
     """Each power of the gain in the mean and the variance, relative to the width, as (1, term)."""
     variance = abs(series.recentred().covariance[0].diagonal())
     variance = np.maximum(variance, series.covariance[0].diagonal())
-    unit = variance + 1e-12 * variance.max() + 1e-300
+    is_flat = series.covariance[0].diagonal() <= 1e-12 * variance.max()
+    unit = np.where(is_flat, variance.max(), variance) + 1e-300
     sizes = [1.0]
     for term in series.terms:
         extra = poly.hessian(term[2][0], series.size).diagonal() if 2 in term else 0.0

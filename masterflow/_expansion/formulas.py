@@ -13,6 +13,7 @@ import sympy
 
 from masterflow._errors import ConvergenceError, MasterflowError, ModelError, UnsupportedError
 from masterflow._expansion.fixed_point import locate
+from masterflow._expansion.linearisation import start_moments
 from masterflow._expression.structure import non_polynomial_inputs
 from masterflow._expression.symbols import exact, formulas, stand_in
 from masterflow._model.schedules import Constant
@@ -21,7 +22,7 @@ from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array
 from masterflow._numerics.hierarchy import derivatives_needed
 from masterflow._problem.features import Feature, features
-from masterflow._problem.jump_moments import mean_of_copies
+from masterflow._problem.jump_moments import mean_of_copies, state_degree
 from masterflow._problem.problem import Problem
 
 MAX_ATOMS, MAX_UNKNOWNS, MAX_ORDER = 1_000, 40, 16
@@ -199,12 +200,20 @@ def exact_jump_moments(
     moments = [np.frompyfunc(normal_form, 1, 1)(x[0]) for x in moments]
     jacobian = sympy.Matrix(moments[0][:, 1 : problem.size + 1])
     rates: Any = [] if jacobian.free_symbols else np.linalg.eigvals(np.array(jacobian, float)).real
-    is_growing = max(rates, default=-1) > -1e-12 or jacobian.trace().is_nonnegative
-    if is_growing or normal_form(jacobian.det()) == 0:
+    # A stable matrix has positive coefficients in its characteristic polynomial.
+    signs = [sympy.factor(x).is_positive for x in jacobian.charpoly().all_coeffs()]
+    if max(rates, default=-1) > -1e-12 or False in signs:
         raise UnsupportedError(
             f"The fixed point {point} is unstable, or has a flat direction.",
             "Choose one with about=.",
         )
+    if None in signs and about is None and state_degree(problem.summand) > 1:
+        start = start_moments(problem)[0]
+        if not np.allclose([*map(stand_in, point)], start, rtol=1e-12, atol=0):
+            raise UnsupportedError(
+                f"Whether the fixed point {point} is stable depends on the symbols.",
+                "Name the stable one with about=.",
+            )
     schedule = problem.schedules[0]
     gain = schedule.rate if isinstance(schedule, Constant) else problem.rates[0]
     return problem.layout.labels, exact(gain), point, moments

@@ -1,6 +1,7 @@
 """A model linearised about a state, and the checks on whether that describes it."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import scipy
@@ -12,10 +13,12 @@ from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem.expectation import Expectation
 from masterflow._problem.mean_field import MeanField
 from masterflow._problem.problem import Problem
+from masterflow._problem.split_expectation import SplitExpectation, average
 
 _PROBES = 32  # points of the Gaussian at which the linearisation is tried
 _MOST_SLOPES = 2**24
 _UNDERSTATED = 1.5
+Lagged = Callable[[Floats], Floats]
 
 
 def start_moments(problem: Problem) -> tuple[Floats, Floats]:
@@ -31,7 +34,12 @@ class Linearisation:
 
     def __init__(self, problem: Problem, near: Floats) -> None:
         self.problem, self.field = problem, MeanField(problem, near, derivatives=1)
-        self.first, self.second = self.field.average, Expectation(problem.summand, 2, near[None])
+        self.first, self.second = self.field.average, average(problem.summand, 2, near[None])
+
+    @property
+    def is_split(self) -> bool:
+        """Whether only the averages have derivatives."""
+        return isinstance(self.first, SplitExpectation)
 
     def refine(self, points: Floats) -> bool:
         """Fit the integration rules to these points; returns whether one changed."""
@@ -39,11 +47,12 @@ class Linearisation:
 
     def report(self) -> float:
         """Warn of doubtful averages, and return their estimated relative error."""
-        return max(self.first.choice.error, self.second.report("Q and its square over the data"))
+        return max(self.first.error, self.second.report("Q and its square over the data"))
 
     def jacobian(self, points: Floats) -> Floats:
         """J at each point."""
-        if self.problem.summand.is_opaque and self.first.choice.is_sampled:
+        is_differenced = self.problem.summand.is_opaque and not self.is_split
+        if is_differenced and self.first.choice.is_sampled:
             raise UnsupportedError(
                 "The rule cannot be traced, and its average over the continuous data converges so "
                 "slowly that it may not be smooth.",
@@ -55,20 +64,32 @@ class Linearisation:
         """D at each point."""
         return self.second.covariance(points, diagonal=diagonal) / self.problem.batch
 
-    def misfit(self, mean: Floats, covariance: Floats, gains: Floats, elapsed: Floats) -> float:
+    def misfit(
+        self,
+        mean: Floats,
+        covariance: Floats,
+        gains: Floats,
+        elapsed: Floats,
+        *,
+        alike: bool = False,
+    ) -> float:
         """How far the drift and the noise stray from their linearisation across the Gaussian.
 
         Each is compared with what is kept: the restoring force or the noise at the mean, plus what
         would build the present width in the ``elapsed`` summed gain. Above 1, what is dropped is
-        half of the force, or more than all of the noise.
+        half of the force, or more than all of the noise. A component that has no width at this
+        order is judged by the widest, and with ``alike`` all are.
         """
         offsets = _normal_points(len(mean)).T @ gaussian.factor(covariance).T
         points, width = np.vstack([mean, mean + offsets]), np.sqrt(abs(covariance.diagonal()))
+        is_flat = (width < 1e-6 * width.max()) & (not any(self.problem.fast))
+        lent = np.where(alike | is_flat, width.max(), 0.0)
         drift, noise = self.first.mean(points), self.diffusion(points, diagonal=True)
-        force = offsets @ self.jacobian(mean[None])[0].T
+        jacobian = self.jacobian(mean[None])[0]
+        force, width = offsets @ jacobian.T, np.maximum(width, lent)
         with np.errstate(all="ignore"):
             rounding = 1e-10 * (abs(drift[0]) + np.sqrt(abs(noise[0])) + abs(mean) / elapsed)
-            rounding += 1e-10 * abs(self.jacobian(mean[None])[0]) @ abs(mean) + 1e-150
+            rounding += 1e-10 * abs(jacobian) @ abs(mean) + abs(jacobian.diagonal()) * lent + 1e-150
             stray = _rms(drift[1:] - drift[0] - force) / (_rms(force) + width / elapsed + rounding)
             kept = noise[0] + width**2 / (gains * elapsed) + rounding**2
             ratios = np.array([2 * stray, abs(noise[1:].mean(axis=0) - noise[0]) / (1.5 * kept)])
@@ -77,13 +98,19 @@ class Linearisation:
         )
 
     def check_mean_square(
-        self, mean: Floats, gains: Floats, where: str, ratio: float = 1.0
+        self,
+        mean: Floats,
+        gains: Floats,
+        where: str,
+        ratio: float = 1.0,
+        lagged: Lagged | None = None,
     ) -> bool:
         """Warn if the variance is infinite, or far above the Gaussian's. Returns whether it did.
 
         ``ratio`` is the factor by which it is already known to be too small; 0 for a longer series.
+        ``lagged`` is the noise that a covariance drives through the memory of the data.
         """
-        if (growth := self._feedback(mean, gains)) >= 1:
+        if (growth := self._feedback(mean, gains, lagged)) >= 1:
             warn(
                 f"At the gain {where} the linearised rule is unstable in mean square, so the true "
                 "variance may be infinite. Lower the gain, or use MonteCarlo."
@@ -95,12 +122,14 @@ class Linearisation:
             )
         return growth >= 1 or ratio / (1 - growth) > _UNDERSTATED
 
-    def _feedback(self, mean: Floats, gains: Floats) -> float:
+    def _feedback(self, mean: Floats, gains: Floats, lagged: Lagged | None) -> float:
         """The share of the variance that the scatter of dQ/ds about J feeds back into it.
 
         With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
         covariance that the noise ``E A S A'`` drives has spectral radius below 1.
         """
+        if self.is_split:  # `misfit` watches how the noise grows across the law
+            return 0.0
         jacobian = self.jacobian(mean[None])[0]
         step = np.eye(len(mean)) + gains[:, None] * jacobian
         if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
@@ -119,6 +148,7 @@ class Linearisation:
         covariance, growth = np.eye(len(mean)), 0.0
         for _ in range(30):
             noise = np.tensordot(weighted @ covariance, scatter, axes=([0, 2], [0, 2]))
+            noise += lagged(covariance) if lagged else 0.0
             covariance = scipy.linalg.solve_discrete_lyapunov(step, noise, method="bilinear")
             previous, growth = growth, abs(covariance).max()
             if not growth > 0 or abs(growth - previous) < 1e-3 * max(growth, 1.0):

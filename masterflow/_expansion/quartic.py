@@ -50,7 +50,9 @@ def quartic_law(
 def _read_out(request: Request, law: Any) -> Law:
     state, nothing = [Node("input")], np.zeros((1, 0))
     program = Program.of(state, state + request.observables.inline(state))
-    average = Expectation(RandomMap(program, (Continuous(law.ppf, law.isf),)), 2, nothing)
+    average = Expectation(
+        RandomMap(program, (Continuous(law.ppf, law.isf, law.cdf, law.sf),)), 2, nothing
+    )
     average.report("the observables over the law")
     variance = average.covariance(nothing, diagonal=True)
     if [axis.component for axis in request.axes] == [0]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from masterflow._errors import warn
-from masterflow._expansion import doubts
+from masterflow._expansion import doubts, shape
 from masterflow._expansion.carriers import Carrier, GaussianCarrier, MomentCarrier
 from masterflow._expansion.linearisation import Linearisation, start_moments, warn_of_misfit
 from masterflow._expansion.mean_path import mean_path
@@ -44,9 +44,20 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
             "From there on `diverged` is 1 and the moments are NaN."
         )
         law.mean[~is_finite] = np.nan
-    elif last and not (carrier.is_exact or doubts.check_terms(request, sizes[rows], "the moments")):
-        at = np.searchsorted(known, checked)
-        _check_linearisation(model, checked, law.rows(at), elapsed[at], is_gaussian=not degree)
+    else:
+        if last and not (
+            carrier.is_exact
+            or doubts.check_terms(request, sizes[rows], "the moments")
+            or shape.check_basins(model, last, law.rows(slice(-1, None)))
+        ):
+            at = np.searchsorted(known, checked)
+            _check_linearisation(model, checked, law.rows(at), elapsed[at], is_gaussian=not degree)
+        shape.check_tails(model, request, mean)
+        if shape.needs_density(request, truncation):
+            shape.check_memory(model, law.mean[-1], last)
+            if (excess := shape.start_excess(problem, mean, covariance)).any():
+                _, own, _ = _carry(GaussianCarrier(model, 0 * covariance), model, mean, steps)
+                shape.check_start(request, excess, own, law.covariance[rows])
     error = max(model.report(), carrier.report())
     return read_out(request, law.rows(rows)).noting(quadrature_error=error)
 

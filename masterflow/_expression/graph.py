@@ -173,11 +173,16 @@ class Program:
 
     def inline(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs as new nodes, computed from other inputs."""
-        assert len(inputs) == self.inputs
-        nodes = list(inputs)
+        _, nodes = self.nodes(inputs)
+        return [nodes[k] for k in self.outputs]
+
+    def nodes(self, inputs: Sequence[Node] | None = None) -> tuple[list[Node], list[Node]]:
+        """The inputs, which by default are new ones, and a new node for each position."""
+        nodes = [Node("input") for _ in range(self.inputs)] if inputs is None else list(inputs)
+        assert len(nodes) == self.inputs
         for _, (name, operands, payload) in self.body():
             nodes.append(Node(name, tuple(nodes[k] for k in operands), payload))
-        return [nodes[k] for k in self.outputs]
+        return nodes[: self.inputs], nodes
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:

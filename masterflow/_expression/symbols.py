@@ -62,6 +62,9 @@ def exact(number: Any) -> Any:
         guess = fractions.Fraction(abs(float(number)) ** power).limit_denominator(largest)
         if math.isclose(guess, abs(number) ** power, rel_tol=1e-15 * power):
             return int(np.sign(float(number))) * sympy.root(sympy.Rational(guess), power)
+    turns = fractions.Fraction(number / math.pi).limit_denominator(100)
+    if math.isclose(turns * math.pi, number, rel_tol=1e-15):
+        return sympy.Rational(turns) * sympy.pi
     return sympy.Rational(repr(float(number)))
 
 

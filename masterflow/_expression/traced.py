@@ -108,7 +108,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     cumsum, diagonal, dot, max, min = map(_method, (np.cumsum, np.diagonal, np.dot, np.max, np.min))
     mean, prod, ravel, repeat, std = map(_method, (np.mean, np.prod, np.ravel, np.repeat, np.std))
     squeeze, sum, swapaxes, trace = map(_method, (np.squeeze, np.sum, np.swapaxes, np.trace))
-    var, conj = _method(np.var), _method(np.conjugate)
+    var, conj, round = map(_method, (np.var, np.conjugate, np.round))
 
     def copy(self) -> Traced:
         """As for an array."""
@@ -264,6 +264,13 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return a if high is None else np.minimum(a, high)
 
 
+def _round(a: Any, decimals: int = 0) -> Any:
+    scale = 10.0 ** abs(decimals)
+    if a.dtype.kind != "f" and decimals >= 0:
+        return a
+    return np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale
+
+
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     along = {"axis": axis, "keepdims": keepdims}
     is_vector = x.ndim == 1 or isinstance(axis, int)
@@ -302,6 +309,8 @@ _ON_OBJECTS = {
 _REWRITTEN: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
+    np.round: _round,
+    np.around: _round,
     np.linalg.norm: _norm,
     np.mean: _mean,
     np.var: _variance,

@@ -23,6 +23,7 @@ from masterflow._model.values import (
 )
 from masterflow._numerics.arrays import Array, Floats
 
+_METHODS = ("quantile", "upper_quantile", "below", "above")
 _MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
 
 
@@ -259,14 +260,20 @@ class _FromScipy(Distribution):
 
     def _draw(self, draws: Draws) -> Traced:
         shape, variable = self.shape, self.variable
-        below, above = ("ppf", "isf") if hasattr(variable, "ppf") else ("icdf", "iccdf")
+        is_classic = hasattr(variable, "ppf")
+        names = ("ppf", "isf", "cdf", "sf") if is_classic else ("icdf", "iccdf", "cdf", "ccdf")
 
-        def quantile(name: str, index: tuple[int, ...]) -> Any:
+        def method(name: str, index: tuple[int, ...]) -> Any:
             spread = (..., *[None] * len(shape))
             return lambda u: 1.0 * getattr(variable, name)(u[spread])[..., *index]
 
         nodes = [
-            draws(Continuous(quantile(below, index), quantile(above, index), not self.is_discrete))
+            draws(
+                Continuous(
+                    **{key: method(name, index) for key, name in zip(_METHODS, names, strict=True)},
+                    has_density=not self.is_discrete,
+                )
+            )
             for index in np.ndindex(shape)
         ]
         is_whole = self.is_discrete and not np.any(variable.median() % 1)

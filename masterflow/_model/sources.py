@@ -22,10 +22,12 @@ from masterflow._numerics.chains import closed_classes, stationary_law
 
 @attrs.frozen(eq=False, slots=False)
 class Continuous:
-    """A variable given by its quantile function, from below and from above."""
+    """A variable given by its quantile and distribution functions, from below and from above."""
 
     quantile: Callable[[Floats], Floats]
     upper_quantile: Callable[[Floats], Floats]
+    below: Callable[[Floats], Floats]
+    above: Callable[[Floats], Floats]
     has_density: bool = True
 
 
@@ -39,6 +41,8 @@ class Gaussian(Continuous):
 
     quantile: Callable[[Floats], Floats] = _normal_quantile
     upper_quantile: Callable[[Floats], Floats] = lambda u: -_normal_quantile(u)
+    below: Callable[[Floats], Floats] = lambda z: scipy.special.ndtr(z)
+    above: Callable[[Floats], Floats] = lambda z: scipy.special.ndtr(-z)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -47,6 +51,8 @@ class Flat(Continuous):
 
     quantile: Callable[[Floats], Floats] = lambda u: u
     upper_quantile: Callable[[Floats], Floats] = lambda u: 1 - u
+    below: Callable[[Floats], Floats] = lambda z: np.clip(z, 0.0, 1.0)
+    above: Callable[[Floats], Floats] = lambda z: np.clip(1 - z, 0.0, 1.0)
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -1,4 +1,4 @@
-"""Names for array types, and the one array idiom that every layer needs."""
+"""Names for array types, and the array idioms that several layers need."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,3 +15,16 @@ def pieces(total: int, size: int) -> Iterator[slice]:
     """Cut ``range(total)`` into consecutive slices of at most ``size`` (and at least one) items."""
     size = max(size, 1)
     return (slice(start, min(start + size, total)) for start in range(0, total, size))
+
+
+def ranks(counts: Integers) -> Integers:
+    """``0, ..., count - 1`` for each count in turn."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def padded(owner: Integers, values: Array, rows: int, filler: float) -> Array:
+    """A table with one row for each owner, from values as (..., item) with sorted owners."""
+    counts = np.bincount(owner, minlength=rows)
+    table = np.full((*values.shape[:-1], rows, counts.max(initial=0)), filler)
+    table[..., owner, ranks(counts)] = values
+    return table

@@ -32,16 +32,27 @@ def alias_table(probabilities: Floats) -> tuple[Floats, Array]:
     return keep, alias
 
 
+def reachable(transition: Any, start: Integers) -> Array:
+    """Whether a sparse chain can reach each state from one of the states ``start``."""
+    links, count = scipy.sparse.csr_array(transition), transition.shape[0]
+    ends, targets = np.append(links.indptr, links.nnz + len(start)), np.append(links.indices, start)
+    graph = scipy.sparse.csr_array((np.ones(len(targets)), targets, ends), (count + 1, count + 1))
+    found = scipy.sparse.csgraph.breadth_first_order(graph, count, return_predecessors=False)
+    return np.bincount(found)[:count] > 0
+
+
 def closed_classes(transition: Any, start: Integers) -> list[Integers]:
     """The sets of states in which a sparse chain can end up from the states ``start``."""
     count, label = scipy.sparse.csgraph.connected_components(transition, connection="strong")
     source, target = transition.nonzero()
     is_closed = np.ones(count, bool)
     is_closed[label[source][label[source] != label[target]]] = False
-    hops = scipy.sparse.csgraph.dijkstra(transition, indices=start, min_only=True, unweighted=True)
-    reached = np.unique(label[np.isfinite(hops)])
-    members = np.split(np.argsort(label, kind="stable"), np.cumsum(np.bincount(label))[:-1])
-    return [members[k] for k in reached[is_closed[reached]]]
+    reached, order = (
+        np.unique(label[reachable(transition, start)]),
+        np.argsort(label, kind="stable"),
+    )
+    ends = np.append(0, np.cumsum(np.bincount(label)))
+    return [order[ends[k] : ends[k + 1]] for k in reached[is_closed[reached]]]
 
 
 def stationary_law(transition: Any) -> Floats:

@@ -57,6 +57,15 @@ def tanh_sinh(quantile: Quantile, upper_quantile: Quantile, count: int) -> Rule:
         return _line(np.concatenate([quantile(tail), upper_quantile(tail)]), np.tile(weights, 2))
 
 
+@functools.lru_cache(maxsize=16)
+def unit_tanh_sinh(count: int) -> Rule:
+    """The same for a uniform u. The rows are u and ``1 - u``; finer rules reach further out."""
+    t = np.linspace(-1.0, 1.0, count) * min(np.log(count) * 0.6 + 1.1, 4.6)
+    s = np.pi * np.sinh(t)
+    weights = np.cosh(t) / np.cosh(s / 2) ** 2
+    return Rule(scipy.special.expit([s, -s]), weights / weights.sum())
+
+
 def matching_moments(rule: Rule, degree: int) -> Rule:
     """A rule of at most ``degree + 1`` nodes with the moments of ``rule`` up to that degree."""
     mean = rule.nodes[0] @ rule.weights

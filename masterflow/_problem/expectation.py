@@ -1,6 +1,7 @@
 """Means, covariances and Jacobians of a random map, averaged over its sources."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,22 +29,33 @@ class Expectation:
 
     def refine(self, points: Floats) -> bool:
         """Make the rule fit these points too. Returns whether that changed it."""
-        points = points[np.isfinite(points).all(axis=1)]
-        if self.quadrature.exact_rule or not len(points):
+        if self.quadrature.exact_rule or not len(some := self._spread(points)):
             return False
-        some = points[np.unique(np.geomspace(1, len(points), 5).round().astype(int)) - 1]
         self._points, before = np.vstack([self._points, some]), self.choice.rule
         self.choice = self.quadrature.choose(self._points)
         return len(self.choice.rule.weights) != len(before.weights)
 
+    @staticmethod
+    def _spread(points: Floats) -> Floats:
+        """A few of the finite points, from first to last."""
+        points = points[np.isfinite(points).all(axis=1)]
+        return points[
+            np.unique(np.geomspace(1, len(points) or 1, 5).round().astype(int))[: len(points)] - 1
+        ]
+
+    @property
+    def error(self) -> float:
+        """The estimated relative error of the averages."""
+        return self.choice.error
+
     def report(self, subject: str) -> float:
         """Warn if the averages are doubtful, and return their estimated relative error."""
-        if self.choice.error > TOLERABLE:
+        if self.error > TOLERABLE:
             warn(
-                f"The average of {subject} did not converge: it changes by {self.choice.error:.1%} "
+                f"The average of {subject} did not converge: it changes by {self.error:.1%} "
                 "between integration rules. The moment may be infinite. Check with MonteCarlo."
             )
-        return self.choice.error
+        return self.error
 
     def _blocks(self, points: int, width: int) -> Iterator[tuple[slice, Floats, Floats]]:
         """Slices of the points, each with the nodes and weights in pieces."""
@@ -101,31 +113,41 @@ class Expectation:
     def slopes(self, points: Floats, nodes: Floats) -> Floats:
         """The derivative for each sample of the sources, as (output, input, point, node)."""
         if self.function.is_opaque:
-            return self._differences(points, nodes)
+            values = functools.partial(self.function.values, nodes=nodes)
+            return differences(values, points, self.function.variables, abs(values(points)))
         return self.function.series(points, nodes, 1)[:, 1:]
 
-    def _differences(self, points: Floats, nodes: Floats) -> Floats:
-        """Central differences with two step sizes, which must agree, and are extrapolated."""
 
-        def central(k: int, step: Floats) -> Floats:
-            shift = np.outer(step, np.arange(points.shape[1]) == k)
-            up, down = (self.function.values(points + x, nodes) for x in (shift, -shift))
-            return np.asarray((up - down) / (2 * step[:, None]))
+def differences(
+    function: Callable[[Floats], Floats], points: Floats, variables: int, size: Floats
+) -> Floats:
+    """Central differences with two step sizes, which must agree, and are extrapolated.
 
-        columns = []
-        for k in range(self.function.variables):
-            for size in (1e-4, 1e-6, 1e-8):
-                step = size * np.maximum(abs(points[:, k]), 1.0)
-                coarse, fine = central(k, step), central(k, step / 2)
-                noise = 1e-14 * abs(self.function.values(points, nodes)) / step[:, None]
-                allowed = 1e-5 * abs(fine).max(axis=-1, keepdims=True) + noise + CONVERGED * size
-                if not np.any(abs(fine - coarse) > allowed) and np.isfinite(coarse).all():
-                    break
-            else:
-                if np.isfinite(coarse).all():
-                    raise UnsupportedError(
-                        "The rule cannot be traced, and its differences show it is not smooth.",
-                        "Use MonteCarlo.",
-                    )
-            columns.append(fine + (fine - coarse) / 3)
-        return np.stack(columns, axis=1)
+    ``function`` gives (output, point, node), with the rounding errors of numbers of this ``size``.
+    The result is (output, input, point, node).
+    """
+
+    def central(k: int, step: Floats) -> Floats:
+        shift = np.outer(step, np.arange(points.shape[1]) == k)
+        return np.asarray(
+            (function(points + shift) - function(points - shift)) / (2 * step[:, None])
+        )
+
+    columns = []
+    for k in range(variables):
+        for share in (1e-4, 1e-6, 1e-8, 1e-10):
+            step = share * np.maximum(abs(points[:, k]), 1.0)
+            coarse, fine = central(k, step), central(k, step / 2)
+            noise = 1e-14 * size / step[:, None] + CONVERGED * share
+            allowed = 1e-5 * abs(fine).max(axis=-1, keepdims=True) + noise
+            if not np.any(abs(fine - coarse) > allowed) and np.isfinite(coarse).all():
+                break
+        else:
+            if np.isfinite(coarse).all():
+                raise UnsupportedError(
+                    "The derivative of the rule must be taken by differences, which show that it "
+                    "is not smooth.",
+                    "Use MonteCarlo.",
+                )
+        columns.append(fine + (fine - coarse) / 3)
+    return np.stack(columns, axis=1)

@@ -5,9 +5,10 @@ import enum
 import numpy as np
 
 from masterflow._expression.operations import Form
-from masterflow._expression.structure import inputs_through
-from masterflow._model.sources import Chain, Continuous, Cycle
-from masterflow._problem.problem import Problem
+from masterflow._expression.structure import dependencies, form_of, mask_of
+from masterflow._expression.switches import exposed
+from masterflow._model.sources import Chain, Cycle
+from masterflow._problem.problem import Problem, RandomMap
 
 
 class Feature(enum.Enum):
@@ -19,19 +20,32 @@ class Feature(enum.Enum):
     FAST_PART = "a fast part (gain 1 beside other parts), which small-gain theory does not describe"
     MARKOV_DATA = "data that depend on earlier data (a MarkovChain)"
     RECORDED_DATA = "data in a recorded order (a Trajectory)"
-    SEVERAL_CHAINS = "data from several Markov chains (join them into one, with np.kron)"
+    SEVERAL_CHAINS = "data from several chains or trajectories (join chains into one, with np.kron)"
     SPLITTING_DATA = "a Markov chain that can end up in more than one closed class of states"
     PROJECTION = "a projection"
     RANDOM_START = "a random start"
-    JUMP = "a rule that is not smooth in the state (sign, where or a comparison)"
+    JUMP = "a rule that is not smooth in the state (a jump that no continuous datum blurs)"
     BRANCH = "a Python `if` on the state (write it with np.where)"
-    AVERAGED_KINK = "a rule that is not smooth in the state (abs or clip) with continuous data"
+
+
+def _jumps_with_state(function: RandomMap) -> bool:
+    """Whether some test reads the state, and no continuous datum."""
+    program = exposed(function.program, function.continuous)
+    loose = dependencies(program, through_jumps=False)
+    state, data = mask_of(range(function.variables)), mask_of(function.continuous)
+    for _, instruction in program.body():
+        count = {Form.JUMP: 2, Form.SELECTION: 1}.get(form_of(instruction) or Form.SUM, 0)
+        tested = 0
+        for k in instruction.operands[:count]:
+            tested |= loose[k]
+        if tested & state and not tested & data:
+            return True
+    return False
 
 
 def features(problem: Problem) -> set[Feature]:
     """The features that a model has."""
     rule, sources = problem.summand.program, problem.summand.used.values()
-    state = set(range(problem.size))
     present = {
         Feature.SEVERAL_COMPONENTS: problem.size > 1,
         Feature.VARYING_GAIN: None in problem.rates or problem.averages,
@@ -39,13 +53,11 @@ def features(problem: Problem) -> set[Feature]:
         Feature.FAST_PART: any(problem.fast),
         Feature.MARKOV_DATA: any(isinstance(x, Chain) for x in sources),
         Feature.RECORDED_DATA: any(isinstance(x, Cycle) for x in sources),
-        Feature.SEVERAL_CHAINS: sum(isinstance(x, Chain) for x in sources) > 1,
+        Feature.SEVERAL_CHAINS: sum(isinstance(x, Chain | Cycle) for x in sources) > 1,
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
         Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
         Feature.RANDOM_START: problem.start.used,
-        Feature.JUMP: state & inputs_through(rule, Form.JUMP),
+        Feature.JUMP: _jumps_with_state(problem.summand),
         Feature.BRANCH: any(call.branches_on_state for call in rule.calls),
-        Feature.AVERAGED_KINK: state & inputs_through(rule, Form.KINK)
-        and any(isinstance(x, Continuous) for x in sources),
     }
     return {feature for feature, is_present in present.items() if is_present}

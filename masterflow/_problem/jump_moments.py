@@ -16,8 +16,8 @@ from masterflow._numerics import fitting
 from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.polynomials import Polynomial
-from masterflow._problem.expectation import Expectation
 from masterflow._problem.problem import RandomMap
+from masterflow._problem.split_expectation import average
 
 _NUMBERS_AT_ONCE = 2**21
 
@@ -52,7 +52,7 @@ class JumpMoments:
         self.function, self.batch = function, batch
         self.degree = int(min(state_degree(function), 1 if linearised else max(derivatives)))
         self.derivatives = [min(n, k * self.degree) for k, n in enumerate(derivatives, 1)]
-        self.average = Expectation(function, len(derivatives), near, self.derivatives)
+        self.average = average(function, len(derivatives), near, self.derivatives)
 
     def at(self, points: Floats, centre: Floats | None = None) -> list[Floats]:
         """The moments of Q, or of ``Q - centre``, where that is given as (point, output)."""

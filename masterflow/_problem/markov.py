@@ -5,9 +5,26 @@ import numpy as np
 import scipy
 
 from masterflow._expression.graph import Node, Program
-from masterflow._model.sources import Chain
+from masterflow._model.sources import Chain, Cycle, Finite
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem.problem import RandomMap
+
+
+def _as_chain(source: Chain | Cycle) -> Chain:
+    if isinstance(source, Chain):
+        return source
+    rows = np.arange(source.size)
+    shift = scipy.sparse.csr_array((np.ones(source.size), (rows, np.roll(rows, -1))))
+    return Chain(source.size, transition=shift, initial=source.probabilities)
+
+
+def shuffled(function: RandomMap) -> RandomMap:
+    """For a rough average: all transitions count alike if a chain has no single long-run law."""
+    sources = (
+        Finite(x.size) if isinstance(x, Chain) and len(x.classes) > 1 else x
+        for x in function.sources
+    )
+    return attrs.evolve(function, sources=tuple(sources))
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -20,7 +37,9 @@ class Driver:
     @classmethod
     def of(cls, function: RandomMap) -> "Driver":
         """For a map that uses at most one chain."""
-        chains = {k: x for k, x in function.used.items() if isinstance(x, Chain)}
+        chains = {
+            k: _as_chain(x) for k, x in function.finite.items() if isinstance(x, Chain | Cycle)
+        }
         inputs, transition = [Node("input") for _ in range(function.program.inputs)], Node("input")
         given = [transition if k in chains else node for k, node in enumerate(inputs)]
         inputs.insert(function.given, transition)

@@ -11,8 +11,8 @@ from masterflow._errors import ConvergenceError
 from masterflow._expression.batch import evaluate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.expectation import Expectation
 from masterflow._problem.problem import Problem
+from masterflow._problem.split_expectation import average
 
 HUGE = 1e150  # a state beyond this has blown up: its square overflows
 _MOST_STEPS_TO_REST = 30_000
@@ -35,7 +35,7 @@ class MeanField:
 
     def __init__(self, problem: Problem, near: Floats, derivatives: int = 0) -> None:
         self.problem = problem
-        self.average = Expectation(problem.summand, 1, near[None], [derivatives])
+        self.average = average(problem.summand, 1, near[None], [derivatives])
         if not np.isfinite(self.drift(near)).all():
             raise ConvergenceError(
                 f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "

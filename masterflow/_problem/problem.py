@@ -21,7 +21,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Schedule, constant_rate
-from masterflow._model.sources import Draws, Source
+from masterflow._model.sources import Continuous, Draws, Finite, Source
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._numerics.series import monomials
 
@@ -49,6 +49,16 @@ class RandomMap:
         """The sources that matter, by their position among the inputs."""
         inputs = used_inputs(self.program)
         return {k: x for k, x in enumerate(self.sources, self.given) if k in inputs}
+
+    @functools.cached_property
+    def finite(self) -> dict[int, Finite]:
+        """Those of the used sources that are finite."""
+        return {k: x for k, x in self.used.items() if isinstance(x, Finite)}
+
+    @functools.cached_property
+    def continuous(self) -> dict[int, Continuous]:
+        """The other used sources."""
+        return {k: x for k, x in self.used.items() if isinstance(x, Continuous)}
 
     def values(self, points: Floats, nodes: Floats) -> Floats:
         """The outputs as (output, point, node), for (point, input) and (source, node)."""

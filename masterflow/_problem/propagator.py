@@ -4,12 +4,12 @@ import abc
 import warnings
 from typing import ClassVar
 
+import attrs
 import numpy as np
 
 from masterflow._model.values import Declared
-from masterflow._numerics.arrays import Floats
 from masterflow._problem.features import Feature, features
-from masterflow._problem.law import Law
+from masterflow._problem.law import Extent, Law
 from masterflow._problem.problem import Problem
 from masterflow._problem.request import Request, Verb
 
@@ -38,9 +38,11 @@ class Propagator(Declared, abc.ABC):
     def _solve(self, problem: Problem, request: Request) -> Law:
         """The answer to a request against which it has no objection."""
 
-    def _span(self, problem: Problem, request: Request) -> tuple[Floats, Floats]:
-        """For each component, a range that holds nearly all the mass at all recorded steps."""
+    def _extent(self, problem: Problem, request: Request) -> Extent:
+        """Where automatic bins should lie."""
         with warnings.catch_warnings(action="ignore"):  # the real run repeats them
-            law = self._solve(problem, request)
+            law = self._solve(problem, attrs.evolve(request, wants_extent=True))
         reach = 4.5 * np.sqrt(law.variance)
-        return np.fmin.reduce(law.mean - reach), np.fmax.reduce(law.mean + reach)
+        return law.extent or Extent(
+            np.fmin.reduce(law.mean - reach), np.fmax.reduce(law.mean + reach)
+        )

@@ -15,15 +15,17 @@ import numpy as np
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.operations import Form
+from masterflow._expression.switches import exposed, switches
 from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._numerics import cubature
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import Rule
+from masterflow._problem.nesting import Nesting, Samples
 from masterflow._problem.problem import RandomMap
 
 CONVERGED = 1e-9  # errors are relative to the mean absolute value of what is averaged
 TOLERABLE = 2e-3  # a larger error gets a warning
-_GOOD_FOR_SOBOL = 3e-4
+GOOD_FOR_SOBOL = 3e-4
 _MOST_EXACT_NODES, _MOST_GRID_NODES, _MOST_NUMBERS = 2**20, 2**17, 2**25
 # Odd and even counts alternate, or a jump near the centre would look the same on every grid.
 _GRID_COUNTS = (6, 9, 14, 21, 32, 49, 74, 111, 166, 251, 376, 565, 848, 1273)
@@ -53,13 +55,13 @@ class Quadrature:
 
     def choose(self, points: Floats) -> Choice:
         """The cheapest rule that has converged at these points, or else the best."""
-        self._check_tails(points)
+        self.check_tails(points)
         if self.exact_rule:
             return Choice(self.exact_rule, 0.0)
         best = self._refine_grid(points)
         if best and not self._sees_all(best, points):
             best = None
-        if best and best.error < _GOOD_FOR_SOBOL / 10:
+        if best and best.error < GOOD_FOR_SOBOL / 10:
             return best
         sampled = self._refine_sobol(points)
         return best if best and best.error < sampled.error else sampled
@@ -126,8 +128,34 @@ class Quadrature:
         nodes[np.array(order, int) - self.function.given] = rule.nodes
         return Rule(nodes, rule.weights)
 
+    @functools.cached_property
+    def _split_rules(self) -> list[Callable[[], Rule | None]]:
+        """Where the data alone make a few sources jump or bend, grids that are split there."""
+        function, rest = self.function, self._groups[2]
+        program = exposed(function.program, rest)
+        found, masks = switches(program, rest), structure.dependencies(program)
+        others = ~structure.mask_of(rest)
+        if not found or any(masks[k] & others for k in found) or type(function) is not RandomMap:
+            return []
+        nesting = Nesting(program, {k: function.continuous[k] for k in rest})
+
+        def make(grade: int) -> Rule | None:
+            start = Samples(np.zeros(1, int), np.zeros((program.inputs, 1)), np.ones(1))
+            _, rows, weights = nesting.expand(start, grade)
+            exact_part = self._exact_part(100 + 30 * grade)
+            if exact_part is None or len(exact_part.weights) * len(weights) > _MOST_EXACT_NODES:
+                return None
+            return self._combine(exact_part, [Rule(rows[rest], weights)])
+
+        grades = range(max(nesting.grades, 2))
+        is_small = not nesting.is_sampled and nesting.nodes(2) <= _MOST_EXACT_NODES
+        return [functools.partial(make, grade) for grade in grades if is_small]
+
     def _grids(self) -> Iterator[Rule]:
         program, rest = self.function.program, self._groups[2]
+        if self._split_rules:
+            yield from (rule for make in self._split_rules if (rule := make()))
+            return
         if set(rest) & structure.inputs_through(program, Form.JUMP):
             return  # Gauss rules can agree on a wrong value there
         for count in _GRID_COUNTS[2 if program.calls else 0 :]:
@@ -147,7 +175,7 @@ class Quadrature:
             if not np.isfinite(moments).all():  # such as 0/0 at the central node
                 continue
             if previous:
-                changes.append(_relative(moments - previous[1], scale))
+                changes.append(relative(moments - previous[1], scale))
                 if changes[-1] < CONVERGED:
                     return Choice(previous[0], changes[-1])
             previous = rule, moments
@@ -155,7 +183,7 @@ class Quadrature:
 
     def _sees_all(self, grid: Choice, points: Floats) -> bool:
         """Grids agree if all step over a narrow bump. Sobol points are far closer together."""
-        if not self._groups[2]:
+        if not self._groups[2] or self._split_rules:
             return True
         means = Quadrature(self.function, 1)
         sampler, count = next(means._samplers()), 2**8 if self.function.program.calls else 2**11
@@ -197,9 +225,9 @@ class Quadrature:
             moments, scales = zip(*(self._moments(rule, points) for rule in rules), strict=True)
             with np.errstate(invalid="ignore", over="ignore"):
                 scatter = np.std(moments, axis=0, ddof=1) / math.sqrt(_SCRAMBLES)
-            error = _relative(scatter, np.mean(scales, axis=0))
+            error = relative(scatter, np.mean(scales, axis=0))
             choice = Choice(cubature.pooled(rules), error, is_sampled=True)
-            if error < _GOOD_FOR_SOBOL:
+            if error < GOOD_FOR_SOBOL:
                 return choice
             choices += [choice] * (count == _SOBOL_COUNTS[-1])
         return min(choices, key=lambda choice: choice.error)
@@ -237,7 +265,7 @@ class Quadrature:
             powers.append(np.stack(product, axis=1))
         return np.hstack([x[:, : n + 1] for x, n in zip(powers, self._orders, strict=True)])
 
-    def _check_tails(self, points: Floats) -> None:
+    def check_tails(self, points: Floats) -> None:
         """Refuse if ``u * abs(output)**power`` does not fall as a source goes into its tail u."""
         tails, sources = np.array([1e-8, 1e-15]), self.function.used
         for k, source in sources.items():
@@ -270,7 +298,7 @@ class Quadrature:
         return self.sample(8)
 
 
-def _relative(error: Floats, scale: Floats) -> float:
+def relative(error: Floats, scale: Floats) -> float:
     """The largest ratio. Points where the function itself is not finite are left to the caller."""
     usable = np.isfinite(scale) & (scale > 0)
     return float(np.max(abs(error[usable]) / scale[usable], initial=0.0))

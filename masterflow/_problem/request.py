@@ -55,6 +55,7 @@ class Request:
     covariance: bool = False
     axes: tuple[Axis, ...] = ()
     leaves: tuple[Interval, ...] = ()
+    wants_extent: bool = False  # only to choose bins
 
     @property
     def rows(self) -> int:
@@ -79,16 +80,31 @@ class Request:
         observed = evaluate(self.observables, rows, rows.shape[1:])
         return np.concatenate([states, np.moveaxis(observed, 0, -2)], axis=-2)
 
-    def histogram(self, values: Floats, weights: Floats | None = None) -> Array:
-        """Each slot's count or weight, as (row, slot), from values as (row, component, sample)."""
-        rows, slots = len(values), self.slots
-        if not slots:
-            return np.zeros((rows, 0), np.int64)
+    def is_inside(self, states: Floats, step: float) -> Array:
+        """Whether states, as (component, sample), are within `leaves`, for steps of this size."""
+        values, inside = (
+            self.measure(states) if self.leaves else states,
+            np.ones(states.shape[1], bool),
+        )
+        for interval in self.leaves:
+            own, margin = values[interval.component], ON_THE_EDGE * step
+            inside &= (own > interval.low + margin) & (own < interval.high - margin)
+        return inside
+
+    def slots_of(self, values: Floats) -> Integers:
+        """The slot of each sample, as (row, sample), from values as (row, component, sample)."""
         inside = np.isfinite(values[:, : self.observables.inputs]).all(axis=1)
         slot = np.zeros(inside.shape, np.int64)
         for axis, cells in zip(self.axes, self.cells, strict=True):
             cell = np.searchsorted(axis.thresholds, values[:, axis.component], side="right") - 1
             slot, inside = slot * cells + cell, inside & (cell >= 0) & (cell < cells)
-        flat = np.where(inside, slot, slots - 1) + slots * np.arange(rows)[:, None]
+        return np.where(inside, slot, self.slots - 1)
+
+    def histogram(self, values: Floats, weights: Floats | None = None) -> Array:
+        """Each slot's count or weight, as (row, slot), from values as (row, component, sample)."""
+        rows, slots = len(values), self.slots
+        if not slots:
+            return np.zeros((rows, 0), np.int64)
+        flat = self.slots_of(values) + slots * np.arange(rows)[:, None]
         each = None if weights is None else np.broadcast_to(weights, flat.shape).ravel()
         return np.bincount(flat.ravel(), each, minlength=rows * slots).reshape(rows, slots)

@@ -11,6 +11,7 @@ import numpy as np
 from masterflow._errors import MasterflowError, ModelError
 from masterflow._model.values import as_count, as_reals, brief
 from masterflow._numerics.arrays import Floats
+from masterflow._problem.law import Comb, Extent
 from masterflow._problem.problem import Problem
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.request import Axis, Request
@@ -34,20 +35,28 @@ def _as_edges(name: str, given: Any) -> Floats:
     return edges
 
 
-def _spans(propagators: Sequence[Propagator], problem: Problem, request: Request) -> Floats:
-    """The union of the propagators' ranges, as (component, end); NaN where none has one."""
-    spans = [np.full((2, request.quantities.size), np.nan)]
+def _extent(propagators: Sequence[Propagator], problem: Problem, request: Request) -> Extent:
+    """The union of the propagators' ranges."""
+    extents = [Extent(*np.full((2, request.quantities.size), np.nan))]
     for propagator in propagators:
         # One of several may fail: that is for its own run to report.
         with contextlib.suppress(*[MasterflowError] * (len(propagators) > 1)):
             if not propagator._objections(problem, request):
-                spans.append(np.array(propagator._span(problem, request)))
-    ends = np.where(np.isfinite(spans), spans, np.nan)
-    return np.column_stack([np.fmin.reduce(ends[:, 0]), np.fmax.reduce(ends[:, 1])])
+                extents.append(propagator._extent(problem, request))
+    return Extent.union(extents)
 
 
-def _spread_out(span: Floats, count: int) -> Floats:
-    low, high = np.nan_to_num(span)
+def _on_comb(low: float, high: float, comb: Comb, count: int) -> Floats:
+    """Cells that hold equally many occupied sites, with their edges between sites."""
+    width = comb.period * max(math.ceil((high - low + comb.spacing) / (count * comb.period)), 1)
+    first = round(((low + high - count * width) / 2 - comb.site) / comb.spacing + 0.5) - 0.5
+    return comb.site + first * comb.spacing + width * np.arange(count + 1)
+
+
+def _spread_out(extent: Extent, component: int, count: int) -> Floats:
+    low, high = np.nan_to_num([extent.low[component], extent.high[component]])
+    if comb := extent.combs.get(component):
+        return _on_comb(low, high, comb, count)
     if high - low <= 1e-12 * count * max(abs(low), abs(high)):  # a point: put it inside a cell
         width = (abs(low) or 1.0) / count
         return np.asarray(low + width * (np.arange(count + 1) - count // 2 - 0.5))
@@ -73,9 +82,9 @@ def with_bins(
     crossed = problem.size**2 * request.covariance
     require_room(request.rows * (request.quantities.size + cells + crossed))
     if counts:
-        spans = _spans(advisers, problem, request)
+        extent = _extent(advisers, problem, request)
         edges |= {
-            name: _spread_out(spans[components[name]], count) for name, count in counts.items()
+            name: _spread_out(extent, components[name], count) for name, count in counts.items()
         }
     # An observable's step is not known; the largest of the state's stands in for it.
     typical = np.append(problem.typical_step, problem.typical_step.max())

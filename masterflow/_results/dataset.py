@@ -79,6 +79,9 @@ def to_dataset(
     along = ["step"] * (request.steps is not None)
     share = law.diverged if along else law.diverged[0]
     variables["diverged"] = _entry(along, share, "share of members that are not finite")
+    if law.leaked is not None:
+        held = law.leaked if along else law.leaked[0]
+        variables["leaked"] = _entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
         variables |= _passage_variables(law.passage)
     attributes = {

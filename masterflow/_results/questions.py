@@ -9,8 +9,9 @@ from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.graph import Program
 from masterflow._model.functions import UserFunction
 from masterflow._model.layout import Layout
-from masterflow._model.values import as_count, as_numbers, as_reals, brief
+from masterflow._model.values import as_count, as_numbers, brief
 from masterflow._numerics.arrays import Integers
+from masterflow._problem.bounds import as_interval
 from masterflow._problem.problem import Problem
 from masterflow._problem.request import MAX_RECORDED, Interval, Request, Verb
 
@@ -60,16 +61,6 @@ def _as_steps(steps: Any) -> Integers:
     return np.unique(given.astype(np.int64))
 
 
-def _as_interval(quantities: Layout, name: str, bounds: Any) -> Interval:
-    ends = as_reals(bounds, f"leaves[{name!r}]", infinite=True)
-    if ends.shape != (2,) or not ends[0] < ends[1]:
-        raise ModelError(
-            f"leaves[{name!r}] must be (low, high) with low < high, where either may be infinite; "
-            f"got {brief(bounds)}."
-        )
-    return Interval(quantities.position(name, "leaves"), *ends.tolist())
-
-
 def ask(
     problem: Problem, verb: Verb, observe: Any, covariance: bool, steps: Any, leaves: Any
 ) -> Request:
@@ -93,5 +84,8 @@ def ask(
         observables=Program.of(problem.state_nodes, [n for x in observed.values() for n in x.flat]),
         steps=None if steps is None and verb != "evolve" else _as_steps(steps),
         covariance=bool(covariance),
-        leaves=tuple(_as_interval(quantities, name, bounds) for name, bounds in box.items()),
+        leaves=tuple(
+            Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
+            for name, ends in box.items()
+        ),
     )

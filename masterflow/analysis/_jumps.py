@@ -10,6 +10,7 @@ from masterflow._errors import UnsupportedError, warn
 from masterflow._model.values import as_count, brief
 from masterflow._numerics import polynomials as poly
 from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_law import JumpLaw, why_not_finite
 from masterflow._problem.jump_moments import JumpMoments
 from masterflow._problem.problem import Problem
 from masterflow._results.questions import require_room
@@ -73,3 +74,52 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     if (broken := ~np.isfinite(moments).all(axis=1)).any():
         warn(f"Q is inf or NaN for some datum at the state {brief(states[broken][0])}.")
     return result.assign_attrs(quadrature_error=jumps.average.report("the powers of Q"))
+
+
+def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
+    """The values q_i that Q takes, and their probabilities f_i(w) (Leen 1998, section 3).
+
+    Dependent data are averaged over their stationary law, one step at a time.
+
+    Parameters
+    ----------
+    model
+        Its Q must take finitely many values at each state. Its gain, start and projection play no
+        part.
+    points
+        A state, or states stacked along a first axis; with several parts, ``{part: those}``.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``jumps(jump, component)``, in increasing order, and ``probability(point, jump)``. The
+        attribute ``quadrature_error`` estimates the relative error of the probabilities.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(), y=mf.Normal())
+    >>> model = mf.Ensemble(mf.rules.lms.signed(), data, mf.Constant(0.05), initial=0.0)
+    >>> law = mf.analysis.jump_probabilities(model, points=1.0)
+    >>> law.jumps.values.ravel(), law.probability.values.round(9)
+    (array([-1.,  1.]), array([[0.75, 0.25]]))
+    """
+    problem = problem_of(model)
+    states = as_points(problem.layout, points)
+    _require_one_law(problem)
+    if reasons := why_not_finite(problem.increment, "Q"):
+        raise UnsupportedError(reasons, "Use jump_moments.")
+    law = JumpLaw(problem.increment)
+    chances = law.at(states)
+    order = np.intersect1d(np.arange(len(law.jumps)), chances.indices)
+    order = order[np.lexsort(law.jumps[order].T[::-1])]
+    require_room(len(states) * len(order), "Ask for fewer points.")
+    if not np.isfinite(law.jumps[order]).all():
+        warn("Q is inf or NaN for some datum at one of these states.")
+    result = at_points(problem.layout, states)
+    result["jumps"] = ("jump", "component"), law.jumps[order], {"long_name": "value of Q"}
+    result["probability"] = (
+        ("point", "jump"),
+        chances[:, order].toarray(),
+        {"long_name": "probability of the jump"},
+    )
+    return result.assign_attrs(quadrature_error=law.report())

@@ -194,3 +194,36 @@ def test_limits_and_recorded_data():
         last(model_of(lambda w, x: x - np.tanh(w), coin([-1, 1]), initial=np.zeros(30)), 4, 1)
     with pytest.raises(mf.UnsupportedError, match="recorded order"):
         last(relaxation(mf.Trajectory({"x": [1, 2]})), 0, 1)
+
+
+def switching(slopes, gain, stay=0.98, start=None):
+    chain = mf.MarkovChain([[stay, 1 - stay], [1 - stay, stay]], initial=start)
+    data = chain.derive(a=lambda current: slopes[current], x=lambda current: 1 - 2 * current)
+    return model_of(lambda w, a, x: x - a * w, data, gain)
+
+
+@pytest.mark.parametrize(("gain", "message"), [(0.002, "mean square"), (0.0006, "times that")])
+def test_a_slope_that_persists_inflates_the_variance(gain, message):
+    with pytest.warns(mf.AccuracyWarning, match=message):
+        switching([6, -4], gain).stationary(mf.PerturbativeOU(order=1))
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_laws_that_are_far_from_one_gaussian(order):
+    bins, two_points = {"w": [-0.5, 0.5]}, relaxation(gain=0.01, initial=mf.Discrete([-1, 1]))
+    with pytest.warns(mf.AccuracyWarning, match="far from Gaussian"):
+        last(two_points, order, 10, bins=bins)
+    assert last(two_points, order, 1000, bins=bins).probability == pytest.approx(1)
+    with pytest.warns(mf.AccuracyWarning, match="remember"):
+        last(switching([1, 1], 0.05, 0.999, 0), order, 2000, bins=bins)
+    wells = model_of(
+        lambda w, x: 0.1 * x + w - w**3, gain=0.01, initial=mf.Normal(mean=0.5, std=0.2)
+    )
+    with pytest.warns(mf.AccuracyWarning, match="another basin"):
+        last(wells, order, 1000)
+
+
+def test_an_observable_that_the_data_make_infinite():
+    model = relaxation(mf.Independent(x=scipy.stats.t(3)))
+    with pytest.warns(mf.AccuracyWarning, match="heavy a tail"):
+        last(model, 0, 100, observe={"q": lambda w: w**4})

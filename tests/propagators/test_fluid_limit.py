@@ -113,9 +113,8 @@ def test_no_fixed_point(function, initial, fate):
 
 
 def test_a_rare_event_in_the_data_is_found():
-    with pytest.warns(mf.AccuracyWarning, match="changes by 0"):
-        law = model_of(lambda w, x: 1e6 * (x > 4.5) - w).stationary(ODE)
-    assert law.w_mean == pytest.approx(1e6 * math.erfc(4.5 / 2**0.5) / 2, rel=0.01)
+    law = model_of(lambda w, x: 1e6 * (x > 4.5) - w).stationary(ODE)
+    assert law.w_mean == pytest.approx(1e6 * math.erfc(4.5 / 2**0.5) / 2, rel=1e-9)
 
 
 def test_refusals():

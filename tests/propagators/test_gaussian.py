@@ -140,7 +140,9 @@ def test_random_start_and_average_agree_with_simulation():
         start=3
     )
     request = {"steps": [0, 2, 40], "observe": {"square": lambda w_average: w_average**2}}
-    theory, run = model.evolve(OU, **request), model.evolve(simulation(40_000), **request)
+    with pytest.warns(mf.AccuracyWarning, match="far from Gaussian.*step 0"):
+        theory = model.evolve(OU, **request)
+    run = model.evolve(simulation(40_000), **request)
     for name in ("w", "w_average", "square"):
         assert_mean(run, name, theory[f"{name}_mean"].values)
 
@@ -164,8 +166,11 @@ def test_about_chooses_the_well():
         (WELLS.replace(initial=mf.Normal()), "several fixed points"),
         (model_of(lambda w, x: x - w.sum() * np.ones(2), initial=[1, 0]), "flat direction"),
         (model_of(lambda w, x: x - w**3, PAIR, initial=[1, 1]), "flat direction"),
-        (model_of(scalar_lms(0.05).rule.signed(), scalar_lms(0.05).data), "not smooth"),
-        (model_of(lambda w, x: np.clip(x - w, -1, 1)), "not smooth"),
+        (
+            model_of(lambda w, x: np.sign(x - w), mf.Independent(x=mf.Discrete([-1, 1]))),
+            "not smooth",
+        ),
+        (model_of(lambda w, x: np.sign(-x * x * w), initial=1), "not smooth"),
         (model_of(lambda w, x: 1.0 if x > w else -1.0), "Python `if`"),
         (model_of(lambda w, x: math.copysign(1, x - w) - w), "not be smooth|not smooth"),
     ],

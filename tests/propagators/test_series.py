@@ -276,3 +276,11 @@ def test_ojas_rotations_are_a_flat_direction():
     data = mf.Independent(x=mf.Normal(std=[2, 1.5, 0.5]))
     with pytest.raises(mf.UnsupportedError, match="symmetry"):
         at_order(model_of(oja, data, 0.01, np.eye(3, 2) + 0.1), 0)
+
+
+def test_a_component_that_has_no_width_at_lowest_order():
+    data = mf.Independent(x=mf.Normal(std=[2, 1]))
+    oja = model_of(lambda w, x: (w @ x) * (x - (w @ x) * w), data, 0.001, [1, 0.1])
+    np.testing.assert_allclose(at_order(oja, 0).w_variance, [0, 0.002 / 3], atol=1e-12)
+    rule = mf.rule(lambda w, v, x: {"w": x - w, "v": w * w - v}, state=("w", "v"))
+    assert at_order(model_of(rule, gain=0.01), 3).v_mean == pytest.approx(0.005 * 1.005)

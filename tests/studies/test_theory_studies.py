@@ -1,5 +1,7 @@
 import annealing
+import basin_hopping
 import lms_equilibrium
+import manhattan_learning
 import pytest
 
 from support import assert_within_errors
@@ -7,7 +9,12 @@ from support import assert_within_errors
 
 @pytest.mark.parametrize(
     ("study", "size"),
-    [(annealing, {"steps": 100, "members": 4000}), (lms_equilibrium, {"members": 500})],
+    [
+        (annealing, {"steps": 100, "members": 4000}),
+        (lms_equilibrium, {"members": 500}),
+        (manhattan_learning, {"members": 500}),
+        (basin_hopping, {"members": 50, "patience": 1000}),
+    ],
 )
 def test_a_study_prints_and_draws(study, size, tmp_path, capsys):
     study.main(**size, picture=tmp_path / "picture.png")

@@ -9,9 +9,8 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._model.values import as_count
-from masterflow._numerics.arrays import Floats
 from masterflow._problem.features import Feature
-from masterflow._problem.law import Law
+from masterflow._problem.law import Extent, Law
 from masterflow._problem.problem import Problem
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.request import MAX_RECORDED, Request
@@ -106,7 +105,7 @@ class MonteCarlo(Propagator):
                 law = verb(simulator, workers, self.members, self.paths)
         return law.noting(seed=seed, compiled=simulator.is_compiled)
 
-    def _span(self, problem: Problem, request: Request) -> tuple[Floats, Floats]:
+    def _extent(self, problem: Problem, request: Request) -> Extent:
         """The range of a small run, widened, but not so far that a heavy tail takes all cells."""
         if request.steps is not None:
             rows = np.geomspace(1, request.rows, _SCOUTED_STEPS).round().astype(int) - 1
@@ -119,7 +118,7 @@ class MonteCarlo(Propagator):
             values = np.where(np.isfinite(values), values, np.nan)
             least, low, high, most = np.nanquantile(values, [0, 0.025, 0.975, 1], axis=1)
         margin, reach = 0.15 * (most - least), np.where(high > low, 0.75 * (high - low), np.inf)
-        return (
+        return Extent(
             np.fmin.reduce(np.maximum(least - margin, low - reach)),
             np.fmax.reduce(np.minimum(most + margin, high + reach)),
         )

@@ -33,6 +33,7 @@ class Workers:
             total=0,
             unit=" updates",
             unit_scale=True,
+            mininterval=1.0,
             leave=bool(progress),
             disable=progress is not None and not progress,
             delay=0 if progress else _SECONDS_BEFORE_BAR,

@@ -1,0 +1,37 @@
+"""Numbers that are whole multiples of one unit."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from masterflow._numerics.arrays import Floats
+
+MAX_DIVISIONS = 10_000  # of the smallest number by the unit; of the largest, 100 times more
+
+
+def simple_fraction(x: float) -> Fraction:
+    """The fraction for which a float stands, such as 1/10 for 0.1; or its exact value."""
+    guess = Fraction(x).limit_denominator(10**7)
+    return guess if math.isclose(guess, x, rel_tol=5e-16) else Fraction(x)
+
+
+def is_whole(ratios: Floats) -> np.typing.NDArray[np.bool_]:
+    """Up to rounding."""
+    return np.asarray(abs(ratios - np.rint(ratios)) <= 1e-9 + 1e-14 * abs(ratios))
+
+
+def common_unit(values: Floats) -> float | None:
+    """The greatest common divisor of real numbers: 0 if all are 0, and None if there is none."""
+    sizes = abs(values[abs(values) > 1e-12 * abs(values).max(initial=0)])
+    if not len(sizes):
+        return 0.0
+    divisions, ratios = 1, sizes / sizes.min()
+    while not (fits := is_whole(ratios * divisions)).all():
+        misfit = Fraction(ratios[fits.argmin()] * divisions).limit_denominator(MAX_DIVISIONS)
+        divisions *= misfit.denominator
+        if divisions > MAX_DIVISIONS or misfit.denominator == 1:
+            return None
+    return (
+        float(sizes.min() / divisions) if ratios.max() * divisions <= 100 * MAX_DIVISIONS else None
+    )

@@ -1,0 +1,57 @@
+"""Where functions of one variable cross 0, or any whole number."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.optimize.elementwise as elementwise
+
+from masterflow._errors import UnsupportedError
+from masterflow._numerics.arrays import Array, Floats, padded, ranks
+
+MAX_CROSSINGS = 2_000  # of one function
+
+
+def crossings(
+    function: Callable[[Floats, Array], Floats], grid: Floats, *, whole_numbers: bool
+) -> Floats:
+    """The crossings within a sorted grid, as (function, crossing), padded with inf.
+
+    ``function(x, k)`` evaluates function k, and ``grid`` is (function, node). The turning points
+    are found first, so two crossings between the same nodes are not missed.
+    """
+    numbers = np.arange(len(grid))[:, None]
+    change = np.diff(function(grid, numbers))
+    k, i = np.nonzero((change[:, :-1] * change[:, 1:] <= 0) & (change[:, :-1] != 0))
+    if len(k):
+        turn = elementwise.find_minimum(
+            lambda x, k, side: side * function(x, k.astype(int)),
+            (grid[k, i], grid[k, i + 1], grid[k, i + 2]),
+            args=(k, -np.sign(change[k, i])),
+        ).x
+        turns = padded(k, turn, len(grid), np.nan)
+        grid = np.sort(np.hstack([grid, np.where(np.isnan(turns), grid[:, :1], turns)]))
+    values = function(grid, numbers)
+    # A flat stretch on 0 has two ends, so its value is a class of its own.
+    classes = np.floor(values) if whole_numbers else np.sign(values)
+    counts = np.nan_to_num(abs(np.diff(classes)), posinf=0.0)
+    if counts.sum(axis=1).max(initial=0) > MAX_CROSSINGS:
+        raise UnsupportedError(
+            f"The rule jumps more than {MAX_CROSSINGS:,} times as one datum varies.",
+            "Clip what it rounds, or use MonteCarlo.",
+        )
+    k, i = np.nonzero(counts)
+    lowest = np.minimum(classes[k, i], classes[k, i + 1])
+    if whole_numbers:
+        repeats = counts[k, i].astype(int)
+        k, i, level = k.repeat(repeats), i.repeat(repeats), lowest.repeat(repeats) + ranks(repeats)
+        level += 1 - 1e-15
+    else:
+        level = np.where(lowest < 0, -1e-300, 1e-300)
+    roots = elementwise.find_root(
+        lambda x, k, level: function(x, k.astype(int)) - level,
+        (grid[k, i], grid[k, i + 1]),
+        args=(k, level),
+        tolerances={"fatol": 0.0},
+        maxiter=200,
+    ).x
+    return padded(k, np.where(np.isnan(roots), grid[k, i], roots), len(grid), np.inf)

@@ -1,0 +1,40 @@
+"""Bounds: the numerical window of a lattice or a grid, which is no part of the model."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._model.layout import Layout
+from masterflow._model.values import as_reals, brief
+from masterflow._numerics.arrays import Floats
+
+
+def as_interval(value: Any, name: str) -> tuple[float, float]:
+    """A pair (low, high)."""
+    ends = as_reals(value, name, infinite=True)
+    if ends.shape != (2,) or not ends[0] < ends[1]:
+        raise ModelError(
+            f"{name} must be (low, high) with low < high, where either may be infinite; got "
+            f"{brief(value)}."
+        )
+    return float(ends[0]), float(ends[1])
+
+
+def as_bounds(value: Any, name: str) -> Mapping[str, tuple[float, float]] | None:
+    """Intervals by the name of a component, or None."""
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise ModelError(f"{name} must be a mapping, such as {{'w': (-1, 1)}}; got {brief(value)}.")
+    return MappingProxyType({key: as_interval(x, f"{name}[{key!r}]") for key, x in value.items()})
+
+
+def limits(bounds: Mapping[str, tuple[float, float]] | None, layout: Layout) -> Floats:
+    """As (end, component); infinite where none is given."""
+    ends = np.outer([-np.inf, np.inf], np.ones(layout.size))
+    for label, interval in (bounds or {}).items():
+        ends[:, layout.position(label, "bounds")] = interval
+    return ends

@@ -1,0 +1,73 @@
+"""The quantities under laws that are masses on finitely many states."""
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.law import Extent, Law
+from masterflow._problem.request import Request
+
+_TAIL = 1e-5  # of the mass, that automatic bins leave out at each end
+
+
+class PointMasses:
+    """A reader for states given as (component, state)."""
+
+    def __init__(self, request: Request, states: Floats) -> None:
+        self.request, self.values = request, request.measure(states)
+        self._orders = np.argsort(self.values, axis=1) if request.wants_extent else None
+        if request.axes:
+            count, slots = states.shape[1], request.slots_of(self.values[None])[0]
+            entries = np.ones(count), (slots, np.arange(count))
+            self._binning = scipy.sparse.csr_array(entries, (request.slots, count))
+
+    def law(self, masses: Floats) -> Law:
+        """For masses as (row, state)."""
+        request, is_finite = self.request, np.isfinite(self.values)
+        values, size = np.where(is_finite, self.values, 0.0), request.observables.inputs
+        mean = masses @ values.T
+        with np.errstate(all="ignore"):
+            variance = np.array(
+                [
+                    np.vecdot(masses, (x - m[:, None]) ** 2)
+                    for x, m in zip(values, mean.T, strict=True)
+                ]
+            ).T
+        covariance = None
+        if request.covariance:
+            deviations = values[:size] - mean[:, :size, None]
+            covariance = (deviations * masses[:, None]) @ deviations.mT
+        if not is_finite.all():
+            is_spoilt = abs(masses) @ ~is_finite.T > 0
+            mean[is_spoilt] = variance[is_spoilt] = np.nan
+        return Law(
+            mean=mean,
+            variance=variance,
+            diverged=np.zeros(len(masses)),
+            covariance=covariance,
+            mass=(self._binning @ masses.T).T if request.axes else None,
+            extent=self._extent(masses),
+        )
+
+    def _extent(self, masses: Floats) -> Extent | None:
+        if self._orders is None:
+            return None
+        ends = []
+        for values, order in zip(self.values, self._orders, strict=True):
+            below = np.cumsum(masses[:, order], axis=1)
+            first, last = (
+                (below > _TAIL).argmax(axis=1).min(),
+                (below > 1 - _TAIL).argmax(axis=1).max(),
+            )
+            ends.append(values[order[[first, last]]])
+        return Extent(*np.transpose(ends))
+
+
+def joined(laws: list[Law]) -> Law:
+    """The rows of several laws, one after another."""
+    fields = attrs.asdict(laws[0], recurse=False)
+    names = [name for name, x in fields.items() if isinstance(x, np.ndarray)]
+    rows = {name: np.concatenate([getattr(law, name) for law in laws]) for name in names}
+    extents = [law.extent for law in laws if law.extent]
+    return attrs.evolve(laws[0], **rows, extent=Extent.union(extents) if extents else None)

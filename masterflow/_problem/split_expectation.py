@@ -1,0 +1,138 @@
+"""Averages of a map that jumps or bends where the state meets continuous data."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from masterflow._expression import structure
+from masterflow._expression.graph import Program
+from masterflow._expression.operations import Form
+from masterflow._expression.switches import exposed, switches
+from masterflow._numerics.arrays import Floats, padded
+from masterflow._problem.expectation import Expectation, differences
+from masterflow._problem.outcomes import Outcomes
+from masterflow._problem.problem import RandomMap
+from masterflow._problem.quadrature import CONVERGED, GOOD_FOR_SOBOL, Quadrature, relative
+
+_FEW_BRANCHES, _FEW_SOURCES = 8, 3
+
+
+def average(
+    function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
+) -> Expectation:
+    """The kind of `Expectation` that suits a map."""
+    program, sources = exposed(function.program, function.continuous), function.continuous
+    masks, given = structure.dependencies(program), (1 << function.given) - 1
+    found = switches(program, sources)
+    if any(masks[k] & given for k in found):
+        only_bends = not set(sources) & structure.inputs_through(function.program, Form.JUMP)
+        if any(derivatives) or not only_bends or len(sources) <= _FEW_SOURCES:
+            return SplitExpectation(function, power, points)
+    return Expectation(function, power, points, derivatives)
+
+
+class SplitExpectation(Expectation):
+    """Its derivatives are those of the averages: single samples have none."""
+
+    def __init__(self, function: RandomMap, power: int, points: Floats) -> None:
+        self.function, self.power, self._points = function, power, points
+        Quadrature(function, power).check_tails(points)
+        self._outcomes = Outcomes(function)
+        self._part = functools.cache(self._of_outputs)
+        self._parts: list[SplitExpectation] = []
+        # The branches multiply, but a mean needs just one output, and a covariance two.
+        outputs = len(function.program.outputs)
+        self._is_apart = outputs > 2 and self._outcomes.branches > _FEW_BRANCHES
+
+    def _of_outputs(self, *outputs: int) -> "SplitExpectation":
+        inputs, nodes = self.function.program.nodes()
+        program = Program.of(inputs, [nodes[self.function.program.outputs[k]] for k in outputs])
+        part = SplitExpectation(
+            attrs.evolve(self.function, program=program), self.power, self._points
+        )
+        self._parts.append(part)
+        return part
+
+    @functools.cached_property
+    def _grade(self) -> tuple[int, float]:
+        """The cheapest rule that has converged, or else the finest; and its error."""
+        shift = 0.1 * np.sin(1.0 + np.arange(self.function.variables))  # off a point of symmetry
+        moved = self._points + np.pad(shift, (0, self.function.fixed))
+        points, outcomes = np.vstack([self._points, moved[:1]]), self._outcomes
+        previous, error = self._moments(points, 0) if outcomes.grades > 1 else None, 0.0
+        for grade in range(1, outcomes.grades):
+            assert previous is not None
+            current = self._moments(points, grade)
+            previous, error = current, relative(current[0] - previous[0], current[1])
+            if error < (GOOD_FOR_SOBOL if outcomes.is_sampled else CONVERGED):
+                return grade - 1, error
+        return outcomes.grades - 1, error / 2  # the change is mostly the coarser rule's error
+
+    def _moments(self, points: Floats, grade: int) -> Floats:
+        """The means of each output's powers, and of their absolute values."""
+        sums = []
+        with np.errstate(all="ignore"):
+            for _, values, weights in self._samples(points, grade, 0):
+                powers = values ** np.arange(1, self.power + 1)[:, None, None, None]
+                sums.append([np.vecdot(powers, weights), np.vecdot(abs(powers), weights)])
+        return np.concatenate(sums, axis=-1)
+
+    @property
+    def has_series(self) -> bool:
+        return False
+
+    @property
+    def error(self) -> float:
+        own = [self._grade[1]] if "_grade" in vars(self) or not self._is_apart else []
+        return max(own + [part.error for part in self._parts], default=0.0)
+
+    def refine(self, points: Floats) -> bool:
+        if not len(some := self._spread(points)):
+            return False
+        self._points, changed = (
+            np.vstack([self._points, some]),
+            [x.refine(some) for x in self._parts],
+        )
+        before = vars(self).pop("_grade", None)
+        return any(changed) or (before is not None and before[0] != self._grade[0])
+
+    def _samples(
+        self, points: Floats, grade: int, width: int
+    ) -> Iterator[tuple[slice, Floats, Floats]]:
+        for rows, (owner, values, weights) in self._outcomes.at(points, grade, width // 8):
+            count = rows.stop - rows.start
+            values, weights = padded(owner, values, count, 0.0), padded(owner, weights, count, 0.0)
+            values[:, ~np.isfinite(points[rows]).all(axis=1)] = np.nan
+            yield rows, values, weights
+
+    def samples(self, points: Floats, width: int = 0) -> Iterator[tuple[slice, Floats, Floats]]:
+        return self._samples(points, self._grade[0], width)
+
+    def mean(self, points: Floats, *, absolute: bool = False) -> Floats:
+        if not self._is_apart:
+            return super().mean(points, absolute=absolute)
+        outputs = range(len(self.function.program.outputs))
+        return np.hstack([self._part(k).mean(points, absolute=absolute) for k in outputs])
+
+    def covariance(self, points: Floats, *, diagonal: bool = False) -> Floats:
+        if not self._is_apart:
+            return super().covariance(points, diagonal=diagonal)
+        parts = [self._part(k) for k in range(len(self.function.program.outputs))]
+        variances = np.hstack([part.covariance(points, diagonal=True) for part in parts])
+        if diagonal:
+            return variances
+        total = variances[:, :, None] * np.eye(len(parts))
+        for i, j in itertools.combinations(range(len(parts)), 2):
+            if parts[i].function.used.keys() & parts[j].function.used.keys():
+                total[:, i, j] = total[:, j, i] = self._part(i, j).covariance(points)[:, 0, 1]
+        return total
+
+    def jacobian(self, points: Floats) -> Floats:
+        size = self.mean(points, absolute=True).T[..., None]
+        slopes = differences(
+            lambda x: self.mean(x).T[..., None], points, self.function.variables, size
+        )
+        return slopes[..., 0].transpose(2, 0, 1)

@@ -1,0 +1,160 @@
+"""The master equation on a lattice, without approximation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._errors import warn
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.commensurate import simple_fraction
+from masterflow._problem.bounds import as_bounds, limits
+from masterflow._problem.features import Feature
+from masterflow._problem.jump_law import JumpLaw, why_not_finite
+from masterflow._problem.law import Law, Passage
+from masterflow._problem.markov import Driver
+from masterflow._problem.problem import Problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import Request
+from masterflow._propagators.exact_piecewise.long_run import LongRun
+from masterflow._propagators.exact_piecewise.readout import read_out
+from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
+from masterflow._propagators.exact_piecewise.transient import MAX_STAIRS, stairs, walk
+from masterflow._propagators.exact_piecewise.window import Window
+
+MAX_COMPONENTS = 30
+_NOTABLE_LEAK = 1e-9
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
+class ExactPiecewise(Propagator):
+    """The exact law of a rule whose Q takes finitely many values (Leen 1998, section 3).
+
+    With the jumps q_i and their probabilities f_i(w), the law obeys
+    ``P(w, n + 1) = sum_i f_i(w - a q_i) P(w - a q_i, n)`` on a lattice. The jumps, the probabilities
+    and the lattice are found from the rule. Stationary laws and passage times come from an
+    elimination that never subtracts, so they keep their digits in wells of any depth.
+
+    Parameters
+    ----------
+    bounds
+        A window, as ``{"w": (low, high)}``. A move out of it is not made, and counted in ``leaked``.
+        Where no bound is given, the window grows until that mass is negligible.
+
+    Examples
+    --------
+    >>> rule = mf.rule(lambda w, x: x - w).signed()
+    >>> model = mf.Ensemble(rule, mf.Independent(x=mf.Normal()), mf.Constant(0.1), initial=0)
+    >>> time = model.first_passage(mf.ExactPiecewise(), leaves={"w": (-3, 3)}).passage_mean
+    >>> f"{time.item():.2e}"
+    '1.08e+37'
+    """
+
+    bounds: Any = None
+
+    _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_bounds, "bounds")
+
+    def _objections(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._objections(problem, request)
+        reasons += why_not_finite(problem.increment, "Q") + why_not_finite(
+            problem.start, "The start"
+        )
+        if problem.size > MAX_COMPONENTS:
+            reasons.append(f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}.")
+        if problem.averages:
+            reasons.append("An averaged part lies on no lattice.")
+        elif None in problem.rates and request.verb == "first_passage":
+            reasons.append("ExactPiecewise needs a constant gain for first_passage.")
+        elif request.steps is not None and not _keeps_a_lattice(problem, int(request.steps[-1])):
+            reasons.append(
+                f"This schedule leaves the lattice. The gain may change up to {MAX_STAIRS} times, "
+                "by a simple factor such as 1/2, as in a Staircase."
+            )
+        return reasons
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        run = _Run(problem, request, Window.of(limits(self.bounds, problem.layout)))
+        verb = {"evolve": run.evolve, "stationary": run.stationary}.get(request.verb, run.passage)
+        law = verb()
+        if run.leak > _NOTABLE_LEAK:
+            warn(
+                f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change the "
+                "answer. Widen them or leave them out; or make them a Box, if they are real walls."
+            )
+        return law.noting(quadrature_error=run.law.report(), sites=run.sites)
+
+
+def _keeps_a_lattice(problem: Problem, last: int) -> bool:
+    if (steps := stairs(problem, last)) is None:
+        return False
+    gains = problem.gains(steps)
+    factors = np.divide(gains[1:], gains[:-1], out=np.zeros_like(gains[1:]), where=gains[:-1] > 0)
+    return all(simple_fraction(x).denominator <= 100 for x in factors.ravel().tolist())
+
+
+class _Run:
+    """One request. `leak` and `sites` are known afterwards."""
+
+    def __init__(self, problem: Problem, request: Request, window: Window) -> None:
+        self.problem, self.request, self.window = problem, request, window
+        self.driver = Driver.of(problem.increment)
+        self.law, self.leak, self.sites = JumpLaw(self.driver.function), 0.0, 0
+        starts = JumpLaw(problem.start)
+        chances = starts.at(np.zeros((1, 0))).tocoo()
+        mass = np.outer(chances.data, self.driver.initial)
+        atom, memory = np.nonzero(mass)
+        self.start = Atoms(starts.jumps[chances.col[atom]].T, memory, mass[atom, memory])
+        window.require(self.start.states)
+
+    def _explorer(self, step: int) -> Explorer:
+        gains = self.problem.gains(np.array([step]))[0, self.problem.layout.owners]
+        return Explorer(self.problem, self.request, self.driver, self.law, gains)
+
+    def _walk(self, leaked: list[float]) -> Iterator[tuple[Sites, Floats]]:
+        steps = self.request.steps
+        assert steps is not None
+        changes = stairs(self.problem, int(steps[-1]))
+        assert changes is not None
+        for sites, mass, held, total in walk(
+            self._explorer, self.start, self.window, steps, changes
+        ):
+            leaked.append(held)
+            self.leak, self.sites = max(self.leak, total), max(self.sites, len(mass))
+            yield sites, mass
+
+    def evolve(self) -> Law:
+        leaked: list[float] = []
+        law = read_out(self.request, self._walk(leaked))
+        return attrs.evolve(law, leaked=np.array(leaked))
+
+    def stationary(self) -> Law:
+        sites, mass, self.leak = LongRun(self._explorer(0), self.start, self.window).stationary()
+        self.sites, leaked = len(mass), (mass @ sites.held).sum(keepdims=True)
+        return attrs.evolve(read_out(self.request, [(sites, mass)]), leaked=leaked)
+
+    def passage(self) -> Law:
+        sites, escape, self.leak = LongRun(self._explorer(0), self.start, self.window).passage()
+        self.sites, leaked, survival = len(sites.is_inside), [self.leak], None
+        with np.errstate(invalid="ignore"):
+            law = read_out(self.request, [(sites, escape.arrival / escape.arrival.sum())])
+        if self.request.steps is not None:
+            leaked = []
+            survival = np.array([mass @ x.is_inside for x, mass in self._walk(leaked)])
+        if np.isinf(escape.variance) and np.isfinite(escape.mean):
+            warn("The variance of the passage time is too large for a floating-point number.")
+        return attrs.evolve(
+            law,
+            diverged=np.zeros(len(leaked)),
+            leaked=np.array(leaked),
+            passage=Passage(
+                mean=escape.mean,
+                variance=escape.variance,
+                probability=escape.probability,
+                survival=survival,
+            ),
+        )

@@ -1,0 +1,100 @@
+"""The stationary law and the first passage, in a window that grows until it does not matter."""
+
+import numpy as np
+
+from masterflow._errors import ConvergenceError, warn
+from masterflow._model.values import brief
+from masterflow._numerics.absorption import Escape, escape, limit_law
+from masterflow._numerics.arrays import Floats
+from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
+from masterflow._propagators.exact_piecewise.window import Window, negligible
+
+_FIRST_HEIGHT = {1: 240.0, 2: 36.0}  # by the number of moving components; or else 30
+_WIDE = 200_000  # sites, from which on the held mass has to fall fast
+
+
+class LongRun:
+    """A model with constant gains, surveyed."""
+
+    def __init__(self, explorer: Explorer, start: Atoms, window: Window) -> None:
+        self.explorer, self.start = explorer, start
+        explorer.look_from(start)
+        landscape, stride = explorer.landscape(), explorer.stride
+        some = explorer.jumps[:: len(explorer.jumps) // 8 + 1]
+        directions = np.unique(np.vstack([some, -some]), axis=0)
+        self.wells, self.runs_off = landscape.wells(start.likeliest, directions)
+        within = np.clip(self.wells, window.low, window.high)
+        self._unseen = self.wells[(within != self.wells).any(axis=1)]
+        height = _FIRST_HEIGHT.get(int(np.count_nonzero(stride)), 30.0)
+        low, high = landscape.extent(within, height, otherwise=64 if len(stride) < 3 else 2)
+        self.window = window.covering(
+            np.minimum(low, start.states.min(axis=1) - stride),
+            np.maximum(high, start.states.max(axis=1) + stride),
+        )
+        self._held: list[float] = []  # at the free ends, in each window so far
+
+    def _sites(self) -> Sites:
+        return self.explorer.sites(self.start, self.window.low, self.window.high)
+
+    def _grow(self, held: Floats, sites: Sites) -> bool:
+        """Widen the window where it holds too much. Returns whether it did."""
+        if self.window.grow(held > negligible(sites.count), self.explorer.stride):
+            return True
+        if sites.held.nnz and len(self._unseen):
+            warn(
+                f"The drift comes to rest near {brief(self._unseen[0])}, outside the bounds. The "
+                "answer leaves that well out."
+            )
+        return False
+
+    def _require_progress(self, held: Floats, sites: Sites, verdict: str) -> None:
+        self._held.append(now := held @ self.window.is_free)
+        if len(self._held) < 3:
+            return
+        is_hopeless = self.runs_off and now > max(self._held[-2] / 1.2, 1e-6)
+        if is_hopeless or (sites.count > _WIDE and now > max(self._held[-2] / 4, 1e-16)):
+            raise ConvergenceError(
+                f"On {sites.count:,} sites the edge still holds {now:.2g} of the mass. {verdict}"
+            )
+
+    def stationary(self) -> tuple[Sites, Floats, float]:
+        """The sites, their law, and the mass that is held in a step or on the way there."""
+        while True:
+            sites = self._sites()
+            distance = abs(sites.atoms.states.T - self.wells[0]).sum(axis=1)
+            law, visits = limit_law(sites.moves, sites.places, sites.atoms.mass, -distance)
+            held = law @ sites.held + np.minimum(visits @ sites.held, 1.0)
+            verdict = "There is no stationary law, or it has a heavy tail. Use evolve, or a Box."
+            self._require_progress(held, sites, verdict)
+            if not self._grow(held, sites):
+                break
+        if self.runs_off and sites.held.nnz:
+            warn("Beyond a barrier the drift runs off for ever, so this law is only metastable.")
+        return sites, law, float(held.sum())
+
+    def passage(self) -> tuple[Sites, Escape, float]:
+        """The sites, the escape, and the share of the steps in which a move is held."""
+        before = np.inf
+        while True:
+            sites = self._sites()
+            # Where the drift runs off, what reaches a free end does not come back.
+            is_lost = (sites.held @ (1.0 * self.window.is_free) > 0) & self.runs_off
+            moves = sites.moves.multiply(~is_lost[:, None]).tocsr()
+            moves.eliminate_zeros()
+            result = escape(moves, sites.places, sites.atoms.mass, ~sites.is_inside)
+            held = result.visits @ sites.held / max(result.visits.sum(), 1.0)
+            wanted = held
+            if np.isinf(result.mean):  # whatever stays for ever might leave in a wider window
+                if abs(result.probability - before) <= 1e-14 * result.probability and (
+                    result.probability or sites.count > _WIDE
+                ):
+                    break
+                before, wanted = result.probability, 1.0 * (sites.held.sum(axis=0) > 0)
+            else:
+                verdict = (
+                    "The mean passage time is infinite, or nearly so. Bound each side in leaves."
+                )
+                self._require_progress(held, sites, verdict)
+            if not self._grow(wanted, sites):
+                break
+        return sites, result, float(held.sum())
