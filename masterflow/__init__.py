@@ -29,6 +29,8 @@ from masterflow._model.schedules import Constant, PowerLaw, Schedule, Staircase
 from masterflow._problem.propagator import Propagator
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
+from masterflow._propagators.kramers_moyal import KramersMoyal
+from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._sweep import sweep
@@ -51,7 +53,9 @@ __all__ = [
     "ExactPiecewise",
     "FluidLimit",
     "Independent",
+    "KramersMoyal",
     "MarkovChain",
+    "MasterEquation",
     "MasterflowError",
     "ModelError",
     "MonteCarlo",

@@ -4,6 +4,7 @@ import abc
 import functools
 
 import numpy as np
+import scipy
 
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.linearisation import Linearisation
@@ -84,7 +85,7 @@ class MomentCarrier(Carrier):
         self.model, self.truncation, self.driver = model, truncation, Driver.of(problem.summand)
         self.moments = JumpMoments(
             self.driver.function,
-            [degree] * degree,
+            [degree] * min(degree, truncation.jumps or degree),
             self.driver.paired(mean[None], 8),
             batch=problem.batch,
         )
@@ -106,13 +107,27 @@ class MomentCarrier(Carrier):
 
     def _coefficients(self, points: Floats) -> Floats:
         drift = np.repeat(self.model.first.mean(points), self.driver.chain.size, axis=0)
-        moments = self.moments.at(self.driver.paired(points), drift)
+        centre = None if self.truncation.jumps else drift
+        moments = self.moments.at(self.driver.paired(points), centre)
         return Closure.flatten(moments).reshape(len(points), -1)
+
+    def _steps(self, coefficients: Floats, gains: Floats) -> Floats:
+        """The maps of the moments, as (step, transition, moment, moment)."""
+        changes = self.closure.changes(coefficients, gains)
+        if not self.truncation.jumps:
+            return np.eye(self.closure.size) + changes
+        # A unit of Poisson time about a fixed centre, which then takes its step.
+        shift, d = np.zeros(coefficients.shape), self.closure.d
+        drifts = np.arange(d) * poly.count(d, self.moments.derivatives[0])
+        shift[..., drifts] = -coefficients[..., drifts]
+        return np.asarray(
+            scipy.linalg.expm(self.closure.changes(shift, gains)) @ scipy.linalg.expm(changes)
+        )
 
     def advance(self, state: Floats, gains: Floats, path: Floats) -> Floats:
         chain, states, size = self.driver.chain, self.driver.states, self.closure.size
         coefficients = along(path, self._coefficients).reshape(len(path), chain.size, -1)
-        steps = np.eye(size) + self.closure.changes(coefficients, gains)
+        steps = self._steps(coefficients, gains)
         if states > 1:
             maps = np.zeros((len(path), states, states, size, size))
             maps[:, self.driver.targets, chain.origins] = (

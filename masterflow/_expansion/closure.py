@@ -31,10 +31,10 @@ class Closure:
     """For d components up to a degree, and jump moments with ``derivatives[a - 1]`` for power a."""
 
     def __init__(self, d: int, degree: int, derivatives: Sequence[int]) -> None:
-        self.d, self.degree = d, degree
+        self.d, self.degree, self.powers = d, degree, len(derivatives)
         self.size = poly.count(d, self.degree)
         widths = [poly.count(d, n) for n in derivatives]
-        self._repeats = np.repeat(widths, [poly.count(d - 1, a) for a in range(1, self.degree + 1)])
+        self._repeats = np.repeat(widths, [poly.count(d - 1, a) for a in range(1, len(widths) + 1)])
         entries, first = [], 0
         for a, width in enumerate(widths, 1):
             coefficient = first + np.arange(poly.count(d - 1, a) * width).reshape(-1, width)
@@ -67,7 +67,7 @@ class Closure:
         ``coefficients`` is (step, ..., coefficient) for Q, and ``gains`` (step, component).
         """
         powers = [gains]
-        for a in range(2, self.degree + 1):
+        for a in range(2, self.powers + 1):
             parent, last = poly.parents(self.d, a)
             powers.append(powers[-1][:, parent] * gains[:, last])
         scale = np.repeat(np.hstack(powers), self._repeats, axis=1)

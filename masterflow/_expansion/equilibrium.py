@@ -16,7 +16,7 @@ from masterflow._expansion.fixed_point import FlatDirection, locate, require_sta
 from masterflow._expansion.linearisation import Linearisation, warn_of_misfit
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import observables, read_out
-from masterflow._expansion.truncation import Truncation
+from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
 from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.edgeworth import Edgeworth
@@ -65,7 +65,7 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     elif truncation.order:
         series, own_error = _series(problem, point, gains, truncation)
         error = max(error, own_error)
-    is_plain = not series.terms
+    is_plain, exact_law = not series.terms and not truncation.jumps, None
     if misfit > 1:
         warn_of_misfit("about the fixed point")
     elif is_plain and not any(problem.fast):
@@ -74,8 +74,11 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         ratio = np.max(exact.diagonal()[spread] / covariance.diagonal()[spread], initial=1.0)
         model.check_mean_square(point, gains, "of this model", ratio, lagged)
     elif not model.check_mean_square(point, gains, "of this model", 1.0 if is_plain else 0.0):
-        doubts.check_terms(request, _term_sizes(series), "the moments")
-    law = read_out(request, series).noting(quadrature_error=error)
+        if truncation.jumps and state_degree(problem.summand) <= 1:
+            exact_law = _closed_moments(model, point, gains, truncation.cumulants)
+        if not exact_law:
+            doubts.check_terms(request, _term_sizes(series), "the moments")
+    law = read_out(request, series, exact_law).noting(quadrature_error=error)
     return law if is_markov else _with_missing_moments(law, model, request, point, gains)
 
 
@@ -124,6 +127,24 @@ def _series(
     rows = [{n: x[None] for n, x in term.items() if n <= truncation.cumulants} for term in terms]
     error = jumps.average.report("the powers of Q over the data")
     return Edgeworth(point[None], covariance[None], rows), error
+
+
+def _closed_moments(
+    model: Linearisation, point: Floats, gains: Floats, degree: int
+) -> Edgeworth | None:
+    """The exact cumulants of an affine rule, up to a degree or as far as they exist."""
+    problem, d = model.problem, len(point)
+    while degree > 2 and not _moment_exists(model, point, gains, degree + degree % 2):
+        degree -= 1
+    if poly.count(d, degree) > MAX_MOMENTS:
+        return None
+    jumps = JumpMoments(problem.summand, [degree] * degree, point[None], batch=problem.batch)
+    closure = Closure(d, degree, jumps.derivatives)
+    change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0]
+    moments = np.append(1.0, np.linalg.solve(change[1:, 1:], -change[1:, 0]))[None]
+    forms = [{n: moments[:, poly.span(d, n)] / poly.factorials(d, n)} for n in range(1, degree + 1)]
+    first, second, *higher = poly.logarithm(forms, d)
+    return Edgeworth(point + first[1], poly.hessian(second[2], d), higher)
 
 
 def _term_sizes(series: Edgeworth) -> Floats:

@@ -163,13 +163,13 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
     return np.array([request.histogram(values, x)[0, :-1] / _BINNED_POINTS for x in weights])
 
 
-def read_out(request: Request, series: Edgeworth) -> Law:
+def read_out(request: Request, series: Edgeworth, exact: Edgeworth | None = None) -> Law:
     """The law of the quantities. A row whose mean is NaN has diverged.
 
     Bins take the series as it is given. Observables take it about its true mean and covariance, so
-    that polynomials agree with the cumulants.
+    that polynomials agree with the cumulants; or they take the ``exact`` cumulants, if given.
     """
-    law, size = series.recentred(), series.size
+    law, size = exact or series.recentred(), series.size
     alive = ~np.isnan(law.mean.sum(axis=1))
     means, variances = np.full((2, len(alive), request.quantities.size), np.nan)
     covariance = np.where(alive[:, None, None], law.covariance, np.nan)

@@ -20,10 +20,15 @@ MAX_TERMS = 10_000_000
 
 @attrs.frozen
 class Truncation:
-    """The series through ``gain**(order / 2)``, for cumulants up to the degree ``cumulants``."""
+    """The series through ``gain**(order / 2)``, for cumulants up to the degree ``cumulants``.
+
+    With ``jumps`` it is that of the Kramers-Moyal equation with so many jump moments, whose updates
+    come at Poisson times.
+    """
 
     order: int
     cumulants: int
+    jumps: int | None = None
 
     @classmethod
     def of(cls, order: int, request: Request) -> "Truncation":

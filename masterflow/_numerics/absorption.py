@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats
@@ -61,7 +60,7 @@ def limit_law(
 
 
 class Escape(NamedTuple):
-    """The first arrival at a set of states. The moments of the time are inf if it may never come."""
+    """The first arrival at a set of states. The time's moments are inf if it may never come."""
 
     arrival: Floats  # the probability of arriving first at each state
     visits: Floats  # the expected time in each state from which it can still come

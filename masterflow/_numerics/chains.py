@@ -34,9 +34,11 @@ def alias_table(probabilities: Floats) -> tuple[Floats, Array]:
 
 def reachable(transition: Any, start: Integers) -> Array:
     """Whether a sparse chain can reach each state from one of the states ``start``."""
-    links, count = scipy.sparse.csr_array(transition), transition.shape[0]
+    links, count = transition.tocsr(), transition.shape[0]
     ends, targets = np.append(links.indptr, links.nnz + len(start)), np.append(links.indices, start)
-    graph = scipy.sparse.csr_array((np.ones(len(targets)), targets, ends), (count + 1, count + 1))
+    graph: Any = scipy.sparse.csr_array(
+        (np.ones(len(targets)), targets, ends), (count + 1, count + 1)
+    )
     found = scipy.sparse.csgraph.breadth_first_order(graph, count, return_predecessors=False)
     return np.bincount(found)[:count] > 0
 

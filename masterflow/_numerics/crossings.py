@@ -1,9 +1,10 @@
 """Where functions of one variable cross 0, or any whole number."""
 
+import importlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import scipy.optimize.elementwise as elementwise
 
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats, padded, ranks
@@ -19,6 +20,7 @@ def crossings(
     ``function(x, k)`` evaluates function k, and ``grid`` is (function, node). The turning points
     are found first, so two crossings between the same nodes are not missed.
     """
+    elementwise: Any = importlib.import_module("scipy.optimize.elementwise")  # slow to load
     numbers = np.arange(len(grid))[:, None]
     change = np.diff(function(grid, numbers))
     k, i = np.nonzero((change[:, :-1] * change[:, 1:] <= 0) & (change[:, :-1] != 0))
@@ -44,7 +46,7 @@ def crossings(
     if whole_numbers:
         repeats = counts[k, i].astype(int)
         k, i, level = k.repeat(repeats), i.repeat(repeats), lowest.repeat(repeats) + ranks(repeats)
-        level += 1 - 1e-15
+        level = level + (1 - 1e-15)
     else:
         level = np.where(lowest < 0, -1e-300, 1e-300)
     roots = elementwise.find_root(

@@ -63,7 +63,7 @@ def unit_tanh_sinh(count: int) -> Rule:
     t = np.linspace(-1.0, 1.0, count) * min(np.log(count) * 0.6 + 1.1, 4.6)
     s = np.pi * np.sinh(t)
     weights = np.cosh(t) / np.cosh(s / 2) ** 2
-    return Rule(scipy.special.expit([s, -s]), weights / weights.sum())
+    return Rule(np.asarray(scipy.special.expit([s, -s]), float), weights / weights.sum())
 
 
 def matching_moments(rule: Rule, degree: int) -> Rule:

@@ -26,7 +26,7 @@ class Level:
     @property
     def width(self) -> int:
         """The number of places in a front."""
-        return self.pivots.shape[1] + self.border.shape[1]
+        return int(self.pivots.shape[1] + self.border.shape[1])
 
 
 def _halve(

@@ -1,8 +1,8 @@
 """Solve the equations of an absorbing Markov chain without ever subtracting.
 
 The matrix is ``diag(rate of leaving) - W``. Gaussian elimination forms each pivot as a difference,
-and so loses as many digits as the answer has. Grassmann, Taksar and Heyman form it as the sum of the
-remaining ways out, and every number keeps its relative accuracy, in any order of elimination.
+and so loses as many digits as the answer has. Grassmann, Taksar and Heyman form it as the sum of
+the remaining ways out, and every number keeps its relative accuracy, in any order of elimination.
 """
 
 from typing import Any
@@ -84,7 +84,7 @@ class Elimination:
             place, parent = level.inherited[children], level.parents[children, None] - own.start
             flat = ((parent * width + place) * width)[:, :, None] + place[:, None]
             shape = own.stop - own.start, width, width
-            dense = np.bincount(flat.ravel(), passed_on[children].ravel(), np.prod(shape))
+            dense: Array = np.bincount(flat.ravel(), passed_on[children].ravel(), np.prod(shape))
             dense = dense.astype(float, copy=False).reshape(shape)
             front, row, column = level.link_places[:, links]
             dense[front - own.start, row, column] += rates[links]
@@ -92,7 +92,7 @@ class Elimination:
             visits[own] = expected_visits(dense[:, :p, :p], exits)
             if not (returns := visits[own].diagonal(0, 1, 2)).max(initial=0) < LONGEST:
                 returns = np.nan_to_num(returns) * (level.pivots[own] < self.count)
-                raise Trapped(min(level.pivots[own].flat[returns.argmax()], self.count - 1))
+                raise Trapped(min(int(level.pivots[own].flat[returns.argmax()]), self.count - 1))
             lands[own], enters[own] = visits[own] @ dense[:, :p, p:], dense[:, p:, :p]
             among[own] = dense[:, p:, p:] + enters[own] @ lands[own]
         self._factors.append((level.pivots, level.border, visits, lands, enters))

@@ -26,7 +26,7 @@ class Stepper:
     def _squares(self, count: int) -> bool:
         missing = max(count.bit_length() - len(self._powers), 0)
         dense = missing * self.size**3 / 20 + count.bit_count() * (self.size**2 / 4 + _CALL)
-        return self.size <= _MOST_DENSE and dense < count * (self._forward.nnz + _CALL)
+        return bool(self.size <= _MOST_DENSE and dense < count * (self._forward.nnz + _CALL))
 
     def require_time(self, count: int) -> None:
         """Refuse a run that would take hours."""

@@ -38,3 +38,13 @@ def limits(bounds: Mapping[str, tuple[float, float]] | None, layout: Layout) -> 
     for label, interval in (bounds or {}).items():
         ends[:, layout.position(label, "bounds")] = interval
     return ends
+
+
+def require_within(states: Floats, low: Floats, high: Floats) -> None:
+    """Raise unless the bounds hold the start, given as (component, state)."""
+    outside = (np.clip(states.T, low, high) != states.T).any(axis=1)
+    if outside.any():
+        raise ModelError(
+            f"The start {brief(states[:, outside.argmax()])} lies outside the bounds, from "
+            f"{brief(low)} to {brief(high)}. Widen them, or leave them out."
+        )

@@ -39,9 +39,13 @@ class Expectation:
     def _spread(points: Floats) -> Floats:
         """A few of the finite points, from first to last."""
         points = points[np.isfinite(points).all(axis=1)]
-        return points[
-            np.unique(np.geomspace(1, len(points) or 1, 5).round().astype(int))[: len(points)] - 1
-        ]
+        rows = np.unique(np.geomspace(1, len(points) or 1, 5).round().astype(int)) - 1
+        return np.asarray(points[rows[: len(points)]])
+
+    @property
+    def size(self) -> int:
+        """The number of samples for one point."""
+        return len(self.choice.rule.weights)
 
     @property
     def error(self) -> float:

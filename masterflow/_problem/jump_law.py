@@ -66,7 +66,7 @@ class JumpLaw:
         return scipy.sparse.vstack(parts, format="csr")
 
     def at(self, points: Floats) -> Any:
-        """The probabilities, as a sparse (point, jump). Each point is refined until it converges."""
+        """The probabilities, as a sparse (point, jump). Each point is refined on its own."""
         grades = self.outcomes.grades
         if (work := len(points) * self.outcomes.size(0)) > MAX_SAMPLES:
             raise UnsupportedError(
@@ -86,7 +86,9 @@ class JumpLaw:
             change = (abs(latest - coarse) * scale).max(axis=1).toarray().ravel()
             is_done = change < _CONVERGED
             done.append((pending[is_done], latest[is_done]))
-            pending, latest, errors[-1] = pending[~is_done], latest[~is_done], change.max()
+            pending, latest = pending[~is_done], latest[~is_done]
+            # Two sets of Sobol points can agree by luck.
+            errors[-1] = max(change.max(), errors[-1] / 2 * self.outcomes.is_sampled)
         self.error = max(self.error, *errors)
         order, parts = zip(*done, (pending, latest), strict=True)
         return scipy.sparse.vstack(parts, format="csr")[np.argsort(np.concatenate(order))]

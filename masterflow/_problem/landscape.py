@@ -32,9 +32,10 @@ def rough_moments(function: RandomMap) -> Field:
             return (values @ rule.weights).T, (values**2 @ rule.weights).T
         sums = np.zeros((2, len(points), len(function.program.outputs)))
         for rows, (owner, values, weights) in outcomes.at(points, 0):
-            np.add.at(
-                sums[:, rows], (slice(None), owner), (np.array([values, values**2]) * weights).mT
-            )
+            firsts = np.searchsorted(owner, np.arange(rows.stop - rows.start))
+            sums[:, rows] = np.add.reduceat(
+                [values * weights, values**2 * weights], firsts, axis=2
+            ).mT
         return sums[0], sums[1]
 
     return moments
@@ -62,16 +63,23 @@ class Landscape:
         is_lattice: bool = False,
     ) -> "Landscape":
         """For a model at these gains, one for each component."""
-        moments = rough_moments(shuffled(problem.increment))
-
-        def field(points: Floats) -> tuple[Floats, Floats]:
-            mean, square = moments(points)
-            return mean * gains, square * gains**2
 
         def is_inside(points: Floats) -> Array:
             return request.is_inside(points.T, 0.0)
 
-        return cls(field, stride, problem.low, problem.high, is_inside, is_lattice)
+        field = rough_moments(shuffled(problem.increment))
+        return cls(field, stride, problem.low, problem.high, is_inside, is_lattice).rescaled(
+            gains, stride
+        )
+
+    def rescaled(self, gains: Floats, stride: Floats) -> "Landscape":
+        """With each step multiplied by these gains."""
+
+        def field(points: Floats) -> tuple[Floats, Floats]:
+            mean, square = self.field(points)
+            return mean * gains, square * gains**2
+
+        return attrs.evolve(self, field=field, stride=stride)
 
     @property
     def _unit(self) -> Floats:
@@ -93,7 +101,7 @@ class Landscape:
         def distance() -> Floats:
             return np.asarray(abs((points - origin) / self._unit).max(axis=1))
 
-        points, length = points.copy(), 0.1 * np.maximum(distance(), 5)
+        points, length = points.copy(), 0.2 * np.maximum(distance(), 5)
         heading, has_moved = np.zeros(points.shape), np.zeros(len(points), bool)
         active = np.flatnonzero(self.is_inside(points))
         for _ in range(400):
@@ -103,11 +111,11 @@ class Landscape:
             size = abs(drift).max(axis=1)
             drift /= np.maximum(size, 1e-300)[:, None]
             length[active] *= np.where(np.vecdot(drift, heading[active]) < 0, 0.5, 1.2)
-            length = np.minimum(length, 0.1 * np.maximum(distance(), 5))
+            length = np.minimum(length, 0.2 * np.maximum(distance(), 5))
             moved = points[active] + length[active, None] * drift * self._unit
             points[active], heading[active] = np.clip(moved, self.low, self.high), drift
             has_moved[active] |= size > 1e-12
-            goes_on = (size > 1e-12) & (length[active] > 1e-3) & (distance()[active] < farthest)
+            goes_on = (size > 1e-12) & (length[active] > 1e-2) & (distance()[active] < farthest)
             active = active[goes_on & self.is_inside(points[active])]
         has_moved[active] = False
         return points, has_moved

@@ -61,6 +61,12 @@ class Law:
     passage: Passage | None = None
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
 
+    def rows(self, chosen: slice) -> "Law":
+        """Some of the rows."""
+        fields = attrs.asdict(self, recurse=False).items()
+        arrays: dict[str, Any] = {k: x[chosen] for k, x in fields if isinstance(x, np.ndarray)}
+        return attrs.evolve(self, **arrays)
+
     def noting(self, **details: Any) -> "Law":
         """The same law, with more details."""
         return attrs.evolve(self, details=details | self.details)

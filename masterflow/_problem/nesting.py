@@ -82,7 +82,8 @@ class Switch:
     def values(self, rows: Floats, k: int, z: Floats | float) -> Floats:
         """The form, with z for input k."""
         shape = np.broadcast_shapes(rows.shape[1:], np.shape(z))
-        return evaluate(self.form, [*rows[:k], z, *rows[k + 1 : self.form.inputs]], shape)[0]
+        inputs = [*rows[:k], z, *rows[k + 1 : self.form.inputs]]
+        return np.asarray(evaluate(self.form, inputs, shape)[0])
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -207,7 +208,7 @@ class Nesting:
         return int(counts[min(grade, self.grades - 1)] * self.branches)
 
     def _descend(self, samples: Samples, levels: list[_Level], grade: int) -> Samples:
-        """Three rows follow the inputs: the place in a piece, twice, and the Sobol point's number."""
+        """Three rows follow the inputs: u and 1 - u in a piece, and a Sobol point's number."""
         axis, read = self.program.inputs, [level for level in self.levels if level.is_read]
         for level in levels:
             if level.is_read and self.is_sampled:

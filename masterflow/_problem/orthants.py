@@ -21,7 +21,7 @@ _ROUNDING = 1e-13
 
 
 def sign_probabilities(directions: Floats, signs: Floats) -> Floats:
-    """As (sample, pattern), for unit vectors as (form, sample, source) and (form, pattern) signs."""
+    """As (sample, pattern), from unit vectors (form, sample, source) and signs (form, pattern)."""
     if len(signs) == 1:
         return np.full((directions.shape[1], 2), 0.5)
     total = np.zeros((directions.shape[1], signs.shape[1]))

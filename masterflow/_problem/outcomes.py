@@ -76,8 +76,8 @@ class Outcomes:
         affordable = sum(self.size(grade) <= MAX_OUTCOMES for grade in range(grades))
         if affordable < min(grades, 2):
             raise UnsupportedError(
-                f"One step has about {float(self.size(1)):.2g} outcomes to sum over, past the limit "
-                f"of {MAX_OUTCOMES:,}.",
+                f"One step has about {float(self.size(1)):.2g} outcomes to sum over, past the "
+                f"limit of {MAX_OUTCOMES:,}.",
                 "Use MonteCarlo.",
             )
         if not all(source.has_density for source in self.function.continuous.values()):

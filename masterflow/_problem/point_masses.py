@@ -1,5 +1,7 @@
 """The quantities under laws that are masses on finitely many states."""
 
+from typing import Any
+
 import attrs
 import numpy as np
 import scipy
@@ -8,7 +10,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem.law import Extent, Law
 from masterflow._problem.request import Request
 
-_TAIL = 1e-5  # of the mass, that automatic bins leave out at each end
+_LEVELS = np.array([1e-5, 0.025, 0.975, 1 - 1e-5])  # of the quantiles that place automatic bins
 
 
 class PointMasses:
@@ -20,7 +22,7 @@ class PointMasses:
         if request.axes:
             count, slots = states.shape[1], request.slots_of(self.values[None])[0]
             entries = np.ones(count), (slots, np.arange(count))
-            self._binning = scipy.sparse.csr_array(entries, (request.slots, count))
+            self._binning: Any = scipy.sparse.csr_array(entries, (request.slots, count))
 
     def law(self, masses: Floats) -> Law:
         """For masses as (row, state)."""
@@ -55,12 +57,12 @@ class PointMasses:
             return None
         ends = []
         for values, order in zip(self.values, self._orders, strict=True):
-            below = np.cumsum(masses[:, order], axis=1)
-            first, last = (
-                (below > _TAIL).argmax(axis=1).min(),
-                (below > 1 - _TAIL).argmax(axis=1).max(),
+            below = np.cumsum(masses[:, order], axis=1)[..., None]
+            least, low, high, most = values[order[(below > _LEVELS).argmax(axis=1)]].T
+            reach = np.where(high > low, 0.75 * (high - low), np.inf)  # a tail must not take all
+            ends.append(
+                [np.maximum(least, low - reach).min(), np.minimum(most, high + reach).max()]
             )
-            ends.append(values[order[[first, last]]])
         return Extent(*np.transpose(ends))
 
 
@@ -68,6 +70,8 @@ def joined(laws: list[Law]) -> Law:
     """The rows of several laws, one after another."""
     fields = attrs.asdict(laws[0], recurse=False)
     names = [name for name, x in fields.items() if isinstance(x, np.ndarray)]
-    rows = {name: np.concatenate([getattr(law, name) for law in laws]) for name in names}
+    rows: dict[str, Any] = {
+        name: np.concatenate([getattr(law, name) for law in laws]) for name in names
+    }
     extents = [law.extent for law in laws if law.extent]
     return attrs.evolve(laws[0], **rows, extent=Extent.union(extents) if extents else None)

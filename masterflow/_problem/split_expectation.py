@@ -85,6 +85,10 @@ class SplitExpectation(Expectation):
         return False
 
     @property
+    def size(self) -> int:
+        return 10 * self._outcomes.size(0 if self._is_apart else self._grade[0])  # each costs more
+
+    @property
     def error(self) -> float:
         own = [self._grade[1]] if "_grade" in vars(self) or not self._is_apart else []
         return max(own + [part.error for part in self._parts], default=0.0)

@@ -93,7 +93,8 @@ def main():
     for name, rows in times.items():
         whole, build, solve, lu = np.min(rows, axis=0)
         print(
-            f"{name}: whole call {whole:.2f} s, build {build:.2f} s, solve {solve:.2f} s, splu {lu:.2f} s; "
+            f"{name}: whole call {whole:.2f} s, build {build:.2f} s, solve {solve:.2f} s, "
+            f"splu {lu:.2f} s; "
             f"solve / splu {solve / lu:.2f}, whole / splu {whole / lu:.2f}; relative error "
             f"{errors[name][0]:.1e}, splu's {errors[name][1]:.1e}"
         )

@@ -17,7 +17,7 @@ def test_against_rational_arithmetic_on_stiff_chains(seed, size, axes):
     np.fill_diagonal(moves, 0)
     exits = np.eye(size)[-1] * 2.0**-70
     exact = np.frompyfunc(Fraction, 1, 1)(moves)
-    matrix = sympy.Matrix(np.diag(exact.sum(axis=1) + [*map(Fraction, exits)]) - exact)
+    matrix = sympy.Matrix(np.diag(np.add(exact.sum(axis=1), [*map(Fraction, exits)])) - exact)
     inverse = np.array(matrix.to_DM().to_field().inv().to_Matrix(), float)
     elimination = Elimination(scipy.sparse.csr_array(moves), exits, places)
     np.testing.assert_allclose(elimination.times(), inverse.sum(axis=1), rtol=1e-13)

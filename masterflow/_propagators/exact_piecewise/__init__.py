@@ -9,7 +9,7 @@ import numpy as np
 from masterflow._errors import warn
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
-from masterflow._problem.bounds import as_bounds, limits
+from masterflow._problem.bounds import as_bounds, limits, require_within
 from masterflow._problem.features import Feature
 from masterflow._problem.jump_law import JumpLaw, why_not_finite
 from masterflow._problem.law import Law, Passage
@@ -32,15 +32,15 @@ class ExactPiecewise(Propagator):
     """The exact law of a rule whose Q takes finitely many values (Leen 1998, section 3).
 
     With the jumps q_i and their probabilities f_i(w), the law obeys
-    ``P(w, n + 1) = sum_i f_i(w - a q_i) P(w - a q_i, n)`` on a lattice. The jumps, the probabilities
-    and the lattice are found from the rule. Stationary laws and passage times come from an
-    elimination that never subtracts, so they keep their digits in wells of any depth.
+    ``P(w, n + 1) = sum_i f_i(w - a q_i) P(w - a q_i, n)`` on a lattice. The jumps, their
+    probabilities and the lattice are found from the rule. Stationary laws and passage times come
+    from an elimination that never subtracts, so they keep their digits in deep wells.
 
     Parameters
     ----------
     bounds
-        A window, as ``{"w": (low, high)}``. A move out of it is not made, and counted in ``leaked``.
-        Where no bound is given, the window grows until that mass is negligible.
+        A window, as ``{"w": (low, high)}``. A move out of it is not made, and counts in
+        ``leaked``. Where no bound is given, the window grows until that mass is negligible.
 
     Examples
     --------
@@ -48,7 +48,7 @@ class ExactPiecewise(Propagator):
     >>> model = mf.Ensemble(rule, mf.Independent(x=mf.Normal()), mf.Constant(0.1), initial=0)
     >>> time = model.first_passage(mf.ExactPiecewise(), leaves={"w": (-3, 3)}).passage_mean
     >>> f"{time.item():.2e}"
-    '1.08e+37'
+    '4.83e+36'
     """
 
     bounds: Any = None
@@ -83,8 +83,8 @@ class ExactPiecewise(Propagator):
         law = verb()
         if run.leak > _NOTABLE_LEAK:
             warn(
-                f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change the "
-                "answer. Widen them or leave them out; or make them a Box, if they are real walls."
+                f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change "
+                "the answer. Widen them or leave them out; or make them a Box, if they are walls."
             )
         return law.noting(quadrature_error=run.law.report(), sites=run.sites)
 
@@ -109,7 +109,7 @@ class _Run:
         mass = np.outer(chances.data, self.driver.initial)
         atom, memory = np.nonzero(mass)
         self.start = Atoms(starts.jumps[chances.col[atom]].T, memory, mass[atom, memory])
-        window.require(self.start.states)
+        require_within(self.start.states, window.low, window.high)
 
     def _explorer(self, step: int) -> Explorer:
         gains = self.problem.gains(np.array([step]))[0, self.problem.layout.owners]

@@ -48,7 +48,7 @@ class LongRun:
         return False
 
     def _require_progress(self, held: Floats, sites: Sites, verdict: str) -> None:
-        self._held.append(now := held @ self.window.is_free)
+        self._held.append(now := float(held @ self.window.is_free))
         if len(self._held) < 3:
             return
         is_hopeless = self.runs_off and now > max(self._held[-2] / 1.2, 1e-6)

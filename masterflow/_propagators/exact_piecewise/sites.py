@@ -84,7 +84,7 @@ class Explorer:
     def moves(
         self, states: Floats, memory: Integers, *, rough: bool = False
     ) -> tuple[Integers, Integers, Integers, Floats]:
-        """For each move from some sites: the site, its jump's number, the next memory, its chance."""
+        """For each move from some sites: its site, jump's number, next memory and chance."""
         chain = self.driver.chain.transition
         counts = np.diff(chain.indptr)[memory]
         site, transition = (
@@ -151,10 +151,10 @@ class _Search:
             np.minimum(walls[0], start.states.min(axis=1)),
             np.maximum(walls[1], start.states.max(axis=1)),
         )
-        box = np.maximum(low - margin, hull[0]), np.minimum(high + margin, hull[1])
+        outer = np.maximum(low - margin, hull[0]), np.minimum(high + margin, hull[1])
         self.walls, self.window, box = (
             np.array([self._numbers(a, upwards=True), self._numbers(b)])
-            for a, b in (walls, np.clip([low, high], *box), box)
+            for a, b in (walls, np.clip([low, high], *outer), outer)
         )
         self.corner = np.append(box[0], 0)[:, None]
         self.shape = (*(box[1] - box[0] + 1).tolist(), explorer.driver.states)
@@ -172,7 +172,7 @@ class _Search:
         return keys
 
     def _places(self, keys: Integers) -> Integers:
-        return np.array(np.unravel_index(keys, self.shape)) + self.corner
+        return np.asarray(np.unravel_index(keys, self.shape) + self.corner)
 
     def _states(self, numbers: Integers) -> Floats:
         states = np.array([x.position(y) for x, y in zip(self.lines, numbers, strict=False)])
@@ -203,8 +203,8 @@ class _Search:
         )
         jumps = self.explorer.law.jumps * self.explorer.gains
         with np.errstate(invalid="ignore"):
-            is_known = is_whole(jumps / self.units) & (abs(jumps) <= self.stride * (1 + 1e-9))
-            is_known = (is_known | (abs(jumps) <= 1e-12 * self.stride)).all(axis=1)
+            fits = is_whole(jumps / self.units) & (abs(jumps) <= self.stride * (1 + 1e-9))
+            is_known = np.asarray((fits | (abs(jumps) <= 1e-12 * self.stride)).all(axis=1))
         steps = np.rint(np.where(is_known[:, None], jumps, 0) / self.units).astype(np.int64)
         ends = np.clip(places[:-1, site] + (steps * self.counts).T[:, jump], *self.walls[..., None])
         target = self._keys(ends, memory)
@@ -243,7 +243,7 @@ class _Search:
         cost = self.explorer.driver.chain.size / self.shape[-1] * self.explorer.law.outcomes.size(0)
         is_small = self.explorer.is_stepwise and self.volume <= min(_WHOLE_WINDOW / cost, MAX_SITES)
         keys = pending = np.arange(self.volume) if is_small else np.unique(first)
-        found, count = [], 0
+        found, count = list[tuple[Array, ...]](), 0
         while len(pending):
             layer = [self._moves(pending[own]) for own in pieces(len(pending), int(2**20 / cost))]
             found, count = [*found, *layer], count + sum(len(x[0]) for x in layer)
@@ -281,7 +281,7 @@ class _Search:
         )
         places = self._places(keys[kept])
         atoms = Atoms(
-            self._states(places), places[-1], np.bincount(first, self.start.mass, count)[kept]
+            self._states(places), places[-1], 1.0 * np.bincount(first, self.start.mass, count)[kept]
         )
         return Sites(
             atoms, places, self._is_inside(places), moves[kept][:, kept], held[kept], self.lines

@@ -3,8 +3,6 @@
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError
-from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
 
 
@@ -38,15 +36,6 @@ class Window:
     def covering(self, low: Floats, high: Floats) -> "Window":
         """With its free ends at these."""
         return Window(np.where(self.is_free, np.append(low, high), self.ends), self.is_free)
-
-    def require(self, states: Floats) -> None:
-        """Raise unless it holds the start."""
-        outside = ((states.T < self.low) | (states.T > self.high)).any(axis=1)
-        if outside.any():
-            raise ModelError(
-                f"The start {brief(states[:, outside.argmax()])} lies outside the bounds, from "
-                f"{brief(self.low)} to {brief(self.high)}. Widen them, or leave them out."
-            )
 
     def grow(self, sides: Array, stride: Floats) -> bool:
         """Move these sides outwards, if they are free. Returns whether any did move."""

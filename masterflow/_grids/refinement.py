@@ -1,0 +1,215 @@
+"""Widen and refine a grid until the answer stops changing, and say so if it does not."""
+
+import abc
+import math
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ConvergenceError, UnsupportedError, warn
+from masterflow._grids.changes import Change, change
+from masterflow._grids.domain import Domain, End
+from masterflow._grids.reader import Solution
+from masterflow._grids.survey import Survey, refitted
+from masterflow._problem.law import Law
+from masterflow._problem.point_masses import PointMasses, joined
+
+TOLERABLE = 5e-3
+_WIDENINGS = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # in the grid's coordinate: factors of e far out
+
+
+@attrs.frozen
+class Plan:
+    """How a scheme is refined. Counts of cells are along one axis."""
+
+    density: float  # of the first grid, in cells a width
+    fewest: int
+    most: int
+    ratio: float
+    order: int  # the highest order of convergence that is believed
+    goal: float
+
+
+class Scheme(abc.ABC):
+    """A discretisation of one request."""
+
+    plans: ClassVar[dict[int, Plan]]  # by the number of components
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.problem, self.request = survey, survey.problem, survey.request
+        self.plan = self.plans[self.problem.size]
+
+    @abc.abstractmethod
+    def solve(self, domain: Domain) -> Solution:
+        """The answer on one grid."""
+
+    @abc.abstractmethod
+    def can_afford(self, domain: Domain) -> bool:
+        """Whether a finer grid than was asked for is worth its time."""
+
+
+def _scaled(domain: Domain, ratio: float) -> Domain:
+    return [attrs.evolve(axis, cells=max(round(axis.cells * ratio), 4)) for axis in domain]
+
+
+class Refinement:
+    """The search for a grid. ``cells`` is the user's count for each axis, or None."""
+
+    def __init__(self, scheme: Scheme, cells: list[int] | None) -> None:
+        self.scheme, self.plan, self.cells = scheme, scheme.plan, cells
+        self.survey, self.request = scheme.survey, scheme.request
+
+    def _first(self, domain: Domain) -> Domain:
+        """With the cells of the coarsest grid."""
+        plan = self.plan
+        counts = [
+            np.clip(plan.density * x.length, plan.fewest, plan.most / plan.ratio**2) for x in domain
+        ]
+        counts = [n / plan.ratio for n in self.cells] if self.cells else counts
+        return [
+            attrs.evolve(x, cells=max(round(n), 4)) for x, n in zip(domain, counts, strict=True)
+        ]
+
+    def _fit(self) -> tuple[Domain, Solution]:
+        """Centre and scale the grid on the law that it finds."""
+        domain = self._first(self.survey.domain())
+        is_alone = self.request.verb == "stationary" and len(self.survey.wells) == 1
+        for _ in range(6 if is_alone else 2):
+            solution = self.scheme.solve(domain)
+            if self.request.verb == "first_passage" or solution.held > 1e-3:
+                return domain, solution
+            better = [
+                refitted(x, q, is_alone=is_alone)
+                for x, q in zip(domain, solution.quartiles, strict=True)
+            ]
+            if not any(better):
+                return domain, solution
+            domain = self._first([new or old for new, old in zip(better, domain, strict=True)])
+        return domain, self.scheme.solve(domain)
+
+    def _widen(
+        self, domain: Domain, solution: Solution, kind: End
+    ) -> tuple[Domain, Solution, Change]:
+        """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
+        last, is_growing = Change(), False
+        if not any(kind in axis.kinds for axis in domain):
+            return domain, solution, last
+        for length in _WIDENINGS if kind is End.FREE else _WIDENINGS[1:2]:
+            if self._is_tight(domain, solution):
+                return domain, solution, Change()
+            wider = [axis.widened(length, (kind,)) for axis in domain]
+            if max(axis.cells for axis in wider) > self.plan.most:
+                return domain, solution, last or Change(solution.held, "the law")
+            other = self.scheme.solve(wider)
+            before, last = last, change(self.request, solution.law, other.law)
+            if last.size < self.plan.goal and solution.held < 1e-6:
+                break
+            domain, solution = wider, other
+            if is_growing and last.size > 0.3 and other.held < 1e-9:
+                break
+            is_growing = min(before.size, last.size) > 0.3
+        return domain, solution, last
+
+    def _is_tight(self, domain: Domain, solution: Solution) -> bool:
+        """Whether so little is held that not even a high moment could feel it."""
+        if self.request.verb == "first_passage" or self.request.observables.outputs:
+            return not solution.held
+        reach = max(
+            np.ptp(x.ends) / max(np.ptp(q[-1]), 1e-300)
+            for x, q in zip(domain, solution.quartiles, strict=True)
+        )
+        return bool(
+            solution.held * self.survey.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal
+        )
+
+    def _refine(
+        self, domain: Domain, solution: Solution, ignored: bool
+    ) -> tuple[Domain, Solution, Change]:
+        plan, before = self.plan, math.inf
+        if self.cells and any(
+            abs(x.cells * plan.ratio - n) > 1 for x, n in zip(domain, self.cells, strict=True)
+        ):
+            solution = self.scheme.solve(domain := self._first(domain))
+        while True:
+            finer = _scaled(domain, plan.ratio)
+            finer = (
+                [attrs.evolve(x, cells=n) for x, n in zip(domain, self.cells, strict=True)]
+                if self.cells
+                else finer
+            )
+            domain, coarse, solution = finer, solution, self.scheme.solve(finer)
+            last = change(self.request, coarse.law, solution.law, moments=not ignored)
+            # What is left is a geometric series, whose ratio is known after two changes.
+            falls = before / max(last.size, 1e-300) if before < math.inf else plan.ratio**1.5
+            error = attrs.evolve(
+                last, size=last.size / (np.clip(falls, 1.3, plan.ratio**plan.order) - 1)
+            )
+            before, finer = last.size, _scaled(domain, plan.ratio)
+            is_last = max(x.cells for x in finer) > plan.most or not self.scheme.can_afford(finer)
+            if self.cells or error.size < plan.goal or is_last:
+                return domain, solution, error
+
+    def run(self) -> Law:
+        """The answer, with its warnings."""
+        domain, solution, walls = self._widen(*self._fit(), End.FREE)
+        if solution.held > 1e-5 and self.request.verb != "evolve" and walls.size > TOLERABLE:
+            subject = (
+                "There is no stationary law"
+                if self.request.verb == "stationary"
+                else "The state may never leave"
+            )
+            raise ConvergenceError(
+                f"{subject}: however wide the grid, its edge holds a mass of {solution.held:.2g}. "
+                "Use evolve, or a Box."
+            )
+        try:
+            bounds = self._widen(domain, solution, End.BOUND)[2]
+        except (UnsupportedError, ConvergenceError):
+            bounds = Change(1.0, "the answer")
+        domain, solution, error = self._refine(domain, solution, walls.size > 0.1)
+        cells = [axis.cells for axis in domain]
+        self._warn(solution, walls, bounds, error, cells)
+        details: dict[str, Any] = {"cells": cells, "grid": [[*map(float, x.ends)] for x in domain]}
+        return self._with_true_start(solution.law).noting(**details, grid_error=float(error.size))
+
+    def _warn(
+        self, solution: Solution, walls: Change, bounds: Change, error: Change, cells: list[int]
+    ) -> None:
+        self.survey.warn_of_unseen()
+        if walls.size > TOLERABLE or walls.minor > TOLERABLE:
+            warn(
+                f"However wide the grid, {walls.subject} still changes with it. The law has a heavy "
+                "tail or runs away, and that moment may be infinite."
+            )
+        elif bounds.size > TOLERABLE or solution.held > 1e-4:
+            warn(
+                f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes "
+                f"{bounds.subject or 'the law'}. Widen the bounds, or leave them out."
+            )
+        if solution.at_wall > 1e-4:
+            warn(
+                f"A mass of {solution.at_wall:.2g} collects on a wall. No density can show it, so "
+                "cells near the wall are doubtful."
+            )
+        if not max(error.size, error.minor * (walls.minor <= TOLERABLE)) <= TOLERABLE:
+            warn(
+                f"On {' x '.join(map(str, cells))} cells, {error.subject} may be wrong by "
+                f"{max(error.size, 10 * error.minor):.1%}, to judge from a coarser grid. The law may be "
+                "too narrow or too rough. Raise `cells`, or check with MonteCarlo."
+            )
+
+    def _with_true_start(self, law: Law) -> Law:
+        """A grid blurs a point, but step 0 is known."""
+        steps = self.request.steps
+        if (
+            self.request.verb != "evolve"
+            or steps is None
+            or steps[0]
+            or self.survey.problem.start.continuous
+        ):
+            return law
+        start = PointMasses(self.request, self.survey.states).law(self.survey.mass[None])
+        return joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))]).noting(
+            **law.details
+        )

@@ -1,0 +1,109 @@
+"""The Kramers-Moyal expansion of the master equation, cut off after some jump moment."""
+
+from typing import Any
+
+import attrs
+
+from masterflow._errors import ModelError
+from masterflow._expansion.equilibrium import equilibrium
+from masterflow._expansion.transient import transient
+from masterflow._expansion.truncation import Truncation
+from masterflow._grids import settings
+from masterflow._grids.survey import Survey
+from masterflow._model.values import as_count
+from masterflow._problem.bounds import as_bounds, limits
+from masterflow._problem.features import Feature, features
+from masterflow._problem.law import Law
+from masterflow._problem.problem import Problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import Request
+from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
+
+_ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.JUMP, Feature.BRANCH)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
+class KramersMoyal(Propagator):
+    """The master equation cut off after the jump moment ``order`` (Leen 1998, equation 4.1).
+
+    Order 2 is the Fokker-Planck equation ``dP/dt = -a div(f P) + a**2 div div(D P) / 2``, solved on
+    a grid in one or two dimensions. Above it the equation is ill-posed, and is expanded in the gain
+    instead: the density is that of `PerturbativeOU` at ``order - 2``.
+
+    Time is Leen's continuous clock, on which updates come at random, one a unit of time. That leaves
+    a stationary law as it is, but adds ``a * t * f f'`` to the covariance of a transient.
+
+    Parameters
+    ----------
+    order
+        The highest jump moment, 2 or more.
+    bounds
+        For order 2, a window, as ``{"w": (low, high)}``. By default it is chosen and checked.
+    cells
+        For order 2, the cells along each axis. By default the grid is refined until it converges.
+    diffusion
+        ``"raw"`` takes ``D = E Q Q'``, which gives a linear rule its exact stationary covariance.
+        ``"central"`` takes ``Cov Q``, which removes the clock's excess from transients.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(std=2), y=mf.Normal())
+    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.05), initial=0.0)
+    >>> round(model.stationary(mf.KramersMoyal()).w_variance.item(), 4)  # 1/28
+    0.0357
+    """
+
+    order: int = 2
+    bounds: Any = None
+    cells: Any = None
+    diffusion: str = "raw"
+
+    _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _features = frozenset(
+        {
+            Feature.SEVERAL_COMPONENTS,
+            Feature.VARYING_GAIN,
+            Feature.GAIN_PER_PART,
+            Feature.RANDOM_START,
+            *_ONLY_ON_A_GRID,
+        }
+    )
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_count, "order", least=2)
+        self._convert(as_bounds, "bounds")
+        self._convert(settings.as_cells, "cells")
+        if self.diffusion not in ("raw", "central"):
+            raise ModelError(f"diffusion must be 'raw' or 'central'; got {self.diffusion!r}.")
+        if self.order > 2 and (self.bounds or self.cells or self.diffusion != "raw"):
+            raise ModelError(
+                f"Order {self.order} is a series, with no grid. Leave out bounds, cells and "
+                "diffusion, or use order 2."
+            )
+
+    def _truncation(self, request: Request) -> Truncation:
+        return attrs.evolve(Truncation.of(self.order - 2, request), jumps=self.order)
+
+    def _objections(self, problem: Problem, request: Request) -> list[str]:
+        reasons, name = super()._objections(problem, request), "KramersMoyal"
+        if problem.averages:
+            reasons.append("An averaged part starts at gain 1, which no diffusion describes.")
+        if self.order == 2:
+            return reasons + settings.objections(name, FokkerPlanck, self.cells, problem, request)
+        name += " above order 2"
+        reasons += [
+            f"{name} cannot treat {x.value}." for x in _ONLY_ON_A_GRID if x in features(problem)
+        ]
+        if request.verb == "first_passage":
+            return [*reasons, f"{name} has no first_passage."]
+        return reasons or self._truncation(request).objections(name, problem, request)
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        if self.order > 2 and request.verb == "stationary":
+            return equilibrium(problem, request, self._truncation(request), None)
+        if self.order > 2:
+            return transient(problem, request, self._truncation(request))
+        survey = Survey(problem, request, limits(self.bounds, problem.layout))
+        scheme = FokkerPlanck(survey, is_raw=self.diffusion == "raw")
+        law = settings.solve(scheme, self.cells)
+        return law.noting(quadrature_error=scheme.average.report("Q and its square over the data"))

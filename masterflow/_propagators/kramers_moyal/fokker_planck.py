@@ -1,0 +1,233 @@
+"""The Fokker-Planck equation as a chain on a grid, whose time is the number of steps."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError
+from masterflow._grids.domain import Axis, Domain, End
+from masterflow._grids.reader import Reader, Solution
+from masterflow._grids.refinement import Plan, Scheme
+from masterflow._grids.survey import Survey
+from masterflow._model.values import brief
+from masterflow._numerics.absorption import escape, limit_law
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.diffusion import line_rates, plane_rates
+from masterflow._numerics.relaxation import Relaxation
+from masterflow._numerics.splines import Splines, mesh, products_at
+from masterflow._problem.law import Passage
+from masterflow._problem.point_masses import PointMasses
+from masterflow._problem.problem import Problem
+from masterflow._problem.split_expectation import average
+
+_GAIN_DRIFT, _FINAL_GAIN_DRIFT = 0.04, 1e-3  # within a stretch that gets one gain
+
+
+class FokkerPlanck(Scheme):
+    """With the raw second moment of Q as its diffusion, or its covariance."""
+
+    plans: ClassVar = {1: Plan(25, 200, 50_000, 2, 2, 1e-4), 2: Plan(7, 40, 600, 2, 2, 1e-3)}
+
+    def __init__(self, survey: Survey, *, is_raw: bool) -> None:
+        super().__init__(survey)
+        self.is_raw = is_raw
+        self.average = average(
+            self.problem.summand, 2, np.vstack([survey.centre, survey.wells[:3]])
+        )
+
+    @functools.cached_property
+    def stretches(self) -> tuple[Integers, Floats]:
+        """The ends of the stretches of steps, and for each the mean of the gains and of their squares."""
+        assert self.request.steps is not None
+        return _stretches(self.problem, self.request.steps)
+
+    def can_afford(self, domain: Domain) -> bool:
+        nodes, work = np.prod([axis.cells for axis in domain]), self.average.size / 30 + 1
+        if self.request.steps is not None:
+            work += (30 + len(self.stretches[0]) / 4) * len(domain)
+        return bool(nodes * work < 4e6 and nodes < 120_000)
+
+    def solve(self, domain: Domain) -> Solution:
+        grid = _Grid(self, domain)
+        return {"evolve": grid.evolve, "stationary": grid.stationary}.get(
+            self.request.verb, grid.passage
+        )()
+
+
+def _stretches(problem: Problem, steps: Integers) -> tuple[Integers, Floats]:
+    """Cut the steps where the gain has drifted; more finely just before a recorded step."""
+    ends = steps[steps > 0]
+    if None not in problem.rates or not len(ends):
+        gains = problem.gains(np.zeros(len(ends), int))
+        return ends, np.stack([gains, gains**2], axis=1)[..., problem.layout.owners]
+    gains = problem.gains(np.arange(steps[-1]))
+    travel = np.append(0.0, np.cumsum(abs(np.diff(np.log(gains + 1e-300), axis=0)).max(axis=1)))
+    record = np.searchsorted(ends, np.arange(len(gains)), side="right")
+    left = travel[ends[record] - 1] - travel
+    stage = np.ceil(
+        left / _GAIN_DRIFT + np.log(np.clip(left / _FINAL_GAIN_DRIFT, 1, 64)) / np.log(4) - 0.025
+    )
+    ends = np.union1d(ends, np.flatnonzero(np.diff(stage)) + 1)
+    sums = np.add.reduceat(np.stack([gains, gains**2], axis=1), np.append(0, ends[:-1]))
+    return ends, (sums / np.diff(ends, prepend=0)[:, None, None])[..., problem.layout.owners]
+
+
+class _Line:
+    """Nodes at the centres of cells, but on an exit."""
+
+    def __init__(self, axis: Axis) -> None:
+        low, high = (0.5 * (kind is End.EXIT) for kind in axis.kinds)
+        shares = (np.arange(2 * axis.cells + 1) / 2 - low) / (axis.cells - low - high)
+        points = axis.points(np.clip(shares, 0, 1))
+        self.nodes, self.widths = points[1::2], np.diff(points[::2])
+        self.hats = Splines(self.nodes, 1)
+        self.basis = Splines(np.unique([*axis.ends, *self.nodes]), 1)
+        flat = self.hats.at(self.basis.breaks)  # the density is flat beyond the outer nodes
+        self.lift = flat / (self.basis.integrals(np.array(axis.ends)) @ flat).toarray()
+
+
+class _Grid:
+    """The equation on one grid."""
+
+    def __init__(self, scheme: FokkerPlanck, domain: Domain) -> None:
+        self.scheme, self.request, self.domain = scheme, scheme.request, domain
+        self.lines = [_Line(axis) for axis in domain]
+        self.axes = [line.nodes for line in self.lines]
+        self.shape, self.states = [len(x) for x in self.axes], mesh(self.axes)
+        self.places = np.indices(self.shape).reshape(len(domain), -1)
+        points = self.states.T
+        if len(domain) == 1:
+            points = np.interp(np.arange(2 * len(points) - 1) / 2, *self.places, *self.axes)[
+                :, None
+            ]
+        self.drift, self.noise = self._coefficients(points)
+        survey = scheme.survey
+        self.start = survey.mass @ products_at([line.hats for line in self.lines], survey.states)
+
+    def _coefficients(self, points: Floats) -> tuple[Floats, Floats]:
+        """As (component, point) and (component, component, point)."""
+        scheme = self.scheme
+        scheme.average.refine(points[len(points) // 4 : -len(points) // 4])
+        drift, noise = (
+            scheme.average.mean(points),
+            scheme.average.covariance(points) / scheme.problem.batch,
+        )
+        if scheme.is_raw:
+            noise += drift[:, :, None] * drift[:, None]
+        if not (is_finite := np.isfinite(noise).all(axis=(1, 2))).all():
+            raise UnsupportedError(
+                f"Q or its square is inf or NaN at {brief(points[is_finite.argmin()])}, on the grid.",
+                "Keep the grid away with bounds, or use MonteCarlo.",
+            )
+        return drift.T, noise.transpose(1, 2, 0)
+
+    def _scaled(self, gains: Floats, squares: Floats) -> tuple[Floats, Floats]:
+        return self.drift * gains[:, None], self.noise * np.sqrt(np.outer(squares, squares))[
+            ..., None
+        ]
+
+    def _rates(self, gains: Floats, squares: Floats) -> Any:
+        drift, noise = self._scaled(gains, squares)
+        if len(self.lines) == 1:
+            return line_rates(self.axes[0], self.lines[0].widths, drift[0], noise[0, 0])
+        has_barrier = self.request.verb == "first_passage" or len(self.scheme.survey.wells) > 1
+        return plane_rates(self.axes, drift, noise, fitted=has_barrier)
+
+    def _held(self, gains: Floats) -> Floats:
+        """For each node, the share of its mass that one step would carry past an open end."""
+        drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
+        held = np.zeros(self.places.shape[1])
+        for k, (axis, line) in enumerate(zip(self.domain, self.lines, strict=True)):
+            for is_open, end, side in zip(
+                axis.is_open, (0, self.shape[k] - 1), (-1, 1), strict=True
+            ):
+                jump = 0.4 * np.sqrt(abs(noise[k, k])) + np.maximum(side * drift[k], 0)
+                held += is_open * (self.places[k] == end) * jump / line.widths[end]
+        return held
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader(
+            self.request, [x.basis for x in self.lines], [x.lift.dot for x in self.lines], self.axes
+        )
+
+    def _masses(self, is_outside: Any = None) -> Iterator[tuple[Floats, float]]:
+        """The mass at each recorded step, and what is held in that step."""
+        assert self.request.steps is not None
+        mass, now, recorded = self.start, 0, set(self.request.steps.tolist())
+        if 0 in recorded:
+            yield mass, 0.0
+        relaxation, before, self.most_held = None, None, 0.0
+        for end, gains in zip(*self.scheme.stretches, strict=True):
+            if relaxation is None or not np.array_equal(gains, before):
+                rates = _stopped(self._rates(*gains), is_outside)
+                first_step = max(relaxation.step, end - now) if relaxation else 0.0
+                relaxation, before, held = (
+                    Relaxation(rates, self.places, first_step),
+                    gains,
+                    self._held(gains[0]),
+                )
+            while now < end:  # in parts, to see the mass at the edge on the way
+                time = min(end - now, max(4 * now, 8))
+                mass, now = relaxation.advance(mass, float(time)), now + time
+                self.most_held = max(self.most_held, min(mass @ held, 1.0))
+            if end in recorded:
+                yield mass, min(mass @ held, 1.0)
+
+    def evolve(self) -> Solution:
+        leaked = []
+
+        def rows() -> Iterator[Floats]:
+            for mass, held in self._masses():
+                leaked.append(held)
+                yield mass.reshape(self.shape)
+
+        law, quartiles = self._reader.read(rows())
+        return Solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, self.most_held)
+
+    def stationary(self) -> Solution:
+        gains, well = self.scheme.survey.first_gains, self.scheme.survey.wells[0]
+        distance = abs(self.states.T - well).sum(axis=1)
+        mass, _ = limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)
+        law, quartiles = self._reader.read([mass.reshape(self.shape)])
+        held = min(float(mass @ self._held(gains)), 1.0)
+        return Solution(attrs.evolve(law, leaked=np.array([held])), quartiles, held)
+
+    def passage(self) -> Solution:
+        survey = self.scheme.survey
+        gains, is_outside = survey.first_gains, ~self.request.is_inside(self.states, 0.0)
+        rates = _stopped(self._rates(gains, gains**2), is_outside)
+        is_gone = ~self.request.is_inside(survey.states, 0.0)  # from the start
+        self.start = (survey.mass * ~is_gone) @ products_at(
+            [x.hats for x in self.lines], survey.states
+        )
+        gone, share = survey.mass * is_gone, self.start.sum()
+        result = escape(rates, self.places, self.start, is_outside, is_discrete=False)
+        arrival = np.append(result.arrival, gone)
+        with np.errstate(invalid="ignore"):
+            law = PointMasses(self.request, np.hstack([self.states, survey.states])).law(
+                arrival[None] / arrival.sum()
+            )
+        held = min(float(result.visits @ self._held(gains) / max(result.visits.sum(), 1.0)), 1.0)
+        survival, leaked = None, np.array([held])
+        if self.request.steps is not None:
+            rows = [(share * mass @ ~is_outside, x) for mass, x in self._masses(is_outside)]
+            survival, leaked = np.transpose(rows)
+        probability = 1.0 if np.isfinite(result.mean) else float(arrival.sum())
+        passage = Passage(
+            mean=result.mean, variance=result.variance, probability=probability, survival=survival
+        )
+        law = attrs.evolve(law, passage=passage, leaked=leaked, diverged=np.zeros(len(leaked)))
+        return Solution(law, np.zeros(0), held)
+
+
+def _stopped(rates: Any, is_outside: Any) -> Any:
+    """Without the moves of the nodes that are outside."""
+    if is_outside is not None:
+        rates = scipy.sparse.csr_array(rates.multiply(~is_outside[:, None]))
+    rates.eliminate_zeros()
+    return rates

@@ -1,0 +1,79 @@
+"""The master equation itself, for a state that moves continuously."""
+
+import warnings
+from typing import Any
+
+import attrs
+
+from masterflow._errors import UnsupportedError, warn
+from masterflow._grids import settings
+from masterflow._grids.survey import Survey
+from masterflow._problem.bounds import as_bounds, limits
+from masterflow._problem.features import Feature
+from masterflow._problem.jump_law import loose_inputs
+from masterflow._problem.law import Law
+from masterflow._problem.problem import Problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import Request
+from masterflow._propagators.master_equation.scheme import LONGEST, Master
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
+class MasterEquation(Propagator):
+    """The true law in discrete time, on a grid (Leen 1998, equation 2.4).
+
+    ``P(w, n + 1)`` is the integral of ``P(v, n) E delta(w - v - a Q(v, x))`` over v. It is projected
+    on cubic splines, which keeps the mass and three moments of each step. A density may dip slightly
+    below 0. The state has one or two components.
+
+    Parameters
+    ----------
+    bounds
+        A window, as ``{"w": (low, high)}``. By default it is chosen and checked.
+    cells
+        The cells along each axis. By default the grid is refined until it converges.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> round(19 * model.stationary(mf.MasterEquation()).w_variance.item(), 6)
+    1.0
+    """
+
+    bounds: Any = None
+    cells: Any = None
+
+    _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_bounds, "bounds")
+        self._convert(settings.as_cells, "cells")
+
+    def _objections(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._objections(problem, request)
+        if not loose_inputs(problem.increment):
+            reasons.append(
+                "Q takes finitely many values, so the law has no density: use ExactPiecewise."
+            )
+        return reasons + settings.objections("MasterEquation", Master, self.cells, problem, request)
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        scheme = Master(Survey(problem, request, limits(self.bounds, problem.layout)))
+        with warnings.catch_warnings(record=True, action="always") as caveats:
+            law = settings.solve(scheme, self.cells)
+        if law.passage and not 0 <= law.passage.mean <= LONGEST:
+            raise UnsupportedError(
+                f"The passage takes more than about {LONGEST:.0e} steps, or may never come, which is "
+                "past the precision of MasterEquation.",
+                "Use KramersMoyal, or ExactPiecewise for a sign rule.",
+            )
+        for caveat in caveats or ():
+            warn(str(caveat.message), caveat.category)
+        if scheme.is_split:
+            warn(
+                f"Mass takes more than about {LONGEST:.0e} steps to settle or to pass between the "
+                "wells, or never does. Their shares are not to be trusted."
+            )
+        return law

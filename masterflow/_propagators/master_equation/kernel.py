@@ -1,0 +1,138 @@
+"""One step of the true process, projected on cubic splines.
+
+A law is known by its spline moments ``u_i = E phi_i(w)``. A step gives ``u = T c``, where the
+coefficients c solve ``G c = u`` for the step before. Splines reproduce cubics, so the projection keeps
+the mass and three moments, and adds no diffusion. One component uses Galerkin's G and T. Two use
+collocation, which is far cheaper: there c is masses on the nodes.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError
+from masterflow._expression.graph import Program, apply
+from masterflow._grids.domain import Domain
+from masterflow._grids.nodes import Nodes
+from masterflow._grids.reader import Reader
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.splines import Splines, mesh, products_at
+from masterflow._problem.markov import Driver
+from masterflow._problem.problem import Problem, RandomMap
+from masterflow._problem.request import ON_THE_EDGE, Request
+
+
+class Step(NamedTuple):
+    """Sparse maps of the coefficients, which run over (chain state, function)."""
+
+    moments: Any  # T
+    tallies: Floats  # held at an open end; on a wall; then, of what leaves, 1, q and q^2
+
+
+def with_exit(function: RandomMap, problem: Problem, request: Request, gains: Floats) -> RandomMap:
+    """With one more output, 1 if the step ends inside `leaves`. Quadrature then splits there."""
+    inputs, nodes = function.program.nodes()
+    q = [nodes[k] for k in function.program.outputs]
+    state = [x + gain * own for x, gain, own in zip(inputs, gains, q, strict=False)]
+    for k, walls in enumerate(zip(problem.low, problem.high, strict=True)):
+        for name, wall in zip(("maximum", "minimum"), walls, strict=True):
+            state[k] = apply(name, state[k], wall) if np.isfinite(wall) else state[k]
+    values, inside = state + request.observables.inline(state), apply("less", 0.0, 1.0)
+    margin = ON_THE_EDGE * problem.typical_step.min()
+    for k, low, high in map(attrs.astuple, request.leaves):
+        for a, b in [(low + margin, values[k])] * bool(np.isfinite(low)) + [
+            (values[k], high - margin)
+        ] * bool(np.isfinite(high)):
+            inside = apply("logical_and", inside, apply("less", a, b))
+    return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
+
+
+class Kernel:
+    """The projection on one grid."""
+
+    def __init__(self, problem: Problem, request: Request, driver: Driver, domain: Domain) -> None:
+        self.problem, self.request, self.driver = problem, request, driver
+        self.bases = [Splines(x.points(np.linspace(0, 1, x.cells + 1)), 3) for x in domain]
+        ends = np.array([x.ends for x in domain])
+        self.open_ends = np.where([x.is_open for x in domain], ends, [-np.inf, np.inf]).T[..., None]
+        if len(domain) == 1:
+            points, weights = self.bases[0].quadrature(4)
+            self.points = points[None]
+            self.masses = scipy.sparse.csr_array(self.bases[0].at(points) * weights[:, None])
+        else:
+            self.points = mesh([basis.nodes for basis in self.bases])
+            self.masses = scipy.sparse.eye_array(self.points.shape[1], format="csr")
+        single = products_at(self.bases, self.points).T @ self.masses
+        self.gram = scipy.sparse.kron(scipy.sparse.eye_array(driver.states), single, format="csc")
+        self.totals = self.gram.sum(axis=0)  # the mass of each coefficient
+
+    @functools.cached_property
+    def coefficients(self) -> Any:
+        """The function that solves ``G c = u``."""
+        return scipy.sparse.linalg.splu(self.gram).solve
+
+    def moments(self, states: Floats, mass: Floats) -> Floats:
+        """The u of masses on states, with the data's chain at its start."""
+        return np.kron(self.driver.initial, mass @ products_at(self.bases, states))
+
+    def reader(self) -> Reader:
+        """For coefficients that are summed over the chain's states."""
+        if len(self.bases) == 1:
+            return Reader(self.request, self.bases, [np.asarray])
+
+        def lift(basis: Splines) -> Any:
+            solve, values = scipy.sparse.linalg.splu(basis.gram).solve, basis.at(basis.nodes).T
+            return lambda masses: solve(values @ masses)
+
+        return Reader(self.request, self.bases, [*map(lift, self.bases)])
+
+    def marginal(self, coefficients: Floats) -> Floats:
+        """A row for the `reader`."""
+        return np.asarray(coefficients.reshape(-1, *(x.size for x in self.bases)).sum(axis=0))
+
+    def land(
+        self, nodes: Nodes, points: Floats, gains: Floats, origin: Floats
+    ) -> tuple[Any, Floats]:
+        """For each point with its transition: the spline moments after a step, and the tallies."""
+        problem, size, blocks, tallies = self.problem, self.problem.size, [], []
+        for rows, (owner, values, weights) in nodes.at(points):
+            free = points[rows].T[:size, owner] + gains[:, None] * values[:size]
+            if np.isnan(free).any():
+                state = points[rows][owner[np.isnan(free).any(axis=0).argmax()], :size]
+                raise UnsupportedError(
+                    f"Q is NaN for some datum at {brief(state)}, on the grid.",
+                    "Keep the grid away with bounds, or use MonteCarlo.",
+                )
+            ends = np.clip(free, problem.low[:, None], problem.high[:, None])
+            stays = weights * values[size] if self.request.leaves else weights
+            is_held = ((ends < self.open_ends[0]) | (ends > self.open_ends[1])).any(axis=0)
+            counted = [stays * is_held, stays * (ends != free).any(axis=0)]
+            if self.request.leaves:
+                leaves = weights - stays
+                own = np.where(leaves > 0, self.request.measure(ends) - origin[:, None], 0.0)
+                counted += [leaves, *leaves * own, *leaves * own**2]
+            firsts = np.searchsorted(owner, np.arange(rows.stop - rows.start + 1))
+            summing = scipy.sparse.csr_array((stays, np.arange(len(owner)), firsts))
+            blocks.append(summing @ products_at(self.bases, ends))
+            tallies.append(np.add.reduceat(counted, firsts[:-1], axis=1))
+        return scipy.sparse.vstack(blocks, format="csr"), np.hstack(tallies)
+
+    def step(self, nodes: Nodes, gains: Floats, origin: Floats) -> Step:
+        """At these gains. Quantities that leave are measured from ``origin``."""
+        chain, (count, size) = self.driver.chain, self.masses.shape
+        landed, tallies = self.land(nodes, self.driver.paired(self.points.T), gains, origin)
+        transition = np.tile(np.arange(chain.size), count)
+        columns = np.arange(count).repeat(chain.size) + count * chain.origins[transition]
+        entries = chain.transition.data[transition], (np.arange(len(columns)), columns)
+        masses = scipy.sparse.csr_array(entries, (len(columns), count * self.driver.states)) @ (
+            scipy.sparse.kron(scipy.sparse.eye_array(self.driver.states), self.masses, format="csr")
+        )
+        shifted = landed.indices + size * self.driver.targets[transition].repeat(
+            np.diff(landed.indptr)
+        )
+        landed = scipy.sparse.csr_array((landed.data, shifted, landed.indptr), masses.shape)
+        return Step(scipy.sparse.csr_array(landed.T @ masses), tallies @ masses)

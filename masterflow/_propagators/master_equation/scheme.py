@@ -1,0 +1,234 @@
+"""The three verbs on one spline grid."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._grids.domain import Domain
+from masterflow._grids.nodes import Nodes
+from masterflow._grids.reader import Solution
+from masterflow._grids.refinement import Plan, Scheme
+from masterflow._grids.survey import Survey
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.law import Law, Passage
+from masterflow._problem.markov import Driver
+from masterflow._propagators.master_equation.kernel import Kernel, Step, with_exit
+
+LONGEST = 1e10  # steps; rounding errors grow in proportion
+MAX_UNKNOWNS, MAX_SAMPLES, MAX_WORK = 200_000, 4e8, 3e11
+_FORGETTING = 1e-13  # the chance that a step goes back to the start
+_FEW_GAINS, _GAIN_RATIO = 12, 1.4
+_MOST_DENSE = 1_200
+
+
+class Master(Scheme):
+    """The untruncated master equation."""
+
+    plans: ClassVar = {1: Plan(6, 48, 3_200, 2, 3, 5e-5), 2: Plan(3.5, 20, 200, 1.5, 3, 5e-4)}
+
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey)
+        self.driver, self.is_split = Driver.of(self.problem.increment), False
+        self.function = self.driver.function
+        if self.request.leaves:
+            self.function = with_exit(self.function, self.problem, self.request, survey.first_gains)
+
+    def _points(self, domain: Domain) -> int:
+        cells = [x.cells + 3 for x in domain]
+        return math.prod(cells) * (4 if len(cells) == 1 else 1) * self.driver.chain.size
+
+    def nodes(self, domain: Domain) -> Nodes:
+        """The data are refined with the grid, or the density would get worse."""
+        cells = max(x.cells * min(8 / x.length, 1) for x in domain) * len(domain)
+        budget = 4e6 * (cells / 48) ** 1.5 / self._points(domain) / len(domain)
+        smooth = len(self.function.continuous)
+        return Nodes(self.function, int(cells * (4 if smooth == 1 else 1)) + 12, int(budget) + 1)
+
+    @functools.cached_property
+    def gains(self) -> Floats:
+        """As (step, component); one row if they are constant."""
+        is_constant = None not in self.problem.rates and not self.problem.averages
+        steps = 1 if is_constant or self.request.steps is None else max(self.request.steps[-1], 1)
+        return self.problem.gains(np.arange(steps))[:, self.problem.layout.owners]
+
+    def _builds(self) -> float:
+        spans = np.ptp(np.log(np.maximum(self.gains, self.gains.max() * 1e-9 + 1e-300)), axis=0)
+        return float(min(len(self.gains), 1 + 4 * spans.any() + spans.sum() / np.log(_GAIN_RATIO)))
+
+    def can_afford(self, domain: Domain) -> bool:
+        samples = self._points(domain) * self.nodes(domain).size * len(domain) ** 2 * self._builds()
+        unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
+        steps = len(self.gains) * 4 if len(self.gains) > 1 else min(self.survey.last, 3_000)
+        return bool(samples < 1.5e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
+
+    def solve(self, domain: Domain) -> Solution:
+        unknowns, nodes = (
+            math.prod(x.cells + 3 for x in domain) * self.driver.states,
+            self.nodes(domain),
+        )
+        if unknowns > MAX_UNKNOWNS or self._points(domain) * nodes.size > MAX_SAMPLES:
+            raise UnsupportedError(
+                f"The grid needs {unknowns:,} unknowns and {self._points(domain) * nodes.size:.2g} "
+                f"samples of Q; the limits are {MAX_UNKNOWNS:,} and {MAX_SAMPLES:.0e}.",
+                "Use fewer cells, or MonteCarlo.",
+            )
+        grid = _Grid(self, Kernel(self.problem, self.request, self.driver, domain), nodes)
+        return {"evolve": grid.evolve, "stationary": grid.stationary}.get(
+            self.request.verb, grid.passage
+        )()
+
+
+def _blend(gains: Floats) -> list[tuple[tuple[float, ...], float]]:
+    """Gains from a fixed geometric table, with the weights that interpolate a cubic in these."""
+    options = {}
+    for gain in set(gains.tolist()):
+        knots = _GAIN_RATIO ** (math.floor(math.log(gain or 1.0, _GAIN_RATIO)) + np.arange(-1.0, 3))
+        weights = [math.prod((gain - y) / (x - y) for y in knots if y != x) for x in knots]
+        options[gain] = list(zip(knots.tolist(), weights, strict=True)) if gain else [(0.0, 1.0)]
+    blends = (dict(zip(options, x, strict=True)) for x in itertools.product(*options.values()))
+    return [(tuple(x[g][0] for g in gains), math.prod(w for _, w in x.values())) for x in blends]
+
+
+class _Grid:
+    def __init__(self, scheme: Master, kernel: Kernel, nodes: Nodes) -> None:
+        self.scheme, self.kernel, self.request, self.survey = (
+            scheme,
+            kernel,
+            scheme.request,
+            scheme.survey,
+        )
+        self.origin = np.nan_to_num(self.request.measure(self.survey.centre[:, None])[:, 0])
+        self.step = functools.lru_cache(maxsize=40)(
+            lambda gains: kernel.step(nodes, np.array(gains), self.origin)
+        )
+        self.is_gone = ~self.request.is_inside(self.survey.states, 0.0)
+        self.start = kernel.moments(self.survey.states, self.survey.mass * ~self.is_gone)
+        self.tallies = np.zeros(2)  # the largest so far
+
+    @property
+    def _constant(self) -> Step:
+        return self.step(tuple(self.scheme.gains[0]))
+
+    def _one_step(self, coefficients: Floats, step: int, is_few: bool) -> tuple[Floats, Floats]:
+        gains = self.scheme.gains[min(step, len(self.scheme.gains) - 1)]
+        blend = (
+            [(tuple(gains), 1.0)] if is_few else _blend(np.where(self._never_changes, 0.0, gains))
+        )
+        moments, tallies = 0 * coefficients, np.zeros(2)
+        for knots, weight in blend:
+            own = self.step(tuple(np.where(self._never_changes, gains, knots)))
+            moments += weight * (own.moments @ coefficients)
+            tallies += weight * (own.tallies[:2] @ coefficients)
+        return self.kernel.coefficients(moments), abs(tallies)
+
+    @functools.cached_property
+    def _never_changes(self) -> Any:
+        return np.ptp(self.scheme.gains, axis=0) == 0
+
+    @functools.cached_property
+    def _powers(self) -> list[Floats]:
+        return [self.kernel.coefficients(self._constant.moments.toarray())]
+
+    def _leap(self, coefficients: Floats, count: int) -> Floats:
+        """Many steps at a constant gain, by squaring; the tallies are seen on the way."""
+        for k in range(count.bit_length()):
+            if k == len(self._powers):
+                self._powers.append(self._powers[-1] @ self._powers[-1])
+            if count >> k & 1:
+                coefficients = self._powers[k] @ coefficients
+        return coefficients
+
+    def _rows(self) -> Iterator[tuple[Floats, float]]:
+        """The coefficients at each recorded step, and the mass held in that step."""
+        steps, gains, size = self.request.steps, self.scheme.gains, len(self.start)
+        assert steps is not None
+        is_few = len(np.unique(gains, axis=0)) <= _FEW_GAINS
+        cost = (self._constant.moments.nnz + 30 * size + 20_000) * (1 if is_few else 4)
+        can_leap = len(gains) == 1 and size <= _MOST_DENSE and steps[-1] * cost > 2 * size**3
+        if steps[-1] > 10 * LONGEST or (not can_leap and steps[-1] * cost > MAX_WORK):
+            raise UnsupportedError(
+                f"{steps[-1]:,} steps on this grid are past the limits of MasterEquation.",
+                "Ask for fewer steps, or use stationary or KramersMoyal.",
+            )
+        coefficients, now, held = self.kernel.coefficients(self.start), 0, 0.0
+        for step in steps.tolist():
+            while now < step:
+                if can_leap and (count := min(step - now - 1, now // 2)) > 0:
+                    coefficients, now = self._leap(coefficients, count), now + count
+                coefficients, tallies = self._one_step(coefficients, now, is_few)
+                now, held, self.tallies = now + 1, tallies[0], np.maximum(self.tallies, tallies)
+            if not abs(coefficients) @ self.kernel.totals < 1e6:
+                raise ConvergenceError(
+                    f"The projection on the grid is unstable by step {now}: the rule spreads the "
+                    "state too violently. Lower the gain, or use MonteCarlo."
+                )
+            if not self.request.leaves:
+                coefficients = coefficients / (coefficients @ self.kernel.totals)
+            yield coefficients, held
+
+    def evolve(self) -> Solution:
+        leaked = []
+
+        def rows() -> Iterator[Floats]:
+            for coefficients, held in self._rows():
+                leaked.append(held)
+                yield self.kernel.marginal(coefficients)
+
+        law, quartiles = self.kernel.reader().read(rows())
+        return Solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, *self.tallies)
+
+    def _solver(self, forgetting: float) -> Any:
+        """For ``(G - (1 - forgetting) T) c = u``: the visits, summed over all steps."""
+        matrix = self.kernel.gram - (1 - forgetting) * self._constant.moments
+        if matrix.nnz > 0.08 * matrix.shape[0] ** 2:
+            factors = scipy.linalg.lu_factor(matrix.toarray(), overwrite_a=True)
+            return functools.partial(scipy.linalg.lu_solve, factors)
+        return scipy.sparse.linalg.splu(matrix.tocsc()).solve
+
+    def stationary(self) -> Solution:
+        """Abel's mean over time, from the start; and from each other well, which must agree."""
+        kernel, solve = self.kernel, self._solver(_FORGETTING)
+        starts = [kernel.moments(well[:, None], np.ones(1)) for well in self.survey.wells[1:8]]
+        moments = np.transpose([self.start, *starts])
+        for _ in range(2):
+            coefficients = solve(moments)
+            coefficients /= kernel.totals @ coefficients
+            before, moments = moments, kernel.gram @ coefficients
+        apart = np.hstack([before, moments]) - moments[:, :1]
+        self.scheme.is_split = bool(abs(apart).sum(axis=0).max() > 5e-3)
+        law, quartiles = kernel.reader().read([kernel.marginal(coefficients[:, 0])])
+        held, at_wall = abs(self._constant.tallies[:2] @ coefficients[:, 0])
+        return Solution(attrs.evolve(law, leaked=np.array([held])), quartiles, held, at_wall)
+
+    def passage(self) -> Solution:
+        kernel, solve = self.kernel, self._solver(1e-16)
+        visits = solve(self.start)
+        mean = float(kernel.totals @ visits)
+        square = 2 * kernel.totals @ solve(kernel.gram @ visits) - mean
+        held, _, _, *sums = self._constant.tallies @ visits
+        gone = self.request.measure(self.survey.states[:, self.is_gone]) - self.origin[:, None]
+        first, second = (
+            np.reshape(sums, (2, -1)) + np.array([gone, gone**2]) @ self.survey.mass[self.is_gone]
+        )
+        share = self._constant.tallies[2] @ visits + self.survey.mass @ self.is_gone
+        first, second, held = first / share, second / share, abs(held / max(abs(mean), 1.0))
+        survival, leaked = None, np.array([held])
+        if self.request.steps is not None:
+            survival, leaked = np.transpose([(kernel.totals @ x, own) for x, own in self._rows()])
+        law = Law(
+            mean=(self.origin + first)[None],
+            variance=np.maximum(second - first**2, 0.0)[None],
+            diverged=np.zeros(len(leaked)),
+            leaked=leaked,
+            passage=Passage(
+                mean=mean, variance=max(square - mean**2, 0.0), probability=1.0, survival=survival
+            ),
+        )
+        return Solution(law, np.zeros(0), held)
