@@ -3,6 +3,7 @@
     python models/basin_hopping.py
 
 The time grows exponentially with 1/gain, so simulation soon gives out. The exact lattice does not.
+The Fokker-Planck equation reaches as far, but has the exponent wrong.
 """
 
 import matplotlib.pyplot as plt
@@ -23,7 +24,9 @@ def build(rate: float = 1 / 12) -> mf.Ensemble:
 def times(inverse_gain: int, members: int, patience: float) -> dict[str, float]:
     """The mean passage time by each method. It is simulated if it is below ``patience``."""
     model = build(1 / inverse_gain)
-    found = {"exact": model.first_passage(mf.ExactPiecewise(), leaves=LEAVES).passage_mean.item()}
+    theories = {"exact": mf.ExactPiecewise(), "Fokker-Planck": mf.KramersMoyal()}
+    means = mf.compare(model.first_passage, theories, leaves=LEAVES).passage_mean
+    found = dict(zip(theories, means.values.tolist(), strict=True))
     if found["exact"] < patience:
         simulation, steps = mf.MonteCarlo(members=members, seed=0), [round(40 * found["exact"])]
         run = model.first_passage(simulation, leaves=LEAVES, steps=steps)
@@ -38,6 +41,7 @@ def main(members: int = 400, patience: float = 1e6, picture: str = "basin_hoppin
     print(table.to_string(float_format="{:.5g}".format, na_rep=""))
     figure, ax = plt.subplots(layout="constrained")
     ax.semilogy(table.exact, label="exact")
+    ax.semilogy(table["Fokker-Planck"], "--", label="Fokker-Planck")
     ax.semilogy(table.simulated, "o", fillstyle="none", label="simulated")
     ax.set(xlabel="1 / gain", ylabel="mean steps from -1 to 1")
     ax.legend()

@@ -74,6 +74,26 @@ def nongradient(gain=0.1):
     return model_of(rule, CORNERS, gain, [0, 0])
 
 
+def centre_manifold(gain):
+    def rule(w, x):
+        return x + np.array([-(w[0] ** 3) + 2 * w[0] * (w[1] - w[0] ** 2), w[0] ** 2 - w[1]])
+
+    return model_of(rule, coin([[1, 0.5], [1, -0.5], [-1, 0.5], [-1, -0.5]]), gain, [0, 0])
+
+
+def plasticity(gain=0.1):
+    return model_of(lambda w, x: x - (1 - x) * w, coin([0, 1]), gain)
+
+
+def double_well(gain, tilt=0.0):
+    return model_of(lambda w, x: w - w**3 + tilt + x, gain=gain, initial=-1)
+
+
+def around(*points, width):
+    """Edges whose even cells are centred on the points."""
+    return np.add.outer(points, [-width / 2, width / 2]).ravel()
+
+
 def quartic(gain=0.01, initial=0.0):
     return model_of(lambda w, x: x - w**3, coin([-1, 1]), gain, initial)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array, Floats
 
 
 class End(enum.Enum):
@@ -75,10 +75,9 @@ class Axis:
         inner = self.position(self.index(np.array(self.ends[0])) + shares * self.length)
         return np.select([abs(shares) < 1e-12, abs(shares - 1) < 1e-12], self.ends, inner)
 
-    def widened(self, length: float, kinds: tuple[End, ...]) -> "Axis":
-        """With whole cells added at the ends of these kinds, so that the others stay as they are."""
+    def widened(self, length: float, moves: Array) -> "Axis":
+        """With whole cells added at one end or both, so that the others stay as they are."""
         extra = math.ceil(length * self.cells / self.length)
-        moves = np.array([kind in kinds for kind in self.kinds])
         wanted = self.points(np.array([0.0, 1.0]) + moves * np.array([-extra, extra]) / self.cells)
         low, high = np.clip(wanted, *self.limits)
         first, second = (

@@ -4,6 +4,7 @@ Gauss-Hermite nodes give exact moments but a lumpy density. Here the normal scor
 are evenly spaced, and weighted by their density.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -19,15 +20,22 @@ from masterflow._problem.outcomes import Outcomes
 from masterflow._problem.problem import Problem, RandomMap
 from masterflow._problem.quadrature import Quadrature
 
-_REACH, _FEWEST = 7.0, 12
-_SAMPLES_AT_ONCE = 2**17
+_REACH, _FEWEST, _GOLDEN = 7.0, 12, (5**0.5 - 1) / 2
+_SAMPLES_AT_ONCE = 2**14
 
 
-def _even(source: Continuous, count: int) -> cubature.Rule:
+def _even(sources: list[Continuous], count: int) -> cubature.Rule:
+    """A grid of normal scores without its far corners. It is sheared, so that no two rows align."""
     z = np.linspace(-_REACH, _REACH, count)
-    tail, weights = scipy.special.ndtr(-abs(z)), np.exp(-(z**2) / 2)
-    nodes = np.where(z < 0, source.quantile(tail), source.upper_quantile(tail))
-    return cubature.Rule(nodes[None], weights / weights.sum())
+    place = np.indices([count] * len(sources)).reshape(len(sources), -1)
+    place = place[:, (z[place] ** 2).sum(axis=0) <= _REACH**2 + len(sources)]
+    scores = z[place] + (z[1] - z[0]) * (((place.cumsum(axis=0) - place) * _GOLDEN + 0.5) % 1 - 0.5)
+    nodes = [
+        np.where(x < 0, source.quantile(tail), source.upper_quantile(tail))
+        for source, x, tail in zip(sources, scores, scipy.special.ndtr(-abs(scores)), strict=True)
+    ]
+    weights = np.exp(-(scores**2).sum(axis=0) / 2)
+    return cubature.Rule(np.array(nodes), weights / weights.sum())
 
 
 class Nodes:
@@ -35,37 +43,38 @@ class Nodes:
 
     def __init__(self, function: RandomMap, count: int, budget: int) -> None:
         self.function, self.outcomes, sources = function, Outcomes(function), function.continuous
-        atoms, self.rule = math.prod(x.size for x in function.finite.values()), None
         grades = range(self.outcomes.grades)
         self.grade = max(
             [0, *(k for k in grades if self.outcomes.size(k) <= min(budget, count**2))]
         )
-        if not sources or switches(exposed(function.program, sources), sources):
+        self.is_split = not sources or bool(switches(exposed(function.program, sources), sources))
+        atoms = math.prod(x.size for x in function.finite.values())
+        ball = (1.0, 1.0, 0.8, 0.55, 0.35)[min(len(sources), 4)]  # the share that is not corners
+        count = min(count, int((budget / atoms / ball) ** (1 / (len(sources) or 1))))
+        self.is_sampled, self.count = count < _FEWEST and len(sources) > 3, max(count, _FEWEST)
+        self.size = int(atoms * ball * self.count ** len(sources))
+        if self.is_sampled:
+            self.size = 2 ** max(budget.bit_length() - 1, 10)
+        if self.is_split:
             self.size = self.outcomes.size(self.grade)
-            return
-        corners = (1.0, 1.0, 0.8, 0.55, 0.35)[min(len(sources), 4)]  # the share that is not pruned
-        count = min(count, int((budget / atoms / corners) ** (1 / len(sources))))
-        if count < _FEWEST and len(sources) > 3:
-            self.rule = Quadrature(function, 1).sample(2 ** max(budget.bit_length() - 1, 10))
-        else:
-            lines = {k: cubature.atoms(x.probabilities) for k, x in function.finite.items()}
-            smooth = cubature.tensor([_even(x, max(count, _FEWEST)) for x in sources.values()])
-            is_kept = smooth.weights > 1e-13 * smooth.weights.max()
-            pruned = cubature.Rule(
-                smooth.nodes[:, is_kept], smooth.weights[is_kept] / smooth.weights[is_kept].sum()
-            )
-            rule = cubature.tensor([*lines.values(), pruned])
-            nodes = np.zeros((len(function.sources), len(rule.weights)))
-            nodes[np.array([*lines, *sources]) - function.given] = rule.nodes
-            self.rule = cubature.Rule(nodes, rule.weights)
-        self.size = len(self.rule.weights)
+
+    @functools.cached_property
+    def _rule(self) -> cubature.Rule:
+        function, sources = self.function, self.function.continuous
+        if self.is_sampled:
+            return Quadrature(function, 1).sample(self.size)
+        lines = [cubature.atoms(x.probabilities) for x in function.finite.values()]
+        rule = cubature.tensor([*lines, _even([*sources.values()], self.count)])
+        nodes = np.zeros((len(function.sources), len(rule.weights)))
+        nodes[np.array([*function.finite, *sources]) - function.given] = rule.nodes
+        return cubature.Rule(nodes, rule.weights)
 
     def at(self, points: Floats) -> Iterator[tuple[slice, Samples]]:
         """Slices of the points, with their outcomes in order."""
-        if self.rule is None:
+        if self.is_split:
             yield from self.outcomes.at(points, self.grade)
             return
-        nodes, weights = self.rule
+        nodes, weights = self._rule
         for rows in pieces(len(points), _SAMPLES_AT_ONCE // len(weights)):
             values, count = self.function.values(points[rows], nodes), rows.stop - rows.start
             owner = np.arange(count).repeat(len(weights))

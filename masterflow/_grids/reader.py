@@ -19,13 +19,23 @@ Linear = Callable[[Floats], Floats]
 _ROUGH_POINTS = 2**18
 
 
+def has_rough_observable(request: Request) -> bool:
+    """Whether one may jump or bend."""
+    return any(inputs_through(request.observables, form) for form in (Form.JUMP, Form.KINK, None))
+
+
 class Solution(NamedTuple):
     """An answer on one grid."""
 
     law: Law
     quartiles: Floats  # (component, row, 3), for some of the rows
-    held: float  # the mass held at open ends, in one step at most
+    sides: Floats  # (component, end): the mass held at an open end, in one step at most
     at_wall: float = 0.0
+
+    @property
+    def held(self) -> float:
+        """The mass held at all open ends."""
+        return min(float(self.sides.sum()), 1.0)
 
 
 class Reader:
@@ -44,9 +54,7 @@ class Reader:
         self.request, self.bases, self.lifts = request, bases, lifts
         binned = {axis.component: axis for axis in request.axes}
         self._is_on_state = max(binned, default=0) < len(bases) and len(binned) == len(request.axes)
-        is_rough = not self._is_on_state or any(
-            inputs_through(request.observables, form) for form in (Form.JUMP, Form.KINK, None)
-        )
+        is_rough = not self._is_on_state or has_rough_observable(request)
         parts = [
             int(_ROUGH_POINTS ** (1 / len(bases)) / (4 * x.size)) * is_rough + 1 for x in bases
         ]

@@ -16,7 +16,16 @@ from masterflow._problem.law import Law
 from masterflow._problem.point_masses import PointMasses, joined
 
 TOLERABLE = 5e-3
-_WIDENINGS = (0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # in the grid's coordinate: factors of e far out
+_WIDENINGS = (
+    0.5,
+    0.5,
+    1.0,
+    2.0,
+    3.0,
+    4.0,
+    5.0,
+    5.0,
+)  # in the grid's coordinate: factors of e far out
 
 
 @attrs.frozen
@@ -39,6 +48,8 @@ class Scheme(abc.ABC):
     def __init__(self, survey: Survey) -> None:
         self.survey, self.problem, self.request = survey, survey.problem, survey.request
         self.plan = self.plans[self.problem.size]
+        if self.request.verb == "evolve" and self.request.axes:  # early steps are spikes
+            self.plan = attrs.evolve(self.plan, goal=1e-3)
 
     @abc.abstractmethod
     def solve(self, domain: Domain) -> Solution:
@@ -92,44 +103,41 @@ class Refinement:
         self, domain: Domain, solution: Solution, kind: End
     ) -> tuple[Domain, Solution, Change]:
         """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
-        last, is_growing = Change(), False
-        if not any(kind in axis.kinds for axis in domain):
-            return domain, solution, last
-        for length in _WIDENINGS if kind is End.FREE else _WIDENINGS[1:2]:
-            if self._is_tight(domain, solution):
+        last = Change()
+        for length in _WIDENINGS if kind is End.FREE else _WIDENINGS[2:3]:
+            held = solution.sides * [[x is kind for x in axis.kinds] for axis in domain]
+            if self._is_tight(domain, solution, held.sum()):
                 return domain, solution, Change()
-            wider = [axis.widened(length, (kind,)) for axis in domain]
-            if max(axis.cells for axis in wider) > self.plan.most:
+            wider = [
+                x.widened(length, own > 1e-3 * held.max())
+                for x, own in zip(domain, held, strict=True)
+            ]
+            if max(x.cells for x in wider) > self.plan.most or not self.scheme.can_afford(wider):
                 return domain, solution, last or Change(solution.held, "the law")
             other = self.scheme.solve(wider)
             before, last = last, change(self.request, solution.law, other.law)
-            if last.size < self.plan.goal and solution.held < 1e-6:
+            if solution.held < 1e-5 and last.size < self.plan.goal:
                 break
             domain, solution = wider, other
-            if is_growing and last.size > 0.3 and other.held < 1e-9:
+            if min(before.size, last.size) > 0.3 and other.held < 1e-9:
                 break
-            is_growing = min(before.size, last.size) > 0.3
         return domain, solution, last
 
-    def _is_tight(self, domain: Domain, solution: Solution) -> bool:
+    def _is_tight(self, domain: Domain, solution: Solution, held: float) -> bool:
         """Whether so little is held that not even a high moment could feel it."""
-        if self.request.verb == "first_passage" or self.request.observables.outputs:
-            return not solution.held
+        if not held or self.request.verb == "first_passage" or self.request.observables.outputs:
+            return not held
         reach = max(
             np.ptp(x.ends) / max(np.ptp(q[-1]), 1e-300)
             for x, q in zip(domain, solution.quartiles, strict=True)
         )
-        return bool(
-            solution.held * self.survey.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal
-        )
+        return bool(held * self.survey.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal)
 
     def _refine(
         self, domain: Domain, solution: Solution, ignored: bool
     ) -> tuple[Domain, Solution, Change]:
         plan, before = self.plan, math.inf
-        if self.cells and any(
-            abs(x.cells * plan.ratio - n) > 1 for x, n in zip(domain, self.cells, strict=True)
-        ):
+        if self.cells and any(x.cells * 1.4 > n for x, n in zip(domain, self.cells, strict=True)):
             solution = self.scheme.solve(domain := self._first(domain))
         while True:
             finer = _scaled(domain, plan.ratio)
@@ -138,36 +146,45 @@ class Refinement:
                 if self.cells
                 else finer
             )
+            ratio = min(new.cells / old.cells for new, old in zip(finer, domain, strict=True))
             domain, coarse, solution = finer, solution, self.scheme.solve(finer)
             last = change(self.request, coarse.law, solution.law, moments=not ignored)
             # What is left is a geometric series, whose ratio is known after two changes.
-            falls = before / max(last.size, 1e-300) if before < math.inf else plan.ratio**1.5
+            falls = before / max(last.size, 1e-300) if before < math.inf else ratio**1.7
             error = attrs.evolve(
-                last, size=last.size / (np.clip(falls, 1.3, plan.ratio**plan.order) - 1)
+                last, size=last.size / (np.clip(falls, 1.3, ratio**plan.order) - 1)
             )
             before, finer = last.size, _scaled(domain, plan.ratio)
             is_last = max(x.cells for x in finer) > plan.most or not self.scheme.can_afford(finer)
             if self.cells or error.size < plan.goal or is_last:
                 return domain, solution, error
 
-    def run(self) -> Law:
-        """The answer, with its warnings."""
-        domain, solution, walls = self._widen(*self._fit(), End.FREE)
+    def _settle(
+        self, domain: Domain, solution: Solution
+    ) -> tuple[Domain, Solution, Change, Change]:
+        """The widened grid, and how its free ends and the user's bounds change the answer."""
+        domain, solution, walls = self._widen(domain, solution, End.FREE)
         if solution.held > 1e-5 and self.request.verb != "evolve" and walls.size > TOLERABLE:
-            subject = (
-                "There is no stationary law"
-                if self.request.verb == "stationary"
-                else "The state may never leave"
-            )
+            is_law = self.request.verb == "stationary"
             raise ConvergenceError(
-                f"{subject}: however wide the grid, its edge holds a mass of {solution.held:.2g}. "
-                "Use evolve, or a Box."
+                f"{'There is no stationary law' if is_law else 'The state may never leave'}: however "
+                f"wide the grid, its edge holds a mass of {solution.held:.2g}. Use evolve, or a Box."
             )
         try:
-            bounds = self._widen(domain, solution, End.BOUND)[2]
-        except (UnsupportedError, ConvergenceError):
-            bounds = Change(1.0, "the answer")
-        domain, solution, error = self._refine(domain, solution, walls.size > 0.1)
+            return domain, solution, walls, self._widen(domain, solution, End.BOUND)[2]
+        except (UnsupportedError, ConvergenceError):  # the rule may be undefined beyond the bounds
+            return domain, solution, walls, Change(solution.held * self.survey.patience, "the law")
+
+    def run(self) -> Law:
+        """The answer, with its warnings."""
+        domain, coarse, walls, bounds = self._settle(*self._fit())
+        domain, solution, error = self._refine(domain, coarse, walls.size > 0.1)
+        if solution.held > 10 * coarse.held and not self._is_tight(domain, solution, solution.held):
+            # The coarse grid could not see this tail.
+            before = _scaled(domain, 1 / self.plan.ratio)
+            wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
+            if wider is not before:
+                domain, solution, error = self._refine(wider, coarse, walls.size > 0.1)
         cells = [axis.cells for axis in domain]
         self._warn(solution, walls, bounds, error, cells)
         details: dict[str, Any] = {"cells": cells, "grid": [[*map(float, x.ends)] for x in domain]}

@@ -16,6 +16,7 @@ from masterflow._problem.problem import Problem
 from masterflow._problem.request import Request
 
 _HEIGHT = 24.0  # the density has fallen by this many factors of e at a free end
+_FARTHEST = {1: 40, 2: 14}  # widths; a heavier tail is found by widening
 _COMPASS = np.array([[1, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1], [1, -1]])
 
 
@@ -76,8 +77,9 @@ class Survey:
         landscape, free = self._landscape(well, gains), np.sqrt(self.last or 400)
         extent = functools.partial(landscape.extent, well[None])
         width, ends = np.ptp(extent(0.5, free), axis=0) / 2, np.array(extent(_HEIGHT, 7 * free))
-        # Where the noise vanishes, the widths say little.
-        return np.maximum(width, landscape.stride / 2), ends
+        width = np.maximum(width - landscape.stride, landscape.stride / 2)
+        farthest = _FARTHEST[len(well)] * width
+        return width, np.clip(ends, well - farthest, well + farthest)
 
     def domain(self) -> Domain:
         """The axes, as yet without cells."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from masterflow._numerics.arrays import Array, Integers, padded, ranks
 
-_LEAF = 20  # states
+_LEAF = 40  # states
 
 
 @attrs.frozen(eq=False)

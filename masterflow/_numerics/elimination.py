@@ -17,7 +17,7 @@ from masterflow._numerics.dissection import Level, dissect
 MAX_FILL = 250_000_000  # numbers in the factors
 MAX_FRONT = 8_000
 LONGEST = 1e280  # expected visits; beyond this the next product may overflow
-_NUMBERS_AT_ONCE = 2**19
+_NUMBERS_AT_ONCE = 2**17
 
 
 class Trapped(Exception):
@@ -27,11 +27,25 @@ class Trapped(Exception):
         self.state = state
 
 
+def _one_by_one(moves: Floats, exits: Floats) -> Floats:
+    """Gauss and Jordan's elimination of ``[moves, exits, identity]``, with the stack last."""
+    size = moves.shape[-1]
+    table = np.zeros((size, 2 * size + 1, len(moves)))
+    table[:, :size], table[:, size] = moves.transpose(1, 2, 0), exits.T
+    table[:, size + 1 :] = np.eye(size)[..., None]
+    for k in range(size):
+        active = table[:, k + 1 : size + k + 2]
+        row = active[k] / np.maximum(np.add.reduce(active[k, : size - k]), 1e-290)
+        active += table[:, k, None] * row
+        active[k] = row
+    return np.ascontiguousarray(table[:, size + 1 :].transpose(2, 0, 1))
+
+
 def expected_visits(moves: Floats, exits: Floats) -> Floats:
     """The inverse matrices, for a stack of dense chains. The diagonal of ``moves`` is not read."""
     size = moves.shape[-1]
-    if size <= 1:
-        return 1 / np.maximum(exits, 1e-290)[..., None]
+    if size <= (4 if len(moves) > 64 else 8 if len(moves) > 8 else 24):
+        return _one_by_one(moves, exits)
     a, b = slice(size // 2), slice(size // 2, size)
     first = expected_visits(moves[:, a, a], exits[:, a] + moves[:, a, b].sum(axis=2))
     lands, enters = first @ moves[:, a, b], moves[:, b, a] @ first

@@ -1,6 +1,7 @@
 """B-splines on one axis, and their products on several."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import scipy
 
 from masterflow._numerics import cubature
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -33,6 +34,23 @@ class Splines:
     def nodes(self) -> Floats:
         """Greville's points: one for each function, near its peak."""
         return np.convolve(self.knots[1:-1], np.ones(self.degree) / self.degree, "valid")
+
+    @functools.cached_property
+    def pieces(self) -> Any:
+        """The coefficients of ``u**power`` in each cell, as a sparse ((cell, power), function)."""
+        count, u = self.degree + 1, (np.arange(self.degree + 1) + 0.5) / (self.degree + 1)
+        points = (self.breaks[:-1, None] + np.diff(self.breaks)[:, None] * u).ravel()
+        inverse = np.linalg.inv(np.vander(u, increasing=True))
+        blocks = scipy.sparse.kron(
+            scipy.sparse.eye_array(len(points) // count), inverse, format="csr"
+        )
+        return blocks @ self.at(points)
+
+    def locate(self, x: Floats) -> tuple[Integers, Floats]:
+        """The cell of each point, and its share u of the way across."""
+        place = np.interp(x, self.breaks, np.arange(len(self.breaks), dtype=float))
+        cell = np.minimum(place.astype(np.int64), len(self.breaks) - 2)
+        return cell, place - cell
 
     def at(self, x: Floats) -> Any:
         """The values, as a sparse (point, function). Points are held within the ends."""
@@ -64,6 +82,40 @@ def _gauss(breaks: Floats, count: int) -> tuple[Floats, Floats]:
     (nodes,), weights = cubature.gauss_legendre(count)
     widths = np.diff(breaks)[:, None]
     return (breaks[:-1, None] + widths * nodes).ravel(), (widths * weights).ravel()
+
+
+def _distinct(keys: Integers) -> tuple[Integers, Integers]:
+    """As ``np.unique`` with its inverse; by counting, where that beats sorting."""
+    if keys.max() > 8 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    counts = np.bincount(keys)
+    found = np.flatnonzero(counts)
+    counts[found] = np.arange(len(found))
+    return found, counts[keys]
+
+
+def power_sums(bases: Sequence[Splines], points: Floats, weights: Floats, owner: Integers) -> Any:
+    """Weighted sums of the powers of u in each cell, over each owner's points.
+
+    Points are (axis, point), and the owners 0, 1, ... are in order. The Kronecker product of the
+    `pieces` turns the result into sums of the basis, without evaluating that at each point.
+    """
+    first, terms, width = np.zeros(len(owner), np.int64), [(0, weights)], 1
+    for basis, x in zip(bases, points, strict=True):
+        (cell, u), count, size = basis.locate(x), basis.degree + 1, basis.pieces.shape[0]
+        first, width = first * size + cell * count, width * size
+        terms = [
+            (shift * size + power, product)
+            for shift, term in terms
+            for power, product in enumerate(
+                itertools.accumulate([term, *[u] * basis.degree], np.multiply)
+            )
+        ]
+    keys, which = _distinct(owner * width + first)
+    sums = np.array([np.bincount(which, term, len(keys)) for _, term in terms]).T
+    columns = keys[:, None] % width + [shift for shift, _ in terms]
+    starts = np.searchsorted(keys, np.arange(owner[-1] + 2) * width) * len(terms)
+    return scipy.sparse.csr_array((sums.ravel(), columns.ravel(), starts), (owner[-1] + 1, width))
 
 
 def products_at(bases: Sequence[Splines], points: Floats) -> Any:

@@ -22,9 +22,11 @@ UNREACHABLE = 230.0  # a well this much higher holds 1e-100 of the mass
 
 def rough_moments(function: RandomMap) -> Field:
     """The mean and mean square of a map, by the cheapest rule."""
-    outcomes, quadrature = Outcomes(function), Quadrature(function, 1)
+    outcomes, quadrature = Outcomes(function), Quadrature(function, 2)
     few = 64 if function.program.calls else 512
     rule = quadrature.sample(few) if outcomes.size(0) > few else None
+    if len(function.used) <= 4 and (exact := quadrature.exact_rule) and len(exact.weights) <= few:
+        rule = exact
 
     def moments(points: Floats) -> tuple[Floats, Floats]:
         if rule:

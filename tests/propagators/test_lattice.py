@@ -11,6 +11,7 @@ import sympy
 import masterflow as mf
 from support import (
     NO_DATA,
+    around,
     assert_mean,
     assert_within_errors,
     clipped_well,
@@ -27,10 +28,6 @@ from support import (
 
 EXACT = mf.ExactPiecewise()
 SIGN_LMS = signed(scalar_lms(0.05))
-
-
-def around(*sites, width):
-    return np.add.outer(sites, [-width / 2, width / 2]).ravel()
 
 
 def trapping_walk():

@@ -1,5 +1,6 @@
 import annealing
 import basin_hopping
+import flat_minimum
 import lms_equilibrium
 import manhattan_learning
 import pytest
@@ -12,6 +13,7 @@ from support import assert_within_errors
     [
         (annealing, {"steps": 100, "members": 4000}),
         (lms_equilibrium, {"members": 500}),
+        (flat_minimum, {"members": 200, "gains": (0.01, 0.005)}),
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
     ],

@@ -105,7 +105,7 @@ class _Grid:
                 :, None
             ]
         self.drift, self.noise = self._coefficients(points)
-        survey = scheme.survey
+        survey, self.most_held = scheme.survey, np.zeros((len(domain), 2))
         self.start = survey.mass @ products_at([line.hats for line in self.lines], survey.states)
 
     def _coefficients(self, points: Floats) -> tuple[Floats, Floats]:
@@ -138,15 +138,15 @@ class _Grid:
         return plane_rates(self.axes, drift, noise, fitted=has_barrier)
 
     def _held(self, gains: Floats) -> Floats:
-        """For each node, the share of its mass that one step would carry past an open end."""
+        """The share of a node's mass that one step carries past an open end: (component, end, node)."""
         drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
-        held = np.zeros(self.places.shape[1])
+        held = np.zeros((len(self.lines), 2, self.places.shape[1]))
         for k, (axis, line) in enumerate(zip(self.domain, self.lines, strict=True)):
             for is_open, end, side in zip(
                 axis.is_open, (0, self.shape[k] - 1), (-1, 1), strict=True
             ):
                 jump = 0.4 * np.sqrt(abs(noise[k, k])) + np.maximum(side * drift[k], 0)
-                held += is_open * (self.places[k] == end) * jump / line.widths[end]
+                held[k, int(side > 0)] = is_open * (self.places[k] == end) * jump / line.widths[end]
         return held
 
     @property
@@ -161,7 +161,7 @@ class _Grid:
         mass, now, recorded = self.start, 0, set(self.request.steps.tolist())
         if 0 in recorded:
             yield mass, 0.0
-        relaxation, before, self.most_held = None, None, 0.0
+        relaxation, before = None, None
         for end, gains in zip(*self.scheme.stretches, strict=True):
             if relaxation is None or not np.array_equal(gains, before):
                 rates = _stopped(self._rates(*gains), is_outside)
@@ -174,9 +174,9 @@ class _Grid:
             while now < end:  # in parts, to see the mass at the edge on the way
                 time = min(end - now, max(4 * now, 8))
                 mass, now = relaxation.advance(mass, float(time)), now + time
-                self.most_held = max(self.most_held, min(mass @ held, 1.0))
+                self.most_held = np.maximum(self.most_held, held @ mass)
             if end in recorded:
-                yield mass, min(mass @ held, 1.0)
+                yield mass, min((held @ mass).sum(), 1.0)
 
     def evolve(self) -> Solution:
         leaked = []
@@ -194,8 +194,8 @@ class _Grid:
         distance = abs(self.states.T - well).sum(axis=1)
         mass, _ = limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)
         law, quartiles = self._reader.read([mass.reshape(self.shape)])
-        held = min(float(mass @ self._held(gains)), 1.0)
-        return Solution(attrs.evolve(law, leaked=np.array([held])), quartiles, held)
+        held = self._held(gains) @ mass
+        return Solution(attrs.evolve(law, leaked=np.minimum([held.sum()], 1.0)), quartiles, held)
 
     def passage(self) -> Solution:
         survey = self.scheme.survey
@@ -212,8 +212,8 @@ class _Grid:
             law = PointMasses(self.request, np.hstack([self.states, survey.states])).law(
                 arrival[None] / arrival.sum()
             )
-        held = min(float(result.visits @ self._held(gains) / max(result.visits.sum(), 1.0)), 1.0)
-        survival, leaked = None, np.array([held])
+        held = self._held(gains) @ result.visits / max(result.visits.sum(), 1.0)
+        survival, leaked = None, np.minimum([held.sum()], 1.0)
         if self.request.steps is not None:
             rows = [(share * mass @ ~is_outside, x) for mass, x in self._masses(is_outside)]
             survival, leaked = np.transpose(rows)

@@ -20,17 +20,21 @@ from masterflow._grids.nodes import Nodes
 from masterflow._grids.reader import Reader
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.splines import Splines, mesh, products_at
+from masterflow._numerics.splines import Splines, mesh, power_sums, products_at
 from masterflow._problem.markov import Driver
 from masterflow._problem.problem import Problem, RandomMap
 from masterflow._problem.request import ON_THE_EDGE, Request
+
+
+_RIPPLE = 1e-4  # more held mass than this is real
 
 
 class Step(NamedTuple):
     """Sparse maps of the coefficients, which run over (chain state, function)."""
 
     moments: Any  # T
-    tallies: Floats  # held at an open end; on a wall; then, of what leaves, 1, q and q^2
+    edges: Floats  # what is held at each open end, and then what ends on a wall
+    exits: Floats  # of what leaves: 1, the quantities, and their squares
 
 
 def with_exit(function: RandomMap, problem: Problem, request: Request, gains: Floats) -> RandomMap:
@@ -66,6 +70,7 @@ class Kernel:
         else:
             self.points = mesh([basis.nodes for basis in self.bases])
             self.masses = scipy.sparse.eye_array(self.points.shape[1], format="csr")
+        self.pieces = functools.reduce(scipy.sparse.kron, [x.pieces for x in self.bases]).tocsr()
         single = products_at(self.bases, self.points).T @ self.masses
         self.gram = scipy.sparse.kron(scipy.sparse.eye_array(driver.states), single, format="csc")
         self.totals = self.gram.sum(axis=0)  # the mass of each coefficient
@@ -94,6 +99,15 @@ class Kernel:
         """A row for the `reader`."""
         return np.asarray(coefficients.reshape(-1, *(x.size for x in self.bases)).sum(axis=0))
 
+    def real(self, edges: Floats, coefficients: Floats) -> Floats:
+        """What `Step.edges` holds, less what is only the projection's ripple, which changes sign."""
+        row = self.marginal(coefficients * self.totals)
+        lines = [row] if row.ndim == 1 else [row.sum(axis=1), row.sum(axis=0)]
+        is_ripple = [
+            x[::side].cumsum()[: len(x) // 10 + 3].min() < 0 for x in lines for side in (1, -1)
+        ]
+        return np.where(np.append(is_ripple, False) & (edges < _RIPPLE), 0.0, edges)
+
     def land(
         self, nodes: Nodes, points: Floats, gains: Floats, origin: Floats
     ) -> tuple[Any, Floats]:
@@ -109,16 +123,15 @@ class Kernel:
                 )
             ends = np.clip(free, problem.low[:, None], problem.high[:, None])
             stays = weights * values[size] if self.request.leaves else weights
-            is_held = ((ends < self.open_ends[0]) | (ends > self.open_ends[1])).any(axis=0)
-            counted = [stays * is_held, stays * (ends != free).any(axis=0)]
+            is_held = np.stack([ends < self.open_ends[0], ends > self.open_ends[1]], axis=1)
+            counted = [*stays * is_held.reshape(2 * size, -1), stays * (ends != free).any(axis=0)]
             if self.request.leaves:
                 leaves = weights - stays
                 own = np.where(leaves > 0, self.request.measure(ends) - origin[:, None], 0.0)
                 counted += [leaves, *leaves * own, *leaves * own**2]
-            firsts = np.searchsorted(owner, np.arange(rows.stop - rows.start + 1))
-            summing = scipy.sparse.csr_array((stays, np.arange(len(owner)), firsts))
-            blocks.append(summing @ products_at(self.bases, ends))
-            tallies.append(np.add.reduceat(counted, firsts[:-1], axis=1))
+            firsts = np.searchsorted(owner, np.arange(rows.stop - rows.start))
+            blocks.append(power_sums(self.bases, ends, stays, owner) @ self.pieces)
+            tallies.append([np.add.reduceat(x, firsts) for x in counted])
         return scipy.sparse.vstack(blocks, format="csr"), np.hstack(tallies)
 
     def step(self, nodes: Nodes, gains: Floats, origin: Floats) -> Step:
@@ -135,4 +148,7 @@ class Kernel:
             np.diff(landed.indptr)
         )
         landed = scipy.sparse.csr_array((landed.data, shifted, landed.indptr), masses.shape)
-        return Step(scipy.sparse.csr_array(landed.T @ masses), tallies @ masses)
+        return Step(
+            scipy.sparse.csr_array(landed.T @ masses),
+            *np.split(tallies @ masses, [2 * self.problem.size + 1]),
+        )

@@ -13,7 +13,7 @@ import scipy
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.domain import Domain
 from masterflow._grids.nodes import Nodes
-from masterflow._grids.reader import Solution
+from masterflow._grids.reader import Solution, has_rough_observable
 from masterflow._grids.refinement import Plan, Scheme
 from masterflow._grids.survey import Survey
 from masterflow._numerics.arrays import Floats
@@ -31,7 +31,7 @@ _MOST_DENSE = 1_200
 class Master(Scheme):
     """The untruncated master equation."""
 
-    plans: ClassVar = {1: Plan(6, 48, 3_200, 2, 3, 5e-5), 2: Plan(3.5, 20, 200, 1.5, 3, 5e-4)}
+    plans: ClassVar = {1: Plan(5, 48, 3_200, 1.5, 3, 1e-4), 2: Plan(3.5, 20, 200, 1.5, 3, 5e-4)}
 
     def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
@@ -47,9 +47,10 @@ class Master(Scheme):
     def nodes(self, domain: Domain) -> Nodes:
         """The data are refined with the grid, or the density would get worse."""
         cells = max(x.cells * min(8 / x.length, 1) for x in domain) * len(domain)
-        budget = 4e6 * (cells / 48) ** 1.5 / self._points(domain) / len(domain)
-        smooth = len(self.function.continuous)
-        return Nodes(self.function, int(cells * (4 if smooth == 1 else 1)) + 12, int(budget) + 1)
+        budget = 3e6 * (cells / 48) ** 3 / self._points(domain) / len(domain)
+        is_fine = self.request.axes or self.request.leaves or has_rough_observable(self.request)
+        share = 4 if len(self.function.continuous) == 1 else 2 if is_fine else 0.2 / len(domain)
+        return Nodes(self.function, int(cells * share) + 12, int(budget) + 1)
 
     @functools.cached_property
     def gains(self) -> Floats:
@@ -66,7 +67,7 @@ class Master(Scheme):
         samples = self._points(domain) * self.nodes(domain).size * len(domain) ** 2 * self._builds()
         unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
         steps = len(self.gains) * 4 if len(self.gains) > 1 else min(self.survey.last, 3_000)
-        return bool(samples < 1.5e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
+        return bool(samples < 1e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
 
     def solve(self, domain: Domain) -> Solution:
         unknowns, nodes = (
@@ -96,7 +97,13 @@ def _blend(gains: Floats) -> list[tuple[tuple[float, ...], float]]:
     return [(tuple(x[g][0] for g in gains), math.prod(w for _, w in x.values())) for x in blends]
 
 
+def _solution(law: Law, quartiles: Floats, edges: Floats) -> Solution:
+    return Solution(law, quartiles, edges[:-1].reshape(-1, 2), float(edges[-1]))
+
+
 class _Grid:
+    """The equation on one grid."""
+
     def __init__(self, scheme: Master, kernel: Kernel, nodes: Nodes) -> None:
         self.scheme, self.kernel, self.request, self.survey = (
             scheme,
@@ -110,7 +117,7 @@ class _Grid:
         )
         self.is_gone = ~self.request.is_inside(self.survey.states, 0.0)
         self.start = kernel.moments(self.survey.states, self.survey.mass * ~self.is_gone)
-        self.tallies = np.zeros(2)  # the largest so far
+        self.edges = np.zeros(2 * scheme.problem.size + 1)  # the most that one step has held
 
     @property
     def _constant(self) -> Step:
@@ -121,12 +128,12 @@ class _Grid:
         blend = (
             [(tuple(gains), 1.0)] if is_few else _blend(np.where(self._never_changes, 0.0, gains))
         )
-        moments, tallies = 0 * coefficients, np.zeros(2)
+        moments, edges = 0 * coefficients, 0 * self.edges
         for knots, weight in blend:
             own = self.step(tuple(np.where(self._never_changes, gains, knots)))
             moments += weight * (own.moments @ coefficients)
-            tallies += weight * (own.tallies[:2] @ coefficients)
-        return self.kernel.coefficients(moments), abs(tallies)
+            edges += weight * (own.edges @ coefficients)
+        return self.kernel.coefficients(moments), abs(edges)
 
     @functools.cached_property
     def _never_changes(self) -> Any:
@@ -137,7 +144,7 @@ class _Grid:
         return [self.kernel.coefficients(self._constant.moments.toarray())]
 
     def _leap(self, coefficients: Floats, count: int) -> Floats:
-        """Many steps at a constant gain, by squaring; the tallies are seen on the way."""
+        """Many steps at a constant gain, by squaring."""
         for k in range(count.bit_length()):
             if k == len(self._powers):
                 self._powers.append(self._powers[-1] @ self._powers[-1])
@@ -162,8 +169,10 @@ class _Grid:
             while now < step:
                 if can_leap and (count := min(step - now - 1, now // 2)) > 0:
                     coefficients, now = self._leap(coefficients, count), now + count
-                coefficients, tallies = self._one_step(coefficients, now, is_few)
-                now, held, self.tallies = now + 1, tallies[0], np.maximum(self.tallies, tallies)
+                coefficients, edges = self._one_step(coefficients, now, is_few)
+                now, held = now + 1, edges[:-1].sum()
+                if (edges > self.edges).any():
+                    self.edges = np.maximum(self.edges, self.kernel.real(edges, coefficients))
             if not abs(coefficients) @ self.kernel.totals < 1e6:
                 raise ConvergenceError(
                     f"The projection on the grid is unstable by step {now}: the rule spreads the "
@@ -182,7 +191,7 @@ class _Grid:
                 yield self.kernel.marginal(coefficients)
 
         law, quartiles = self.kernel.reader().read(rows())
-        return Solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, *self.tallies)
+        return _solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, self.edges)
 
     def _solver(self, forgetting: float) -> Any:
         """For ``(G - (1 - forgetting) T) c = u``: the visits, summed over all steps."""
@@ -204,22 +213,27 @@ class _Grid:
         apart = np.hstack([before, moments]) - moments[:, :1]
         self.scheme.is_split = bool(abs(apart).sum(axis=0).max() > 5e-3)
         law, quartiles = kernel.reader().read([kernel.marginal(coefficients[:, 0])])
-        held, at_wall = abs(self._constant.tallies[:2] @ coefficients[:, 0])
-        return Solution(attrs.evolve(law, leaked=np.array([held])), quartiles, held, at_wall)
+        edges = abs(self._constant.edges @ coefficients[:, 0])
+        return _solution(
+            attrs.evolve(law, leaked=edges[:-1].sum(keepdims=True)),
+            quartiles,
+            kernel.real(edges, coefficients[:, 0]),
+        )
 
     def passage(self) -> Solution:
         kernel, solve = self.kernel, self._solver(1e-16)
         visits = solve(self.start)
         mean = float(kernel.totals @ visits)
         square = 2 * kernel.totals @ solve(kernel.gram @ visits) - mean
-        held, _, _, *sums = self._constant.tallies @ visits
+        left, *sums = self._constant.exits @ visits
         gone = self.request.measure(self.survey.states[:, self.is_gone]) - self.origin[:, None]
         first, second = (
             np.reshape(sums, (2, -1)) + np.array([gone, gone**2]) @ self.survey.mass[self.is_gone]
         )
-        share = self._constant.tallies[2] @ visits + self.survey.mass @ self.is_gone
-        first, second, held = first / share, second / share, abs(held / max(abs(mean), 1.0))
-        survival, leaked = None, np.array([held])
+        share = left + self.survey.mass @ self.is_gone
+        first, second = first / share, second / share
+        edges = abs(self._constant.edges @ visits / max(abs(mean), 1.0))
+        survival, leaked = None, edges[:-1].sum(keepdims=True)
         if self.request.steps is not None:
             survival, leaked = np.transpose([(kernel.totals @ x, own) for x, own in self._rows()])
         law = Law(
@@ -231,4 +245,4 @@ class _Grid:
                 mean=mean, variance=max(square - mean**2, 0.0), probability=1.0, survival=survival
             ),
         )
-        return Solution(law, np.zeros(0), held)
+        return _solution(law, np.zeros(0), np.append(kernel.real(edges, visits)[:-1], 0))

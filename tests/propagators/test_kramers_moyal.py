@@ -1,0 +1,185 @@
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.linalg
+import scipy.stats
+
+import masterflow as mf
+from masterflow._numerics.diffusion import selling
+from support import (
+    clipped_well,
+    double_well,
+    heavy_ball,
+    lms_2d,
+    model_of,
+    relaxation,
+    scalar_lms,
+    signed,
+    skewed,
+    three_states,
+)
+
+RAW, CENTRAL = mf.KramersMoyal(), mf.KramersMoyal(diffusion="central")
+PAIR = mf.Independent(x=mf.Normal(std=[1, 1]))
+EDGES = np.linspace(-2, 2, 201)
+
+
+def leens_4_21(gain):
+    """Normalised, it is Student's law."""
+    freedom = 1 + 2 / (12 * gain)
+    return np.diff(scipy.stats.t(freedom, scale=(12 * freedom) ** -0.5).cdf(EDGES))
+
+
+@pytest.mark.parametrize("gain", [0.05, 0.1])
+def test_the_stationary_density_of_lms(gain):
+    law = scalar_lms(gain).stationary(RAW, bins={"v": EDGES})
+    assert abs(law.probability - leens_4_21(gain)).sum() < 3e-4
+    assert law.v_variance == pytest.approx(gain / (2 - 12 * gain), rel=5e-4)
+    assert scalar_lms(gain).stationary(CENTRAL).v_variance == pytest.approx(
+        gain / (2 - 8 * gain), rel=5e-4
+    )
+
+
+def test_both_schemes_are_of_second_order():
+    laws = [
+        scalar_lms(0.05).stationary(mf.KramersMoyal(cells=n), bins={"v": EDGES}) for n in (200, 400)
+    ]
+    line = [abs(law.probability - leens_4_21(0.05)).sum() for law in laws]
+    plane = [
+        lms_2d().stationary(mf.KramersMoyal(cells=n)).w_variance[0] - 0.010533245556
+        for n in (90, 180)
+    ]
+    np.testing.assert_allclose(np.log2([line[0] / line[1], plane[0] / plane[1]]), 2, atol=0.2)
+
+
+@pytest.mark.parametrize("order", [2, 3, 4])
+def test_the_continuous_clock(order):
+    run = scalar_lms(0.05, 1).evolve(mf.KramersMoyal(order=order), steps=5)
+    np.testing.assert_allclose(
+        [run.v_mean[-1], run.v_variance[-1]], [0.36787944117, 0.13816893199], rtol=3e-4
+    )
+    assert (run.v_mean[0], run.v_variance[0]) == (1, 0)
+
+
+def test_the_continuous_clock_for_a_skewed_rule():
+    run = skewed(0.05, 1).evolve(mf.KramersMoyal(order=8), steps=[20])
+    np.testing.assert_allclose(
+        [run.w_mean[0], run.w_variance[0]], [0.25870631997, 0.0132586301], atol=1e-8
+    )
+
+
+def test_higher_orders_are_series():
+    model, bins = scalar_lms(0.05), {"v": EDGES}
+    law = model.stationary(mf.KramersMoyal(order=4), observe={"fourth": lambda v: v**4}, bins=bins)
+    np.testing.assert_allclose(
+        [law.v_variance, law.fourth_mean / law.v_variance**2], [1 / 28, 123 / 35]
+    )
+    np.testing.assert_allclose(
+        law.probability, model.stationary(mf.PerturbativeOU(order=2), bins=bins).probability
+    )
+
+
+@pytest.mark.parametrize(
+    ("commuting", "exact"),
+    [
+        (True, [0.010533245556, 0.00010972130788, 0.010752688172]),
+        (False, [0.029507916786, 0.0036136881264, 0.012844508055]),
+    ],
+)
+def test_lms_in_two_dimensions(commuting, exact):
+    law = lms_2d(commuting=commuting).stationary(RAW, bins={"w_1": 9, "w_0": 7})
+    np.testing.assert_allclose(law.covariance.values[np.triu_indices(2)], exact, rtol=5e-3)
+    assert law.probability.shape == (9, 7)
+    assert law.probability.min() >= 0
+
+
+@pytest.mark.filterwarnings("ignore:On .* cells")
+@pytest.mark.parametrize("kick", [[1, 0], [1, 0.6]])
+def test_noise_of_rank_one(kick):
+    jacobian = np.array([[-1, 0], [1, -3]])
+    model = model_of(lambda w, x: jacobian @ w + x * np.array(kick), gain=0.01, initial=[0, 0])
+    exact = scipy.linalg.solve_continuous_lyapunov(jacobian, -0.01 * np.outer(kick, kick))
+    np.testing.assert_allclose(model.stationary(CENTRAL).covariance, exact, rtol=0.03)
+
+
+def test_sellings_decomposition():
+    factors = np.random.default_rng(0).normal(size=(500, 2, 2))
+    matrices = (factors @ factors.mT).transpose(1, 2, 0)
+    vectors, weights = selling(matrices)
+    np.testing.assert_allclose(
+        np.einsum("kn,kin,kjn->ijn", weights, vectors, vectors), matrices, atol=1e-8
+    )
+    assert weights.min() >= 0
+
+
+def test_a_point_start_stays_positive():
+    run = model_of(lambda w, x: 10 * x - w, gain=0.001, initial=1).evolve(
+        CENTRAL, steps=[1, 100], bins={"w": EDGES}
+    )
+    exact = np.diff(scipy.stats.norm.cdf(EDGES, 0.904837, 0.0090635**0.5))
+    np.testing.assert_allclose(run.probability[1], exact, atol=2e-5)
+    np.testing.assert_allclose([run.w_mean[1], run.w_variance[1]], [0.904837, 0.0090635], rtol=1e-4)
+    np.testing.assert_allclose(run.probability.sum("w"), 1)
+    assert run.probability.min() >= 0
+
+
+def test_annealing_and_a_transient_in_the_plane():
+    schedule, variance = mf.PowerLaw(0.3, exponent=0.7), 0.04
+    for gain in map(schedule, range(5000)):
+        variance = gain / 2 + (variance - gain / 2) * np.exp(-2 * gain)
+    run = relaxation(gain=schedule, initial=mf.Normal(mean=1, std=0.2)).evolve(
+        CENTRAL, steps=[5000]
+    )
+    assert run.w_variance == pytest.approx(variance, rel=1e-3)
+    run = relaxation(PAIR, 0.1, [0.5, 0]).evolve(CENTRAL, steps=[10])
+    np.testing.assert_allclose(run.w_mean[0], [0.5 / np.e, 0], atol=1e-3)
+    np.testing.assert_allclose(run.w_variance, 0.05 * (1 - np.exp(-2)), rtol=5e-3)
+
+
+@pytest.mark.parametrize(("gain", "time"), [(1 / 10, 2.5675e5), (1 / 50, 2.9015e23)])
+def test_escape_from_a_clipped_well(gain, time):
+    passage = clipped_well(gain).first_passage(RAW, leaves={"w": (-np.inf, 0)})
+    assert passage.passage_mean == pytest.approx(time, rel=2e-4)
+
+
+def test_survival_in_a_deep_well_and_free_diffusion():
+    passage = clipped_well(1 / 25).first_passage(RAW, leaves={"w": (-np.inf, 0)}, steps=[0, 10**12])
+    np.testing.assert_allclose(
+        passage.survival, np.exp(-passage.step / passage.passage_mean), rtol=1e-3
+    )
+    free = model_of(lambda w, x: x).first_passage(RAW, leaves={"w": (-1, 3)})
+    np.testing.assert_allclose(
+        [free.passage_mean, free.passage_variance, free.w_variance], [300, 1e5, 3], rtol=1e-3
+    )
+
+
+def test_a_deep_well_in_the_plane():
+    model = model_of(lambda w, x: np.array([w[0] - w[0] ** 3, -w[1]]) + x, PAIR, 0.012, [-1, 0])
+    with pytest.warns(mf.AccuracyWarning, match="passage time"):
+        plane = model.first_passage(CENTRAL, leaves={"w_0": (-np.inf, 0.5)}).passage_mean
+    line = (
+        double_well(0.012).first_passage(CENTRAL, leaves={"w": (-np.inf, 0.5)}).passage_mean.item()
+    )
+    assert line == pytest.approx(2 * np.pi / np.sqrt(2) * np.exp(0.5 / 0.012) / 0.012, rel=0.02)
+    assert plane == pytest.approx(line, rel=0.05)
+
+
+def test_wells_walls_and_sign_lms():
+    assert double_well(0.005, 0.1).stationary(CENTRAL).w_mean == pytest.approx(1.045, abs=0.002)
+    law = relaxation(projection=mf.Box(low=0)).stationary(CENTRAL)
+    assert law.w_mean == pytest.approx(np.sqrt(0.1 / np.pi), rel=3e-4)
+    v = np.linspace(0, 2, 4001)
+    density = np.exp(-80 / np.pi * (v * np.arctan(2 * v) - np.log1p(4 * v**2) / 4))
+    exact = np.trapezoid(v**2 * density) / np.trapezoid(density)
+    assert signed(scalar_lms(0.05)).stationary(RAW).v_variance == pytest.approx(exact, rel=3e-4)
+
+
+def test_refusals():
+    for model, cause in [(heavy_ball(), "fast part"), (three_states(0.1), "MarkovChain")]:
+        with pytest.raises(mf.UnsupportedError, match=cause):
+            model.stationary(RAW)
+    with pytest.raises(mf.UnsupportedError, match="no first_passage"):
+        relaxation().first_passage(mf.KramersMoyal(order=3), leaves={"w": (-1, 1)})
+    for settings in ({"order": 1}, {"diffusion": "ito"}, {"order": 4, "cells": 99}):
+        with pytest.raises(mf.ModelError):
+            mf.KramersMoyal(**settings)
