@@ -44,9 +44,8 @@ class Nodes:
     def __init__(self, function: RandomMap, count: int, budget: int) -> None:
         self.function, self.outcomes, sources = function, Outcomes(function), function.continuous
         grades = range(self.outcomes.grades)
-        self.grade = max(
-            [0, *(k for k in grades if self.outcomes.size(k) <= min(budget, count**2))]
-        )
+        most = min(budget, self.outcomes.size(0) * (count / _FEWEST) ** min(len(sources), 2))
+        self.grade = max([0, *(k for k in grades if self.outcomes.size(k) <= most)])
         self.is_split = not sources or bool(switches(exposed(function.program, sources), sources))
         atoms = math.prod(x.size for x in function.finite.values())
         ball = (1.0, 1.0, 0.8, 0.55, 0.35)[min(len(sources), 4)]  # the share that is not corners

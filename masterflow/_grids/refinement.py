@@ -12,6 +12,7 @@ from masterflow._grids.changes import Change, change
 from masterflow._grids.domain import Domain, End
 from masterflow._grids.reader import Solution
 from masterflow._grids.survey import Survey, refitted
+from masterflow._numerics.arrays import Floats
 from masterflow._problem.law import Law
 from masterflow._problem.point_masses import PointMasses, joined
 
@@ -36,7 +37,7 @@ class Plan:
     fewest: int
     most: int
     ratio: float
-    order: int  # the highest order of convergence that is believed
+    order: float  # the highest order of convergence that is believed
     goal: float
 
 
@@ -55,6 +56,9 @@ class Scheme(abc.ABC):
     def solve(self, domain: Domain) -> Solution:
         """The answer on one grid."""
 
+    def require(self, law: Law) -> None:  # noqa: B027
+        """Refuse an answer that the scheme cannot stand by."""
+
     @abc.abstractmethod
     def can_afford(self, domain: Domain) -> bool:
         """Whether a finer grid than was asked for is worth its time."""
@@ -62,6 +66,15 @@ class Scheme(abc.ABC):
 
 def _scaled(domain: Domain, ratio: float) -> Domain:
     return [attrs.evolve(axis, cells=max(round(axis.cells * ratio), 4)) for axis in domain]
+
+
+def _held(domain: Domain, solution: Solution, kind: End) -> Floats:
+    return solution.sides * np.array([[x is kind for x in axis.kinds] for axis in domain])
+
+
+def _bulk_grew(old: Solution, new: Solution) -> bool:
+    before, after = (np.ptp(x.quartiles.reshape(-1, 3), axis=1) for x in (old, new))
+    return bool((after > 1.15 * before).any())
 
 
 class Refinement:
@@ -103,9 +116,9 @@ class Refinement:
         self, domain: Domain, solution: Solution, kind: End
     ) -> tuple[Domain, Solution, Change]:
         """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
-        last = Change()
+        last, spreading = Change(), 0
         for length in _WIDENINGS if kind is End.FREE else _WIDENINGS[2:3]:
-            held = solution.sides * [[x is kind for x in axis.kinds] for axis in domain]
+            held = _held(domain, solution, kind)
             if self._is_tight(domain, solution, held.sum()):
                 return domain, solution, Change()
             wider = [
@@ -118,8 +131,13 @@ class Refinement:
             before, last = last, change(self.request, solution.law, other.law)
             if solution.held < 1e-5 and last.size < self.plan.goal:
                 break
+            spreading = spreading + 1 if _bulk_grew(solution, other) else 0
+            if spreading > 2 + (other.held < 1e-4) and self.request.verb == "stationary":
+                raise ConvergenceError(
+                    "There is no stationary law: the state spreads over any grid. Use evolve, or a Box."
+                )
             domain, solution = wider, other
-            if min(before.size, last.size) > 0.3 and other.held < 1e-9:
+            if min(before.size, last.size) > 0.3 and other.held < 1e-9 and not spreading:
                 break
         return domain, solution, last
 
@@ -134,9 +152,9 @@ class Refinement:
         return bool(held * self.survey.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal)
 
     def _refine(
-        self, domain: Domain, solution: Solution, ignored: bool
+        self, domain: Domain, solution: Solution, walls: Change
     ) -> tuple[Domain, Solution, Change]:
-        plan, before = self.plan, math.inf
+        plan, before, error, first = self.plan, math.inf, None, domain[0].cells
         if self.cells and any(x.cells * 1.4 > n for x, n in zip(domain, self.cells, strict=True)):
             solution = self.scheme.solve(domain := self._first(domain))
         while True:
@@ -147,29 +165,44 @@ class Refinement:
                 else finer
             )
             ratio = min(new.cells / old.cells for new, old in zip(finer, domain, strict=True))
-            domain, coarse, solution = finer, solution, self.scheme.solve(finer)
-            last = change(self.request, coarse.law, solution.law, moments=not ignored)
+            try:
+                domain, coarse, solution = finer, solution, self.scheme.solve(finer)
+            except UnsupportedError:  # too large after all
+                if error is None:
+                    raise
+                return domain, solution, error
+            last = change(self.request, coarse.law, solution.law, moments=walls.size < 0.1)
             # What is left is a geometric series, whose ratio is known after two changes.
             falls = before / max(last.size, 1e-300) if before < math.inf else ratio**1.7
             error = attrs.evolve(
                 last, size=last.size / (np.clip(falls, 1.3, ratio**plan.order) - 1)
             )
             before, finer = last.size, _scaled(domain, plan.ratio)
+            is_settled = error.size < plan.goal and (
+                error.minor < TOLERABLE or walls.minor > TOLERABLE
+            )
             is_last = max(x.cells for x in finer) > plan.most or not self.scheme.can_afford(finer)
-            if self.cells or error.size < plan.goal or is_last:
+            if domain[0].cells > 2 * first:  # fine enough to tell that more would be in vain
+                self.scheme.require(solution.law)
+            if self.cells or is_settled or is_last:
                 return domain, solution, error
+
+    def _require_held(self, domain: Domain, solution: Solution, most: float) -> None:
+        if (
+            held := _held(domain, solution, End.FREE).sum()
+        ) > most and self.request.verb != "evolve":
+            is_law = self.request.verb == "stationary"
+            raise ConvergenceError(
+                f"{'There is no stationary law' if is_law else 'The state may never leave'}: "
+                f"however wide the grid, its edge holds a mass of {held:.2g}. Use evolve, or a Box."
+            )
 
     def _settle(
         self, domain: Domain, solution: Solution
     ) -> tuple[Domain, Solution, Change, Change]:
         """The widened grid, and how its free ends and the user's bounds change the answer."""
         domain, solution, walls = self._widen(domain, solution, End.FREE)
-        if solution.held > 1e-5 and self.request.verb != "evolve" and walls.size > TOLERABLE:
-            is_law = self.request.verb == "stationary"
-            raise ConvergenceError(
-                f"{'There is no stationary law' if is_law else 'The state may never leave'}: however "
-                f"wide the grid, its edge holds a mass of {solution.held:.2g}. Use evolve, or a Box."
-            )
+        self._require_held(domain, solution, 1e-5 if walls.size > TOLERABLE else 1.0)
         try:
             return domain, solution, walls, self._widen(domain, solution, End.BOUND)[2]
         except (UnsupportedError, ConvergenceError):  # the rule may be undefined beyond the bounds
@@ -178,13 +211,15 @@ class Refinement:
     def run(self) -> Law:
         """The answer, with its warnings."""
         domain, coarse, walls, bounds = self._settle(*self._fit())
-        domain, solution, error = self._refine(domain, coarse, walls.size > 0.1)
+        domain, solution, error = self._refine(domain, coarse, walls)
         if solution.held > 10 * coarse.held and not self._is_tight(domain, solution, solution.held):
             # The coarse grid could not see this tail.
             before = _scaled(domain, 1 / self.plan.ratio)
             wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
             if wider is not before:
-                domain, solution, error = self._refine(wider, coarse, walls.size > 0.1)
+                domain, solution, error = self._refine(wider, coarse, walls)
+        self._require_held(domain, solution, 1e-4)
+        self.scheme.require(solution.law)
         cells = [axis.cells for axis in domain]
         self._warn(solution, walls, bounds, error, cells)
         details: dict[str, Any] = {"cells": cells, "grid": [[*map(float, x.ends)] for x in domain]}

@@ -45,7 +45,7 @@ def objections(
     if problem.size > 2:
         return [f"{name} has a grid for one or two components; got {problem.size:,}."]
     reasons, most = [], scheme.plans[problem.size].most
-    if request.verb == "first_passage" and (None in problem.rates or problem.averages):
+    if request.verb == "first_passage" and None in problem.rates:
         reasons.append(f"{name} needs a constant gain for first_passage.")
     if (largest := max(_counts(cells, problem) or [0])) > most:
         reasons.append(f"{largest:,} cells along an axis are past the limit of {most:,}.")

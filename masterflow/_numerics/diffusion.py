@@ -72,7 +72,7 @@ def plane_rates(axes: list[Floats], drift: Floats, diffusion: Floats, *, fitted:
         matrices[0, 1], *np.outer([-1, 1], spread) * (1 - 1 / shape.max())
     )
     least = 1e-12 * (matrices.trace() + abs(drift).sum(axis=0)) + 1e-100
-    narrow = np.minimum(matrices[0, 0], matrices[1, 1]) * shape.max() / 4
+    narrow = np.minimum(matrices[0, 0], matrices[1, 1]) * np.sqrt(shape.max())
     matrices[0, 1] = matrices[1, 0] = np.clip(matrices[0, 1], -narrow, narrow)
     matrices[[0, 1], [0, 1]] += least
     vectors, weights = selling(matrices)

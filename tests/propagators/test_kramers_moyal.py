@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import scipy.integrate
@@ -93,13 +95,15 @@ def test_lms_in_two_dimensions(commuting, exact):
     assert law.probability.min() >= 0
 
 
-@pytest.mark.filterwarnings("ignore:On .* cells")
 @pytest.mark.parametrize("kick", [[1, 0], [1, 0.6]])
 def test_noise_of_rank_one(kick):
     jacobian = np.array([[-1, 0], [1, -3]])
     model = model_of(lambda w, x: jacobian @ w + x * np.array(kick), gain=0.01, initial=[0, 0])
     exact = scipy.linalg.solve_continuous_lyapunov(jacobian, -0.01 * np.outer(kick, kick))
-    np.testing.assert_allclose(model.stationary(CENTRAL).covariance, exact, rtol=0.03)
+    with pytest.warns(mf.AccuracyWarning, match="coarser grid"):  # the drift must be upwinded
+        law = model.stationary(mf.KramersMoyal(diffusion="central", cells=120))
+    error = json.loads(law.runs)[0]["grid_error"]
+    assert abs(law.covariance / exact - 1).max() < min(2 * error, 0.04)
 
 
 def test_sellings_decomposition():
@@ -155,13 +159,12 @@ def test_survival_in_a_deep_well_and_free_diffusion():
 
 def test_a_deep_well_in_the_plane():
     model = model_of(lambda w, x: np.array([w[0] - w[0] ** 3, -w[1]]) + x, PAIR, 0.012, [-1, 0])
-    with pytest.warns(mf.AccuracyWarning, match="passage time"):
-        plane = model.first_passage(CENTRAL, leaves={"w_0": (-np.inf, 0.5)}).passage_mean
+    plane = model.first_passage(CENTRAL, leaves={"w_0": (-np.inf, 0.5)}).passage_mean
     line = (
         double_well(0.012).first_passage(CENTRAL, leaves={"w": (-np.inf, 0.5)}).passage_mean.item()
     )
     assert line == pytest.approx(2 * np.pi / np.sqrt(2) * np.exp(0.5 / 0.012) / 0.012, rel=0.02)
-    assert plane == pytest.approx(line, rel=0.05)
+    assert plane == pytest.approx(line, rel=5e-3)
 
 
 def test_wells_walls_and_sign_lms():

@@ -120,7 +120,7 @@ def test_the_error_falls_as_the_fourth_power_of_the_cell():
     edges = np.linspace(-1, 1, 201)
     exact = np.diff(scipy.stats.norm.cdf(edges, scale=19**-0.5))
     laws = [
-        relaxation().stationary(mf.MasterEquation(cells=n), bins={"w": edges}) for n in (48, 96)
+        relaxation().stationary(mf.MasterEquation(cells=n), bins={"w": edges}) for n in (30, 60)
     ]
     coarse, fine = (abs(law.probability - exact).sum() for law in laws)
     assert np.log2(coarse / fine) == pytest.approx(4, abs=0.4)
@@ -138,12 +138,10 @@ def test_a_transient_density_from_a_point_and_over_a_billion_steps():
     [
         scalar_lms(0.05, 1).replace(rule=mf.rule(lambda w, x, e: x * np.clip(e - x * w, -1, 1))),
         skewed(mf.Staircase(0.2, every=5), mf.Uniform()),
-        relaxation(
-            mf.Independent(x=scipy.stats.expon()), mf.PowerLaw(0.5, exponent=0.6)
-        ).averaged(),
+        relaxation(mf.Independent(x=scipy.stats.expon()), mf.PowerLaw(0.5, exponent=0.6)),
         double_well(0.1, 0.05),
     ],
-    ids=["clipped", "stairs", "averaged", "wells"],
+    ids=["clipped", "stairs", "annealed", "wells"],
 )
 def test_evolve_agrees_with_simulation(model):
     request = {"steps": [2, 60], "observe": {"square": lambda w: w**2}}
@@ -158,7 +156,10 @@ def test_evolve_agrees_with_simulation(model):
     ("model", "leaves"),
     [
         (double_well(0.2), {"w": (-np.inf, 0.5)}),
-        (three_states(0.05), {"w": (-0.3, 0.2)}),
+        (
+            three_states(0.05).replace(rule=three_states(0.05).rule.with_noise(mf.Normal())),
+            {"w": (-0.3, 0.2)},
+        ),
         (relaxation(mf.Independent(x=mf.Normal(std=[1, 1])), 0.2, [0, 0]), {"w_0": (-1, 0.6)}),
     ],
 )

@@ -39,6 +39,10 @@ class FokkerPlanck(Scheme):
             self.problem.summand, 2, np.vstack([survey.centre, survey.wells[:3]])
         )
 
+        noise = self.average.covariance(survey.wells[:1])[0]
+        if len(noise) > 1 and np.linalg.det(noise) <= 0.01 * noise.diagonal().prod():
+            self.plan = attrs.evolve(self.plan, order=0.6)  # the drift across the noise is upwinded
+
     @functools.cached_property
     def stretches(self) -> tuple[Integers, Floats]:
         """The ends of the stretches of steps, and for each the mean of the gains and of their squares."""

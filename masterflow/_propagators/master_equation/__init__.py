@@ -1,11 +1,10 @@
 """The master equation itself, for a state that moves continuously."""
 
-import warnings
 from typing import Any
 
 import attrs
 
-from masterflow._errors import UnsupportedError, warn
+from masterflow._errors import warn
 from masterflow._grids import settings
 from masterflow._grids.survey import Survey
 from masterflow._problem.bounds import as_bounds, limits
@@ -53,6 +52,8 @@ class MasterEquation(Propagator):
 
     def _objections(self, problem: Problem, request: Request) -> list[str]:
         reasons = super()._objections(problem, request)
+        if problem.averages:
+            reasons.append("MasterEquation cannot treat an averaged part.")
         if not loose_inputs(problem.increment):
             reasons.append(
                 "Q takes finitely many values, so the law has no density: use ExactPiecewise."
@@ -61,16 +62,7 @@ class MasterEquation(Propagator):
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         scheme = Master(Survey(problem, request, limits(self.bounds, problem.layout)))
-        with warnings.catch_warnings(record=True, action="always") as caveats:
-            law = settings.solve(scheme, self.cells)
-        if law.passage and not 0 <= law.passage.mean <= LONGEST:
-            raise UnsupportedError(
-                f"The passage takes more than about {LONGEST:.0e} steps, or may never come, which is "
-                "past the precision of MasterEquation.",
-                "Use KramersMoyal, or ExactPiecewise for a sign rule.",
-            )
-        for caveat in caveats or ():
-            warn(str(caveat.message), caveat.category)
+        law = settings.solve(scheme, self.cells)
         if scheme.is_split:
             warn(
                 f"Mass takes more than about {LONGEST:.0e} steps to settle or to pass between the "

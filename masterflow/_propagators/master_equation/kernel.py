@@ -26,7 +26,7 @@ from masterflow._problem.problem import Problem, RandomMap
 from masterflow._problem.request import ON_THE_EDGE, Request
 
 
-_RIPPLE = 1e-4  # more held mass than this is real
+_RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
 
 
 class Step(NamedTuple):
@@ -101,12 +101,12 @@ class Kernel:
 
     def real(self, edges: Floats, coefficients: Floats) -> Floats:
         """What `Step.edges` holds, less what is only the projection's ripple, which changes sign."""
-        row = self.marginal(coefficients * self.totals)
+        row = self.marginal(self.gram @ coefficients)
         lines = [row] if row.ndim == 1 else [row.sum(axis=1), row.sum(axis=0)]
         is_ripple = [
             x[::side].cumsum()[: len(x) // 10 + 3].min() < 0 for x in lines for side in (1, -1)
         ]
-        return np.where(np.append(is_ripple, False) & (edges < _RIPPLE), 0.0, edges)
+        return np.where(np.append(is_ripple, False) & (edges < _RIPPLE[row.ndim]), 0.0, edges)
 
     def land(
         self, nodes: Nodes, points: Floats, gains: Floats, origin: Floats

@@ -22,7 +22,7 @@ from masterflow._problem.markov import Driver
 from masterflow._propagators.master_equation.kernel import Kernel, Step, with_exit
 
 LONGEST = 1e10  # steps; rounding errors grow in proportion
-MAX_UNKNOWNS, MAX_SAMPLES, MAX_WORK = 200_000, 4e8, 3e11
+MAX_UNKNOWNS, MAX_SAMPLES, MAX_WORK = 200_000, 1e9, 3e11
 _FORGETTING = 1e-13  # the chance that a step goes back to the start
 _FEW_GAINS, _GAIN_RATIO = 12, 1.4
 _MOST_DENSE = 1_200
@@ -48,35 +48,57 @@ class Master(Scheme):
         """The data are refined with the grid, or the density would get worse."""
         cells = max(x.cells * min(8 / x.length, 1) for x in domain) * len(domain)
         budget = 3e6 * (cells / 48) ** 3 / self._points(domain) / len(domain)
-        is_fine = self.request.axes or self.request.leaves or has_rough_observable(self.request)
-        share = 4 if len(self.function.continuous) == 1 else 2 if is_fine else 0.2 / len(domain)
+        is_fine = self.request.axes or has_rough_observable(self.request)
+        share = (
+            2 if is_fine else 0.7 / len(domain) ** 3 if self.request.leaves else 0.2 / len(domain)
+        )
+        share *= 2 if len(self.function.continuous) == 1 else 1
         return Nodes(self.function, int(cells * share) + 12, int(budget) + 1)
 
     @functools.cached_property
     def gains(self) -> Floats:
         """As (step, component); one row if they are constant."""
-        is_constant = None not in self.problem.rates and not self.problem.averages
+        is_constant = None not in self.problem.rates
         steps = 1 if is_constant or self.request.steps is None else max(self.request.steps[-1], 1)
         return self.problem.gains(np.arange(steps))[:, self.problem.layout.owners]
 
-    def _builds(self) -> float:
-        spans = np.ptp(np.log(np.maximum(self.gains, self.gains.max() * 1e-9 + 1e-300)), axis=0)
-        return float(min(len(self.gains), 1 + 4 * spans.any() + spans.sum() / np.log(_GAIN_RATIO)))
+    @functools.cached_property
+    def builds(self) -> tuple[int, bool]:
+        """The number of gains at which a step is worked out, and whether those are all that occur."""
+        logs = np.log(np.maximum(np.unique(self.gains, axis=1), self.gains.max() * 1e-9 + 1e-300))
+        spans, distinct = np.ptp(logs, axis=0), len(np.unique(self.gains, axis=0))
+        table = 4 ** np.count_nonzero(spans) * (1 + spans.sum() / np.log(_GAIN_RATIO) / 4)
+        return int(min(distinct, table)), bool(distinct <= table + _FEW_GAINS)
 
     def can_afford(self, domain: Domain) -> bool:
-        samples = self._points(domain) * self.nodes(domain).size * len(domain) ** 2 * self._builds()
+        nodes = self.nodes(domain)
+        samples = (
+            self._points(domain)
+            * nodes.size
+            * (len(domain) ** 2 + 6 * nodes.is_split)
+            * self.builds[0]
+        )
         unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
         steps = len(self.gains) * 4 if len(self.gains) > 1 else min(self.survey.last, 3_000)
         return bool(samples < 1e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
+
+    def require(self, law: Law) -> None:
+        if law.passage and not 0 <= law.passage.mean <= LONGEST:
+            raise UnsupportedError(
+                f"The passage takes more than about {LONGEST:.0e} steps, or may never come, which "
+                "is past the precision of MasterEquation.",
+                "Use KramersMoyal, or ExactPiecewise for a sign rule.",
+            )
 
     def solve(self, domain: Domain) -> Solution:
         unknowns, nodes = (
             math.prod(x.cells + 3 for x in domain) * self.driver.states,
             self.nodes(domain),
         )
-        if unknowns > MAX_UNKNOWNS or self._points(domain) * nodes.size > MAX_SAMPLES:
+        samples = self._points(domain) * nodes.size * self.builds[0]
+        if unknowns > MAX_UNKNOWNS or samples > MAX_SAMPLES:
             raise UnsupportedError(
-                f"The grid needs {unknowns:,} unknowns and {self._points(domain) * nodes.size:.2g} "
+                f"The grid needs {unknowns:,} unknowns and {samples:.2g} "
                 f"samples of Q; the limits are {MAX_UNKNOWNS:,} and {MAX_SAMPLES:.0e}.",
                 "Use fewer cells, or MonteCarlo.",
             )
@@ -156,7 +178,7 @@ class _Grid:
         """The coefficients at each recorded step, and the mass held in that step."""
         steps, gains, size = self.request.steps, self.scheme.gains, len(self.start)
         assert steps is not None
-        is_few = len(np.unique(gains, axis=0)) <= _FEW_GAINS
+        is_few = self.scheme.builds[1]
         cost = (self._constant.moments.nnz + 30 * size + 20_000) * (1 if is_few else 4)
         can_leap = len(gains) == 1 and size <= _MOST_DENSE and steps[-1] * cost > 2 * size**3
         if steps[-1] > 10 * LONGEST or (not can_leap and steps[-1] * cost > MAX_WORK):
