@@ -20,6 +20,7 @@ from masterflow._model.schedules import Schedule
 from masterflow._model.values import Declared, as_count, as_reals, brief, keywords, read_only
 from masterflow._problem.problem import Average, Problem, pose
 from masterflow._problem.propagator import Propagator
+from masterflow._problem.quadrature import agree
 from masterflow._problem.request import Verb
 from masterflow._results.bins import with_bins
 from masterflow._results.dataset import to_dataset
@@ -194,6 +195,46 @@ class Ensemble(Declared):
         """
         average = Average(one_part(part, self.rule.state), as_count(start, "start"))
         return attrs.evolve(self)._with_averages((*self._averages, average))
+
+    def at_infinity(self, part: str | None = None) -> Ensemble:
+        """The model with Q replaced by the limit of ``Q(r s) / r`` for large r.
+
+        Its `FluidLimit` is Borkar and Meyn's ODE at infinity. If that returns to the origin, the
+        algorithm stays bounded under a decreasing gain. The limit is taken at ``r = 2**100``.
+
+        Parameters
+        ----------
+        part
+            The one part that is scaled. By default all are.
+
+        Raises
+        ------
+        UnsupportedError
+            If there is no limit.
+
+        Examples
+        --------
+        >>> rule, data = mf.rule(lambda w, x: x + np.sin(w) - w), mf.Independent(x=mf.Normal())
+        >>> far = mf.Ensemble(rule, data, mf.Constant(0.1), initial=1).at_infinity()
+        >>> round(far.evolve(mf.FluidLimit(), steps=[10]).w_mean.item(), 6)  # exp(-1)
+        0.367879
+        """
+        self._numeric_problem()
+        boxes = {
+            name: box._from_afar() if part in (None, name) else box
+            for name, box in self._by_part("projection", every=False).items()
+        }
+        near, far = (
+            self.replace(rule=self.rule._magnified(part, 2.0**k), projection=boxes or None)
+            for k in (60, 100)
+        )
+        if not agree(near._problem().increment, far._problem().increment):
+            raise UnsupportedError(
+                "Q(r s) / r has no limit for large r: Q grows faster than the state, or keeps "
+                "oscillating. So there is no ODE at infinity.",
+                "Tame it with rule.scaled, as in scaled(lambda w: 1 / (1 + np.sum(w**2))).",
+            )
+        return far
 
     def evolve(
         self,

@@ -1,20 +1,27 @@
-"""Pictures of results. Each function returns the Matplotlib axes that it drew on."""
+"""Pictures of results and models. Each function returns the Matplotlib axes that it drew on."""
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from masterflow._errors import ModelError
+from masterflow._ensemble import Ensemble
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._model.values import brief
+from masterflow._numerics.splines import mesh
+from masterflow._problem.bounds import as_bounds, limits
 from masterflow._results.joining import binned_names
+from masterflow.analysis import fixed_points, jump_moments
+from masterflow.analysis._field import declared, relative_gains
 
-__all__ = ["densities", "learning_curve"]
+__all__ = ["densities", "learning_curve", "phase_portrait"]
 
 _MOST_CURVES, _MOST_STEPS = 40, 6
 _DASHES: tuple[Any, ...] = ("-", "--", "-.", ":")  # laws that agree would hide one another
@@ -132,4 +139,58 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
     if slices:
         ax.legend()
+    return ax
+
+
+def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | None = None) -> Axes:
+    """Draw the mean flow, with stable fixed points filled and the others open.
+
+    One component gives the drift as a curve, and two give stream lines.
+
+    Parameters
+    ----------
+    model
+        With one or two components.
+    bounds
+        For each component, ``(low, high)``.
+    ax
+        By default, the axes of a new figure.
+
+    Examples
+    --------
+    >>> wells = mf.rule(lambda w, x: w - w**3 + x)
+    >>> model = mf.Ensemble(wells, mf.Independent(x=mf.Normal()), mf.Constant(0.1), initial=0)
+    >>> mf.plot.phase_portrait(model, bounds={"w": (-2, 2)}).get_xlabel()
+    'w'
+    """
+    problem = declared(model, "phase_portrait", ())
+    layout, ends, model = (
+        problem.layout,
+        limits(as_bounds(bounds, "bounds"), problem.layout),
+        attrs.evolve(model),
+    )
+    if layout.size > 2 or not np.isfinite(ends).all():
+        raise ModelError(
+            "phase_portrait needs finite bounds for each of one or two components; got "
+            f"{brief(bounds)} for {brief(layout.labels)}."
+        )
+    axes = np.linspace(*ends, 400 if layout.size == 1 else 40).T
+    drift = jump_moments(model, points=layout.split(mesh(list(axes)).T), order=1).drift.values
+    drift, ax = drift * relative_gains(problem), _axes(ax)
+    if layout.size == 1:
+        ax.axhline(0, color="0.7", linewidth=0.8)
+        ax.plot(axes[0], drift[:, 0])
+    else:
+        ax.streamplot(*axes, *drift.reshape(40, 40, 2).T, color="0.55", linewidth=0.8)
+        ax.set_ylim(*ends[:, 1])
+    guesses = mesh(list(np.linspace(*ends, 41 if layout.size == 1 else 7).T)).T
+    with contextlib.suppress(ConvergenceError, UnsupportedError):  # none, or a drift that jumps
+        points = fixed_points(model, guesses=layout.split(guesses))
+        for kind in np.unique(points.kind):
+            own = points.isel(point=points.kind == kind)
+            x, y = np.pad(own.location.values, ((0, 0), (0, 2 - layout.size))).T
+            ax.plot(x, y, "o", fillstyle="full" if own.stable.all() else "none", label=str(kind))
+        ax.legend()
+    names = [*map(_literal, layout.labels), "mean of Q"]
+    ax.set(xlim=tuple(ends[:, 0]), xlabel=names[0], ylabel=names[1])
     return ax

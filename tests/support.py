@@ -157,3 +157,10 @@ def paths(model, steps, name="w", members=16):
     """The values of some members, as (step, member, ...)."""
     run = model.evolve(simulation(members, paths=members), steps=steps)
     return run[f"{name}_paths"].values
+
+
+def oja(w, initial, is_scaled=True):
+    """Without noise, for the matrix w."""
+    rule = mf.rule(lambda m: w @ m - m @ m.T @ w @ m)
+    rule = rule.scaled(lambda m: 1 / (1 + np.sum(m**2))) if is_scaled else rule
+    return model_of(rule, NO_DATA, 0.1, initial)

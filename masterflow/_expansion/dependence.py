@@ -30,7 +30,11 @@ class Dependence:
         return np.asarray(self.model.diffusion(self.point[None])[0] + lagged + lagged.T)
 
     def bias(self, gains: Floats, rates: Floats, covariance: Floats) -> Floats:
-        """``-J^-1 (f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)])``."""
+        """``-J^-1 force``."""
+        return np.asarray(-np.linalg.solve(rates, gains * self.force(gains, covariance)))
+
+    def force(self, gains: Floats, covariance: Floats) -> Floats:
+        """``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``."""
         d, slopes = len(gains), self.driver.memory(self._given.jacobian(self._pairs))
         force = np.einsum("tij,tj->i", slopes, self._weighted * gains)
         (drift,) = JumpMoments(self.model.problem.summand, [2], self.point[None]).at(
@@ -38,7 +42,7 @@ class Dependence:
         )
         if (curvature := drift[0, :, poly.span(d, 2)]).size:
             force += curvature @ covariance[tuple(poly.terms(d, 2).T)]
-        return np.asarray(-np.linalg.solve(rates, gains * force))
+        return np.asarray(force)
 
     def lagged(self, gains: Floats) -> Lagged:
         """What the correlation of dQ/ds with its past adds to the growth of a covariance."""

@@ -29,7 +29,7 @@ class Core(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Axis:
-    """Cells are even in ``t``, where ``dt/dx`` sums ``1 / hypot(width, distance)`` over the cores."""
+    """Cells are even in ``t``, where dt/dx sums ``1 / hypot(width, distance)`` over the cores."""
 
     cores: tuple[Core, ...]
     ends: tuple[float, float]
@@ -63,7 +63,7 @@ class Axis:
                 1 / np.hypot(width, x - np.clip(x, low, high)) for low, high, width in self.cores
             )
             x -= (self.index(x) - t) / slope
-        return x
+        return np.asarray(x)
 
     @property
     def length(self) -> float:

@@ -69,7 +69,7 @@ def _scaled(domain: Domain, ratio: float) -> Domain:
 
 
 def _held(domain: Domain, solution: Solution, kind: End) -> Floats:
-    return solution.sides * np.array([[x is kind for x in axis.kinds] for axis in domain])
+    return np.where([[x is kind for x in axis.kinds] for axis in domain], solution.sides, 0.0)
 
 
 def _bulk_grew(old: Solution, new: Solution) -> bool:
@@ -134,7 +134,7 @@ class Refinement:
             spreading = spreading + 1 if _bulk_grew(solution, other) else 0
             if spreading > 2 + (other.held < 1e-4) and self.request.verb == "stationary":
                 raise ConvergenceError(
-                    "There is no stationary law: the state spreads over any grid. Use evolve, or a Box."
+                    "There is no stationary law: it spreads over any grid. Use evolve, or a Box."
                 )
             domain, solution = wider, other
             if min(before.size, last.size) > 0.3 and other.held < 1e-9 and not spreading:
@@ -231,8 +231,8 @@ class Refinement:
         self.survey.warn_of_unseen()
         if walls.size > TOLERABLE or walls.minor > TOLERABLE:
             warn(
-                f"However wide the grid, {walls.subject} still changes with it. The law has a heavy "
-                "tail or runs away, and that moment may be infinite."
+                f"However wide the grid, {walls.subject} still changes with it. The law has a "
+                "heavy tail or runs away, and that moment may be infinite."
             )
         elif bounds.size > TOLERABLE or solution.held > 1e-4:
             warn(
@@ -247,8 +247,8 @@ class Refinement:
         if not max(error.size, error.minor * (walls.minor <= TOLERABLE)) <= TOLERABLE:
             warn(
                 f"On {' x '.join(map(str, cells))} cells, {error.subject} may be wrong by "
-                f"{max(error.size, 10 * error.minor):.1%}, to judge from a coarser grid. The law may be "
-                "too narrow or too rough. Raise `cells`, or check with MonteCarlo."
+                f"{max(error.size, 10 * error.minor):.1%}, to judge from a coarser grid. The law "
+                "may be too narrow or too rough. Raise `cells`, or check with MonteCarlo."
             )
 
     def _with_true_start(self, law: Law) -> Law:

@@ -30,7 +30,7 @@ def as_cells(value: Any, name: str) -> Any:
 def _counts(cells: Any, problem: Problem) -> list[int] | None:
     labels = problem.layout.labels
     if cells is None or isinstance(cells, int):
-        return cells and [cells] * len(labels)
+        return [cells] * len(labels) if cells else None
     if len(cells) != len(labels) or (isinstance(cells, Mapping) and set(cells) != set(labels)):
         raise ModelError(
             f"cells must be one count, or one for each of {labels}; got {brief(cells)}."

@@ -34,3 +34,8 @@ class Box(Declared):
         common_shape(low=self.low, high=self.high)
         if ((self.low > self.high) | np.isposinf(self.low) | np.isneginf(self.high)).any():
             raise ModelError(f"{self!r} holds no point; low must not exceed high.")
+
+    def _from_afar(self) -> "Box":
+        """Every finite wall is at 0."""
+        low, high = (np.where(np.isfinite(x), 0.0, x) for x in (self.low, self.high))
+        return Box(low=low, high=high)

@@ -60,7 +60,7 @@ class UpdateRule(Declared):
     function: Callable[..., Any]
     state: tuple[str, ...]
     parameters: Mapping[str, Any]
-    _stages: tuple[wrappers.Wrapper | int, ...]  # an integer is the size of a minibatch
+    _stages: tuple[wrappers.Wrapper | wrappers.Magnified | int, ...]  # an int is a minibatch
 
     def __init__(self, function: Callable[..., Any], *, state: Iterable[str] | None = None) -> None:
         arguments = UserFunction(function, "A rule").arguments()
@@ -81,6 +81,8 @@ class UpdateRule(Declared):
         for stage in self._stages:
             if isinstance(stage, int):
                 text += f".minibatch({stage})"
+            elif isinstance(stage, wrappers.Magnified):
+                text += f" at infinity in {', '.join(stage.parts)}"
             else:
                 method, argument = stage.describe()
                 given = filter(None, [argument, f"part={stage.part!r}" * several])
@@ -195,6 +197,10 @@ class UpdateRule(Declared):
         """
         return self._with(_stages=(*self._stages, as_count(size, "size", least=1)))
 
+    def _magnified(self, part: str | None, factor: float) -> UpdateRule:
+        parts = self.state if part is None else (one_part(part, self.state),)
+        return self._with(_stages=(*self._stages, wrappers.Magnified(parts, factor)))
+
     def _unbatched(self) -> tuple[UpdateRule, int]:
         """A rule and a count, such that this rule is the mean of that many independent copies."""
         stages, size = list(self._stages), 1
@@ -224,16 +230,23 @@ class UpdateRule(Declared):
                 draws.constants(as_formulas(value, name)) if symbols_in(value) else value
             )
 
-        def through(stages: int) -> tuple[dict[str, Traced], dict[str, Any]]:
+        def through(
+            stages: int, state: Mapping[str, Traced]
+        ) -> tuple[dict[str, Traced], dict[str, Any]]:
             """Q after that many stages, and the names that the next stage may use."""
             if not stages:
                 offered = {**state, **data._draw(draws), **parameters}
                 return self._as_parts(self._user_function.trace_all(offered), state), offered
             stage = self._stages[stages - 1]
             if isinstance(stage, wrappers.Wrapper):
-                q, offered = through(stages - 1)
+                q, offered = through(stages - 1, state)
                 return q | {stage.part: Traced(stage.apply(q[stage.part], offered, draws))}, offered
-            batch = [through(stages - 1)[0] for _ in range(stage)]
+            if isinstance(stage, wrappers.Magnified):
+                far = {part: Traced(state[part] * stage.factor) for part in stage.parts}
+                q, offered = through(stages - 1, {**state, **far})
+                near = {part: Traced(q[part] / stage.factor) for part in stage.parts}
+                return q | near, {**offered, **state}
+            batch = [through(stages - 1, state)[0] for _ in range(stage)]
             if any(isinstance(source, Chain | Cycle) for source in draws.sources):
                 raise ModelError(
                     f"minibatch needs independent data; got {data!r}. Use Empirical for the rows "
@@ -244,7 +257,7 @@ class UpdateRule(Declared):
             }
             return mean, {**state, **parameters}
 
-        return through(len(self._stages))[0]
+        return through(len(self._stages), state)[0]
 
     def _as_parts(
         self, results: dict[str | None, Traced], state: Mapping[str, Traced]

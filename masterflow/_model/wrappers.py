@@ -111,3 +111,11 @@ class RandomCoordinate(Wrapper):
 
     def describe(self) -> tuple[str, str]:
         return "random_coordinate", ""
+
+
+@attrs.frozen
+class Magnified:
+    """``Q(r s) / r`` for some parts. With r a power of two, the scaling itself is exact."""
+
+    parts: tuple[str, ...]
+    factor: float

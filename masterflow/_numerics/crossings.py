@@ -45,8 +45,8 @@ def crossings(
     lowest = np.minimum(classes[k, i], classes[k, i + 1])
     if whole_numbers:
         repeats = counts[k, i].astype(int)
-        k, i, level = k.repeat(repeats), i.repeat(repeats), lowest.repeat(repeats) + ranks(repeats)
-        level = level + (1 - 1e-15)
+        k, i = k.repeat(repeats), i.repeat(repeats)
+        level: Array = lowest.repeat(repeats) + ranks(repeats) + (1 - 1e-15)
     else:
         level = np.where(lowest < 0, -1e-300, 1e-300)
     roots = elementwise.find_root(

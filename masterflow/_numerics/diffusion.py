@@ -12,14 +12,14 @@ from masterflow._numerics.arrays import Floats, Integers
 
 
 def _fitted(diffusion: Floats, drift: Floats) -> Floats:
-    """``diffusion * B(-drift / diffusion)``, with ``B(z) = z / (exp(z) - 1)``; upwind in the limit."""
+    """``diffusion * B(-drift / diffusion)``, with ``B(z) = z / (exp(z) - 1)``; or upwind."""
     with np.errstate(all="ignore"):
         rate = diffusion / scipy.special.exprel(np.clip(-drift / diffusion, -1e300, 700))
     return np.where(diffusion > 1e-290 * abs(drift), rate, np.maximum(drift, 0.0))
 
 
 def line_rates(nodes: Floats, widths: Floats, drift: Floats, diffusion: Floats) -> Any:
-    """Scharfetter and Gummel's flux for ``D P``. The coefficients are at nodes and midpoints in turn."""
+    """Scharfetter and Gummel's flux for ``D P``. Coefficients are at nodes and midpoints."""
     gaps, middle = np.diff(nodes), diffusion[1::2]
     rates = []
     for own, side in ((slice(None, -1), 1), (slice(1, None), -1)):
@@ -56,7 +56,7 @@ def plane_rates(axes: list[Floats], drift: Floats, diffusion: Floats, *, fitted:
     drift is upwinded. ``fitted`` rates are less exact in those, but right across a high barrier.
     """
     shape = np.array([len(x) for x in axes])
-    place = np.indices(shape).reshape(2, -1)
+    place = np.indices(shape.tolist()).reshape(2, -1)
     gaps, bends = (
         np.array([x[i] for x, i in zip(values, place, strict=True)])
         for values in (

@@ -54,7 +54,7 @@ class Relaxation:
         return solve
 
     def _implicit(self, mass: Floats, time: float) -> tuple[Floats, float]:
-        """``exp(time L) = R sum of Laguerre_k(span) (1 - R)^k``, for the resolvent R; and its error."""
+        """``exp(time L) = R sum of Laguerre_k(span) (1 - R)^k``, for the resolvent R; its error."""
         resolvent = self._resolvent(time / _SPAN)
         term = total = resolvent(mass)
         for coefficient in scipy.special.eval_laguerre(np.arange(1, _TERMS), _SPAN):

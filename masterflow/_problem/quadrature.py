@@ -302,3 +302,13 @@ def relative(error: Floats, scale: Floats) -> float:
     """The largest ratio. Points where the function itself is not finite are left to the caller."""
     usable = np.isfinite(scale) & (scale > 0)
     return float(np.max(abs(error[usable]) / scale[usable], initial=0.0))
+
+
+def agree(first: RandomMap, second: RandomMap) -> bool:
+    """Whether two maps of the same inputs are finite and alike at seeded points of size 1."""
+    points = np.random.default_rng(0).normal(size=(16, first.given))
+    nodes = (
+        Quadrature(first, 1).sample(16).nodes if first.used else np.zeros((len(first.sources), 1))
+    )
+    one, other = (function.values(points, nodes) for function in (first, second))
+    return bool(np.isfinite(one).all() and np.allclose(one, other, rtol=1e-6, atol=1e-4))

@@ -42,7 +42,8 @@ def master_equation():
         print(f"{name}: L1 error {error:.1e} in {seconds:.2f} s")
     needed = seconds * (error / TARGET) ** 2
     print(
-        f"MonteCarlo would need {needed:.0f} s for {TARGET}: {needed / found['MasterEquation'][0]:.0f} times as long."
+        f"MonteCarlo would need {needed:.0f} s for {TARGET}: "
+        f"{needed / found['MasterEquation'][0]:.0f} times as long."
     )
 
 
@@ -68,7 +69,8 @@ def fokker_planck(diffusion):
     ours, tuned, default = np.min(times, axis=0)
     print(
         f"Fokker-Planck, {diffusion}, 100 x 100 cells: {ours:.3f} s. splu: {tuned:.3f} s with its "
-        f"best ordering (ratio {ours / tuned:.1f}), {default:.3f} s by default (ratio {ours / default:.1f})."
+        f"best ordering (ratio {ours / tuned:.1f}), "
+        f"{default:.3f} s by default (ratio {ours / default:.1f})."
     )
 
 

@@ -164,8 +164,8 @@ def test_evolve_agrees_with_simulation(model):
     ],
 )
 def test_passage_agrees_with_simulation(model, leaves):
-    request = {"leaves": leaves, "steps": [30, 10_000]}
-    true, run = (model.first_passage(x, **request) for x in (TRUE, simulation(20_000)))
+    true = model.first_passage(TRUE, leaves=leaves, steps=[30])
+    run = model.first_passage(simulation(20_000), leaves=leaves, steps=[30, 10_000])
     assert_mean(run, "passage", true.passage_mean.item())
     assert_mean(run, "w", true.w_mean.values)
     assert_within_errors(run.survival[0], true.survival[0], np.sqrt(0.25 / 20_000))

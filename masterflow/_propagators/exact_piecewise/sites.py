@@ -281,7 +281,9 @@ class _Search:
         )
         places = self._places(keys[kept])
         atoms = Atoms(
-            self._states(places), places[-1], 1.0 * np.bincount(first, self.start.mass, count)[kept]
+            self._states(places),
+            places[-1],
+            np.bincount(first, self.start.mass, count)[kept].astype(float),
         )
         return Sites(
             atoms, places, self._is_inside(places), moves[kept][:, kept], held[kept], self.lines

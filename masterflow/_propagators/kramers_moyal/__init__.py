@@ -30,8 +30,8 @@ class KramersMoyal(Propagator):
     a grid in one or two dimensions. Above it the equation is ill-posed, and is expanded in the gain
     instead: the density is that of `PerturbativeOU` at ``order - 2``.
 
-    Time is Leen's continuous clock, on which updates come at random, one a unit of time. That leaves
-    a stationary law as it is, but adds ``a * t * f f'`` to the covariance of a transient.
+    Time is Leen's continuous clock, on which updates come at random, one a unit of time. That
+    leaves a stationary law as it is, but adds ``a * t * f f'`` to the covariance of a transient.
 
     Parameters
     ----------

@@ -45,7 +45,7 @@ class FokkerPlanck(Scheme):
 
     @functools.cached_property
     def stretches(self) -> tuple[Integers, Floats]:
-        """The ends of the stretches of steps, and for each the mean of the gains and of their squares."""
+        """The ends of the stretches of steps, with their mean gains and mean square gains."""
         assert self.request.steps is not None
         return _stretches(self.problem, self.request.steps)
 
@@ -124,7 +124,7 @@ class _Grid:
             noise += drift[:, :, None] * drift[:, None]
         if not (is_finite := np.isfinite(noise).all(axis=(1, 2))).all():
             raise UnsupportedError(
-                f"Q or its square is inf or NaN at {brief(points[is_finite.argmin()])}, on the grid.",
+                f"Q is inf or NaN at {brief(points[is_finite.argmin()])}, on the grid.",
                 "Keep the grid away with bounds, or use MonteCarlo.",
             )
         return drift.T, noise.transpose(1, 2, 0)
@@ -142,7 +142,7 @@ class _Grid:
         return plane_rates(self.axes, drift, noise, fitted=has_barrier)
 
     def _held(self, gains: Floats) -> Floats:
-        """The share of a node's mass that one step carries past an open end: (component, end, node)."""
+        """The share of its mass that a step carries past an open end: (component, end, node)."""
         drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
         held = np.zeros((len(self.lines), 2, self.places.shape[1]))
         for k, (axis, line) in enumerate(zip(self.domain, self.lines, strict=True)):
@@ -165,7 +165,7 @@ class _Grid:
         mass, now, recorded = self.start, 0, set(self.request.steps.tolist())
         if 0 in recorded:
             yield mass, 0.0
-        relaxation, before = None, None
+        relaxation, before = None, np.zeros(0)
         for end, gains in zip(*self.scheme.stretches, strict=True):
             if relaxation is None or not np.array_equal(gains, before):
                 rates = _stopped(self._rates(*gains), is_outside)

@@ -21,9 +21,9 @@ from masterflow._propagators.master_equation.scheme import LONGEST, Master
 class MasterEquation(Propagator):
     """The true law in discrete time, on a grid (Leen 1998, equation 2.4).
 
-    ``P(w, n + 1)`` is the integral of ``P(v, n) E delta(w - v - a Q(v, x))`` over v. It is projected
-    on cubic splines, which keeps the mass and three moments of each step. A density may dip slightly
-    below 0. The state has one or two components.
+    ``P(w, n + 1)`` is the integral of ``P(v, n) E delta(w - v - a Q(v, x))`` over v. It is
+    projected on cubic splines, which keeps the mass and three moments of each step. A density may
+    dip slightly below 0. The state has one or two components.
 
     Parameters
     ----------

@@ -1,9 +1,9 @@
 """One step of the true process, projected on cubic splines.
 
 A law is known by its spline moments ``u_i = E phi_i(w)``. A step gives ``u = T c``, where the
-coefficients c solve ``G c = u`` for the step before. Splines reproduce cubics, so the projection keeps
-the mass and three moments, and adds no diffusion. One component uses Galerkin's G and T. Two use
-collocation, which is far cheaper: there c is masses on the nodes.
+coefficients c solve ``G c = u`` for the step before. Splines reproduce cubics, so the projection
+keeps the mass and three moments, and adds no diffusion. One component uses Galerkin's G and T. Two
+use collocation, which is far cheaper: there c is masses on the nodes.
 """
 
 import functools
@@ -24,7 +24,6 @@ from masterflow._numerics.splines import Splines, mesh, power_sums, products_at
 from masterflow._problem.markov import Driver
 from masterflow._problem.problem import Problem, RandomMap
 from masterflow._problem.request import ON_THE_EDGE, Request
-
 
 _RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
 
@@ -72,7 +71,9 @@ class Kernel:
             self.masses = scipy.sparse.eye_array(self.points.shape[1], format="csr")
         self.pieces = functools.reduce(scipy.sparse.kron, [x.pieces for x in self.bases]).tocsr()
         single = products_at(self.bases, self.points).T @ self.masses
-        self.gram = scipy.sparse.kron(scipy.sparse.eye_array(driver.states), single, format="csc")
+        self.gram: Any = scipy.sparse.kron(
+            scipy.sparse.eye_array(driver.states), single, format="csc"
+        )
         self.totals = self.gram.sum(axis=0)  # the mass of each coefficient
 
     @functools.cached_property
@@ -100,7 +101,7 @@ class Kernel:
         return np.asarray(coefficients.reshape(-1, *(x.size for x in self.bases)).sum(axis=0))
 
     def real(self, edges: Floats, coefficients: Floats) -> Floats:
-        """What `Step.edges` holds, less what is only the projection's ripple, which changes sign."""
+        """What `Step.edges` holds, less the projection's ripple, which changes sign."""
         row = self.marginal(self.gram @ coefficients)
         lines = [row] if row.ndim == 1 else [row.sum(axis=1), row.sum(axis=0)]
         is_ripple = [

@@ -64,7 +64,7 @@ class Master(Scheme):
 
     @functools.cached_property
     def builds(self) -> tuple[int, bool]:
-        """The number of gains at which a step is worked out, and whether those are all that occur."""
+        """At how many gains a step is worked out, and whether those are all that occur."""
         logs = np.log(np.maximum(np.unique(self.gains, axis=1), self.gains.max() * 1e-9 + 1e-300))
         spans, distinct = np.ptp(logs, axis=0), len(np.unique(self.gains, axis=0))
         table = 4 ** np.count_nonzero(spans) * (1 + spans.sum() / np.log(_GAIN_RATIO) / 4)

@@ -1,0 +1,146 @@
+"""How one step ``v <- (I + gain A(x)) v`` of a linearised rule makes the moments of v grow."""
+
+import functools
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError
+from masterflow._expansion.closure import Closure
+from masterflow._expansion.truncation import MAX_MOMENTS
+from masterflow._expression.graph import Node, Program, apply
+from masterflow._model.sources import Finite
+from masterflow._numerics import polynomials as poly
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.expectation import differences
+from masterflow._problem.jump_moments import JumpMoments
+from masterflow._problem.markov import Driver
+from masterflow._problem.nesting import Samples
+from masterflow._problem.outcomes import Outcomes
+from masterflow._problem.problem import Problem, RandomMap
+from masterflow._problem.quadrature import Quadrature
+
+
+def _log_radius(driver: Driver, blocks: Floats) -> float:
+    """Of the map on (chain state, moment), from one matrix for each transition."""
+    chain, size = driver.chain, blocks.shape[-1]
+    whole = np.zeros((driver.states, size, driver.states, size))
+    whole[driver.targets, :, chain.origins] = chain.transition.data[:, None, None] * blocks
+    kept = np.concatenate(chain.classes)
+    matrix = whole[kept][:, :, kept].reshape(len(kept) * size, -1)
+    return float(np.log(abs(np.linalg.eigvals(matrix)).max() + 1e-300))
+
+
+def _require_size(count: int) -> None:
+    if count > MAX_MOMENTS:
+        raise UnsupportedError(
+            f"That needs {count:,} moments, past the limit of {MAX_MOMENTS:,}.",
+            "Ask for a lower moment.",
+        )
+
+
+class PolynomialGrowth:
+    """The moments of one degree, which close on themselves in any dimension."""
+
+    def __init__(self, problem: Problem, point: Floats, degree: int) -> None:
+        self.driver, self.top = Driver.of(problem.summand), poly.span(len(point), degree)
+        _require_size(self.driver.states * poly.count(len(point), degree))
+        pairs = self.driver.paired(point[None])
+        jumps = JumpMoments(
+            self.driver.function,
+            range(1, degree + 1),
+            pairs[:8],
+            batch=problem.batch,
+            linearised=True,
+        )
+        self.closure = Closure(len(point), degree, jumps.derivatives)
+        self.coefficients = Closure.flatten(jumps.at(pairs))[None]
+        jumps.average.report("the powers of Q over the data")
+
+    def __call__(self, gains: Floats) -> float:
+        """The logarithm of the factor by which they grow in a step."""
+        changes = self.closure.changes(self.coefficients, gains[None])[0, :, self.top, self.top]
+        return _log_radius(self.driver, np.eye(changes.shape[-1]) + changes)
+
+
+@attrs.frozen(eq=False)
+class _Slope:
+    """The payload of a node that gives dQ/dw from the transition and just the sources it needs."""
+
+    function: RandomMap
+    point: float
+    needed: list[int]
+    others: Floats  # any values of all sources
+
+    def __call__(self, operands: list[Any]) -> Floats:
+        transition, *values = np.broadcast_arrays(*operands)
+        nodes = np.repeat(self.others[:, None], transition.size, axis=1)
+        nodes[self.needed] = np.reshape(values, (len(values), transition.size))
+        # The transition becomes a source, so that each sample has its own.
+        function = RandomMap(self.function.program, (Finite(1), *self.function.sources))
+        nodes, point = np.vstack([transition.ravel(), nodes]), np.array([[self.point]])
+        if function.is_opaque:
+            at = functools.partial(function.values, nodes=nodes)
+            return differences(at, point, 1, abs(at(point))).reshape(1, *transition.shape)
+        return function.series(point, nodes, 1)[:, 1].reshape(1, *transition.shape)
+
+
+class ScalarGrowth:
+    """Any real moment of one component. Quadrature splits where ``1 + gain A`` changes sign."""
+
+    def __init__(self, problem: Problem, point: Floats) -> None:
+        self.driver = Driver.of(problem.increment)
+        _require_size(self.driver.states)
+        function, count = self.driver.function, len(problem.increment.sources)
+        samples = (
+            Quadrature(function, 1).sample(64).nodes if function.used else np.zeros((count, 2))
+        )
+        whole = _Slope(function, point.item(), list(range(count)), samples[:, 0])
+        transitions = np.arange(samples.shape[1]) * 7.0 % self.driver.chain.size
+
+        def matters(k: int) -> bool:
+            moved = np.where(np.arange(count)[:, None] == k, np.roll(samples, 1, axis=1), samples)
+            return not np.allclose(
+                whole([transitions, *moved]), whole([transitions, *samples]), 1e-9, 0
+            )
+
+        needed = [k for k in range(count) if k + function.given in function.finite or matters(k)]
+        gain, transition, *sources = inputs = [Node("input") for _ in range(2 + count)]
+        call = Node(
+            "call", (transition, *(sources[k] for k in needed)), attrs.evolve(whole, needed=needed)
+        )
+        factor = apply("absolute", 1.0 + gain * Node("item", (call,), 0))
+        self.outcomes = Outcomes(RandomMap(Program.of(inputs, [factor]), function.sources, fixed=1))
+        self.grades = range(min(self.outcomes.grades, 8))[-2:]
+        self._factors = functools.lru_cache(maxsize=2)(self._sample)
+
+    def _sample(self, gain: float, grade: int) -> Samples:
+        found = self.outcomes.at(self.driver.paired(np.array([[gain]])), grade)
+        return Samples.join([x._replace(owner=x.owner + rows.start) for rows, x in found])
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def __call__(self, gain: float, moment: float, grade: int) -> float:
+        """The logarithm of the factor by which ``E |v|**moment`` grows; at 0, Lyapunov's exponent."""
+        owner, (factors,), weights = self._factors(gain, grade)
+        logs = np.log(np.maximum(factors, 1e-300))
+        if not moment:
+            return float(self.driver.chain.probabilities[owner] * weights @ logs)
+        terms = moment * logs + np.log(weights)
+        sums = np.bincount(owner, np.exp(terms - terms.max()))
+        return float(terms.max()) + _log_radius(self.driver, 1.0 * sums[:, None, None])
+
+
+def first_root(growth: Any, start: float, ratio: float, largest: float) -> float:
+    """Where a function first turns positive: 0 if it is so from the outset, and inf if never."""
+    low = high = start
+    while growth(low) > 0:
+        high, low = low, low / 4
+        if low < 1e-6 * start:
+            return 0.0
+    while growth(high) <= 0:
+        low, high = high, high * ratio
+        if high > largest:
+            return np.inf
+    return float(scipy.optimize.brentq(growth, low, high, xtol=1e-13 * low))

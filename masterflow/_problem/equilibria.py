@@ -1,0 +1,137 @@
+"""The zeros of the mean field, and what kind each is."""
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.mean_field import MeanField
+
+_FLAT = 1e-7  # a slope below this share of the others, or of the secants nearby, is 0
+
+
+@attrs.frozen(eq=False)
+class Equilibrium:
+    """A fixed point. A symmetry is a direction in which it goes on as a continuum."""
+
+    location: Floats
+    eigenvalues: np.typing.NDArray[np.complex128]  # by falling real part
+    unstable: int
+    flat: int
+    symmetries: int
+    rotations: int  # eigenvalues on the imaginary axis
+    is_stable: bool
+
+    @property
+    def kind(self) -> str:
+        """In a word or two."""
+        if self.unstable:
+            name = "saddle" if (self.eigenvalues.real < 0).any() else "source"
+        elif self.flat:
+            name = "flat sink" if self.is_stable else "flat, unstable"
+        else:
+            name = "centre" if self.rotations else "sink"
+        return name + ", continuum" * bool(self.symmetries)
+
+
+class Equilibria:
+    """For the flow ``speeds * f``."""
+
+    def __init__(self, field: MeanField, speeds: Floats) -> None:
+        self.field, self.speeds = field, speeds
+
+    def _jacobian(self, state: Floats) -> Floats:
+        return np.asarray(self.field.average.jacobian(self.field.clip(state)[None])[0])
+
+    @np.errstate(all="ignore")
+    def near(self, guess: Floats) -> Floats | None:
+        """A fixed point that a search from a guess finds."""
+        field, point = self.field, self.field.clip(guess)
+        if not np.isfinite(field.drift(point)).all():
+            return None
+        found = scipy.optimize.root(
+            field.drift, point, jac=self._jacobian, method="lm", options={"maxiter": 200}
+        )
+        point = field.polish(found.x)
+        step, is_enough = field.newton(point)
+        if not is_enough or not abs(step).max() <= 1e-5 * abs(point).max() + 1e-8:
+            return None
+        # Far out on a tail the drift is 0 only by underflow.
+        is_void = (
+            not field.average.mean(point[None], absolute=True).any()
+            and not self._jacobian(point).any()
+        )
+        return None if is_void and abs(point).max() > 5 * (1 + abs(guess).max()) else point
+
+    def _beside(self, point: Floats, offset: Floats) -> Floats:
+        """The state of least drift in the plane across ``offset``."""
+        plane, state = scipy.linalg.null_space(offset[None]), point + offset
+        for _ in range(12 * bool(plane.size)):
+            slopes, drift = self._jacobian(state) @ plane, self.field.drift(state)
+            if not (np.isfinite(slopes).all() and np.isfinite(drift).all()):
+                break
+            state = state - plane @ np.linalg.lstsq(slopes, drift, rcond=1e-9)[0]
+        return state
+
+    @np.errstate(all="ignore")
+    def classify(self, point: Floats) -> Equilibrium:
+        """By the Jacobian, and by probing the directions in which that vanishes."""
+        field, reach = self.field, 0.05 * (abs(point).max() if abs(point).max() > 1e-4 else 1.0)
+        is_free = field.average.mean(point[None])[0] == field.drift(point)  # else a wall holds it
+        rates = np.nan_to_num(self.speeds[:, None] * self._jacobian(point))[
+            np.ix_(is_free, is_free)
+        ]
+        nearby = field.average.mean(field.clip(point + reach * np.eye(len(point))))
+        size = max(
+            abs(rates).max(initial=0),
+            np.nanmax(abs(self.speeds * nearby * is_free), initial=0) / reach,
+            1e-300,
+        )
+        values = np.linalg.eigvals(rates).astype(complex)
+        _, singular, vectors = np.linalg.svd(rates)
+        null = vectors[singular < _FLAT * size] @ np.eye(len(point))[is_free]
+        values[np.argsort(abs(values))[: len(null)]] = 0.0
+        along, returns = [np.zeros(len(point))], True
+        for offset in (*null * reach, *-null * reach):
+            drift = self.speeds * field.drift(other := self._beside(point, offset))
+            if abs(drift).max() < 1e-11 * size * reach:
+                along.append((other - point) / np.linalg.norm(other - point))
+            else:
+                returns &= bool(drift @ (other - point) < 0)
+        symmetries = (
+            int(np.linalg.matrix_rank(np.array(along) @ null.T, tol=0.3)) if len(null) else 0
+        )
+        unstable, neutral = (
+            int((values.real > _FLAT * size).sum()),
+            abs(values.real) <= _FLAT * size,
+        )
+        rotations, values = (
+            int(neutral.sum()) - len(null),
+            np.append(values, np.full((~is_free).sum(), -np.inf)),
+        )
+        return Equilibrium(
+            point,
+            values[np.lexsort((-values.imag, -values.real))],
+            unstable,
+            len(null) - symmetries,
+            symmetries,
+            rotations,
+            is_stable=returns and not (unstable or rotations),
+        )
+
+    def are_one(self, a: Equilibrium, b: Equilibrium) -> bool:
+        """Whether two points of continua lie on one, or on copies of it."""
+        if not a.symmetries or (a.symmetries, a.unstable) != (b.symmetries, b.unstable):
+            return False
+        if np.allclose(a.eigenvalues, b.eigenvalues, rtol=1e-5, atol=1e-9):
+            return True
+        point, whole = a.location, np.linalg.norm(b.location - a.location)
+        for _ in range(30):  # walk from one to the other
+            left = np.linalg.norm(b.location - point)
+            step = min(whole / 8, left) / max(left, 1e-300) * (b.location - point)
+            point = self.field.polish(point + step)
+            if np.linalg.norm(b.location - point) < 1e-6 * whole:
+                return True
+            if np.linalg.norm(b.location - point) > left - whole / 200:
+                break
+        return False

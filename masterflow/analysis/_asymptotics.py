@@ -1,0 +1,188 @@
+"""The late behaviour about a stable fixed point (Leen 1998, section 4.2)."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+import xarray as xr
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import UnsupportedError, warn
+from masterflow._expansion.dependence import Dependence
+from masterflow._expansion.fixed_point import locate
+from masterflow._model.schedules import PowerLaw, constant_rate
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.equilibria import Equilibria
+from masterflow._problem.features import Feature
+from masterflow._problem.problem import Problem
+from masterflow.analysis._field import ROUGH, declared, relative_gains
+from masterflow.analysis._points import as_points
+
+_REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RECORDED_DATA, Feature.SEVERAL_CHAINS)
+
+
+def _power_laws(problem: Problem) -> tuple[Floats, Floats]:
+    """Each component's rate and exponent. The exponent of any other schedule is NaN."""
+    laws = []
+    for schedule in problem.schedules:
+        if type(schedule) is PowerLaw:
+            laws.append((schedule.rate, schedule.exponent))
+        else:
+            laws.append((schedule(0), np.nan if constant_rate(schedule) is None else 0.0))
+    rates, exponents = np.array(laws, float)[problem.layout.owners].T
+    if not rates.all():
+        raise UnsupportedError("A part with gain 0 has no late behaviour.", "Give it a gain.")
+    return rates, exponents
+
+
+def _lyapunov(rates: Floats, noise: Floats) -> Floats:
+    covariance = scipy.linalg.solve_continuous_lyapunov(rates, -noise)
+    return np.asarray(covariance + covariance.T) / 2
+
+
+def _slowest(rates: Floats) -> float:
+    if (slowest := -np.linalg.eigvals(rates).real.max()) <= 0:
+        raise UnsupportedError(
+            "The fixed point is unstable on one of the time scales.", "Use MonteCarlo."
+        )
+    return float(slowest)
+
+
+def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[float, Floats]:
+    """The decay and the limit of ``n**exponent * Cov``. The rates of the gain are in J and D."""
+    memory = 2 * _slowest(rates)  # under 1/n, the square of the start falls as n**-memory
+    has_noise, shift = (
+        abs(noise).max() > 1e-24 * memory**2,
+        np.eye(len(rates)) * (exponent == 1) / 2,
+    )
+    if not exponent <= 1:  # the summed gain is finite, or unknown
+        return 0 * exponent, np.full(noise.shape, np.inf * exponent)
+    if exponent == 1 and memory <= 1 + 1e-9:
+        return min(memory, 1.0), np.full(noise.shape, np.inf)
+    return exponent if has_noise else memory if exponent == 1 else np.inf, _lyapunov(
+        rates + shift, noise
+    )
+
+
+def _time_scales(
+    jacobian: Floats, noise: Floats, rates: Floats, exponents: Floats
+) -> tuple[Floats, Floats, float]:
+    """Each component's decay, the covariance, and the slowest scale's critical rate.
+
+    A faster scale has settled before a slower one moves, so it is eliminated from J and from D.
+    """
+    decay, covariance, coupled = np.zeros(len(rates)), np.zeros(noise.shape), jacobian != 0
+    for exponent in np.unique(exponents):
+        own = (exponents == exponent) | np.isnan(exponent)
+        block, gains = np.ix_(own, own), rates[own]
+        scaled = gains[:, None] * jacobian[block]
+        decay[own], covariance[block] = _one_scale(
+            scaled, np.outer(gains, gains) * noise[block], exponent
+        )
+        follows = np.flatnonzero(coupled[:, own].any(axis=1) & (decay > decay[own][0]))
+        decay[follows], covariance[follows, follows] = decay[own][0], np.inf
+        reduction = np.eye(len(rates))
+        reduction[:, own] -= jacobian[:, own] @ np.linalg.inv(jacobian[block])
+        jacobian, noise = reduction @ jacobian, reduction @ noise @ reduction.T
+    return decay, covariance, gains[0] / (2 * _slowest(scaled))
+
+
+def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
+    """How fast a model converges under the gain ``rate / n**p``, and with what spread.
+
+    J is the Jacobian of the mean of Q at the fixed point, and D the covariance of Q, summed over
+    all lags for Markov data. Directions along a continuum of fixed points are projected out. Parts
+    with different exponents are separate time scales. A constant gain counts as p = 0.
+
+    Parameters
+    ----------
+    model
+        A matrix gain is a rule's `preconditioned`.
+    about
+        A state near the fixed point. By default it is the one that the mean flow reaches.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``critical_rate``
+            ``1 / (2 min Re eig(-J))``, Leen's (4.23): with p = 1, a lower rate is slower than 1/n.
+        ``decay``, ``component_decay``
+            The mean square error falls as ``n**-decay``. At the critical rate it is 1, with a
+            further factor ``log n``.
+        ``covariance``
+            The limit of ``n**p Cov``. With p = 1 it is inf at and below the critical rate.
+        ``averaged_covariance``
+            ``inv(J) D inv(J)'``, the limit of ``n Cov`` for Polyak and Ruppert's average.
+        ``bias``
+            At a small constant gain a, the stationary mean is ``location + a * bias``.
+
+    Examples
+    --------
+    >>> rule, data = mf.rule(lambda w, x: x - 0.1 * w), mf.Independent(x=mf.Normal())
+    >>> late = mf.analysis.asymptotics(mf.Ensemble(rule, data, mf.PowerLaw(1), initial=0))
+    >>> round(late.critical_rate.item(), 9), round(late.decay.item(), 9), late.covariance.item()
+    (5.0, 0.2, inf)
+    """
+    problem = declared(model, "asymptotics", _REFUSED)
+    rates, exponents = _power_laws(problem)
+    is_alike = all(x == problem.schedules[0] for x in problem.schedules)
+    if np.isnan(exponents).any():
+        warn("The decay and the covariance are known only for Constant and PowerLaw, and are NaN.")
+        exponents = np.full(len(rates), np.nan)
+    speeds = relative_gains(problem)
+    guess = (
+        None
+        if about is None
+        else problem.layout.split(as_points(problem.layout, about, "about")[0])
+    )
+    linear, point = locate(problem, speeds, guess)
+    kind = Equilibria(linear.field, speeds).classify(point)
+    is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
+    if not kind.is_stable or kind.flat or is_on_wall or (kind.symmetries and not is_alike):
+        raise UnsupportedError(
+            f"The fixed point {brief(point)} is {'on a wall' if is_on_wall else f'of the kind {kind.kind!r}'}, "
+            "so it has no linear theory here.",
+            "Choose another with about=, or use MonteCarlo.",
+        )
+    dependence = Dependence(linear, point)
+    jacobian, noise = linear.jacobian(point[None])[0], dependence.diffusion()
+    basis = coordinates = np.eye(len(point))
+    if kind.symmetries:  # keep the range of J, and project on it along the continuum
+        left, _, right = np.linalg.svd(jacobian)
+        basis, rows = left[:, : -kind.symmetries], right[: -kind.symmetries]
+        coordinates = np.linalg.solve(rows @ basis, rows)
+        jacobian, noise = coordinates @ jacobian @ basis, coordinates @ noise @ coordinates.T
+        rates, exponents = rates[: len(noise)], exponents[: len(noise)]
+    decay, covariance, critical = _time_scales(jacobian, noise, rates, exponents)
+    if kind.symmetries:
+        is_finite, shape = np.isfinite(covariance).all(), (len(point),) * 2
+        covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance[0, 0])
+        decay = np.full(len(point), decay[0])
+    inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
+    spread = (
+        basis @ _lyapunov(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise) @ basis.T
+    )
+    force = dependence.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
+    matrix = "component", "other_component"
+    variables = {
+        "critical_rate": ((), critical, "critical rate of the gain rate / n"),
+        "decay": ((), decay.min(), "exponent with which the mean square error falls"),
+        "component_decay": (matrix[0], decay, "exponent with which the mean square error falls"),
+        "covariance": (matrix, covariance, "limit of the covariance times n^p"),
+        "averaged_covariance": (
+            matrix,
+            inverse @ noise @ inverse.T,
+            "limit of the average's covariance times n",
+        ),
+        "bias": (
+            matrix[0],
+            0.0 - inverse @ coordinates @ force,
+            "stationary bias over the constant gain",
+        ),
+    }
+    return xr.Dataset(
+        {name: (dims, x, {"long_name": text}) for name, (dims, x, text) in variables.items()},
+        {**dict.fromkeys(matrix, problem.layout.labels), "location": (matrix[0], point)},
+        {"symmetries": kind.symmetries, "quadrature_error": linear.report()},
+    )

@@ -1,0 +1,35 @@
+"""The mean field of a model, for the tools that study it."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import UnsupportedError
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.features import Feature, features
+from masterflow._problem.problem import Problem
+from masterflow.analysis._points import problem_of
+
+MAX_COMPONENTS = 500
+ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA)
+
+
+def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
+    """A model without its averaged parts, if it has none of the features that a tool refuses."""
+    problem = problem_of(attrs.evolve(model) if isinstance(model, Ensemble) else model)
+    present = features(problem)
+    reasons = [f"{tool} cannot treat {x.value}." for x in refused if x in present]
+    if problem.size > MAX_COMPONENTS:
+        reasons.append(f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}.")
+    if reasons:
+        raise UnsupportedError(reasons, "Study the model with MonteCarlo.")
+    return problem
+
+
+def relative_gains(problem: Problem) -> Floats:
+    """Each component's first gain, over that of the first part that is not fast."""
+    gains = problem.gains(np.zeros(1, int))[0]
+    lead = gains[problem.fast.index(False) if False in problem.fast else 0]
+    return np.asarray(gains[problem.layout.owners] / lead if lead else np.ones(problem.size))

@@ -1,0 +1,107 @@
+"""Where the mean of Q vanishes."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import ConvergenceError
+from masterflow._expansion.linearisation import start_moments
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.equilibria import Equilibria, Equilibrium
+from masterflow._problem.mean_field import MeanField
+from masterflow.analysis._field import declared, relative_gains
+from masterflow.analysis._points import as_points, at_points
+
+
+def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
+    """The start, where it flows to, the origin, the walls, and points at several distances."""
+    count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4
+    radii = np.geomspace(0.2, 4, count)[:, None] * max(abs(start).max(), 1)
+    scattered = radii * np.random.default_rng(0).normal(size=(count // 2, len(start))).repeat(
+        2, axis=0
+    )
+    scattered[::2] *= -1
+    walls = [np.where(np.isfinite(x), x, start) for x in (field.problem.low, field.problem.high)]
+    guesses = [start, 0 * start, *walls, *(start + scattered)]
+    with contextlib.suppress(ConvergenceError):
+        guesses.insert(0, field.rest(start, speeds))
+    return np.array(guesses)
+
+
+def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
+    """The zeros of the mean of Q that a search finds, with their stability under the mean ODE.
+
+    A direction in which the Jacobian vanishes is probed. If fixed points go on along it, it is a
+    symmetry, and the continuum is listed once; otherwise it is flat, as at a quartic minimum.
+
+    Parameters
+    ----------
+    model
+        With one gain per part, each part flows in proportion to its first gain.
+    guesses
+        States to search from. By default: the start, the origin and seeded points around them. No
+        search can promise to find all.
+
+    Returns
+    -------
+    xarray.Dataset
+        Along ``point``: the coordinates ``location`` and ``kind``; ``eigenvalue_real`` and
+        ``eigenvalue_imag`` of the Jacobian, by falling real part (-inf where a wall holds a
+        component); ``stable``; and the counts ``unstable_directions``, ``flat_directions`` and
+        ``symmetries``.
+
+    Raises
+    ------
+    ConvergenceError
+        If it finds none.
+
+    Examples
+    --------
+    >>> wells = mf.rule(lambda w, x: w - w**3 + x)
+    >>> model = mf.Ensemble(wells, mf.Independent(x=mf.Normal()), mf.Constant(0.1), initial=0)
+    >>> points = mf.analysis.fixed_points(model)
+    >>> points.location.values.ravel().round(9) + 0, points.stable.values
+    (array([-1.,  0.,  1.]), array([ True, False,  True]))
+    """
+    problem = declared(model, "fixed_points")
+    given = None if guesses is None else as_points(problem.layout, guesses, "guesses")
+    start, speeds = start_moments(problem)[0], relative_gains(problem)
+    field = MeanField(problem, start if given is None else given[0], derivatives=1)
+    search, found = Equilibria(field, speeds), list[Equilibrium]()
+    for guess in _guesses(field, start, speeds) if given is None else given:
+        if (point := search.near(guess)) is None:
+            continue
+        if field.average.refine(point[None]):
+            point = field.polish(point)
+        size = abs(point).max()
+        if any(
+            abs(point - x.location).max() <= (1e-3 * (size + 1) if x.flat else 1e-6 * size + 1e-12)
+            for x in found
+        ):
+            continue
+        new = search.classify(point)
+        found += [] if any(search.are_one(old, new) for old in found) else [new]
+    if not found:
+        raise ConvergenceError(
+            "The search found no fixed point. If there is one, give guesses near it."
+        )
+    found.sort(key=lambda x: x.location.round(9).tolist())
+    result = at_points(problem.layout, np.array([x.location for x in found]))
+    values = np.array([x.eigenvalues for x in found])
+    variables = {
+        "eigenvalue_real": (values.real, "real part of an eigenvalue of the Jacobian"),
+        "eigenvalue_imag": (values.imag, "imaginary part of an eigenvalue of the Jacobian"),
+        "stable": ([x.is_stable for x in found], "whether the mean flow returns"),
+        "unstable_directions": ([x.unstable for x in found], "unstable directions"),
+        "flat_directions": ([x.flat for x in found], "directions with no linear force"),
+        "symmetries": ([x.symmetries for x in found], "dimension of the continuum"),
+    }
+    for name, (array, long_name) in variables.items():
+        result[name] = ("point", "mode")[: np.ndim(array)], array, {"long_name": long_name}
+    error = field.average.report("Q over the data")
+    return result.assign_coords(kind=("point", [x.kind for x in found])).assign_attrs(
+        quadrature_error=error
+    )

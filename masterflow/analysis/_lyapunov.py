@@ -1,0 +1,179 @@
+"""A search for points at which a Lyapunov function fails."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import ModelError, warn
+from masterflow._expression.graph import Program, apply
+from masterflow._model.distributions import as_distribution, is_distribution
+from masterflow._model.functions import UserFunction
+from masterflow._model.sources import Draws
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.expectation import Expectation
+from masterflow._problem.features import Feature
+from masterflow._problem.problem import Problem, RandomMap
+from masterflow._problem.split_expectation import average
+from masterflow.analysis._field import declared, relative_gains
+from masterflow.analysis._points import as_points, at_points
+
+_DRAWN, _ROUNDS, _KEPT = 256, 30, 8
+
+
+def _drawn(problem: Problem, given: Any) -> Floats:
+    """Seeded points. A scalar distribution is drawn for each component."""
+    distribution, draws = as_distribution(given, "points"), Draws()
+    size = int(np.prod(distribution.shape))
+    if size not in (1, problem.size):
+        raise ModelError(
+            f"points has samples of shape {distribution.shape}; give a scalar distribution, or one "
+            f"with the state's {problem.size} components."
+        )
+    nodes = [x for _ in range(problem.size // size) for x in (distribution._draw(draws) * 1.0).flat]
+    function = RandomMap(Program.of(draws.nodes, nodes), tuple(draws.sources))
+    u = np.random.default_rng(0).random((len(draws.sources), _DRAWN))
+    sources = np.reshape(
+        [x.quantile(row) for x, row in zip(draws.sources, u, strict=True)], u.shape
+    )
+    return np.asarray(function.values(np.zeros((1, 0)), sources)[:, 0].T)
+
+
+class _Candidate:
+    """V and its drift."""
+
+    def __init__(
+        self, problem: Problem, function: Callable[..., Any], points: Floats, is_discrete: bool
+    ) -> None:
+        traced = UserFunction(function, "The Lyapunov function").trace(problem.state)
+        if traced.size != 1:
+            raise ModelError(
+                f"The Lyapunov function must return one number; got shape {traced.shape}."
+            )
+        self.problem, self.is_discrete, program = (
+            problem,
+            is_discrete,
+            Program.of(problem.state_nodes, traced.flat),
+        )
+        self.function = Expectation(RandomMap(program, ()), 1, points[:1])
+        step = problem.summand
+        if is_discrete:
+            inputs, nodes = problem.increment.program.nodes()
+            gains, state = (
+                problem.gains(np.zeros(1, int))[0, problem.layout.owners],
+                inputs[: problem.size],
+            )
+            new = [
+                x + a * nodes[k]
+                for x, a, k in zip(state, gains, problem.increment.program.outputs, strict=True)
+            ]
+            if np.isfinite([problem.low, problem.high]).any():
+                new = [
+                    apply("minimum", apply("maximum", *x), y)
+                    for *x, y in zip(new, problem.low, problem.high, strict=True)
+                ]
+            change = program.inline(new)[0] - program.inline(state)[0]
+            step = RandomMap(Program.of(inputs, [change]), problem.increment.sources)
+        self.average = average(step, 1, points[:1])
+        self.average.refine(points)
+
+    @np.errstate(all="ignore")
+    def __call__(self, points: Floats) -> Floats:
+        """V, its drift, and how near they are to failing, on a scale that is 0 at failure."""
+        value, drift = self.function.mean(points)[:, 0], self.average.mean(points)
+        gradient = self.function.jacobian(points)[:, 0]
+        size = functools.partial(np.linalg.norm, axis=1)
+        if self.is_discrete:
+            drift, scale = drift[:, 0], abs(value)
+        else:
+            is_blocked = np.where(
+                drift < 0, points <= self.problem.low, points >= self.problem.high
+            )
+            velocity = np.where(is_blocked, 0.0, drift) * relative_gains(self.problem)
+            drift, scale = np.vecdot(gradient, velocity), size(gradient) * size(velocity)
+        danger = np.maximum(
+            -value / (size(gradient) * size(points) + abs(value) + 1e-300), drift / (scale + 1e-300)
+        )
+        return np.array(
+            [value, drift, np.where(points.any(axis=1), np.nan_to_num(danger, nan=np.inf), -np.inf)]
+        )
+
+
+def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
+    """Climb from the worst points, no nearer the origin than they came, and within their box."""
+    rng, spread = np.random.default_rng(0), points.std(axis=0) / 2
+    low, high, least = points.min(axis=0), points.max(axis=0), np.linalg.norm(points, axis=1).min()
+    for _ in range(_ROUNDS):
+        kept = np.argsort(-danger)[:_KEPT]
+        tried = points[kept].repeat(8, axis=0) + spread * rng.normal(
+            size=(8 * len(kept), len(spread))
+        )
+        tried, spread = np.clip(tried, low, high), 0.8 * spread
+        tried = np.vstack([points[kept], tried[np.linalg.norm(tried, axis=1) >= least]])
+        points, danger = tried, candidate(tried)[2]
+    return np.asarray(points[danger.argmax()])
+
+
+def lyapunov_check(
+    model: Ensemble, function: Callable[..., Any], *, points: Any, discrete: bool = False
+) -> xr.Dataset:
+    """Look for a state, other than the origin, where ``V > 0`` and ``drift < 0`` do not both hold.
+
+    Finding none proves nothing.
+
+    Parameters
+    ----------
+    model
+        Often a model's `Ensemble.at_infinity`. Dependent data are averaged over their stationary
+        law.
+    function
+        V, a function of one member's parts, taken by name.
+    points
+        States; or a distribution, from which 256 are drawn. A local search among those follows,
+        and the worst point that it finds is added as the last.
+    discrete
+        The drift is ``grad V . E Q`` or, if this is set, the expected change of V over one real
+        step at the first gain.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``value(point)`` and ``drift(point)`` at each ``location``; ``holds``;
+        ``worst_point(component)``; and the attribute ``verdict``.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> mf.analysis.lyapunov_check(model, lambda w: w**2, points=mf.Normal()).verdict
+    'no violation found'
+    """
+    problem, is_drawn = (
+        declared(model, "lyapunov_check", (Feature.SPLITTING_DATA,)),
+        is_distribution(points),
+    )
+    states = _drawn(problem, points) if is_drawn else as_points(problem.layout, points)
+    candidate = _Candidate(problem, function, states, bool(discrete))
+    if is_drawn:
+        states = np.clip(states, problem.low, problem.high)
+        states = np.vstack([states, _search(candidate, states, candidate(states)[2])])
+    value, drift, danger = candidate(states)
+    holds = bool((((value > 0) & (drift < 0)) | ~states.any(axis=1)).all())
+    if np.isposinf(danger).any():
+        warn("V or its drift is not a number at some points, which count as violations.")
+    result = at_points(problem.layout, states)
+    result["value"] = "point", value, {"long_name": "Lyapunov function"}
+    result["drift"] = "point", drift, {"long_name": "drift of the Lyapunov function"}
+    result["holds"] = (), holds, {"long_name": "whether no violation was found"}
+    result["worst_point"] = (
+        "component",
+        states[danger.argmax()],
+        {"long_name": "state nearest to failing"},
+    )
+    verdict = "no violation found" if holds else "violated"
+    return result.assign_attrs(
+        verdict=verdict, quadrature_error=candidate.average.report("the drift")
+    )

@@ -1,0 +1,143 @@
+"""How large the gain may be, and how heavy a tail it makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from masterflow._ensemble import Ensemble
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, warn
+from masterflow._expansion.fixed_point import locate
+from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
+from masterflow._expansion.linearisation import start_moments
+from masterflow._model.values import as_real, brief
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.features import Feature
+from masterflow._problem.jump_moments import state_degree
+from masterflow._problem.mean_field import MeanField
+from masterflow._problem.problem import Problem
+from masterflow._problem.quadrature import Quadrature
+from masterflow.analysis._field import ROUGH, declared, relative_gains
+
+_REFUSED = (*ROUGH, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
+_NEUTRAL = 1e-11  # growth below this is rounding, along a continuum of fixed points
+
+
+def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, dict[str, str]]:
+    """The problem, where to linearise it, and what the answer then describes."""
+    problem = declared(model, tool, _REFUSED)
+    if state_degree(problem.summand) <= 1:
+        return problem, np.zeros(problem.size), {"describes": "the rule"}
+    linear, point = locate(problem, relative_gains(problem), None)
+    if linear.is_split:
+        raise UnsupportedError(
+            "Single steps of this rule jump or bend with the state, so they have no linearisation.",
+            "Use MonteCarlo.",
+        )
+    warn(
+        f"The rule is not affine in the state, so {tool} describes its linearisation at "
+        f"{brief(point)}. The rule itself may be more stable, or less."
+    )
+    return problem, point, {"describes": "the linearisation"}
+
+
+def _converged(growth: ScalarGrowth, root: Callable[[int], float], name: str) -> float:
+    *_, fine = roots = [root(grade) for grade in growth.grades]
+    if not np.isclose(roots[0], fine, rtol=1e-4, atol=0):
+        warn(
+            f"The {name} did not converge: a coarser quadrature gives {roots[0]:.5g} for {fine:.5g}."
+        )
+    return fine
+
+
+def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
+    """The constant gain up to which a moment of the state stays bounded.
+
+    It is exact for a rule that is affine in the state, with independent or Markov data. For any
+    other it describes the linearisation at the fixed point, with a warning. It is 0 if no gain is
+    stable. Whether added noise has that moment is not asked.
+
+    Parameters
+    ----------
+    model
+        The gain is that of the first part that is not fast. Fast parts keep gain 1, and the others
+        keep their proportions.
+    moment
+        ``"mean"`` for the recursion of the mean, or an even number. With one component, any number
+        k for ``E |w|**k``, or 0 for almost sure stability.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(), y=mf.Normal())
+    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.1), initial=0)
+    >>> [round(mf.analysis.stability_limit(model, moment=k).item(), 4) for k in (2, "mean", 0)]
+    [0.6667, 2.0, 2.4212]
+    """
+    if isinstance(moment, str) and moment != "mean":
+        raise ModelError(f"moment must be 'mean' or a number, at least 0; got {moment!r}.")
+    power = 1.0 if moment == "mean" else as_real(moment, "moment")
+    problem, point, notes = _linearised(model, "stability_limit")
+    is_fast, speeds = np.array(problem.fast)[problem.layout.owners], relative_gains(problem)
+    is_fast &= not is_fast.all()
+    slope = abs(MeanField(problem, point, 1).average.jacobian(point[None])[0][~is_fast]).max()
+    start = 0.05 / (slope or 1.0)
+    is_even = power and not power % 2 and not problem.summand.is_opaque
+    if moment == "mean" or is_even:
+        moments = PolynomialGrowth(problem, point, int(power))
+        limit = first_root(
+            lambda a: moments(np.where(is_fast, 1.0, a * speeds)) - _NEUTRAL, start, 2, 1e9 * start
+        )
+    elif problem.size == 1:
+        growth, ratio = ScalarGrowth(problem, point), 2 if power >= 1 else 1.15
+
+        def root(grade: int) -> float:
+            return first_root(lambda a: growth(a, power, grade), start, ratio, 1e9 * start)
+
+        limit = _converged(growth, root, "limit")
+    else:
+        raise UnsupportedError(
+            f"With {problem.size} components, the moment {moment} has no exact limit.",
+            "Ask for 'mean' or, if the rule can be traced, an even moment; or use MonteCarlo.",
+        )
+    notes["long_name"] = f"largest gain that is stable in the moment {moment}"
+    return xr.DataArray(limit, name="stability_limit", attrs=notes)
+
+
+def tail_index(model: Ensemble) -> xr.DataArray:
+    """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten's theorem).
+
+    Moments of the stationary law below k are finite. It is inf if no step stretches the state.
+
+    Parameters
+    ----------
+    model
+        With one component and a constant gain. If the rule is not affine in the state, the answer
+        describes its linearisation, with a warning.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(std=2), y=mf.Normal())
+    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.1), initial=0)
+    >>> round(mf.analysis.tail_index(model).item(), 4)
+    3.8056
+    """
+    problem = declared(
+        model, "tail_index", (*_REFUSED, Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN)
+    )
+    _, point, notes = _linearised(model, "tail_index")
+    growth, gain = ScalarGrowth(problem, point), problem.gains(np.zeros(1, int)).item()
+    if growth(gain, 0, growth.grades[-1]) >= 0:
+        raise ConvergenceError(
+            f"At gain {gain:g} there is no stationary law: a typical run does not contract. Keep "
+            "the gain below stability_limit(model, moment=0)."
+        )
+    index = _converged(
+        growth, lambda k: first_root(lambda x: growth(gain, x, k), 1.0, 2, 1e7), "tail index"
+    )
+    try:
+        power = max(int(min(index, 16)) - 1, 1)
+        Quadrature(problem.summand, power).check_tails(start_moments(problem)[0][None])
+    except UnsupportedError:
+        warn("The data have a heavy tail of their own, so the true index may be lower than this.")
+    return xr.DataArray(index, name="tail_index", attrs=notes | {"long_name": "tail index"})

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import masterflow as mf
+from masterflow.analysis import asymptotics, convergence_rate
+from support import (
+    double_well,
+    heavy_ball,
+    model_of,
+    oja,
+    quartic,
+    relaxation,
+    scalar_lms,
+    simulation,
+    temporal_difference,
+    three_states,
+)
+
+PAIR = mf.Independent(x=mf.Normal(std=[1, 1]))
+
+
+def q_learning(rate):
+    return model_of(lambda w, x: x + 0.9 * w - w, gain=mf.PowerLaw(rate, offset=rate))
+
+
+def test_q_learning():
+    slow, critical, fast = (asymptotics(q_learning(rate)) for rate in (1, 5, 10))
+    np.testing.assert_allclose(
+        [slow.critical_rate, slow.decay, critical.decay, fast.decay], [5, 0.2, 1, 1]
+    )
+    np.testing.assert_allclose(
+        [x.covariance.item() for x in (slow, critical, fast)], [np.inf, np.inf, 100]
+    )
+    assert slow.averaged_covariance == pytest.approx(100)
+    run = q_learning(1).evolve(mf.PerturbativeOU(), steps=[10**6])
+    assert run.w_variance == pytest.approx(0.125225, rel=1e-5)
+
+
+def test_markov_noise_and_biases():
+    late = asymptotics(temporal_difference(mf.PowerLaw(1 / 1.275, offset=20)))
+    np.testing.assert_allclose(
+        [late.location[0], late.covariance[0, 0]], [0.392157, 3.4919], rtol=2e-5
+    )
+    small = temporal_difference(1e-4).stationary(mf.MasterEquation()).w_mean.item()
+    assert late.bias == pytest.approx((small - 20 / 51) / 1e-4, rel=1e-3)
+    late = asymptotics(three_states(0.01))
+    np.testing.assert_allclose(
+        [late.bias[0], late.covariance[0, 0], late.decay], [-7 / 12, 0.07 / 18, 0]
+    )
+    assert asymptotics(model_of(lambda w, x: x - w - (1 - np.cos(w)) / 2)).bias == pytest.approx(
+        -1 / 8
+    )
+
+
+def test_two_time_scales():
+    gains = {"theta": mf.PowerLaw(1, offset=10), "u": mf.PowerLaw(1, exponent=0.6, offset=10)}
+    rule = mf.rule(lambda theta, u, x: {"theta": x[0] - u, "u": theta - u + x[1]}, state=gains)
+    late = asymptotics(model_of(rule, PAIR, gains))
+    np.testing.assert_allclose(late.covariance, [[2, 0], [0, 0.5]])
+    np.testing.assert_allclose([*late.component_decay, late.critical_rate], [1, 0.6, 0.5])
+    late = asymptotics(model_of(rule, PAIR, gains | {"theta": mf.PowerLaw(0.1)}))
+    np.testing.assert_allclose(late.component_decay, 0.2)
+
+
+def test_the_best_matrix_gain_does_as_well_as_averaging():
+    jacobian = np.array([[-1, 4], [0, -2]])
+    model = model_of(lambda w, x: jacobian @ w + x, PAIR, mf.PowerLaw(1), [0, 0])
+    newton = asymptotics(model.replace(rule=model.rule.preconditioned(-np.linalg.inv(jacobian))))
+    for covariance in (newton.covariance, asymptotics(model.averaged()).averaged_covariance):
+        np.testing.assert_allclose(covariance, [[5, 1], [1, 0.25]])
+
+
+def test_ojas_rotations_are_projected_out():
+    def rule(m, x):
+        return np.outer(x - m @ (x @ m), x @ m)
+
+    data = mf.Independent(x=mf.Normal(std=np.sqrt([4, 3, 1])))
+    late = asymptotics(model_of(rule, data, mf.PowerLaw(1), np.eye(3, 2) + 0.1))
+    assert (late.symmetries, late.critical_rate) == (1, pytest.approx(0.25))
+    assert np.trace(late.covariance) == pytest.approx(4 / 5 + 3 / 3)
+    assert asymptotics(
+        oja(np.diag([4.0, 3, 2, 1]), np.eye(4, 2) + 0.1)
+    ).critical_rate == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(("rate", "exponent"), [(2, 1), (0.25, 1), (0.5, 0.6), (0.5, 1)])
+def test_the_predicted_decay_is_the_simulated_one(rate, exponent):
+    model = scalar_lms(mf.PowerLaw(rate, exponent=exponent, offset=10), 1, input_std=1)
+    members, steps = 4000, np.geomspace(1, 30_000, 40).round()
+    error = model.evolve(simulation(members), steps=steps, observe={"q": lambda v: v**2}).q_mean
+    if rate == 0.5 and exponent == 1:  # the start's share, and the noise's logarithm
+        error = error / (10 + np.log(error.step / 10) / 4)
+    stderr = 2 * np.sqrt(2 / members) / np.log(100)  # from the window's two ends alone
+    fit = convergence_rate(error, window=(300, 30_000))
+    assert fit.decay == pytest.approx(asymptotics(model).decay.item(), abs=3 * stderr)
+
+
+def test_refusals_and_other_schedules():
+    for model, cause in [
+        (quartic(), "flat"),
+        (heavy_ball(), "fast part"),
+        (double_well(0.1).replace(initial=0), "source"),
+    ]:
+        with pytest.raises(mf.UnsupportedError, match=cause):
+            asymptotics(model)
+    assert asymptotics(double_well(0.1), about=0.9).location == pytest.approx(1)
+    with pytest.warns(mf.AccuracyWarning, match="NaN"):
+        late = asymptotics(relaxation(gain=mf.Staircase(0.1, every=9)))
+    assert np.isnan(late.decay) & np.isnan(late.covariance) & (late.critical_rate == 0.5)
+
+
+STEP = xr.DataArray(np.arange(1001.0), coords={"step": np.arange(1001)})
+RATES = xr.DataArray([0.5, 2], coords={"rate": ["slow", "fast"]})
+
+
+def test_fits_keep_the_other_dimensions():
+    fit = convergence_rate(-3 * (STEP + (STEP == 0)) ** -RATES)
+    np.testing.assert_allclose(
+        [fit.decay, fit.prefactor, fit.r_squared], [[0.5, 2], [-3, -3], [1, 1]]
+    )
+    assert fit.local_decay.sel(rate="fast", step=50) == pytest.approx(2)
+    assert fit.window_start[0] == pytest.approx(100)
+    curve = np.exp(-RATES * STEP).assign_coords(ode_time=STEP / 10)  # the fast one underflows
+    np.testing.assert_allclose(
+        convergence_rate(curve, law="exponential", dim="ode_time").decay, [5, 20]
+    )
+
+
+def test_doubtful_fits():
+    with pytest.warns(mf.AccuracyWarning, match="not settled"):
+        convergence_rate(1 / (STEP + 1) + 1e-3)
+    with pytest.warns(mf.AccuracyWarning, match="change sign"):
+        assert np.isnan(convergence_rate(np.sin(STEP)).decay)
+    for options in ({"law": "linear"}, {"dim": "time"}, {"window": (2000, 3000)}):
+        with pytest.raises(mf.ModelError):
+            convergence_rate(STEP, **options)
