@@ -92,12 +92,20 @@ class Survey:
             for k in range(self.problem.size)
         ]
 
+    @np.errstate(all="ignore")
     def _axis(self, k: int, width: float, final: float, ranges: Floats) -> Axis:
         limits, limit_kinds = [self.problem.low[k], self.problem.high[k]], [End.WALL, End.WALL]
         for interval in (x for x in self.request.leaves if x.component == k):
             for side, end in enumerate((interval.low, interval.high)):
                 if np.isfinite(end) and limits[0] <= end <= limits[1]:
                     limits[side], limit_kinds[side] = end, End.EXIT
+        for side, outwards in enumerate((-1, 1)):  # keep away from where the rule is undefined
+            line = np.tile(self.wells[0], (400, 1))
+            line[:, k] = np.clip(
+                line[:, k] + outwards * width * np.sinh(np.linspace(0, 12, 400)), *limits
+            )
+            if (last := np.isnan(self.rough.field(line)[0]).any(axis=1).argmax() - 2) > 0:
+                limits[side], limit_kinds[side] = line[last, k], End.BOUND
         exits = [x for x, kind in zip(limits, limit_kinds, strict=True) if kind is End.EXIT]
         places = [*self.wells[:, k], *exits]
         if self.request.verb != "stationary":
@@ -131,7 +139,7 @@ class Survey:
                 f"The drift comes to rest near {brief(self.unseen[0])}, outside the bounds. The "
                 "answer leaves that well out."
             )
-        if self.runs_off and self.request.verb != "evolve":
+        if self.runs_off and self.request.verb == "stationary":
             warn("Beyond a barrier the drift runs off for ever. The answer leaves that escape out.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 
 
 def _fitted(diffusion: Floats, drift: Floats) -> Floats:
@@ -18,7 +18,9 @@ def _fitted(diffusion: Floats, drift: Floats) -> Floats:
     return np.where(diffusion > 1e-290 * abs(drift), rate, np.maximum(drift, 0.0))
 
 
-def line_rates(nodes: Floats, widths: Floats, drift: Floats, diffusion: Floats) -> Any:
+def line_rates(
+    nodes: Floats, widths: Floats, drift: Floats, diffusion: Floats, is_open: Array
+) -> Any:
     """Scharfetter and Gummel's flux for ``D P``. Coefficients are at nodes and midpoints."""
     gaps, middle = np.diff(nodes), diffusion[1::2]
     rates = []
@@ -26,8 +28,21 @@ def line_rates(nodes: Floats, widths: Floats, drift: Floats, diffusion: Floats) 
         ratio = np.divide(diffusion[::2][own], middle, out=np.ones(len(gaps)), where=middle > 0)
         # Where D vanishes at a node, only the drift can carry the mass on.
         ratio = np.where(ratio > 1e-6, ratio, 1.0 * (side * drift[::2][own] > 0))
-        rates.append(ratio * _fitted(middle / (2 * gaps), side * drift[1::2]) / widths[own])
+        rate = ratio * _fitted(middle / (2 * gaps), side * drift[1::2])
+        # Where nothing moves, the mass still comes in.
+        entering = _fitted(diffusion[::2][own] / (2 * gaps), side * drift[::2][own])
+        rate = np.where((middle == 0) & (drift[1::2] == 0), entering, rate)
+        rates.append(rate * is_open / widths[own])
     return scipy.sparse.diags_array(rates, offsets=[1, -1], format="csr")
+
+
+def pinches(drift: Floats, diffusion: Floats) -> Array:
+    """The gaps, along the last axis, in which both seem to vanish: the root of D makes a V."""
+    root = np.sqrt(abs(diffusion))
+    inner, outer = root[..., 1:-2] + root[..., 2:-1], root[..., :-3] + root[..., 3:]
+    found = (drift[..., 1:-2] * drift[..., 2:-1] <= 0) & (inner < 0.75 * (outer - inner))
+    found &= (root[..., :-3] > 0) & (root[..., 3:] > 0)
+    return np.pad(found, [(0, 0)] * (found.ndim - 1) + [(1, 1)])
 
 
 def selling(matrices: Floats) -> tuple[Integers, Floats]:

@@ -186,3 +186,39 @@ def test_refusals():
     for settings in ({"order": 1}, {"diffusion": "ito"}, {"order": 4, "cells": 99}):
         with pytest.raises(mf.ModelError):
             mf.KramersMoyal(**settings)
+
+
+def test_a_point_where_nothing_moves_is_never_crossed():
+    model = model_of(lambda w, x: w * (1 - w * w + x), mf.Independent(x=mf.Uniform(low=-1)), 0.05)
+    start = mf.Discrete([0.5, -0.5], probabilities=[0.8, 0.2])
+    law = model.replace(initial=start).stationary(RAW, bins={"w": [0, 9]})
+    assert law.probability == pytest.approx(0.8)
+    with pytest.warns(mf.AccuracyWarning) as caught:
+        model.stationary(RAW)
+    assert any("vanish together" in str(x.message) for x in caught)
+
+
+def test_a_dead_region_absorbs():
+    model = model_of(
+        lambda w, x: (x - w) * (w > 0), mf.Independent(x=mf.Normal(mean=0.3)), initial=1
+    )
+    passage = model.first_passage(RAW, leaves={"w": (-np.inf, 1.2)})
+    either = model.first_passage(RAW, leaves={"w": (0, 1.2)})
+    assert passage.passage_mean == np.inf
+    assert passage.passage_probability == pytest.approx(either.w_mean.item() / 1.2, rel=5e-3)
+
+
+def test_a_passage_that_is_not_certain():
+    model, leaves = model_of(lambda w, x: x - 0.2), {"w": (-np.inf, 0.3)}
+    passage = model.first_passage(CENTRAL, leaves=leaves)
+    np.testing.assert_allclose(
+        [passage.passage_probability, passage.passage_mean], [np.exp(-1.2), np.inf], rtol=1e-3
+    )
+    with pytest.raises(mf.UnsupportedError, match="never come"):
+        model.first_passage(mf.MasterEquation(), leaves=leaves)
+
+
+@pytest.mark.parametrize("method", [RAW, mf.MasterEquation()])
+def test_a_grid_keeps_away_from_where_the_rule_is_undefined(method):
+    model = model_of(lambda w, x: x - np.log(w), mf.Independent(x=mf.Uniform(low=-1)), 0.05, 1)
+    assert model.stationary(method).w_mean == pytest.approx(1 + 0.05 / 12, abs=2e-4)

@@ -281,3 +281,12 @@ def test_bounds_hold_the_mass_and_say_so():
 def test_refusals(model, cause):
     with pytest.raises(mf.UnsupportedError, match=f"{cause}.*MonteCarlo"):
         model.evolve(EXACT, steps=1000)
+
+
+def test_the_edge_of_the_window_makes_no_traps():
+    rule = mf.rule(lambda a, b, x: {"a": np.sign(x - a), "b": np.sign(a - b)}, state=("a", "b"))
+    model = model_of(
+        rule, gain={"a": mf.Constant(0.25), "b": mf.Constant(0.125)}, initial={"a": 0, "b": 1}
+    )
+    late = model.evolve(EXACT, steps=[1000, 1001]).b_variance.mean().item()
+    assert model.stationary(EXACT).b_variance == pytest.approx(late, rel=1e-10)

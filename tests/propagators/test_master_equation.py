@@ -211,3 +211,9 @@ def test_refusals():
         model_of(lambda w, x: x).stationary(TRUE)
     with pytest.raises(mf.ModelError, match="at least 8"):
         mf.MasterEquation(cells=2)
+
+
+def test_finitely_many_jumps_that_lie_on_no_lattice():
+    x, y = np.random.default_rng(0).normal(size=(2, 200))
+    model = model_of(lambda w, x, y: np.sign(y - w * x) * x, mf.Empirical({"x": x, "y": y}), 0.05)
+    assert_mean(model.stationary(simulation()), "w", model.stationary(TRUE).w_mean.item())

@@ -3,7 +3,10 @@ import basin_hopping
 import flat_minimum
 import lms_equilibrium
 import manhattan_learning
+import optimal_gain
 import pytest
+import safe_step_size
+import td_learning
 
 from support import assert_within_errors
 
@@ -13,6 +16,9 @@ from support import assert_within_errors
     [
         (annealing, {"steps": 100, "members": 4000}),
         (lms_equilibrium, {"members": 500}),
+        (td_learning, {"members": 500}),
+        (optimal_gain, {"members": 200, "steps": 1000}),
+        (safe_step_size, {"members": 500}),
         (flat_minimum, {"members": 200, "gains": (0.01, 0.005)}),
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),

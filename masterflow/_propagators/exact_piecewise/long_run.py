@@ -60,7 +60,7 @@ class LongRun:
     def stationary(self) -> tuple[Sites, Floats, float]:
         """The sites, their law, and the mass that is held in a step or on the way there."""
         while True:
-            sites = self._sites()
+            sites = self._sites().without_dead_ends()
             distance = abs(sites.atoms.states.T - self.wells[0]).sum(axis=1)
             law, visits = limit_law(sites.moves, sites.places, sites.atoms.mass, -distance)
             held = law @ sites.held + np.minimum(visits @ sites.held, 1.0)

@@ -60,6 +60,20 @@ class Sites:
         """The number of sites."""
         return len(self.is_inside)
 
+    def without_dead_ends(self) -> "Sites":
+        """A site whose every move is held would be a false trap. Hold the moves into it instead."""
+        moves, held, known = self.moves, self.held, np.zeros(self.count, bool)
+        for _ in range(200):
+            if not (is_dead := (held.sum(axis=1) > 1 - 1e-12) & ~known).any():
+                break
+            entering, known = (
+                moves.multiply(~is_dead[:, None]).multiply(is_dead).tocsr(),
+                known | is_dead,
+            )
+            moves = (moves - entering + scipy.sparse.diags_array(entering.sum(axis=1))).tocsr()
+            held = held + entering @ held
+        return attrs.evolve(self, moves=moves, held=held)
+
     @property
     def matrix(self) -> Any:
         """The stochastic matrix, in which what has left stays."""

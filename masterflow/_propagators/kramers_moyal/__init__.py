@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, warn
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import Truncation
@@ -106,4 +106,9 @@ class KramersMoyal(Propagator):
         survey = Survey(problem, request, limits(self.bounds, problem.layout))
         scheme = FokkerPlanck(survey, is_raw=self.diffusion == "raw")
         law = settings.solve(scheme, self.cells)
+        if scheme.is_pinched:
+            warn(
+                "Drift and noise vanish together between basins, more sharply than the grid "
+                "resolves. The basins' shares are not to be trusted. Use MonteCarlo."
+            )
         return law.noting(quadrature_error=scheme.average.report("Q and its square over the data"))

@@ -16,7 +16,7 @@ from masterflow._grids.survey import Survey
 from masterflow._model.values import brief
 from masterflow._numerics.absorption import escape, limit_law
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.diffusion import line_rates, plane_rates
+from masterflow._numerics.diffusion import line_rates, pinches, plane_rates
 from masterflow._numerics.relaxation import Relaxation
 from masterflow._numerics.splines import Splines, mesh, products_at
 from masterflow._problem.law import Passage
@@ -34,11 +34,13 @@ class FokkerPlanck(Scheme):
 
     def __init__(self, survey: Survey, *, is_raw: bool) -> None:
         super().__init__(survey)
-        self.is_raw = is_raw
+        self.is_raw, self.is_pinched = is_raw, False
         self.average = average(
             self.problem.summand, 2, np.vstack([survey.centre, survey.wells[:3]])
         )
 
+        if self.request.verb == "evolve":
+            self.plan = attrs.evolve(self.plan, goal=max(self.plan.goal, 2.5e-4))
         noise = self.average.covariance(survey.wells[:1])[0]
         if len(noise) > 1 and np.linalg.det(noise) <= 0.01 * noise.diagonal().prod():
             self.plan = attrs.evolve(self.plan, order=0.6)  # the drift across the noise is upwinded
@@ -53,7 +55,8 @@ class FokkerPlanck(Scheme):
         nodes, work = np.prod([axis.cells for axis in domain]), self.average.size / 30 + 1
         if self.request.steps is not None:
             work += (30 + len(self.stretches[0]) / 4) * len(domain)
-        return bool(nodes * work < 4e6 and nodes < 120_000)
+        most = 12_000 if self.request.verb == "evolve" and len(domain) == 1 else 120_000
+        return bool(nodes * work < 4e6 and nodes < most)
 
     def solve(self, domain: Domain) -> Solution:
         grid = _Grid(self, domain)
@@ -112,6 +115,37 @@ class _Grid:
         survey, self.most_held = scheme.survey, np.zeros((len(domain), 2))
         self.start = survey.mass @ products_at([line.hats for line in self.lines], survey.states)
 
+        self.is_open = np.ones(self.shape[0] - 1, bool)
+        scheme.is_pinched = self._cut(points) if len(domain) == 1 else self._has_pinch()
+
+    def _cut(self, points: Floats) -> bool:
+        """Close the links across points that nothing passes. True if the grid cannot tell."""
+        is_doubtful = False
+        for k in np.flatnonzero(pinches(self.drift[0], self.noise[0, 0])):
+            root = scipy.optimize.brentq(
+                lambda x: self.scheme.average.mean(np.array([[x]])).item(),
+                *points[k : k + 2, 0],
+                xtol=1e-300,
+                disp=False,
+            )
+            is_dead = (
+                self._coefficients(np.array([[root]]))[1].item() <= 1e-16 * self.noise[0, 0, k + 2]
+            )
+            self.is_open[k // 2] &= not is_dead
+            is_barrier = self.drift[0, k + 2] > 0
+            is_doubtful |= is_barrier and (not is_dead or self.start[k // 2 :][:2].max() > 0.01)
+        return bool(is_doubtful)
+
+    def _has_pinch(self) -> bool:
+        """Whether drift and noise vanish along a line that the mass is driven away from."""
+        for k in range(2):
+            drift, noise = (
+                np.moveaxis(x.reshape(self.shape), k, -1) for x in (self.drift[k], self.noise[k, k])
+            )
+            if (pinches(drift, noise) & (np.diff(drift) > 0)).any(axis=-1).mean() > 0.25:
+                return True
+        return False
+
     def _coefficients(self, points: Floats) -> tuple[Floats, Floats]:
         """As (component, point) and (component, component, point)."""
         scheme = self.scheme
@@ -137,7 +171,9 @@ class _Grid:
     def _rates(self, gains: Floats, squares: Floats) -> Any:
         drift, noise = self._scaled(gains, squares)
         if len(self.lines) == 1:
-            return line_rates(self.axes[0], self.lines[0].widths, drift[0], noise[0, 0])
+            return line_rates(
+                self.axes[0], self.lines[0].widths, drift[0], noise[0, 0], self.is_open
+            )
         has_barrier = self.request.verb == "first_passage" or len(self.scheme.survey.wells) > 1
         return plane_rates(self.axes, drift, noise, fitted=has_barrier)
 
@@ -204,7 +240,9 @@ class _Grid:
     def passage(self) -> Solution:
         survey = self.scheme.survey
         gains, is_outside = survey.first_gains, ~self.request.is_inside(self.states, 0.0)
-        rates = _stopped(self._rates(gains, gains**2), is_outside)
+        # Where the drift runs off, what reaches an open end does not come back.
+        is_lost = self._held(gains).any(axis=(0, 1)) & survey.runs_off
+        rates = _stopped(self._rates(gains, gains**2), is_outside | is_lost)
         is_gone = ~self.request.is_inside(survey.states, 0.0)  # from the start
         self.start = (survey.mass * ~is_gone) @ products_at(
             [x.hats for x in self.lines], survey.states
@@ -217,6 +255,9 @@ class _Grid:
                 arrival[None] / arrival.sum()
             )
         held = self._held(gains) @ result.visits / max(result.visits.sum(), 1.0)
+        held = (
+            1e-12 * self._held(gains).any(axis=2) if survey.runs_off else held
+        )  # so it is widened
         survival, leaked = None, np.minimum([held.sum()], 1.0)
         if self.request.steps is not None:
             rows = [(share * mass @ ~is_outside, x) for mass, x in self._masses(is_outside)]

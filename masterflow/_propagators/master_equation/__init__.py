@@ -3,18 +3,29 @@
 from typing import Any
 
 import attrs
+import numpy as np
 
 from masterflow._errors import warn
 from masterflow._grids import settings
 from masterflow._grids.survey import Survey
+from masterflow._numerics.commensurate import common_unit
 from masterflow._problem.bounds import as_bounds, limits
 from masterflow._problem.features import Feature
-from masterflow._problem.jump_law import loose_inputs
+from masterflow._problem.jump_law import JumpLaw, loose_inputs
 from masterflow._problem.law import Law
+from masterflow._problem.markov import shuffled
 from masterflow._problem.problem import Problem
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.request import Request
 from masterflow._propagators.master_equation.scheme import LONGEST, Master
+
+
+def _has_lattice(problem: Problem) -> bool:
+    if loose_inputs(problem.increment):
+        return False
+    law = JumpLaw(shuffled(problem.increment))
+    law.at_grade(np.random.default_rng(0).normal(size=(4, problem.size)), 0)
+    return all(common_unit(np.nan_to_num(jumps)) is not None for jumps in law.jumps.T)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -54,9 +65,9 @@ class MasterEquation(Propagator):
         reasons = super()._objections(problem, request)
         if problem.averages:
             reasons.append("MasterEquation cannot treat an averaged part.")
-        if not loose_inputs(problem.increment):
+        if problem.size <= 2 and _has_lattice(problem):
             reasons.append(
-                "Q takes finitely many values, so the law has no density: use ExactPiecewise."
+                "The state moves on a lattice, so the law has no density: use ExactPiecewise."
             )
         return reasons + settings.objections("MasterEquation", Master, self.cells, problem, request)
 

@@ -37,6 +37,11 @@ class Master(Scheme):
         super().__init__(survey)
         self.driver, self.is_split = Driver.of(self.problem.increment), False
         self.function = self.driver.function
+        if self.request.leaves and survey.runs_off:
+            raise UnsupportedError(
+                "The drift runs off for ever, so the passage may never come.",
+                "Use KramersMoyal, or bound each side in leaves.",
+            )
         if self.request.leaves:
             self.function = with_exit(self.function, self.problem, self.request, survey.first_gains)
 
@@ -242,6 +247,7 @@ class _Grid:
             kernel.real(edges, coefficients[:, 0]),
         )
 
+    @np.errstate(all="ignore")  # a passage that never comes is refused afterwards
     def passage(self) -> Solution:
         kernel, solve = self.kernel, self._solver(1e-16)
         visits = solve(self.start)
