@@ -174,16 +174,17 @@ def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | Non
             "phase_portrait needs finite bounds for each of one or two components; got "
             f"{brief(bounds)} for {brief(layout.labels)}."
         )
-    axes = np.linspace(*ends, 400 if layout.size == 1 else 40).T
+    axes = np.linspace(ends[0], ends[1], 400 if layout.size == 1 else 40).T
     drift = jump_moments(model, points=layout.split(mesh(list(axes)).T), order=1).drift.values
     drift, ax = drift * relative_gains(problem), _axes(ax)
     if layout.size == 1:
         ax.axhline(0, color="0.7", linewidth=0.8)
         ax.plot(axes[0], drift[:, 0])
     else:
-        ax.streamplot(*axes, *drift.reshape(40, 40, 2).T, color="0.55", linewidth=0.8)
+        across, upwards = drift.reshape(40, 40, 2).T
+        ax.streamplot(axes[0], axes[1], across, upwards, color="0.55", linewidth=0.8)
         ax.set_ylim(*ends[:, 1])
-    guesses = mesh(list(np.linspace(*ends, 41 if layout.size == 1 else 7).T)).T
+    guesses = mesh(list(np.linspace(ends[0], ends[1], 41 if layout.size == 1 else 7).T)).T
     with contextlib.suppress(ConvergenceError, UnsupportedError):  # none, or a drift that jumps
         points = fixed_points(model, guesses=layout.split(guesses))
         for kind in np.unique(points.kind):

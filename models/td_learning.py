@@ -48,9 +48,7 @@ def main(members: int = 4_000, picture: str = "td_learning.png") -> None:
     """Print the three findings, and draw two."""
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
     simulation, points = mf.MonteCarlo(members=members, seed=0), mf.analysis.fixed_points(baird())
-    print(
-        f"Baird: {points.kind.item()}, with eigenvalues {points.eigenvalue_real.values[0].round(4)}."
-    )
+    print(f"Baird: {points.kind.item()}, eigenvalues {points.eigenvalue_real.values[0].round(4)}.")
     print(f"The largest stable gain is {mf.analysis.stability_limit(baird()).item():g}.\n")
     observe = {"size": lambda w: w @ w}
     run = mf.compare(baird().evolve, [simulation, mf.FluidLimit()], steps=1000, observe=observe)

@@ -122,14 +122,14 @@ class ScalarGrowth:
 
     @np.errstate(divide="ignore", invalid="ignore")
     def __call__(self, gain: float, moment: float, grade: int) -> float:
-        """The logarithm of the factor by which ``E |v|**moment`` grows; at 0, Lyapunov's exponent."""
+        """The logarithm of the growth of ``E |v|**moment``; at 0, Lyapunov's exponent."""
         owner, (factors,), weights = self._factors(gain, grade)
         logs = np.log(np.maximum(factors, 1e-300))
         if not moment:
             return float(self.driver.chain.probabilities[owner] * weights @ logs)
         terms = moment * logs + np.log(weights)
         sums = np.bincount(owner, np.exp(terms - terms.max()))
-        return float(terms.max()) + _log_radius(self.driver, 1.0 * sums[:, None, None])
+        return float(terms.max()) + _log_radius(self.driver, sums[:, None, None].astype(float))
 
 
 def first_root(growth: Any, start: float, ratio: float, largest: float) -> float:

@@ -131,7 +131,7 @@ class Equilibria:
         point, whole = a.location, np.linalg.norm(b.location - a.location)
         for _ in range(30):  # walk from one to the other
             left = np.linalg.norm(b.location - point)
-            step = min(whole / 8, left) / max(left, 1e-300) * (b.location - point)
+            step = np.minimum(whole / 8, left) / (left + 1e-300) * (b.location - point)
             point = self.field.polish(point + step)
             if np.linalg.norm(b.location - point) < 1e-6 * whole:
                 return True

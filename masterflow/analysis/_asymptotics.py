@@ -141,8 +141,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
     if not kind.is_stable or kind.flat or is_on_wall or (kind.symmetries and not is_alike):
         raise UnsupportedError(
-            f"The fixed point {brief(point)} is {'on a wall' if is_on_wall else f'of the kind {kind.kind!r}'}, "
-            "so it has no linear theory here.",
+            f"The fixed point {brief(point)} ({'on a wall' if is_on_wall else kind.kind}) has no "
+            "linear theory here.",
             "Choose another with about=, or use MonteCarlo.",
         )
     dependence = Dependence(linear, point)

@@ -91,7 +91,7 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     found.sort(key=lambda x: x.location.round(9).tolist())
     result = at_points(problem.layout, np.array([x.location for x in found]))
     values = np.array([x.eigenvalues for x in found])
-    variables = {
+    variables: dict[str, tuple[Any, str]] = {
         "eigenvalue_real": (values.real, "real part of an eigenvalue of the Jacobian"),
         "eigenvalue_imag": (values.imag, "imaginary part of an eigenvalue of the Jacobian"),
         "stable": ([x.is_stable for x in found], "whether the mean flow returns"),

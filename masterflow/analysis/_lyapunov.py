@@ -85,7 +85,7 @@ class _Candidate:
         """V, its drift, and how near they are to failing, on a scale that is 0 at failure."""
         value, drift = self.function.mean(points)[:, 0], self.average.mean(points)
         gradient = self.function.jacobian(points)[:, 0]
-        size = functools.partial(np.linalg.norm, axis=1)
+        size: Any = functools.partial(np.linalg.norm, axis=1)
         if self.is_discrete:
             drift, scale = drift[:, 0], abs(value)
         else:
@@ -93,7 +93,7 @@ class _Candidate:
                 drift < 0, points <= self.problem.low, points >= self.problem.high
             )
             velocity = np.where(is_blocked, 0.0, drift) * relative_gains(self.problem)
-            drift, scale = np.vecdot(gradient, velocity), size(gradient) * size(velocity)
+            drift, scale = (gradient * velocity).sum(axis=1), size(gradient) * size(velocity)
         danger = np.maximum(
             -value / (size(gradient) * size(points) + abs(value) + 1e-300), drift / (scale + 1e-300)
         )

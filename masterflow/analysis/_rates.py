@@ -96,7 +96,8 @@ def convergence_rate(
     usable = np.isfinite(x) if ends is None else np.isfinite(x) & (x >= ends[0]) & (x <= ends[1])
     if len(np.unique(x[usable])) < (fewest := _FEWEST if ends is None else 2):
         raise ModelError(
-            f"A fit needs {fewest} values of {dim} in its window; got {usable.sum()}. Record more steps."
+            f"A fit needs {fewest} values of {dim} in its window; got {usable.sum()}. "
+            "Record more steps."
         )
     curves = values.values.reshape(-1, len(x)).astype(float)
     fits = np.array([_fit(x, curve, ends, is_power) for curve in curves])

@@ -45,9 +45,7 @@ def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, dict[str, 
 def _converged(growth: ScalarGrowth, root: Callable[[int], float], name: str) -> float:
     *_, fine = roots = [root(grade) for grade in growth.grades]
     if not np.isclose(roots[0], fine, rtol=1e-4, atol=0):
-        warn(
-            f"The {name} did not converge: a coarser quadrature gives {roots[0]:.5g} for {fine:.5g}."
-        )
+        warn(f"The {name} did not converge: a coarser rule gives {roots[0]:.5g} for {fine:.5g}.")
     return fine
 
 

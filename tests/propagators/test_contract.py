@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from support import NO_DATA, heavy_ball, model_of, relaxation, simulation
+from support import NO_DATA, heavy_ball, model_of, relaxation, signed, simulation
 
 THEORIES = [mf.FluidLimit(), mf.PerturbativeOU()]
 each = pytest.mark.parametrize(
@@ -118,3 +118,32 @@ def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
     saved = matrix_model().evolve(propagator, steps=3, bins={"M_0_0": 4}, covariance=True)
     saved.to_netcdf(tmp_path / "run.nc", engine=engine)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc", engine=engine), saved)
+
+
+WINDOWED = [
+    (mf.ExactPiecewise(bounds={"w": (-4, 4)}), signed(relaxation())),
+    (mf.KramersMoyal(cells=400), relaxation()),
+    (mf.MasterEquation(), relaxation()),
+]
+
+
+@pytest.mark.parametrize(("propagator", "model"), WINDOWED, ids=["lattice", "diffusion", "true"])
+def test_lattices_and_grids_follow_the_schema(propagator, model, tmp_path):
+    request = {"observe": {"pair": lambda w: np.array([w, 1])}}
+    results = [
+        model.evolve(propagator, steps=[0, 20], bins={"w": 12}, covariance=True, **request),
+        model.stationary(propagator, bins={"pair_0": 5}, **request),
+        model.first_passage(propagator, leaves={"w": (-0.5, 0.5)}, steps=[0, 9], **request),
+    ]
+    for result in results:
+        assert result.leaked.dims == result.diverged.dims
+        assert result.leaked.max() < 1e-9
+        np.testing.assert_allclose(result.pair_mean[..., 1], 1)
+        result.to_netcdf(tmp_path / "run.nc", engine="h5netcdf")
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc"), result)
+    np.testing.assert_allclose(results[0].probability.sum("w") + results[0].outside, 1)
+    assert results[2].survival[0] == pytest.approx(1)
+    assert model.replace(initial=2).evolve(propagator, steps=0).w_mean == 2
+    still = model.replace(schedule=mf.Constant(0), initial=2).evolve(propagator, steps=[5])
+    assert still.w_mean == pytest.approx(2)
+    assert still.w_variance < 1e-12

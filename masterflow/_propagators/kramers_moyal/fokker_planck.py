@@ -124,7 +124,8 @@ class _Grid:
         for k in np.flatnonzero(pinches(self.drift[0], self.noise[0, 0])):
             root = scipy.optimize.brentq(
                 lambda x: self.scheme.average.mean(np.array([[x]])).item(),
-                *points[k : k + 2, 0],
+                float(points[k, 0]),
+                float(points[k + 1, 0]),
                 xtol=1e-300,
                 disp=False,
             )
@@ -255,9 +256,8 @@ class _Grid:
                 arrival[None] / arrival.sum()
             )
         held = self._held(gains) @ result.visits / max(result.visits.sum(), 1.0)
-        held = (
-            1e-12 * self._held(gains).any(axis=2) if survey.runs_off else held
-        )  # so it is widened
+        if survey.runs_off:  # what is lost is no error, but the grid must still be widened
+            held = np.where(self._held(gains).any(axis=2), 1e-12, 0.0)
         survival, leaked = None, np.minimum([held.sum()], 1.0)
         if self.request.steps is not None:
             rows = [(share * mass @ ~is_outside, x) for mass, x in self._masses(is_outside)]
