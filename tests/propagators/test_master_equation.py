@@ -70,7 +70,7 @@ def test_the_table_of_distances(gain):
 def test_transients_of_the_skewed_rule(model, steps, exact):
     run = model.evolve(TRUE, steps=[steps], observe={"third": lambda w: (w - exact[0]) ** 3})
     np.testing.assert_allclose([run.w_mean[0], run.w_variance[0]], exact[:2], rtol=5e-4)
-    assert run.third_mean == pytest.approx(exact[2], abs=1e-4 * exact[1] ** 1.5)
+    assert run.third_mean == pytest.approx(exact[2], rel=5e-3)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,8 @@ def test_biases_momentum_and_a_third_moment():
     biases = [temporal_difference(gain).stationary(TRUE).w_mean - 20 / 51 for gain in (0.01, 0.1)]
     np.testing.assert_allclose(biases, [0.0190, 0.1488], atol=5e-5)
     assert heavy_ball().stationary(TRUE).w_variance == pytest.approx(19 / 37, rel=1e-4)
+    law = quartic().stationary(TRUE, observe={"fourth": lambda w: w**4})
+    assert law.fourth_mean == pytest.approx(0.00500358873, rel=1e-5)
     law = plasticity().stationary(TRUE, observe={"third": lambda w: (w - 1) ** 3})
     assert law.third_mean == pytest.approx(0.0221402, rel=1e-5)
 

@@ -24,7 +24,7 @@ from masterflow._propagators.master_equation.kernel import Kernel, Step, with_ex
 LONGEST = 1e10  # steps; rounding errors grow in proportion
 MAX_UNKNOWNS, MAX_SAMPLES, MAX_WORK = 200_000, 1e9, 3e11
 _FORGETTING = 1e-13  # the chance that a step goes back to the start
-_FEW_GAINS, _GAIN_RATIO = 12, 1.4
+_FEW_GAINS, _GAIN_RATIO, _KNOTS = 12, 1.4, 6
 _MOST_DENSE = 1_200
 
 
@@ -72,7 +72,7 @@ class Master(Scheme):
         """At how many gains a step is worked out, and whether those are all that occur."""
         logs = np.log(np.maximum(np.unique(self.gains, axis=1), self.gains.max() * 1e-9 + 1e-300))
         spans, distinct = np.ptp(logs, axis=0), len(np.unique(self.gains, axis=0))
-        table = 4 ** np.count_nonzero(spans) * (1 + spans.sum() / np.log(_GAIN_RATIO) / 4)
+        table = _KNOTS ** np.count_nonzero(spans) * (1 + spans.sum() / np.log(_GAIN_RATIO) / _KNOTS)
         return int(min(distinct, table)), bool(distinct <= table + _FEW_GAINS)
 
     def can_afford(self, domain: Domain) -> bool:
@@ -84,7 +84,7 @@ class Master(Scheme):
             * self.builds[0]
         )
         unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
-        steps = len(self.gains) * 4 if len(self.gains) > 1 else min(self.survey.last, 3_000)
+        steps = len(self.gains) * _KNOTS if len(self.gains) > 1 else min(self.survey.last, 3_000)
         return bool(samples < 1e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
 
     def require(self, law: Law) -> None:
@@ -114,10 +114,12 @@ class Master(Scheme):
 
 
 def _blend(gains: Floats) -> list[tuple[tuple[float, ...], float]]:
-    """Gains from a fixed geometric table, with the weights that interpolate a cubic in these."""
+    """Gains from a fixed geometric table, with the weights that interpolate between them."""
     options = {}
     for gain in set(gains.tolist()):
-        knots = _GAIN_RATIO ** (math.floor(math.log(gain or 1.0, _GAIN_RATIO)) + np.arange(-1.0, 3))
+        knots = _GAIN_RATIO ** (
+            math.floor(math.log(gain or 1.0, _GAIN_RATIO)) + np.arange(_KNOTS) - _KNOTS // 2 + 1
+        )
         weights = [math.prod((gain - y) / (x - y) for y in knots if y != x) for x in knots]
         options[gain] = list(zip(knots.tolist(), weights, strict=True)) if gain else [(0.0, 1.0)]
     blends = (dict(zip(options, x, strict=True)) for x in itertools.product(*options.values()))
@@ -139,7 +141,7 @@ class _Grid:
             scheme.survey,
         )
         self.origin = np.nan_to_num(self.request.measure(self.survey.centre[:, None])[:, 0])
-        self.step = functools.lru_cache(maxsize=40)(
+        self.step = functools.lru_cache(maxsize=2 * _KNOTS**2)(
             lambda gains: kernel.step(nodes, np.array(gains), self.origin)
         )
         self.is_gone = ~self.request.is_inside(self.survey.states, 0.0)
@@ -184,7 +186,7 @@ class _Grid:
         steps, gains, size = self.request.steps, self.scheme.gains, len(self.start)
         assert steps is not None
         is_few = self.scheme.builds[1]
-        cost = (self._constant.moments.nnz + 30 * size + 20_000) * (1 if is_few else 4)
+        cost = (self._constant.moments.nnz + 30 * size + 20_000) * (1 if is_few else _KNOTS)
         can_leap = len(gains) == 1 and size <= _MOST_DENSE and steps[-1] * cost > 2 * size**3
         if steps[-1] > 10 * LONGEST or (not can_leap and steps[-1] * cost > MAX_WORK):
             raise UnsupportedError(
