@@ -226,12 +226,12 @@ class Ensemble(Declared):
         }
         near, far = (
             self.replace(rule=self.rule._magnified(part, 2.0**k), projection=boxes or None)
-            for k in (60, 100)
+            for k in (80, 100)
         )
         if not agree(near._problem().increment, far._problem().increment):
             raise UnsupportedError(
                 "Q(r s) / r has no limit for large r: Q grows faster than the state, or keeps "
-                "oscillating. So there is no ODE at infinity.",
+                "oscillating; or it overflows on the way, as log(1 + exp(w)) does.",
                 "Tame it with rule.scaled, as in scaled(lambda w: 1 / (1 + np.sum(w**2))).",
             )
         return far

@@ -7,7 +7,7 @@ import scipy
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.mean_field import MeanField
 
-_FLAT = 1e-7  # a slope below this share of the others, or of the secants nearby, is 0
+_FLAT = 1e-7  # a slope below this share of the others, or of the secants nearby, may be 0
 
 
 @attrs.frozen(eq=False)
@@ -35,10 +35,10 @@ class Equilibrium:
 
 
 class Equilibria:
-    """For the flow ``speeds * f``."""
+    """For the flow ``speeds * f``. The start shows what size a state has."""
 
-    def __init__(self, field: MeanField, speeds: Floats) -> None:
-        self.field, self.speeds = field, speeds
+    def __init__(self, field: MeanField, speeds: Floats, start: Floats) -> None:
+        self.field, self.speeds, self.scale = field, speeds, abs(start).max() or 1.0
 
     def _jacobian(self, state: Floats) -> Floats:
         return np.asarray(self.field.average.jacobian(self.field.clip(state)[None])[0])
@@ -73,13 +73,14 @@ class Equilibria:
             slopes, drift = self._jacobian(state) @ plane, self.field.drift(state)
             if not (np.isfinite(slopes).all() and np.isfinite(drift).all()):
                 break
-            state = state - plane @ np.linalg.lstsq(slopes, drift, rcond=1e-9)[0]
+            state = state - plane @ np.linalg.lstsq(slopes, drift, rcond=1e-13)[0]
         return state
 
     @np.errstate(all="ignore")
     def classify(self, point: Floats) -> Equilibrium:
         """By the Jacobian, and by probing the directions in which that vanishes."""
-        field, reach = self.field, 0.05 * (abs(point).max() if abs(point).max() > 1e-4 else 1.0)
+        field, length = self.field, abs(point).max()
+        reach = 0.05 * (length if length > 1e-4 * self.scale else self.scale)
         is_free = field.average.mean(point[None])[0] == field.drift(point)  # else a wall holds it
         rates = np.nan_to_num(self.speeds[:, None] * self._jacobian(point))[
             np.ix_(is_free, is_free)
@@ -92,7 +93,17 @@ class Equilibria:
         )
         values = np.linalg.eigvals(rates).astype(complex)
         _, singular, vectors = np.linalg.svd(rates)
-        null = vectors[singular < _FLAT * size] @ np.eye(len(point))[is_free]
+        vectors = vectors @ np.eye(len(point))[is_free]
+
+        def is_linear(slope: float, direction: Floats) -> bool:
+            """A slope that is merely small, as in a badly scaled regression, predicts the drift."""
+            drift = self.speeds * field.drift(self._beside(point, reach * direction))
+            return bool(slope > 2e-14 * size and 0.5 < np.linalg.norm(drift) / (slope * reach) < 2)
+
+        is_null = [
+            x < _FLAT * size and not is_linear(x, v) for x, v in zip(singular, vectors, strict=True)
+        ]
+        null = vectors[np.array(is_null, bool)]
         values[np.argsort(abs(values))[: len(null)]] = 0.0
         along, returns = [np.zeros(len(point))], True
         for offset in (*null * reach, *-null * reach):
@@ -104,10 +115,8 @@ class Equilibria:
         symmetries = (
             int(np.linalg.matrix_rank(np.array(along) @ null.T, tol=0.3)) if len(null) else 0
         )
-        unstable, neutral = (
-            int((values.real > _FLAT * size).sum()),
-            abs(values.real) <= _FLAT * size,
-        )
+        neutral = abs(values.real) <= _FLAT * abs(values)
+        unstable = int((values.real[~neutral] > 0).sum())
         rotations, values = (
             int(neutral.sum()) - len(null),
             np.append(values, np.full((~is_free).sum(), -np.inf)),

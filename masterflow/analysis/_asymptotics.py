@@ -10,13 +10,15 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError, warn
 from masterflow._expansion.dependence import Dependence
 from masterflow._expansion.fixed_point import locate
+from masterflow._expansion.linearisation import Linearisation, start_moments
 from masterflow._model.schedules import PowerLaw, constant_rate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.equilibria import Equilibria
-from masterflow._problem.features import Feature
+from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_moments import state_degree
 from masterflow._problem.problem import Problem
-from masterflow.analysis._field import ROUGH, declared, relative_gains
+from masterflow.analysis._field import ROUGH, declared
 from masterflow.analysis._points import as_points
 
 _REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RECORDED_DATA, Feature.SEVERAL_CHAINS)
@@ -49,20 +51,56 @@ def _slowest(rates: Floats) -> float:
     return float(slowest)
 
 
-def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[float, Floats]:
-    """The decay and the limit of ``n**exponent * Cov``. The rates of the gain are in J and D."""
-    memory = 2 * _slowest(rates)  # under 1/n, the square of the start falls as n**-memory
-    has_noise, shift = (
-        abs(noise).max() > 1e-24 * memory**2,
-        np.eye(len(rates)) * (exponent == 1) / 2,
-    )
+def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[Floats, Floats]:
+    """The decays and the limit of ``n**exponent * Cov``. The rates of the gain are in J and D."""
+    memory, ones = 2 * _slowest(rates), np.ones(len(rates))  # under 1/n, the start's decay
     if not exponent <= 1:  # the summed gain is finite, or unknown
-        return 0 * exponent, np.full(noise.shape, np.inf * exponent)
-    if exponent == 1 and memory <= 1 + 1e-9:
-        return min(memory, 1.0), np.full(noise.shape, np.inf)
-    return exponent if has_noise else memory if exponent == 1 else np.inf, _lyapunov(
-        rates + shift, noise
-    )
+        return 0 * exponent * ones, np.full(noise.shape, np.inf * exponent)
+    has_noise = abs(noise).max() > 1e-24 * memory**2
+    if exponent < 1:
+        return (exponent if has_noise else np.inf) * ones, _lyapunov(rates, noise)
+
+    def split(rate: float) -> tuple[Floats, Floats]:
+        """Bases for the modes that relax no faster than this, and for the rest."""
+        _, basis, count = scipy.linalg.schur(rates, sort=lambda real, _: -real <= rate * (1 + 1e-9))
+        return basis[:, :count], basis[:, count:]
+
+    decay = (1.0 if has_noise else np.inf) * ones
+    for rate in np.unique(-np.linalg.eigvals(rates).real):
+        if 2 * rate < decay.max():
+            decay = np.where(
+                (abs(split(rate)[0]) > 1e-10).any(axis=1), np.minimum(decay, 2 * rate), decay
+            )
+    slow, fast = split(0.5)
+    is_slow, covariance = (abs(slow) > 1e-10).any(axis=1), np.zeros(noise.shape)
+    if fast.size:
+        shifted = fast.T @ rates @ fast + np.eye(fast.shape[1]) / 2
+        covariance = fast @ _lyapunov(shifted, fast.T @ noise @ fast) @ fast.T
+    return decay, np.where(is_slow | is_slow[:, None], np.inf, covariance)
+
+
+def _check_gains(
+    linear: Linearisation, point: Floats, rates: Floats, exponents: Floats, decay: Floats
+) -> None:
+    """Warn where the leading linear term is not the whole story."""
+    problem = linear.problem
+    if not exponents.any():
+        step = np.linalg.eigvals(
+            np.eye(len(point)) + rates[:, None] * linear.jacobian(point[None])[0]
+        )
+        if abs(step).max() > 1 + 1e-9:
+            warn("This constant gain is unstable. The covariance is that of a small gain.")
+        else:
+            linear.check_mean_square(
+                point, rates, "of this model", 2 / max(1 + step.real.min(), 1e-9)
+            )
+    elif np.ptp(exponents) > 0:
+        is_biased = state_degree(problem.summand) > 1 or Feature.MARKOV_DATA in features(problem)
+        if (decay > exponents).any() or (is_biased and 2 * exponents.min() <= decay.max()):
+            warn(
+                "The fast part's spread can bias or shake the slow part by more than the leading "
+                "order holds, so the true decay may be slower. Check with MonteCarlo."
+            )
 
 
 def _time_scales(
@@ -80,8 +118,8 @@ def _time_scales(
         decay[own], covariance[block] = _one_scale(
             scaled, np.outer(gains, gains) * noise[block], exponent
         )
-        follows = np.flatnonzero(coupled[:, own].any(axis=1) & (decay > decay[own][0]))
-        decay[follows], covariance[follows, follows] = decay[own][0], np.inf
+        follows = np.flatnonzero(coupled[:, own].any(axis=1) & ~own & (decay > decay[own].min()))
+        decay[follows], covariance[follows, follows] = decay[own].min(), np.inf
         reduction = np.eye(len(rates))
         reduction[:, own] -= jacobian[:, own] @ np.linalg.inv(jacobian[block])
         jacobian, noise = reduction @ jacobian, reduction @ noise @ reduction.T
@@ -111,7 +149,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
             The mean square error falls as ``n**-decay``. At the critical rate it is 1, with a
             further factor ``log n``.
         ``covariance``
-            The limit of ``n**p Cov``. With p = 1 it is inf at and below the critical rate.
+            The limit of ``n**p Cov``. With p = 1 it is inf wherever a mode at or below its
+            critical rate enters. For a constant gain it is of the lowest order in that gain.
         ``averaged_covariance``
             ``inv(J) D inv(J)'``, the limit of ``n Cov`` for Polyak and Ruppert's average.
         ``bias``
@@ -130,14 +169,14 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     if np.isnan(exponents).any():
         warn("The decay and the covariance are known only for Constant and PowerLaw, and are NaN.")
         exponents = np.full(len(rates), np.nan)
-    speeds = relative_gains(problem)
+    speeds = rates / rates.max() * 1e-3 ** np.unique(exponents, return_inverse=True)[1]  # late on
     guess = (
         None
         if about is None
         else problem.layout.split(as_points(problem.layout, about, "about")[0])
     )
     linear, point = locate(problem, speeds, guess)
-    kind = Equilibria(linear.field, speeds).classify(point)
+    kind = Equilibria(linear.field, speeds, start_moments(problem)[0]).classify(point)
     is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
     if not kind.is_stable or kind.flat or is_on_wall or (kind.symmetries and not is_alike):
         raise UnsupportedError(
@@ -157,8 +196,9 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     decay, covariance, critical = _time_scales(jacobian, noise, rates, exponents)
     if kind.symmetries:
         is_finite, shape = np.isfinite(covariance).all(), (len(point),) * 2
-        covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance[0, 0])
-        decay = np.full(len(point), decay[0])
+        covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance.max())
+        decay = np.full(len(point), decay.min())
+    _check_gains(linear, point, *_power_laws(problem), decay)
     inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
     spread = (
         basis @ _lyapunov(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise) @ basis.T

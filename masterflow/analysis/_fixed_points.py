@@ -18,8 +18,9 @@ from masterflow.analysis._points import as_points, at_points
 
 def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
     """The start, where it flows to, the origin, the walls, and points at several distances."""
+    size = abs(start).max() or 1.0
     count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4
-    radii = np.geomspace(0.2, 4, count)[:, None] * max(abs(start).max(), 1)
+    radii = np.geomspace(0.2 * min(size, 1), 4 * max(size, 1), count)[:, None]
     scattered = radii * np.random.default_rng(0).normal(size=(count // 2, len(start))).repeat(
         2, axis=0
     )
@@ -70,7 +71,7 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     given = None if guesses is None else as_points(problem.layout, guesses, "guesses")
     start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)
-    search, found = Equilibria(field, speeds), list[Equilibrium]()
+    search, found = Equilibria(field, speeds, start), list[Equilibrium]()
     for guess in _guesses(field, start, speeds) if given is None else given:
         if (point := search.near(guess)) is None:
             continue
@@ -78,7 +79,8 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
             point = field.polish(point)
         size = abs(point).max()
         if any(
-            abs(point - x.location).max() <= (1e-3 * (size + 1) if x.flat else 1e-6 * size + 1e-12)
+            abs(point - x.location).max()
+            <= (1e-3 * (size + search.scale) if x.flat else 1e-6 * size + 1e-12)
             for x in found
         ):
             continue

@@ -11,6 +11,7 @@ from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, w
 from masterflow._expansion.fixed_point import locate
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
 from masterflow._expansion.linearisation import start_moments
+from masterflow._model.sources import Continuous
 from masterflow._model.values import as_real, brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.features import Feature
@@ -49,6 +50,15 @@ def _converged(growth: ScalarGrowth, root: Callable[[int], float], name: str) ->
     return fine
 
 
+@np.errstate(all="ignore")
+def _power_of_tail(source: Continuous) -> float:
+    """The index of a source's heavier tail; inf unless that is a power."""
+    levels = np.array([1e-20, 1e-40, 1e-80])
+    sizes = np.fmax(abs(source.quantile(levels)), abs(source.upper_quantile(levels)))
+    near, far = -np.diff(np.log(levels)) / np.diff(np.log(sizes))
+    return float(far) if 0 < far < 1.2 * near else np.inf
+
+
 def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     """The constant gain up to which a moment of the state stays bounded.
 
@@ -83,9 +93,13 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     is_even = power and not power % 2 and not problem.summand.is_opaque
     if moment == "mean" or is_even:
         moments = PolynomialGrowth(problem, point, int(power))
-        limit = first_root(
-            lambda a: moments(np.where(is_fast, 1.0, a * speeds)) - _NEUTRAL, start, 2, 1e9 * start
-        )
+
+        def growth_at(gain: float) -> float:
+            return moments(np.where(is_fast, 1.0, gain * speeds))
+
+        limit = first_root(lambda gain: growth_at(gain) - _NEUTRAL, start, 2, 1e9 * start)
+        if limit < np.inf and growth_at(limit / 2) > _NEUTRAL / 100:  # it grew all along
+            limit = 0.0
     elif problem.size == 1:
         growth, ratio = ScalarGrowth(problem, point), 2 if power >= 1 else 1.15
 
@@ -136,6 +150,9 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     try:
         power = max(int(min(index, 16)) - 1, 1)
         Quadrature(problem.summand, power).check_tails(start_moments(problem)[0][None])
+        is_heavier = any(_power_of_tail(x) < index for x in problem.summand.continuous.values())
     except UnsupportedError:
+        is_heavier = True
+    if is_heavier:
         warn("The data have a heavy tail of their own, so the true index may be lower than this.")
     return xr.DataArray(index, name="tail_index", attrs=notes | {"long_name": "tail index"})

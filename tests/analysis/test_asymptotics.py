@@ -96,6 +96,47 @@ def test_the_predicted_decay_is_the_simulated_one(rate, exponent):
     assert fit.decay == pytest.approx(asymptotics(model).decay.item(), abs=3 * stderr)
 
 
+def test_a_badly_scaled_regression_has_no_symmetry():
+    x = np.column_stack([np.ones(21), np.arange(1990, 2011)])
+    model = model_of(
+        mf.rules.lms, mf.Empirical({"x": x, "y": np.cos(x[:, 1])}), mf.PowerLaw(2), [0, 0]
+    )
+    assert asymptotics(model).critical_rate == pytest.approx(
+        21 / 2 / np.linalg.svd(x)[1][1] ** 2, rel=1e-3
+    )
+
+
+def test_a_slow_mode_spares_the_components_that_it_does_not_enter():
+    late = asymptotics(
+        model_of(lambda w, x: x - np.array([2, 0.1]) * w, PAIR, mf.PowerLaw(1), [0, 0])
+    )
+    np.testing.assert_allclose(
+        [late.component_decay, np.diag(late.covariance)], [[1, 0.2], [1 / 3, np.inf]]
+    )
+
+
+def test_time_scales_that_the_leading_order_does_or_does_not_describe():
+    def model(rule, exponent):
+        gains = {"w": mf.PowerLaw(2), "v": mf.PowerLaw(1, exponent=exponent)}
+        return model_of(mf.rule(rule, state=gains), PAIR, gains)
+
+    assert (
+        asymptotics(
+            model(lambda w, v, x: {"w": x[0] + w - 2 * v, "v": w - v + x[1]}, 0.6)
+        ).component_decay[0]
+        == 1
+    )
+    for doubtful in (
+        model(lambda w, v, x: {"w": x[0] + v * v - w, "v": x[1] - v}, 0.3),
+        model(lambda w, v, x: {"w": x[0] - v - w, "v": x[0] - v}, 0.6),
+    ):
+        with pytest.warns(mf.AccuracyWarning, match="may be slower"):
+            asymptotics(doubtful)
+    for gain, message in [(3, "unstable"), (1, "2 times")]:
+        with pytest.warns(mf.AccuracyWarning, match=message):
+            asymptotics(relaxation(gain=gain))
+
+
 def test_refusals_and_other_schedules():
     for model, cause in [
         (quartic(), "flat"),

@@ -53,6 +53,8 @@ def test_limits_in_several_dimensions():
     assert (
         analysis.stability_limit(baird()) == analysis.stability_limit(baird(), moment="mean") == 0
     )
+    rotation = model_of(lambda w: np.array([w[1], -w[0]]), NO_DATA, initial=[1, 0])
+    assert analysis.stability_limit(rotation) == 0
     blind = model.replace(data=mf.Independent(x=mf.Normal(std=[1, 0]), y=mf.Normal()))
     assert analysis.stability_limit(blind) == pytest.approx(2 / 3)
     with pytest.raises(mf.UnsupportedError, match="no exact limit"):
@@ -73,8 +75,10 @@ def test_tails_that_are_light_missing_or_not_the_rules_own():
     assert analysis.tail_index(relaxation()) == np.inf
     with pytest.raises(mf.ConvergenceError, match="no stationary law"):
         analysis.tail_index(scalar_lms(1))
-    with pytest.warns(mf.AccuracyWarning, match="tail of their own"):
-        analysis.tail_index(relaxation(mf.Independent(x=scipy.stats.t(3))))
+    for freedom in (3, 20):
+        with pytest.warns(mf.AccuracyWarning, match="tail of their own"):
+            analysis.tail_index(relaxation(mf.Independent(x=scipy.stats.t(freedom))))
+    assert analysis.tail_index(relaxation(mf.Independent(x=scipy.stats.expon()))) == np.inf
     with pytest.raises(mf.UnsupportedError, match="several components"):
         analysis.tail_index(heavy_ball())
     with pytest.raises(mf.UnsupportedError, match="no linearisation"):
@@ -93,6 +97,7 @@ def test_a_nonlinear_rule_is_linearised_and_says_so(rule):
     ("model", "kinds"),
     [
         (double_well(0.1), ["sink", "source", "sink"]),
+        (model_of(lambda w: w - 1e12 * w**3, NO_DATA, initial=5e-7), ["sink", "source", "sink"]),
         (quartic(), ["flat sink"]),
         (model_of(lambda w, x: x - (w - 0.3) ** 5), ["flat sink"]),
         (model_of(lambda w, x: x - w**2), ["flat, unstable"]),
