@@ -90,7 +90,8 @@ class Refinement:
         counts = [
             np.clip(plan.density * x.length, plan.fewest, plan.most / plan.ratio**2) for x in domain
         ]
-        counts = [n / plan.ratio for n in self.cells] if self.cells else counts
+        if self.cells:  # too few would not even find the law
+            counts = [max(n / plan.ratio, plan.fewest) for n in self.cells]
         return [
             attrs.evolve(x, cells=max(round(n), 4)) for x, n in zip(domain, counts, strict=True)
         ]
@@ -156,7 +157,11 @@ class Refinement:
     ) -> tuple[Domain, Solution, Change]:
         plan, before, error, first = self.plan, math.inf, None, domain[0].cells
         if self.cells and any(x.cells * 1.4 > n for x, n in zip(domain, self.cells, strict=True)):
-            solution = self.scheme.solve(domain := self._first(domain))
+            domain = [
+                attrs.evolve(x, cells=round(n / plan.ratio))
+                for x, n in zip(domain, self.cells, strict=True)
+            ]
+            solution = self.scheme.solve(domain)
         while True:
             finer = _scaled(domain, plan.ratio)
             finer = (
@@ -218,7 +223,11 @@ class Refinement:
             wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
             if wider is not before:
                 domain, solution, error = self._refine(wider, coarse, walls)
-        self._require_held(domain, solution, 1e-4)
+        fills = any(
+            np.ptp(q) > 0.3 * np.ptp(x.ends)
+            for x, q in zip(domain, solution.quartiles, strict=False)
+        )
+        self._require_held(domain, solution, 1e-6 if fills else 1e-4)
         self.scheme.require(solution.law)
         cells = [axis.cells for axis in domain]
         self._warn(solution, walls, bounds, error, cells)

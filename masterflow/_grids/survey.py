@@ -21,10 +21,16 @@ _COMPASS = np.array([[1, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1]
 
 
 class Survey:
-    """A model's wells and their widths. ``bounds`` is (end, component)."""
+    """A model's wells and their widths. ``bounds`` is (end, component).
 
-    def __init__(self, problem: Problem, request: Request, bounds: Floats) -> None:
+    ``is_raw`` is for a diffusion whose noise is the mean square of a step, not its variance.
+    """
+
+    def __init__(
+        self, problem: Problem, request: Request, bounds: Floats, *, is_raw: bool = False
+    ) -> None:
         self.problem, self.request, self.bounds = problem, request, bounds
+        self.is_raw = is_raw
         self.states, self.mass = start_atoms(problem)
         self.start, self.spread = self._start_range()
         require_within(self.start.T, *bounds)
@@ -75,7 +81,9 @@ class Survey:
     def _size(self, well: Floats, gains: Floats) -> tuple[Floats, Floats]:
         """The width of the law about a well, and its range as (end, component)."""
         landscape, free = self._landscape(well, gains), np.sqrt(self.last or 400)
-        extent = functools.partial(landscape.extent, well[None])
+        extent = functools.partial(
+            (landscape if self.is_raw else landscape.centred()).extent, well[None]
+        )
         width, ends = np.ptp(extent(0.5, free), axis=0) / 2, np.array(extent(_HEIGHT, 7 * free))
         width = np.maximum(width - landscape.stride, landscape.stride / 2)
         farthest = _FARTHEST[len(well)] * width

@@ -83,6 +83,15 @@ class Landscape:
 
         return attrs.evolve(self, field=field, stride=stride)
 
+    def centred(self) -> "Landscape":
+        """With the variance of a step as its noise. The mean square makes tails too heavy."""
+
+        def field(points: Floats) -> tuple[Floats, Floats]:
+            mean, square = self.field(points)
+            return mean, square - 0.999 * mean**2
+
+        return attrs.evolve(self, field=field)
+
     @property
     def _unit(self) -> Floats:
         return np.where(self.stride > 0, self.stride, 1.0)

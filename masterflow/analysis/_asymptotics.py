@@ -76,7 +76,7 @@ def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[Floats, F
     if fast.size:
         shifted = fast.T @ rates @ fast + np.eye(fast.shape[1]) / 2
         covariance = fast @ _lyapunov(shifted, fast.T @ noise @ fast) @ fast.T
-    return decay, np.where(is_slow | is_slow[:, None], np.inf, covariance)
+    return decay, np.where(np.logical_or.outer(is_slow, is_slow), np.inf, covariance)
 
 
 def _check_gains(

@@ -118,14 +118,15 @@ def test_biases_momentum_and_a_third_moment():
     assert law.third_mean == pytest.approx(0.0221402, rel=1e-5)
 
 
-def test_the_error_falls_as_the_fourth_power_of_the_cell():
-    edges = np.linspace(-1, 1, 201)
+def test_the_error_falls_at_least_as_the_fourth_power_of_the_cell():
+    """On coarse grids, above the floor of about 1e-6, and with bins much finer than the cells."""
+    edges = np.linspace(-1, 1, 2001)
     exact = np.diff(scipy.stats.norm.cdf(edges, scale=19**-0.5))
     laws = [
-        relaxation().stationary(mf.MasterEquation(cells=n), bins={"w": edges}) for n in (30, 60)
+        relaxation().stationary(mf.MasterEquation(cells=n), bins={"w": edges}) for n in (20, 40)
     ]
     coarse, fine = (abs(law.probability - exact).sum() for law in laws)
-    assert np.log2(coarse / fine) == pytest.approx(4, abs=0.4)
+    assert 4 <= np.log2(coarse / fine) < 5
 
 
 def test_a_transient_density_from_a_point_and_over_a_billion_steps():

@@ -1,5 +1,6 @@
 import _thread
 import json
+import signal
 import threading
 import tracemalloc
 
@@ -204,10 +205,13 @@ def test_a_start_outside_has_left_and_a_nan_has_not():
 def test_ctrl_c_stops_a_run_that_would_take_days(threads):
     before = threading.active_count()
     timer = threading.Timer(0.5, _thread.interrupt_main)
+    # A process that was started in the background inherits an ignored SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer.start()
     with pytest.raises(KeyboardInterrupt):
         relaxation().evolve(simulation(threads=threads), steps=[10**12])
     timer.join()
+    signal.signal(signal.SIGINT, previous)
     assert threading.active_count() <= before + 1  # tqdm keeps one monitor
 
 

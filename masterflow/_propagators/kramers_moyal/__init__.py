@@ -103,8 +103,10 @@ class KramersMoyal(Propagator):
             return equilibrium(problem, request, self._truncation(request), None)
         if self.order > 2:
             return transient(problem, request, self._truncation(request))
-        survey = Survey(problem, request, limits(self.bounds, problem.layout))
-        scheme = FokkerPlanck(survey, is_raw=self.diffusion == "raw")
+        survey = Survey(
+            problem, request, limits(self.bounds, problem.layout), is_raw=self.diffusion == "raw"
+        )
+        scheme = FokkerPlanck(survey)
         law = settings.solve(scheme, self.cells)
         if scheme.is_pinched:
             warn(

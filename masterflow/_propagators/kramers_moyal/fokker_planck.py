@@ -32,9 +32,9 @@ class FokkerPlanck(Scheme):
 
     plans: ClassVar = {1: Plan(25, 200, 50_000, 2, 2, 1e-4), 2: Plan(7, 40, 600, 2, 2, 1e-3)}
 
-    def __init__(self, survey: Survey, *, is_raw: bool) -> None:
+    def __init__(self, survey: Survey) -> None:
         super().__init__(survey)
-        self.is_raw, self.is_pinched = is_raw, False
+        self.is_pinched = False
         self.average = average(
             self.problem.summand, 2, np.vstack([survey.centre, survey.wells[:3]])
         )
@@ -155,7 +155,7 @@ class _Grid:
             scheme.average.mean(points),
             scheme.average.covariance(points) / scheme.problem.batch,
         )
-        if scheme.is_raw:
+        if scheme.survey.is_raw:
             noise += drift[:, :, None] * drift[:, None]
         if not (is_finite := np.isfinite(noise).all(axis=(1, 2))).all():
             raise UnsupportedError(

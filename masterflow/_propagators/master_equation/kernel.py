@@ -104,6 +104,12 @@ class Kernel:
         """What `Step.edges` holds, less the projection's ripple, which changes sign."""
         row = self.marginal(self.gram @ coefficients)
         lines = [row] if row.ndim == 1 else [row.sum(axis=1), row.sum(axis=0)]
+        # Where steps are far smaller than a cell, no quadrature point is near enough to cross.
+        widths = np.array([np.diff(basis.breaks)[[0, -1]] for basis in self.bases])
+        reach = np.minimum(self.problem.typical_step[:, None] / widths, 1) * np.isfinite(
+            self.open_ends[..., 0].T
+        )
+        edges = np.maximum(edges, np.append(reach * abs(np.array([x[[0, -1]] for x in lines])), 0))
         is_ripple = [
             x[::side].cumsum()[: len(x) // 10 + 3].min() < 0 for x in lines for side in (1, -1)
         ]

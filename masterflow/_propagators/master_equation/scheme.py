@@ -200,7 +200,7 @@ class _Grid:
                     coefficients, now = self._leap(coefficients, count), now + count
                 coefficients, edges = self._one_step(coefficients, now, is_few)
                 now, held = now + 1, edges[:-1].sum()
-                if (edges > self.edges).any():
+                if now == step or not now % 16 or (edges > self.edges).any():
                     self.edges = np.maximum(self.edges, self.kernel.real(edges, coefficients))
             if not abs(coefficients) @ self.kernel.totals < 1e6:
                 raise ConvergenceError(
@@ -275,4 +275,6 @@ class _Grid:
                 mean=mean, variance=max(square - mean**2, 0.0), probability=1.0, survival=survival
             ),
         )
-        return _solution(law, np.zeros(0), np.append(kernel.real(edges, visits)[:-1], 0))
+        return _solution(
+            law, np.zeros(0), np.append(kernel.real(edges, visits / max(abs(mean), 1.0))[:-1], 0)
+        )
