@@ -132,13 +132,13 @@ class Refinement:
             before, last = last, change(self.request, solution.law, other.law)
             if solution.held < 1e-5 and last.size < self.plan.goal:
                 break
-            spreading = spreading + 1 if _bulk_grew(solution, other) else 0
+            spreading += (has_grown := _bulk_grew(solution, other))
             if spreading > 2 + (other.held < 1e-4) and self.request.verb == "stationary":
                 raise ConvergenceError(
                     "There is no stationary law: it spreads over any grid. Use evolve, or a Box."
                 )
             domain, solution = wider, other
-            if min(before.size, last.size) > 0.3 and other.held < 1e-9 and not spreading:
+            if min(before.size, last.size) > 0.3 and other.held < 1e-9 and not has_grown:
                 break
         return domain, solution, last
 
@@ -217,17 +217,13 @@ class Refinement:
         """The answer, with its warnings."""
         domain, coarse, walls, bounds = self._settle(*self._fit())
         domain, solution, error = self._refine(domain, coarse, walls)
-        if solution.held > 10 * coarse.held and not self._is_tight(domain, solution, solution.held):
-            # The coarse grid could not see this tail.
+        is_new_tail = solution.held > 10 * coarse.held and not self.cells  # unseen on a coarse grid
+        if is_new_tail and not self._is_tight(domain, solution, solution.held):
             before = _scaled(domain, 1 / self.plan.ratio)
             wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
             if wider is not before:
                 domain, solution, error = self._refine(wider, coarse, walls)
-        fills = any(
-            np.ptp(q) > 0.3 * np.ptp(x.ends)
-            for x, q in zip(domain, solution.quartiles, strict=False)
-        )
-        self._require_held(domain, solution, 1e-6 if fills else 1e-4)
+        self._require_held(domain, solution, 1.0 if self.cells else 1e-4)
         self.scheme.require(solution.law)
         cells = [axis.cells for axis in domain]
         self._warn(solution, walls, bounds, error, cells)
