@@ -8,9 +8,8 @@ import numpy as np
 from masterflow._errors import warn
 from masterflow._grids.domain import Axis, Core, Domain, End
 from masterflow._grids.nodes import start_atoms
-from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.bounds import require_within
+from masterflow._problem.bounds import require_within, warn_of_wells_outside
 from masterflow._problem.landscape import Landscape
 from masterflow._problem.problem import Problem
 from masterflow._problem.request import Request
@@ -142,11 +141,7 @@ class Survey:
 
     def warn_of_unseen(self) -> None:
         """Say what lies beyond the grid."""
-        if len(self.unseen):
-            warn(
-                f"The drift comes to rest near {brief(self.unseen[0])}, outside the bounds. The "
-                "answer leaves that well out."
-            )
+        warn_of_wells_outside(self.unseen)
         if self.runs_off and self.request.verb == "stationary":
             warn("Beyond a barrier the drift runs off for ever. The answer leaves that escape out.")
 

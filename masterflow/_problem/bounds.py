@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, warn
 from masterflow._model.layout import Layout
 from masterflow._model.values import as_reals, brief
 from masterflow._numerics.arrays import Floats
@@ -47,4 +47,13 @@ def require_within(states: Floats, low: Floats, high: Floats) -> None:
         raise ModelError(
             f"The start {brief(states[:, outside.argmax()])} lies outside the bounds, from "
             f"{brief(low)} to {brief(high)}. Widen them, or leave them out."
+        )
+
+
+def warn_of_wells_outside(wells: Floats) -> None:
+    """For the wells, as (well, component), that the bounds do not hold."""
+    if len(wells):
+        warn(
+            f"The drift comes to rest near {brief(wells[0])}, outside the bounds. The answer "
+            "leaves that well out."
         )

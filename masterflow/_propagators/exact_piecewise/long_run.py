@@ -3,9 +3,9 @@
 import numpy as np
 
 from masterflow._errors import ConvergenceError, warn
-from masterflow._model.values import brief
 from masterflow._numerics.absorption import Escape, escape, limit_law
 from masterflow._numerics.arrays import Floats
+from masterflow._problem.bounds import warn_of_wells_outside
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
 from masterflow._propagators.exact_piecewise.window import Window, negligible
 
@@ -40,11 +40,8 @@ class LongRun:
         """Widen the window where it holds too much. Returns whether it did."""
         if self.window.grow(held > negligible(sites.count), self.explorer.stride):
             return True
-        if sites.held.nnz and len(self._unseen):
-            warn(
-                f"The drift comes to rest near {brief(self._unseen[0])}, outside the bounds. The "
-                "answer leaves that well out."
-            )
+        if sites.held.nnz:
+            warn_of_wells_outside(self._unseen)
         return False
 
     def _require_progress(self, held: Floats, sites: Sites, verdict: str) -> None:
