@@ -37,7 +37,7 @@ from masterflow._sweep import sweep
 from masterflow._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from masterflow import plot
+    from masterflow import plot, spectral
     from masterflow import symbolic as symbolic
 
 __all__ = [
@@ -76,11 +76,12 @@ __all__ = [
     "plot",
     "rule",
     "rules",
+    "spectral",
     "sweep",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("plot", "symbolic"):  # Matplotlib and SymPy take long to load
+    if name in ("plot", "spectral", "symbolic"):  # what these need takes long to load
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

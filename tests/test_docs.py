@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import masterflow as mf
 
@@ -38,7 +39,7 @@ def test_docstring(example):
 
 
 def test_every_public_object_has_an_example():
-    for namespace in (mf, mf.analysis, mf.plot, mf.rules, mf.symbolic):
+    for namespace in (mf, mf.analysis, mf.plot, mf.rules, mf.spectral, mf.symbolic):
         for name in namespace.__all__:
             value = getattr(namespace, name)
             assert isinstance(value, type(mf)) or ">>>" in value.__doc__, name
@@ -50,7 +51,7 @@ def test_page(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(block, names)
-    assert any(isinstance(x, mf.Ensemble | mf.UpdateRule) for x in names.values())
+    assert any(isinstance(x, mf.Ensemble | mf.UpdateRule | xr.Dataset) for x in names.values())
 
 
 def test_importing_does_not_load_matplotlib():

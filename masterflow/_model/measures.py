@@ -150,7 +150,7 @@ def _as_column(name: str, values: Any, labels: Any) -> Array:
     return as_numbers(column, name)
 
 
-def _as_table(table: Any) -> Mapping[str, Array]:
+def as_table(table: Any) -> Mapping[str, Array]:
     """Read-only columns from a mapping of arrays, a DataFrame or a Dataset."""
     if not isinstance(table, Mapping | pd.DataFrame) or not len(table.keys()):
         raise ModelError(
@@ -198,7 +198,7 @@ class Empirical(DataMeasure):
     fields: tuple[str, ...] = attrs.field(repr=False)
 
     def __init__(self, table: Any, *, weights: ArrayLike | None = None) -> None:
-        columns = _as_table(table)
+        columns = as_table(table)
         if weights is not None:
             rows = len(next(iter(columns.values())))
             weights = as_weights(weights, "weights", rows, normalised=False)
@@ -228,7 +228,7 @@ class Trajectory(DataMeasure):
     fields: tuple[str, ...] = attrs.field(repr=False)
 
     def __init__(self, table: Any) -> None:
-        columns = _as_table(table)
+        columns = as_table(table)
         self.__attrs_init__(columns, tuple(columns))
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:

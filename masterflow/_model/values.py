@@ -132,6 +132,11 @@ def as_count(value: Any, name: str, *, least: int = 0) -> int:
     return int(number)
 
 
+def as_optional_count(value: Any, name: str, *, least: int = 0) -> int | None:
+    """As `as_count`, but None will do."""
+    return None if value is None else as_count(value, name, least=least)
+
+
 def as_weights(value: Any, name: str, count: int, *, normalised: bool) -> Floats:
     """``count`` probabilities that sum to 1; if ``normalised``, they must do so as given."""
     weights = as_reals(value, name)

@@ -84,12 +84,17 @@ def to_dataset(
         variables["leaked"] = _entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
         variables |= _passage_variables(law.passage)
-    attributes = {
+    return xr.Dataset(variables, coords, origin(request.verb, run | law.details))
+
+
+def origin(kind: str, run: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that say what a result is, and how it was made."""
+    return {
         "masterflow_schema": SCHEMA,
         "masterflow_version": __version__,
-        "kind": request.verb,
+        "kind": kind,
+        "runs": json.dumps([run]),
     }
-    return xr.Dataset(variables, coords, attributes | {"runs": json.dumps([run | law.details])})
 
 
 def _passage_variables(passage: Passage) -> dict[str, Entry]:

@@ -2,13 +2,12 @@
 
 import os
 import warnings
-from typing import Any
 
 import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._model.values import as_count
+from masterflow._model.values import as_count, as_optional_count
 from masterflow._problem.features import Feature
 from masterflow._problem.law import Extent, Law
 from masterflow._problem.problem import Problem
@@ -22,10 +21,6 @@ from masterflow._propagators.monte_carlo.workers import Workers
 
 MAX_MEMBERS = 10**9
 _SCOUTS, _SCOUTED_STEPS = 1024, 64  # the run from which the range of automatic bins is read
-
-
-def _optional_count(value: Any, name: str, least: int = 0) -> int | None:
-    return None if value is None else as_count(value, name, least=least)
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -72,8 +67,8 @@ class MonteCarlo(Propagator):
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "members", least=1)
         self._convert(as_count, "paths")
-        self._convert(_optional_count, "seed", "burn_in")
-        self._convert(_optional_count, "threads", least=1)
+        self._convert(as_optional_count, "seed", "burn_in")
+        self._convert(as_optional_count, "threads", least=1)
         if self.paths > self.members:
             raise ModelError(f"paths must not exceed members ({self.members}); got {self.paths}.")
 

@@ -1,0 +1,121 @@
+"""The slow modes of a reversible Markov chain."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+import xarray as xr
+
+from masterflow._errors import warn
+from masterflow._model.measures import MarkovChain
+from masterflow._model.schedules import Schedule
+from masterflow._numerics.arrays import Array
+from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
+from masterflow.spectral._oja import Modes, Run
+from masterflow.spectral._report import mode_variables, report
+from masterflow.spectral._walk import walk_modes
+
+_SYMMETRISED = (
+    "The modes are those of the mean of the chain and its time reversal, and may be far from "
+    "its own, which can be complex. For those, use scipy.sparse.linalg.eigs."
+)
+
+
+def markov_spectrum(
+    chain: Any,
+    *,
+    modes: int,
+    steps: int | None = None,
+    schedule: Schedule | None = None,
+    seed: int | None = None,
+) -> xr.Dataset:
+    """The greatest eigenvalues and right eigenvectors of a reversible chain: ``P f = lambda f``.
+
+    Parameters
+    ----------
+    chain
+        A `MarkovChain`; or a trajectory, a sequence of hashable states; or a list of trajectories,
+        each a list or an array. A recorded transition counts in both directions.
+    modes
+        The number of eigenvectors. Mode 0 is the constant 1.
+    steps, schedule, seed
+        As for `graph_partition`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``eigenvalue(mode)``; ``eigenvector(state, mode)``, with ``sum pi f^2 = 1``;
+        ``residual(mode)``; and ``timescale(mode) = -1 / log |eigenvalue|``, in steps. States that
+        no trajectory visits are left out. Those that a `MarkovChain` leaves for good get NaN.
+
+    Examples
+    --------
+    >>> chain = mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]])
+    >>> mf.spectral.markov_spectrum(chain, modes=2).eigenvalue.values
+    array([1. , 0.7])
+    """
+    run = Run(modes, steps, schedule, seed)
+    find = _of_chain if isinstance(chain, MarkovChain) else _of_trajectories
+    found, states = find(chain, run)
+    variables = mode_variables("state", 1 + found.values, found.vectors, found.residuals)
+    shift = found.values[: run.modes]  # eigenvalue - 1
+    with np.errstate(divide="ignore"):
+        timescale = 1 / abs(np.log1p(np.where(shift < -1, -2 - shift, shift)))
+    variables["timescale"] = (("mode",), timescale, {"long_name": "relaxation time in steps"})
+    return report(
+        "markov_spectrum", run, variables, {"state": states, "mode": np.arange(run.modes)}
+    )
+
+
+def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
+    transition, classes = chain._source.transition, chain._source.classes
+    recurrent, states = np.concatenate(classes), np.arange(transition.shape[0])
+    run.check_size(len(recurrent), "states that the chain keeps visiting")
+    law = np.concatenate([law_of(transition[own][:, own]) for own in classes])
+    flux = flux_of(transition[recurrent][:, recurrent], law)
+    if not is_balanced(flux, 1e-3):
+        warn(f"The chain is not reversible. {_SYMMETRISED}")
+    found, _, _ = walk_modes(flux + flux.T, run, "the chain")
+    vectors = np.full((len(states), run.modes), np.nan)
+    vectors[recurrent] = found.vectors
+    others = np.setdiff1d(states, recurrent)
+    # No eigenvalue of a block exceeds its greatest row sum.
+    if len(others) and transition[others][:, others].sum(axis=1).max() > max(
+        1 + found.values[run.modes - 1], 0
+    ):
+        warn(
+            f"The chain is in {len(others):,} of its states only for a while, or never. They are "
+            "left out, and so is any slow mode that lives on them, such as the escape from them."
+        )
+    return Modes(found.values, vectors, found.residuals), states
+
+
+def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
+    counts = count_transitions(paths)
+    run.check_size(len(counts.states), "states that occur")
+    both_ways = counts.matrix + counts.matrix.T
+    visits = both_ways.sum(axis=1) / 2
+    if _is_plainly_irreversible(counts.matrix):
+        warn(
+            "Transitions are seen much more often one way than back: the chain is not reversible, "
+            f"or the trajectories are far from equilibrium. {_SYMMETRISED}"
+        )
+    found, law, _ = walk_modes(both_ways, run, "the trajectories")
+    share = (law * (visits < RARELY)) @ found.vectors**2
+    if (share > 0.5).any():
+        warn(
+            f"Mode {(share > 0.5).argmax()} lives on states that were seen fewer than {RARELY} "
+            "times, so it may be an accident of the sample. Record more, or merge rare states."
+        )
+    return found, counts.states
+
+
+def _is_plainly_irreversible(counts: Any) -> bool:
+    """Bowker's chi-squared test of symmetry, for an imbalance that is large enough to matter."""
+    both = scipy.sparse.triu(counts + counts.T, 1, "csr")
+    skew = scipy.sparse.triu(counts - counts.T, 1, "csr")
+    statistic = skew.power(2).multiply(both.power(-1)).sum()
+    # What enters a state leaves it, so only the cycles of the graph are free to be out of balance.
+    freedom = max(both.nnz - counts.shape[0] + 1, 1)
+    is_significant = scipy.special.chdtrc(freedom, statistic) < 1e-6
+    return bool(is_significant and statistic - freedom > 0.05**2 * both.sum())

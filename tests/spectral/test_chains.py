@@ -1,0 +1,172 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy
+from numpy.testing import assert_allclose
+
+import masterflow as mf
+
+spectrum, risk = mf.spectral.markov_spectrum, mf.spectral.risk_sensitive_cost
+THREE = np.array([[0.5, 0.5, 0], [0.25, 0.5, 0.25], [0, 0.5, 0.5]])
+CYCLIC = np.array([[0.2, 0.7, 0.1], [0.1, 0.2, 0.7], [0.7, 0.1, 0.2]])
+
+
+def queue(buffer, up=1 / 3):
+    P = up * np.eye(buffer + 1, k=1) + (1 - up) * np.eye(buffer + 1, k=-1)
+    return P + np.diag(1 - P.sum(axis=1))
+
+
+def path_of(P, steps, seed=0):
+    thresholds, states = np.cumsum(P, axis=1)[:, :-1], [0]
+    for u in np.random.default_rng(seed).random(steps):
+        states.append(int(thresholds[states[-1]].searchsorted(u)))
+    return np.array(states)
+
+
+def test_b11_the_path_on_three_nodes():
+    result = spectrum(mf.MarkovChain([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]]), modes=3)
+    assert_allclose(result.eigenvalue, [1, 0, -1], atol=1e-12)
+    assert_allclose(result.eigenvector.sel(mode=0), [1, 1, 1])
+    assert_allclose(result.eigenvector.sel(mode=1), np.sqrt(2) * np.array([1, 0, -1]), atol=1e-12)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_queue_has_cosine_eigenvalues(form):
+    P = queue(29, 0.45)
+    result = spectrum(mf.MarkovChain(form(P)), modes=3, seed=0)
+    values = 2 * np.sqrt(0.45 * 0.55) * np.cos(np.pi * np.array([1, 2]) / 30)
+    assert_allclose(result.timescale, [np.inf, *(-1 / np.log(values))], rtol=0.01)
+    f = result.eigenvector.values
+    assert_allclose(P @ f, result.eigenvalue.values * f, atol=0.02)
+
+
+def test_a_slow_mode_keeps_its_digits():
+    chain = mf.MarkovChain([[1 - 1e-10, 1e-10], [3e-10, 1 - 3e-10]])
+    assert spectrum(chain, modes=2).timescale[1] == pytest.approx(2.5e9, rel=1e-6)
+
+
+def test_trajectories_give_the_spectrum_of_their_counts():
+    paths = [path_of(queue(14, 0.48), 20_000, seed) for seed in (0, 1)]
+    counts = np.zeros((15, 15))
+    for path in paths:
+        np.add.at(counts, (path[:-1], path[1:]), 1)
+    values = scipy.linalg.eigvalsh(counts + counts.T, np.diag((counts + counts.T).sum(axis=1)))
+    assert_allclose(spectrum(paths, modes=3, seed=0).eigenvalue, values[:-4:-1], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "names", [["dry", "light", "wet"], [(0, 1), (0, 2), (1, 0)], [3, 70, 10**9], [1, "a", 2.5]]
+)
+def test_any_hashable_states(names):
+    path = path_of(THREE, 5_000)
+    result = spectrum([names[i] for i in path], modes=2)
+    assert sorted(map(str, result.state.values)) == sorted(map(str, names))
+    assert_allclose(result.eigenvalue, spectrum(path, modes=2).eigenvalue)
+
+
+def test_states_that_never_occur_are_left_out():
+    path = pd.Categorical(path_of(THREE, 5_000), categories=range(5))
+    assert spectrum(path, modes=2).state.values.tolist() == [0, 1, 2]
+    result = spectrum(mf.MarkovChain([[0.9, 0.1, 0], [0.1, 0.9, 0], [1, 0, 0]]), modes=2)
+    assert_allclose(result.eigenvalue, [1, 0.8])
+    assert_allclose(result.eigenvector.sel(mode=1), [1, -1, np.nan])
+
+
+def test_a_slow_escape_that_is_left_out_warns():
+    with pytest.warns(mf.AccuracyWarning, match="only for a while"):
+        spectrum(mf.MarkovChain([[0.9, 0.1, 0], [0.1, 0.9, 0], [0.01, 0, 0.99]]), modes=2)
+
+
+@pytest.mark.parametrize("chain", [mf.MarkovChain(CYCLIC), path_of(CYCLIC, 2_000)])
+def test_irreversible_data_warns(chain):
+    with pytest.warns(mf.AccuracyWarning, match="not reversible"):
+        spectrum(chain, modes=2)
+
+
+@pytest.mark.parametrize(
+    ("chain", "message"),
+    [
+        ([0], "too short"),
+        ([0, 1], "too short"),
+        ([[0, 1, 0], [1]], "Trajectory 1"),
+        ([0, 1, np.nan, 0], "position 2"),
+        (["a", None, "b", "a"], "position 1"),
+        (THREE, "MarkovChain"),
+        ([0, 0, 0, 0], "1 states"),
+        (3, "got 3"),
+    ],
+)
+def test_bad_trajectories(chain, message):
+    with pytest.raises(mf.ModelError, match=message):
+        spectrum(chain, modes=2)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize(
+    ("P", "cost", "theta", "growth", "tolerance"),
+    [
+        (THREE, [0, 1, 2], 0.5, 0.6611845051712485, 0.008),
+        (queue(19), lambda x: x == 0, 0.5, 0.33651899790622664, 0.008),
+        (queue(19), np.arange(20), -0.2, -0.0974661729203058, 0.004),
+        (CYCLIC, {0: 0, 1: 1, 2: 2}, 0.5, 0.5342807294680585, 0.008),
+    ],
+    ids=["three states", "empty queue", "short queue", "cyclic"],
+)
+def test_growth_rate(P, cost, theta, growth, tolerance, recorded):
+    result = risk(path_of(P, 100_000) if recorded else mf.MarkovChain(P), cost, theta=theta, seed=0)
+    assert result.growth_rate == pytest.approx(growth, abs=tolerance if recorded else 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("chain", "slack"), [(mf.MarkovChain(THREE), 1e-4), (path_of(THREE, 10**5), 1)]
+)
+def test_slope_and_rate_function(chain, slack):
+    result = risk(chain, [0, 1, 2], theta=[0, 0.4091816185481406, 0.5], seed=0)
+    assert_allclose(result.growth_slope, [1, 1.5, 1.5680247576820836], atol=0.02 * slack)
+    assert_allclose(result.rate_function[:2], [0, 0.09200784554591979], atol=0.005 * slack)
+
+
+def test_a_large_chain_that_is_not_reversible():
+    rng = np.random.default_rng(0)
+    P = rng.random((40, 40)) ** 8 + 3 * np.roll(np.eye(40), 1, axis=1)
+    P, cost = P / P.sum(axis=1, keepdims=True), rng.random(40)
+
+    def growth(theta):
+        return np.log(abs(np.linalg.eigvals(np.exp(theta * cost)[:, None] * P)).max())
+
+    result = risk(mf.MarkovChain(P), cost, theta=[-1, 2], seed=0)
+    assert_allclose(result.growth_rate, [growth(-1), growth(2)], atol=1e-3)
+    slopes = [(growth(theta + 1e-5) - growth(theta - 1e-5)) / 2e-5 for theta in (-1, 2)]
+    assert_allclose(result.growth_slope, slopes, atol=5e-3)
+
+
+@pytest.mark.parametrize(("buffer", "growth"), [(9, 0.6356048), (19, 1.6356046), (39, 3.6356046)])
+def test_an_unbounded_queue_warns(buffer, growth):
+    with pytest.warns(mf.AccuracyWarning, match="twisted law"):
+        result = risk(mf.MarkovChain(queue(buffer)), lambda x: x, theta=0.1, seed=0)
+    assert result.growth_rate == pytest.approx(growth, abs=1e-3)
+
+
+def test_a_recorded_unbounded_queue_warns():
+    with pytest.warns(mf.AccuracyWarning, match="fewer than 50 times"):
+        risk(path_of(queue(19), 100_000), lambda x: x, theta=0.1, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("cost", "theta", "message"),
+    [
+        ([0, 1], 1, "shape"),
+        ([0, 1, np.nan], 1, "cost"),
+        ({0: 1}, 1, r"\[1, 2\]"),
+        ([0, 1, 2], np.nan, "theta"),
+        ([0, 1, 2], [], "theta"),
+    ],
+)
+def test_bad_costs(cost, theta, message):
+    with pytest.raises(mf.ModelError, match=message):
+        risk(mf.MarkovChain(THREE), cost, theta=theta)
+
+
+def test_an_exponent_that_would_overflow_is_refused():
+    with pytest.raises(mf.UnsupportedError, match="2000"):
+        risk(mf.MarkovChain(THREE), [0, 1, 2], theta=1000)
