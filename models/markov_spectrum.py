@@ -118,14 +118,14 @@ def read_trajectories(path: str) -> list[Any]:
         ),
     ]:
         if len(bad := words[is_bad]):
-            word = str(bad.iloc[0])[:30]
-            raise ValueError(f"Line {bad.index[0]} of {path} has {word!r}; {remedy}.")
+            line, word = int(bad.index[0]), str(bad.iloc[0])[:30]
+            raise ValueError(f"Line {line} of {path} has {word!r}; {remedy}.")
     states = words if is_named else numbers.astype(int)
     rows = {line: row.to_numpy() for line, row in states.groupby(level=0)}
     if states.index.is_unique:
         return [states.to_numpy()]
     if short := [line for line, row in rows.items() if len(row) == 1]:
-        raise ValueError(f"Line {short[0]} of {path} has one state; a trajectory needs two.")
+        raise ValueError(f"Line {short[0]!s} of {path} has one state; a trajectory needs two.")
     first = pd.Index([row[0] for row in rows.values()])
     if len(rows) > max(map(len, rows.values())) and first.is_unique:
         raise ValueError(f"The first column of {path} looks like a time or an index; remove it.")

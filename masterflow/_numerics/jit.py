@@ -146,6 +146,13 @@ class Pointer(Value):
         lanes = self._wrap(self.builder.fptosi(index.ir, _INDICES))._lanes()
         return [self + self._wrap(self.builder.sext(row, INTEGER)) * width for row in lanes]
 
+    def prefetch(self) -> None:
+        """Start to bring this address into the cache, to be written soon."""
+        module, name, word = self.builder.module, "llvm.prefetch.p0", ir.IntType(32)
+        if name not in module.globals:
+            ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, word, word, word]), name)
+        self.builder.call(module.globals[name], [self.ir, word(1), word(3), word(1)])
+
     def store(self, value: Value) -> None:
         """Write a value at this address."""
         self.builder.store(value.ir, self.ir, align=8)

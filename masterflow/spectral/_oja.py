@@ -92,6 +92,10 @@ class Operator(abc.ABC):
         ``values`` are the latest eigenvalues, and ``done`` counts the steps so far.
         """
 
+    def smoothed(self, block: Floats) -> Floats:
+        """The average of a long run after a few exact steps, where that is worth their cost."""
+        return block
+
     @abc.abstractmethod
     def tolerance(self, values: Floats) -> Floats:
         """How far each eigenvalue may be off."""
@@ -169,7 +173,7 @@ def leading_modes(operator: Operator, count: int, run: Run, label: str) -> Modes
             done, time = done + steps, time + elapsed
             work += steps * operator.work_of_a_step + _WORK_OF_A_PAUSE
         if total.any():
-            found = rotated(operator, total)
+            found = rotated(operator, total if work < CHEAP else operator.smoothed(total))
         if run.steps:
             if done == limit:
                 break

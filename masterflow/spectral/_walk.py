@@ -19,10 +19,19 @@ import scipy
 from masterflow._errors import warn
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._numerics.chains import alias_table
-from masterflow._numerics.jit import INTEGER, WIDTH, MachineCode, Routine, new_module
+from masterflow._numerics.jit import (
+    INTEGER,
+    WIDTH,
+    MachineCode,
+    Pointer,
+    Routine,
+    Value,
+    new_module,
+)
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 
 _DRAWN_AT_ONCE = 2**14
+_AHEAD = 16  # steps by which rows are fetched early: a large block does not fit in the cache
 
 
 @functools.cache
@@ -30,8 +39,16 @@ def pull() -> MachineCode:
     """``pull(block, ends, shares, h, count, width)`` takes a step for each edge, in place."""
     with Routine(new_module(), "pull", pointers=4, integers=2) as routine:
         (block, ends, shares, gain), (count, width) = routine.pointers, routine.integers
+
+        def rows(edge: Value) -> list[Pointer]:
+            return [block + (ends + edge * 2 + end).load(INTEGER) * width for end in (0, 1)]
+
         with routine.loop(count) as edge:
-            i, j = (block + (ends + edge * 2 + end).load(INTEGER) * width for end in (0, 1))
+            with routine.when(edge + _AHEAD < count):
+                for row in rows(edge + _AHEAD):
+                    row.prefetch()
+                    (row + (WIDTH - 1)).prefetch()
+            i, j = rows(edge)
             h = gain.broadcast()
             of_i = h * (shares + edge).broadcast()
             with routine.loop(width, WIDTH) as column:
@@ -130,6 +147,11 @@ class Walk(Operator):
             ends, shares = self.edges.draw(piece.stop - piece.start, run.rng)
             pull()(grounded, ends, shares, np.array([h]), len(shares), width)
         return grounded[:-1], count, h * count / sweep
+
+    def smoothed(self, block: Floats) -> Floats:
+        for _ in range(3):  # the noise sits in fast modes, and each step halves it
+            block = block + self.apply(block) / 2
+        return block
 
     def tolerance(self, values: Floats) -> Floats:
         return 0.02 * abs(values) + 1e-13

@@ -172,3 +172,11 @@ def test_edges_are_drawn_so_that_the_mean_step_is_the_generator():
     np.add.at(seen, tuple(ends.T[::-1]), (1 - shares) / count)
     expected = np.column_stack([rates, killing])
     assert_allclose(seen[:4], expected / expected.sum(), atol=4 * np.sqrt(0.25 / count))
+
+
+def test_smoothing_a_long_run_keeps_the_modes(monkeypatch):
+    monkeypatch.setattr("masterflow.spectral._oja.CHEAP", 0)
+    degrees = KARATE.sum(axis=1)
+    exact = np.linalg.eigvalsh(KARATE / np.sqrt(np.outer(degrees, degrees)))[::-1][:3]
+    found = mf.spectral.graph_partition(KARATE, modes=3, seed=0)
+    assert_allclose(found.eigenvalue, exact, atol=0.005)

@@ -4,6 +4,7 @@ import re
 
 import graph_partition
 import markov_spectrum
+import matplotlib
 import networkx as nx
 import numpy as np
 import oja_nonsymmetric
@@ -22,7 +23,9 @@ def report(tmp_path, capsys):
     """Runs a study, and gives a function that finds the numbers after a label in its report."""
 
     def run(study, **size):
-        study.main(**size, picture=tmp_path / "picture.png")
+        # Typesetting the ticks would take longer than the studies themselves.
+        with matplotlib.rc_context({"xtick.labelbottom": False, "ytick.labelleft": False}):
+            study.main(**size, picture=tmp_path / "picture.png")
         assert (tmp_path / "picture.png").stat().st_size > 10_000
         text = capsys.readouterr().out
 
