@@ -20,6 +20,7 @@ from masterflow._numerics.arrays import Floats, pieces
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 from masterflow.spectral._report import mode_variables, report
 
+_ROUNDING = 1e-24  # variances below this share of the total count as 0
 _BATCH = 256  # rows in one product
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 2**19, 2**24
 
@@ -63,6 +64,12 @@ def principal_components(
     run.check_size(rows.shape[1], "features")
     is_sample = weights is None
     found = leading_modes(_Covariance(rows, weights), run.modes, run, "the data").first(run.modes)
+    floor, ranges = 1e4 * _ROUNDING * found.values[0], np.ptp(rows, axis=0)
+    if found.values[-1] < floor and ((ranges > 0) & (ranges**2 < 1e4 * floor)).any():
+        warn(
+            "The features differ so much in scale that rounding hides the variance of mode "
+            f"{(found.values < floor).argmax()}. Rescale them."
+        )
     if is_sample:
         found = _checked_afresh(found, _Covariance(_draw(data, run)[0], None))
     variables = mode_variables("feature", found.values.clip(0), found.vectors, found.residuals)
@@ -85,10 +92,20 @@ class _Covariance(Operator):
         stress = 1 + lengths / (trace or 1)
         self._cumulative = np.cumsum(self.shares * stress)
         self._importance = self._cumulative[-1] / stress
-        self._negligible = 1e-13 * trace or 1e-300
+        self._negligible = _ROUNDING * trace or 1e-300
 
     def apply(self, block: Floats) -> Floats:
         return self.rows.T @ (self.shares[:, None] * (self.rows @ block))
+
+    def best_in(self, block: Floats) -> Modes:
+        # Singular values keep twice the digits of eigenvalues, which unscaled features need.
+        triangle = np.linalg.qr(np.sqrt(self.shares)[:, None] * (self.rows @ block), mode="r")
+        _, lengths, rotation = np.linalg.svd(triangle)
+        values, block = np.pad(lengths**2, (0, len(rotation) - len(lengths))), block @ rotation.T
+        residual = self.apply(block) - values * block
+        for _ in range(2):  # what lies within the block is rounding
+            residual -= block @ (block.T @ residual)
+        return Modes(values, block, np.linalg.norm(residual, axis=0))
 
     def orthonormal(self, block: Floats) -> Floats:
         basis, triangle = np.linalg.qr(block)

@@ -95,12 +95,14 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
     run.check_size(len(counts.states), "states that occur")
     both_ways = counts.matrix + counts.matrix.T
     visits = both_ways.sum(axis=1) / 2
+    found, law, _ = walk_modes(both_ways, run, "the trajectories")
     if _is_plainly_irreversible(counts.matrix):
         warn(
             "Transitions are seen much more often one way than back: the chain is not reversible, "
             f"or the trajectories are far from equilibrium. {_SYMMETRISED}"
         )
-    found, law, _ = walk_modes(both_ways, run, "the trajectories")
+    else:
+        _warn_if_out_of_equilibrium(counts.matrix, found.first(run.modes))
     share = (law * (visits < RARELY)) @ found.vectors**2
     if (share > 0.5).any():
         warn(
@@ -108,6 +110,20 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
             "times, so it may be an accident of the sample. Record more, or merge rare states."
         )
     return found, counts.states
+
+
+def _warn_if_out_of_equilibrium(counts: Any, found: Modes) -> None:
+    """In equilibrium, regressing a mode's next change on its value gives the same eigenvalue."""
+    leaving = counts.sum(axis=1)
+    f = found.vectors - leaving @ found.vectors / leaving.sum()
+    change = (f * (counts @ f - leaving[:, None] * f)).sum(axis=0)
+    expected = found.values * (leaving @ f**2)
+    if (is_off := (found.values < 0) & (abs(change - expected) > 0.3 * abs(expected))).any():
+        warn(
+            f"Mode {is_off.argmax()} relaxes at another rate if the transitions are read forwards "
+            "only, so its timescale may be far off. The trajectories are too short to be in "
+            "equilibrium; record longer ones."
+        )
 
 
 def _is_plainly_irreversible(counts: Any) -> bool:

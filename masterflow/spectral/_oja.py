@@ -92,6 +92,20 @@ class Operator(abc.ABC):
         ``values`` are the latest eigenvalues, and ``done`` counts the steps so far.
         """
 
+    def best_in(self, block: Floats) -> "Modes":
+        """The best eigenvectors in the span of an orthonormal block."""
+        image = self.apply(block)
+        small = (self.weights[:, None] * block).T @ image
+        if self.is_symmetric:
+            values, rotation = np.linalg.eigh((small + small.T) / 2)
+        else:  # a complex pair gives two real vectors that span its plane
+            roots, turn = np.linalg.eig(small)
+            values, rotation = roots.real, turn.real + turn.imag
+        order = np.argsort(-values, kind="stable")
+        values, block, image = values[order], block @ rotation[:, order], image @ rotation[:, order]
+        image -= values * block
+        return Modes(values, block, np.sqrt(self.weights @ image**2))
+
     def smoothed(self, block: Floats) -> Floats:
         """The average of a long run after a few exact steps, where that is worth their cost."""
         return block
@@ -122,17 +136,7 @@ def block_width(modes: int) -> int:
 def rotated(operator: Operator, block: Floats) -> Modes:
     """The best eigenvectors in the span of a block (Rayleigh and Ritz)."""
     block = operator.orthonormal(operator.orthonormal(block))  # twice gives all the digits
-    image = operator.apply(block)
-    small = (operator.weights[:, None] * block).T @ image
-    if operator.is_symmetric:
-        values, rotation = np.linalg.eigh((small + small.T) / 2)
-    else:  # a complex pair gives two real vectors that span its plane
-        roots, turn = np.linalg.eig(small)
-        values, rotation = roots.real, turn.real + turn.imag
-    order = np.argsort(-values, kind="stable")
-    values, block, image = values[order], block @ rotation[:, order], image @ rotation[:, order]
-    image -= values * block
-    return Modes(values, block, np.sqrt(operator.weights @ image**2))
+    return operator.best_in(block)
 
 
 def _is_settled(operator: Operator, found: Modes, count: int, time: float, angle: float) -> bool:

@@ -139,9 +139,10 @@ def _clusters(found: Modes, parts: Array, run: Run) -> Array:
         )
     if modes == 2:
         fiedler = with_fixed_sign(found.vectors)[:, 1]
-        return np.asarray(fiedler > -1e-9 * fiedler.max())  # a node on the cut stays on one side
+        return np.asarray(fiedler > -1e-9)  # a node on the cut stays on one side
     points = found.vectors / np.linalg.norm(found.vectors, axis=1, keepdims=True)
-    points[:, :count] *= 10 if count > 1 else 1  # no cluster may span disconnected parts
+    if count > 1:  # no cluster may span disconnected parts
+        points = np.hstack([points, 10.0 * (parts[:, None] == np.arange(count))])
     return _k_means(points, modes, run.rng)
 
 

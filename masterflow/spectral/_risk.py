@@ -17,6 +17,7 @@ from masterflow._numerics.chains import reachable
 from masterflow._results.dataset import Entry
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
 from masterflow.spectral._oja import Run, leading_modes
+from masterflow.spectral._perron import perron
 from masterflow.spectral._report import report
 from masterflow.spectral._walk import Walk
 
@@ -139,18 +140,17 @@ def _twist(
     for kernel in kernels:
         walk = _Twisted(kernel, law, reverse is None)
         vectors.append(leading_modes(walk, 1, run, f"theta = {theta:g}").vectors[:, 0])
-    # With the left vector too, the error of the quotient is the product of two small ones.
-    right, left, image = vectors[0], vectors[-1], kernels[0] @ vectors[0]
-    twisted = law * left * right
-    root = (law * left) @ image / twisted.sum()
-    residual = np.sqrt(law @ (image / root - right) ** 2)
-    twisted /= twisted.sum()
-    if not root > 0 or twisted[twisted < 0].sum() < -0.02:
+    growth, twisted, residual, doubt = perron(kernels, vectors, law, exponent - centre)
+    rate = twisted @ (exponent - centre) - growth
+    if (
+        doubt > 0.02 * min(abs(growth + centre), abs(rate)) + 1e-13 * (1 + abs(centre))
+        or residual > 0.05
+    ):
         warn(
-            f"At theta = {theta:g} the leading eigenvector is not positive, as it must be, so the "
-            "result is wrong. Use a smaller theta, or more `steps`."
+            f"At theta = {theta:g} the leading eigenvector has not settled, so the growth rate and "
+            f"the rate function may be off by {doubt:.1g} or more. Give more `steps`."
         )
-    return np.log(root) + centre if root > 0 else np.nan, twisted, residual
+    return growth + centre, twisted, residual
 
 
 def _cyclic_classes(matrix: Any) -> list[Array]:

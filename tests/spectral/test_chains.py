@@ -170,3 +170,38 @@ def test_bad_costs(cost, theta, message):
 def test_an_exponent_that_would_overflow_is_refused():
     with pytest.raises(mf.UnsupportedError, match="2000"):
         risk(mf.MarkovChain(THREE), [0, 1, 2], theta=1000)
+
+
+RARE = np.hstack([np.full((20, 1), 1e-6), np.full((20, 19), (1 - 1e-6) / 19)])
+
+
+@pytest.mark.filterwarnings("ignore:.*twisted law sits on")
+@pytest.mark.parametrize(
+    ("transition", "cost", "theta"),
+    [
+        ([[0.9, 0.1, 0], [0, 0.5, 0.5], [1, 0, 0]], [0, 0, 1000], 0.1),
+        (np.roll(np.eye(4), 1, 1), [0, 1, 0, -1], 50),
+        (RARE, np.eye(20)[0], 1),
+        (0.9 * np.roll(np.eye(12), 1, 1) + 0.1 * np.eye(12), np.arange(12) / 12, 3),
+    ],
+)
+def test_extreme_and_tiny_growth_rates_against_a_high_power(transition, cost, theta):
+    def growth(at):
+        power, total = np.exp(at * np.array(cost))[:, None] * transition, 0
+        for k in range(1, 61):  # the 2**60th power, by squaring
+            power = power @ power
+            total += np.log(size := power.max()) / 2**k
+            power /= size
+        return total
+
+    value, slope = growth(theta), (growth(theta + 1e-5) - growth(theta - 1e-5)) / 2e-5
+    found = mf.spectral.risk_sensitive_cost(mf.MarkovChain(transition), cost, theta=theta, seed=1)
+    assert found.growth_rate.item() == pytest.approx(value, rel=1e-4, abs=1e-11)
+    assert found.rate_function.item() == pytest.approx(theta * slope - value, rel=1e-3, abs=1e-8)
+
+
+def test_short_trajectories_from_one_start_warn():
+    paths = np.zeros((40, 200), int)
+    paths[:8, 100:] = 1
+    with pytest.warns(mf.AccuracyWarning, match="too short to be in equilibrium"):
+        mf.spectral.markov_spectrum(paths, modes=2)

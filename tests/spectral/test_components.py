@@ -82,3 +82,18 @@ def test_too_short_a_run_warns():
 def test_bad_input(data, message):
     with pytest.raises(mf.ModelError, match=message):
         components(data, modes=2)
+
+
+@pytest.mark.parametrize("features", [5, 20])
+def test_features_of_very_different_scales(features):
+    rows = np.random.default_rng(0).normal(size=(1000, features))
+    rows[:, :3] *= [2, 3, 1e9]
+    exact = np.linalg.svd(rows - rows.mean(axis=0), compute_uv=False)[:3] ** 2 / 999
+    found = mf.spectral.principal_components(rows, modes=3, seed=0)
+    np.testing.assert_allclose(found.eigenvalue, exact, rtol=0.01)
+
+
+def test_scales_past_rounding_warn():
+    rows = np.random.default_rng(0).normal(size=(100, 3)) * [1, 1, 1e17]
+    with pytest.warns(mf.AccuracyWarning, match="Rescale"):
+        mf.spectral.principal_components(rows, modes=2, seed=0)

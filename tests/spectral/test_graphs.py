@@ -180,3 +180,18 @@ def test_smoothing_a_long_run_keeps_the_modes(monkeypatch):
     exact = np.linalg.eigvalsh(KARATE / np.sqrt(np.outer(degrees, degrees)))[::-1][:3]
     found = mf.spectral.graph_partition(KARATE, modes=3, seed=0)
     assert_allclose(found.eigenvalue, exact, atol=0.005)
+
+
+def test_a_lone_node_leaves_the_other_clusters_alone():
+    alone = mf.spectral.graph_partition(KARATE, seed=0).cluster.values
+    beside = mf.spectral.graph_partition(np.pad(KARATE, (0, 1)), modes=3, seed=0).cluster.values
+    assert np.count_nonzero(beside[:-1] != alone) <= 1  # k-means may move the node on the cut
+    assert beside[-1] == 2
+
+
+@pytest.mark.filterwarnings("ignore:The eigenvectors are not reliable")
+def test_an_outlier_leaves_the_cut_alone():
+    x = np.r_[np.linspace(0, 1, 10), np.linspace(3, 4, 10), 13]
+    affinity = np.exp(-((x[:, None] - x) ** 2)) * (1 - np.eye(21))
+    clusters = mf.spectral.graph_partition(affinity, seed=0).cluster.values
+    assert clusters[:20].tolist() == [0] * 10 + [1] * 10
