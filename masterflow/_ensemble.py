@@ -355,6 +355,7 @@ class Ensemble(Declared):
             raise UnsupportedError(reasons, "" if name == "MonteCarlo" else "MonteCarlo can.")
         request = with_bins(request, bins, problem, propagator)
         settings = {key: _plain(value) for key, value in vars(propagator).items()}
+        settings.pop("executor", None)
         run = {"model": repr(self), "propagator": name, "settings": settings}
         return to_dataset(propagator._solve(problem, request), problem, request, naming, name, run)
 

@@ -1,19 +1,34 @@
 """One function, at every point of a grid of parameters."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import math
+import traceback
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, is_in_task
 from masterflow._model.values import brief, keywords
 from masterflow._results.joining import join, require_same_bins
 from masterflow._results.questions import as_mapping
+from masterflow._tasks import as_executor, as_finished, outcome, progress_bar
+
+_MOST_NAMED = 20  # failed points
 
 
-def sweep(function: Callable[..., Any], parameters: Mapping[str, Iterable[Any]], /) -> Any:
+def sweep(
+    function: Callable[..., Any],
+    parameters: Mapping[str, Iterable[Any]],
+    /,
+    *,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+) -> Any:
     """Call a function at each point of the outer product of some parameters.
 
     Gains and other numbers are inputs of the compiled kernel, so a sweep over them compiles once.
@@ -24,11 +39,22 @@ def sweep(function: Callable[..., Any], parameters: Mapping[str, Iterable[Any]],
         Takes the parameters by name, and returns a Dataset, a DataArray or a number.
     parameters
         ``{name: values}``. Values that are not numbers or strings are labelled by how they print.
+    executor
+        Runs the points: a `concurrent.futures.Executor`, such as Dask's ``client.get_executor()``.
+        Lambdas reach its workers, and their warnings come back.
+    progress
+        Whether to show a progress bar. By default it appears after two seconds.
 
     Returns
     -------
     xarray.Dataset or xarray.DataArray
         The results, with one more dimension for each parameter.
+
+    Raises
+    ------
+    Exception
+        That of the first point that failed, once all have run. Its notes name the failed points,
+        and its attribute ``finished`` holds the results, with NaN for those. After Ctrl-C too.
 
     Examples
     --------
@@ -50,21 +76,64 @@ def sweep(function: Callable[..., Any], parameters: Mapping[str, Iterable[Any]],
             f"parameters must list one or more values for each name, as in {{'rate': [0.1, 0.2]}}; "
             f"got {brief(given)}."
         )
-    results: list[Any] = []
-    for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        try:
-            results.append(_as_result(function(**point), grid))
-            require_same_bins(results[0], results[-1])
-        except Exception as error:
-            error.add_note(f"This was in the sweep, at {keywords(point)}.")
-            raise
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    results: dict[int, Any] = {}
+    failures: dict[int, Exception] = {}
+    calls = _calls(function, points, as_executor(executor, "executor"))
+    try:
+        with closing(calls), progress_bar("sweep", "points", progress, len(points)) as bar:
+            for k, call in calls:
+                try:
+                    returned = call()
+                except Exception as error:
+                    failures[k] = error
+                    traceback.clear_frames(error.__traceback__)  # they may hold large arrays
+                else:
+                    results[k] = _checked(returned, points[k], next(iter(results.values()), None))
+                bar.update()
+        if failures:
+            raise failures[min(failures)]
+    except BaseException as error:  # Ctrl-C too
+        for k in sorted(failures)[:_MOST_NAMED]:
+            cause = f"{type(failures[k]).__name__}: {failures[k]}"
+            is_raised = failures[k] is error
+            error.add_note(_place(points[k]) if is_raised else f"At {keywords(points[k])}: {cause}")
+        vars(error)["finished"] = _joined(results, grid) if results else None
+        if results:
+            error.add_note(
+                f"{len(results)} of {len(points)} points finished. They are in this error's "
+                "attribute `finished`, with NaN for the others."
+            )
+        raise
+    return _joined(results, grid)
+
+
+def _place(point: Mapping[str, Any]) -> str:
+    return f"This was in the sweep, at {keywords(point)}."
+
+
+def _calls(
+    function: Callable[..., Any], points: list[dict[str, Any]], executor: Executor | None
+) -> Generator[tuple[int, Callable[[], Any]], None, None]:
+    """For each point, as its turn comes, its position and a call that gives its result."""
+    if executor is None or is_in_task():  # a task must not wait for its own pool
+        yield from enumerate(functools.partial(function, **point) for point in points)
+        return
+    with closing(as_finished(executor, lambda point: function(**point), points)) as tasks:
+        for k, future in tasks:
+            yield k, functools.partial(outcome, future, _place(points[k]))
+
+
+def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> Any:
+    count = math.prod(map(len, grid.values()))
+    blank = (
+        results[min(results)].where(False).drop_attrs(deep=False) if len(results) < count else None
+    )
+    parts = [results.get(k, blank) for k in range(count)]
     for name, values in reversed(list(grid.items())):
-        labels, count = _labels(values), len(values)
-        results = [
-            join(results[k : k + count], name, labels) for k in range(0, len(results), count)
-        ]
-    return results[0]
+        labels, size = _labels(values), len(values)
+        parts = [join(parts[k : k + size], name, labels) for k in range(0, len(parts), size)]
+    return parts[0].assign_attrs(results[min(results)].attrs | parts[0].attrs)
 
 
 def _labels(values: list[Any]) -> list[Any]:
@@ -73,6 +142,16 @@ def _labels(values: list[Any]) -> list[Any]:
     ):
         return values
     return [x if isinstance(x, str) else brief(x) for x in values]
+
+
+def _checked(returned: Any, point: Mapping[str, Any], other: Any) -> Any:
+    try:
+        result = _as_result(returned, point)
+        require_same_bins(result if other is None else other, result)
+    except ModelError as error:
+        error.add_note(_place(point))
+        raise
+    return result
 
 
 def _as_result(returned: Any, names: Iterable[str]) -> Any:

@@ -4,14 +4,19 @@ import collections
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import sympy
 
-from masterflow._errors import ConvergenceError, MasterflowError, ModelError, UnsupportedError
+from masterflow._errors import (
+    ConvergenceError,
+    MasterflowError,
+    ModelError,
+    UnsupportedError,
+    silenced,
+)
 from masterflow._expansion.fixed_point import locate
 from masterflow._expansion.linearisation import start_moments
 from masterflow._expression.structure import non_polynomial_inputs
@@ -166,7 +171,7 @@ def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
             raise ModelError(f"about must be a state at which E Q is exactly 0; got {about}.")
         return point
     reached = None
-    with contextlib.suppress(MasterflowError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(MasterflowError), silenced():
         reached = locate(problem, np.ones(problem.size), None)[1]  # with numbers for the symbols
         if is_fixed(guess := [sympy.nsimplify(x, tolerance=1e-11, rational=True) for x in reached]):
             return guess

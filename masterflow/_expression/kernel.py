@@ -6,28 +6,29 @@ and tables are inputs of the code, which depends on the program's shape alone.
 """
 
 import functools
+import threading
 from typing import Any
 
 import attrs
 import numpy as np
 
+from masterflow._expression.addressing import Span, addressed
 from masterflow._expression.graph import Instruction, Program
-from masterflow._expression.operations import OPERATIONS, Form
-from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._numerics.jit import (
-    INTEGER,
-    WIDTH,
-    MachineCode,
-    Pointer,
-    Routine,
-    Value,
-    gather,
-    new_module,
+from masterflow._expression.stages import TILE, Blueprint, Column, stage_routines
+from masterflow._expression.tiles import (
+    SUMS,
+    add_routine,
+    copy_routine,
+    count_routine,
+    moments_of,
+    sum_routine,
 )
+from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.jit import INTEGER, WIDTH, MachineCode, Routine, new_module
+from masterflow._numerics.moments import Moments
 from masterflow._numerics.streams import STREAM_ROWS, draw_routine
 
-TILE = 128  # members that advance together
-_STAGE_COST = 96  # short loops compile in linear time, and overlap better in the processor
+_COMPILING = threading.Lock()
 
 
 @attrs.frozen
@@ -47,126 +48,43 @@ class Ports:
 
 
 @attrs.frozen
-class _Blueprint:
-    """All that the machine code depends on. Payloads are positions in the arrays of numbers."""
+class _Design:
+    """All that the machine code depends on."""
 
     ports: Ports
-    instructions: tuple[Instruction, ...]
-    outputs: tuple[int, ...]
+    step: Blueprint
+    changed: tuple[Span, ...]
+    readout: Blueprint | None
     is_fed: bool
 
 
-def _stages(blueprint: _Blueprint) -> list[list[int]]:
-    """Cut the computing instructions into runs of similar cost."""
-    stages: list[list[int]] = [[]]
-    cost = 0
-    for position, (name, operands, _) in enumerate(blueprint.instructions):
-        if operands:
-            is_long = name != "lookup" and OPERATIONS[name].form is Form.SMOOTH
-            own_cost = _STAGE_COST if is_long else max(len(operands) - 1, 1)
-            if cost + own_cost > _STAGE_COST and stages[-1]:
-                stages.append([])
-                cost = 0
-            stages[-1].append(position)
-            cost += own_cost
-    return stages
-
-
-def _stage_routine(
-    module: Any, blueprint: _Blueprint, stage: list[int], spills: dict[int, int], stores: list[int]
-) -> Routine:
-    """Compute a stage for one tile, and write the outputs whose numbers are in ``stores``."""
-    ports = blueprint.ports
-    with Routine(module, module.get_unique_name("stage"), pointers=7, integers=1) as routine:
-        old, new, draws, spilled, gains, constants, tables = routine.pointers
-        with routine.loop(routine.integers[0], WIDTH) as m:
-            values: dict[int, Value] = {}
-            rows: dict[tuple[int, int], list[Pointer]] = {}
-
-            def fetch(k: int) -> Value:
-                if k in values:
-                    return values[k]
-                if k in spills:
-                    return (spilled + m + spills[k] * TILE).load()
-                if blueprint.instructions[k].name == "constant":
-                    return (constants + int(blueprint.instructions[k].payload)).broadcast()
-                if k < ports.carried:
-                    return (old + m + k * TILE).load()
-                if k < ports.carried + ports.gains:
-                    return (gains + (k - ports.carried)).broadcast()
-                return (draws + m + (k - ports.carried - ports.gains) * TILE).load()
-
-            rows_of: dict[int, list[int]] = {}
-            for row in stores:
-                rows_of.setdefault(blueprint.outputs[row], []).append(row)
-            for k in stage:
-                name, operands, payload = blueprint.instructions[k]
-                if name == "lookup":
-                    table, width, column = payload
-                    if (key := (table, operands[0])) not in rows:
-                        rows[key] = (tables + table).follow().rows(fetch(operands[0]), width)
-                    values[k] = gather([row + column for row in rows[key]])
-                else:
-                    values[k] = OPERATIONS[name].lanes(*map(fetch, operands))
-                if k in spills:
-                    (spilled + m + spills[k] * TILE).store(values[k])
-                for row in rows_of.pop(k, []):
-                    (new + m + row * TILE).store(values[k])
-            for k, copies in rows_of.items():
-                for row in copies:
-                    (new + m + row * TILE).store(fetch(k))
-    return routine
-
-
-def _step_routines(module: Any, blueprint: _Blueprint) -> tuple[list[Routine], int]:
-    """The stages of one step, and the number of rows through which they pass values on."""
-    stages = _stages(blueprint)
-    stage_of = {k: number for number, stage in enumerate(stages) for k in stage}
-    crossing = {
-        operand
-        for k, number in stage_of.items()
-        for operand in blueprint.instructions[k].operands
-        if stage_of.get(operand, number) != number
-    }
-    spills = {k: row for row, k in enumerate(sorted(crossing))}
-    stores: list[list[int]] = [[] for _ in stages]
-    for row, k in enumerate(blueprint.outputs):
-        stores[stage_of.get(k, 0)].append(row)
-    routines = [
-        _stage_routine(module, blueprint, stage, spills, rows)
-        for stage, rows in zip(stages, stores, strict=True)
-    ]
-    return routines, len(spills)
-
-
-def _copy_routine(module: Any) -> Routine:
-    """``copy(source, target, source_stride, target_stride, rows, members)``."""
-    with Routine(module, "copy", pointers=2, integers=4) as routine:
-        source, target = routine.pointers
-        source_stride, target_stride, rows, members = routine.integers
-        with routine.loop(rows) as row, routine.loop(members, WIDTH) as m:
-            (target + row * target_stride + m).store((source + row * source_stride + m).load())
-    return routine
-
-
 @functools.lru_cache(maxsize=64)
-def compile_blueprint(blueprint: _Blueprint) -> tuple[MachineCode, int]:
+def compile_design(design: _Design) -> tuple[MachineCode, int]:
     """The code that advances members through steps, and the rows of scratch that it needs."""
-    ports, module = blueprint.ports, new_module()
-    stages, spill_rows = _step_routines(module, blueprint)
-    copy = _copy_routine(module)
-    draw = None if blueprint.is_fed else draw_routine(module, ports.normals, ports.uniforms)
-    with Routine(module, "advance", pointers=8, integers=3) as routine:
-        carried, randomness, gains, slots, records, constants, tables, scratch = routine.pointers
-        members, first_step, steps = routine.integers
+    ports, module = design.ports, new_module()
+    stages, spill_rows = stage_routines(module, design.step)
+    copy, add = copy_routine(module), add_routine(module) if design.changed else None
+    draw = None if design.is_fed else draw_routine(module, ports.normals, ports.uniforms)
+    read_rows = len(design.readout.outputs) if design.readout else 0
+    if design.readout:
+        readers, more_rows = stage_routines(module, design.readout)
+        spill_rows = max(spill_rows, more_rows)
+        add_up, count_cells = sum_routine(module), count_routine(module)
+    with Routine(module, "advance", pointers=9, integers=5) as routine:
+        carried, randomness, gains, slots, records, counts, constants, tables, scratch = (
+            routine.pointers
+        )
+        members, first_step, steps, tallied, cells = routine.integers
         # The carried values alternate between two buffers, so that all are updated together.
-        buffer = ports.carried * TILE
+        buffer = len(design.step.outputs) * TILE
         stream = scratch + 2 * buffer
         draws = stream + STREAM_ROWS * TILE
-        spilled = draws + ports.draws * TILE
+        read = draws + ports.draws * TILE
+        spilled = read + read_rows * TILE
         with routine.loop(members, TILE) as tile:
             count = (members - tile < TILE).select(members - tile, TILE)
-            routine.call(copy, carried + tile, scratch, members, TILE, ports.carried, count)
+            for start in (scratch, scratch + buffer)[: 2 if add else 1]:
+                routine.call(copy, carried + tile, start, members, TILE, ports.carried, count)
             if draw:
                 routine.call(copy, randomness + tile, stream, members, TILE, STREAM_ROWS, count)
             with routine.loop(steps) as n:
@@ -176,41 +94,86 @@ def compile_blueprint(blueprint: _Blueprint) -> tuple[MachineCode, int]:
                     fed = randomness + n * members * ports.draws + tile
                     routine.call(copy, fed, draws, members, TILE, ports.draws, count)
                 old, new = scratch + (n & 1) * buffer, scratch + (n + 1 & 1) * buffer
-                gain = gains + n * ports.gains
+                inputs = draws, spilled, gains + n * ports.gains, constants, tables, count
                 for stage in stages:
-                    routine.call(stage, old, new, draws, spilled, gain, constants, tables, count)
+                    routine.call(stage, old, new, *inputs)
+                for k, (first, stride) in enumerate(design.changed):
+                    assert add
+                    table, change = first * TILE, new + (ports.carried + 2 * k) * TILE
+                    routine.call(add, old + table, new + table, change, stride, count)
                 slot = (slots + n).load(INTEGER)
-                with routine.when(slot.not_equal(-1)):
+                with routine.when(slot.not_equal(-1) & tallied.equal(0)):
                     record = records + slot * members * ports.recorded + tile
                     routine.call(copy, new, record, TILE, members, ports.recorded, count)
+                if design.readout:
+                    with routine.when(slot.not_equal(-1) & tallied.not_equal(0)):
+                        for stage in readers:
+                            routine.call(stage, new, read, *inputs)
+                        real = (tallied - tile < TILE).select(tallied - tile, TILE)
+                        sums = records + slot * (ports.recorded + read_rows - 1) * SUMS
+                        routine.call(add_up, new, sums, ports.recorded, real, tile)
+                        sums += ports.recorded * SUMS
+                        routine.call(add_up, read + TILE, sums, read_rows - 1, real, tile)
+                        with routine.when(cells.not_equal(0)):
+                            routine.call(count_cells, read, counts + slot * cells, real)
             last = scratch + (steps & 1) * buffer
             routine.call(copy, last, carried + tile, TILE, members, ports.carried, count)
             if draw:
                 routine.call(copy, stream, randomness + tile, TILE, members, STREAM_ROWS, count)
-    return MachineCode(routine), 2 * ports.carried + STREAM_ROWS + ports.draws + spill_rows
+    rows = 2 * len(design.step.outputs) + STREAM_ROWS + ports.draws + read_rows + spill_rows
+    return MachineCode(routine), rows
 
 
 class Kernel:
-    """A program without calls, compiled. With ``is_fed`` the caller supplies the random numbers."""
+    """A program without calls, to be compiled. With ``is_fed`` the caller gives the random numbers.
 
-    def __init__(self, program: Program, ports: Ports, *, is_fed: bool = False) -> None:
+    ``readout`` maps the recorded rows to the number of a cell, then to observables.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        ports: Ports,
+        readout: Program | None = None,
+        *,
+        is_fed: bool = False,
+    ) -> None:
+        program, changed = addressed(program, ports.carried)
         constants: list[float] = []
         tables: dict[int, tuple[int, Floats]] = {}
-        instructions = []
-        for name, operands, payload in program.instructions:
-            if name == "constant":
-                constants.append(payload)
-                payload = len(constants) - 1
-            elif name == "lookup":
-                table, column = payload
-                number, _ = tables.setdefault(id(table), (len(tables), table))
-                payload = (number, table.shape[1], column)
-            instructions.append(Instruction(name, operands, payload))
-        self._ports, self._constants = ports, np.array(constants, float)
-        self._tables = [table for _, table in tables.values()]  # keeps the addresses valid
-        self._addresses = np.array([table.ctypes.data for table in self._tables], np.uint64)
-        blueprint = _Blueprint(ports, tuple(instructions), program.outputs, is_fed)
-        self._code, self._scratch_rows = compile_blueprint(blueprint)
+
+        def without_numbers(program: Program) -> tuple[Instruction, ...]:
+            instructions = []
+            for name, operands, payload in program.instructions:
+                if name == "constant":
+                    constants.append(payload)
+                    payload = len(constants) - 1
+                elif name == "lookup":
+                    table, column = payload
+                    number, _ = tables.setdefault(id(table), (len(tables), table))
+                    payload = Column(number, table.shape[1], column, table.nbytes > 2**20)
+                instructions.append(Instruction(name, operands, payload))
+            return tuple(instructions)
+
+        # With a changed table both buffers start full, so a row that stays need not be copied.
+        outputs = tuple(
+            None if changed and k == row else k for row, k in enumerate(program.outputs)
+        )
+        step = Blueprint(ports.carried, ports.gains, without_numbers(program), outputs)
+        reader = None
+        if readout:
+            reader = Blueprint(ports.recorded, 0, without_numbers(readout), readout.outputs)
+        self._design = _Design(ports, step, changed, reader, is_fed)
+        self._constants, self._tables = np.array(constants, float), [x for _, x in tables.values()]
+        self.operations = len(program.instructions) - program.inputs
+
+    @functools.cached_property
+    def _code(self) -> tuple[MachineCode, int]:
+        with _COMPILING:  # else each thread would compile it
+            return compile_design(self._design)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_code"}
 
     def advance(
         self, carried: Floats, randomness: Array, gains: Floats, first_step: int, keep: Integers
@@ -221,15 +184,56 @@ class Kernel:
         streams or, for a fed kernel, their draws. Returns the recorded rows after each step whose
         position in this call is in ``keep``, as (record, row, member).
         """
-        members, steps = carried.shape[1], len(gains)
+        records = np.empty((len(keep), self._design.ports.recorded, carried.shape[1]))
+        self._run(carried, randomness, gains, first_step, keep, records, np.zeros((0, 0), int), 0)
+        return records
+
+    def tally(
+        self,
+        carried: Floats,
+        randomness: Array,
+        gains: Floats,
+        first_step: int,
+        keep: Integers,
+        members: int,
+        cells: int,
+    ) -> tuple[Moments, Integers]:
+        """As `advance`, but return only moments and counts, over the first ``members`` members.
+
+        The moments are those of the recorded rows, then of the observables.
+        """
+        assert self._design.readout
+        assert 0 <= carried.shape[1] - members < WIDTH
+        rows = self._design.ports.recorded + len(self._design.readout.outputs) - 1
+        sums = _aligned_zeros(len(keep) * rows * SUMS).reshape(len(keep), rows, SUMS)
+        counts = np.zeros((len(keep), cells), np.int64)
+        self._run(carried, randomness, gains, first_step, keep, sums, counts, members)
+        return moments_of(sums, members), counts
+
+    def _run(
+        self,
+        carried: Floats,
+        randomness: Array,
+        gains: Floats,
+        first_step: int,
+        keep: Integers,
+        records: Floats,
+        counts: Integers,
+        tallied: int,
+    ) -> None:
+        (code, scratch_rows), members, steps = self._code, carried.shape[1], len(gains)
         assert members % WIDTH == 0
         assert randomness.shape[-1] == members
         assert all(array.flags.c_contiguous for array in (carried, randomness, gains))
         slots = np.full(steps, -1, np.int64)
         slots[keep] = np.arange(len(keep))
-        records = np.empty((len(keep), self._ports.recorded, members))
-        scratch = np.empty(self._scratch_rows * TILE + 8)
-        aligned = scratch[-scratch.ctypes.data % 64 // 8 :]  # to a cache line
-        arrays = carried, randomness, gains, slots, records, self._constants, self._addresses
-        self._code(*arrays, aligned, members, first_step, steps)
-        return records
+        addresses = np.array([table.ctypes.data for table in self._tables], np.uint64)
+        arrays = carried, randomness, gains, slots, records, counts, self._constants, addresses
+        scratch = _aligned_zeros(scratch_rows * TILE)
+        code(*arrays, scratch, members, first_step, steps, tallied, counts.shape[1])
+
+
+def _aligned_zeros(size: int) -> Floats:
+    """They start on a cache line."""
+    room = np.zeros(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size]

@@ -9,14 +9,13 @@ import math
 import pickle
 import random
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, silenced
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of
 from masterflow._expression.opaque import Opaque, Results, as_results
@@ -58,8 +57,7 @@ def trace_call(
     come from a ``call`` of the function itself.
     """
     bound = functools.partial(function, **parameters)
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with silenced(), np.errstate(all="ignore"):
         expected = _call_on_probes(bound, label, arguments)
         first = expected[0]
         try:

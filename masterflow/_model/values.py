@@ -30,6 +30,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def packed(value: Any) -> bytes:
+    """A pickle that carries lambdas, and keeps arrays read-only."""
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
 class Declared:
     """Base of the frozen attrs classes in the public API."""
 
@@ -38,9 +44,7 @@ class Declared:
         vars(self).update({name: convert(getattr(self, name), name, **options) for name in names})
 
     def __getstate__(self) -> bytes:
-        # cloudpickle carries lambdas, and its protocol keeps arrays read-only.
-        _Pickler(buffer := io.BytesIO()).dump(vars(self))
-        return buffer.getvalue()
+        return packed(vars(self))
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))

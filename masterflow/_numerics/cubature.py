@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
+from masterflow._errors import silenced
 from masterflow._numerics.arrays import Floats
 
 Quantile = Callable[[Floats], Floats]
@@ -53,7 +53,7 @@ def tanh_sinh(quantile: Quantile, upper_quantile: Quantile, count: int) -> Rule:
     t = np.linspace(-3.0, 4.5, count)
     s = np.pi * np.sinh(t)
     tail, weights = scipy.special.expit(-s) / 2, np.cosh(t) / np.cosh(s / 2) ** 2
-    with warnings.catch_warnings(action="ignore"):  # some families give up that far out
+    with silenced():  # some families give up that far out
         return _line(np.concatenate([quantile(tail), upper_quantile(tail)]), np.tile(weights, 2))
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from masterflow._numerics import code_cache
+
 WIDTH = 8  # lanes in a vector; LLVM splits it to fit the machine's registers
 
 INTEGER, REAL, POINTER = ir.IntType(64), ir.DoubleType(), ir.PointerType()
@@ -23,7 +25,7 @@ _INDICES = ir.VectorType(ir.IntType(32), WIDTH)
 def _arithmetic(real: str, integer: str = "", *, reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, other: Value | float) -> Value:
         operands = self.ir, self.like(other).ir
-        emit = getattr(self.builder, real if self.ir.type == REALS else integer)
+        emit = getattr(self.builder, real if self.ir.type in (REAL, REALS) else integer)
         return self._wrap(emit(*operands[:: -1 if reflected else 1]))
 
     return method
@@ -94,6 +96,17 @@ class Value:
     def as_real(self) -> Value:
         """The reals that have these bit patterns."""
         return self._wrap(self.builder.bitcast(self.ir, REALS))
+
+    def as_integer(self) -> Value:
+        """A single real that is a whole number."""
+        return self._wrap(self.builder.fptosi(self.ir, INTEGER))
+
+    def total(self) -> Value:
+        """The sum of the lanes, in pairs."""
+        terms = [self._wrap(lane) for lane in self._lanes()]
+        while len(terms) > 1:
+            terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+        return terms[0]
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         """Apply one of LLVM's vector instructions, such as ``sqrt`` or ``fmuladd``."""
@@ -226,16 +239,18 @@ class MachineCode:
     def __init__(self, routine: Routine) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=binding.get_host_cpu_name(),
-            features=binding.get_host_cpu_features().flatten(),
-            opt=2,
-            jit=True,
-        )
-        module = binding.parse_assembly(str(routine.function.module), binding.create_context())
+        triple, source = binding.get_process_triple(), str(routine.function.module)
+        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        target = binding.Target.from_triple(triple)
+        machine = target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+        module = binding.parse_assembly(source, binding.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         self._engine = binding.create_mcjit_compiler(module, machine)  # it owns the code
+        key = f"{binding.llvm_version_info} {triple} {cpu} {features}\n{source}"
+        self._engine.set_object_cache(
+            lambda _, code: code_cache.store(key, code), lambda _: code_cache.load(key)
+        )
         self._engine.finalize_object()
         kinds = [ctypes.c_void_p] * len(routine.pointers) + [ctypes.c_int64] * len(routine.integers)
         address = self._engine.get_function_address(routine.function.name)

@@ -2,10 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import attrs
 import numpy as np
 
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.jit import REAL, REALS, WIDTH, MachineCode, Routine, new_module
+
+_RUN = 32 * WIDTH  # samples that are multiplied at a time
+
+
+@functools.cache
+def _compiled_products() -> MachineCode:
+    with Routine(new_module(), "products", pointers=2, integers=3) as routine:
+        (rows, products), (sets, size, count) = routine.pointers, routine.integers
+        with (
+            routine.loop(sets) as k,
+            routine.loop(count, _RUN) as start,
+            routine.loop(size) as i,
+            routine.loop(i + 1) as j,
+        ):
+            x, y = (rows + (k * size + row) * count + start for row in (i, j))
+            sums = [i.like(0.0, REALS)] * 4  # four chains keep the multipliers busy
+            for n, m in enumerate(range(0, _RUN, WIDTH)):
+                sums[n % 4] = (x + m).load().intrinsic("fmuladd", (y + m).load(), sums[n % 4])
+            lower, upper = (products + (k * size + a) * size + b for a, b in ((i, j), (j, i)))
+            total = lower.load(REAL) + (sums[0] + sums[1] + (sums[2] + sums[3])).total()
+            lower.store(total)
+            upper.store(total)
+    return MachineCode(routine)
+
+
+def _products(rows: Floats) -> Floats:
+    """``rows @ rows.mT``. BLAS would round it in a way that depends on its number of threads."""
+    *shape, size, count = rows.shape
+    products = np.zeros((*shape, size, size))
+    if size:
+        padded = np.zeros((*shape, size, count + -count % _RUN))
+        padded[..., :count] = rows
+        _compiled_products()(padded, products, math.prod(shape), size, padded.shape[-1])
+    return products
 
 
 @attrs.frozen(eq=False)
@@ -28,7 +66,7 @@ class Moments:
         shift = shifted.sum(axis=-1) / count
         squares = np.einsum("...n,...n->...", shifted, shifted) - count * shift**2
         head = shifted[..., :crossed, :] - shift[..., :crossed, None]
-        return cls(count, samples[..., 0] + shift, np.maximum(squares, 0.0), head @ head.mT)
+        return cls(count, samples[..., 0] + shift, np.maximum(squares, 0.0), _products(head))
 
     def __add__(self, other: Moments) -> Moments:
         """The moments of both sets of samples, by Chan, Golub and LeVeque's formula."""

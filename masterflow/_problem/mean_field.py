@@ -1,13 +1,12 @@
 """The mean field f(s) = E Q(s, x): its flow, and the point at which that comes to rest."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import scipy
 
-from masterflow._errors import ConvergenceError
+from masterflow._errors import ConvergenceError, silenced
 from masterflow._expression.batch import evaluate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -160,7 +159,7 @@ class MeanField:
 
 def _try_step(solver: Any) -> bool:
     """Take one step; False if the solver gave up."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), silenced():
         try:
             solver.step()
         except ValueError:  # Radau met inf or NaN

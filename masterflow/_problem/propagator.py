@@ -1,12 +1,12 @@
 """The base of all propagators."""
 
 import abc
-import warnings
 from typing import ClassVar
 
 import attrs
 import numpy as np
 
+from masterflow._errors import silenced
 from masterflow._model.values import Declared
 from masterflow._problem.features import Feature, features
 from masterflow._problem.law import Extent, Law
@@ -40,7 +40,7 @@ class Propagator(Declared, abc.ABC):
 
     def _extent(self, problem: Problem, request: Request) -> Extent:
         """Where automatic bins should lie."""
-        with warnings.catch_warnings(action="ignore"):  # the real run repeats them
+        with silenced():  # the real run repeats them
             law = self._solve(problem, attrs.evolve(request, wants_extent=True))
         reach = 4.5 * np.sqrt(law.variance)
         return law.extent or Extent(

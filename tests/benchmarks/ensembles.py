@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import masterflow as mf
-from masterflow._expression.kernel import compile_blueprint
+from masterflow._expression.kernel import compile_design
 
 STEPS, ROUNDS = 1000, 12
 MEMBERS = {"W1": 65_536, "W2": 16_384, "W3": 16_384}
@@ -124,11 +124,11 @@ def race(library):
 def fresh_process():
     model, simulation = declare("W1"), mf.MonteCarlo(seed=0)
     first, _ = timed(lambda: model.evolve(simulation, steps=100))
-    before = compile_blueprint.cache_info().misses
+    before = compile_design.cache_info().misses
     second, _ = timed(
         lambda: model.replace(schedule=mf.Constant(0.02)).evolve(simulation, steps=100)
     )
-    compiled = compile_blueprint.cache_info().misses - before
+    compiled = compile_design.cache_info().misses - before
     print(
         f"First call {first:.2f} s; with another gain {second:.3f} s and {compiled} compilations."
     )

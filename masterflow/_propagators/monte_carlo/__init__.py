@@ -1,13 +1,13 @@
 """Simulation."""
 
 import os
-import warnings
+from concurrent.futures import Executor
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError
-from masterflow._model.values import as_count, as_optional_count
+from masterflow._errors import ModelError, is_in_task, silenced
+from masterflow._model.values import as_count, as_optional_count, packed
 from masterflow._problem.features import Feature
 from masterflow._problem.law import Extent, Law
 from masterflow._problem.problem import Problem
@@ -18,6 +18,7 @@ from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.stationary import stationary
 from masterflow._propagators.monte_carlo.transient import evolve
 from masterflow._propagators.monte_carlo.workers import Workers
+from masterflow._tasks import as_executor
 
 MAX_MEMBERS = 10**9
 _SCOUTS, _SCOUTED_STEPS = 1024, 64  # the run from which the range of automatic bins is read
@@ -41,7 +42,10 @@ class MonteCarlo(Propagator):
         The steps that `Ensemble.stationary` discards. By default a pilot run chooses them. Either
         way they are checked.
     threads
-        By default, one for each processor.
+        By default, one for each processor, or just one inside a task of a `sweep`.
+    executor
+        Runs the blocks of members instead of the threads: a `concurrent.futures.Executor`, such as
+        Dask's ``client.get_executor()``. It is not stored in a result or a pickle.
     progress
         Whether to show a progress bar. By default it appears after two seconds.
 
@@ -59,6 +63,7 @@ class MonteCarlo(Propagator):
     paths: int = 0
     burn_in: int | None = None
     threads: int | None = None
+    executor: Executor | None = attrs.field(default=None, eq=False, repr=False)
     progress: bool | None = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
@@ -69,8 +74,16 @@ class MonteCarlo(Propagator):
         self._convert(as_count, "paths")
         self._convert(as_optional_count, "seed", "burn_in")
         self._convert(as_optional_count, "threads", least=1)
+        self._convert(as_executor, "executor")
         if self.paths > self.members:
             raise ModelError(f"paths must not exceed members ({self.members}); got {self.paths}.")
+
+    def __getstate__(self) -> bytes:
+        return packed({name: x for name, x in vars(self).items() if name != "executor"})
+
+    def __setstate__(self, state: bytes) -> None:
+        super().__setstate__(state)
+        vars(self)["executor"] = None
 
     def _objections(self, problem: Problem, request: Request) -> list[str]:
         reasons = []
@@ -91,8 +104,12 @@ class MonteCarlo(Propagator):
         simulator = Simulator(problem, request, seed)
         simulator.warn_if_slow()
         # Python functions gain nothing from threads, and need not be safe in them.
-        threads = 1 if simulator.calls_python else self.threads or os.cpu_count() or 1
-        with Workers(threads, self.progress) as workers:
+        threads = self.threads or (1 if is_in_task() else os.cpu_count() or 1)
+        threads = 1 if simulator.calls_python else threads
+        executor = None if is_in_task() else self.executor  # a task must not wait for its own pool
+        crossed = problem.size**2 * request.covariance
+        numbers = request.rows * (2 * request.quantities.size + request.slots + crossed)
+        with Workers(threads, executor, self.progress, 8 * numbers) as workers:
             if request.verb == "stationary":
                 law = stationary(simulator, workers, self.members, self.paths, self.burn_in)
             else:
@@ -107,7 +124,7 @@ class MonteCarlo(Propagator):
             request = attrs.evolve(request, steps=request.steps[np.unique(rows)])
         count = min(max(self.members, 128), _SCOUTS)
         scout = attrs.evolve(self, members=count, paths=count, seed=self.seed or 0)
-        with warnings.catch_warnings(action="ignore"):  # the real run repeats them
+        with silenced():  # the real run repeats them
             values = scout._solve(problem, attrs.evolve(request, covariance=False)).paths
             assert values is not None
             values = np.where(np.isfinite(values), values, np.nan)

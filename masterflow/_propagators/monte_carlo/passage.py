@@ -11,7 +11,7 @@ from masterflow._problem.law import Law, Passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
 from masterflow._propagators.monte_carlo.tally import warn_of_divergence
-from masterflow._propagators.monte_carlo.workers import Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
 
 
 def first_passage(simulator: Simulator, workers: Workers, members: int, paths: int) -> Law:
@@ -19,13 +19,13 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
     request = simulator.request
     steps = request.steps
     assert steps is not None
-    workers.expect(members * int(steps[-1]))
     times, broken = np.empty(members), np.empty(members, bool)
     followed = np.empty((request.quantities.size, paths))
     at_exit, extremes = None, None
-    work, blocks = functools.partial(_follow, simulator, workers), blocks_of(members)
+    work, blocks = functools.partial(_follow, simulator), blocks_of(members)
+    results = workers.map(work, blocks, members * int(steps[-1]))
     with np.errstate(all="ignore"):
-        for own, (own_times, values) in zip(blocks, workers.map(work, blocks), strict=True):
+        for own, (own_times, values) in zip(blocks, results, strict=True):
             times[own], has_left = own_times, np.isfinite(own_times)
             broken[own] = has_left & ~np.isfinite(values[: simulator.problem.size]).all(axis=0)
             followed[:, own] = values[:, : followed[:, own].shape[1]]
@@ -69,7 +69,7 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
     )
 
 
-def _follow(simulator: Simulator, workers: Workers, own: slice) -> tuple[Floats, Floats]:
+def _follow(simulator: Simulator, own: slice, tick: Tick) -> tuple[Floats, Floats]:
     """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""
     request, block = simulator.request, simulator.start(own)
     assert request.steps is not None
@@ -79,11 +79,11 @@ def _follow(simulator: Simulator, workers: Workers, own: slice) -> tuple[Floats,
         *_, inside, clock = block.rows
         gone = block.members[inside == 0] - own.start
         times[gone], states[:, gone] = clock[inside == 0], block.rows[:size, inside == 0]
-        workers.tick(len(gone) * (last - block.step))
+        tick(len(gone) * (last - block.step))
         if not inside.any() or block.step == last:
             return times, request.measure(states)
         block = block.select(np.flatnonzero(inside))  # those that left cost nothing more
         patience = block.step // 2 + (256 if simulator.is_compiled else 1)
         count = min(last - block.step, simulator.steps_at_once(block), patience)
         simulator.advance(block, count)
-        workers.tick(count * len(block.members))
+        tick(count * len(block.members))

@@ -12,16 +12,20 @@ from masterflow._errors import PerformanceWarning, warn
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, apply
 from masterflow._expression.kernel import Kernel, Ports
+from masterflow._expression.tiles import SUMS
 from masterflow._expression.tracing import MAX_OPERATIONS
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.jit import WIDTH
+from masterflow._numerics.moments import Moments
 from masterflow._numerics.streams import draw, seed_streams
 from masterflow._problem.problem import Problem
 from masterflow._problem.request import ON_THE_EDGE, Request
+from masterflow._propagators.monte_carlo.readout import readout
 from masterflow._propagators.monte_carlo.sampling import Sampler
 
 _MOST_COMPILED = 3 * MAX_OPERATIONS  # instructions, with the sampling and the update
-_RECORD_BUFFER, _DRAW_BUFFER = 2**18, 2**16  # numbers in one call
+_RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
+FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
 _NONE = np.zeros(0, np.int64)
 
 
@@ -39,6 +43,10 @@ class Block:
     def rows(self) -> Floats:
         """The carried values, without the padding."""
         return self.carried[:, : len(self.members)]
+
+    def copy(self) -> "Block":
+        """The same members, to be advanced apart."""
+        return attrs.evolve(self, carried=self.carried.copy(), streams=self.streams.copy())
 
     def select(self, positions: Integers) -> "Block":
         """A copy with some of the members."""
@@ -82,13 +90,14 @@ class Simulator:
         self._sampler, self._start_sampler = Sampler(), Sampler()
         self._program, self._ports = self._step_program()
         self._start = self._start_program()
-        self.is_compiled = (
-            not self._program.calls and len(self._program.instructions) <= _MOST_COMPILED
-        )
         self._is_fed = bool(self._sampler.quantiles)
-        self._kernel = (
-            Kernel(self._program, self._ports, is_fed=self._is_fed) if self.is_compiled else None
-        )
+        is_worth_it = request.rows > FEW_ROWS and not request.covariance
+        reader = readout(request) if is_worth_it and not self.calls_python else None
+        reader = reader if reader and len(reader.instructions) <= _MOST_COMPILED else None
+        kernel = Kernel(self._program, self._ports, reader, is_fed=self._is_fed)
+        self.is_compiled = not self._program.calls and kernel.operations <= _MOST_COMPILED
+        self._kernel, self._operations = kernel if self.is_compiled else None, kernel.operations
+        self.can_tally = self.is_compiled and reader is not None
 
     @property
     def calls_python(self) -> bool:
@@ -155,56 +164,82 @@ class Simulator:
     def steps_at_once(self, block: Block) -> int:
         """A number of steps that take some hundredths of a second, so that Ctrl-C is heard."""
         width = block.carried.shape[1]
-        work = width * (len(self._program.instructions) + 20 * self._ports.draws)
+        work = width * (self._operations + 20 * self._ports.draws + 1)
         steps = min(2**28 // work, 2**16) if self.is_compiled else 2**14 // width
         if self._is_fed or not self.is_compiled:
             steps = min(steps, _DRAW_BUFFER // (width * self._ports.draws + 1))
         return max(steps, 1)
 
+    def _take(self, block: Block, steps: int) -> tuple[Array, Floats, int]:
+        """The randomness and the gains of the next steps, and the number of the first."""
+        numbers, randomness = range(block.step, block.step + steps), block.streams
+        block.step += steps
+        if self._is_fed or not self._kernel:
+            randomness = _draws(self._sampler, block.streams, numbers)
+        return randomness, self.problem.gains(np.arange(numbers.start, numbers.stop)), numbers.start
+
+    def _legs(
+        self, block: Block, steps: Integers, most_records: int
+    ) -> Iterator[tuple[int, Integers]]:
+        """Cut the way through later steps: how many to take, and which of those to keep."""
+        done = 0
+        while done < len(steps):
+            wanted = steps[done : done + max(most_records, 1)]
+            count = int(min(wanted[-1] - block.step, self.steps_at_once(block)))
+            keep = wanted[wanted <= block.step + count] - block.step - 1
+            yield count, keep
+            done += len(keep)
+
+    def tally(
+        self, block: Block, steps: Integers, tick: Callable[[int], None]
+    ) -> Iterator[tuple[Moments, Integers]]:
+        """As `visit`, but yield only moments and histograms, which the kernel sums as it goes.
+
+        If a member fails, it stops, with the block as it was at the last yield.
+        """
+        assert self._kernel
+        members, slots = len(block.members), self.request.slots
+        most_records = _SUM_BUFFER // (self.request.quantities.size * SUMS + slots)
+        for count, keep in self._legs(block, steps, most_records):
+            trial = block.copy()
+            sums = self._kernel.tally(
+                trial.carried, *self._take(trial, count), keep, members, slots
+            )
+            if self._failed(trial).any():
+                return
+            block.carried, block.streams, block.step = trial.carried, trial.streams, trial.step
+            tick(count * members)
+            yield sums
+
     def advance(self, block: Block, steps: int, keep: Integers = _NONE) -> Floats:
         """Take steps, and return the state after those at the positions ``keep``."""
-        numbers, count = range(block.step, block.step + steps), len(block.members)
-        gains = self.problem.gains(np.arange(numbers.start, numbers.stop))
-        block.step += steps
+        count, (randomness, gains, first) = len(block.members), self._take(block, steps)
         if self._kernel:
-            randomness = (
-                _draws(self._sampler, block.streams, numbers) if self._is_fed else block.streams
-            )
-            return self._kernel.advance(block.carried, randomness, gains, numbers.start, keep)[
-                ..., :count
-            ]
+            return self._kernel.advance(block.carried, randomness, gains, first, keep)[..., :count]
         records = np.empty((len(keep), self.problem.size, count))
         slots = {n: slot for slot, n in enumerate(keep)}
-        for n, draws in enumerate(_draws(self._sampler, block.streams, numbers)[..., :count]):
+        for n, draws in enumerate(randomness[..., :count]):
             block.rows[:] = evaluate(self._program, [*block.rows, *gains[n], *draws], (count,))
             if n in slots:
                 records[slots[n]] = block.rows[: self.problem.size]
         return records
 
-    def visit(
-        self, block: Block, steps: Integers, tick: Callable[[int], None]
-    ) -> Iterator[tuple[slice, Floats]]:
-        """Go through increasing steps. Yields slices of them, with the states there.
+    def visit(self, block: Block, steps: Integers, tick: Callable[[int], None]) -> Iterator[Floats]:
+        """Go through increasing steps. Yields the states there, some steps at a time.
 
         States are (step, component, member). ``tick`` hears of the member-steps that are done.
         """
-        done, size = 0, self.problem.size
-        if steps[0] == block.step:
-            done = 1
-            yield slice(0, 1), block.rows[None, :size].copy()
-        most_records = max(_RECORD_BUFFER // (self.request.quantities.size * len(block.members)), 1)
-        while done < len(steps):
-            wanted = steps[done : done + most_records]
-            count = int(min(wanted[-1] - block.step, self.steps_at_once(block)))
-            keep = wanted[wanted <= block.step + count] - block.step - 1
-            before = block.select(np.arange(len(block.members)))
+        if now := int(block.step in steps[:1]):
+            yield block.rows[None, : self.problem.size].copy()
+        most_records = _RECORD_BUFFER // (self.request.quantities.size * len(block.members))
+        for count, keep in self._legs(block, steps[now:], most_records):
+            before = block.copy()
             records = self.advance(block, count, keep)
             if block.failure is None and self._failed(block).any():
                 block.failure = self._first_failure(before, block)
             tick(count * len(block.members))
             if len(keep):
-                yield slice(done, done + len(keep)), records
-            done += len(keep)
+                yield records
 
     def _failed(self, block: Block) -> Array:
         return np.asarray(~np.isfinite(block.rows[: self.problem.size]).all(axis=0))
@@ -212,7 +247,7 @@ class Simulator:
     def _first_failure(self, good: Block, bad: Block) -> tuple[int, int]:
         """Bisect by replaying the streams. Once inf or NaN, a member stays so."""
         while bad.step - good.step > 1:
-            middle = good.select(np.arange(len(good.members)))
+            middle = good.copy()
             self.advance(middle, (bad.step - good.step) // 2)
             good, bad = (good, middle) if self._failed(middle).any() else (middle, bad)
         return bad.step, int(bad.members[self._failed(bad).argmax()])

@@ -20,7 +20,7 @@ from masterflow._propagators.monte_carlo.simulator import Block, Simulator
 from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
 from masterflow._propagators.monte_carlo.tally import Tally, describe
 from masterflow._propagators.monte_carlo.windows import SHORTEST, Halves, window
-from masterflow._propagators.monte_carlo.workers import Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
 
 # The search for a burn-in gives up after about four times this many steps.
 LONGEST, LONGEST_UNCOMPILED = SHORTEST * 2**11, SHORTEST * 2**4
@@ -105,9 +105,10 @@ def _choose_burn_in(
     )
     start, length, quiet_rounds = SHORTEST, SHORTEST, 0
     while True:
-        workers.expect(pilots * (start + 2 * length - blocks[0].step))
-        work = functools.partial(_summarise, simulator, workers, pilots, 0, start, length, True)
-        halves = functools.reduce(operator.add, workers.map(work, blocks)).halves
+        work = functools.partial(_pilot, simulator, pilots, start, length)
+        results = list(workers.map(work, blocks, pilots * (start + 2 * length - blocks[0].step)))
+        blocks = [block for _, block in results]
+        halves = functools.reduce(operator.add, (own for own, _ in results))
         halves = attrs.evolve(halves, scale=np.maximum(scale, halves.scale))
         start, drifts = start + 2 * length, halves.drifts(false_alarm=0.02)
         if not drifts and not halves.remembers(0.25):
@@ -133,21 +134,28 @@ def _choose_burn_in(
         length *= 2
 
 
+def _pilot(
+    simulator: Simulator, pilots: int, start: int, length: int, block: Block, tick: Tick
+) -> tuple[Halves, Block]:
+    """The block comes back too, since another process advances only its own copy."""
+    return _summarise(simulator, tick, pilots, 0, start, length, True, block).halves, block
+
+
 def _measure(
     simulator: Simulator, workers: Workers, members: int, paths: int, start: int, length: int
 ) -> _Summary:
-    def work(own: slice) -> _Summary:
+    def work(own: slice, tick: Tick) -> _Summary:
         return _summarise(
-            simulator, workers, members, paths, start, length, False, simulator.start(own)
+            simulator, tick, members, paths, start, length, False, simulator.start(own)
         )
 
-    workers.expect(members * (start + 2 * length))
-    return functools.reduce(operator.add, workers.map(work, blocks_of(members)))
+    summaries = workers.map(work, blocks_of(members), members * (start + 2 * length))
+    return functools.reduce(operator.add, summaries)
 
 
 def _summarise(
     simulator: Simulator,
-    workers: Workers,
+    tick: Tick,
     members: int,
     paths: int,
     start: int,
@@ -167,7 +175,7 @@ def _summarise(
     )
     for first in (start, start + length):
         own = []
-        for _, states in simulator.visit(block, window(first, length), workers.tick):
+        for states in simulator.visit(block, window(first, length), tick):
             if block.failure:
                 raise ConvergenceError(f"There is no stationary law. {describe(block.failure)}")
             values = states if is_pilot else request.measure(states)

@@ -5,13 +5,14 @@ import operator
 
 import numpy as np
 
+from masterflow._expression.tiles import moments_by_tile
 from masterflow._numerics.arrays import Integers
 from masterflow._numerics.moments import Moments
 from masterflow._problem.law import Law
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
 from masterflow._propagators.monte_carlo.tally import Tally, warn_of_divergence
-from masterflow._propagators.monte_carlo.workers import Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
 
 
 def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> Law:
@@ -22,10 +23,10 @@ def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> 
     # Tails are looked at in a few rows only, early ones and late ones.
     spaced = np.concatenate([np.geomspace(1, len(steps), 5), np.linspace(1, len(steps), 4)])
     checked = np.unique(spaced.round().astype(int)) - 1
-    workers.expect(members * int(steps[-1]))
-    work = functools.partial(_tally, simulator, workers, members, paths, checked)
+    work = functools.partial(_tally, simulator, members, paths, checked)
     with np.errstate(all="ignore"):
-        tally = functools.reduce(operator.add, workers.map(work, blocks_of(members)))
+        tallies = workers.map(work, blocks_of(members), members * int(steps[-1]))
+        tally = functools.reduce(operator.add, tallies)
         unknown = np.where(tally.diverged > 0, np.nan, 0.0)[:, None]
         law = Law(
             mean=tally.moments.mean + unknown,
@@ -46,7 +47,7 @@ def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> 
 
 
 def _tally(
-    simulator: Simulator, workers: Workers, members: int, paths: int, checked: Integers, own: slice
+    simulator: Simulator, members: int, paths: int, checked: Integers, own: slice, tick: Tick
 ) -> Tally:
     request, block = simulator.request, simulator.start(own)
     assert request.steps is not None
@@ -56,15 +57,22 @@ def _tally(
     products, sampled = np.empty((rows, crossed, crossed)), np.empty((len(checked), size, count))
     counts, diverged = np.empty((rows, request.slots), np.int64), np.zeros(rows, np.int64)
     followed = np.empty((rows, size, np.count_nonzero(block.members < paths)))
-    for here, states in simulator.visit(block, request.steps, workers.tick):
-        values = request.measure(states)
-        moments = Moments.of(values, crossed)
-        mean[here], squares[here], products[here] = moments.mean, moments.squares, moments.products
-        counts[here], followed[here] = request.histogram(values), values[..., : followed.shape[-1]]
-        if block.failure:
-            diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
-        is_here = (checked >= here.start) & (checked < here.stop)
-        sampled[is_here] = values[checked[is_here] - here.start]
+    done = 0
+    for row in checked:  # the last row is among them
+        if simulator.can_tally and row and not followed.size and not block.failure:
+            for moments, cells in simulator.tally(block, request.steps[done : row + 1], tick):
+                here = slice(done, done := done + len(cells))
+                mean[here], squares[here], counts[here] = moments.mean, moments.squares, cells
+        for states in simulator.visit(block, request.steps[done : row + 1], tick):
+            here, values = slice(done, done := done + len(states)), request.measure(states)
+            moments = moments_by_tile(values)
+            mean[here], squares[here] = moments.mean, moments.squares
+            products[here] = Moments.of(values[:, :crossed], crossed).products
+            counts[here] = request.histogram(values)
+            followed[here] = values[..., : followed.shape[-1]]
+            if block.failure:
+                diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
+        sampled[checked == row] = request.measure(block.rows[: simulator.problem.size])
     return Tally(
         moments=Moments(count, mean, squares, products),
         counts=counts,

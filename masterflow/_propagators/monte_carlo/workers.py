@@ -1,83 +1,76 @@
-"""Share blocks of members among threads, with a progress bar and a prompt stop."""
+"""Share blocks of members among threads or an executor, with a progress bar and a prompt stop."""
 
-import collections
+import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from masterflow._numerics.arrays import pieces
+from masterflow._tasks import as_finished, outcome, progress_bar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_SECONDS_BEFORE_BAR = 2.0
+Tick = Callable[[int], None]  # work calls it between its pieces, with the member-steps done
 
 
 def blocks_of(members: int) -> list[slice]:
-    """The cut depends on the number of members alone, so sums are rounded alike on any threads."""
+    """The cut depends on the number of members alone, so sums are rounded alike on any workers."""
     rounded = 2 ** (members.bit_length() - 1)
     return list(pieces(members, max(min(rounded // 2, 256), min(rounded // 8, 8192), 16)))
+
+
+def _quietly(work: Callable[[Item, Tick], Result], tick: Tick, item: Item) -> Result:
+    with np.errstate(all="ignore"):  # diverged members are counted, and warned of once
+        return work(item, tick)
 
 
 class Workers:
     """A context in which `map` runs work. Leaving it, by Ctrl-C too, stops that work."""
 
-    def __init__(self, threads: int, progress: bool | None) -> None:
-        self._threads, self._stop, self._lock = threads, threading.Event(), threading.Lock()
-        self._pool = ThreadPoolExecutor(threads)
-        self._bar = tqdm(
-            desc="MonteCarlo",
-            total=0,
-            unit=" updates",
-            unit_scale=True,
-            mininterval=1.0,
-            leave=bool(progress),
-            disable=progress is not None and not progress,
-            delay=0 if progress else _SECONDS_BEFORE_BAR,
-        )
+    def __init__(
+        self, threads: int, executor: Executor | None, progress: bool | None, result_bytes: int
+    ) -> None:
+        self._threads, self._executor, self._result_bytes = threads, executor, result_bytes
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._cleanup = contextlib.ExitStack()
+        self._bar = self._cleanup.enter_context(progress_bar("MonteCarlo", "updates", progress))
+        self._pool = self._cleanup.enter_context(ThreadPoolExecutor(threads))
 
     def __enter__(self) -> "Workers":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop.set()
-        self._pool.shutdown(cancel_futures=True)
-        self._bar.close()
+        self._cleanup.close()
 
-    def expect(self, updates: int) -> None:
-        """Lengthen the bar."""
-        self._bar.total = (self._bar.total or 0) + int(updates)
-
-    def tick(self, updates: int) -> None:
-        """Called by the work between its pieces."""
+    def _tick(self, updates: int) -> None:
         if self._stop.is_set():
             raise CancelledError
         with self._lock:
             self._bar.update(updates)
 
-    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """The results in order. Only a few are held at a time."""
-
-        def quietly(item: Item) -> Result:
-            with np.errstate(all="ignore"):  # diverged members are counted, and warned of once
-                return work(item)
-
-        if self._threads == 1:
-            yield from map(quietly, items)
+    def map(
+        self, work: Callable[[Item, Tick], Result], items: Sequence[Item], updates: int
+    ) -> Iterator[Result]:
+        """The results in order, for work of so many member-steps. Few are held at a time."""
+        self._bar.total += int(updates)
+        task = functools.partial(_quietly, work, (lambda _: None) if self._executor else self._tick)
+        if self._executor:
+            tasks = as_finished(self._executor, task, items, result_bytes=self._result_bytes)
+        elif self._threads > 1:
+            tasks = as_finished(self._pool, task, items, most=2 * self._threads + 1)
+        else:
+            yield from map(task, items)
             return
-        running: collections.deque[Future[Result]] = collections.deque()
-        for item in items:
-            running.append(self._pool.submit(quietly, item))
-            if len(running) > 2 * self._threads:
-                yield _result(running.popleft())
-        while running:
-            yield _result(running.popleft())
-
-
-def _result(future: Future[Result]) -> Result:
-    while not wait([future], timeout=0.1).done:  # a wait without end can be deaf to Ctrl-C
-        pass
-    return future.result()
+        early, turn = {}, 0
+        for position, future in self._cleanup.enter_context(contextlib.closing(tasks)):
+            early[position] = future
+            if self._executor:
+                self._tick(updates // len(items))
+            while turn in early:
+                yield outcome(early.pop(turn))
+                turn += 1

@@ -1,0 +1,44 @@
+"""What is measured at a recorded step, as a program that the kernel can run."""
+
+import numpy as np
+
+from masterflow._expression.graph import Node, Program, apply, as_node, lookup
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.request import Request
+
+
+def readout(request: Request) -> Program:
+    """From a finite state to its slot, as in `Request.slots_of`, then the observables."""
+    state = [Node("input") for _ in range(request.observables.inputs)]
+    values = state + request.observables.inline(state)
+    slot, inside = as_node(0.0), as_node(True)
+    for axis, cells in zip(request.axes, request.cells, strict=True):
+        cell = _count_up_to(axis.thresholds, values[axis.component]) - 1
+        slot = slot * cells + cell
+        for test in (apply("less", -1, cell), apply("less", cell, cells)):
+            inside = apply("logical_and", inside, test)
+    slot = apply("where", inside, slot, request.slots - 1)
+    return Program.of(state, [slot, *values[len(state) :]])
+
+
+@np.errstate(all="ignore")  # edges may be as large as floats go
+def _count_up_to(edges: Floats, x: Node) -> Node:
+    """How many edges are at most x; 0 or less for NaN.
+
+    It guesses the nearest edge as if all were evenly spaced, then bisects over as wide a range as
+    that guess can be off: a single step, if they are.
+    """
+    finite, last = np.flatnonzero(np.isfinite(edges)), len(edges) - 1
+    first, width = (finite[0], np.ptp(edges[finite])) if len(finite) else (0, 0.0)
+    origin, scale = np.nan_to_num(edges[first]), (len(finite) - 1) / width if width else 1.0
+    scale = scale if 0 < scale < np.inf else 1.0
+    guesses = np.clip(np.floor((edges - origin) * scale + (first + 0.5)), 0, last)
+    errors = np.arange(len(edges)) - guesses
+    least, steps = int(errors.min()), int(np.ptp(errors) + 1).bit_length()
+    table = np.concatenate([np.full(-least, -np.inf), edges, np.full(2**steps, np.nan)])[:, None]
+    guess = apply("floor", (x - origin) * scale + (first + 0.5))
+    count = apply("where", apply("less", 0, guess), apply("minimum", guess, last), 0.0)
+    for step in 2 ** np.arange(steps)[::-1]:
+        (edge,) = lookup(table, count + (step - 1))
+        count = apply("where", apply("less_equal", edge, x), count + step, count)
+    return count + least

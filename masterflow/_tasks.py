@@ -1,0 +1,102 @@
+"""Run a function on any `concurrent.futures.Executor`, with its lambdas and its warnings."""
+
+import functools
+import pickle
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from typing import Any
+
+from tqdm import tqdm
+
+from masterflow._errors import ModelError, held_warnings, is_in_task, warn
+from masterflow._model.values import brief, packed
+
+_MOST_TASKS, _FEWEST_TASKS, _BYTES_UNDER_WAY = 1024, 4, 2**29
+_SECONDS_BEFORE_BAR = 2.0
+
+
+def as_executor(value: Any, name: str) -> Any:
+    """An executor, or None."""
+    if not isinstance(value, Executor | None):
+        raise ModelError(
+            f"{name} must be a concurrent.futures.Executor, such as ProcessPoolExecutor(), or "
+            f"client.get_executor() for Dask; got {brief(value)}."
+        )
+    return value
+
+
+def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> Any:
+    """By default it appears once the wait is long, and never from inside a task."""
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=not total,
+        mininterval=1.0,
+        leave=bool(shown),
+        disable=is_in_task() if shown is None else not shown,
+        delay=0 if shown else _SECONDS_BEFORE_BAR,
+    )
+
+
+class _Parcel:
+    """A value that is packed only if it leaves the process, and opened only where it is used."""
+
+    def __init__(self, value: Any, data: bytes = b"") -> None:
+        self.value, self.data = value, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.data = self.data or packed(self.value)
+        return _Parcel, (None, self.data)
+
+    def open(self, unpack: Callable[[bytes], Any]) -> Any:
+        return unpack(self.data) if self.value is None else self.value
+
+
+_unpack_once = functools.lru_cache(maxsize=1)(pickle.loads)  # all tasks of a job share their work
+
+
+def _task(work: _Parcel, item: _Parcel, name: str) -> tuple[Any, list[Warning]]:
+    """``name`` is unique, since Dask would take equal tasks for one, though they may be random."""
+    with held_warnings() as held:
+        return work.open(_unpack_once)(item.open(pickle.loads)), held
+
+
+def outcome(future: Future[Any], place: str = "") -> Any:
+    """The result of a task, after its warnings are issued here, each followed by ``place``."""
+    result, held = future.result()
+    for warning in held:
+        warn(f"{warning} {place}".strip(), type(warning))
+    return result
+
+
+def as_finished(
+    executor: Executor,
+    work: Callable[[Any], Any],
+    items: Sequence[Any],
+    *,
+    most: int = _MOST_TASKS,
+    result_bytes: int = 0,
+) -> Generator[tuple[int, Future[Any]], None, None]:
+    """The position and the future of each ``work(item)``, as it ends. Closing cancels the rest.
+
+    Tasks start only so far ahead of the oldest, which bounds the memory that they hold.
+    """
+    parcel, sent = _Parcel(work), 0
+    running: dict[Future[Any], int] = {}
+    try:
+        while running or sent < len(items):
+            room = max(_BYTES_UNDER_WAY // (len(parcel.data) + result_bytes + 1), _FEWEST_TASKS)
+            if sent < min(len(items), next(iter(running.values()), sent) + min(room, most)):
+                running[executor.submit(_task, parcel, _Parcel(items[sent]), uuid.uuid4().hex)] = (
+                    sent
+                )
+                sent += 1
+                continue
+            # A wait without end can be deaf to Ctrl-C.
+            for future in sorted(wait(running, 0.1, FIRST_COMPLETED).done, key=running.__getitem__):
+                yield running.pop(future), future
+    finally:
+        for future in running:
+            future.cancel()
