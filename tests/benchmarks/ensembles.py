@@ -1,82 +1,61 @@
-"""Race MonteCarlo, through the public API, against hand-written NumPy and C.
+"""Race MonteCarlo, through the public API, against hand-written NumPy, JAX, numba and C.
 
-    python tests/benchmarks/ensembles.py
+    pip install ".[benchmarks]" && python tests/benchmarks/ensembles.py
 
-Needs gcc. The engines take turns, and each figure is the best of all rounds.
+Needs gcc and Linux. The engines take turns on one core, and each figure is the best of all rounds.
 """
 
 import ctypes
-import functools
-import platform
-import resource
+import os
 import subprocess
-import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # before any library starts its threads
 
-import masterflow as mf
-from masterflow._expression.kernel import compile_design
+import numpy as np  # noqa: E402
+import peers  # noqa: E402
 
-STEPS, ROUNDS = 1000, 12
-MEMBERS = {"W1": 65_536, "W2": 16_384, "W3": 16_384}
+import masterflow as mf  # noqa: E402
 
-_row, _column = np.arange(569.0)[:, None], np.arange(8.0)
-INPUTS = np.sqrt(2) * np.sin(0.7 * (_row + 1) * (_column + 1) + _column)
-LABELS = 1.0 * (INPUTS @ (0.5 * (-1) ** _column) + 1.5 * np.sin(12.9898 * _row[:, 0]) > 0)
+ROUNDS = 5
 
 
-@functools.cache
-def declare(name):
-    """W1: scalar LMS. W2: LMS with 8 weights. W3: logistic regression on a table of 569 x 8."""
-    if name == "W3":
-        rule = mf.rule(lambda w, x, t: (t - 1 / (1 + np.exp(-(w @ x)))) * x)
-        data = mf.Empirical({"x": INPUTS, "t": LABELS})
-        return mf.Ensemble(rule, data, mf.Constant(0.05), initial=np.zeros(8))
-    teacher, gain = (np.ones(()), 0.05) if name == "W1" else (np.ones(8), 0.02)
-    data = mf.Independent(x=mf.Normal(std=teacher), noise=mf.Normal(std=0.5))
-    data = data.derive(y=lambda x, noise: np.dot(teacher, x) + noise)
-    return mf.Ensemble(mf.rules.lms, data, mf.Constant(gain), initial=0 * teacher)
+def lms(size, gain):
+    data = mf.Independent(x=mf.Normal(std=np.ones(size)), noise=mf.Normal(std=0.5))
+    data = data.derive(y=lambda x, noise: x.sum() + noise)
+    return mf.Ensemble(mf.rules.lms, data, mf.Constant(gain), initial=np.zeros(size))
 
 
-def with_masterflow(name, threads, members=None):
-    """Each engine returns E|w - 1|^2, or E|w|^2 for W3."""
-    simulation = mf.MonteCarlo(
-        members=members or MEMBERS[name], seed=0, threads=threads, progress=False
-    )
-    run = declare(name).evolve(simulation, steps=[STEPS])
-    return float(((run.w_mean - (name != "W3")) ** 2 + run.w_variance).sum())
+def logistic():
+    rule = mf.rule(lambda w, x, t: (t - 1 / (1 + np.exp(-(w @ x)))) * x)
+    data = mf.Empirical({"x": peers.INPUTS, "t": peers.LABELS})
+    return mf.Ensemble(rule, data, mf.Constant(0.05), initial=np.zeros(8))
 
 
-def with_numpy(name):
-    rng, members = np.random.default_rng(0), MEMBERS[name]
-    w, teacher = np.zeros(members if name == "W1" else (members, 8)), np.ones(8)
-    for _ in range(STEPS):
-        if name == "W1":
-            x = rng.standard_normal(members)
-            y = x + 0.5 * rng.standard_normal(members)
-            w += 0.05 * (y - w * x) * x
-        elif name == "W2":
-            x = rng.standard_normal((members, 8))
-            y = x @ teacher + 0.5 * rng.standard_normal(members)
-            w += (0.02 * (y - np.einsum("md,md->m", w, x)))[:, None] * x
-        else:
-            rows = rng.integers(len(LABELS), size=members)
-            x = INPUTS[rows]
-            p = 1 / (1 + np.exp(-np.einsum("md,md->m", w, x)))
-            w += (0.05 * (LABELS[rows] - p))[:, None] * x
-    return float(((w - (name != "W3")) ** 2).sum() / members)
+def td(states):
+    def rule(w, current, following, *, reward):
+        q = np.zeros_like(w)
+        q[current] = reward[current] + 0.9 * w[following] - w[current]
+        return q
+
+    bound = mf.rule(rule).bind(reward=np.linspace(0, 1, states))
+    chain = mf.MarkovChain(peers.transition(states))
+    return mf.Ensemble(bound, chain, mf.Constant(0.1), initial=np.zeros(states))
 
 
-def with_c(library, name):
-    function = getattr(library, {"W1": "scalar_lms", "W2": "vector_lms", "W3": "logistic"}[name])
-    function.restype = ctypes.c_double
-    table = np.column_stack([INPUTS, LABELS])
-    extra = (len(table), ctypes.c_void_p(table.ctypes.data)) if name == "W3" else ()
-    return function(MEMBERS[name], STEPS, *extra)
+def ours(model, members, steps, *, every=False, **request):
+    """Each engine gives E|w - 1|^2 for LMS, and E|w|^2 for the others."""
+    simulation = mf.MonteCarlo(members=members, seed=0, threads=1, progress=False)
+    run = model.evolve(simulation, steps=steps if every else [steps], **request).isel(step=-1)
+    return float(((run.w_mean - (model.rule is mf.rules.lms)) ** 2 + run.w_variance).sum())
+
+
+def by_hand(function, target, *arguments):
+    return lambda *sizes: ((np.asarray(function(*sizes, *arguments)) - target) ** 2).sum(1).mean()
 
 
 def compile_c(folder):
@@ -88,59 +67,75 @@ def compile_c(folder):
     return ctypes.CDLL(target)
 
 
-def timed(work):
+def workloads(library):
+    """Name, members, steps and engines."""
+    for name in ("scalar_lms", "vector_lms", "logistic"):
+        getattr(library, name).restype = ctypes.c_double
+
+    def of_lms(size, gain, engines=("NumPy", "JAX", "numba"), **others):
+        hand = {x: by_hand(getattr(peers, f"lms_{x.lower()}"), 1, size, gain) for x in engines}
+        return recording(lms(size, gain)) | hand | others
+
+    def recording(model):
+        last = partial(ours, model)
+        binned = {"observe": {"e": lambda w: w @ w}, "bins": {"e": np.linspace(0, 10, 101)}}
+        every = partial(last, every=True)
+        return {"ours": last, "every step": every, "and 100 bins": partial(every, **binned)}
+
+    table = np.column_stack([peers.INPUTS, peers.LABELS])
+    yield "Scalar LMS", 65_536, 1000, of_lms(1, 0.05, C=library.scalar_lms)
+    yield "LMS, 8 weights", 16_384, 1000, of_lms(8, 0.02, C=library.vector_lms)
+    yield (
+        "Logistic regression, 569 x 8",
+        16_384,
+        1000,
+        recording(logistic())
+        | {
+            "NumPy": by_hand(peers.logistic_numpy, 0),
+            "JAX": by_hand(peers.logistic_jax, 0),
+            "numba": by_hand(peers.logistic_numba, 0),
+            "C": lambda *n: library.logistic(*n, len(table), ctypes.c_void_p(table.ctypes.data)),
+        },
+    )
+    for size in (32, 64, 150):
+        yield f"LMS, {size} weights", 2048, 1000, of_lms(size, 0.2 / size, ("NumPy", "numba"))
+    for states, members, steps in ((20, 16_384, 1000), (1000, 1024, 10_000)):
+        hand = by_hand(peers.td_numpy, 0, states)
+        yield (
+            f"Tabular TD, {states:,} states",
+            members,
+            steps,
+            {
+                "ours": partial(ours, td(states)),
+                "NumPy": hand,
+            },
+        )
+    for members in (1, 8):
+        engines = of_lms(1, 0.05, ("numba",))
+        yield "Scalar LMS", members, 10**7, {x: engines[x] for x in ("ours", "numba")}
+
+
+def timed(engine, *sizes):
     start = time.perf_counter()
-    result = work()
+    result = engine(*sizes)
     return time.perf_counter() - start, result
 
 
-def twice_at_once(work):
-    """What two threads can give on this machine, with nothing shared and nothing serial."""
-    with ThreadPoolExecutor(2) as pool:
-        return np.mean([future.result() for future in (pool.submit(work), pool.submit(work))])
-
-
 def race(library):
-    print("     ns a member-step, one thread      ratios         gain from two threads")
-    print("       NumPy       C    ours    NumPy/ours  ours/C        ours       C")
-    for name, members in MEMBERS.items():
-        in_c = functools.partial(with_c, library, name)
-        engines = [
-            functools.partial(with_numpy, name),
-            in_c,
-            functools.partial(with_masterflow, name, 1),
-            functools.partial(with_masterflow, name, 2),
-            functools.partial(twice_at_once, in_c),
-        ]
-        seconds, checksums = np.array([[timed(x) for x in engines] for _ in range(ROUNDS)]).T
-        np.testing.assert_allclose(checksums, checksums.mean(), rtol=0.03)  # all did the same work
-        numpy, c, one, two, both = seconds.min(axis=1) * 1e9 / (members * STEPS)
-        print(
-            f"{name}{numpy:10.1f}{c:8.2f}{one:8.2f}{numpy / one:14.2f}{one / c:8.2f}"
-            f"{one / two:12.2f}{2 * c / both:8.2f}"
-        )
-
-
-def fresh_process():
-    model, simulation = declare("W1"), mf.MonteCarlo(seed=0)
-    first, _ = timed(lambda: model.evolve(simulation, steps=100))
-    before = compile_design.cache_info().misses
-    second, _ = timed(
-        lambda: model.replace(schedule=mf.Constant(0.02)).evolve(simulation, steps=100)
-    )
-    compiled = compile_design.cache_info().misses - before
-    print(
-        f"First call {first:.2f} s; with another gain {second:.3f} s and {compiled} compilations."
-    )
-    with_masterflow("W1", None, members=10**6)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
-    print(f"A million members of W1 over {STEPS} steps: peak memory of the process {peak:.0f} MB.")
+    columns = ["NumPy", "JAX", "numba", "C", "every step", "and 100 bins"]
+    print("| Workload | Members x steps | Ours, ns |", " | ".join(columns), "|")
+    for name, members, steps, engines in workloads(library):
+        rounds = [[timed(x, members, steps) for x in engines.values()] for _ in range(ROUNDS)]
+        seconds, checksums = np.array(rounds).T
+        if members > 1000:  # all did the same work
+            np.testing.assert_allclose(checksums, checksums.mean(), rtol=0.03)
+        best = dict(zip(engines, seconds.min(axis=1), strict=True))
+        ratios = [f"{best[x] / best['ours']:.2f}" if x in best else "" for x in columns]
+        each = 1e9 * best["ours"] / (members * steps)
+        print(f"| {name} | {members:,} x {steps:,} | {each:.1f} |", " | ".join(ratios), "|")
 
 
 if __name__ == "__main__":
-    print(platform.platform(), "NumPy", np.__version__)
-    fresh_process()
+    warnings.simplefilter("ignore", mf.AccuracyWarning)  # rarely visited entries look heavy-tailed
     with tempfile.TemporaryDirectory() as scratch:
         race(compile_c(scratch))

@@ -33,7 +33,7 @@ def both_routes(model, members, **request):
         {"root": [-1e308, 0.2, 0.5, 1e308]},
     ],
 )
-@pytest.mark.filterwarnings("ignore:A few members")
+@pytest.mark.filterwarnings("ignore:A few members", "ignore:The observable root")
 def test_sums_in_the_kernel_are_those_of_numpy(members, bins):
     model = relaxation(mf.Independent(x=mf.Normal(mean=[1e8, 0])), 0.3, [1e8, 0])
     observe = {
