@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from masterflow import analysis, rules
+from masterflow import analysis, extend, rules
 from masterflow._compare import compare
 from masterflow._ensemble import Ensemble
 from masterflow._errors import (
@@ -73,6 +73,7 @@ __all__ = [
     "UpdateRule",
     "analysis",
     "compare",
+    "extend",
     "plot",
     "rule",
     "rules",

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._model.values import brief, keywords
+from masterflow._model.values import brief, keywords, settings_of
 from masterflow._problem.propagator import Propagator
 from masterflow._results.bins import SharedCount
 from masterflow._results.joining import edges_of, join
@@ -97,10 +97,10 @@ def _labelled(propagators: Any) -> dict[str, Propagator]:
 
 
 def _label(propagator: Propagator, others: list[Propagator]) -> str:
-    kin = [vars(other) for other in others if type(other) is type(propagator)]
+    kin = [settings_of(other) for other in others if type(other) is type(propagator)]
     differing = {
         name: value
-        for name, value in vars(propagator).items()
+        for name, value in settings_of(propagator).items()
         if any(brief(other.get(name)) != brief(value) for other in kin)
     }
     return type(propagator).__name__ + (f"({keywords(differing)})" if differing else "")

@@ -17,7 +17,15 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import Declared, as_count, as_reals, brief, keywords, read_only
+from masterflow._model.values import (
+    Declared,
+    as_count,
+    as_reals,
+    brief,
+    keywords,
+    read_only,
+    settings_of,
+)
 from masterflow._problem.problem import Average, Problem, pose
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.quadrature import agree
@@ -354,8 +362,7 @@ class Ensemble(Declared):
         if reasons:
             raise UnsupportedError(reasons, "" if name == "MonteCarlo" else "MonteCarlo can.")
         request = with_bins(request, bins, problem, propagator)
-        settings = {key: _plain(value) for key, value in vars(propagator).items()}
-        settings.pop("executor", None)
+        settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
         return to_dataset(propagator._solve(problem, request), problem, request, naming, name, run)
 

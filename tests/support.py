@@ -1,11 +1,26 @@
 """Models and assertions that several test files share."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 
 import masterflow as mf
 
+ROOT = Path(__file__).parent.parent
 NO_DATA = mf.Independent()
 NOISE = mf.Independent(x=mf.Normal())
+
+
+def examples_of(page):
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+def manual(page, until):
+    """What the examples on a page define, before the first line that starts with `until`."""
+    names = {"__name__": "__main__"}
+    exec(examples_of(ROOT / "docs" / page).split(f"\n{until}")[0], names)
+    return names
 
 
 def model_of(function, data=NOISE, gain=0.1, initial=0.0, **options):

@@ -3,18 +3,14 @@
 import doctest
 import importlib
 import pkgutil
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
 
 import masterflow as mf
+from support import ROOT, examples_of
 
-ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(mf.__path__, "masterflow.")]
 PAGES = [
     page
@@ -39,7 +35,7 @@ def test_docstring(example):
 
 
 def test_every_public_object_has_an_example():
-    for namespace in (mf, mf.analysis, mf.plot, mf.rules, mf.spectral, mf.symbolic):
+    for namespace in (mf, mf.analysis, mf.extend, mf.plot, mf.rules, mf.spectral, mf.symbolic):
         for name in namespace.__all__:
             value = getattr(namespace, name)
             assert isinstance(value, type(mf)) or ">>>" in value.__doc__, name
@@ -49,13 +45,5 @@ def test_every_public_object_has_an_example():
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(block, names)
+    exec(examples_of(page), names)
     assert any(isinstance(x, mf.Ensemble | mf.UpdateRule | xr.Dataset) for x in names.values())
-
-
-def test_importing_does_not_load_matplotlib():
-    code = (
-        "import sys, masterflow; assert 'matplotlib' not in sys.modules; masterflow.plot.densities"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -37,6 +37,8 @@ from masterflow._numerics.arrays import Array, Floats
 class DataMeasure(Declared, abc.ABC):
     """The law of the data: named fields, which a rule takes as arguments.
 
+    A subclass writes `define`, and so works with every propagator.
+
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal()).derive(y=lambda x: 2 * x)
@@ -44,11 +46,26 @@ class DataMeasure(Declared, abc.ABC):
     ('x', 'y')
     """
 
-    fields: tuple[str, ...]
-
     @abc.abstractmethod
+    def define(self) -> DataMeasure:
+        """The same law, built from other measures. It is called often, and must not be random."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the fields."""
+        return self._definition().fields
+
+    def _definition(self) -> DataMeasure:
+        if not isinstance(measure := self.define(), DataMeasure) or measure is self:
+            raise ModelError(
+                f"{type(self).__name__}.define must return another DataMeasure, such as "
+                f"Independent(x=Normal()).derive(...); got {brief(measure)}."
+            )
+        return measure
+
     def _draw(self, draws: Draws) -> dict[str, Traced]:
         """One datum, as a function of sources."""
+        return self._definition()._draw(draws)
 
     def derive(self, **functions: Callable[..., Any]) -> DataMeasure:
         """Add fields that are functions of the others.
@@ -77,6 +94,16 @@ class DataMeasure(Declared, abc.ABC):
         return measure
 
 
+class _BuiltIn(DataMeasure):
+    """A measure that holds its fields, and writes `_draw`."""
+
+    fields: tuple[str, ...] = ()
+
+    def define(self) -> DataMeasure:
+        """A built-in measure is its own definition."""
+        return self
+
+
 def _distinct(names: Iterable[str]) -> tuple[str, ...]:
     counts = Counter(names)
     if repeated := [name for name, count in counts.items() if count > 1]:
@@ -85,7 +112,7 @@ def _distinct(names: Iterable[str]) -> tuple[str, ...]:
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Independent(DataMeasure):
+class Independent(_BuiltIn):
     """Fields, and whole measures, that are independent of one another.
 
     Parameters
@@ -177,7 +204,7 @@ def as_table(table: Any) -> Mapping[str, Array]:
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Empirical(DataMeasure):
+class Empirical(_BuiltIn):
     """Rows of a table, drawn with replacement.
 
     Parameters
@@ -209,7 +236,7 @@ class Empirical(DataMeasure):
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Trajectory(DataMeasure):
+class Trajectory(_BuiltIn):
     """Rows of a table in their recorded order, from a random start, wrapping round.
 
     Parameters
@@ -257,7 +284,7 @@ def _as_transition(given: Any) -> Any:
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class MarkovChain(DataMeasure):
+class MarkovChain(_BuiltIn):
     """A finite Markov chain. Step n sees the states X(n) and X(n + 1), as integers.
 
     Parameters
@@ -312,7 +339,7 @@ class MarkovChain(DataMeasure):
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
-class _Derived(DataMeasure):
+class _Derived(_BuiltIn):
     """A measure with one more field."""
 
     base: DataMeasure

@@ -1,5 +1,6 @@
 """What all declared objects share: checked input, read-only arrays, printing and pickling."""
 
+import dataclasses
 import functools
 import io
 import math
@@ -50,16 +51,19 @@ class Declared:
         vars(self).update(pickle.loads(state))
 
     def __repr__(self) -> str:
-        kind: type = type(self)
-        if not attrs.has(kind):  # a user's subclass
-            shown = {name: x for name, x in vars(self).items() if not name.startswith("_")}
-        else:
-            shown = {
-                field.name: value
-                for field in attrs.fields(kind)
-                if field.repr and (value := getattr(self, field.name)) is not None
-            }
+        shown = {name: x for name, x in settings_of(self).items() if x is not None}
         return f"{type(self).__name__}({keywords(shown)})"
+
+
+def settings_of(value: Any) -> dict[str, Any]:
+    """The public attributes of an object of an attrs class, a dataclass or a plain class."""
+    if attrs.has(kind := type(value)):
+        names = [field.name for field in attrs.fields(kind) if field.repr]
+    elif dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind) if field.repr]
+    else:
+        names = list(vars(value))
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}
 
 
 def keywords(values: Mapping[str, Any]) -> str:

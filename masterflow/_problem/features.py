@@ -12,7 +12,13 @@ from masterflow._problem.problem import Problem, RandomMap
 
 
 class Feature(enum.Enum):
-    """Each value completes the sentence "This method cannot treat ..."."""
+    """What a model may have that a method cannot treat. Each value describes it in words.
+
+    Examples
+    --------
+    >>> mf.extend.Feature.PROJECTION in mf.PerturbativeOU.features
+    False
+    """
 
     SEVERAL_COMPONENTS = "a state with several components"
     VARYING_GAIN = "a gain that varies"

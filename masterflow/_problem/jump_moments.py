@@ -10,16 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from masterflow._errors import UnsupportedError
+from masterflow._errors import UnsupportedError, warn
 from masterflow._expression.structure import degree, non_polynomial_inputs
+from masterflow._model.values import brief
 from masterflow._numerics import fitting
 from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.polynomials import Polynomial
-from masterflow._problem.problem import RandomMap
+from masterflow._problem.features import Feature, features
+from masterflow._problem.problem import Problem, RandomMap
+from masterflow._problem.request import require_room
 from masterflow._problem.split_expectation import average
 
 _NUMBERS_AT_ONCE = 2**21
+_MOST_DIMENSIONS = 30
 
 
 def state_degree(function: RandomMap) -> float:
@@ -163,3 +167,29 @@ def _add_powers(
         left = {a: form[:, parent] for a, form in power.items() if a <= later}
         right = {b: form[:, last] for b, form in series.items() if b <= later}
         power = poly.multiply(left, right, d, later)
+
+
+def require_one_law(problem: Problem) -> None:
+    """Refuse data that have several stationary laws."""
+    if Feature.SPLITTING_DATA in features(problem):
+        raise UnsupportedError(
+            f"There is no single law of a step with {Feature.SPLITTING_DATA.value}.",
+            "Start the chain in one class.",
+        )
+
+
+def raw_moments(problem: Problem, states: Floats, order: int) -> tuple[list[Floats], float]:
+    """``E Q``, ``E Q Q'``, ... as whole tensors at each state; and their relative error."""
+    if order > _MOST_DIMENSIONS:
+        raise UnsupportedError(f"Order {order} is past the limit of {_MOST_DIMENSIONS}.")
+    d, tensors = problem.size, []
+    require_room(len(states) * d**order, "Ask for fewer points, or a lower order.")
+    require_one_law(problem)
+    jumps = JumpMoments(problem.summand, [0] * order, states[:1], batch=problem.batch)
+    jumps.average.refine(states)
+    for k, scaled in enumerate(jumps.at(states), 1):
+        moments = scaled[..., 0] * poly.factorials(d, k)
+        tensors.append(moments[:, poly.rank(d, np.moveaxis(np.indices([d] * k), 0, -1))])
+    if (broken := ~np.isfinite(moments).all(axis=1)).any():
+        warn(f"Q is inf or NaN for some datum at the state {brief(states[broken][0])}.")
+    return tensors, jumps.average.report("the powers of Q")

@@ -1,21 +1,38 @@
 """The base of all propagators."""
 
-import abc
-from typing import ClassVar
+from collections.abc import Set
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
 from masterflow._errors import silenced
-from masterflow._model.values import Declared
+from masterflow._model.values import Declared, read_only
 from masterflow._problem.features import Feature, features
 from masterflow._problem.law import Extent, Law
 from masterflow._problem.problem import Problem
+from masterflow._problem.recursion import Recursion
 from masterflow._problem.request import Request, Verb
+from masterflow._problem.weighted_points import law_of
 
 
-class Propagator(Declared, abc.ABC):
+class Propagator(Declared):
     """A method of finding the law of an `Ensemble`. It carries settings, never a model.
+
+    A subclass writes one or both of these methods, which take a `masterflow.extend.Recursion`:
+
+    - ``evolve(self, recursion, steps)`` yields one `masterflow.extend.Points` for each of the
+      increasing ``steps``;
+    - ``stationary(self, recursion)`` returns one.
+
+    It may raise `UnsupportedError` or `ConvergenceError`, and should give an `AccuracyWarning`
+    where it has doubts.
+
+    Attributes
+    ----------
+    features
+        The members of `masterflow.extend.Feature` that it can treat; by default none. A model
+        with any other is refused for it.
 
     Examples
     --------
@@ -23,20 +40,24 @@ class Propagator(Declared, abc.ABC):
     True
     """
 
-    _verbs: ClassVar[frozenset[Verb]]
-    _features: ClassVar[frozenset[Feature]]  # it refuses all others
+    features: ClassVar[Set[Feature]] = frozenset()
+    _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
 
     def _objections(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
-        name, unsupported = type(self).__name__, features(problem) - self._features
+        name, unsupported = type(self).__name__, features(problem).difference(self.features)
         reasons = [f"{name} cannot treat {x.value}." for x in Feature if x in unsupported]
-        if request.verb not in self._verbs:
+        is_written = request.verb != "first_passage" and hasattr(self, request.verb)
+        if request.verb not in self._verbs and not is_written:
             reasons.append(f"{name} has no {request.verb}.")
         return reasons
 
-    @abc.abstractmethod
     def _solve(self, problem: Problem, request: Request) -> Law:
         """The answer to a request against which it has no objection."""
+        method: Any = getattr(self, request.verb)
+        recursion, steps = Recursion(problem), request.steps
+        answers = [method(recursion)] if steps is None else method(recursion, read_only(steps))
+        return law_of(answers if np.iterable(answers) else [answers], request, type(self).__name__)
 
     def _extent(self, problem: Problem, request: Request) -> Extent:
         """Where automatic bins should lie."""

@@ -7,6 +7,7 @@ from typing import Literal
 import attrs
 import numpy as np
 
+from masterflow._errors import UnsupportedError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
 from masterflow._model.layout import Layout
@@ -18,6 +19,16 @@ Verb = Literal["evolve", "stationary", "first_passage"]
 # from -1 have to reach 0.
 ON_THE_EDGE = 1e-9
 MAX_RECORDED = 100_000_000  # numbers in one result
+_SPARSER = "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], or ask for fewer bins."
+
+
+def require_room(numbers: int, remedy: str = _SPARSER) -> None:
+    """Refuse a result that is too large, before any memory is taken."""
+    if numbers > MAX_RECORDED:
+        raise UnsupportedError(
+            f"The result would hold {numbers:,} numbers, past the limit of {MAX_RECORDED:,}.",
+            remedy,
+        )
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -48,7 +48,7 @@ class FluidLimit(Propagator):
     atol: float = 1e-10
 
     _verbs = frozenset({"evolve", "stationary"})
-    _features = frozenset(Feature) - {
+    features = frozenset(Feature) - {
         Feature.FAST_PART,
         Feature.SPLITTING_DATA,
         Feature.RANDOM_START,

@@ -56,7 +56,7 @@ class PerturbativeOU(Propagator):
     about: Any = None
 
     _verbs = frozenset({"evolve", "stationary"})
-    _features = frozenset(
+    features = frozenset(
         {
             Feature.SEVERAL_COMPONENTS,
             Feature.VARYING_GAIN,

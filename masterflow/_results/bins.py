@@ -14,8 +14,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem.law import Comb, Extent
 from masterflow._problem.problem import Problem
 from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Axis, Request
-from masterflow._results.questions import require_room
+from masterflow._problem.request import Axis, Request, require_room
 
 
 @attrs.frozen

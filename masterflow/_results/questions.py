@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError, UnsupportedError
+from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
 from masterflow._model.functions import UserFunction
 from masterflow._model.layout import Layout
@@ -13,21 +13,9 @@ from masterflow._model.values import as_count, as_numbers, brief
 from masterflow._numerics.arrays import Integers
 from masterflow._problem.bounds import as_interval
 from masterflow._problem.problem import Problem
-from masterflow._problem.request import MAX_RECORDED, Interval, Request, Verb
+from masterflow._problem.request import Interval, Request, Verb, require_room
 
 Observables = Mapping[str, Callable[..., Any]]
-
-
-_SPARSER = "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], or ask for fewer bins."
-
-
-def require_room(numbers: int, remedy: str = _SPARSER) -> None:
-    """Refuse a result that is too large, before any memory is taken."""
-    if numbers > MAX_RECORDED:
-        raise UnsupportedError(
-            f"The result would hold {numbers:,} numbers, past the limit of {MAX_RECORDED:,}.",
-            remedy,
-        )
 
 
 def as_mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:

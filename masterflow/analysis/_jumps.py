@@ -7,24 +7,11 @@ import xarray as xr
 
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError, warn
-from masterflow._model.values import as_count, brief
-from masterflow._numerics import polynomials as poly
-from masterflow._problem.features import Feature, features
+from masterflow._model.values import as_count
 from masterflow._problem.jump_law import JumpLaw, why_not_finite
-from masterflow._problem.jump_moments import JumpMoments
-from masterflow._problem.problem import Problem
-from masterflow._results.questions import require_room
+from masterflow._problem.jump_moments import raw_moments, require_one_law
+from masterflow._problem.request import require_room
 from masterflow.analysis._points import as_points, at_points, problem_of
-
-_MOST_DIMENSIONS = 30
-
-
-def _require_one_law(problem: Problem) -> None:
-    if Feature.SPLITTING_DATA in features(problem):
-        raise UnsupportedError(
-            f"There is no single law of a step with {Feature.SPLITTING_DATA.value}.",
-            "Start the chain in one class.",
-        )
 
 
 def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
@@ -56,24 +43,15 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     array([ 4., 52.])
     """
     problem, order = problem_of(model), as_count(order, "order", least=1)
-    states, d = as_points(problem.layout, points), problem.size
-    if order > _MOST_DIMENSIONS:
-        raise UnsupportedError(f"Order {order} is past the limit of {_MOST_DIMENSIONS}.")
-    require_room(len(states) * d**order, "Ask for fewer points, or a lower order.")
-    _require_one_law(problem)
-    jumps = JumpMoments(problem.summand, [0] * order, states[:1], batch=problem.batch)
-    jumps.average.refine(states)
+    states = as_points(problem.layout, points)
+    tensors, error = raw_moments(problem, states, order)
     result = at_points(problem.layout, states)
     dims = ["component", "other_component", *(f"component_{k}" for k in range(3, order + 1))]
-    for k, scaled in enumerate(jumps.at(states), 1):
-        moments = scaled[..., 0] * poly.factorials(d, k)
-        tensor = moments[:, poly.rank(d, np.moveaxis(np.indices([d] * k), 0, -1))]
+    for k, tensor in enumerate(tensors, 1):
         name = {1: "drift", 2: "diffusion"}.get(k, f"moment_{k}")
         result[name] = ("point", *dims[:k]), tensor, {"long_name": f"raw moment {k} of Q"}
         result.coords[dims[k - 1]] = problem.layout.labels
-    if (broken := ~np.isfinite(moments).all(axis=1)).any():
-        warn(f"Q is inf or NaN for some datum at the state {brief(states[broken][0])}.")
-    return result.assign_attrs(quadrature_error=jumps.average.report("the powers of Q"))
+    return result.assign_attrs(quadrature_error=error)
 
 
 def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
@@ -105,7 +83,7 @@ def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     """
     problem = problem_of(model)
     states = as_points(problem.layout, points)
-    _require_one_law(problem)
+    require_one_law(problem)
     if reasons := why_not_finite(problem.increment, "Q"):
         raise UnsupportedError(reasons, "Use jump_moments.")
     law = JumpLaw(problem.increment)

@@ -42,6 +42,11 @@ def test_markov_noise_and_biases():
     np.testing.assert_allclose(
         [late.location[0], late.covariance[0, 0]], [0.392157, 3.4919], rtol=2e-5
     )
+    pairs = {"current": [0, 0, 1, 1], "following": [0, 1, 0, 1]}
+    shuffled = temporal_difference(mf.PowerLaw(1 / 1.275)).replace(
+        data=mf.Empirical(pairs, weights=[9, 1, 1, 9])
+    )
+    assert asymptotics(shuffled).covariance.item() == pytest.approx(0.4225, abs=5e-5)
     small = temporal_difference(1e-4).stationary(mf.MasterEquation()).w_mean.item()
     assert late.bias == pytest.approx((small - 20 / 51) / 1e-4, rel=1e-3)
     late = asymptotics(three_states(0.01))

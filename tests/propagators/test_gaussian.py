@@ -105,6 +105,8 @@ def nlms(size):
 
 def test_nlms_in_five_dimensions_and_in_two():
     assert nlms(5).stationary(OU).w_variance.sum() == pytest.approx(5 / 12, rel=0.01)
+    law = nlms(5).stationary(simulation(), observe={"error": lambda w: w @ w})
+    assert_mean(law, "error", 5 / 9)
     with pytest.warns(mf.AccuracyWarning, match="may be infinite"):
         nlms(2).stationary(OU)
 

@@ -54,7 +54,7 @@ class ExactPiecewise(Propagator):
     bounds: Any = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
-    _features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")

@@ -59,7 +59,7 @@ class KramersMoyal(Propagator):
     diffusion: str = "raw"
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
-    _features = frozenset(
+    features = frozenset(
         {
             Feature.SEVERAL_COMPONENTS,
             Feature.VARYING_GAIN,

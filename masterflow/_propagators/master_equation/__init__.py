@@ -55,7 +55,7 @@ class MasterEquation(Propagator):
     cells: Any = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
-    _features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")

@@ -67,7 +67,7 @@ class MonteCarlo(Propagator):
     progress: bool | None = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
-    _features = frozenset(Feature)
+    features = frozenset(Feature)
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "members", least=1)

@@ -1,0 +1,47 @@
+site_name: masterflow
+strict: true
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Home: index.md
+  - tutorial.md
+  - Using it:
+      - models.md
+      - propagators.md
+      - series.md
+      - lattice.md
+      - grids.md
+      - analysis.md
+      - spectral.md
+      - results.md
+      - parallel.md
+      - extending.md
+  - studies.md
+  - Background:
+      - mathematics.md
+      - oja.md
+      - performance.md
+      - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options:
+              warn_missing_types: false
+            filters: public
+            members_order: source
+            merge_init_into_class: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
