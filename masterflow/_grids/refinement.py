@@ -249,6 +249,11 @@ class Refinement:
                 f"A mass of {solution.at_wall:.2g} collects on a wall. No density can show it, so "
                 "cells near the wall are doubtful."
             )
+        if solution.beside_wall > 0.5:
+            warn(
+                f"{solution.beside_wall:.0%} of the law lies within one step of a wall, where no "
+                "diffusion describes it. Check with MonteCarlo, or lower the gain."
+            )
         if not max(error.size, error.minor * (walls.minor <= TOLERABLE)) <= TOLERABLE:
             warn(
                 f"On {' x '.join(map(str, cells))} cells, {error.subject} may be wrong by "

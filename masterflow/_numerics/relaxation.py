@@ -48,8 +48,9 @@ class Relaxation:
             elimination = Elimination(self.rates, np.full(len(self.out), 1 / time), self.places)
             return lambda mass: elimination.visits(mass) / time
         matrix = scipy.sparse.diags_array(1 + time * self.out) - time * self.rates.T
+        # The diagonal dominates. Unless SuperLU is told so, it can undo the order and take minutes.
         solve: Callable[[Floats], Floats] = scipy.sparse.linalg.splu(
-            matrix.tocsc(), "MMD_AT_PLUS_A"
+            matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True}
         ).solve
         return solve
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from masterflow._errors import UnsupportedError, warn
+from masterflow._errors import PerformanceWarning, UnsupportedError, warn
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem.problem import RandomMap
 from masterflow._problem.quadrature import CONVERGED, TOLERABLE, Quadrature
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
+_PATIENT_CALLS = 5_000_000  # of a Python function, in one average
 
 
 class Expectation:
@@ -79,6 +80,13 @@ class Expectation:
 
         The caller will hold ``width`` more numbers for each sample.
         """
+        if len(points) * self.size > _PATIENT_CALLS and self.function.is_opaque:
+            call = self.function.program.calls[0]
+            warn(
+                f"{call.label} runs uncompiled because of {call.reason}. Each average over the "
+                "data calls it millions of times.",
+                PerformanceWarning,
+            )
         width = len(self.function.program.outputs) + width // 8
         for rows, nodes, weights in self._blocks(len(points), width):
             yield rows, self.function.values(points[rows], nodes), weights

@@ -1,5 +1,6 @@
 """The mean field f(s) = E Q(s, x): its flow, and the point at which that comes to rest."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import scipy
 from masterflow._errors import ConvergenceError, silenced
 from masterflow._expression.batch import evaluate
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem.problem import Problem
 from masterflow._problem.split_expectation import average
 
@@ -45,10 +46,14 @@ class MeanField:
         """The nearest state inside the walls."""
         return np.minimum(np.maximum(state, self.problem.low), self.problem.high)
 
-    def drift(self, state: Floats) -> Floats:
-        """f(s), less what pushes into a wall."""
+    def _walls(self, state: Floats) -> Array:
+        """Which components touch their lower wall, and which their upper one."""
+        return np.array([state <= self.problem.low, state >= self.problem.high])
+
+    def drift(self, state: Floats, held: Array | bool = False) -> Floats:
+        """f(s), less what pushes into a wall that is touched or ``held``."""
         drift = self.average.mean(self.clip(state)[None])[0]
-        blocked = np.where(drift < 0, state <= self.problem.low, state >= self.problem.high)
+        blocked = np.where(drift < 0, *(self._walls(state) | held))
         return np.where(blocked & np.isfinite(drift), 0.0, drift)
 
     def flow(
@@ -57,19 +62,25 @@ class MeanField:
         """Solve ``ds/dt = speeds(t) * f(s)``, and yield the solver after each of its steps."""
 
         def velocity(time: float, state: Floats) -> Floats:
-            return speeds(time) * self.drift(state)
+            return speeds(time) * self.drift(state, held)
 
         # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
         time, state = 0.0, self.clip(start)
         # A start far below the tolerance may yet grow, as beside an unstable point.
         floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, atol), atol)
         for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
-            solver = method(velocity, time, state, end, rtol=rtol, atol=floor)
+            begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
+            held = self._walls(state)
+            solver = begin(time, state)
             while solver.status == "running" and _try_step(solver):
                 if not abs(solver.y).max() < HUGE or solver.t == time:
                     break
-                time, state = solver.t, solver.y.copy()
+                time, state = solver.t, self.clip(solver.y)
                 yield solver
+                # The drift jumps at a wall, and a solver that remembers that creeps for ever.
+                if time < end and (self._walls(state) != held).any():
+                    held = self._walls(state)
+                    solver = begin(time, state)
             if time == end:
                 return
             if abs(solver.y).max() >= HUGE:

@@ -81,6 +81,18 @@ def test_walls_hold_and_release_the_flow():
     assert relaxation(initial=2, projection=mf.Box(low=1)).stationary(ODE).w_mean == 1
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_the_flow_comes_to_rest_on_walls(seed):
+    rng = np.random.default_rng(seed)
+    target, start, rate = rng.uniform(-3, 3, 4), rng.uniform(-1, 1, 4), 10 ** rng.uniform(-1, 3, 4)
+    walls = mf.Box(low=-1, high=1)
+    model = model_of(lambda w: rate * (target - w), NO_DATA, 1 / 16, start, projection=walls)
+    free = target + (start - target) * np.exp(-np.outer([1, 24, 10**6], rate) / 16)
+    run = model.evolve(ODE, steps=[1, 24, 10**6])
+    np.testing.assert_allclose(run.w_mean, free.clip(-1, 1), atol=1e-6)
+    np.testing.assert_allclose(model.stationary(ODE).w_mean, target.clip(-1, 1), atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("function", "initial", "rest"),
     [

@@ -9,6 +9,7 @@ import scipy.stats
 import masterflow as mf
 from masterflow._numerics.diffusion import selling
 from support import (
+    coin,
     clipped_well,
     double_well,
     heavy_ball,
@@ -175,6 +176,20 @@ def test_wells_walls_and_sign_lms():
     density = np.exp(-80 / np.pi * (v * np.arctan(2 * v) - np.log1p(4 * v**2) / 4))
     exact = np.trapezoid(v**2 * density) / np.trapezoid(density)
     assert signed(scalar_lms(0.05)).stationary(RAW).v_variance == pytest.approx(exact, rel=3e-4)
+
+
+def test_a_law_that_is_pressed_against_a_wall_warns():
+    queue = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
+    with pytest.warns(mf.AccuracyWarning, match="5.% of the law lies within one step"):
+        queue.stationary(RAW)  # 1 - exp(-0.8); its mean is 0.125, for 0.075
+    with pytest.warns(mf.AccuracyWarning, match="within one step"):
+        queue.evolve(CENTRAL, steps=[30])
+
+
+def test_an_uncompiled_jump_is_announced_as_slow():
+    model = model_of(lambda w, x: 1.0 if x > w else -1.0)
+    with pytest.raises(mf.PerformanceWarning, match="millions"):
+        model.evolve(RAW, steps=5)
 
 
 def test_refusals():

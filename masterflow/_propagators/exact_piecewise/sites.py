@@ -166,12 +166,12 @@ class _Search:
             np.maximum(walls[1], start.states.max(axis=1)),
         )
         outer = np.maximum(low - margin, hull[0]), np.minimum(high + margin, hull[1])
-        self.walls, self.window, box = (
+        self.walls, self.window, self.box = (
             np.array([self._numbers(a, upwards=True), self._numbers(b)])
             for a, b in (walls, np.clip([low, high], *outer), outer)
         )
-        self.corner = np.append(box[0], 0)[:, None]
-        self.shape = (*(box[1] - box[0] + 1).tolist(), explorer.driver.states)
+        self.corner = np.append(self.box[0], 0)[:, None]
+        self.shape = (*(self.box[1] - self.box[0] + 1).tolist(), explorer.driver.states)
         self.volume = math.prod(self.shape)
 
     def _numbers(self, states: Floats, *, upwards: bool = False) -> Integers:
@@ -221,7 +221,8 @@ class _Search:
             is_known = np.asarray((fits | (abs(jumps) <= 1e-12 * self.stride)).all(axis=1))
         steps = np.rint(np.where(is_known[:, None], jumps, 0) / self.units).astype(np.int64)
         ends = np.clip(places[:-1, site] + (steps * self.counts).T[:, jump], *self.walls[..., None])
-        target = self._keys(ends, memory)
+        # Only a site in the margin, which nothing reaches, can jump past the margin.
+        target = self._keys(np.clip(ends, *self.box[..., None]), memory)
         beyond = np.vstack([ends < self.window[0, :, None], ends > self.window[1, :, None]])
         out = np.flatnonzero(beyond.any(axis=0))
         out = out[self._is_inside(ends[:, out])]

@@ -190,6 +190,14 @@ class _Grid:
                 held[k, int(side > 0)] = is_open * (self.places[k] == end) * jump / line.widths[end]
         return held
 
+    def _beside_wall(self, mass: Floats, gains: Floats) -> float:
+        """The mass within the root mean square of a step from a wall."""
+        drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
+        square = noise.diagonal() + (0.0 if self.scheme.survey.is_raw else drift.T**2)
+        problem, states = self.scheme.problem, self.states.T
+        room = np.minimum(states - problem.low, problem.high - states)
+        return float(mass @ (room**2 < square).any(axis=1))
+
     @property
     def _reader(self) -> Reader:
         return Reader(
@@ -220,15 +228,18 @@ class _Grid:
                 yield mass, min((held @ mass).sum(), 1.0)
 
     def evolve(self) -> Solution:
-        leaked = []
+        leaked, mass = [], self.start
 
         def rows() -> Iterator[Floats]:
+            nonlocal mass
             for mass, held in self._masses():
                 leaked.append(held)
                 yield mass.reshape(self.shape)
 
         law, quartiles = self._reader.read(rows())
-        return Solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, self.most_held)
+        law, gains = attrs.evolve(law, leaked=np.array(leaked)), self.scheme.stretches[1]
+        beside_wall = self._beside_wall(mass, gains[-1, 0]) if len(gains) else 0.0
+        return Solution(law, quartiles, self.most_held, beside_wall=beside_wall)
 
     def stationary(self) -> Solution:
         gains, well = self.scheme.survey.first_gains, self.scheme.survey.wells[0]
@@ -236,7 +247,8 @@ class _Grid:
         mass, _ = limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)
         law, quartiles = self._reader.read([mass.reshape(self.shape)])
         held = self._held(gains) @ mass
-        return Solution(attrs.evolve(law, leaked=np.minimum([held.sum()], 1.0)), quartiles, held)
+        law = attrs.evolve(law, leaked=np.minimum([held.sum()], 1.0))
+        return Solution(law, quartiles, held, beside_wall=self._beside_wall(mass, gains))
 
     def passage(self) -> Solution:
         survey = self.scheme.survey

@@ -55,6 +55,8 @@ class Extremes:
         # Among a time average's many samples they are so rare that light tails give them nothing.
         are_rare = self.keep < 1e-3 * samples
         is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(self.keep)) < needed
+        if self.keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
+            is_heavy &= top[..., -1] > 1.1 * top[..., -10]
         is_above_rounding = variance > (1e-12 * mean) ** 2
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.
         few = np.maximum(3.0 if are_rare else _KURTOSIS, _CARRIED * samples * (needed <= 2))

@@ -1,0 +1,79 @@
+"""Sizes past a limit, names that users choose, and extras that are not installed."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import masterflow as mf
+from support import model_of, relaxation, signed, simulation
+
+MODEL = relaxation()
+PLANE = relaxation(mf.Independent(x=mf.Normal(std=[1, 1])), initial=[0, 0])
+SPACE = signed(relaxation(mf.Independent(x=mf.Normal(std=np.ones(6))), 0.001, np.zeros(6)))
+RING = scipy.sparse.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(200_000, 200_000))
+
+
+@pytest.mark.parametrize(
+    ("ask", "size"),
+    [
+        (lambda: MODEL.evolve(simulation(10**12), steps=1), "1,000,000,000,000 members"),
+        (lambda: MODEL.evolve(simulation(), steps=10**11), "100,000,000,000"),
+        (lambda: MODEL.evolve(simulation(), steps=range(10**11)), "100,000,000,000"),
+        (lambda: MODEL.evolve(simulation(10**6, paths=10**6), steps=999), "1,000,000,000 numbers"),
+        (lambda: MODEL.stationary(simulation(), bins={"w": 10**10}), "0,000,000,0.. numbers"),
+        (lambda: MODEL.stationary(mf.PerturbativeOU(order=1000)), "order 1000"),
+        (lambda: MODEL.stationary(mf.KramersMoyal(order=1000)), "order (998|1000)"),
+        (lambda: MODEL.stationary(mf.KramersMoyal(cells=10**9)), "1,000,000,000 cells"),
+        (lambda: PLANE.stationary(mf.MasterEquation(cells=10**4)), "10,000 cells"),
+        (lambda: SPACE.evolve(mf.ExactPiecewise(), steps=1000), r"e\+15 sites"),
+        (lambda: mf.analysis.jump_moments(PLANE, points=[[0, 0]], order=29), "536,870,912"),
+        (lambda: mf.spectral.graph_partition(RING, modes=5000), "200,000"),
+    ],
+)
+def test_a_size_past_a_limit_is_named_before_memory_is_taken(ask, size):
+    tracemalloc.start()
+    try:
+        with pytest.raises(mf.UnsupportedError, match=size):
+            ask()
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_names_never_reach_generated_code(monkeypatch):
+    import llvmlite.binding
+
+    parse, sources = llvmlite.binding.parse_assembly, []
+    monkeypatch.setenv("MASTERFLOW_CACHE", "")
+    monkeypatch.setattr(
+        llvmlite.binding, "parse_assembly", lambda text, *a: sources.append(text) or parse(text, *a)
+    )
+
+    def zebra_rule(zebra_θ, zebra_x, *, zebra_k=3.0):
+        return np.arctan(zebra_x) * np.tanh(zebra_k) - zebra_θ
+
+    odd = 'zebra"\n; ret {0} %1'
+    data = mf.Empirical({"zebra_x": [0.0, 0.0], odd: [1, 2]})
+    model = model_of(zebra_rule, data, 0.5, 1.0)
+    run = model.evolve(simulation(), steps=[2], observe={odd: lambda zebra_θ: 8 * zebra_θ})
+    assert run[f"{odd}_mean"] == 2
+    assert sources
+    assert "zebra" not in "".join(sources)
+
+
+def test_without_extras_results_are_saved_and_formulas_say_what_to_install(tmp_path):
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["sympy", "distributed", "dask", "h5netcdf", "h5py"]))
+        import masterflow as mf
+        model = mf.Ensemble(mf.rule(lambda w: -w), mf.Independent(), mf.Constant(0.1), initial=1)
+        model.evolve(mf.MonteCarlo(), steps=2).to_netcdf("run.nc")
+        mf.symbolic
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b'pip install "masterflow[symbolic]"' in done.stderr.splitlines()[-1]
+    assert (tmp_path / "run.nc").exists()
