@@ -1,5 +1,6 @@
 site_name: masterflow
 strict: true
+exclude_docs: example.py
 use_directory_urls: false
 theme:
   name: readthedocs
@@ -38,7 +39,8 @@ plugins:
             docstring_style: numpy
             docstring_options:
               warn_missing_types: false
-            filters: public
+            filters: ["!^_", "!^(features|TYPE_CHECKING)$", "^__call__$"]
+            force_inspection: true  # attrs writes the signatures at run time
             members_order: source
             merge_init_into_class: true
             show_bases: false

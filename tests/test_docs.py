@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import pkgutil
+import re
 
 import numpy as np
 import pytest
@@ -47,3 +48,19 @@ def test_page(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     exec(examples_of(page), names)
     assert any(isinstance(x, mf.Ensemble | mf.UpdateRule | xr.Dataset) for x in names.values())
+
+
+def test_the_readme_shows_the_example_that_its_command_runs():
+    assert examples_of(ROOT / "README.md") == (ROOT / "docs/example.py").read_text("utf-8")
+
+
+def test_the_api_page_lists_what_it_does_not_find_by_itself():
+    listed = re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8"))
+    for namespace in (mf.extend, mf.plot, mf.rules, mf.symbolic):
+        assert set(namespace.__all__) <= {*listed, *mf.__all__}
+
+
+def test_the_gallery_shows_every_study():
+    gallery = (ROOT / "docs/studies.md").read_text("utf-8")
+    shown = set(re.findall(r"\(pictures/(\w+)\.png\)", gallery))
+    assert shown == {path.stem for path in ROOT.glob("models/*.py")}

@@ -49,7 +49,7 @@ def test_samples_have_the_models_law(model):
     true = mf.MasterEquation() if model.projection is None else mf.ExactPiecewise()
     laws = mf.compare(model.stationary, [Particles(), true])
     ours, exact = laws.w_mean
-    assert_within_errors(ours, exact, np.sqrt(laws.w_variance[1] / 20_000))
+    assert_within_errors(ours, exact.round(9), np.sqrt(laws.w_variance[1] / 20_000))
     assert laws.w_variance[0] == pytest.approx(laws.w_variance[1], rel=4 * np.sqrt(4 / 20_000))
 
 

@@ -9,8 +9,8 @@ import scipy.stats
 import masterflow as mf
 from masterflow._numerics.diffusion import selling
 from support import (
-    coin,
     clipped_well,
+    coin,
     double_well,
     heavy_ball,
     lms_2d,
