@@ -69,6 +69,8 @@ def main(members: int = 4_000, picture: str = "td_learning.png") -> None:
     table["Richardson"] = 2 * table.true - [bias(2 * a, true) for a in rates]
     print(f"Bias; Richardson's is that of 2 w(gain) - w(2 gain):\n{table.round(5)}")
     table.plot(ax=right, style=["-", "o", "--", "s-"], loglog=True, title="bias at a constant gain")
+    right.set_xticks(rates, map(str, rates))
+    right.set_xticks([], minor=True)
     figure.savefig(picture, dpi=120)
     plt.close(figure)
     print(f"Saved {picture}.")

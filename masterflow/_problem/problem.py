@@ -1,7 +1,7 @@
 """The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,7 +9,7 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program
+from masterflow._expression.graph import Node, Program, apply
 from masterflow._expression.structure import inputs_through, used_inputs
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.taylor import expand
@@ -138,6 +138,14 @@ class Problem:
     def gains(self, steps: Integers) -> Floats:
         """The gains, as (step, part)."""
         return np.stack([schedule._gains(steps) for schedule in self.schedules], axis=1)
+
+    def stepped(self, state: Iterable[Node], gains: Iterable[Any], q: Iterable[Node]) -> list[Node]:
+        """The graph of ``clip(state + gains * q)``."""
+        new = [s + gain * jump for s, gain, jump in zip(state, gains, q, strict=True)]
+        for name, walls in (("maximum", self.low), ("minimum", self.high)):
+            pairs = zip(new, walls, strict=True)
+            new = [apply(name, s, wall) if np.isfinite(wall) else s for s, wall in pairs]
+        return new
 
     def clocks(self, last: int) -> Iterator[tuple[Integers, Floats]]:
         """The steps from 1 to ``last`` in pieces, with each part's summed gain before them."""

@@ -9,7 +9,7 @@ import xarray as xr
 
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, warn
-from masterflow._expression.graph import Program, apply
+from masterflow._expression.graph import Program
 from masterflow._model.distributions import as_distribution, is_distribution
 from masterflow._model.functions import UserFunction
 from masterflow._model.sources import Draws
@@ -62,19 +62,9 @@ class _Candidate:
         step = problem.summand
         if is_discrete:
             inputs, nodes = problem.increment.program.nodes()
-            gains, state = (
-                problem.gains(np.zeros(1, int))[0, problem.layout.owners],
-                inputs[: problem.size],
-            )
-            new = [
-                x + a * nodes[k]
-                for x, a, k in zip(state, gains, problem.increment.program.outputs, strict=True)
-            ]
-            if np.isfinite([problem.low, problem.high]).any():
-                new = [
-                    apply("minimum", apply("maximum", *x), y)
-                    for *x, y in zip(new, problem.low, problem.high, strict=True)
-                ]
+            gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+            state, q = inputs[: problem.size], [nodes[k] for k in problem.increment.program.outputs]
+            new = problem.stepped(state, gains, q)
             change = program.inline(new)[0] - program.inline(state)[0]
             step = RandomMap(Program.of(inputs, [change]), problem.increment.sources)
         self.average = average(step, 1, points[:1])

@@ -40,17 +40,14 @@ def with_exit(function: RandomMap, problem: Problem, request: Request, gains: Fl
     """With one more output, 1 if the step ends inside `leaves`. Quadrature then splits there."""
     inputs, nodes = function.program.nodes()
     q = [nodes[k] for k in function.program.outputs]
-    state = [x + gain * own for x, gain, own in zip(inputs, gains, q, strict=False)]
-    for k, walls in enumerate(zip(problem.low, problem.high, strict=True)):
-        for name, wall in zip(("maximum", "minimum"), walls, strict=True):
-            state[k] = apply(name, state[k], wall) if np.isfinite(wall) else state[k]
+    state = problem.stepped(inputs[: problem.size], gains, q)
     values, inside = state + request.observables.inline(state), apply("less", 0.0, 1.0)
     margin = ON_THE_EDGE * problem.typical_step.min()
     for k, low, high in map(attrs.astuple, request.leaves):
-        for a, b in [(low + margin, values[k])] * bool(np.isfinite(low)) + [
-            (values[k], high - margin)
-        ] * bool(np.isfinite(high)):
-            inside = apply("logical_and", inside, apply("less", a, b))
+        if np.isfinite(low):
+            inside = apply("logical_and", inside, apply("less", low + margin, values[k]))
+        if np.isfinite(high):
+            inside = apply("logical_and", inside, apply("less", values[k], high - margin))
     return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
 
 

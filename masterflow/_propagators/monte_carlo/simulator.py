@@ -122,14 +122,7 @@ class Simulator:
         old = [Node("input") for _ in range(problem.size)]
         gains = [Node("input") for _ in problem.schedules]
         q = problem.increment.program.inline([*old, *map(sampler, problem.increment.sources)])
-        new = [
-            s + gains[part] * jump
-            for s, part, jump in zip(old, problem.layout.owners, q, strict=True)
-        ]
-        for name, walls in (("maximum", problem.low), ("minimum", problem.high)):
-            new = [
-                apply(name, s, x) if np.isfinite(x) else s for s, x in zip(new, walls, strict=True)
-            ]
+        new = problem.stepped(old, [gains[part] for part in problem.layout.owners], q)
         carried, outputs = old + sampler.memory, new + sampler.next_memory
         if self.request.leaves:
             inside, time = Node("input"), Node("input")
