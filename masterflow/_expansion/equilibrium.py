@@ -17,6 +17,7 @@ from masterflow._expansion.linearisation import Linearisation, warn_of_misfit
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import observables, read_out
 from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
+from masterflow._expansion.validity import fast_part_doubt
 from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.edgeworth import Edgeworth
@@ -42,9 +43,12 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     diffusion = dependence.diffusion() if dependence else model.diffusion(point[None])[0]
     rates = gains[:, None] * model.jacobian(point[None])[0]
     noise = gains[:, None] * diffusion * gains
+    doubt = fast_part_doubt(model.field, point)
     try:
         covariance, misfit = _gaussian(model, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too
+        if doubt:
+            raise UnsupportedError(doubt, "Use MonteCarlo.") from None
         if problem.size == 1 and (
             law := quartic_law(model, request, point, gains[0], noise.item())
         ):
@@ -66,7 +70,9 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         series, own_error = _series(problem, point, gains, truncation)
         error = max(error, own_error)
     is_plain, exact_law = not series.terms and not truncation.jumps, None
-    if misfit > 1:
+    if doubt:
+        warn(f"{doubt} Check with MonteCarlo.")
+    elif misfit > 1:
         warn_of_misfit("about the fixed point")
     elif is_plain and not any(problem.fast):
         exact = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
@@ -195,6 +201,15 @@ def _moment_exists(model: Linearisation, point: Floats, gains: Floats, degree: i
     except UnsupportedError:  # the tail of the data is too heavy
         return False
     closure, top = Closure(d, degree, jumps.derivatives), poly.span(d, degree)
-    change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0, top, top]
-    rates = np.linalg.eigvals(change)
-    return bool(np.all(2 * rates.real + abs(rates) ** 2 < 0))
+
+    def contracts(gains: Floats) -> bool:
+        change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0, top, top]
+        rates = np.linalg.eigvals(change)
+        return bool(np.all(2 * rates.real + abs(rates) ** 2 < 0))
+
+    if (fine := jumps.average.choice).is_sampled:  # far from the limit, a few samples can tell
+        jumps.average.choice = attrs.evolve(fine, rule=jumps.average.quadrature.sample(2**11))
+        if contracts(2 * gains):
+            return True
+        jumps.average.choice = fine
+    return contracts(gains)

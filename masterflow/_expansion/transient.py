@@ -9,6 +9,7 @@ from masterflow._expansion.linearisation import Linearisation, start_moments, wa
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.truncation import Truncation
+from masterflow._expansion.validity import fast_part_doubt
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.edgeworth import Edgeworth
 from masterflow._problem.law import Law
@@ -88,5 +89,7 @@ def _check_linearisation(
         if model.misfit(*state) > 1:
             warn_of_misfit(f"at step {step}")
             return
-    if is_gaussian:
+    if doubt := fast_part_doubt(model.field, law.mean[-1], averages_chain=False):
+        warn(f"{doubt} Check with MonteCarlo.")
+    elif is_gaussian:
         model.check_mean_square(law.mean[-1], gains[-1], f"of step {steps[-1]}")

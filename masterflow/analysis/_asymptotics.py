@@ -11,6 +11,7 @@ from masterflow._errors import UnsupportedError, warn
 from masterflow._expansion.dependence import Dependence
 from masterflow._expansion.fixed_point import locate
 from masterflow._expansion.linearisation import Linearisation, start_moments
+from masterflow._expansion.validity import kink_doubt
 from masterflow._model.schedules import PowerLaw, constant_rate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -176,7 +177,10 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
         else problem.layout.split(as_points(problem.layout, about, "about")[0])
     )
     linear, point = locate(problem, speeds, guess)
-    kind = Equilibria(linear.field, speeds, start_moments(problem)[0]).classify(point)
+    search = Equilibria(linear.field, speeds, start_moments(problem)[0])
+    if doubt := kink_doubt(linear.field, point, search.scale):
+        raise UnsupportedError(doubt, "Use MonteCarlo.")
+    kind = search.classify(point)
     is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
     if not kind.is_stable or kind.flat or is_on_wall or (kind.symmetries and not is_alike):
         raise UnsupportedError(

@@ -7,8 +7,9 @@ import numpy as np
 import xarray as xr
 
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError
+from masterflow._errors import ConvergenceError, warn
 from masterflow._expansion.linearisation import start_moments
+from masterflow._expansion.validity import fast_part_doubt, kink_doubt
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.equilibria import Equilibria, Equilibrium
 from masterflow._problem.mean_field import MeanField
@@ -91,6 +92,11 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
             "The search found no fixed point. If there is one, give guesses near it."
         )
     found.sort(key=lambda x: x.location.round(9).tolist())
+    for x in found:
+        if doubt := fast_part_doubt(field, x.location) or kink_doubt(
+            field, x.location, search.scale
+        ):
+            warn(f"{doubt} Check with MonteCarlo.")
     result = at_points(problem.layout, np.array([x.location for x in found]))
     values = np.array([x.eigenvalues for x in found])
     variables: dict[str, tuple[Any, str]] = {

@@ -1,0 +1,85 @@
+"""Two ways in which the Jacobian at a fixed point misleads, however small the gain."""
+
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError
+from masterflow._model.values import brief
+from masterflow._numerics import gaussian
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem.features import Feature, features
+from masterflow._problem.jump_moments import state_degree
+from masterflow._problem.mean_field import MeanField
+from masterflow._problem.split_expectation import average
+
+
+def _spread_of_fast_parts(field: MeanField, point: Floats, is_fast: Array) -> Floats:
+    """Offsets, in opposite pairs, with the covariance that they have while the others stand."""
+    block = np.ix_(is_fast, is_fast)
+    step = (np.eye(len(point)) + field.average.jacobian(point[None])[0])[block]
+    try:
+        noise = average(field.problem.summand, 2, point[None]).covariance(point[None])[0][block]
+    except UnsupportedError:  # an infinite variance, for which any width will do
+        noise = np.eye(len(step))
+    if not (np.isfinite(step).all() and np.isfinite(noise).all()):
+        return np.zeros((2, len(point)))
+    if abs(np.linalg.eigvals(step)).max() < 1 - 1e-9:
+        noise = scipy.linalg.solve_discrete_lyapunov(step, noise)
+    offsets = np.zeros((8, len(point)))
+    normal = np.random.default_rng(0).normal(size=(8, len(step)))
+    root = gaussian.factor((noise + noise.T) / (2 * field.problem.batch))
+    offsets[:, is_fast] = (normal / normal.std(axis=0)) @ root.T
+    return np.vstack([offsets, -offsets])
+
+
+@np.errstate(all="ignore")
+def fast_part_doubt(field: MeanField, point: Floats, *, averages_chain: bool = True) -> str | None:
+    """The reason, if the mean of Q is not its value at the mean of a noisy fast part.
+
+    That happens if Q curves across the part's spread, as with a delay line, or if it multiplies
+    the part by dependent data that the part remembers, as with an eligibility trace.
+    """
+    problem = field.problem
+    if not any(problem.fast):
+        return None
+    offsets = _spread_of_fast_parts(field, point, np.array(problem.fast)[problem.layout.owners])
+    points = np.vstack([point, point + offsets])
+    drift, slopes = field.average.mean(points), field.average.jacobian(points)
+    size = abs(slopes).mean(axis=0)
+    force = size @ (abs(point) + offsets.std(axis=0))
+    rounding = 1e-9 * field.average.mean(points[:1], absolute=True)[0]
+    is_fine = (abs(drift[1:].mean(axis=0) - drift[0]) <= 0.01 * force + rounding).all() and (
+        abs(slopes[1:].mean(axis=0) - slopes[0]) <= 0.1 * size + 1e-9 * size.max()
+    ).all()
+    if averages_chain and features(problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}:
+        q = problem.summand.values(points, field.average.quadrature.sample(64).nodes)
+        scatter = (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1)
+        is_fine &= (scatter <= 0.01 * force + rounding).all()
+    return (
+        None
+        if is_fine
+        else f"At {brief(point)} a fast part is noisy, and Q does not average to its value at that "
+        "part's mean, so the linearisation there does not describe the model."
+    )
+
+
+@np.errstate(all="ignore")
+def kink_doubt(field: MeanField, point: Floats, scale: float) -> str | None:
+    """The reason, if the mean of Q has a corner at the point, as where a `max` is tied.
+
+    There the second difference is in proportion to the distance, and not to its square.
+    """
+    if state_degree(field.problem.summand) < np.inf:
+        return None
+    offsets = np.random.default_rng(0).normal(size=(2, len(point)))
+    offsets *= 1e-6 * max(abs(point).max(), scale)
+    points = point + np.multiply.outer([0, 1, -1, 10, -10], offsets)
+    centre, up, down, far_up, far_down = (field.average.mean(x) for x in points)
+    bend, far_bend = abs(up + down - 2 * centre), abs(far_up + far_down - 2 * centre)
+    least = 1e-3 * abs(up - down) + 1e-10 * field.average.mean(point[None], absolute=True)
+    if not ((bend > least) & (abs(10 * bend - far_bend) < 0.3 * far_bend)).any():
+        return None
+    return (
+        f"The mean of Q has a corner at the fixed point {brief(point)}, as where a maximum is "
+        "tied, so it has no Jacobian there."
+    )
