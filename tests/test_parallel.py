@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import threading
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -155,6 +157,25 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path):
     assert mark.exists()
     xr.testing.assert_identical(shared, model.evolve(simulation(1024), steps=20))
     client.wait_for_workers(2, timeout=120)
+
+
+def test_another_threads_random_numbers_are_not_blamed_on_the_rule():
+    def rule(w, x):
+        time.sleep(0.001)  # lets the other thread in
+        return x - w
+
+    def draw():
+        while not done.wait(0.0005):
+            random.random()
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(draw)
+        try:
+            run = model_of(rule, initial=1).evolve(mf.PerturbativeOU(), steps=[1])
+        finally:
+            done.set()
+    assert run.w_mean == pytest.approx(0.9)
 
 
 def test_silence_in_one_thread_hides_nothing_in_another():

@@ -8,6 +8,7 @@ import itertools
 import math
 import pickle
 import random
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -108,13 +109,29 @@ def _call_on_probes(
             continue
         if not _identical(expected[k], call(k)):
             again = {}
-    if not _identical(expected[0], again) or _random_state(function) != random_state:
+    has_drawn = _random_state(function) != random_state and _draws_itself(
+        function, lambda: [call(k) for k in expected]
+    )
+    if has_drawn or not _identical(expected[0], again):
         raise ModelError(
             f"{label} draws random numbers, or gave two results for the same arguments. Declare "
             "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
             "as a part of the state."
         )
     return expected
+
+
+def _draws_itself(function: functools.partial[Any], calls: Callable[[], Any]) -> bool:
+    """Other threads, such as Dask's, use the generators too; but not in step with these calls."""
+
+    def draws(action: Callable[[], Any]) -> bool:
+        before = _random_state(function)
+        action()
+        return _random_state(function) != before
+
+    return all(draws(calls) for _ in range(4)) and not all(
+        draws(lambda: time.sleep(0.02)) for _ in range(2)
+    )
 
 
 def _random_state(function: functools.partial[Any]) -> bytes:

@@ -278,8 +278,8 @@ def test_moments_are_right_or_refused(case, verb, name):
         is_rough = name in SMALL_GAIN or (is_doubted and case is Branch)
         slack = GAIN * is_rough * (1 if case in (Projected, Jump, Branch) else 0.25)
         assert abs(mean - values.mean()) < noise * values.std() + slack
-        assert not is_doubted or case in (Projected, Jump, Branch, Splitting)
-        if name != "FluidLimit" and not (is_doubted and slack):
+        assert not is_doubted or case in (Projected, Jump, Branch, Splitting, Fast)
+        if name != "FluidLimit" and not (is_doubted and slack == GAIN):
             scatter = np.std((values - values.mean()) ** 2)
             assert abs(variance - values.var()) < noise * scatter + 4 * slack * variance
 
