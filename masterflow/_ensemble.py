@@ -369,6 +369,6 @@ class Ensemble(Declared):
 
 def _plain(value: Any) -> Any:
     """A setting as JSON can hold it."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value.tolist()
     return value if isinstance(value, int | float | str | None) else brief(value)

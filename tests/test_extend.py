@@ -79,6 +79,7 @@ def test_weighted_points_give_moments_observables_and_bins():
         ([], "each of 1 steps; got 0"),
         ([Points([[0]])] * 2, "got more"),
         ([np.zeros((1, 1))], "must answer with"),
+        ([Points([[0], [1, 2]])], "array of real numbers"),
         ([Points([0, 1])], r"\(points, 1\); got \(2,\)"),
         ([Points([[0], [1]], probabilities=[1, 1])], "sum to 1"),
     ],

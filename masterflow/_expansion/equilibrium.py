@@ -43,7 +43,7 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     diffusion = dependence.diffusion() if dependence else model.diffusion(point[None])[0]
     rates = gains[:, None] * model.jacobian(point[None])[0]
     noise = gains[:, None] * diffusion * gains
-    doubt = fast_part_doubt(model.field, point)
+    doubt = fast_part_doubt(model.field, point, noise=model.second)
     try:
         covariance, misfit = _gaussian(model, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too

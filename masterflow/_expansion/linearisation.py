@@ -3,16 +3,19 @@
 import functools
 from collections.abc import Callable
 
+import attrs
 import numpy as np
 import scipy
 
 from masterflow._errors import UnsupportedError, warn
+from masterflow._expression.switches import continued
 from masterflow._model.sources import Gaussian
 from masterflow._numerics import cubature, gaussian
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem.expectation import Expectation
 from masterflow._problem.mean_field import MeanField
 from masterflow._problem.problem import Problem
+from masterflow._problem.quadrature import Quadrature
 from masterflow._problem.split_expectation import SplitExpectation, average
 
 _PROBES = 32  # points of the Gaussian at which the linearisation is tried
@@ -77,8 +80,9 @@ class Linearisation:
 
         Each is compared with what is kept: the restoring force or the noise at the mean, plus what
         would build the present width in the ``elapsed`` summed gain. Above 1, what is dropped is
-        half of the force, or more than all of the noise. A component that has no width at this
-        order is judged by the widest, and with ``alike`` all are.
+        half of the force, or more than all of the noise; or a twentieth of the force if it comes
+        from a corner, which no higher order would see. A component that has no width at this order
+        is judged by the widest, and with ``alike`` all are.
         """
         offsets = _normal_points(len(mean)).T @ gaussian.factor(covariance).T
         points, width = np.vstack([mean, mean + offsets]), np.sqrt(abs(covariance.diagonal()))
@@ -90,12 +94,25 @@ class Linearisation:
         with np.errstate(all="ignore"):
             rounding = 1e-10 * (abs(drift[0]) + np.sqrt(abs(noise[0])) + abs(mean) / elapsed)
             rounding += 1e-10 * abs(jacobian) @ abs(mean) + abs(jacobian.diagonal()) * lent + 1e-150
-            stray = _rms(drift[1:] - drift[0] - force) / (_rms(force) + width / elapsed + rounding)
+            restoring = _rms(force) + width / elapsed + rounding
+            stray = 2 * _rms(drift[1:] - drift[0] - force) / restoring
+            stray = np.maximum(stray, np.minimum(20 * self._past_corners(points) / restoring, 2))
             kept = noise[0] + width**2 / (gains * elapsed) + rounding**2
-            ratios = np.array([2 * stray, abs(noise[1:].mean(axis=0) - noise[0]) / (1.5 * kept)])
+            ratios = np.array([stray, abs(noise[1:].mean(axis=0) - noise[0]) / (1.5 * kept)])
         return float(
             np.nan_to_num(ratios[:, (gains > 0) & (elapsed > 0)], nan=np.inf).max(initial=0)
         )
+
+    def _past_corners(self, points: Floats) -> Floats:
+        """How far the drift at the points is from that of the smooth piece about the first."""
+        function = self.problem.summand
+        if not (piece := continued(function.program, points[0].tolist(), function.continuous)):
+            return np.zeros(self.problem.size)
+        quadrature = Quadrature(function, 1)
+        rule = quadrature.exact_rule
+        nodes, weights = rule if rule and len(rule.weights) <= 512 else quadrature.sample(512)
+        smooth = attrs.evolve(function, program=piece).values(points, nodes)
+        return _rms(((function.values(points, nodes) - smooth) @ weights).T)
 
     def check_mean_square(
         self,

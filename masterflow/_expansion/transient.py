@@ -89,7 +89,8 @@ def _check_linearisation(
         if model.misfit(*state) > 1:
             warn_of_misfit(f"at step {step}")
             return
-    if doubt := fast_part_doubt(model.field, law.mean[-1], averages_chain=False):
+    noise = model.second if is_gaussian else None  # a closure carries the growth of the noise
+    if doubt := fast_part_doubt(model.field, law.mean[-1], averages_chain=False, noise=noise):
         warn(f"{doubt} Check with MonteCarlo.")
     elif is_gaussian:
         model.check_mean_square(law.mean[-1], gains[-1], f"of step {steps[-1]}")

@@ -7,9 +7,11 @@ from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics import gaussian
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem.expectation import Expectation
 from masterflow._problem.features import Feature, features
 from masterflow._problem.jump_moments import state_degree
 from masterflow._problem.mean_field import MeanField
+from masterflow._problem.quadrature import Quadrature
 from masterflow._problem.split_expectation import average
 
 
@@ -28,16 +30,23 @@ def _spread_of_fast_parts(field: MeanField, point: Floats, is_fast: Array) -> Fl
     offsets = np.zeros((8, len(point)))
     normal = np.random.default_rng(0).normal(size=(8, len(step)))
     root = gaussian.factor((noise + noise.T) / (2 * field.problem.batch))
-    offsets[:, is_fast] = (normal / normal.std(axis=0)) @ root.T
+    offsets[:, is_fast] = (normal / np.sqrt(np.mean(normal**2, axis=0))) @ root.T
     return np.vstack([offsets, -offsets])
 
 
 @np.errstate(all="ignore")
-def fast_part_doubt(field: MeanField, point: Floats, *, averages_chain: bool = True) -> str | None:
+def fast_part_doubt(
+    field: MeanField,
+    point: Floats,
+    *,
+    averages_chain: bool = True,
+    noise: Expectation | None = None,
+) -> str | None:
     """The reason, if the mean of Q is not its value at the mean of a noisy fast part.
 
     That happens if Q curves across the part's spread, as with a delay line, or if it multiplies
-    the part by dependent data that the part remembers, as with an eligibility trace.
+    the part by dependent data that the part remembers, as with an eligibility trace. Given the
+    average for the ``noise``, that must not grow across the spread either, as a baseline makes it.
     """
     problem = field.problem
     if not any(problem.fast):
@@ -51,14 +60,18 @@ def fast_part_doubt(field: MeanField, point: Floats, *, averages_chain: bool = T
     is_fine = (abs(drift[1:].mean(axis=0) - drift[0]) <= 0.01 * force + rounding).all() and (
         abs(slopes[1:].mean(axis=0) - slopes[0]) <= 0.1 * size + 1e-9 * size.max()
     ).all()
+    if noise:
+        variance = noise.covariance(points, diagonal=True)
+        kept = variance[0] + drift[1:].var(axis=0) + rounding**2
+        is_fine &= (abs(variance[1:].mean(axis=0) - variance[0]) <= 0.1 * kept).all()
     if averages_chain and features(problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}:
-        q = problem.summand.values(points, field.average.quadrature.sample(64).nodes)
+        q = problem.summand.values(points, Quadrature(problem.summand, 1).sample(64).nodes)
         scatter = (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1)
         is_fine &= (scatter <= 0.01 * force + rounding).all()
     return (
         None
         if is_fine
-        else f"At {brief(point)} a fast part is noisy, and Q does not average to its value at that "
+        else f"At {brief(point)} a fast part is noisy, and Q is not on average what it is at that "
         "part's mean, so the linearisation there does not describe the model."
     )
 

@@ -6,7 +6,7 @@ forms x and ``e - x * w``.
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from masterflow._expression.graph import Node, Program, apply, as_node
 from masterflow._expression.operations import OPERATIONS
@@ -89,3 +89,23 @@ def switches(program: Program, varying: Collection[int]) -> list[int]:
         for position, (name, operands, _) in program.body()
         if name in ("sign", *_ROUNDINGS) and loose[operands[0]] & wanted
     ]
+
+
+def continued(
+    program: Program, state: Sequence[float], blurring: Collection[int]
+) -> Program | None:
+    """With each test of the first inputs decided as at ``state``: what a Taylor series there sums.
+
+    Tests that also read the inputs ``blurring`` are left alone. None if there are no others.
+    """
+    program = exposed(program, own := range(len(state)))
+    masks = dependencies(program)
+    if not (decided := {k for k in switches(program, own) if not masks[k] & mask_of(blurring)}):
+        return None
+    nodes = [Node("input") for _ in range(program.inputs)]
+    there = [*map(as_node, state), *nodes[len(state) :]]
+    for position, (name, operands, payload) in program.body():
+        there.append(Node(name, tuple(there[k] for k in operands), payload))
+        here = Node(name, tuple(nodes[k] for k in operands), payload)
+        nodes.append(there[-1] if position in decided else here)
+    return Program.of(nodes[: program.inputs], [nodes[k] for k in program.outputs])

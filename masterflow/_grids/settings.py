@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, warn
 from masterflow._grids.refinement import Refinement, Scheme
 from masterflow._model.values import as_count, brief
 from masterflow._problem.law import Law
@@ -54,4 +54,12 @@ def objections(
 
 def solve(scheme: Scheme, cells: Any) -> Law:
     """The answer on a grid that has been checked."""
+    problem, survey = scheme.problem, scheme.survey
+    is_beyond = ((problem.low > survey.states.T) | (problem.high < survey.states.T)).any(axis=1)
+    if (share := survey.mass @ is_beyond) > 1e-4 and scheme.request.verb != "stationary":
+        warn(
+            f"{100 * share:.3g}% of the start lies outside the Box. A grid moves it onto the wall "
+            "before step 0, and the algorithm only after its first step. Start inside the Box, or "
+            "use MonteCarlo."
+        )
     return Refinement(scheme, _counts(cells, scheme.problem)).run()

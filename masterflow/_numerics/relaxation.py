@@ -65,7 +65,7 @@ class Relaxation:
 
     def advance(self, mass: Floats, time: float) -> Floats:
         """The mass after some time."""
-        while time > 0:
+        while time > 0 and mass.any():
             if self.fastest * time <= _MOST_EVENTS * len(self.places) ** 3:
                 mass, time = self._uniformised(mass, time), 0.0
             else:

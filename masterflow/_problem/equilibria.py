@@ -54,8 +54,8 @@ class Equilibria:
         )
         point = field.polish(found.x)
         step, is_enough = field.newton(point)
-        rounding = 1e-14 * abs(self._jacobian(point)).max() * abs(point).max()
-        if abs(field.drift(point)).max() < rounding:
+        rounding = 1e-14 * abs(self._jacobian(point)).max(axis=1) * abs(point).max()
+        if rounding.any() and (abs(field.drift(point)) <= rounding).all():
             return point
         if not is_enough or not abs(step).max() <= 1e-5 * abs(point).max() + 1e-8:
             return None

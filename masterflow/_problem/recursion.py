@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.batch import evaluate
 from masterflow._model.sources import Chain, Cycle
-from masterflow._model.values import as_count
+from masterflow._model.values import as_count, brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.jump_moments import raw_moments
 from masterflow._problem.problem import Problem, RandomMap
@@ -76,13 +76,18 @@ class Recursion:
 
 def as_states(given: Any, size: int) -> Floats:
     """An array of shape (point, component)."""
-    states = np.asarray(given, float)
+    try:
+        states = np.asarray(given, float)
+    except (TypeError, ValueError):
+        raise ModelError(f"States must be an array of real numbers; got {brief(given)}.") from None
     if states.ndim != 2 or states.shape[1] != size or not len(states):
         raise ModelError(f"States must have the shape (points, {size}); got {states.shape}.")
     return states
 
 
 def _sample(function: RandomMap, given: Floats, rng: np.random.Generator) -> Floats:
+    if not isinstance(rng, np.random.Generator):
+        raise ModelError(f"rng must come from np.random.default_rng(seed); got {brief(rng)}.")
     count = len(given)
     draws = [
         source.quantile(rng.uniform(2.0**-53, 1, count)) if k in function.used else np.zeros(count)

@@ -92,3 +92,52 @@ def test_a_transient_whose_slope_depends_on_a_fast_part():
     model = with_memory(lambda w, z, x: {"w": x + (z * z / 2 - 1) * w, "z": x - z})
     with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
         model.replace(initial=0).evolve(mf.PerturbativeOU(), steps=[1500])  # half the true variance
+
+
+@pytest.mark.parametrize("order", [0, 2])
+@pytest.mark.parametrize(
+    "model",
+    [
+        model_of(lambda w, x: x + 0.1 - w - 2 * np.maximum(w, 0), gain=0.05, initial=0.1),
+        model_of(lambda w, x: np.clip(x - w, -1, 1), coin([-0.98, 0.98]), 0.05),
+        model_of(lambda w, x: np.clip(x - w, -0.55, 0.55), coin([-1.5, -0.5, 0.5, 1.5])),
+    ],
+)
+def test_a_corner_inside_the_law(model, order):
+    """The Gaussian's variance is a third too low."""
+    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+        model.stationary(mf.PerturbativeOU(order=order))
+    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+        model.evolve(mf.PerturbativeOU(order=order), steps=[200])
+    narrow = model.replace(schedule=mf.Constant(1e-4))
+    theory = narrow.stationary(mf.PerturbativeOU(order=order)).w_variance
+    np.testing.assert_allclose(theory, narrow.stationary(mf.KramersMoyal()).w_variance, rtol=0.01)
+
+
+def test_a_noisy_baseline_adds_to_the_noise():
+    def reinforce(w, z, e, x):
+        advantage = 3 * x - (w + e) ** 2 - z
+        return {"w": advantage * e, "z": advantage / 2}
+
+    model = with_memory(reinforce, mf.Independent(NOISE, e=mf.Normal()))
+    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+        model.stationary(mf.PerturbativeOU())
+    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+        model.replace(initial=0).evolve(mf.PerturbativeOU(), steps=[2000])
+    assert fixed_points(model, guesses=[[1, 1]]).stable.all()
+
+
+def test_a_signed_trace_on_a_chain():
+    def rule(w, z, current, x):
+        return {"w": np.sign(x + current - w) * z, "z": 1 + current - z}
+
+    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+        fixed_points(with_memory(rule, mf.Independent(STICKY, NOISE)), guesses=[[0.4, 1.5]])
+
+
+@pytest.mark.parametrize("initial", [0, 1, 3])
+def test_a_saturated_force_far_away_is_no_fixed_point(initial):
+    rule = mf.rule(lambda w, v, x: {"w": np.tanh(v), "v": (x - w - v) / 10}, state=("w", "v"))
+    np.testing.assert_allclose(
+        fixed_points(model_of(rule, initial=initial)).location, [[0, 0]], atol=1e-9
+    )

@@ -186,6 +186,21 @@ def test_a_law_that_is_pressed_against_a_wall_warns():
         queue.evolve(CENTRAL, steps=[30])
 
 
+@pytest.mark.parametrize("propagator", [RAW, mf.MasterEquation()])
+def test_a_start_outside_the_walls_warns(propagator):
+    model = relaxation(mf.Independent(x=mf.Normal(mean=5)), initial=-3, projection=mf.Box(low=0))
+    with pytest.raises(mf.AccuracyWarning, match="100% of the start lies outside"):
+        model.evolve(propagator, steps=[10])
+    assert model.stationary(propagator).w_mean == pytest.approx(5, rel=1e-4)
+
+
+@pytest.mark.parametrize("propagator", [RAW, mf.MasterEquation()])
+@pytest.mark.parametrize("initial", [-1, 4])
+def test_a_start_that_has_left(propagator, initial):
+    run = relaxation(initial=initial).first_passage(propagator, leaves={"w": (-1, 1)}, steps=200)
+    assert (run.passage_mean, run.survival.max(), run.w_mean) == (0, 0, initial)
+
+
 def test_an_uncompiled_jump_is_announced_as_slow():
     model = model_of(lambda w, x: 1.0 if x > w else -1.0)
     with pytest.raises(mf.PerformanceWarning, match="millions"):
