@@ -1,8 +1,12 @@
+import os
+
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
 matplotlib.use("Agg")
+# For the workers of `pytest -n`, which start later: their BLAS threads would fight for the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True, scope="session")
