@@ -34,7 +34,7 @@ _MOST_MOMENTS = 500  # up to the degree whose existence is checked
 
 def equilibrium(problem: Problem, request: Request, truncation: Truncation, about: Any) -> Law:
     """The law about the fixed point that the start leads to, or about that near ``about``."""
-    gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+    gains = problem.gains_at(0)
     if not gains.all():
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)

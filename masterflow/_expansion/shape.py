@@ -75,7 +75,7 @@ def check_memory(model: Linearisation, point: Floats, last: int) -> None:
     problem = model.problem
     if not last or Feature.MARKOV_DATA not in features(problem) or any(problem.fast):
         return
-    gains = problem.gains(np.array([last - 1]))[0, problem.layout.owners]
+    gains = problem.gains_at(last - 1)
     rates = gains[:, None] * model.jacobian(point[None])[0]
     if np.linalg.eigvals(rates).real.max() < 0:
         dependence = Dependence(model, point)

@@ -6,7 +6,7 @@ import scipy
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics import gaussian
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.arrays import Floats
 from masterflow._problem.expectation import Expectation
 from masterflow._problem.features import Feature, features
 from masterflow._problem.jump_moments import state_degree
@@ -15,12 +15,14 @@ from masterflow._problem.quadrature import Quadrature
 from masterflow._problem.split_expectation import average
 
 
-def _spread_of_fast_parts(field: MeanField, point: Floats, is_fast: Array) -> Floats:
+def _spread_of_fast_parts(field: MeanField, point: Floats, second: Expectation | None) -> Floats:
     """Offsets, in opposite pairs, with the covariance that they have while the others stand."""
+    is_fast = np.array(field.problem.fast)[field.problem.layout.owners]
     block = np.ix_(is_fast, is_fast)
     step = (np.eye(len(point)) + field.average.jacobian(point[None])[0])[block]
     try:
-        noise = average(field.problem.summand, 2, point[None]).covariance(point[None])[0][block]
+        second = second or average(field.problem.summand, 2, point[None])
+        noise = second.covariance(point[None])[0][block]
     except UnsupportedError:  # an infinite variance, for which any width will do
         noise = np.eye(len(step))
     if not (np.isfinite(step).all() and np.isfinite(noise).all()):
@@ -51,7 +53,7 @@ def fast_part_doubt(
     problem = field.problem
     if not any(problem.fast):
         return None
-    offsets = _spread_of_fast_parts(field, point, np.array(problem.fast)[problem.layout.owners])
+    offsets = _spread_of_fast_parts(field, point, noise)
     points = np.vstack([point, point + offsets])
     drift, slopes = field.average.mean(points), field.average.jacobian(points)
     size = abs(slopes).mean(axis=0)

@@ -139,6 +139,10 @@ class Problem:
         """The gains, as (step, part)."""
         return np.stack([schedule._gains(steps) for schedule in self.schedules], axis=1)
 
+    def gains_at(self, step: int) -> Floats:
+        """The gain of each component at one step."""
+        return np.asarray(self.gains(np.array([step]))[0, self.layout.owners])
+
     def stepped(self, state: Iterable[Node], gains: Iterable[Any], q: Iterable[Node]) -> list[Node]:
         """The graph of ``clip(state + gains * q)``."""
         new = [s + gain * jump for s, gain, jump in zip(state, gains, q, strict=True)]

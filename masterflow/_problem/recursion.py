@@ -45,8 +45,7 @@ class Recursion:
 
     def gains(self, step: int) -> Floats:
         """The gain of each component, from ``step`` to ``step + 1``."""
-        by_part = self._problem.gains(np.array([as_count(step, "step")]))[0]
-        return np.asarray(by_part[self._problem.layout.owners])
+        return self._problem.gains_at(as_count(step, "step"))
 
     def project(self, states: ArrayLike) -> Floats:
         """The states, clipped to the model's `Box`."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from masterflow._errors import ModelError, warn
 from masterflow._model.values import as_weights, brief
-from masterflow._numerics.arrays import Floats
 from masterflow._problem.law import Law
+from masterflow._problem.point_masses import PointMasses, joined
 from masterflow._problem.recursion import as_states
 from masterflow._problem.request import Request
 
@@ -38,23 +38,26 @@ class Points:
     probabilities: Any = attrs.field(default=None, kw_only=True)
 
 
-def _read(points: Any, request: Request, name: str) -> dict[str, Floats]:
-    """One row of a `Law`."""
+def _read(points: Any, request: Request, name: str) -> Law:
+    """A law of one row."""
     if not isinstance(points, Points):
         raise ModelError(f"{name} must answer with masterflow.extend.Points; got {brief(points)}.")
-    states = as_states(points.states, size := request.observables.inputs)
+    states = as_states(points.states, request.observables.inputs)
     weights = np.full(len(states), 1 / len(states))
     if points.probabilities is not None:
         weights = as_weights(points.probabilities, "probabilities", len(states), normalised=True)
     states, weights = states[weights > 0], weights[weights > 0]
-    diverged, values = weights @ ~np.isfinite(states).all(axis=1), request.measure(states.T)
-    with np.errstate(all="ignore"):
-        mean = np.where(diverged, np.nan, values @ weights)
-        deviations = values - mean[:, None]
-        row = {"mean": mean, "variance": deviations**2 @ weights, "diverged": diverged}
-        if request.covariance:
-            row["covariance"] = (weights * deviations[:size]) @ deviations[:size].T
-    return row | {"mass": request.histogram(values[None], weights)[0]}
+    law = PointMasses(request, states.T).law(weights[None])
+    diverged = weights @ ~np.isfinite(states).all(axis=1)
+    unknown = np.nan if diverged else 0.0
+    return attrs.evolve(
+        law,
+        mean=law.mean + unknown,
+        variance=law.variance + unknown,
+        diverged=np.array([diverged]),
+        covariance=None if law.covariance is None else law.covariance + unknown,
+        extent=None,  # the moments place automatic bins, however few the points
+    )
 
 
 def law_of(answers: Iterable[Any], request: Request, name: str) -> Law:
@@ -63,7 +66,7 @@ def law_of(answers: Iterable[Any], request: Request, name: str) -> Law:
     if len(rows) != request.rows:
         count = len(rows) if len(rows) < request.rows else "more"
         raise ModelError(f"{name} must yield Points for each of {request.rows} steps; got {count}.")
-    arrays: dict[str, Any] = {key: np.array([row[key] for row in rows]) for key in rows[0]}
-    if (share := arrays["diverged"].max()) > 0:
+    law = joined(rows)
+    if (share := law.diverged.max()) > 0:
         warn(f"{100 * share:.3g}% of {name}'s law is at inf or NaN. The moments are then NaN.")
-    return Law(**arrays)
+    return law

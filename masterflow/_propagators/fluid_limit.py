@@ -74,7 +74,7 @@ class FluidLimit(Propagator):
         field = MeanField(problem, start)
         tolerances = max(self.rtol, 1e-13), self.atol
         if request.steps is None:
-            gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+            gains = problem.gains_at(0)
             states = field.rest(start, gains, *tolerances)[None]
         else:
             path = functools.partial(_path, field, start, request.steps, *tolerances)

@@ -62,7 +62,7 @@ class _Candidate:
         step = problem.summand
         if is_discrete:
             inputs, nodes = problem.increment.program.nodes()
-            gains = problem.gains(np.zeros(1, int))[0, problem.layout.owners]
+            gains = problem.gains_at(0)
             state, q = inputs[: problem.size], [nodes[k] for k in problem.increment.program.outputs]
             new = problem.stepped(state, gains, q)
             change = program.inline(new)[0] - program.inline(state)[0]

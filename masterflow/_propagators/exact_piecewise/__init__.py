@@ -112,7 +112,7 @@ class _Run:
         require_within(self.start.states, window.low, window.high)
 
     def _explorer(self, step: int) -> Explorer:
-        gains = self.problem.gains(np.array([step]))[0, self.problem.layout.owners]
+        gains = self.problem.gains_at(step)
         return Explorer(self.problem, self.request, self.driver, self.law, gains)
 
     def _walk(self, leaked: list[float]) -> Iterator[tuple[Sites, Floats]]:

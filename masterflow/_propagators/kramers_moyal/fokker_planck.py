@@ -178,9 +178,14 @@ class _Grid:
         has_barrier = self.request.verb == "first_passage" or len(self.scheme.survey.wells) > 1
         return plane_rates(self.axes, drift, noise, fitted=has_barrier)
 
+    def _step_at_nodes(self, gains: Floats) -> tuple[Floats, Floats]:
+        """The drift and the noise of a step, without the midpoints that a line has."""
+        drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
+        return drift, noise
+
     def _held(self, gains: Floats) -> Floats:
         """The share of its mass that a step carries past an open end: (component, end, node)."""
-        drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
+        drift, noise = self._step_at_nodes(gains)
         held = np.zeros((len(self.lines), 2, self.places.shape[1]))
         for k, (axis, line) in enumerate(zip(self.domain, self.lines, strict=True)):
             for is_open, end, side in zip(
@@ -192,7 +197,7 @@ class _Grid:
 
     def _beside_wall(self, mass: Floats, gains: Floats) -> float:
         """The mass within the root mean square of a step from a wall."""
-        drift, noise = (x[..., :: 3 - len(self.lines)] for x in self._scaled(gains, gains**2))
+        drift, noise = self._step_at_nodes(gains)
         square = noise.diagonal() + (0.0 if self.scheme.survey.is_raw else drift.T**2)
         problem, states = self.scheme.problem, self.states.T
         room = np.minimum(states - problem.low, problem.high - states)

@@ -25,7 +25,7 @@ from masterflow._propagators.monte_carlo.sampling import Sampler
 
 _MOST_COMPILED = 3 * MAX_OPERATIONS  # instructions, with the sampling and the update
 _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
-FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
+_FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
 _NONE = np.zeros(0, np.int64)
 
 
@@ -91,7 +91,9 @@ class Simulator:
         self._program, self._ports = self._step_program()
         self._start = self._start_program()
         self._is_fed = bool(self._sampler.quantiles)
-        is_worth_it = request.rows > FEW_ROWS and not request.covariance
+        is_worth_it = (
+            request.verb == "evolve" and request.rows > _FEW_ROWS and not request.covariance
+        )
         reader = readout(request) if is_worth_it and not self.calls_python else None
         reader = reader if reader and len(reader.instructions) <= _MOST_COMPILED else None
         kernel = Kernel(self._program, self._ports, reader, is_fed=self._is_fed)
