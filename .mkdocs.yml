@@ -21,6 +21,7 @@ nav:
       - analysis.md
       - spectral.md
       - results.md
+      - diagnostics.md
       - parallel.md
       - extending.md
   - studies.md

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
+from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.values import brief, keywords, settings_of
-from masterflow._problem.propagator import Propagator
-from masterflow._results.bins import SharedCount
+from masterflow._problem import Propagator
+from masterflow._results.bins import Drafts, SharedBins
 from masterflow._results.joining import edges_of, join
 
 
@@ -53,12 +53,11 @@ def compare(
     if not callable(method):
         raise ModelError(f"method must be a verb, such as model.evolve; got {brief(method)}.")
     labelled = _labelled(propagators)
+    # A function other than a verb might put another question to each propagator.
+    is_verb = isinstance(getattr(method, "__self__", None), Ensemble)
+    drafts = Drafts(tuple(labelled.values()), is_reusable=is_verb)
     if isinstance(request.get("bins"), Mapping):
-        advisers = tuple(labelled.values())
-        request["bins"] = {
-            name: SharedCount(x, advisers) if np.isscalar(x) else x
-            for name, x in request["bins"].items()
-        }
+        request["bins"] = {name: SharedBins(x, drafts) for name, x in request["bins"].items()}
     results: dict[str, xr.Dataset] = {}
     reasons: list[str] = []
     for label, propagator in labelled.items():
@@ -70,14 +69,14 @@ def compare(
             reasons += refusal.reasons
         else:
             if request.get("bins"):
-                request["bins"] = edges_of(results[label])
+                edges = edges_of(results[label]).items()
+                request["bins"] = {name: SharedBins(x, drafts) for name, x in edges}
     if not results:
         raise UnsupportedError(dict.fromkeys(reasons), "None of these propagators can answer.")
     joined: xr.Dataset = join(list(results.values()), "propagator", list(results))
     supported = [label in results for label in labelled]
-    return joined.reindex(propagator=list(labelled)).assign_coords(
-        supported=("propagator", supported)
-    )
+    joined = joined.reindex(propagator=list(labelled))
+    return joined.assign_coords(supported=("propagator", supported))
 
 
 def _labelled(propagators: Any) -> dict[str, Propagator]:
@@ -98,9 +97,6 @@ def _labelled(propagators: Any) -> dict[str, Propagator]:
 
 def _label(propagator: Propagator, others: list[Propagator]) -> str:
     kin = [settings_of(other) for other in others if type(other) is type(propagator)]
-    differing = {
-        name: value
-        for name, value in settings_of(propagator).items()
-        if any(brief(other.get(name)) != brief(value) for other in kin)
-    }
+    own = settings_of(propagator).items()
+    differing = {k: x for k, x in own if any(brief(other.get(k)) != brief(x) for other in kin)}
     return type(propagator).__name__ + (f"({keywords(differing)})" if differing else "")

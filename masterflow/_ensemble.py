@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.distributions import as_distribution, is_distribution
 from masterflow._model.measures import DataMeasure
@@ -26,14 +27,11 @@ from masterflow._model.values import (
     read_only,
     settings_of,
 )
-from masterflow._problem.problem import Average, Problem, pose
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.quadrature import agree
-from masterflow._problem.request import Verb
-from masterflow._results.bins import with_bins
+from masterflow._problem import Average, Problem, Propagator, Verb, trace_problem
+from masterflow._results.arguments import Observables, as_mapping, parse_request
+from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
-from masterflow._results.questions import Observables, as_mapping, ask
 
 
 def _instance_of(kind: type, example: str) -> Callable[[Any, str], Any]:
@@ -63,9 +61,8 @@ def _as_dims(value: Any, name: str) -> tuple[str, ...]:
 
 def _as_coords(value: Any) -> Any:
     coords = as_mapping(value, "coords", "{'feature': ['age', 'height']}")
-    return (
-        MappingProxyType({dim: read_only(list(x)) for dim, x in coords.items()}) if coords else None
-    )
+    labels = {dim: read_only(list(x)) for dim, x in coords.items()}
+    return MappingProxyType(labels) if labels else None
 
 
 def _per_part(
@@ -147,7 +144,7 @@ class Ensemble(Declared):
         """Traced afresh each time, so that it follows any global values that the rule reads."""
         schedules, initial = (self._by_part(name, every=True) for name in ("schedule", "initial"))
         boxes = self._by_part("projection", every=False)
-        return pose(self.rule, self.data, schedules, initial, boxes, self._averages)
+        return trace_problem(self.rule, self.data, schedules, initial, boxes, self._averages)
 
     def _numeric_problem(self) -> Problem:
         if (problem := self._problem()).symbols:
@@ -228,14 +225,10 @@ class Ensemble(Declared):
         0.367879
         """
         self._numeric_problem()
-        boxes = {
-            name: box._from_afar() if part in (None, name) else box
-            for name, box in self._by_part("projection", every=False).items()
-        }
-        near, far = (
-            self.replace(rule=self.rule._magnified(part, 2.0**k), projection=boxes or None)
-            for k in (80, 100)
-        )
+        walls = self._by_part("projection", every=False).items()
+        boxes = {name: box._from_afar() if part in (None, name) else box for name, box in walls}
+        rules = (self.rule._magnified(part, 2.0**k) for k in (80, 100))
+        near, far = (self.replace(rule=rule, projection=boxes or None) for rule in rules)
         if not agree(near._problem().increment, far._problem().increment):
             raise UnsupportedError(
                 "Q(r s) / r has no limit for large r: Q grows faster than the state, or keeps "
@@ -348,10 +341,10 @@ class Ensemble(Declared):
     ) -> xr.Dataset:
         _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
         problem, naming = self._numeric_problem(), self._naming()
-        request = ask(problem, verb, observe, covariance, steps, leaves)
+        request = parse_request(problem, verb, observe, covariance, steps, leaves)
         bins = as_mapping(bins, "bins", "{'w': 80}")
         naming.check(request.quantities, bins)
-        reasons = propagator._objections(problem, request)
+        reasons = propagator._reasons_to_refuse(problem, request)
         if verb == "stationary" and (None in problem.rates or problem.averages):
             cause = "an averaged part" if problem.averages else "a gain that varies"
             raise UnsupportedError(
@@ -361,10 +354,10 @@ class Ensemble(Declared):
         name = type(propagator).__name__
         if reasons:
             raise UnsupportedError(reasons, "" if name == "MonteCarlo" else "MonteCarlo can.")
-        request = with_bins(request, bins, problem, propagator)
+        law, request = binned_law(propagator, problem, request, bins)
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
-        return to_dataset(propagator._solve(problem, request), problem, request, naming, name, run)
+        return to_dataset(law, problem, request, naming, run)
 
 
 def _plain(value: Any) -> Any:

@@ -1,13 +1,14 @@
 """The errors and warnings of the package."""
 
-import contextlib
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextvars import ContextVar
 
-_IS_SILENT = ContextVar("is_silent", default=False)
-_HELD: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
+# The warnings of a task, which nobody would see on a worker.
+HELD: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
+# The frames of these packages, such as those of decorators, lie between ours and the user's.
+_NOT_THE_USER = ("masterflow", "numpy", "contextlib", "functools")
 
 
 class MasterflowError(Exception):
@@ -91,55 +92,17 @@ class PerformanceWarning(UserWarning):
     """
 
 
-class _AnyWhileSilent(type):
-    def __subclasscheck__(cls, category: type) -> bool:
-        return _IS_SILENT.get()
-
-
-class _Silenced(Warning, metaclass=_AnyWhileSilent):
-    """As a filter's category, it matches every warning of a thread that is in `silenced`."""
-
-
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    """Ignore warnings in this thread. `warnings.catch_warnings` would hide those of others too."""
-    warnings.simplefilter("ignore", _Silenced)
-    token = _IS_SILENT.set(True)
-    try:
-        yield
-    finally:
-        _IS_SILENT.reset(token)
-
-
-@contextlib.contextmanager
-def held_warnings() -> Iterator[list[Warning]]:
-    """Collect the warnings of a task, which nobody would see on a worker."""
-    held: list[Warning] = []
-    token = _HELD.set(held)
-    try:
-        yield held
-    finally:
-        _HELD.reset(token)
-
-
-def is_in_task() -> bool:
-    """Whether this code was handed to an executor."""
-    return _HELD.get() is not None
-
-
-def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
-    """Issue a warning that points at the user's line, however deep it arises."""
-    if _IS_SILENT.get():
-        return
+def warn(message: str, category: type[Warning]) -> None:
+    """Issue a warning that points at the user's line. A check returns a `Diagnostic` instead."""
     # A filter on this very category is the user's. A wider one may be another thread's.
     is_filtered = any(
         kind is category and action in ("ignore", "error") and (not text or text.match(message))
         for action, text, kind, *_ in list(warnings.filters)
     )
-    if (held := _HELD.get()) is not None and not is_filtered:
+    if (held := HELD.get()) is not None and not is_filtered:
         held.append(category(message))
         return
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("masterflow."):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

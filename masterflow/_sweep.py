@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from masterflow._errors import ModelError, is_in_task
+from masterflow._errors import ModelError
 from masterflow._model.values import brief, keywords
+from masterflow._results.arguments import as_mapping
 from masterflow._results.joining import join, require_same_bins
-from masterflow._results.questions import as_mapping
-from masterflow._tasks import as_executor, as_finished, outcome, progress_bar
+from masterflow._results.record import logged
+from masterflow._tasks import as_executor, as_finished, is_in_task, outcome, progress_bar
 
 _MOST_NAMED = 20  # failed points
 
@@ -84,12 +86,14 @@ def sweep(
         with closing(calls), progress_bar("sweep", "points", progress, len(points)) as bar:
             for k, call in calls:
                 try:
-                    returned = call()
+                    returned, runs = call()
                 except Exception as error:
                     failures[k] = error
                     traceback.clear_frames(error.__traceback__)  # they may hold large arrays
                 else:
-                    results[k] = _checked(returned, points[k], next(iter(results.values()), None))
+                    result = _checked(returned, points[k], next(iter(results.values()), None))
+                    is_bare = runs and "runs" not in result.attrs
+                    results[k] = result.assign_attrs(runs=json.dumps(runs)) if is_bare else result
                 bar.update()
         if failures:
             raise failures[min(failures)]
@@ -115,20 +119,19 @@ def _place(point: Mapping[str, Any]) -> str:
 def _calls(
     function: Callable[..., Any], points: list[dict[str, Any]], executor: Executor | None
 ) -> Generator[tuple[int, Callable[[], Any]], None, None]:
-    """For each point, as its turn comes, its position and a call that gives its result."""
+    """For each point, as its turn comes, its position and a call that gives result and runs."""
     if executor is None or is_in_task():  # a task must not wait for its own pool
-        yield from enumerate(functools.partial(function, **point) for point in points)
+        yield from enumerate(functools.partial(logged, function, point) for point in points)
         return
-    with closing(as_finished(executor, lambda point: function(**point), points)) as tasks:
+    with closing(as_finished(executor, functools.partial(logged, function), points)) as tasks:
         for k, future in tasks:
             yield k, functools.partial(outcome, future, _place(points[k]))
 
 
 def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> Any:
     count = math.prod(map(len, grid.values()))
-    blank = (
-        results[min(results)].where(False).drop_attrs(deep=False) if len(results) < count else None
-    )
+    is_partial = len(results) < count
+    blank = results[min(results)].where(False).drop_attrs(deep=False) if is_partial else None
     parts = [results.get(k, blank) for k in range(count)]
     for name, values in reversed(list(grid.items())):
         labels, size = _labels(values), len(values)

@@ -9,11 +9,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from masterflow._errors import ModelError, held_warnings, is_in_task, warn
+from masterflow._errors import HELD, ModelError, warn
 from masterflow._model.values import brief, packed
 
 _MOST_TASKS, _FEWEST_TASKS, _BYTES_UNDER_WAY = 1024, 4, 2**29
 _SECONDS_BEFORE_BAR = 2.0
+
+
+def is_in_task() -> bool:
+    """Whether this code was handed to an executor."""
+    return HELD.get() is not None
 
 
 def as_executor(value: Any, name: str) -> Any:
@@ -59,8 +64,11 @@ _unpack_once = functools.lru_cache(maxsize=1)(pickle.loads)  # all tasks of a jo
 
 def _task(work: _Parcel, item: _Parcel, name: str) -> tuple[Any, list[Warning]]:
     """``name`` is unique, since Dask would take equal tasks for one, though they may be random."""
-    with held_warnings() as held:
+    token = HELD.set(held := list[Warning]())
+    try:
         return work.open(_unpack_once)(item.open(pickle.loads)), held
+    finally:
+        HELD.reset(token)
 
 
 def outcome(future: Future[Any], place: str = "") -> Any:
@@ -89,9 +97,8 @@ def as_finished(
         while running or sent < len(items):
             room = max(_BYTES_UNDER_WAY // (len(parcel.data) + result_bytes + 1), _FEWEST_TASKS)
             if sent < min(len(items), next(iter(running.values()), sent) + min(room, most)):
-                running[executor.submit(_task, parcel, _Parcel(items[sent]), uuid.uuid4().hex)] = (
-                    sent
-                )
+                future = executor.submit(_task, parcel, _Parcel(items[sent]), uuid.uuid4().hex)
+                running[future] = sent
                 sent += 1
                 continue
             # A wait without end can be deaf to Ctrl-C.

@@ -15,11 +15,12 @@ from matplotlib.lines import Line2D
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._model.values import brief
-from masterflow._numerics.splines import mesh
-from masterflow._problem.bounds import as_bounds, limits
+from masterflow._numerics.cubature.splines import mesh
+from masterflow._problem import as_bounds, limits
 from masterflow._results.joining import binned_names
-from masterflow.analysis import fixed_points, jump_moments
 from masterflow.analysis._field import declared, relative_gains
+from masterflow.analysis._fixed_points import fixed_points
+from masterflow.analysis._jumps import jump_moments
 
 __all__ = ["densities", "learning_curve", "phase_portrait"]
 
@@ -124,9 +125,8 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     if len(binned) > 2:
         raise ModelError(f"densities draws one or two binned names; got {binned}. Bin fewer.")
     if (steps := result.sizes.get("step", 0)) > _MOST_STEPS:  # the first is often a spike
-        result = result.isel(
-            step=np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:].round().astype(int)
-        )
+        rows = np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:]
+        result = result.isel(step=rows.round().astype(int))
     slices, ax = list(_curves(result, "density", binned)), _axes(ax)
     for number, (dashes, (label, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
         if len(binned) == 1:
@@ -164,11 +164,9 @@ def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | Non
     'w'
     """
     problem = declared(model, "phase_portrait", ())
-    layout, ends, model = (
-        problem.layout,
-        limits(as_bounds(bounds, "bounds"), problem.layout),
-        attrs.evolve(model),
-    )
+    layout = problem.layout
+    ends = limits(as_bounds(bounds, "bounds"), problem.layout)
+    model = attrs.evolve(model)
     if layout.size > 2 or not np.isfinite(ends).all():
         raise ModelError(
             "phase_portrait needs finite bounds for each of one or two components; got "

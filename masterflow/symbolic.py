@@ -21,9 +21,9 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expansion.formulas import exact_jump_moments, normal_form
 from masterflow._model.values import as_count
-from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array
-from masterflow._numerics.hierarchy import cumulant_terms
+from masterflow._numerics.series import polynomials as poly
+from masterflow._numerics.series.hierarchy import cumulant_terms
 
 __all__ = ["cumulant_series", "density_series"]
 
@@ -44,17 +44,15 @@ class _Series:
 
     def __init__(self, model: Ensemble, order: int, about: Any) -> None:
         order = as_count(order, "order")
-        self.labels, self.gain, self.point, moments = exact_jump_moments(
-            model._problem(), order, about
-        )
+        problem = model._problem()
+        self.labels, self.gain, self.point, moments = exact_jump_moments(problem, order, about)
         entries = [x for block in moments for x in block.flat]
         kind = "composite" if any(x.free_symbols for x in entries) else "extension"
         self.field, elements = sympy.construct_domain(entries, field=True, **{kind: True})
         source = iter(elements)
         blocks = [np.frompyfunc(lambda _: next(source), 1, 1)(block) for block in moments]
-        self.terms = cumulant_terms(
-            blocks, order, order + 2, functools.partial(_solver, self.field)
-        )
+        solver = functools.partial(_solver, self.field)
+        self.terms = cumulant_terms(blocks, order, order + 2, solver)
 
     def formula(self, element: Any) -> Any:
         return sympy.factor(normal_form(self.field.to_sympy(self.field.convert(element))))
@@ -95,14 +93,10 @@ def cumulant_series(
     for n in range(1, len(series.terms) + 2):
         for k, factors in enumerate(poly.terms(d, n)):
             factorial = math.prod(map(math.factorial, poly.exponents(d, n)[k]))
-            cumulants[tuple(series.labels[i] for i in factors)] = sympy.Add(
-                series.point[factors[0]] if n == 1 else 0,
-                *(
-                    series.gain ** ((n + j) // 2) * series.formula(term[n][k] * factorial)
-                    for j, term in enumerate(series.terms)
-                    if n in term
-                ),
-            )
+            forms = {(n + j) // 2: x[n][k] for j, x in enumerate(series.terms) if n in x}
+            terms = (series.gain**p * series.formula(x * factorial) for p, x in forms.items())
+            centre = series.point[factors[0]] if n == 1 else 0
+            cumulants[tuple(series.labels[i] for i in factors)] = sympy.Add(centre, *terms)
     return cumulants
 
 
@@ -150,10 +144,8 @@ def density_series(model: Ensemble, *, order: int, about: Any = None) -> Any:
         lower, i = hermite(factors[:-1]), factors[-1]
         return pull[i] * lower - lower.diff(xi[i])
 
-    scaled = [
-        (sympy.Symbol(label) - centre) / sympy.sqrt(gain)
-        for label, centre in zip(series.labels, series.point, strict=True)
-    ]
+    pairs = zip(series.labels, series.point, strict=True)
+    scaled = [(sympy.Symbol(label) - centre) / sympy.sqrt(gain) for label, centre in pairs]
 
     def in_state(polynomial: Any) -> Any:
         terms = ring(polynomial).terms()

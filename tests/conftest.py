@@ -1,4 +1,8 @@
 import os
+import sys
+import sysconfig
+import warnings
+from pathlib import Path
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -20,3 +24,21 @@ def _own_code_cache(tmp_path_factory):
 def _close_figures():
     yield
     plt.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _warnings_point_at_the_caller(monkeypatch):
+    """Neither into masterflow nor into a library that it uses."""
+    ours = str(Path(__file__).parent.parent / "masterflow")
+    libraries = (ours, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    issue, strays = warnings.warn, []
+
+    def checked(message, category=None, stacklevel=1, **options):
+        if getattr(category, "__module__", "").startswith("masterflow"):
+            file = sys._getframe(stacklevel).f_code.co_filename
+            strays.extend([(file, message)] * file.startswith(libraries))
+        issue(message, category, stacklevel + 1, **options)
+
+    monkeypatch.setattr(warnings, "warn", checked)
+    yield
+    assert not strays

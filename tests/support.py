@@ -1,9 +1,11 @@
 """Models and assertions that several test files share."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import masterflow as mf
 
@@ -166,6 +168,14 @@ def assert_within_errors(value, expected, stderr, sigmas=4.0):
 
 def assert_mean(result, name, expected):
     assert_within_errors(result[f"{name}_mean"], expected, result[f"{name}_mean_stderr"])
+
+
+@contextlib.contextmanager
+def warns(pattern):
+    """One warning matches. No check hides another, so more may come."""
+    with pytest.warns(mf.AccuracyWarning) as caught:
+        yield caught
+    assert any(re.search(pattern, str(x.message)) for x in caught), [x.message for x in caught]
 
 
 def paths(model, steps, name="w", members=16):

@@ -17,7 +17,6 @@ import scipy
 import xarray as xr
 
 import masterflow as mf
-from masterflow._errors import silenced
 from support import NOISE, model_of, relaxation, scalar_lms, simulation, temporal_difference
 
 
@@ -176,15 +175,6 @@ def test_another_threads_random_numbers_are_not_blamed_on_the_rule():
         finally:
             done.set()
     assert run.w_mean == pytest.approx(0.9)
-
-
-def test_silence_in_one_thread_hides_nothing_in_another():
-    with silenced(), warnings.catch_warnings(record=True) as caught:
-        warnings.filters[:] = [x for x in warnings.filters if x[0] != "error"]
-        warnings.warn("hidden", stacklevel=1)
-        (other := threading.Thread(target=warnings.warn, args=["heard"])).start()
-        other.join()
-    assert [str(x.message) for x in caught] == ["heard"]
 
 
 def test_a_sweep_shows_progress(capsys):

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.series import polynomials as poly
 
 
 def term_count(d: int, degree: int, derivatives: Sequence[int]) -> int:
@@ -52,9 +52,8 @@ class Closure:
                     )
                     entries.append([x.ravel() for x in np.broadcast_arrays(*entry)])
         factors, rows, columns = (np.concatenate(x) for x in zip(*entries, strict=True))
-        self._assemble: Any = scipy.sparse.csr_array(
-            (factors, (rows, columns)), (self.size**2, first)
-        )
+        shape = self.size**2, first
+        self._assemble: Any = scipy.sparse.csr_array((factors, (rows, columns)), shape)
 
     @staticmethod
     def flatten(moments: Sequence[Floats]) -> Floats:

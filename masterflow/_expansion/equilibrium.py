@@ -8,25 +8,23 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._errors import UnsupportedError, warn
-from masterflow._expansion import doubts
+from masterflow._averaging import Expectation, JumpMoments, state_degree
+from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
+from masterflow._dynamics.green_kubo import GreenKubo
+from masterflow._dynamics.linearisation import Linearisation, poor_linearisation
+from masterflow._dynamics.lyapunov import continuous_covariance, discrete_covariance
+from masterflow._dynamics.validity import check_fast_part
+from masterflow._errors import UnsupportedError
+from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
-from masterflow._expansion.dependence import Dependence
-from masterflow._expansion.fixed_point import FlatDirection, locate, require_stable
-from masterflow._expansion.linearisation import Linearisation, warn_of_misfit
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import observables, read_out
 from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
-from masterflow._expansion.validity import fast_part_doubt
-from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.edgeworth import Edgeworth
-from masterflow._numerics.hierarchy import cumulant_terms, derivatives_needed
-from masterflow._problem.features import Feature, features
-from masterflow._problem.jump_moments import JumpMoments, state_degree
-from masterflow._problem.law import Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._numerics.series import polynomials as poly
+from masterflow._numerics.series.edgeworth import Edgeworth
+from masterflow._numerics.series.hierarchy import cumulant_terms, derivatives_needed
+from masterflow._problem import Diagnostic, Feature, Law, Problem, Request, features
 
 _HOPELESS_MISFIT = 1e3  # no mere width does this: the restoring force itself is missing
 _MOST_MOMENTS = 500  # up to the degree whose existence is checked
@@ -39,16 +37,16 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)
     is_markov = Feature.MARKOV_DATA in features(problem)
-    dependence = Dependence(model, point) if is_markov else None
-    diffusion = dependence.diffusion() if dependence else model.diffusion(point[None])[0]
+    green_kubo = GreenKubo(model, point) if is_markov else None
+    diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
     rates = gains[:, None] * model.jacobian(point[None])[0]
     noise = gains[:, None] * diffusion * gains
-    doubt = fast_part_doubt(model.field, point, noise=model.second)
+    found = check_fast_part(model.field, point, noise=model.second)
     try:
         covariance, misfit = _gaussian(model, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too
-        if doubt:
-            raise UnsupportedError(doubt, "Use MonteCarlo.") from None
+        if found:
+            raise UnsupportedError(found[0].message, "Use MonteCarlo.") from None
         if problem.size == 1 and (
             law := quartic_law(model, request, point, gains[0], noise.item())
         ):
@@ -57,34 +55,35 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
                     f"At a quartic minimum there is only order 0; got {truncation.order}.",
                     "Use PerturbativeOU() or MonteCarlo.",
                 ) from None
-            return law.noting(quadrature_error=model.report())
+            return law.noting(*model.check_averages(), quadrature_error=model.error)
         raise
-    series, error = Edgeworth(point[None], covariance[None]), model.report()
-    lagged = None
-    if dependence:
-        lagged = None if dependence.check(gains, rates, covariance) else dependence.lagged(gains)
+    series = Edgeworth(point[None], covariance[None])
+    error, lagged, exact_law = model.error, None, None
+    if green_kubo:
+        found += (slow := [*green_kubo.check(gains, rates, covariance)])
+        lagged = None if slow else green_kubo.lagged(gains)  # its sum over the lags would diverge
         if truncation.order:
-            bias = dependence.bias(gains, rates, covariance)
+            bias = green_kubo.bias(gains, rates, covariance)
             series = attrs.evolve(series, mean=series.mean + bias)
     elif truncation.order:
-        series, own_error = _series(problem, point, gains, truncation)
-        error = max(error, own_error)
-    is_plain, exact_law = not series.terms and not truncation.jumps, None
-    if doubt:
-        warn(f"{doubt} Check with MonteCarlo.")
-    elif misfit > 1:
-        warn_of_misfit("about the fixed point")
-    elif is_plain and not any(problem.fast):
-        exact = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
+        series, powers = _series(problem, point, gains, truncation)
+        found += powers.check("the powers of Q over the data")
+        error = max(error, powers.error)
+    if misfit > 1:
+        found.append(poor_linearisation("about the fixed point"))
+    is_plain = not series.terms and not truncation.jumps
+    ratio = float(is_plain)
+    if is_plain and not any(problem.fast):
         spread = covariance.diagonal() > 1e-6 * covariance.max()
-        ratio = np.max(exact.diagonal()[spread] / covariance.diagonal()[spread], initial=1.0)
-        model.check_mean_square(point, gains, "of this model", ratio, lagged)
-    elif not model.check_mean_square(point, gains, "of this model", 1.0 if is_plain else 0.0):
-        if truncation.jumps and state_degree(problem.summand) <= 1:
-            exact_law = _closed_moments(model, point, gains, truncation.cumulants)
-        if not exact_law:
-            doubts.check_terms(request, _term_sizes(series), "the moments")
-    law = read_out(request, series, exact_law).noting(quadrature_error=error)
+        exact = discrete_covariance(rates, noise).diagonal()
+        ratio = np.max(exact[spread] / covariance.diagonal()[spread], initial=1.0)
+    found += (unstable := [*model.check_mean_square(point, gains, "of this model", ratio, lagged)])
+    if truncation.jumps and state_degree(problem.summand) <= 1 and not unstable:
+        exact_law = _closed_moments(model, point, gains, truncation.cumulants)
+    if not exact_law:
+        found += remainder.check_terms(request, _term_sizes(series), "the moments")
+    law = read_out(request, series, exact_law)
+    law = law.noting(*found, *model.check_averages(), quadrature_error=error)
     return law if is_markov else _with_missing_moments(law, model, request, point, gains)
 
 
@@ -93,36 +92,30 @@ def _gaussian(
 ) -> tuple[Floats, float]:
     """The covariance at lowest order, and how badly the linearisation fits across it."""
     require_stable(point, rates, noise)
-    if any(model.problem.fast):
-        covariance = scipy.linalg.solve_discrete_lyapunov(np.eye(len(point)) + rates, noise)
-    else:
-        covariance = scipy.linalg.solve_continuous_lyapunov(rates, -noise)
-    symmetric = np.asarray(covariance + covariance.T, float) / 2
+    solve = discrete_covariance if any(model.problem.fast) else continuous_covariance
+    covariance = solve(rates, noise)
     relaxation = 1 / abs(np.linalg.eigvals(rates).real).min()
-    misfit = model.misfit(point, symmetric, gains, 10 * gains * relaxation)
+    misfit = model.misfit(point, covariance, gains, 10 * gains * relaxation)
     if _HOPELESS_MISFIT < misfit < np.inf:
-        overall = model.misfit(point, symmetric, gains, 10 * gains * relaxation, alike=True)
+        overall = model.misfit(point, covariance, gains, 10 * gains * relaxation, alike=True)
         if overall > _HOPELESS_MISFIT:
-            raise FlatDirection.at(point)
-    return symmetric, misfit
+            raise flat_direction(point)
+    return covariance, misfit
 
 
 def _factorise(matrix: Array) -> Callable[[Array], Array]:
-    return functools.partial(
-        scipy.linalg.lu_solve, scipy.linalg.lu_factor(matrix, overwrite_a=True)
-    )
+    factors = scipy.linalg.lu_factor(matrix, overwrite_a=True)
+    return functools.partial(scipy.linalg.lu_solve, factors)
 
 
 def _series(
     problem: Problem, point: Floats, gains: Floats, truncation: Truncation
-) -> tuple[Edgeworth, float]:
-    """The cumulants, and the relative error of the averages behind them."""
+) -> tuple[Edgeworth, Expectation]:
+    """The cumulants, and the average behind them."""
     derivatives = derivatives_needed(truncation.order, truncation.cumulants)
     jumps = JumpMoments(problem.summand, derivatives, point[None], batch=problem.batch)
-    moments = [
-        x[0] * poly.monomial_values(gains, k)[:, None]
-        for k, x in enumerate(jumps.at(point[None]), 1)
-    ]
+    by_power = enumerate(jumps.at(point[None]), 1)
+    moments = [x[0] * poly.monomial_values(gains, k)[:, None] for k, x in by_power]
     if not all(np.isfinite(x).all() for x in moments):
         raise UnsupportedError(
             f"The rule lacks the {derivatives[0]} finite derivatives that this order needs.",
@@ -131,8 +124,7 @@ def _series(
     first, *terms = cumulant_terms(moments, truncation.order, truncation.cumulants, _factorise)
     covariance = poly.hessian(first[2], len(point))
     rows = [{n: x[None] for n, x in term.items() if n <= truncation.cumulants} for term in terms]
-    error = jumps.average.report("the powers of Q over the data")
-    return Edgeworth(point[None], covariance[None], rows), error
+    return Edgeworth(point[None], covariance[None], rows), jumps.average
 
 
 def _closed_moments(
@@ -163,7 +155,7 @@ def _term_sizes(series: Edgeworth) -> Floats:
     for term in series.terms:
         extra = poly.hessian(term[2][0], series.size).diagonal() if 2 in term else 0.0
         sizes.append((abs(term.get(1, 0.0)) / np.sqrt(unit) + abs(extra) / unit).max())
-    return doubts.in_pairs(np.array([sizes]))
+    return remainder.in_pairs(np.array([sizes]))
 
 
 def _with_missing_moments(
@@ -181,10 +173,11 @@ def _with_missing_moments(
             variance[:, observable.here] = np.inf
             continue
         missing, own = (2 * int(observable.degree), "variance") if has_mean else (degree, "mean")
-        warn(
+        message = (
             f"At this gain the {'' if is_affine else 'linearised '}rule has no moment of degree "
             f"{missing}, so the true {own} of {observable.name!r} may be infinite."
         )
+        law = law.noting(Diagnostic("missing_moment", message))
     return attrs.evolve(law, variance=variance)
 
 
@@ -202,14 +195,11 @@ def _moment_exists(model: Linearisation, point: Floats, gains: Floats, degree: i
         return False
     closure, top = Closure(d, degree, jumps.derivatives), poly.span(d, degree)
 
-    def contracts(gains: Floats) -> bool:
+    def contracts(jumps: JumpMoments, gains: Floats) -> bool:
         change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0, top, top]
         rates = np.linalg.eigvals(change)
         return bool(np.all(2 * rates.real + abs(rates) ** 2 < 0))
 
-    if (fine := jumps.average.choice).is_sampled:  # far from the limit, a few samples can tell
-        jumps.average.choice = attrs.evolve(fine, rule=jumps.average.quadrature.sample(2**11))
-        if contracts(2 * gains):
-            return True
-        jumps.average.choice = fine
-    return contracts(gains)
+    # Far from the limit, a few samples can tell.
+    is_plain = jumps.average.choice.is_sampled and contracts(jumps.coarsened(2**11), 2 * gains)
+    return is_plain or contracts(jumps, gains)

@@ -4,31 +4,24 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import sympy
 
-from masterflow._errors import (
-    ConvergenceError,
-    MasterflowError,
-    ModelError,
-    UnsupportedError,
-    silenced,
-)
-from masterflow._expansion.fixed_point import locate
-from masterflow._expansion.linearisation import start_moments
+from masterflow._averaging import mean_of_copies, state_degree
+from masterflow._dynamics.fixed_point import locate
+from masterflow._dynamics.linearisation import start_moments
+from masterflow._errors import ConvergenceError, MasterflowError, ModelError, UnsupportedError
 from masterflow._expression.structure import non_polynomial_inputs
 from masterflow._expression.symbols import exact, formulas, stand_in
 from masterflow._model.schedules import Constant
 from masterflow._model.sources import Finite, Flat, Gaussian
-from masterflow._numerics import polynomials as poly
+from masterflow._model.states import as_about
 from masterflow._numerics.arrays import Array
-from masterflow._numerics.hierarchy import derivatives_needed
-from masterflow._problem.features import Feature, features
-from masterflow._problem.jump_moments import mean_of_copies, state_degree
-from masterflow._problem.problem import Problem
+from masterflow._numerics.series import polynomials as poly
+from masterflow._numerics.series.hierarchy import derivatives_needed
+from masterflow._problem import Feature, Problem, features
 
 MAX_ATOMS, MAX_UNKNOWNS, MAX_ORDER = 1_000, 40, 16
 _SUPPORTED = {Feature.SEVERAL_COMPONENTS, Feature.RANDOM_START}
@@ -40,7 +33,7 @@ def normal_form(expression: Any) -> Any:
     return sympy.cancel(sympy.expand(above) / sympy.expand(below))
 
 
-def _objections(problem: Problem, order: int) -> list[str]:
+def _reasons_to_refuse(problem: Problem, order: int) -> list[str]:
     used, present = problem.summand.used, features(problem) - _SUPPORTED
     reasons = [f"There are no formulas for {x.value}." for x in Feature if x in present]
     rough = non_polynomial_inputs(problem.summand.program)
@@ -81,19 +74,16 @@ class _Rule:
         for atoms in itertools.product(*(range(x.size) for x in finite.values())):
             given = dict(enumerate(self.state)) | continuous | dict(zip(finite, atoms, strict=True))
             inputs = [sympy.sympify(given.get(k, 0)) for k in range(function.program.inputs)]
-            chances = (
-                exact((x.probabilities if x.formulas is None else x.formulas)[atom])
-                for x, atom in zip(finite.values(), atoms, strict=True)
-            )
+            laws = [x.probabilities if x.formulas is None else x.formulas for x in finite.values()]
+            chances = (exact(law[atom]) for law, atom in zip(laws, atoms, strict=True))
             self.cases.append((sympy.Mul(*chances), formulas(function.program, inputs)))
 
     def moment(self, powers: tuple[int, ...]) -> Any:
         """Of the continuous data."""
+        normal = [0 if n % 2 else sympy.factorial2(n - 1) for n in powers]
+        options = zip(self.is_normal.values(), normal, powers, strict=True)
         return sympy.Mul(
-            *(
-                (0 if n % 2 else sympy.factorial2(n - 1)) if is_normal else sympy.Rational(1, n + 1)
-                for n, is_normal in zip(powers, self.is_normal.values(), strict=True)
-            )
+            *(m if is_normal else sympy.Rational(1, n + 1) for is_normal, m, n in options)
         )
 
     def drift(self) -> list[Any]:
@@ -109,18 +99,15 @@ class _Rule:
     def jump_moments(self, point: list[Any], derivatives: list[int]) -> list[Array]:
         """As `JumpMoments` has them, at one point."""
         d, at = len(point), dict(zip(self.state, point, strict=True))
-        moments = [
-            np.full((poly.count(d - 1, k), poly.count(d, n)), sympy.S.Zero)
-            for k, n in enumerate(derivatives, 1)
-        ]
+        shapes = [(poly.count(d - 1, k), poly.count(d, n)) for k, n in enumerate(derivatives, 1)]
+        moments = [np.full(shape, sympy.S.Zero) for shape in shapes]
         variables = [*self.state, *self.is_normal]
         for chance, q in self.cases:
             ring, series = _polynomials([self._taylor(x, at, derivatives[0]) for x in q], variables)
             products = [ring.one]
             for k, highest in enumerate(derivatives, 1):
-                products = [
-                    products[i] * series[j] for i, j in zip(*poly.parents(d, k), strict=True)
-                ]
+                factors = zip(*poly.parents(d, k), strict=True)
+                products = [products[i] * series[j] for i, j in factors]
                 for row, product in enumerate(products):
                     kept = {n: x for n, x in product.items() if sum(n[:d]) <= highest}
                     products[row], sums = ring(kept), collections.defaultdict(list)
@@ -131,9 +118,8 @@ class _Rule:
                     for n, terms in sums.items():
                         column = poly.count(d, sum(n) - 1) + poly.rank(d, np.repeat(range(d), n))
                         moments[k - 1][row, column] += chance * sympy.Add(*terms)
-        return [
-            x / poly.factorials(d, k).astype(np.int64)[:, None] for k, x in enumerate(moments, 1)
-        ]
+        factorials = [poly.factorials(d, k + 1).astype(np.int64) for k in range(len(moments))]
+        return [x / factorial[:, None] for x, factorial in zip(moments, factorials, strict=True)]
 
     def _taylor(self, expression: Any, at: dict[Any, Any], order: int) -> Any:
         """About a point; the symbols of the state then stand for the deviation from it."""
@@ -152,26 +138,17 @@ def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
     drift = rule.drift()
 
     def is_fixed(point: list[Any]) -> bool:
-        return all(
-            sympy.simplify(f.subs(dict(zip(rule.state, point, strict=True)))) == 0 for f in drift
-        )
+        there = dict(zip(rule.state, point, strict=True))
+        return all(sympy.simplify(f.subs(there)) == 0 for f in drift)
 
     if about is not None:
-        parts = (
-            [about.get(x, []) for x in problem.layout.shapes]
-            if isinstance(about, Mapping)
-            else [about]
-        )
-        point = [
-            exact(sympy.sympify(x, strict=True))
-            for part in parts
-            for x in np.ravel(np.array(part, object))
-        ]
-        if len(point) != problem.size or not is_fixed(point):
+        given = as_about(problem.layout, about, lambda x, _: np.array(x, object))
+        point = [exact(sympy.sympify(x, strict=True)) for x in given]
+        if not is_fixed(point):
             raise ModelError(f"about must be a state at which E Q is exactly 0; got {about}.")
         return point
     reached = None
-    with contextlib.suppress(MasterflowError), silenced():
+    with contextlib.suppress(MasterflowError):
         reached = locate(problem, np.ones(problem.size), None)[1]  # with numbers for the symbols
         if is_fixed(guess := [sympy.nsimplify(x, tolerance=1e-11, rational=True) for x in reached]):
             return guess
@@ -181,9 +158,8 @@ def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
         solutions = []
     points = [[x[s] for s in rule.state] for x in solutions if len(x) == problem.size]
     if len(points) > 1 and reached is not None:
-        points = [
-            x for x in points if np.allclose([*map(stand_in, x)], reached, atol=1e-9)
-        ] or points
+        near = [x for x in points if np.allclose([*map(stand_in, x)], reached, atol=1e-9)]
+        points = near or points
     if len(points) != 1:
         raise ConvergenceError(
             f"SymPy found {len(points)} isolated fixed points{f', {points}' * bool(points)}. Name "
@@ -196,7 +172,7 @@ def exact_jump_moments(
     problem: Problem, order: int, about: Any
 ) -> tuple[list[str], Any, list[Any], list[Array]]:
     """The labels of the components, the gain, the fixed point, and the jump moments there."""
-    if reasons := _objections(problem, order):
+    if reasons := _reasons_to_refuse(problem, order):
         raise UnsupportedError(reasons, "Use numbers, with PerturbativeOU or MonteCarlo.")
     rule, derivatives = _Rule(problem), derivatives_needed(order, order + 2)
     point = _fixed_point(problem, rule, about)

@@ -7,20 +7,15 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import Driver, JumpMoments, Outcomes, Samples, differences, sobol_nodes
 from masterflow._errors import UnsupportedError
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.truncation import MAX_MOMENTS
-from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.graph import Node, Program, apply, new_inputs
 from masterflow._model.sources import Finite
-from masterflow._numerics import polynomials as poly
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.expectation import differences
-from masterflow._problem.jump_moments import JumpMoments
-from masterflow._problem.markov import Driver
-from masterflow._problem.nesting import Samples
-from masterflow._problem.outcomes import Outcomes
-from masterflow._problem.problem import Problem, RandomMap
-from masterflow._problem.quadrature import Quadrature
+from masterflow._numerics.series import polynomials as poly
+from masterflow._problem import Problem, RandomMap
 
 
 def _log_radius(driver: Driver, blocks: Floats) -> float:
@@ -48,16 +43,11 @@ class PolynomialGrowth:
         self.driver, self.top = Driver.of(problem.summand), poly.span(len(point), degree)
         _require_size(self.driver.states * poly.count(len(point), degree))
         pairs = self.driver.paired(point[None])
-        jumps = JumpMoments(
-            self.driver.function,
-            range(1, degree + 1),
-            pairs[:8],
-            batch=problem.batch,
-            linearised=True,
-        )
+        function, powers = self.driver.function, range(1, degree + 1)
+        jumps = JumpMoments(function, powers, pairs[:8], batch=problem.batch, linearised=True)
         self.closure = Closure(len(point), degree, jumps.derivatives)
         self.coefficients = Closure.flatten(jumps.at(pairs))[None]
-        jumps.average.report("the powers of Q over the data")
+        self.average = jumps.average
 
     def __call__(self, gains: Floats) -> float:
         """The logarithm of the factor by which they grow in a step."""
@@ -94,36 +84,33 @@ class ScalarGrowth:
         self.driver = Driver.of(problem.increment)
         _require_size(self.driver.states)
         function, count = self.driver.function, len(problem.increment.sources)
-        samples = (
-            Quadrature(function, 1).sample(64).nodes if function.used else np.zeros((count, 2))
-        )
+        samples = sobol_nodes(function, 64).nodes if function.used else np.zeros((count, 2))
         whole = _Slope(function, point.item(), list(range(count)), samples[:, 0])
         transitions = np.arange(samples.shape[1]) * 7.0 % self.driver.chain.size
 
         def matters(k: int) -> bool:
             moved = np.where(np.arange(count)[:, None] == k, np.roll(samples, 1, axis=1), samples)
-            return not np.allclose(
-                whole([transitions, *moved]), whole([transitions, *samples]), 1e-9, 0
-            )
+            before = whole([transitions, *samples])
+            return not np.allclose(whole([transitions, *moved]), before, 1e-9, 0)
 
         needed = [k for k in range(count) if k + function.given in function.finite or matters(k)]
-        gain, transition, *sources = inputs = [Node("input") for _ in range(2 + count)]
+        gain, transition, *sources = inputs = new_inputs(2 + count)
         call = Node(
             "call", (transition, *(sources[k] for k in needed)), attrs.evolve(whole, needed=needed)
         )
         factor = apply("absolute", 1.0 + gain * Node("item", (call,), 0))
         self.outcomes = Outcomes(RandomMap(Program.of(inputs, [factor]), function.sources, fixed=1))
-        self.grades = range(min(self.outcomes.grades, 8))[-2:]
+        self.levels = range(min(self.outcomes.levels, 8))[-2:]
         self._factors = functools.lru_cache(maxsize=2)(self._sample)
 
-    def _sample(self, gain: float, grade: int) -> Samples:
-        found = self.outcomes.at(self.driver.paired(np.array([[gain]])), grade)
+    def _sample(self, gain: float, level: int) -> Samples:
+        found = self.outcomes.at(self.driver.paired(np.array([[gain]])), level)
         return Samples.join([x._replace(owner=x.owner + rows.start) for rows, x in found])
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def __call__(self, gain: float, moment: float, grade: int) -> float:
+    def __call__(self, gain: float, moment: float, level: int) -> float:
         """The logarithm of the growth of ``E |v|**moment``; at 0, Lyapunov's exponent."""
-        owner, (factors,), weights = self._factors(gain, grade)
+        owner, (factors,), weights = self._factors(gain, level)
         logs = np.log(np.maximum(factors, 1e-300))
         if not moment:
             return float(self.driver.chain.probabilities[owner] * weights @ logs)

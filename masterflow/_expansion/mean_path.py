@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from masterflow._expansion.linearisation import Linearisation
+from masterflow._dynamics.linearisation import Linearisation
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.paths import along, recur
 

@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 import scipy
 
-from masterflow._expansion.linearisation import Linearisation, warn_of_misfit
+from masterflow._averaging import JumpMoments, average
+from masterflow._dynamics.linearisation import Linearisation, poor_linearisation
 from masterflow._expression.graph import Node, Program
 from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.expectation import Expectation
-from masterflow._problem.jump_moments import JumpMoments
-from masterflow._problem.law import Law
-from masterflow._problem.problem import RandomMap
-from masterflow._problem.request import Request
+from masterflow._problem import Diagnostic, Law, RandomMap, Request
 
 _BINNED_POINTS = 2**20  # for bins on observables
 
@@ -42,30 +39,30 @@ def quartic_law(
     if not stray < 100:  # the cubic term is rounding, and the minimum flatter still
         return None
     spread = model.diffusion(np.vstack([point, ends]))[:, 0, 0]
+    law = _read_out(request, scipy.stats.gennorm(4, point.item(), width)).noting(exponent=0.25)
     if stray > 0.5 or abs(spread[1:] / spread[0] - 1).max() > 0.5 or gain * cubic > width / 2:
-        warn_of_misfit("about the flat minimum")
-    return _read_out(request, scipy.stats.gennorm(4, point.item(), width)).noting(exponent=0.25)
+        return law.noting(poor_linearisation("about the flat minimum"))
+    return law
 
 
 def _read_out(request: Request, law: Any) -> Law:
     state, nothing = [Node("input")], np.zeros((1, 0))
     program = Program.of(state, state + request.observables.inline(state))
-    average = Expectation(
-        RandomMap(program, (Continuous(law.ppf, law.isf, law.cdf, law.sf),)), 2, nothing
-    )
-    average.report("the observables over the law")
-    variance = average.covariance(nothing, diagonal=True)
-    if [axis.component for axis in request.axes] == [0]:
-        cells = np.diff(law.cdf(request.axes[0].edges))
-        mass = np.append(cells, max(1 - cells.sum(), 0.0))[None]
-    else:
-        count = _BINNED_POINTS if request.axes else 1
-        states = law.ppf((np.arange(count) + 0.5) / count)
-        mass = request.histogram(request.measure(states[None, None])) / count
+    source = Continuous(law.ppf, law.isf, law.cdf, law.sf)
+    quantities = average(RandomMap(program, (source,)), 2, nothing)
+    variance = quantities.covariance(nothing, diagonal=True)
+
+    def histogram(request: Request) -> tuple[Floats, list[Diagnostic]]:
+        if [axis.component for axis in request.axes] == [0]:
+            cells = np.diff(law.cdf(request.axes[0].edges))
+            return np.append(cells, max(1 - cells.sum(), 0.0))[None], []
+        states = law.ppf((np.arange(_BINNED_POINTS) + 0.5) / _BINNED_POINTS)
+        return request.histogram(request.measure(states[None, None])) / _BINNED_POINTS, []
+
     return Law(
-        mean=average.mean(nothing),
+        mean=quantities.mean(nothing),
         variance=variance,
         diverged=np.zeros(1),
         covariance=variance[:, :1, None] if request.covariance else None,
-        mass=mass,
-    )
+        histogram=histogram,
+    ).noting(*quantities.check("the observables over the law"))

@@ -1,23 +1,22 @@
 """Observables and bins under a law of the state that is given by its cumulants."""
 
+import functools
+
 import attrs
 import numpy as np
 
+from masterflow._averaging import average, state_degree
 from masterflow._errors import UnsupportedError
-from masterflow._expansion import doubts
+from masterflow._expansion import remainder
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program
+from masterflow._expression.graph import Node, Program, new_inputs
 from masterflow._expression.structure import used_inputs
 from masterflow._model.sources import Gaussian
-from masterflow._numerics import cubature
-from masterflow._numerics import polynomials as poly
-from masterflow._numerics.arrays import Floats, pieces
-from masterflow._numerics.edgeworth import Edgeworth, hermite_sum
-from masterflow._problem.expectation import Expectation
-from masterflow._problem.jump_moments import state_degree
-from masterflow._problem.law import Law
-from masterflow._problem.problem import RandomMap
-from masterflow._problem.request import Request
+from masterflow._numerics.arrays import Array, Floats, pieces
+from masterflow._numerics.cubature import quadratures
+from masterflow._numerics.series import polynomials as poly
+from masterflow._numerics.series.edgeworth import Edgeworth, hermite_sum
+from masterflow._problem import Diagnostic, Law, RandomMap, Request
 
 MAX_HERMITE_TERMS = 20_000
 _MOST_MOMENTS = 50_000
@@ -41,7 +40,7 @@ class Observable:
 
 def observables(request: Request) -> list[Observable]:
     """Those of a request."""
-    state = [Node("input") for _ in range(request.observables.inputs)]
+    state = new_inputs(request.observables.inputs)
     nodes, found = state + request.observables.inline(state), []
     for name, here in request.quantities.slices.items():
         if here.start >= len(state):
@@ -53,7 +52,7 @@ def observables(request: Request) -> list[Observable]:
 
 def cumulants_needed(request: Request, order: int) -> int:
     """The highest degree of a cumulant that enters the answer."""
-    degrees = [2, np.inf if request.axes else 2, *(2 * x.degree for x in observables(request))]
+    degrees = [2, np.inf if request.is_binned else 2, *(2 * x.degree for x in observables(request))]
     return int(min(max(degrees), order + 2))
 
 
@@ -71,7 +70,7 @@ class _OfGaussian(RandomMap):
 
     @classmethod
     def of(cls, observable: Program, law: Edgeworth) -> "_OfGaussian":
-        z = [Node("input") for _ in range(law.size)]
+        z = new_inputs(law.size)
         outputs = observable.inline([sum(z[1:], z[0])] * len(z))
         bulk = Node("exp", (sum(z[1:], z[0]),)) if law.terms else 1.0
         program = Program.of(z, [x * bulk for x in outputs] + [x * x * bulk for x in outputs])
@@ -101,14 +100,14 @@ def _hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
     return law.hermite_series(law.factor)
 
 
-def _integrate(observable: Observable, law: Edgeworth) -> tuple[Floats, Floats]:
+def _integrate(observable: Observable, law: Edgeworth) -> tuple[Floats, list[Diagnostic]]:
     function = _OfGaussian.of(observable.function.program, law)
     rows = np.arange(len(law.mean), dtype=float)[:, None]
-    expectation = Expectation(function, 1, rows[-1:])
+    expectation = average(function, 1, rows[-1:])
     expectation.refine(rows)
-    expectation.report(f"the observable {observable.name!r} over the law")
+    found = [*expectation.check(f"the observable {observable.name!r} over the law")]
     mean, square = np.split(expectation.mean(rows), 2, axis=1)
-    return mean, square - (mean - function.centre(rows).T) ** 2
+    return np.array([mean, square - (mean - function.centre(rows).T) ** 2]), found
 
 
 def _from_moments(observable: Observable, law: Edgeworth) -> tuple[Floats, Floats]:
@@ -124,14 +123,14 @@ def _from_moments(observable: Observable, law: Edgeworth) -> tuple[Floats, Float
     return series[..., 0] + shift, square - shift**2
 
 
-def _observe(observable: Observable, law: Edgeworth) -> Floats:
+def _observe(observable: Observable, law: Edgeworth) -> tuple[Floats, list[Diagnostic]]:
     """The mean and variance, as (statistic, row, component)."""
     law, degree = law.marginal(observable.reads), observable.degree
     if degree == np.inf or poly.count(law.size, 2 * int(degree)) > _MOST_MOMENTS:
-        return np.array(_integrate(observable, law))
+        return _integrate(observable, law)
     width = poly.count(law.size, int(degree)) ** 2 * len(observable.function.program.outputs)
     rows = pieces(len(law.mean), 2**22 // width)
-    return np.concatenate([_from_moments(observable, law.rows(x)) for x in rows], axis=1)
+    return np.concatenate([_from_moments(observable, law.rows(x)) for x in rows], axis=1), []
 
 
 def _shares(request: Request, law: Edgeworth) -> Floats:
@@ -148,19 +147,28 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
             shares = law.cells([x.edges if is_wide else x.thresholds for x, is_wide in pairs])
             return shares.reshape(len(shares), -1)
     else:
-        own = [
-            x.reads
-            for x in observables(request)
-            if any(x.here.start <= k < x.here.stop for k in binned)
-        ]
+        own = [x.reads for x in observables(request) if np.isin(binned, np.r_[x.here]).any()]
         reads = sorted({k for k in binned if k < law.size}.union(*own))
         law = law.marginal(reads)
-    z = cubature.sobol([Gaussian().quantile] * law.size, _BINNED_POINTS, seed=0).nodes
+    z = quadratures.sobol([Gaussian().quantile] * law.size, _BINNED_POINTS, seed=0).nodes
     states = np.zeros((1, request.observables.inputs, _BINNED_POINTS))
     states[0, reads] = law.mean.T + law.factor[0] @ z
     values = request.measure(states)
     weights = [None, *(hermite_sum(term, z) for term in _hermite_series(law))]
     return np.array([request.histogram(values, x)[0, :-1] / _BINNED_POINTS for x in weights])
+
+
+def _histogram(
+    series: Edgeworth, alive: Array, request: Request
+) -> tuple[Floats, list[Diagnostic]]:
+    mass = np.zeros((len(alive), request.slots))
+    sizes = np.zeros((len(alive), len(series.terms) + 1))
+    for row in np.flatnonzero(alive):
+        shares = _shares(request, series.rows(slice(row, row + 1)))
+        mass[row, :-1], sizes[row, : len(shares)] = shares.sum(axis=0), abs(shares).sum(axis=1)
+    mass[:, -1] = 1 - mass.sum(axis=1)
+    mass[abs(mass[:, -1]) < 1e-14, -1] = 0.0
+    return mass, [*remainder.check_density(request, mass, sizes)]
 
 
 def read_out(request: Request, series: Edgeworth, exact: Edgeworth | None = None) -> Law:
@@ -174,26 +182,19 @@ def read_out(request: Request, series: Edgeworth, exact: Edgeworth | None = None
     means, variances = np.full((2, len(alive), request.quantities.size), np.nan)
     covariance = np.where(alive[:, None, None], law.covariance, np.nan)
     means[:, :size], variances[:, :size] = law.mean, covariance.diagonal(0, 1, 2)
-    mass = np.zeros((len(alive), request.slots))
+    found: list[Diagnostic] = []
     with np.errstate(all="ignore"):
         for observable in observables(request) if alive.any() else ():
             here = observable.here
-            means[alive, here], variances[alive, here] = _observe(observable, law.rows(alive))
+            moments, own = _observe(observable, law.rows(alive))
+            means[alive, here], variances[alive, here] = moments
+            found += own
         rounding = np.maximum(1e-14 * means**2, 1e-12 * np.fmax.reduce(abs(variances)))
     variances[(variances < 0) & (variances >= -rounding)] = 0.0
-    if request.axes:
-        sizes = np.zeros((len(alive), len(series.terms) + 1))
-        for row in np.flatnonzero(alive):
-            shares = _shares(request, series.rows(slice(row, row + 1)))
-            mass[row, :-1], sizes[row, : len(shares)] = shares.sum(axis=0), abs(shares).sum(axis=1)
-        mass[:, -1] = 1 - mass.sum(axis=1)
-        mass[abs(mass[:, -1]) < 1e-14, -1] = 0.0
-        doubts.check_density(request, mass, sizes)
-    doubts.check_variances(request, variances)
     return Law(
         mean=means,
         variance=variances,
         diverged=np.where(alive, 0.0, 1.0),
         covariance=covariance if request.covariance else None,
-        mass=mass,
-    )
+        histogram=functools.partial(_histogram, series, alive),
+    ).noting(*found, *remainder.check_variances(request, variances))

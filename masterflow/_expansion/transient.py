@@ -1,20 +1,19 @@
 """The law along the mean path: a Gaussian at order 0, and the moment closure above it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from masterflow._errors import warn
-from masterflow._expansion import doubts, shape
-from masterflow._expansion.carriers import Carrier, GaussianCarrier, MomentCarrier
-from masterflow._expansion.linearisation import Linearisation, start_moments, warn_of_misfit
+from masterflow._dynamics.linearisation import Linearisation, poor_linearisation, start_moments
+from masterflow._dynamics.validity import check_fast_part
+from masterflow._expansion import remainder, shape
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.readout import read_out
+from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
-from masterflow._expansion.validity import fast_part_doubt
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.edgeworth import Edgeworth
-from masterflow._problem.law import Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._numerics.series.edgeworth import Edgeworth
+from masterflow._problem import Diagnostic, Law, Problem, Request
 
 
 def transient(problem: Problem, request: Request, truncation: Truncation) -> Law:
@@ -27,53 +26,51 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     checked = np.unique(np.minimum(spaced.round().astype(int), last))[1:]
     known = np.union1d(steps, checked)
     degree = truncation.closure_degree(problem, request)
-    carrier: Carrier = (
-        MomentCarrier(model, mean, degree, truncation)
-        if degree
-        else GaussianCarrier(model, covariance)
-    )
-    centres, carried, elapsed = _carry(carrier, model, mean, known)
-    if any([model.refine(centres), carrier.refine(centres)]):
-        centres, carried, elapsed = _carry(carrier, model, mean, known)
+    closure = ClosureRecursion(model, mean, degree, truncation) if degree else None
+    recursion = closure or CovarianceRecursion(model, covariance)
+    centres, carried, elapsed = _carry(recursion, model, mean, known)
+    if any([model.refine(centres), recursion.refine(centres)]):
+        centres, carried, elapsed = _carry(recursion, model, mean, known)
     with np.errstate(all="ignore"):
-        law, sizes = carrier.laws(centres, carried)
+        law, sizes = recursion.laws(centres, carried)
     rows = np.searchsorted(known, steps)
     is_finite = np.isfinite(law.mean).all(axis=1) & np.isfinite(law.covariance).all(axis=(1, 2))
+    found = [*model.check_averages(), *shape.check_tails(model, request, mean)]
+    if degree:
+        found += recursion.average.check("the powers of Q over the data")
     if not is_finite.all():
-        warn(
+        message = (
             f"The mean path or its covariance is inf or NaN by step {known[is_finite.argmin()]}. "
             "From there on `diverged` is 1 and the moments are NaN."
         )
+        found.append(Diagnostic("diverged", message))
         law.mean[~is_finite] = np.nan
-    else:
-        if last and not (
-            carrier.is_exact
-            or doubts.check_terms(request, sizes[rows], "the moments")
-            or shape.check_basins(model, last, law.rows(slice(-1, None)))
-        ):
-            at = np.searchsorted(known, checked)
-            _check_linearisation(model, checked, law.rows(at), elapsed[at], is_gaussian=not degree)
-        shape.check_tails(model, request, mean)
-        if shape.needs_density(request, truncation):
-            shape.check_memory(model, law.mean[-1], last)
-            if (excess := shape.start_excess(problem, mean, covariance)).any():
-                _, own, _ = _carry(GaussianCarrier(model, 0 * covariance), model, mean, steps)
-                shape.check_start(request, excess, own, law.covariance[rows])
-    error = max(model.report(), carrier.report())
-    return read_out(request, law.rows(rows)).noting(quadrature_error=error)
+    # The other checks read the law at the last step.
+    if is_finite.all() and last and not recursion.is_exact:
+        at = np.searchsorted(known, checked)
+        found += remainder.check_terms(request, sizes[rows], "the moments")
+        found += shape.check_basins(model, last, law.rows(slice(-1, None)))
+        found += _check_linearisation(model, checked, law.rows(at), elapsed[at], not degree)
+    if is_finite.all() and shape.needs_density(request, truncation):
+        found += shape.check_memory(model, law.mean[-1], last)
+        if (excess := shape.start_excess(problem, mean, covariance)).any():
+            _, own, _ = _carry(CovarianceRecursion(model, 0 * covariance), model, mean, steps)
+            found += shape.check_start(request, excess, own, law.covariance[rows])
+    error = max(model.error, recursion.average.error)
+    return read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
 
 
 def _carry(
-    carrier: Carrier, model: Linearisation, start: Floats, steps: Integers
+    recursion: MomentRecursion, model: Linearisation, start: Floats, steps: Integers
 ) -> tuple[Floats, Floats, Floats]:
     """At the steps: the mean path, what is carried along it, and each component's summed gain."""
-    state, time = carrier.start, np.zeros(len(start))
+    state, time = recursion.start, np.zeros(len(start))
     records = [np.full((len(steps), *x.shape), np.nan) for x in (start, state, time)]
     for record, value in zip(records, (start, state, time), strict=True):
         record[steps == 0] = value
-    for first, gains, path in mean_path(model, start, int(steps[-1]), carrier.chunk):
+    for first, gains, path in mean_path(model, start, int(steps[-1]), recursion.chunk):
         with np.errstate(all="ignore"):
-            states, times = carrier.advance(state, gains, path[:-1]), time + gains.cumsum(axis=0)
+            states, times = recursion.advance(state, gains, path[:-1]), time + gains.cumsum(axis=0)
         here = slice(*np.searchsorted(steps, [first + 1, first + len(path)]))
         for record, values in zip(records, (path[1:], states, times), strict=True):
             record[here] = values[steps[here] - first - 1]
@@ -82,15 +79,14 @@ def _carry(
 
 
 def _check_linearisation(
-    model: Linearisation, steps: Integers, law: Edgeworth, elapsed: Floats, *, is_gaussian: bool
-) -> None:
+    model: Linearisation, steps: Integers, law: Edgeworth, elapsed: Floats, is_gaussian: bool
+) -> Iterator[Diagnostic]:
     gains = model.problem.gains(steps - 1)[:, model.problem.layout.owners]
     for step, *state in zip(steps, law.mean, law.covariance, gains, elapsed, strict=True):
         if model.misfit(*state) > 1:
-            warn_of_misfit(f"at step {step}")
-            return
+            yield poor_linearisation(f"at step {step}")
+            break
     noise = model.second if is_gaussian else None  # a closure carries the growth of the noise
-    if doubt := fast_part_doubt(model.field, law.mean[-1], averages_chain=False, noise=noise):
-        warn(f"{doubt} Check with MonteCarlo.")
-    elif is_gaussian:
-        model.check_mean_square(law.mean[-1], gains[-1], f"of step {steps[-1]}")
+    yield from check_fast_part(model.field, law.mean[-1], averages_chain=False, noise=noise)
+    if is_gaussian:
+        yield from model.check_mean_square(law.mean[-1], gains[-1], f"of step {steps[-1]}")

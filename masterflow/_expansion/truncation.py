@@ -2,15 +2,12 @@
 
 import attrs
 
+from masterflow._averaging import Driver, coefficient_count, state_degree
 from masterflow._expansion.closure import term_count
 from masterflow._expansion.readout import cumulants_needed
-from masterflow._numerics import polynomials as poly
-from masterflow._numerics.hierarchy import derivatives_needed
-from masterflow._problem.features import Feature, features
-from masterflow._problem.jump_moments import coefficient_count, state_degree
-from masterflow._problem.markov import Driver
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._numerics.series import polynomials as poly
+from masterflow._numerics.series.hierarchy import derivatives_needed
+from masterflow._problem import Feature, Problem, Request, features
 
 MAX_COMPONENTS, MAX_ORDER = 500, 16
 MAX_UNKNOWNS = 10_000  # cumulants of one degree, which are one dense linear system
@@ -47,7 +44,7 @@ class Truncation:
             return self.cumulants
         return max(2 * self.cumulants - 2, self.order + 2 + self.order % 2)
 
-    def objections(self, name: str, problem: Problem, request: Request) -> list[str]:
+    def reasons_to_refuse(self, name: str, problem: Problem, request: Request) -> list[str]:
         """The reasons against a series of this order."""
         d, present, reasons = problem.size, features(problem), []
         if Feature.MARKOV_DATA in present and self.order > 1:
@@ -58,11 +55,8 @@ class Truncation:
             if Feature.MARKOV_DATA in present:
                 reasons.append("A fast part does not average Markov data; use evolve.")
         if d > MAX_COMPONENTS or self.order > MAX_ORDER:
-            return [
-                *reasons,
-                f"{d:,} components at order {self.order} are past the limits of {MAX_COMPONENTS} "
-                f"components and order {MAX_ORDER}.",
-            ]
+            limits = f"the limits of {MAX_COMPONENTS} components and order {MAX_ORDER}"
+            return [*reasons, f"{d:,} components at order {self.order} are past {limits}."]
         for count, limit, what in self._sizes(problem, request):
             if count > limit:
                 size = f"Order {self.order} in {d} components needs {count:,} {what}"
@@ -70,11 +64,9 @@ class Truncation:
         return reasons
 
     def _sizes(self, problem: Problem, request: Request) -> list[tuple[int, int, str]]:
-        d, rule, chain = (
-            problem.size,
-            state_degree(problem.summand),
-            Driver.of(problem.summand).chain,
-        )
+        d = problem.size
+        rule = state_degree(problem.summand)
+        chain = Driver.of(problem.summand).chain
 
         def capped(derivatives: list[int]) -> list[int]:
             return [int(min(n, k * rule)) for k, n in enumerate(derivatives, 1)]
@@ -87,8 +79,7 @@ class Truncation:
         if chain.size > 1 or not self.order:
             return [(chain.size * d * d + self.order * d**3, 10 * MAX_TERMS, "derivatives")]
         derivatives = derivatives_needed(self.order, self.cumulants)
-        terms = max(
-            coefficient_count(d, capped(derivatives)), poly.count(d - 1, self.order + 1) ** 2
-        )
+        products = poly.count(d - 1, self.order + 1) ** 2
+        terms = max(coefficient_count(d, capped(derivatives)), products)
         unknowns = poly.count(d - 1, len(derivatives))
         return [(unknowns, MAX_UNKNOWNS, "cumulants of one degree"), (terms, MAX_TERMS, "terms")]

@@ -85,6 +85,11 @@ class Node:
         return self.name in OPERATIONS and OPERATIONS[self.name].is_test
 
 
+def new_inputs(count: int) -> list[Node]:
+    """Input nodes."""
+    return [Node("input") for _ in range(count)]
+
+
 def as_node(value: Any) -> Node:
     """A node as it is, or a number as a constant."""
     if isinstance(value, Node):
@@ -178,7 +183,7 @@ class Program:
 
     def nodes(self, inputs: Sequence[Node] | None = None) -> tuple[list[Node], list[Node]]:
         """The inputs, which by default are new ones, and a new node for each position."""
-        nodes = [Node("input") for _ in range(self.inputs)] if inputs is None else list(inputs)
+        nodes = new_inputs(self.inputs) if inputs is None else list(inputs)
         assert len(nodes) == self.inputs
         for _, (name, operands, payload) in self.body():
             nodes.append(Node(name, tuple(nodes[k] for k in operands), payload))

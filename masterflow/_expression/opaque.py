@@ -38,6 +38,11 @@ class Opaque:
     reason: str  # why it was not traced
     branches_on_state: bool
 
+    @property
+    def why_uncompiled(self) -> str:
+        """In a sentence."""
+        return f"{self.label} runs uncompiled because of {self.reason}."
+
     def __call__(self, operands: list[Any]) -> Floats:
         """The flattened results, as (scalar, *batch). A sample with inf or NaN in it gives NaN."""
         batch = np.broadcast_shapes(*map(np.shape, operands))

@@ -9,9 +9,8 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._numerics import series, vector_maths
-from masterflow._numerics.jit import Value
-from masterflow._numerics.series import select, value_of
+from masterflow._numerics.series import taylor_arithmetic as series
+from masterflow._numerics.series.taylor_arithmetic import select, value_of
 
 
 class Form(enum.Enum):
@@ -32,19 +31,20 @@ class Operation:
 
     form: Form
     numpy: Callable[..., Any]
-    lanes: Callable[..., Value]
+    lanes: Callable[..., Any]  # takes the module vector_maths first, then vectors of machine code
     formula: Callable[..., Any]  # takes the module sympy first
     taylor: Callable[..., Any] | None = None  # None: all derivatives vanish
     is_test: bool = False
 
 
 def _arithmetic(form: Form, function: Callable[..., Any]) -> Operation:
-    return Operation(form, function, function, lambda _, *x: function(*x), function)
+    anywhere = lambda _, *operands: function(*operands)  # noqa: E731
+    return Operation(form, function, anywhere, anywhere, function)
 
 
 def _smooth(
     numpy: Callable[..., Any],
-    lanes: Callable[[Value], Value],
+    lanes: Callable[..., Any],
     expansion: series.Expansion,
     formula: Callable[..., Any],
 ) -> Operation:
@@ -52,16 +52,24 @@ def _smooth(
 
 
 def _named(name: str) -> Callable[..., Any]:
-    return lambda sympy, *operands: getattr(sympy, name)(*operands)
+    return lambda module, *operands: getattr(module, name)(*operands)
+
+
+def _libm(name: str) -> Callable[..., Any]:
+    return lambda _, x, *others: x.libm(name, *others)
+
+
+def _intrinsic(name: str) -> Callable[..., Any]:
+    return lambda _, x: x.intrinsic(name)
 
 
 def _test(
-    numpy: Callable[..., Any], lanes: Callable[..., Value], holds: Callable[..., Any]
+    numpy: Callable[..., Any], lanes: Callable[..., Any], holds: Callable[..., Any]
 ) -> Operation:
     return Operation(
         Form.JUMP,
         lambda a, b: numpy(a, b).astype(float),
-        lambda a, b: lanes(a, b).select(1.0, 0.0),
+        lambda _, a, b: lanes(a, b).select(1.0, 0.0),
         lambda sympy, a, b: sympy.Piecewise((1, holds(sympy, a, b)), (0, True)),
         is_test=True,
     )
@@ -76,7 +84,7 @@ def _extremum(numpy: Callable[..., Any], beats: Callable[..., Any]) -> Operation
     return Operation(
         Form.KINK,
         numpy,
-        lambda a, b: (beats(a, b) | a.not_equal(a)).select(a, b),
+        lambda _, a, b: (beats(a, b) | a.not_equal(a)).select(a, b),
         lambda sympy, a, b: sympy.Piecewise((a, beats(a, b)), (b, True)),
         taylor,
     )
@@ -90,7 +98,7 @@ def _choose(index: Any, *options: Any) -> Any:
     return chosen
 
 
-def _choose_lanes(index: Value, *options: Value) -> Value:
+def _choose_lanes(_: Any, index: Any, *options: Any) -> Any:
     chosen = index.like(np.nan)
     for position, option in enumerate(options):
         chosen = index.equal(position).select(option, chosen)
@@ -116,47 +124,45 @@ OPERATIONS = {
     "negative": _arithmetic(Form.SUM, operator.neg),
     "multiply": _arithmetic(Form.PRODUCT, operator.mul),
     "divide": _arithmetic(Form.QUOTIENT, operator.truediv),
-    "power": Operation(
-        Form.SMOOTH, np.power, lambda a, b: a.libm("pow", b), _named("Pow"), operator.pow
-    ),
-    "sqrt": _smooth(np.sqrt, lambda x: x.intrinsic("sqrt"), series.power, _named("sqrt")),
-    "exp": _smooth(np.exp, vector_maths.exp, series.exp, _named("exp")),
-    "expm1": _smooth(np.expm1, lambda x: x.libm("expm1"), series.expm1, lambda s, x: s.exp(x) - 1),
-    "log": _smooth(np.log, vector_maths.log, series.log, _named("log")),
-    "log1p": _smooth(np.log1p, vector_maths.log1p, series.log1p, lambda s, x: s.log(1 + x)),
-    "tanh": _smooth(np.tanh, vector_maths.tanh, series.tanh, _named("tanh")),
+    "power": Operation(Form.SMOOTH, np.power, _libm("pow"), _named("Pow"), operator.pow),
+    "sqrt": _smooth(np.sqrt, _intrinsic("sqrt"), series.power, _named("sqrt")),
+    "exp": _smooth(np.exp, _named("exp"), series.exp, _named("exp")),
+    "expm1": _smooth(np.expm1, _libm("expm1"), series.expm1, lambda s, x: s.exp(x) - 1),
+    "log": _smooth(np.log, _named("log"), series.log, _named("log")),
+    "log1p": _smooth(np.log1p, _named("log1p"), series.log1p, lambda s, x: s.log(1 + x)),
+    "tanh": _smooth(np.tanh, _named("tanh"), series.tanh, _named("tanh")),
     "expit": _smooth(
         lambda x: scipy.special.expit(x),
-        vector_maths.expit,
+        _named("expit"),
         series.expit,
         lambda s, x: 1 / (1 + s.exp(-x)),
     ),
-    "sin": _smooth(np.sin, lambda x: x.libm("sin"), series.sin, _named("sin")),
-    "cos": _smooth(np.cos, lambda x: x.libm("cos"), series.cos, _named("cos")),
-    "arctan": _smooth(np.arctan, lambda x: x.libm("atan"), series.arctan, _named("atan")),
+    "sin": _smooth(np.sin, _libm("sin"), series.sin, _named("sin")),
+    "cos": _smooth(np.cos, _libm("cos"), series.cos, _named("cos")),
+    "arctan": _smooth(np.arctan, _libm("atan"), series.arctan, _named("atan")),
     "absolute": Operation(
-        Form.KINK, np.abs, abs, _named("Abs"), lambda x: x * np.sign(value_of(x))
+        Form.KINK, np.abs, _intrinsic("fabs"), _named("Abs"), lambda x: x * np.sign(value_of(x))
     ),
     "maximum": _extremum(np.maximum, operator.gt),
     "minimum": _extremum(np.minimum, operator.lt),
     "sign": Operation(
         Form.JUMP,
         np.sign,
-        lambda x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x))),
+        lambda _, x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x))),
         _named("sign"),
     ),
-    "floor": Operation(Form.JUMP, np.floor, lambda x: x.intrinsic("floor"), _named("floor")),
+    "floor": Operation(Form.JUMP, np.floor, _intrinsic("floor"), _named("floor")),
     "trunc": Operation(
         Form.JUMP,
         np.trunc,
-        lambda x: x.intrinsic("trunc"),
+        _intrinsic("trunc"),
         lambda s, x: s.sign(x) * s.floor(abs(x)),
     ),
-    "rint": Operation(Form.JUMP, np.rint, lambda x: x.intrinsic("rint"), _nearest_even),
+    "rint": Operation(Form.JUMP, np.rint, _intrinsic("rint"), _nearest_even),
     "less": _test(np.less, operator.lt, _named("Lt")),
     "less_equal": _test(np.less_equal, operator.le, _named("Le")),
-    "equal": _test(np.equal, Value.equal, _named("Eq")),
-    "not_equal": _test(np.not_equal, Value.not_equal, _named("Ne")),
+    "equal": _test(np.equal, lambda a, b: a.equal(b), _named("Eq")),
+    "not_equal": _test(np.not_equal, lambda a, b: a.not_equal(b), _named("Ne")),
     "logical_and": _test(
         np.logical_and,
         lambda a, b: a.not_equal(0.0) & b.not_equal(0.0),
@@ -170,7 +176,7 @@ OPERATIONS = {
     "where": Operation(
         Form.SELECTION,
         _where,
-        lambda test, a, b: test.not_equal(0.0).select(a, b),
+        lambda _, test, a, b: test.not_equal(0.0).select(a, b),
         lambda s, test, a, b: s.Piecewise((a, s.Ne(test, 0)), (b, True)),
         _where,
     ),

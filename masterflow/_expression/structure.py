@@ -40,7 +40,7 @@ def used_inputs(program: Program) -> set[int]:
     return {k for k in program.last_use if k < program.inputs}
 
 
-def loose_inputs(program: Program) -> set[int]:
+def non_stepwise_inputs(program: Program) -> set[int]:
     """The inputs that move an output continuously, and not only by steps."""
     masks = dependencies(program, through_jumps=False)
     return set().union(*map(_bits, {masks[k] for k in program.outputs}))

@@ -8,7 +8,7 @@ forms x and ``e - x * w``.
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
-from masterflow._expression.graph import Node, Program, apply, as_node
+from masterflow._expression.graph import Node, Program, apply, as_node, new_inputs
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.structure import dependencies, mask_of
 
@@ -19,7 +19,7 @@ _SAME_SIGN = ("tanh", "arctan", "expm1")
 
 def specialised(program: Program, known: Mapping[int, float]) -> Program:
     """With some inputs fixed, and without the branches that are then never taken."""
-    inputs = [Node("input") for _ in range(program.inputs)]
+    inputs = new_inputs(program.inputs)
     nodes = [as_node(known[k]) if k in known else node for k, node in enumerate(inputs)]
     for _, (name, positions, payload) in program.body():
         operands = tuple(nodes[k] for k in positions)
@@ -34,7 +34,7 @@ def specialised(program: Program, known: Mapping[int, float]) -> Program:
     return Program.of(inputs, [nodes[k] for k in program.outputs])
 
 
-def exposed(program: Program, varying: Collection[int]) -> Program:
+def in_sign_form(program: Program, varying: Collection[int]) -> Program:
     """The same function, with each test of the inputs ``varying`` reading the signs of forms."""
 
     @functools.cache
@@ -72,23 +72,20 @@ def exposed(program: Program, varying: Collection[int]) -> Program:
             return apply("where", apply("less", 0.0, side), a, otherwise)
         return None
 
-    loose, wanted = dependencies(program, through_jumps=False), mask_of(varying)
-    nodes = [Node("input") for _ in range(program.inputs)]
+    moving, wanted = dependencies(program, through_jumps=False), mask_of(varying)
+    nodes = new_inputs(program.inputs)
     for _, (name, positions, payload) in program.body():
         operands = tuple(nodes[k] for k in positions)
-        new = rewritten(name, operands) if any(loose[k] & wanted for k in positions) else None
+        new = rewritten(name, operands) if any(moving[k] & wanted for k in positions) else None
         nodes.append(Node(name, operands, payload) if new is None else new)
     return Program.of(nodes[: program.inputs], [nodes[k] for k in program.outputs])
 
 
 def switches(program: Program, varying: Collection[int]) -> list[int]:
-    """In an `exposed` program, the positions of the signs and roundings that those inputs move."""
-    loose, wanted = dependencies(program, through_jumps=False), mask_of(varying)
-    return [
-        position
-        for position, (name, operands, _) in program.body()
-        if name in ("sign", *_ROUNDINGS) and loose[operands[0]] & wanted
-    ]
+    """The positions of the signs and roundings that those inputs move, once `in_sign_form`."""
+    moving, wanted = dependencies(program, through_jumps=False), mask_of(varying)
+    steps = ((k, x.operands[0]) for k, x in program.body() if x.name in ("sign", *_ROUNDINGS))
+    return [position for position, form in steps if moving[form] & wanted]
 
 
 def continued(
@@ -98,11 +95,11 @@ def continued(
 
     Tests that also read the inputs ``blurring`` are left alone. None if there are no others.
     """
-    program = exposed(program, own := range(len(state)))
+    program = in_sign_form(program, own := range(len(state)))
     masks = dependencies(program)
     if not (decided := {k for k in switches(program, own) if not masks[k] & mask_of(blurring)}):
         return None
-    nodes = [Node("input") for _ in range(program.inputs)]
+    nodes = new_inputs(program.inputs)
     there = [*map(as_node, state), *nodes[len(state) :]]
     for position, (name, operands, payload) in program.body():
         there.append(Node(name, tuple(there[k] for k in operands), payload))

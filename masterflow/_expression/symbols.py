@@ -33,10 +33,8 @@ def symbols_in(value: Any) -> set[Any]:
 
 def stand_in(expression: Any) -> float:
     """The value of an expression, with each symbol at an arbitrary number near 1/4."""
-    numbers = {
-        x: (0.2 + zlib.crc32(x.name.encode()) / 2**32 / 10) * (-1 if x.is_negative else 1)
-        for x in symbols_in(expression)
-    }
+    sizes = {x: 0.2 + zlib.crc32(x.name.encode()) / 2**32 / 10 for x in symbols_in(expression)}
+    numbers = {x: -size if x.is_negative else size for x, size in sizes.items()}
     return complex(expression.subs(numbers) if numbers else expression).real
 
 

@@ -9,7 +9,7 @@ from masterflow._expression.batch import perform, run
 from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.series import Monomials, Series, value_of
+from masterflow._numerics.series.taylor_arithmetic import Monomials, Series, value_of
 
 
 def _expand_instruction(instruction: Instruction, operands: list[Any]) -> Any:
@@ -39,7 +39,7 @@ def expand(
         values[k] = Series.constant(basis, values[k], samples)
         if basis.order:
             values[k].coefficients[1 : basis.variables + 1] = np.reshape(slopes, (-1, 1))
-    coefficients = np.zeros((len(program.outputs), len(basis.terms), samples))
+    coefficients = np.zeros((len(program.outputs), basis.count, samples))
     for row, output in enumerate(run(program, values, _expand_instruction)):
         if isinstance(output, Series):
             coefficients[row] = output.coefficients

@@ -46,16 +46,8 @@ def _unwrap(value: Any) -> Any:
     return value
 
 
-_KEEP_INTEGERS = {
-    "add",
-    "subtract",
-    "multiply",
-    "negative",
-    "absolute",
-    "maximum",
-    "minimum",
-    "sign",
-}
+_KEEP_INTEGERS = {"add", "subtract", "multiply", "negative"}
+_KEEP_INTEGERS |= {"absolute", "maximum", "minimum", "sign"}
 
 
 def _is_whole(value: Any) -> bool:

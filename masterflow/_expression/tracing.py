@@ -5,7 +5,6 @@ import contextvars
 import functools
 import inspect
 import itertools
-import math
 import pickle
 import random
 import time
@@ -16,7 +15,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError, silenced
+from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of
 from masterflow._expression.opaque import Opaque, Results, as_results
@@ -58,7 +57,7 @@ def trace_call(
     come from a ``call`` of the function itself.
     """
     bound = functools.partial(function, **parameters)
-    with silenced(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         expected = _call_on_probes(bound, label, arguments)
         first = expected[0]
         try:
@@ -82,10 +81,8 @@ def _call_on_probes(
     function: functools.partial[Any], label: str, arguments: Mapping[str, Traced]
 ) -> dict[int, dict[str | None, Array]]:
     """Direct results, by the number of the sample. Only the first sample has to work."""
-    samples = {
-        name: probe(x.flat).T.reshape(PROBES, *x.shape).astype(x.dtype)
-        for name, x in arguments.items()
-    }
+    named = arguments.items()
+    samples = {name: probe(x.flat).T.reshape(PROBES, *x.shape).astype(x.dtype) for name, x in named}
 
     def call(k: int) -> dict[str | None, Array]:
         returned = function(**{name: values[k].copy() for name, values in samples.items()})
@@ -220,7 +217,5 @@ def _call_opaquely(
     )
     call = Node("call", tuple(node for x in arguments.values() for node in x.flat), opaque)
     items = (Node("item", (call,), k) for k in itertools.count())
-    return {
-        key: Traced(np.array([*itertools.islice(items, math.prod(shape))], object).reshape(shape))
-        for key, shape in opaque.results.items()
-    }
+    flat = {key: [*itertools.islice(items, x.size)] for key, x in example.items()}
+    return {key: Traced(np.array(flat[key], object).reshape(x.shape)) for key, x in example.items()}

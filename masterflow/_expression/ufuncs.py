@@ -51,9 +51,7 @@ def _heaviside(x: Node, at_zero: Node) -> Node:
     return apply("where", apply("equal", x, 0.0), at_zero, apply("maximum", apply("sign", x), 0.0))
 
 
-UFUNCS: dict[str, Callable[..., Node]] = {
-    name: functools.partial(apply, name) for name in OPERATIONS
-}
+UFUNCS: dict[str, Callable[..., Node]] = {x: functools.partial(apply, x) for x in OPERATIONS}
 UFUNCS |= {
     "multiply": _multiply,
     "power": _power,

@@ -1,13 +1,10 @@
 """How far two answers to one request are apart."""
 
-import functools
-
 import attrs
 import numpy as np
 
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.law import Law
-from masterflow._problem.request import Request
+from masterflow._problem import Law, Request
 
 
 @attrs.frozen
@@ -40,13 +37,10 @@ def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Cha
         old, new = old.rows(slice(1, None)), new.rows(slice(1, None))
     size, labels = request.observables.inputs, request.quantities.labels
     variance = np.maximum(abs(old.variance), abs(new.variance))
-    variance = (
-        np.maximum(variance, 1e-4 * np.fmax.reduce(variance)) + (1e-7 * new.mean) ** 2 + 1e-24
-    )
-    means, spreads = (
-        _largest(new.mean - old.mean, np.sqrt(variance)),
-        _largest(new.variance - old.variance, variance),
-    )
+    variance = np.maximum(variance, 1e-4 * np.fmax.reduce(variance))
+    variance = variance + (1e-7 * new.mean) ** 2 + 1e-24
+    means = _largest(new.mean - old.mean, np.sqrt(variance))
+    spreads = _largest(new.variance - old.variance, variance)
     sizes = {f"the mean of {label}": x for label, x in zip(labels, means, strict=True)}
     variances = {f"the variance of {label}": x for label, x in zip(labels, spreads, strict=True)}
     sizes |= dict([*variances.items()][:size])
@@ -57,9 +51,7 @@ def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Cha
     if not moments:
         sizes, minor = {}, {}
     if old.mass is not None and new.mass is not None:
-        volumes = functools.reduce(
-            np.multiply.outer, (np.diff(x.edges) for x in request.axes)
-        ).ravel()
+        volumes = request.volumes.ravel()
         moved = np.maximum(abs(new.mass - old.mass) - 1e-9, 0.0)
         peaks = (abs(new.mass[:, :-1]) / volumes).max(axis=1, keepdims=True)
         sizes["the density"] = max(
@@ -76,6 +68,5 @@ def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Cha
             sizes["the survival"] = abs(before.survival - after.survival).max()
     every = sizes | minor
     subject = max(every, key=lambda name: every[name], default="")
-    return Change(
-        float(max(sizes.values(), default=0)), subject, float(max(minor.values(), default=0))
-    )
+    major, lesser = (float(max(x.values(), default=0)) for x in (sizes, minor))
+    return Change(major, subject, lesser)

@@ -54,9 +54,7 @@ class Axis:
     def position(self, t: Floats) -> Floats:
         """The inverse of `index`, from a table and Newton's method."""
         far = np.sinh(np.linspace(-60, 60, 961))
-        table = np.unique(
-            [[low + width * far, high + width * far] for low, high, width in self.cores]
-        )
+        table = np.unique([end + core.width * far for core in self.cores for end in core[:2]])
         x = np.interp(t, self.index(table), table)
         for _ in range(4):
             slope = sum(
@@ -80,12 +78,8 @@ class Axis:
         extra = math.ceil(length * self.cells / self.length)
         wanted = self.points(np.array([0.0, 1.0]) + moves * np.array([-extra, extra]) / self.cells)
         low, high = np.clip(wanted, *self.limits)
-        first, second = (
-            limit if end != aim else kind
-            for end, aim, kind, limit in zip(
-                (low, high), wanted, self.kinds, self.limit_kinds, strict=True
-            )
-        )
+        first = self.kinds[0] if low == wanted[0] else self.limit_kinds[0]
+        second = self.kinds[1] if high == wanted[1] else self.limit_kinds[1]
         wider = attrs.evolve(self, ends=(low, high), kinds=(first, second))
         return attrs.evolve(wider, cells=round(self.cells * wider.length / self.length))
 

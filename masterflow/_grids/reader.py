@@ -1,6 +1,6 @@
 """The quantities under densities that are splines."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,10 +10,8 @@ import numpy as np
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import inputs_through
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.splines import Splines, along_axes, mesh
-from masterflow._problem.law import Law
-from masterflow._problem.point_masses import PointMasses, joined
-from masterflow._problem.request import Request
+from masterflow._numerics.cubature.splines import Splines, along_axes, mesh
+from masterflow._problem import Law, PointMasses, Request, joined
 
 Linear = Callable[[Floats], Floats]
 _ROUGH_POINTS = 2**18
@@ -56,17 +54,14 @@ class Reader:
         binned = {axis.component: axis for axis in request.axes}
         self._is_on_state = max(binned, default=0) < len(bases) and len(binned) == len(request.axes)
         is_rough = not self._is_on_state or has_rough_observable(request)
-        parts = [
-            int(_ROUGH_POINTS ** (1 / len(bases)) / (4 * x.size)) * is_rough + 1 for x in bases
-        ]
+        along = _ROUGH_POINTS ** (1 / len(bases))
+        parts = [int(along / (4 * x.size)) * is_rough + 1 for x in bases]
         rules = [basis.quadrature(4, n) for basis, n in zip(bases, parts, strict=True)]
         self._spread: list[Linear] = []
         if is_rough or not nodes:
             nodes = [points for points, _ in rules]
-            self._spread = [
-                (x.at(points) * weights[:, None]).dot
-                for x, (points, weights) in zip(bases, rules, strict=True)
-            ]
+            pairs = zip(bases, rules, strict=True)
+            self._spread = [(x.at(points) * weights[:, None]).dot for x, (points, weights) in pairs]
         self.nodes = nodes
         self._points = PointMasses(
             attrs.evolve(request, axes=()) if self._is_on_state else request, mesh(nodes)
@@ -91,22 +86,15 @@ class Reader:
 
     def _quartiles(self, masses: Floats) -> Floats:
         marginals = [masses] if masses.ndim == 1 else [masses.sum(axis=1), masses.sum(axis=0)]
-        return np.array(
-            [
-                np.interp(
-                    [0.25, 0.5, 0.75], np.maximum.accumulate(np.cumsum(mass) - mass / 2), nodes
-                )
-                for mass, nodes in zip(marginals, self.nodes, strict=True)
-            ]
-        )
+        below = [np.maximum.accumulate(np.cumsum(mass) - mass / 2) for mass in marginals]
+        curves = zip(below, self.nodes, strict=True)
+        return np.array([np.interp([0.25, 0.5, 0.75], *curve) for curve in curves])
 
     def read(self, rows: Iterable[Floats]) -> tuple[Law, Floats]:
         """The law, and the quartiles of its last row as in `Solution`."""
         laws, rows = [], iter(rows)
-        batch = functools.partial(
-            zip, range(2**21 // self._points.values.size + 1), rows, strict=False
-        )
-        while some := [row for _, row in batch()]:
+        count = 2**21 // self._points.values.size + 1
+        while some := list(itertools.islice(rows, count)):
             law, last = self._law(np.array(some))
             laws.append(law)
         return joined(laws), self._quartiles(last)[:, None]

@@ -2,31 +2,22 @@
 
 import abc
 import math
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ConvergenceError, UnsupportedError, warn
+from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._grids.basins import NOTABLE_MASS, Basins, refitted
 from masterflow._grids.changes import Change, change
 from masterflow._grids.domain import Domain, End
 from masterflow._grids.reader import Solution
-from masterflow._grids.survey import Survey, refitted
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.law import Law
-from masterflow._problem.point_masses import PointMasses, joined
+from masterflow._problem import Diagnostic, Law, PointMasses, joined
 
-TOLERABLE = 5e-3
-_WIDENINGS = (
-    0.5,
-    0.5,
-    1.0,
-    2.0,
-    3.0,
-    4.0,
-    5.0,
-    5.0,
-)  # in the grid's coordinate: factors of e far out
+TOLERABLE = 5e-3  # a larger relative change between grids gets a warning
+_WIDENINGS = (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # far out, these are factors of e
 
 
 @attrs.frozen
@@ -46,8 +37,8 @@ class Scheme(abc.ABC):
 
     plans: ClassVar[dict[int, Plan]]  # by the number of components
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.problem, self.request = survey, survey.problem, survey.request
+    def __init__(self, basins: Basins) -> None:
+        self.basins, self.problem, self.request = basins, basins.problem, basins.request
         self.plan = self.plans[self.problem.size]
         if self.request.verb == "evolve" and self.request.axes:  # early steps are spikes
             self.plan = attrs.evolve(self.plan, goal=1e-3)
@@ -55,6 +46,10 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def solve(self, domain: Domain) -> Solution:
         """The answer on one grid."""
+
+    @abc.abstractmethod
+    def annotated(self, law: Law, domain: Domain) -> Law:
+        """The answer on the last grid, with its quadrature error and the scheme's diagnostics."""
 
     def require(self, law: Law) -> None:  # noqa: B027
         """Refuse an answer that the scheme cannot stand by."""
@@ -64,8 +59,12 @@ class Scheme(abc.ABC):
         """Whether a finer grid than was asked for is worth its time."""
 
 
+def _with_cells(domain: Domain, cells: list[int]) -> Domain:
+    return [attrs.evolve(axis, cells=n) for axis, n in zip(domain, cells, strict=True)]
+
+
 def _scaled(domain: Domain, ratio: float) -> Domain:
-    return [attrs.evolve(axis, cells=max(round(axis.cells * ratio), 4)) for axis in domain]
+    return _with_cells(domain, [max(round(axis.cells * ratio), 4) for axis in domain])
 
 
 def _held(domain: Domain, solution: Solution, kind: End) -> Floats:
@@ -82,7 +81,7 @@ class Refinement:
 
     def __init__(self, scheme: Scheme, cells: list[int] | None) -> None:
         self.scheme, self.plan, self.cells = scheme, scheme.plan, cells
-        self.survey, self.request = scheme.survey, scheme.request
+        self.basins, self.request = scheme.basins, scheme.request
 
     def _first(self, domain: Domain) -> Domain:
         """With the cells of the coarsest grid."""
@@ -92,22 +91,18 @@ class Refinement:
         ]
         if self.cells:  # too few would not even find the law
             counts = [max(n / plan.ratio, plan.fewest) for n in self.cells]
-        return [
-            attrs.evolve(x, cells=max(round(n), 4)) for x, n in zip(domain, counts, strict=True)
-        ]
+        return _with_cells(domain, [max(round(n), 4) for n in counts])
 
     def _fit(self) -> tuple[Domain, Solution]:
         """Centre and scale the grid on the law that it finds."""
-        domain = self._first(self.survey.domain())
-        is_alone = self.request.verb == "stationary" and len(self.survey.wells) == 1
+        domain = self._first(self.basins.domain())
+        is_alone = self.request.verb == "stationary" and len(self.basins.wells) == 1
         for _ in range(6 if is_alone else 2):
             solution = self.scheme.solve(domain)
             if self.request.verb == "first_passage" or solution.held > 1e-3:
                 return domain, solution
-            better = [
-                refitted(x, q, is_alone=is_alone)
-                for x, q in zip(domain, solution.quartiles, strict=True)
-            ]
+            pairs = zip(domain, solution.quartiles, strict=True)
+            better = [refitted(axis, quartiles, is_alone=is_alone) for axis, quartiles in pairs]
             if not any(better):
                 return domain, solution
             domain = self._first([new or old for new, old in zip(better, domain, strict=True)])
@@ -122,10 +117,8 @@ class Refinement:
             held = _held(domain, solution, kind)
             if self._is_tight(domain, solution, held.sum()):
                 return domain, solution, Change()
-            wider = [
-                x.widened(length, own > 1e-3 * held.max())
-                for x, own in zip(domain, held, strict=True)
-            ]
+            moves = held > 1e-3 * held.max()
+            wider = [x.widened(length, own) for x, own in zip(domain, moves, strict=True)]
             if max(x.cells for x in wider) > self.plan.most or not self.scheme.can_afford(wider):
                 return domain, solution, last or Change(solution.held, "the law")
             other = self.scheme.solve(wider)
@@ -146,29 +139,20 @@ class Refinement:
         """Whether so little is held that not even a high moment could feel it."""
         if not held or self.request.verb == "first_passage" or self.request.observables.outputs:
             return not held
-        reach = max(
-            np.ptp(x.ends) / max(np.ptp(q[-1]), 1e-300)
-            for x, q in zip(domain, solution.quartiles, strict=True)
-        )
-        return bool(held * self.survey.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal)
+        spans = np.array([np.ptp(x.ends) for x in domain])
+        reach = (spans / np.maximum(np.ptp(solution.quartiles[:, -1], axis=1), 1e-300)).max()
+        return bool(held * self.basins.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal)
 
     def _refine(
         self, domain: Domain, solution: Solution, walls: Change
     ) -> tuple[Domain, Solution, Change]:
         plan, before, error, first = self.plan, math.inf, None, domain[0].cells
         if self.cells and any(x.cells * 1.4 > n for x, n in zip(domain, self.cells, strict=True)):
-            domain = [
-                attrs.evolve(x, cells=round(n / plan.ratio))
-                for x, n in zip(domain, self.cells, strict=True)
-            ]
+            domain = _with_cells(domain, [round(n / plan.ratio) for n in self.cells])
             solution = self.scheme.solve(domain)
         while True:
             finer = _scaled(domain, plan.ratio)
-            finer = (
-                [attrs.evolve(x, cells=n) for x, n in zip(domain, self.cells, strict=True)]
-                if self.cells
-                else finer
-            )
+            finer = _with_cells(domain, self.cells) if self.cells else finer
             ratio = min(new.cells / old.cells for new, old in zip(finer, domain, strict=True))
             try:
                 domain, coarse, solution = finer, solution, self.scheme.solve(finer)
@@ -179,13 +163,11 @@ class Refinement:
             last = change(self.request, coarse.law, solution.law, moments=walls.size < 0.1)
             # What is left is a geometric series, whose ratio is known after two changes.
             falls = before / max(last.size, 1e-300) if before < math.inf else ratio**1.7
-            error = attrs.evolve(
-                last, size=last.size / (np.clip(falls, 1.3, ratio**plan.order) - 1)
-            )
+            ratio_of_changes = np.clip(falls, 1.3, ratio**plan.order)
+            error = attrs.evolve(last, size=last.size / (ratio_of_changes - 1))
             before, finer = last.size, _scaled(domain, plan.ratio)
-            is_settled = error.size < plan.goal and (
-                error.minor < TOLERABLE or walls.minor > TOLERABLE
-            )
+            is_minor_settled = error.minor < TOLERABLE or walls.minor > TOLERABLE
+            is_settled = error.size < plan.goal and is_minor_settled
             is_last = max(x.cells for x in finer) > plan.most or not self.scheme.can_afford(finer)
             if domain[0].cells > 2 * first:  # fine enough to tell that more would be in vain
                 self.scheme.require(solution.law)
@@ -211,11 +193,13 @@ class Refinement:
         try:
             return domain, solution, walls, self._widen(domain, solution, End.BOUND)[2]
         except (UnsupportedError, ConvergenceError):  # the rule may be undefined beyond the bounds
-            return domain, solution, walls, Change(solution.held * self.survey.patience, "the law")
+            return domain, solution, walls, Change(solution.held * self.basins.patience, "the law")
 
     def run(self) -> Law:
-        """The answer, with its warnings."""
+        """The answer, with its diagnostics."""
         domain, coarse, walls, bounds = self._settle(*self._fit())
+        if self.request.wants_extent:  # the coarsest grid shows that, and the bins steer the rest
+            return attrs.evolve(self._with_true_start(coarse.law), histogram=None)
         domain, solution, error = self._refine(domain, coarse, walls)
         is_new_tail = solution.held > 10 * coarse.held and not self.cells  # unseen on a coarse grid
         if is_new_tail and not self._is_tight(domain, solution, solution.held):
@@ -223,42 +207,48 @@ class Refinement:
             wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
             if wider is not before:
                 domain, solution, error = self._refine(wider, coarse, walls)
-        self._require_held(domain, solution, 1.0 if self.cells else 1e-4)
+        self._require_held(domain, solution, 1.0 if self.cells else NOTABLE_MASS)
         self.scheme.require(solution.law)
         cells = [axis.cells for axis in domain]
-        self._warn(solution, walls, bounds, error, cells)
-        details: dict[str, Any] = {"cells": cells, "grid": [[*map(float, x.ends)] for x in domain]}
-        return self._with_true_start(solution.law).noting(**details, grid_error=float(error.size))
+        law = self._with_true_start(solution.law)
+        law = law.noting(*self._check(solution, walls, bounds, error, cells), cells=cells)
+        grid = [[*map(float, x.ends)] for x in domain]
+        return self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
 
-    def _warn(
+    def _check(
         self, solution: Solution, walls: Change, bounds: Change, error: Change, cells: list[int]
-    ) -> None:
-        self.survey.warn_of_unseen()
+    ) -> Iterator[Diagnostic]:
+        yield from self.basins.check()
         if walls.size > TOLERABLE or walls.minor > TOLERABLE:
-            warn(
+            yield Diagnostic(
+                "heavy_tail",
                 f"However wide the grid, {walls.subject} still changes with it. The law has a "
-                "heavy tail or runs away, and that moment may be infinite."
+                "heavy tail or runs away, and that moment may be infinite.",
             )
-        elif bounds.size > TOLERABLE or solution.held > 1e-4:
-            warn(
+        if bounds.size > TOLERABLE or solution.held > NOTABLE_MASS:
+            yield Diagnostic(
+                "leaked",
                 f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes "
-                f"{bounds.subject or 'the law'}. Widen the bounds, or leave them out."
+                f"{bounds.subject or 'the law'}. Widen the bounds, or leave them out.",
             )
-        if solution.at_wall > 1e-4:
-            warn(
+        if solution.at_wall > NOTABLE_MASS:
+            yield Diagnostic(
+                "mass_on_wall",
                 f"A mass of {solution.at_wall:.2g} collects on a wall. No density can show it, so "
-                "cells near the wall are doubtful."
+                "cells near the wall are doubtful.",
             )
         if solution.beside_wall > 0.5:
-            warn(
+            yield Diagnostic(
+                "mass_beside_wall",
                 f"{solution.beside_wall:.0%} of the law lies within one step of a wall, where no "
-                "diffusion describes it. Check with MonteCarlo, or lower the gain."
+                "diffusion describes it. Check with MonteCarlo, or lower the gain.",
             )
         if not max(error.size, error.minor * (walls.minor <= TOLERABLE)) <= TOLERABLE:
-            warn(
+            yield Diagnostic(
+                "coarse_grid",
                 f"On {' x '.join(map(str, cells))} cells, {error.subject} may be wrong by "
                 f"{max(error.size, 10 * error.minor):.1%}, to judge from a coarser grid. The law "
-                "may be too narrow or too rough. Raise `cells`, or check with MonteCarlo."
+                "may be too narrow or too rough. Raise `cells`, or check with MonteCarlo.",
             )
 
     def _with_true_start(self, law: Law) -> Law:
@@ -268,10 +258,8 @@ class Refinement:
             self.request.verb != "evolve"
             or steps is None
             or steps[0]
-            or self.survey.problem.start.continuous
+            or self.basins.problem.start.continuous
         ):
             return law
-        start = PointMasses(self.request, self.survey.states).law(self.survey.mass[None])
-        return joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))]).noting(
-            **law.details
-        )
+        start = PointMasses(self.request, self.basins.states).law(self.basins.mass[None])
+        return joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))])

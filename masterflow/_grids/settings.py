@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._grids.refinement import Refinement, Scheme
 from masterflow._model.values import as_count, brief
-from masterflow._problem.law import Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._problem import Law, Problem, Request
 
 FEWEST_CELLS = 8
 
@@ -20,7 +18,7 @@ def as_cells(value: Any, name: str) -> Any:
     """None, one count, or a count for each component, in order or by name."""
     if isinstance(value, Mapping):
         return MappingProxyType(
-            {key: as_count(x, name, least=FEWEST_CELLS) for key, x in value.items()}
+            {k: as_count(x, name, least=FEWEST_CELLS) for k, x in value.items()}
         )
     if np.ndim(value):
         return tuple(as_count(x, name, least=FEWEST_CELLS) for x in value)
@@ -38,7 +36,7 @@ def _counts(cells: Any, problem: Problem) -> list[int] | None:
     return [cells[x] for x in labels] if isinstance(cells, Mapping) else list(cells)
 
 
-def objections(
+def reasons_to_refuse(
     name: str, scheme: type[Scheme], cells: Any, problem: Problem, request: Request
 ) -> list[str]:
     """The reasons against any grid."""
@@ -54,12 +52,4 @@ def objections(
 
 def solve(scheme: Scheme, cells: Any) -> Law:
     """The answer on a grid that has been checked."""
-    problem, survey = scheme.problem, scheme.survey
-    is_beyond = ((problem.low > survey.states.T) | (problem.high < survey.states.T)).any(axis=1)
-    if (share := survey.mass @ is_beyond) > 1e-4 and scheme.request.verb != "stationary":
-        warn(
-            f"{100 * share:.3g}% of the start lies outside the Box. A grid moves it onto the wall "
-            "before step 0, and the algorithm only after its first step. Start inside the Box, or "
-            "use MonteCarlo."
-        )
     return Refinement(scheme, _counts(cells, scheme.problem)).run()

@@ -23,7 +23,6 @@ from masterflow._model.values import (
 )
 from masterflow._numerics.arrays import Array, Floats
 
-_METHODS = ("quantile", "upper_quantile", "below", "above")
 _MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
 
 
@@ -144,10 +143,8 @@ class MultivariateNormal(Distribution):
     def _draw(self, draws: Draws) -> Traced:
         factor = self._factor()
         z = draws.array(Gaussian(), factor.shape[1:])
-        rows = [
-            z[row != 0] @ draws.constants(row[row != 0]) if (row != 0).any() else 0.0
-            for row in factor
-        ]
+        used = [(row, row != 0) for row in factor]
+        rows = [z[own] @ draws.constants(row[own]) if own.any() else 0.0 for row, own in used]
         return Traced(Traced(rows) + draws.constants(self.mean))
 
 
@@ -229,13 +226,10 @@ class Discrete(Distribution):
         if symbols := symbols_in([self.values, self.probabilities]):
             draws.symbols |= symbols
             chances = np.abs([*map(stand_in, self.probabilities)])
-            atom = draws.array(
-                Finite(len(chances), chances / chances.sum(), self.probabilities), ()
-            )
-            return Traced(
-                draws.constants(self.values),
-                self.values.dtype if self.values.dtype != object else float,
-            )[atom]
+            source = Finite(len(chances), chances / chances.sum(), self.probabilities)
+            atom = draws.array(source, ())
+            dtype = self.values.dtype if self.values.dtype != object else float
+            return Traced(draws.constants(self.values), dtype)[atom]
         weights = self.probabilities if np.ptp(self.probabilities) else None
         return draw_row(draws, {"value": self.values}, weights)["value"]
 
@@ -267,15 +261,8 @@ class _FromScipy(Distribution):
             spread = (..., *[None] * len(shape))
             return lambda u: 1.0 * getattr(variable, name)(u[spread])[..., *index]
 
-        nodes = [
-            draws(
-                Continuous(
-                    **{key: method(name, index) for key, name in zip(_METHODS, names, strict=True)},
-                    has_density=not self.is_discrete,
-                )
-            )
-            for index in np.ndindex(shape)
-        ]
+        methods = ([method(name, index) for name in names] for index in np.ndindex(shape))
+        nodes = [draws(Continuous(*own, has_density=not self.is_discrete)) for own in methods]  # type: ignore[misc]
         is_whole = self.is_discrete and not np.any(variable.median() % 1)
         return Traced(np.array(nodes, object).reshape(shape), np.int64 if is_whole else float)
 

@@ -33,11 +33,8 @@ class Layout:
     @functools.cached_property
     def labels(self) -> list[str]:
         """The name of each component: ``w``, ``w_0`` or ``M_3_1``."""
-        return [
-            "_".join([name, *map(str, index)])
-            for name, shape in self.shapes.items()
-            for index in np.ndindex(shape)
-        ]
+        places = ((name, *at) for name, shape in self.shapes.items() for at in np.ndindex(shape))
+        return ["_".join(map(str, place)) for place in places]
 
     @functools.cached_property
     def owners(self) -> list[int]:
@@ -51,10 +48,8 @@ class Layout:
 
     def split(self, flat: Array) -> dict[str, Array]:
         """The named arrays, from an array whose last axis runs over the components."""
-        return {
-            name: flat[..., self.slices[name]].reshape(flat.shape[:-1] + shape)
-            for name, shape in self.shapes.items()
-        }
+        lead, shapes = flat.shape[:-1], self.shapes.items()
+        return {name: flat[..., self.slices[name]].reshape(lead + shape) for name, shape in shapes}
 
     def position(self, label: str, purpose: str) -> int:
         """Where a component lies."""

@@ -139,9 +139,7 @@ class Independent(_BuiltIn):
                     f"Got {brief(measure)} where a DataMeasure belongs. A distribution needs a "
                     "name: Independent(x=Normal())."
                 )
-        named = {
-            name: as_distribution(x, f"The field {name!r}") for name, x in distributions.items()
-        }
+        named = {k: as_distribution(x, f"The field {k!r}") for k, x in distributions.items()}
         fields = _distinct([*(name for measure in measures for name in measure.fields), *named])
         self.__attrs_init__(measures, MappingProxyType(named), fields)
 

@@ -252,9 +252,7 @@ class UpdateRule(Declared):
                     f"minibatch needs independent data; got {data!r}. Use Empirical for the rows "
                     "of a table, or leave minibatch out."
                 )
-            mean = {
-                part: sum((q[part] for q in batch[1:]), batch[0][part]) / stage for part in state
-            }
+            mean = {k: sum((q[k] for q in batch[1:]), batch[0][k]) / stage for k in state}
             return mean, {**state, **parameters}
 
         return through(len(self._stages), state)[0]
@@ -276,10 +274,7 @@ class UpdateRule(Declared):
                     f"{label} returned a Q of shape {results[part].shape} for {part!r}, whose "
                     f"initial value has shape {value.shape}. The two must have the same shape."
                 )
-        return {
-            part: results[part] * 1.0 if results[part].dtype == bool else results[part]
-            for part in state
-        }
+        return {k: results[k] * 1.0 if results[k].dtype == bool else results[k] for k in state}
 
 
 def _as_parameter(value: Any, name: str) -> Any:

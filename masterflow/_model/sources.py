@@ -17,7 +17,8 @@ from masterflow._expression.symbols import as_traced, symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input
 from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._numerics.chains import closed_classes, stationary_law
+from masterflow._numerics.chains.stationary import stationary_law
+from masterflow._numerics.chains.structure import closed_classes
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -53,13 +53,11 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
         if is_index and inputs_of(arguments, field.flat) == field.flat:
             values = np.unique(evaluate(Program.of(inputs, field.flat), atoms, rows.shape))
             if values[0] >= 0 and values[-1] < len(rows):
-                inputs, atoms, rows, key, sizes = (
-                    field.flat,
-                    values[None],
-                    values.astype(int),
-                    name,
-                    {},
-                )
+                inputs = field.flat
+                atoms = values[None]
+                rows = values.astype(int)
+                key = name
+                sizes = {}
                 break
     table, program = np.zeros((rows[-1] + 1, result.size)), Program.of(inputs, result.flat)
     for piece in pieces(len(rows), 2**14):

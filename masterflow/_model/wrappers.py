@@ -93,9 +93,8 @@ class WithNoise(Wrapper):
                 f"with_noise got a distribution of shape {shape}, but {self.part!r} has shape "
                 f"{q.shape}. Give that shape, or a scalar distribution for every component."
             )
-        return q + Traced([self.distribution._draw(draws) for _ in np.ndindex(copies)]).reshape(
-            q.shape
-        )
+        noise = Traced([self.distribution._draw(draws) for _ in np.ndindex(copies)])
+        return q + noise.reshape(q.shape)
 
     def describe(self) -> tuple[str, str]:
         return "with_noise", repr(self.distribution)

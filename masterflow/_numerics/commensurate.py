@@ -32,6 +32,5 @@ def common_unit(values: Floats) -> float | None:
         divisions *= misfit.denominator
         if divisions > MAX_DIVISIONS or misfit.denominator == 1:
             return None
-    return (
-        float(sizes.min() / divisions) if ratios.max() * divisions <= 100 * MAX_DIVISIONS else None
-    )
+    is_modest = ratios.max() * divisions <= 100 * MAX_DIVISIONS
+    return float(sizes.min() / divisions) if is_modest else None

@@ -1,1 +1,16 @@
 """A model as propagators see it, what they are asked, and what they answer."""
+
+from masterflow._problem.bounds import (
+    as_bounds,
+    as_interval,
+    check_wells_outside,
+    limits,
+    require_within,
+)
+from masterflow._problem.diagnostic import Diagnostic
+from masterflow._problem.features import ROUGH, Feature, features
+from masterflow._problem.law import Extent, Law, Passage, Sublattice
+from masterflow._problem.point_masses import PointMasses, joined
+from masterflow._problem.problem import Average, Problem, RandomMap, trace_problem
+from masterflow._problem.propagator import Propagator
+from masterflow._problem.request import MAX_RECORDED, Axis, Interval, Request, Verb, require_room

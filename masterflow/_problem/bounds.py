@@ -1,15 +1,16 @@
 """Bounds: the numerical window of a lattice or a grid, which is no part of the model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._model.layout import Layout
 from masterflow._model.values import as_reals, brief
 from masterflow._numerics.arrays import Floats
+from masterflow._problem.diagnostic import Diagnostic
 
 
 def as_interval(value: Any, name: str) -> tuple[float, float]:
@@ -50,10 +51,11 @@ def require_within(states: Floats, low: Floats, high: Floats) -> None:
         )
 
 
-def warn_of_wells_outside(wells: Floats) -> None:
+def check_wells_outside(wells: Floats) -> Iterator[Diagnostic]:
     """For the wells, as (well, component), that the bounds do not hold."""
     if len(wells):
-        warn(
+        yield Diagnostic(
+            "well_outside_bounds",
             f"The drift comes to rest near {brief(wells[0])}, outside the bounds. The answer "
-            "leaves that well out."
+            "leaves that well out.",
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import dependencies, form_of, mask_of
-from masterflow._expression.switches import exposed
+from masterflow._expression.switches import in_sign_form
 from masterflow._model.sources import Chain, Cycle
 from masterflow._problem.problem import Problem, RandomMap
 
@@ -34,16 +34,22 @@ class Feature(enum.Enum):
     BRANCH = "a Python `if` on the state (write it with np.where)"
 
 
+SMOOTH_AND_INDEPENDENT = frozenset(
+    {Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN, Feature.GAIN_PER_PART, Feature.RANDOM_START}
+)
+ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA)  # these have no smooth mean field
+
+
 def _jumps_with_state(function: RandomMap) -> bool:
     """Whether some test reads the state, and no continuous datum."""
-    program = exposed(function.program, function.continuous)
-    loose = dependencies(program, through_jumps=False)
+    program = in_sign_form(function.program, function.continuous)
+    moving = dependencies(program, through_jumps=False)
     state, data = mask_of(range(function.variables)), mask_of(function.continuous)
     for _, instruction in program.body():
         count = {Form.JUMP: 2, Form.SELECTION: 1}.get(form_of(instruction) or Form.SUM, 0)
         tested = 0
         for k in instruction.operands[:count]:
-            tested |= loose[k]
+            tested |= moving[k]
         if tested & state and not tested & data:
             return True
     return False

@@ -22,8 +22,8 @@ from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Schedule, constant_rate
 from masterflow._model.sources import Continuous, Draws, Finite, Source
-from masterflow._numerics.arrays import Floats, Integers, pieces
-from masterflow._numerics.series import monomials
+from masterflow._numerics.arrays import Array, Floats, Integers, pieces
+from masterflow._numerics.series.taylor_arithmetic import monomials
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -126,9 +126,8 @@ class Problem:
     @functools.cached_property
     def rates(self) -> list[float | None]:
         """The constant gain of each declared part, or None where it varies."""
-        return [
-            constant_rate(x) for x in self.schedules[: len(self.schedules) - len(self.averages)]
-        ]
+        declared = len(self.schedules) - len(self.averages)
+        return [constant_rate(x) for x in self.schedules[:declared]]
 
     @property
     def fast(self) -> list[bool]:
@@ -150,6 +149,15 @@ class Problem:
             pairs = zip(new, walls, strict=True)
             new = [apply(name, s, wall) if np.isfinite(wall) else s for s, wall in pairs]
         return new
+
+    def projected(self, drift: Floats, states: Floats, held: Array | bool = False) -> Floats:
+        """A drift, less what pushes into a wall that it `touches`, or that is ``held``."""
+        is_blocked = np.where(drift < 0, *(self.touches(states) | held))
+        return np.where(is_blocked & np.isfinite(drift), 0.0, drift)
+
+    def touches(self, states: Floats) -> Array:
+        """Which components are on their lower wall, and which on their upper one."""
+        return np.array([states <= self.low, states >= self.high])
 
     def clocks(self, last: int) -> Iterator[tuple[Integers, Floats]]:
         """The steps from 1 to ``last`` in pieces, with each part's summed gain before them."""
@@ -198,7 +206,7 @@ def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
     return low, high
 
 
-def pose(
+def trace_problem(
     rule: UpdateRule,
     data: DataMeasure,
     schedules: Mapping[str, Schedule],

@@ -1,19 +1,13 @@
 """The base of all propagators."""
 
 from collections.abc import Set
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import attrs
-import numpy as np
-
-from masterflow._errors import silenced
-from masterflow._model.values import Declared, read_only
+from masterflow._model.values import Declared
 from masterflow._problem.features import Feature, features
-from masterflow._problem.law import Extent, Law
+from masterflow._problem.law import Law
 from masterflow._problem.problem import Problem
-from masterflow._problem.recursion import Recursion
 from masterflow._problem.request import Request, Verb
-from masterflow._problem.weighted_points import law_of
 
 
 class Propagator(Declared):
@@ -43,7 +37,7 @@ class Propagator(Declared):
     features: ClassVar[Set[Feature]] = frozenset()
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
         name, unsupported = type(self).__name__, features(problem).difference(self.features)
         reasons = [f"{name} cannot treat {x.value}." for x in Feature if x in unsupported]
@@ -53,17 +47,5 @@ class Propagator(Declared):
         return reasons
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        """The answer to a request against which it has no objection."""
-        method: Any = getattr(self, request.verb)
-        recursion, steps = Recursion(problem), request.steps
-        answers = [method(recursion)] if steps is None else method(recursion, read_only(steps))
-        return law_of(answers if np.iterable(answers) else [answers], request, type(self).__name__)
-
-    def _extent(self, problem: Problem, request: Request) -> Extent:
-        """Where automatic bins should lie."""
-        with silenced():  # the real run repeats them
-            law = self._solve(problem, attrs.evolve(request, wants_extent=True))
-        reach = 4.5 * np.sqrt(law.variance)
-        return law.extent or Extent(
-            np.fmin.reduce(law.mean - reach), np.fmax.reduce(law.mean + reach)
-        )
+        """The answer to a request that it has no reason to refuse."""
+        raise NotImplementedError

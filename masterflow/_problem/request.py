@@ -1,15 +1,17 @@
 """What a propagator is asked for."""
 
 import functools
+import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 import numpy as np
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Program
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
 from masterflow._numerics.arrays import Array, Floats, Integers
 
@@ -54,6 +56,15 @@ class Interval:
     low: float
     high: float
 
+    def holds(self, value: Any, step: Any) -> Any:
+        """The exit test: whether a value, reached by this signed step, is inside and on no bound.
+
+        Both are arrays, or traced.
+        """
+        ahead = value + ON_THE_EDGE * step
+        above = ahead > self.low if np.isfinite(self.low) else True
+        return above & (ahead < self.high) if np.isfinite(self.high) else above
+
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class Request:
@@ -66,7 +77,7 @@ class Request:
     covariance: bool = False
     axes: tuple[Axis, ...] = ()
     leaves: tuple[Interval, ...] = ()
-    wants_extent: bool = False  # only to choose bins
+    wants_extent: bool = False  # bins will be chosen from the answer
 
     @property
     def rows(self) -> int:
@@ -74,9 +85,21 @@ class Request:
         return len(self.steps) if self.verb == "evolve" and self.steps is not None else 1
 
     @property
+    def is_binned(self) -> bool:
+        """Whether there are bins, or will be."""
+        return bool(self.axes) or self.wants_extent
+
+    @property
     def cells(self) -> tuple[int, ...]:
         """The number of cells along each axis."""
         return tuple(len(axis.edges) - 1 for axis in self.axes)
+
+    @property
+    def volumes(self) -> Floats:
+        """That of each cell."""
+        return np.asarray(
+            functools.reduce(np.multiply.outer, (np.diff(x.edges) for x in self.axes))
+        )
 
     @property
     def slots(self) -> int:
@@ -93,14 +116,21 @@ class Request:
 
     def is_inside(self, states: Floats, step: float) -> Array:
         """Whether states, as (component, sample), are within `leaves`, for steps of this size."""
-        values, inside = (
-            self.measure(states) if self.leaves else states,
-            np.ones(states.shape[1], bool),
-        )
-        for interval in self.leaves:
-            own, margin = values[interval.component], ON_THE_EDGE * step
-            inside &= (own > interval.low + margin) & (own < interval.high - margin)
+        inside = np.ones(states.shape[1], bool)
+        values = self.measure(states) if self.leaves else states
+        for interval, signed in itertools.product(self.leaves, {step, -step}):
+            own = values[interval.component]
+            inside &= np.isfinite(own) & interval.holds(own, signed)
         return inside
+
+    def stays_inside(self, new: list[Node], old: list[Node]) -> Node:
+        """The graph of whether the step from ``old`` to ``new`` ends within `leaves`."""
+        now, before = (Traced(state + self.observables.inline(state)) for state in (new, old))
+        inside = Traced(True)
+        for interval in self.leaves:
+            own = now[interval.component]
+            inside = inside & interval.holds(own, own - before[interval.component])
+        return inside.flat[0]
 
     def slots_of(self, values: Floats) -> Integers:
         """The slot of each sample, as (row, sample), from values as (row, component, sample)."""

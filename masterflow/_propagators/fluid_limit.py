@@ -8,15 +8,11 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._errors import ConvergenceError, warn
+from masterflow._dynamics.mean_field import BlowUp, MeanField, start_point
+from masterflow._errors import ConvergenceError
 from masterflow._model.values import as_real
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem.features import Feature
-from masterflow._problem.law import Law
-from masterflow._problem.mean_field import BlowUp, MeanField, start_point
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Request
+from masterflow._problem import ROUGH, Diagnostic, Feature, Law, Problem, Propagator, Request
 
 MAX_SOLVER_STEPS = 200_000
 MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known
@@ -48,19 +44,13 @@ class FluidLimit(Propagator):
     atol: float = 1e-10
 
     _verbs = frozenset({"evolve", "stationary"})
-    features = frozenset(Feature) - {
-        Feature.FAST_PART,
-        Feature.SPLITTING_DATA,
-        Feature.RANDOM_START,
-        Feature.JUMP,
-        Feature.BRANCH,
-    }
+    features = frozenset(Feature).difference(ROUGH, {Feature.FAST_PART, Feature.RANDOM_START})
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_real, "rtol", "atol", positive=True)
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._objections(problem, request)
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._reasons_to_refuse(problem, request)
         size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
         if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
             reasons.append(
@@ -81,25 +71,28 @@ class FluidLimit(Propagator):
             states = path()
             if field.average.refine(states):
                 states = path()
-            if np.isnan(states).any():
-                step = request.steps[np.isnan(states).any(axis=1).argmax()]
-                warn(
-                    f"The mean ODE blows up, or leaves the domain of the rule, by step {step}. "
-                    "From there on `diverged` is 1 and the means are NaN."
-                )
+
         values = request.measure(states[:, :, None])
         diverged = np.isnan(states).any(axis=1)
-        zero = np.where(diverged, np.nan, 0.0)[:, None]
-        return Law(
-            mean=values[..., 0] + zero,
-            variance=np.zeros(values.shape[:2]) + zero,
-            diverged=diverged.astype(float),
-            covariance=np.zeros((problem.size,) * 2) + zero[..., None]
-            if request.covariance
-            else None,
-            mass=request.histogram(values).astype(float),
-            details={"quadrature_error": field.average.report("Q over the data")},
+        found = [*field.average.check("Q over the data")]
+        if request.steps is not None and diverged.any():
+            step = request.steps[diverged.argmax()]
+            message = (
+                f"The mean ODE blows up, or leaves the domain of the rule, by step {step}. "
+                "From there on `diverged` is 1 and the means are NaN."
+            )
+            found.append(Diagnostic("diverged", message))
+        covariance = (
+            np.zeros((len(states), problem.size, problem.size)) if request.covariance else None
         )
+        law = Law(
+            mean=values[..., 0],
+            variance=np.zeros(values.shape[:2]),
+            diverged=diverged.astype(float),
+            covariance=covariance,
+            histogram=lambda binned: (binned.histogram(values).astype(float), []),
+        )
+        return law.masked().noting(*found, quadrature_error=field.average.error)
 
 
 def _has_several_clocks(problem: Problem) -> bool:

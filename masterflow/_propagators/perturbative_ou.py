@@ -10,11 +10,8 @@ from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import Truncation
 from masterflow._model.values import as_count, as_reals
-from masterflow._problem.features import Feature
-from masterflow._problem.law import Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Request
+from masterflow._problem import Feature, Law, Problem, Propagator, Request
+from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
 def _as_point(value: Any, name: str) -> Any:
@@ -56,25 +53,16 @@ class PerturbativeOU(Propagator):
     about: Any = None
 
     _verbs = frozenset({"evolve", "stationary"})
-    features = frozenset(
-        {
-            Feature.SEVERAL_COMPONENTS,
-            Feature.VARYING_GAIN,
-            Feature.GAIN_PER_PART,
-            Feature.FAST_PART,
-            Feature.MARKOV_DATA,
-            Feature.RANDOM_START,
-        }
-    )
+    features = SMOOTH_AND_INDEPENDENT | {Feature.FAST_PART, Feature.MARKOV_DATA}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order")
         self._convert(_as_point, "about")
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._objections(problem, request)
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._reasons_to_refuse(problem, request)
         truncation = Truncation.of(self.order, request)
-        return reasons + truncation.objections("PerturbativeOU", problem, request)
+        return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, request)
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         truncation = Truncation.of(self.order, request)

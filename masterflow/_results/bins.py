@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -11,18 +11,44 @@ import numpy as np
 from masterflow._errors import MasterflowError, ModelError
 from masterflow._model.values import as_count, as_reals, brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.law import Comb, Extent
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Axis, Request, require_room
+from masterflow._problem import (
+    Axis,
+    Extent,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+    Sublattice,
+    require_room,
+)
+from masterflow.extend._points import solve_by_points
+
+_REACH = 4.5  # standard deviations; a Gaussian has 7e-6 of its mass beyond them
+
+
+@attrs.frozen(eq=False)
+class Drafts:
+    """Laws without bins, from which the bins for several propagators are chosen."""
+
+    propagators: tuple[Propagator, ...]
+    is_reusable: bool = True
+    laws: dict[int, Law] = attrs.Factory(dict)  # by the id of the propagator
+
+    def solve(self, problem: Problem, request: Request) -> None:
+        """One of several may fail: that is for its own run to report."""
+        for propagator in self.propagators:
+            with contextlib.suppress(*[MasterflowError] * (len(self.propagators) > 1)):
+                if not propagator._reasons_to_refuse(problem, request):
+                    draft = attrs.evolve(request, wants_extent=True)
+                    self.laws[id(propagator)] = _solve(propagator, problem, draft)
 
 
 @attrs.frozen
-class SharedCount:
-    """A count of cells whose range has to suit several propagators."""
+class SharedBins:
+    """A count of cells or their edges, as `compare` passes them to each propagator."""
 
-    count: Any
-    propagators: tuple[Propagator, ...]
+    given: Any
+    drafts: Drafts
 
 
 def _as_edges(name: str, given: Any) -> Floats:
@@ -34,28 +60,38 @@ def _as_edges(name: str, given: Any) -> Floats:
     return edges
 
 
-def _extent(propagators: Sequence[Propagator], problem: Problem, request: Request) -> Extent:
-    """The union of the propagators' ranges."""
-    extents = [Extent(*np.full((2, request.quantities.size), np.nan))]
-    for propagator in propagators:
-        # One of several may fail: that is for its own run to report.
-        with contextlib.suppress(*[MasterflowError] * (len(propagators) > 1)):
-            if not propagator._objections(problem, request):
-                extents.append(propagator._extent(problem, request))
+def _solve(propagator: Propagator, problem: Problem, request: Request) -> Law:
+    if request.verb in propagator._verbs:
+        return propagator._solve(problem, request)
+    return solve_by_points(propagator, problem, request)
+
+
+def _extent(drafts: Iterable[Law], size: int) -> Extent:
+    """The union of the laws' ranges."""
+    extents = [Extent(*np.full((2, size), np.nan))]
+    for law in drafts:
+        with np.errstate(invalid="ignore"):
+            reach = _REACH * np.sqrt(law.variance)
+            low, high = np.fmin.reduce(law.mean - reach), np.fmax.reduce(law.mean + reach)
+        extents.append(law.extent or Extent(low, high))
     return Extent.union(extents)
 
 
-def _on_comb(low: float, high: float, comb: Comb, count: int) -> Floats:
+def _on_sublattice(low: float, high: float, sublattice: Sublattice, count: int) -> Floats:
     """Cells that hold equally many occupied sites, with their edges between sites."""
-    width = comb.period * max(math.ceil((high - low + comb.spacing) / (count * comb.period)), 1)
-    first = round(((low + high - count * width) / 2 - comb.site) / comb.spacing + 0.5) - 0.5
-    return comb.site + first * comb.spacing + width * np.arange(count + 1)
+    width = sublattice.period * max(
+        math.ceil((high - low + sublattice.spacing) / (count * sublattice.period)), 1
+    )
+    first = (
+        round(((low + high - count * width) / 2 - sublattice.site) / sublattice.spacing + 0.5) - 0.5
+    )
+    return sublattice.site + first * sublattice.spacing + width * np.arange(count + 1)
 
 
 def _spread_out(extent: Extent, component: int, count: int) -> Floats:
     low, high = np.nan_to_num([extent.low[component], extent.high[component]])
-    if comb := extent.combs.get(component):
-        return _on_comb(low, high, comb, count)
+    if sublattice := extent.sublattices.get(component):
+        return _on_sublattice(low, high, sublattice, count)
     if high - low <= 1e-12 * count * max(abs(low), abs(high)):  # a point: put it inside a cell
         width = (abs(low) or 1.0) / count
         return np.asarray(low + width * (np.arange(count + 1) - count // 2 - 0.5))
@@ -63,16 +99,16 @@ def _spread_out(extent: Extent, component: int, count: int) -> Floats:
     return np.linspace(low - margin, high + margin, count + 1)
 
 
-def with_bins(
-    request: Request, bins: Mapping[str, Any], problem: Problem, propagator: Propagator
-) -> Request:
-    """The request with its axes, once it is known that the result has room."""
+def binned_law(
+    propagator: Propagator, problem: Problem, request: Request, bins: Mapping[str, Any]
+) -> tuple[Law, Request]:
+    """The law, and the request with its axes. A law that placed the bins is not solved again."""
     components = {name: request.quantities.position(name, "bins") for name in bins}
-    advisers: Sequence[Propagator] = [propagator]
+    drafts = Drafts((propagator,))
     counts, edges = {}, {}
     for name, value in bins.items():
-        if isinstance(value, SharedCount):
-            value, advisers = value.count, value.propagators
+        if isinstance(value, SharedBins):
+            value, drafts = value.given, value.drafts
         if np.isscalar(value):
             counts[name] = as_count(value, f"bins[{name!r}]", least=1)
         else:
@@ -81,13 +117,15 @@ def with_bins(
     crossed = problem.size**2 * request.covariance
     require_room(request.rows * (request.quantities.size + cells + crossed))
     if counts:
-        extent = _extent(advisers, problem, request)
-        edges |= {
-            name: _spread_out(extent, components[name], count) for name, count in counts.items()
-        }
+        drafts.solve(problem, request)
+        extent = _extent(drafts.laws.values(), request.quantities.size)
+        edges |= {name: _spread_out(extent, components[name], n) for name, n in counts.items()}
     # An observable's step is not known; the largest of the state's stands in for it.
     typical = np.append(problem.typical_step, problem.typical_step.max())
-    axes = (
-        Axis(name, k, edges[name], typical[min(k, problem.size)]) for name, k in components.items()
-    )
-    return attrs.evolve(request, axes=tuple(axes))
+    steps = {name: typical[min(k, problem.size)] for name, k in components.items()}
+    axes = (Axis(name, k, edges[name], steps[name]) for name, k in components.items())
+    request = attrs.evolve(request, axes=tuple(axes))
+    law = drafts.laws.pop(id(propagator), None)
+    if not (law and law.histogram and drafts.is_reusable):
+        law = _solve(propagator, problem, request)
+    return law.binned(request) if bins and law.histogram else law, request

@@ -1,40 +1,34 @@
 """A law as a Dataset of schema 1."""
 
-import functools
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from masterflow._errors import warn
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.law import Law, Passage
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._problem import Diagnostic, Law, Passage, Problem, Request
 from masterflow._results.naming import Naming
-from masterflow._version import __version__
+from masterflow._results.record import Run, record
 
-SCHEMA = 1
 Entry = tuple[tuple[str, ...], Any, dict[str, str]]
 
 
-def _entry(dims: Iterable[str], values: Any, long_name: str) -> Entry:
+def entry(dims: Iterable[str], values: Any, long_name: str) -> Entry:
+    """A variable of a Dataset."""
     return tuple(dims), np.array(values), {"long_name": long_name}
 
 
 def to_dataset(
-    law: Law, problem: Problem, request: Request, naming: Naming, label: str, run: dict[str, Any]
+    law: Law, problem: Problem, request: Request, naming: Naming, run: Run
 ) -> xr.Dataset:
-    """``run`` says how the law was made, and ``label`` by which propagator."""
-    _warn_of_observables(law, problem, request)
+    """``run`` says how the law was made."""
     variables: dict[str, Entry] = {}
-    coords: dict[str, Any] = {"propagator": label, **naming.coords}
+    coords: dict[str, Any] = {"propagator": run["propagator"], **naming.coords}
 
     def add(name: str, dims: Iterable[str], rows: Floats, long_name: str) -> None:
         has_steps = request.verb == "evolve"
-        variables[name] = _entry(
+        variables[name] = entry(
             ["step"] * has_steps + [*dims], rows if has_steps else rows[0], long_name
         )
 
@@ -48,9 +42,7 @@ def to_dataset(
         for statistic, (values, long_name) in statistics.items():
             if values is not None:
                 dims = ("member",) * (statistic == "paths") + naming.dims_of(name, shape)
-                own = values[..., request.quantities.slices[name]].reshape(
-                    values.shape[:-1] + shape
-                )
+                own = request.quantities.split(values)[name]
                 add(f"{name}_{statistic}", dims, own, long_name.format(name))
     if law.paths is not None:
         coords["member"] = np.arange(law.paths.shape[1])
@@ -59,67 +51,54 @@ def to_dataset(
         coords |= dict.fromkeys(("component", "other_component"), problem.layout.labels)
     if request.axes:
         assert law.mass is not None
-        binned, cells = (
-            [axis.name for axis in request.axes],
-            law.mass[:, :-1].reshape(-1, *request.cells),
-        )
-        volume = functools.reduce(np.multiply.outer, (np.diff(axis.edges) for axis in request.axes))
+        binned = [axis.name for axis in request.axes]
+        cells = law.mass[:, :-1].reshape(-1, *request.cells)
+
         add("probability", binned, cells, "probability of the cell")
-        add("density", binned, cells / volume, "probability density")
+        add("density", binned, cells / request.volumes, "probability density")
         add("outside", (), law.mass[:, -1], "probability of no cell")
     for axis in request.axes:
         lower, upper = axis.edges[:-1], axis.edges[1:]
         with np.errstate(invalid="ignore"):
-            coords[axis.name] = _entry([axis.name], lower / 2 + upper / 2, axis.name)
-        coords[f"{axis.name}_lower"] = _entry([axis.name], lower, f"lower edge of {axis.name}")
-        coords[f"{axis.name}_upper"] = _entry([axis.name], upper, f"upper edge of {axis.name}")
+            coords[axis.name] = entry([axis.name], lower / 2 + upper / 2, axis.name)
+        coords[f"{axis.name}_lower"] = entry([axis.name], lower, f"lower edge of {axis.name}")
+        coords[f"{axis.name}_upper"] = entry([axis.name], upper, f"upper edge of {axis.name}")
     if request.steps is not None:
-        coords["step"] = _entry(["step"], request.steps, "step")
-        coords["ode_time"] = _entry(["step"], problem.ode_time(request.steps), "summed gain")
+        coords["step"] = entry(["step"], request.steps, "step")
+        coords["ode_time"] = entry(["step"], problem.ode_time(request.steps), "summed gain")
     along = ["step"] * (request.steps is not None)
     share = law.diverged if along else law.diverged[0]
-    variables["diverged"] = _entry(along, share, "share of members that are not finite")
+    variables["diverged"] = entry(along, share, "share of members that are not finite")
     if law.leaked is not None:
         held = law.leaked if along else law.leaked[0]
-        variables["leaked"] = _entry(along, held, "mass held at the edge of the window in a step")
+        variables["leaked"] = entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
         variables |= _passage_variables(law.passage)
-    return xr.Dataset(variables, coords, origin(request.verb, run | law.details))
-
-
-def origin(kind: str, run: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that say what a result is, and how it was made."""
-    return {
-        "masterflow_schema": SCHEMA,
-        "masterflow_version": __version__,
-        "kind": kind,
-        "runs": json.dumps([run]),
-    }
+    found = [*law.diagnostics, *_check_observables(law, problem, request)]
+    return xr.Dataset(variables, coords, record(request.verb, found, **run | law.details))
 
 
 def _passage_variables(passage: Passage) -> dict[str, Entry]:
     variables = {
-        "passage_mean": _entry((), passage.mean, "mean passage time"),
-        "passage_variance": _entry((), passage.variance, "variance of the passage time"),
-        "passage_probability": _entry((), passage.probability, "probability of leaving"),
+        "passage_mean": entry((), passage.mean, "mean passage time"),
+        "passage_variance": entry((), passage.variance, "variance of the passage time"),
+        "passage_probability": entry((), passage.probability, "probability of leaving"),
     }
     if passage.mean_stderr is not None:
         long_name = "standard error of the mean passage time"
-        variables["passage_mean_stderr"] = _entry((), passage.mean_stderr, long_name)
+        variables["passage_mean_stderr"] = entry((), passage.mean_stderr, long_name)
     if passage.survival is not None:
-        variables["survival"] = _entry(
-            ["step"], passage.survival, "probability of being inside still"
-        )
-        variables["censored"] = _entry(
-            (), passage.survival[-1], "share still inside at the last step"
-        )
+        inside = passage.survival
+        variables["survival"] = entry(["step"], inside, "probability of being inside still")
+        variables["censored"] = entry((), inside[-1], "share still inside at the last step")
     return variables
 
 
-def _warn_of_observables(law: Law, problem: Problem, request: Request) -> None:
+def _check_observables(law: Law, problem: Problem, request: Request) -> Iterator[Diagnostic]:
     is_finite = np.isfinite(law.mean)
     if (broken := ~is_finite[is_finite[:, : problem.size].all(axis=1)].all(axis=0)).any():
-        warn(
+        yield Diagnostic(
+            "not_finite",
             f"The observable {request.quantities.labels[broken.argmax()]} is inf or NaN for some "
-            "finite states, and so are its moments."
+            "finite states, and so are its moments.",
         )

@@ -4,18 +4,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError
+from masterflow._results.record import runs_of
 
 
 def edges_of(result: Any) -> dict[str, list[float]]:
     """The edges of a result's bins, by name."""
-    return {
-        name: [*result[f"{name}_lower"].values.tolist(), result[f"{name}_upper"].values[-1].item()]
-        for name in result.dims
-        if f"{name}_lower" in result.coords
-    }
+    binned = [name for name in result.dims if f"{name}_lower" in result.coords]
+    return {x: [*result[f"{x}_lower"].values, result[f"{x}_upper"].values[-1]] for x in binned}
 
 
 def binned_names(result: Any) -> list[str]:
@@ -38,15 +37,17 @@ def require_same_bins(first: Any, other: Any) -> None:
 
 
 def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
-    """Concatenate Datasets or DataArrays. What only some of them hold is NaN for the others."""
+    """Concatenate Datasets or DataArrays. What only some of them hold is NaN for the others.
+
+    Each run keeps its labels under ``at``.
+    """
     varying = {"data_vars": "all"} if isinstance(results[0], xr.Dataset) else {}
     results = [result.drop_vars(dim, errors="ignore") for result in results]
-    options: dict[str, Any] = {
-        "coords": "different",
-        "compat": "equals",
-        "join": "outer",
-        **varying,
-    }
+    options: Any = {"coords": "different", "compat": "equals", "join": "outer", **varying}
     joined = xr.concat(results, dim, **options).assign_coords({dim: labels})
-    runs = [run for result in results for run in json.loads(result.attrs.get("runs", "[]"))]
+    runs = [
+        run | {"at": {dim: np.asarray(label).item()} | run.get("at", {})}
+        for label, result in zip(labels, results, strict=True)
+        for run in runs_of(result)
+    ]
     return joined.assign_attrs(runs=json.dumps(runs)) if runs else joined

@@ -1,6 +1,7 @@
 """Tools that work on any model, or on any propagator's result."""
 
 from masterflow.analysis._asymptotics import asymptotics
+from masterflow.analysis._diagnostics import diagnostics
 from masterflow.analysis._distance import distance
 from masterflow.analysis._fixed_points import fixed_points
 from masterflow.analysis._jumps import jump_moments, jump_probabilities
@@ -11,6 +12,7 @@ from masterflow.analysis._stability import stability_limit, tail_index
 __all__ = [
     "asymptotics",
     "convergence_rate",
+    "diagnostics",
     "distance",
     "fixed_points",
     "jump_moments",

@@ -1,26 +1,28 @@
 """The late behaviour about a stable fixed point (Leen 1998, section 4.2)."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy
 import xarray as xr
 
+from masterflow._averaging import state_degree
+from masterflow._dynamics.equilibria import Equilibria
+from masterflow._dynamics.fixed_point import locate
+from masterflow._dynamics.green_kubo import GreenKubo
+from masterflow._dynamics.linearisation import Linearisation, start_moments
+from masterflow._dynamics.lyapunov import continuous_covariance
+from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError, warn
-from masterflow._expansion.dependence import Dependence
-from masterflow._expansion.fixed_point import locate
-from masterflow._expansion.linearisation import Linearisation, start_moments
-from masterflow._expansion.validity import kink_doubt
+from masterflow._errors import UnsupportedError
 from masterflow._model.schedules import PowerLaw, constant_rate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.equilibria import Equilibria
-from masterflow._problem.features import Feature, features
-from masterflow._problem.jump_moments import state_degree
-from masterflow._problem.problem import Problem
-from masterflow.analysis._field import ROUGH, declared
-from masterflow.analysis._points import as_points
+from masterflow._problem import ROUGH, Diagnostic, Feature, Problem, features
+from masterflow._results.dataset import entry
+from masterflow._results.record import record
+from masterflow.analysis._field import declared
 
 _REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RECORDED_DATA, Feature.SEVERAL_CHAINS)
 
@@ -39,11 +41,6 @@ def _power_laws(problem: Problem) -> tuple[Floats, Floats]:
     return rates, exponents
 
 
-def _lyapunov(rates: Floats, noise: Floats) -> Floats:
-    covariance = scipy.linalg.solve_continuous_lyapunov(rates, -noise)
-    return np.asarray(covariance + covariance.T) / 2
-
-
 def _slowest(rates: Floats) -> float:
     if (slowest := -np.linalg.eigvals(rates).real.max()) <= 0:
         raise UnsupportedError(
@@ -59,7 +56,7 @@ def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[Floats, F
         return 0 * exponent * ones, np.full(noise.shape, np.inf * exponent)
     has_noise = abs(noise).max() > 1e-24 * memory**2
     if exponent < 1:
-        return (exponent if has_noise else np.inf) * ones, _lyapunov(rates, noise)
+        return (exponent if has_noise else np.inf) * ones, continuous_covariance(rates, noise)
 
     def split(rate: float) -> tuple[Floats, Floats]:
         """Bases for the modes that relax no faster than this, and for the rest."""
@@ -76,31 +73,32 @@ def _one_scale(rates: Floats, noise: Floats, exponent: float) -> tuple[Floats, F
     is_slow, covariance = (abs(slow) > 1e-10).any(axis=1), np.zeros(noise.shape)
     if fast.size:
         shifted = fast.T @ rates @ fast + np.eye(fast.shape[1]) / 2
-        covariance = fast @ _lyapunov(shifted, fast.T @ noise @ fast) @ fast.T
+        covariance = fast @ continuous_covariance(shifted, fast.T @ noise @ fast) @ fast.T
     return decay, np.where(np.logical_or.outer(is_slow, is_slow), np.inf, covariance)
 
 
 def _check_gains(
     linear: Linearisation, point: Floats, rates: Floats, exponents: Floats, decay: Floats
-) -> None:
-    """Warn where the leading linear term is not the whole story."""
+) -> Iterator[Diagnostic]:
+    """Where the leading linear term is not the whole story."""
     problem = linear.problem
     if not exponents.any():
-        step = np.linalg.eigvals(
-            np.eye(len(point)) + rates[:, None] * linear.jacobian(point[None])[0]
-        )
+        jacobian = linear.jacobian(point[None])[0]
+        step = np.linalg.eigvals(np.eye(len(point)) + rates[:, None] * jacobian)
         if abs(step).max() > 1 + 1e-9:
-            warn("This constant gain is unstable. The covariance is that of a small gain.")
+            message = "This constant gain is unstable. The covariance is that of a small gain."
+            yield Diagnostic("unstable_gain", message)
         else:
-            linear.check_mean_square(
+            yield from linear.check_mean_square(
                 point, rates, "of this model", 2 / max(1 + step.real.min(), 1e-9)
             )
     elif np.ptp(exponents) > 0:
         is_biased = state_degree(problem.summand) > 1 or Feature.MARKOV_DATA in features(problem)
         if (decay > exponents).any() or (is_biased and 2 * exponents.min() <= decay.max()):
-            warn(
+            yield Diagnostic(
+                "coupled_time_scales",
                 "The fast part's spread can bias or shake the slow part by more than the leading "
-                "order holds, so the true decay may be slower. Check with MonteCarlo."
+                "order holds, so the true decay may be slower. Check with MonteCarlo.",
             )
 
 
@@ -167,19 +165,16 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     problem = declared(model, "asymptotics", _REFUSED)
     rates, exponents = _power_laws(problem)
     is_alike = all(x == problem.schedules[0] for x in problem.schedules)
+    found = []
     if np.isnan(exponents).any():
-        warn("The decay and the covariance are known only for Constant and PowerLaw, and are NaN.")
+        message = "Only Constant and PowerLaw have a known decay and covariance; these are NaN."
+        found.append(Diagnostic("unknown_schedule", message))
         exponents = np.full(len(rates), np.nan)
     speeds = rates / rates.max() * 1e-3 ** np.unique(exponents, return_inverse=True)[1]  # late on
-    guess = (
-        None
-        if about is None
-        else problem.layout.split(as_points(problem.layout, about, "about")[0])
-    )
-    linear, point = locate(problem, speeds, guess)
+    linear, point = locate(problem, speeds, about)
     search = Equilibria(linear.field, speeds, start_moments(problem)[0])
-    if doubt := kink_doubt(linear.field, point, search.scale):
-        raise UnsupportedError(doubt, "Use MonteCarlo.")
+    for corner in check_corner(linear.field, point, search.scale):
+        raise UnsupportedError(corner.message, "Use MonteCarlo.")
     kind = search.classify(point)
     is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
     if not kind.is_stable or kind.flat or is_on_wall or (kind.symmetries and not is_alike):
@@ -188,8 +183,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
             "linear theory here.",
             "Choose another with about=, or use MonteCarlo.",
         )
-    dependence = Dependence(linear, point)
-    jacobian, noise = linear.jacobian(point[None])[0], dependence.diffusion()
+    green_kubo = GreenKubo(linear, point)
+    jacobian, noise = linear.jacobian(point[None])[0], green_kubo.diffusion()
     basis = coordinates = np.eye(len(point))
     if kind.symmetries:  # keep the range of J, and project on it along the continuum
         left, _, right = np.linalg.svd(jacobian)
@@ -202,31 +197,23 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
         is_finite, shape = np.isfinite(covariance).all(), (len(point),) * 2
         covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance.max())
         decay = np.full(len(point), decay.min())
-    _check_gains(linear, point, *_power_laws(problem), decay)
+    found += [*_check_gains(linear, point, *_power_laws(problem), decay), *linear.check_averages()]
     inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
-    spread = (
-        basis @ _lyapunov(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise) @ basis.T
-    )
-    force = dependence.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
+    spread = continuous_covariance(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise)
+    spread = basis @ spread @ basis.T
+    force = green_kubo.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
     matrix = "component", "other_component"
+    averaged = inverse @ noise @ inverse.T
+    bias = 0.0 - inverse @ coordinates @ force
+    falls = "exponent with which the mean square error falls"
     variables = {
-        "critical_rate": ((), critical, "critical rate of the gain rate / n"),
-        "decay": ((), decay.min(), "exponent with which the mean square error falls"),
-        "component_decay": (matrix[0], decay, "exponent with which the mean square error falls"),
-        "covariance": (matrix, covariance, "limit of the covariance times n^p"),
-        "averaged_covariance": (
-            matrix,
-            inverse @ noise @ inverse.T,
-            "limit of the average's covariance times n",
-        ),
-        "bias": (
-            matrix[0],
-            0.0 - inverse @ coordinates @ force,
-            "stationary bias over the constant gain",
-        ),
+        "critical_rate": entry((), critical, "critical rate of the gain rate / n"),
+        "decay": entry((), decay.min(), falls),
+        "component_decay": entry(matrix[:1], decay, falls),
+        "covariance": entry(matrix, covariance, "limit of the covariance times n^p"),
+        "averaged_covariance": entry(matrix, averaged, "limit of the average's covariance times n"),
+        "bias": entry(matrix[:1], bias, "stationary bias over the constant gain"),
     }
-    return xr.Dataset(
-        {name: (dims, x, {"long_name": text}) for name, (dims, x, text) in variables.items()},
-        {**dict.fromkeys(matrix, problem.layout.labels), "location": (matrix[0], point)},
-        {"symmetries": kind.symmetries, "quadrature_error": linear.report()},
-    )
+    coords = {**dict.fromkeys(matrix, problem.layout.labels), "location": (matrix[0], point)}
+    result = xr.Dataset(variables, coords, record("asymptotics", found))
+    return result.assign_attrs(symmetries=kind.symmetries, quadrature_error=linear.error)

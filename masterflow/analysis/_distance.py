@@ -66,8 +66,6 @@ def distance(
         other = result.sel(propagator=reference, drop=True)
     cells = abs(result.probability - other.probability).sum(binned, skipna=False)
     total: xr.DataArray = _FACTORS[metric] * (cells + abs(result.outside - other.outside))
-    return (
-        total.rename(metric)
-        .drop_attrs(deep=False)
-        .assign_attrs(long_name=f"{metric.replace('_', ' ')} distance")
-    )
+    notes = {key: x for key, x in result.attrs.items() if key == "runs"}
+    notes["long_name"] = f"{metric.replace('_', ' ')} distance"
+    return total.rename(metric).drop_attrs(deep=False).assign_attrs(notes)

@@ -8,12 +8,10 @@ import numpy as np
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.features import Feature, features
-from masterflow._problem.problem import Problem
+from masterflow._problem import ROUGH, Feature, Problem, features
 from masterflow.analysis._points import problem_of
 
 MAX_COMPONENTS = 500
-ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA)
 
 
 def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._dynamics.equilibria import Equilibria, Equilibrium
+from masterflow._dynamics.linearisation import start_moments
+from masterflow._dynamics.mean_field import MeanField
+from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, warn
-from masterflow._expansion.linearisation import start_moments
-from masterflow._expansion.validity import fast_part_doubt, kink_doubt
+from masterflow._errors import ConvergenceError
+from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.equilibria import Equilibria, Equilibrium
-from masterflow._problem.mean_field import MeanField
+from masterflow._results.record import record
 from masterflow.analysis._field import declared, relative_gains
-from masterflow.analysis._points import as_points, at_points
+from masterflow.analysis._points import at_points
 
 
 def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
@@ -22,9 +24,8 @@ def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
     size = abs(start).max() or 1.0
     count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4
     radii = np.geomspace(0.2 * min(size, 1), 4 * max(size, 1), count)[:, None]
-    scattered = radii * np.random.default_rng(0).normal(size=(count // 2, len(start))).repeat(
-        2, axis=0
-    )
+    directions = np.random.default_rng(0).normal(size=(count // 2, len(start)))
+    scattered = radii * directions.repeat(2, axis=0)
     scattered[::2] *= -1
     walls = [np.where(np.isfinite(x), x, start) for x in (field.problem.low, field.problem.high)]
     guesses = [start, 0 * start, *walls, *(start + scattered)]
@@ -69,12 +70,12 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     (array([-1.,  0.,  1.]), array([ True, False,  True]))
     """
     problem = declared(model, "fixed_points")
-    given = None if guesses is None else as_points(problem.layout, guesses, "guesses")
+    given = None if guesses is None else as_states(problem.layout, guesses, "guesses")
     start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)
     search, found = Equilibria(field, speeds, start), list[Equilibrium]()
     for guess in _guesses(field, start, speeds) if given is None else given:
-        if (point := search.near(guess)) is None:
+        if (point := field.root_near(guess)) is None:
             continue
         if field.average.refine(point[None]):
             point = field.polish(point)
@@ -92,11 +93,10 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
             "The search found no fixed point. If there is one, give guesses near it."
         )
     found.sort(key=lambda x: x.location.round(9).tolist())
+    caveats = [*field.average.check("Q over the data")]
     for x in found:
-        if doubt := fast_part_doubt(field, x.location) or kink_doubt(
-            field, x.location, search.scale
-        ):
-            warn(f"{doubt} Check with MonteCarlo.")
+        caveats += check_fast_part(field, x.location)
+        caveats += check_corner(field, x.location, search.scale)
     result = at_points(problem.layout, np.array([x.location for x in found]))
     values = np.array([x.eigenvalues for x in found])
     variables: dict[str, tuple[Any, str]] = {
@@ -109,7 +109,6 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     }
     for name, (array, long_name) in variables.items():
         result[name] = ("point", "mode")[: np.ndim(array)], array, {"long_name": long_name}
-    error = field.average.report("Q over the data")
-    return result.assign_coords(kind=("point", [x.kind for x in found])).assign_attrs(
-        quadrature_error=error
-    )
+    result = result.assign_coords(kind=("point", [x.kind for x in found]))
+    notes = record("fixed_points", caveats)
+    return result.assign_attrs(notes, quadrature_error=field.average.error)

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._averaging import JumpLaw, raw_moments, require_one_law, why_not_finite
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError, warn
+from masterflow._errors import UnsupportedError
+from masterflow._model.states import as_states
 from masterflow._model.values import as_count
-from masterflow._problem.jump_law import JumpLaw, why_not_finite
-from masterflow._problem.jump_moments import raw_moments, require_one_law
-from masterflow._problem.request import require_room
-from masterflow.analysis._points import as_points, at_points, problem_of
+from masterflow._problem import Diagnostic, require_room
+from masterflow._results.dataset import entry
+from masterflow._results.record import record
+from masterflow.analysis._points import at_points, problem_of
 
 
 def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
@@ -43,15 +45,15 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     array([ 4., 52.])
     """
     problem, order = problem_of(model), as_count(order, "order", least=1)
-    states = as_points(problem.layout, points)
-    tensors, error = raw_moments(problem, states, order)
+    states = as_states(problem.layout, points, "points")
+    tensors, error, found = raw_moments(problem, states, order)
     result = at_points(problem.layout, states)
     dims = ["component", "other_component", *(f"component_{k}" for k in range(3, order + 1))]
     for k, tensor in enumerate(tensors, 1):
         name = {1: "drift", 2: "diffusion"}.get(k, f"moment_{k}")
         result[name] = ("point", *dims[:k]), tensor, {"long_name": f"raw moment {k} of Q"}
         result.coords[dims[k - 1]] = problem.layout.labels
-    return result.assign_attrs(quadrature_error=error)
+    return result.assign_attrs(record("jump_moments", found), quadrature_error=error)
 
 
 def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
@@ -82,7 +84,7 @@ def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     (array([-1.,  1.]), array([[0.75, 0.25]]))
     """
     problem = problem_of(model)
-    states = as_points(problem.layout, points)
+    states = as_states(problem.layout, points, "points")
     require_one_law(problem)
     if reasons := why_not_finite(problem.increment, "Q"):
         raise UnsupportedError(reasons, "Use jump_moments.")
@@ -91,13 +93,12 @@ def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     order = np.intersect1d(np.arange(len(law.jumps)), chances.indices)
     order = order[np.lexsort(law.jumps[order].T[::-1])]
     require_room(len(states) * len(order), "Ask for fewer points.")
+    found = [*law.check()]
     if not np.isfinite(law.jumps[order]).all():
-        warn("Q is inf or NaN for some datum at one of these states.")
+        message = "Q is inf or NaN for some datum at one of these states."
+        found.append(Diagnostic("not_finite", message))
     result = at_points(problem.layout, states)
     result["jumps"] = ("jump", "component"), law.jumps[order], {"long_name": "value of Q"}
-    result["probability"] = (
-        ("point", "jump"),
-        chances[:, order].toarray(),
-        {"long_name": "probability of the jump"},
-    )
-    return result.assign_attrs(quadrature_error=law.report())
+    table = chances[:, order].toarray()
+    result["probability"] = entry(("point", "jump"), table, "probability of the jump")
+    return result.assign_attrs(record("jump_probabilities", found), quadrature_error=law.error)

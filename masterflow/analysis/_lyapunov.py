@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._averaging import average
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
 from masterflow._model.distributions import as_distribution, is_distribution
 from masterflow._model.functions import UserFunction
 from masterflow._model.sources import Draws
+from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.expectation import Expectation
-from masterflow._problem.features import Feature
-from masterflow._problem.problem import Problem, RandomMap
-from masterflow._problem.split_expectation import average
+from masterflow._problem import Diagnostic, Feature, Problem, RandomMap
+from masterflow._results.dataset import entry
+from masterflow._results.record import record
 from masterflow.analysis._field import declared, relative_gains
-from masterflow.analysis._points import as_points, at_points
+from masterflow.analysis._points import at_points
 
 _DRAWN, _ROUNDS, _KEPT = 256, 30, 8
 
@@ -53,12 +54,10 @@ class _Candidate:
             raise ModelError(
                 f"The Lyapunov function must return one number; got shape {traced.shape}."
             )
-        self.problem, self.is_discrete, program = (
-            problem,
-            is_discrete,
-            Program.of(problem.state_nodes, traced.flat),
-        )
-        self.function = Expectation(RandomMap(program, ()), 1, points[:1])
+        self.problem = problem
+        self.is_discrete = is_discrete
+        program = Program.of(problem.state_nodes, traced.flat)
+        self.function = average(RandomMap(program, ()), 1, points[:1])
         step = problem.summand
         if is_discrete:
             inputs, nodes = problem.increment.program.nodes()
@@ -79,10 +78,7 @@ class _Candidate:
         if self.is_discrete:
             drift, scale = drift[:, 0], abs(value)
         else:
-            is_blocked = np.where(
-                drift < 0, points <= self.problem.low, points >= self.problem.high
-            )
-            velocity = np.where(is_blocked, 0.0, drift) * relative_gains(self.problem)
+            velocity = self.problem.projected(drift, points) * relative_gains(self.problem)
             drift, scale = (gradient * velocity).sum(axis=1), size(gradient) * size(velocity)
         danger = np.maximum(
             -value / (size(gradient) * size(points) + abs(value) + 1e-300), drift / (scale + 1e-300)
@@ -98,9 +94,8 @@ def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
     low, high, least = points.min(axis=0), points.max(axis=0), np.linalg.norm(points, axis=1).min()
     for _ in range(_ROUNDS):
         kept = np.argsort(-danger)[:_KEPT]
-        tried = points[kept].repeat(8, axis=0) + spread * rng.normal(
-            size=(8 * len(kept), len(spread))
-        )
+        offsets = spread * rng.normal(size=(8 * len(kept), len(spread)))
+        tried = points[kept].repeat(8, axis=0) + offsets
         tried, spread = np.clip(tried, low, high), 0.8 * spread
         tried = np.vstack([points[kept], tried[np.linalg.norm(tried, axis=1) >= least]])
         points, danger = tried, candidate(tried)[2]
@@ -141,29 +136,27 @@ def lyapunov_check(
     >>> mf.analysis.lyapunov_check(model, lambda w: w**2, points=mf.Normal()).verdict
     'no violation found'
     """
-    problem, is_drawn = (
-        declared(model, "lyapunov_check", (Feature.SPLITTING_DATA,)),
-        is_distribution(points),
-    )
-    states = _drawn(problem, points) if is_drawn else as_points(problem.layout, points)
+    problem = declared(model, "lyapunov_check", (Feature.SPLITTING_DATA,))
+    is_drawn = is_distribution(points)
+    states = _drawn(problem, points) if is_drawn else as_states(problem.layout, points, "points")
     candidate = _Candidate(problem, function, states, bool(discrete))
     if is_drawn:
         states = np.clip(states, problem.low, problem.high)
         states = np.vstack([states, _search(candidate, states, candidate(states)[2])])
     value, drift, danger = candidate(states)
     holds = bool((((value > 0) & (drift < 0)) | ~states.any(axis=1)).all())
+    found = [*candidate.average.check("the drift")]
     if np.isposinf(danger).any():
-        warn("V or its drift is not a number at some points, which count as violations.")
+        message = "V or its drift is not a number at some points, which count as violations."
+        found.append(Diagnostic("not_finite", message))
     result = at_points(problem.layout, states)
     result["value"] = "point", value, {"long_name": "Lyapunov function"}
     result["drift"] = "point", drift, {"long_name": "drift of the Lyapunov function"}
     result["holds"] = (), holds, {"long_name": "whether no violation was found"}
-    result["worst_point"] = (
-        "component",
-        states[danger.argmax()],
-        {"long_name": "state nearest to failing"},
+    result["worst_point"] = entry(
+        ["component"], states[danger.argmax()], "state nearest to failing"
     )
     verdict = "no violation found" if holds else "violated"
     return result.assign_attrs(
-        verdict=verdict, quadrature_error=candidate.average.report("the drift")
+        record("lyapunov_check", found), verdict=verdict, quadrature_error=candidate.average.error
     )

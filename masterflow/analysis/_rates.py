@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.bounds import as_interval
+from masterflow._problem import Diagnostic, as_interval
+from masterflow._results.record import record
 
 _FEWEST, _UNSETTLED = 4, 0.1
 
@@ -36,14 +37,11 @@ def _fit(x: Floats, values: Floats, window: Floats | None, is_power: bool) -> Fl
         return np.full(6, np.nan)
     y, middle = np.log(abs(values)), np.clip(np.searchsorted(x, (x[0] + x[-1]) / 2), 1, len(x) - 2)
     slope, intercept, explained = _line(x, y)
-    early, late = (
-        _line(x[half], y[half])[0] if len(x) > 2 else slope
-        for half in (slice(middle + 1), slice(middle, None))
-    )
+    halves = slice(middle + 1), slice(middle, None)
+    early, late = (_line(x[half], y[half])[0] if len(x) > 2 else slope for half in halves)
     unsettled = abs(late - early) / max(abs(slope), 0.2 / np.ptp(x))
-    return np.array(
-        [-slope, np.sign(values[0]) * np.exp(intercept), explained, x[0], x[-1], unsettled]
-    )
+    prefactor = np.sign(values[0]) * np.exp(intercept)
+    return np.array([-slope, prefactor, explained, x[0], x[-1], unsettled])
 
 
 @np.errstate(all="ignore")
@@ -89,10 +87,8 @@ def convergence_rate(
     (along,), is_power = values[dim].dims, law == "power"
     values = values.sortby(dim).transpose(..., along)
     scale: Any = (lambda n: np.log(np.maximum(n, 0))) if is_power else np.asarray
-    x, ends = (
-        scale(values[dim].values.astype(float)),
-        None if window is None else scale(as_interval(window, "window")),
-    )
+    x = scale(values[dim].values.astype(float))
+    ends = None if window is None else scale(as_interval(window, "window"))
     usable = np.isfinite(x) if ends is None else np.isfinite(x) & (x >= ends[0]) & (x <= ends[1])
     if len(np.unique(x[usable])) < (fewest := _FEWEST if ends is None else 2):
         raise ModelError(
@@ -101,29 +97,24 @@ def convergence_rate(
         )
     curves = values.values.reshape(-1, len(x)).astype(float)
     fits = np.array([_fit(x, curve, ends, is_power) for curve in curves])
+    found = []
     if (np.isnan(fits[:, 0]) & ~np.isnan(curves).all(axis=1)).any():
-        warn("Some curves vanish, diverge or change sign in the window. Their fits are NaN.")
+        message = "Some curves vanish, diverge or change sign in the window. Their fits are NaN."
+        found.append(Diagnostic("no_fit", message))
     if (worst := np.fmax.reduce(fits[:, 5])) > _UNSETTLED:
-        warn(
+        message = (
             f"The slope has not settled: it changes by {worst:.0%} across the window. See "
             "local_decay; run longer, subtract a floor, or choose the window."
         )
+        found.append(Diagnostic("slope_unsettled", message))
     fits[:, 3:5] = np.exp(fits[:, 3:5]) if is_power else fits[:, 3:5]
     local, finite = np.full(curves.shape, np.nan), np.isfinite(x)
     local[:, finite] = -np.gradient(np.log(abs(curves[:, finite])), x[finite], axis=1)
-    one, names = (
-        values.isel({along: 0}, drop=True),
-        ("decay", "prefactor", "r_squared", "window_start", "window_end"),
-    )
-    fitted = {
-        name: one.copy(data=fit.reshape(one.shape))
-        for name, fit in zip(names, fits.T, strict=False)
-    }
+    one = values.isel({along: 0}, drop=True)
+    names = ("decay", "prefactor", "r_squared", "window_start", "window_end")
+    columns = zip(names, fits.T, strict=False)
+    fitted = {name: one.copy(data=fit.reshape(one.shape)) for name, fit in columns}
     fitted["local_decay"] = values.copy(data=local.reshape(values.shape))
-    return xr.Dataset(
-        {
-            name: x.drop_attrs(deep=False).assign_attrs(long_name=name.replace("_", " "))
-            for name, x in fitted.items()
-        },
-        attrs={"law": law},
-    )
+    for name, x in fitted.items():
+        x.attrs = {"long_name": name.replace("_", " ")}
+    return xr.Dataset(fitted, attrs=record("convergence_rate", found) | {"law": law})

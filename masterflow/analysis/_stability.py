@@ -6,48 +6,57 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._averaging import require_moments, state_degree
+from masterflow._dynamics.fixed_point import locate
+from masterflow._dynamics.linearisation import start_moments
+from masterflow._dynamics.mean_field import MeanField
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, warn
-from masterflow._expansion.fixed_point import locate
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
-from masterflow._expansion.linearisation import start_moments
 from masterflow._model.sources import Continuous
 from masterflow._model.values import as_real, brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.features import Feature
-from masterflow._problem.jump_moments import state_degree
-from masterflow._problem.mean_field import MeanField
-from masterflow._problem.problem import Problem
-from masterflow._problem.quadrature import Quadrature
-from masterflow.analysis._field import ROUGH, declared, relative_gains
+from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
+from masterflow._results.record import record
+from masterflow.analysis._field import declared, relative_gains
 
 _REFUSED = (*ROUGH, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
 _NEUTRAL = 1e-11  # growth below this is rounding, along a continuum of fixed points
 
 
-def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, dict[str, str]]:
-    """The problem, where to linearise it, and what the answer then describes."""
+def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, list[Diagnostic]]:
+    """The problem, where to linearise it, and the caveat if that is not exact."""
     problem = declared(model, tool, _REFUSED)
     if state_degree(problem.summand) <= 1:
-        return problem, np.zeros(problem.size), {"describes": "the rule"}
+        return problem, np.zeros(problem.size), []
     linear, point = locate(problem, relative_gains(problem), None)
-    if linear.is_split:
+    if linear.first.is_split:
         raise UnsupportedError(
             "Single steps of this rule jump or bend with the state, so they have no linearisation.",
             "Use MonteCarlo.",
         )
-    warn(
+    message = (
         f"The rule is not affine in the state, so {tool} describes its linearisation at "
         f"{brief(point)}. The rule itself may be more stable, or less."
     )
-    return problem, point, {"describes": "the linearisation"}
+    return problem, point, [Diagnostic("linearised", message)]
 
 
-def _converged(growth: ScalarGrowth, root: Callable[[int], float], name: str) -> float:
-    *_, fine = roots = [root(grade) for grade in growth.grades]
-    if not np.isclose(roots[0], fine, rtol=1e-4, atol=0):
-        warn(f"The {name} did not converge: a coarser rule gives {roots[0]:.5g} for {fine:.5g}.")
-    return fine
+def _result(tool: str, value: float, long_name: str, found: list[Diagnostic]) -> xr.DataArray:
+    is_linearised = any(x.code == "linearised" for x in found)
+    describes = "the linearisation" if is_linearised else "the rule"
+    notes = {"describes": describes, "long_name": long_name}
+    return xr.DataArray(value, name=tool, attrs=notes | record(tool, found))
+
+
+def _converged(
+    growth: ScalarGrowth, root: Callable[[int], float], name: str
+) -> tuple[float, list[Diagnostic]]:
+    *_, fine = roots = [root(level) for level in growth.levels]
+    if np.isclose(roots[0], fine, rtol=1e-4, atol=0):
+        return fine, []
+    message = f"The {name} did not converge: fewer nodes give {roots[0]:.5g} for {fine:.5g}."
+    return fine, [Diagnostic("quadrature", message)]
 
 
 @np.errstate(all="ignore")
@@ -85,14 +94,15 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     if isinstance(moment, str) and moment != "mean":
         raise ModelError(f"moment must be 'mean' or a number, at least 0; got {moment!r}.")
     power = 1.0 if moment == "mean" else as_real(moment, "moment")
-    problem, point, notes = _linearised(model, "stability_limit")
+    problem, point, found = _linearised(model, "stability_limit")
     is_fast, speeds = np.array(problem.fast)[problem.layout.owners], relative_gains(problem)
     is_fast &= not is_fast.all()
-    slope = abs(MeanField(problem, point, 1).average.jacobian(point[None])[0][~is_fast]).max()
+    slope = abs(MeanField(problem, point, 1).jacobian(point)[~is_fast]).max()
     start = 0.05 / (slope or 1.0)
     is_even = power and not power % 2 and not problem.summand.is_opaque
     if moment == "mean" or is_even:
         moments = PolynomialGrowth(problem, point, int(power))
+        caveats = [*moments.average.check("the powers of Q over the data")]
 
         def growth_at(gain: float) -> float:
             return moments(np.where(is_fast, 1.0, gain * speeds))
@@ -103,17 +113,17 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     elif problem.size == 1:
         growth, ratio = ScalarGrowth(problem, point), 2 if power >= 1 else 1.15
 
-        def root(grade: int) -> float:
-            return first_root(lambda a: growth(a, power, grade), start, ratio, 1e9 * start)
+        def root(level: int) -> float:
+            return first_root(lambda a: growth(a, power, level), start, ratio, 1e9 * start)
 
-        limit = _converged(growth, root, "limit")
+        limit, caveats = _converged(growth, root, "limit")
     else:
         raise UnsupportedError(
             f"With {problem.size} components, the moment {moment} has no exact limit.",
             "Ask for 'mean' or, if the rule can be traced, an even moment; or use MonteCarlo.",
         )
-    notes["long_name"] = f"largest gain that is stable in the moment {moment}"
-    return xr.DataArray(limit, name="stability_limit", attrs=notes)
+    long_name = f"largest gain that is stable in the moment {moment}"
+    return _result("stability_limit", limit, long_name, found + caveats)
 
 
 def tail_index(model: Ensemble) -> xr.DataArray:
@@ -137,22 +147,23 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     problem = declared(
         model, "tail_index", (*_REFUSED, Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN)
     )
-    _, point, notes = _linearised(model, "tail_index")
+    _, point, found = _linearised(model, "tail_index")
     growth, gain = ScalarGrowth(problem, point), problem.gains(np.zeros(1, int)).item()
-    if growth(gain, 0, growth.grades[-1]) >= 0:
+    if growth(gain, 0, growth.levels[-1]) >= 0:
         raise ConvergenceError(
             f"At gain {gain:g} there is no stationary law: a typical run does not contract. Keep "
             "the gain below stability_limit(model, moment=0)."
         )
-    index = _converged(
+    index, caveats = _converged(
         growth, lambda k: first_root(lambda x: growth(gain, x, k), 1.0, 2, 1e7), "tail index"
     )
     try:
         power = max(int(min(index, 16)) - 1, 1)
-        Quadrature(problem.summand, power).check_tails(start_moments(problem)[0][None])
+        require_moments(problem.summand, power, start_moments(problem)[0][None])
         is_heavier = any(_power_of_tail(x) < index for x in problem.summand.continuous.values())
     except UnsupportedError:
         is_heavier = True
     if is_heavier:
-        warn("The data have a heavy tail of their own, so the true index may be lower than this.")
-    return xr.DataArray(index, name="tail_index", attrs=notes | {"long_name": "tail index"})
+        message = "The data have a heavy tail of their own, so the true index may be lower."
+        found.append(Diagnostic("heavy_tail", message))
+    return _result("tail_index", index, "tail index", found + caveats)

@@ -13,7 +13,7 @@ import xarray as xr
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.chains import stationary_law
+from masterflow._numerics.chains.stationary import stationary_law
 
 RARELY = 50  # visits, below which a state's transitions are hardly known
 _SEQUENCES = (list, range, np.ndarray, pd.Series, pd.Categorical, xr.DataArray)
@@ -109,9 +109,8 @@ def _balanced_law(transition: Any) -> Floats | None:
         return None
     _, parent = scipy.sparse.csgraph.breadth_first_order(transition, 0)
     child, parent[0] = np.arange(1, len(parent)), 0
-    log_law = np.append(
-        0, np.log(transition[parent[1:], child]) - np.log(transition[child, parent[1:]])
-    )
+    forth, back = transition[parent[1:], child], transition[child, parent[1:]]
+    log_law = np.append(0, np.log(forth) - np.log(back))
     while parent.any():  # each pass doubles the stretch of the way to the root that is summed
         log_law, parent = log_law + log_law[parent], parent[parent]
     law = scipy.special.softmax(log_law)

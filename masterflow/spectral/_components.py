@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
 from masterflow._model.layout import Layout
@@ -66,12 +66,13 @@ def principal_components(
     found = leading_modes(_Covariance(rows, weights), run.modes, run, "the data").first(run.modes)
     floor, ranges = 1e4 * _ROUNDING * found.values[0], np.ptp(rows, axis=0)
     if found.values[-1] < floor and ((ranges > 0) & (ranges**2 < 1e4 * floor)).any():
-        warn(
+        run.note(
+            "rounding",
             "The features differ so much in scale that rounding hides the variance of mode "
-            f"{(found.values < floor).argmax()}. Rescale them."
+            f"{(found.values < floor).argmax()}. Rescale them.",
         )
     if is_sample:
-        found = _checked_afresh(found, _Covariance(_draw(data, run)[0], None))
+        found = _checked_afresh(found, _Covariance(_draw(data, run)[0], None), run)
     variables = mode_variables("feature", found.values.clip(0), found.vectors, found.residuals)
     coords = {"feature": features, "mode": np.arange(run.modes)}
     return report("principal_components", run, variables, coords)
@@ -172,7 +173,7 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
     return rows, shares, features
 
 
-def _checked_afresh(found: Modes, fresh: _Covariance) -> Modes:
+def _checked_afresh(found: Modes, fresh: _Covariance, run: Run) -> Modes:
     """Residuals on a second sample, so that they hold the error of sampling too."""
     image = fresh.apply(found.vectors)
     squares = (fresh.rows @ found.vectors) ** 2
@@ -180,10 +181,11 @@ def _checked_afresh(found: Modes, fresh: _Covariance) -> Modes:
         abs(squares.mean(axis=0) - found.values), 2 * squares.std(axis=0) / math.sqrt(len(squares))
     )
     if (is_off := error > 4 * fresh.tolerance(found.values)).any():
-        warn(
+        run.note(
+            "sampling_error",
             f"A sample of {len(squares):,} rows fixes eigenvalue {is_off.argmax()} only to "
             f"{(error / found.values)[is_off][0]:.0%}: the data have heavy tails or very many "
-            "features. If their variance is finite, draw a larger table and pass that."
+            "features. If their variance is finite, draw a larger table and pass that.",
         )
     residuals = np.linalg.norm(image - found.values * found.vectors, axis=0)
     return Modes(found.values, found.vectors, residuals)

@@ -6,7 +6,6 @@ import numpy as np
 import scipy
 import xarray as xr
 
-from masterflow._errors import warn
 from masterflow._model.measures import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
@@ -62,9 +61,8 @@ def markov_spectrum(
     with np.errstate(divide="ignore"):
         timescale = 1 / abs(np.log1p(np.where(shift < -1, -2 - shift, shift)))
     variables["timescale"] = (("mode",), timescale, {"long_name": "relaxation time in steps"})
-    return report(
-        "markov_spectrum", run, variables, {"state": states, "mode": np.arange(run.modes)}
-    )
+    coords = {"state": states, "mode": np.arange(run.modes)}
+    return report("markov_spectrum", run, variables, coords)
 
 
 def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
@@ -74,7 +72,7 @@ def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
     law = np.concatenate([law_of(transition[own][:, own]) for own in classes])
     flux = flux_of(transition[recurrent][:, recurrent], law)
     if not is_balanced(flux, 1e-3):
-        warn(f"The chain is not reversible. {_SYMMETRISED}")
+        run.note("irreversible", f"The chain is not reversible. {_SYMMETRISED}")
     found, _, _ = walk_modes(flux + flux.T, run, "the chain")
     vectors = np.full((len(states), run.modes), np.nan)
     vectors[recurrent] = found.vectors
@@ -83,9 +81,10 @@ def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
     if len(others) and transition[others][:, others].sum(axis=1).max() > max(
         1 + found.values[run.modes - 1], 0
     ):
-        warn(
+        run.note(
+            "transient_states",
             f"The chain is in {len(others):,} of its states only for a while, or never. They are "
-            "left out, and so is any slow mode that lives on them, such as the escape from them."
+            "left out, and so is any slow mode that lives on them, such as the escape from them.",
         )
     return Modes(found.values, vectors, found.residuals), states
 
@@ -97,32 +96,34 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
     visits = both_ways.sum(axis=1) / 2
     found, law, _ = walk_modes(both_ways, run, "the trajectories")
     if _is_plainly_irreversible(counts.matrix):
-        warn(
+        run.note(
+            "irreversible",
             "Transitions are seen much more often one way than back: the chain is not reversible, "
-            f"or the trajectories are far from equilibrium. {_SYMMETRISED}"
+            f"or the trajectories are far from equilibrium. {_SYMMETRISED}",
         )
-    else:
-        _warn_if_out_of_equilibrium(counts.matrix, found.first(run.modes))
+    _check_equilibrium(counts.matrix, found.first(run.modes), run)
     share = (law * (visits < RARELY)) @ found.vectors**2
     if (share > 0.5).any():
-        warn(
+        run.note(
+            "rare_states",
             f"Mode {(share > 0.5).argmax()} lives on states that were seen fewer than {RARELY} "
-            "times, so it may be an accident of the sample. Record more, or merge rare states."
+            "times, so it may be an accident of the sample. Record more, or merge rare states.",
         )
     return found, counts.states
 
 
-def _warn_if_out_of_equilibrium(counts: Any, found: Modes) -> None:
+def _check_equilibrium(counts: Any, found: Modes, run: Run) -> None:
     """In equilibrium, regressing a mode's next change on its value gives the same eigenvalue."""
     leaving = counts.sum(axis=1)
     f = found.vectors - leaving @ found.vectors / leaving.sum()
     change = (f * (counts @ f - leaving[:, None] * f)).sum(axis=0)
     expected = found.values * (leaving @ f**2)
     if (is_off := (found.values < 0) & (abs(change - expected) > 0.3 * abs(expected))).any():
-        warn(
+        run.note(
+            "not_in_equilibrium",
             f"Mode {is_off.argmax()} relaxes at another rate if the transitions are read forwards "
             "only, so its timescale may be far off. The trajectories are too short to be in "
-            "equilibrium; record longer ones."
+            "equilibrium; record longer ones.",
         )
 
 

@@ -13,11 +13,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError, UnsupportedError, warn
+from masterflow._backend.jit import WIDTH
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import as_count, as_optional_count, brief
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.jit import WIDTH
+from masterflow._problem import Diagnostic
 
 MAX_BLOCK = 100_000_000  # numbers in the block; a run holds about five copies
 GUARDS = 4  # further columns: the rate is then set by a wider gap, which they also measure
@@ -37,6 +38,7 @@ class Run:
     rng: np.random.Generator = attrs.field(init=False)
     taken: int = 0
     has_converged: bool = True
+    diagnostics: list[Diagnostic] = attrs.Factory(list)
 
     def __attrs_post_init__(self) -> None:
         self.modes = as_count(self.modes, "modes", least=1)
@@ -48,6 +50,10 @@ class Run:
             )
         self.seed = np.random.SeedSequence(as_optional_count(self.seed, "seed")).entropy
         self.rng = np.random.default_rng(self.seed)
+
+    def note(self, code: str, message: str) -> None:
+        """Add a diagnostic."""
+        self.diagnostics.append(Diagnostic(code, message))
 
     def gain(self, step: int) -> float | None:
         """The user's b(n), divided by Borkar and Meyn's 1 + tr M M'."""
@@ -155,7 +161,7 @@ def _is_settled(operator: Operator, found: Modes, count: int, time: float, angle
 
 
 def leading_modes(operator: Operator, count: int, run: Run, label: str) -> Modes:
-    """The ``count`` leading modes, then the guards. Warns, naming ``label``, if they may be off."""
+    """The ``count`` leading modes, then the guards. Diagnostics name the operator ``label``."""
     size, width = len(operator.weights), min(block_width(count), operator.dimension)
     start = run.rng.normal(size=(size, width)) / np.sqrt(operator.weights[:, None])
     found = rotated(operator, start)
@@ -188,11 +194,12 @@ def leading_modes(operator: Operator, count: int, run: Run, label: str) -> Modes
     run.taken += done
     if not _is_settled(operator, found, count, time, ACCEPT):
         run.has_converged = False
-        warn(
+        run.note(
+            "not_converged",
             f"Oja's algorithm has not converged for {label} after {done:,} steps, so the result "
             "may be far off; see `residual`. Give more `steps`"
             + (", or leave `schedule` to the library" if run.schedule else "")
             + ". Where eigenvalues lie close together, a direct method such as "
-            "scipy.sparse.linalg.eigsh is much faster."
+            "scipy.sparse.linalg.eigsh is much faster.",
         )
     return found

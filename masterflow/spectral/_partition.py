@@ -8,7 +8,7 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import as_reals, brief
 from masterflow._numerics.arrays import Array, Floats
@@ -132,10 +132,11 @@ def _clusters(found: Modes, parts: Array, run: Run) -> Array:
     gap = found.values[modes - 1] - found.values[modes]
     blur = found.residuals[modes - 1] ** 2 / max(found.values[modes - 1] - found.values[-1], 1e-13)
     if run.has_converged and gap <= max(2 * blur, 1e-3 * abs(found.values[modes])):
-        warn(
+        run.note(
+            "tied_modes",
             f"Modes {modes - 1} and {modes} have the same eigenvalue, {1 + found.values[modes]:.6g}"
             f", as far as this run can tell. Other ways to cut the graph in {modes} are as good, "
-            "and chance has picked one. Try another number of modes."
+            "and chance has picked one. Try another number of modes.",
         )
     if modes == 2:
         fiedler = with_fixed_sign(found.vectors)[:, 1]

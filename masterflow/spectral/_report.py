@@ -6,15 +6,16 @@ import numpy as np
 import xarray as xr
 
 from masterflow._numerics.arrays import Floats
-from masterflow._results.dataset import Entry, origin
+from masterflow._results.dataset import Entry
+from masterflow._results.record import record
 from masterflow.spectral._oja import Run
 
 
 def report(kind: str, run: Run, variables: dict[str, Entry], coords: dict[str, Any]) -> xr.Dataset:
     """A Dataset that records how it was made."""
     schedule = run.schedule and repr(run.schedule)
-    record = {"steps": run.taken, "schedule": schedule, "seed": run.seed}
-    return xr.Dataset(variables, coords, origin(kind, record))
+    attributes = record(kind, run.diagnostics, steps=run.taken, schedule=schedule, seed=run.seed)
+    return xr.Dataset(variables, coords, attributes)
 
 
 def with_fixed_sign(vectors: Floats) -> Floats:

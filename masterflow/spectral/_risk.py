@@ -8,12 +8,12 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from masterflow._errors import ModelError, UnsupportedError, warn
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.measures import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import as_reals, brief
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.chains import reachable
+from masterflow._numerics.chains.structure import reachable
 from masterflow._results.dataset import Entry
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
 from masterflow.spectral._oja import Run, leading_modes
@@ -73,7 +73,7 @@ def risk_sensitive_cost(
         is_rare = np.isin(np.arange(len(law)), order[np.cumsum(law[order]) < 0.01])
         costs = _costs(cost, states, chain._source.transition.shape[0])
     else:
-        states, transition, visits = _counted_chain(chain)
+        states, transition, visits = _counted_chain(chain, run)
         law, is_rare, costs = visits / visits.sum(), visits < RARELY, _costs(cost, states, None)
     run.check_size(len(states), "states")
     if (exponent := abs(thetas).max() * np.ptp(costs)) > MAX_EXPONENT:
@@ -96,9 +96,10 @@ def risk_sensitive_cost(
             if is_exact
             else f"states that were seen fewer than {RARELY} times, so the answer may be far off"
         )
-        warn(
+        run.note(
+            "rare_states",
             f"At theta = {brief(doubtful)} the twisted law sits on {where}, and the true growth "
-            "rate may be infinite."
+            "rate may be infinite.",
         )
     long_names = {
         "growth_rate": "risk-sensitive cost",
@@ -140,15 +141,16 @@ def _twist(
     for kernel in kernels:
         walk = _Twisted(kernel, law, reverse is None)
         vectors.append(leading_modes(walk, 1, run, f"theta = {theta:g}").vectors[:, 0])
-    growth, twisted, residual, doubt = perron(kernels, vectors, law, exponent - centre)
+    growth, twisted, residual, change = perron(kernels, vectors, law, exponent - centre)
     rate = twisted @ (exponent - centre) - growth
     if (
-        doubt > 0.02 * min(abs(growth + centre), abs(rate)) + 1e-13 * (1 + abs(centre))
+        change > 0.02 * min(abs(growth + centre), abs(rate)) + 1e-13 * (1 + abs(centre))
         or residual > 0.05
     ):
-        warn(
+        run.note(
+            "not_converged",
             f"At theta = {theta:g} the leading eigenvector has not settled, so the growth rate and "
-            f"the rate function may be off by {doubt:.1g} or more. Give more `steps`."
+            f"the rate function may be off by {change:.1g} or more. Give more `steps`.",
         )
     return growth + centre, twisted, residual
 
@@ -177,7 +179,7 @@ def _recurrent_chain(chain: MarkovChain) -> tuple[Array, Any]:
     return classes[0], source.transition[classes[0]][:, classes[0]]
 
 
-def _counted_chain(paths: Any) -> tuple[Any, Any, Floats]:
+def _counted_chain(paths: Any, run: Run) -> tuple[Any, Any, Floats]:
     """The states of the class with most transitions, its transition matrix, and their visits."""
     counts = count_transitions(paths)
     if not (classes := _cyclic_classes(counts.matrix)):
@@ -188,9 +190,10 @@ def _counted_chain(paths: Any) -> tuple[Any, Any, Floats]:
     kept = max(classes, key=lambda own: leaving[own].sum())
     within = counts.matrix[kept][:, kept]
     if (lost := 1 - within.sum() / leaving.sum()) > 0.01:
-        warn(
+        run.note(
+            "transient_states",
             f"{lost:.0%} of the transitions are left out, since the trajectories do not pass both "
-            "ways between their states and the rest. The answer is for the rest alone."
+            "ways between their states and the rest. The answer is for the rest alone.",
         )
     visits = within.sum(axis=1)
     return counts.states[kept], flux_of(within, 1 / visits), visits

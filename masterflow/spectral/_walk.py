@@ -16,18 +16,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from masterflow._errors import warn
+from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Pointer, Routine, Value, new_module
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
-from masterflow._numerics.chains import alias_table
-from masterflow._numerics.jit import (
-    INTEGER,
-    WIDTH,
-    MachineCode,
-    Pointer,
-    Routine,
-    Value,
-    new_module,
-)
+from masterflow._numerics.chains.structure import alias_table
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 
 _DRAWN_AT_ONCE = 2**14
@@ -179,20 +170,22 @@ def walk_modes(flux: Any, run: Run, label: str) -> tuple[Modes, Floats, Array]:
     known = min(count, run.modes)
     zeros, constant = np.zeros(known), _constant_modes(weights, parts, known)
     if count > run.modes:
-        warn(
+        run.note(
+            "disconnected",
             f"There are {count:,} disconnected parts in {label}, each with an eigenvalue 1, so "
-            f"{run.modes} modes single out only the largest. Ask for more modes, or pass one part."
+            f"{run.modes} modes single out only the largest. Ask for more modes, or pass one part.",
         )
     if count >= run.modes:
         return Modes(zeros, constant, zeros), weights, parts
     walk = Walk(flux, weights, parts=parts)
     found = leading_modes(walk, run.modes - count, run, label)
     if found.values[0] > -1e-12:
-        warn(
+        run.note(
+            "rounding",
             f"Parts of {label} are joined so weakly that rounding hides the distance of an "
-            "eigenvalue from 1, and with it the timescale. Treat them as disconnected."
+            "eigenvalue from 1, and with it the timescale. Treat them as disconnected.",
         )
-    _warn_of_loose_entries(walk, found.first(run.modes - count), label)
+    _check_light_entries(walk, found.first(run.modes - count), run, label)
     modes = Modes(
         np.append(zeros, np.minimum(found.values, 0) * walk.unit),
         np.hstack([constant, found.vectors[:, : run.modes - count]]),
@@ -201,14 +194,15 @@ def walk_modes(flux: Any, run: Run, label: str) -> tuple[Modes, Floats, Array]:
     return modes, weights, parts
 
 
-def _warn_of_loose_entries(walk: Walk, found: Modes, label: str) -> None:
+def _check_light_entries(walk: Walk, found: Modes, run: Run, label: str) -> None:
     """The residual is a weighted mean, and says nothing of entries with very little weight."""
     light = np.flatnonzero(walk.weights < 1e-3 / len(walk.weights))
     vectors, rates = found.vectors, walk.rates[light] / walk.unit
     own = (walk.leaving[light, None] / walk.unit + found.values) * vectors[light]
     misfit = abs(rates @ vectors - own) / (1 + rates @ abs(vectors) + abs(own))
-    if loose := np.count_nonzero((misfit > 0.1).any(axis=1)):
-        warn(
-            f"The eigenvectors are not reliable at {loose:,} entries of {label} that have very "
-            "little stationary weight. The eigenvalues do not depend on them."
+    if count := np.count_nonzero((misfit > 0.1).any(axis=1)):
+        run.note(
+            "rare_states",
+            f"The eigenvectors are not reliable at {count:,} entries of {label} that have very "
+            "little stationary weight. The eigenvalues do not depend on them.",
         )

@@ -3,7 +3,8 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from masterflow.analysis import asymptotics, convergence_rate
+from masterflow.analysis._asymptotics import asymptotics
+from masterflow.analysis._rates import convergence_rate
 from support import (
     double_well,
     heavy_ball,

@@ -13,7 +13,7 @@ import time
 import xarray as xr
 
 import masterflow as mf
-from masterflow._expression.kernel import compile_design
+from masterflow._backend.kernel import compile_design
 
 FIRST_CALL = """
 import time; start = time.perf_counter(); import masterflow as mf; loaded = time.perf_counter()

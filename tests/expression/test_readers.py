@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import scipy.special
 
+from masterflow._backend.kernel import Kernel, Leg, Ports
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, apply
-from masterflow._expression.kernel import Kernel, Ports
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.taylor import expand
 from masterflow._expression.traced import Traced
-from masterflow._numerics.series import monomials
+from masterflow._numerics.series.polynomials import terms
+from masterflow._numerics.series.taylor_arithmetic import monomials
 
 
 def program_of(function, inputs):
@@ -29,7 +30,7 @@ def compiled(program, inputs):
     kernel = Kernel(step, Ports(rows, 0, len(fed), 0, rows), is_fed=True)
     padded = np.ascontiguousarray(np.pad(inputs, [(0, 0), (0, -members % 8)], mode="edge"))
     carried = np.zeros((rows, padded.shape[1]))
-    return kernel.advance(carried, padded, np.zeros((1, 0)), 0, np.array([0]))[0, :, :members]
+    return kernel.advance(Leg(carried, padded, np.zeros((1, 0)), 0, np.array([0])))[0, :, :members]
 
 
 EXTREMES = np.array(
@@ -155,7 +156,8 @@ def test_taylor_coefficients_to_order_six(formula):
     basis = monomials(2, 6)
     ours = expand(program_of(lambda x: formula(np, *x), 2), [0.7, 0.4], basis, 1)[0, :, 0]
     with mpmath.workdps(40):
-        for term, coefficient in zip(basis.terms, ours, strict=True):
+        every = [x.tolist() for n in range(basis.order + 1) for x in terms(basis.variables, n)]
+        for term, coefficient in zip(every, ours, strict=True):
             orders = term.count(0), term.count(1)
             derivative = mpmath.diff(lambda u, v: formula(mpmath, u, v), (0.7, 0.4), orders)
             exact = float(derivative) / math.prod(map(math.factorial, orders))

@@ -1,4 +1,6 @@
-"""Each propagator on each feature of a model: it agrees with a plain NumPy loop, or it refuses."""
+"""Each propagator on each feature of a model: it agrees with a plain NumPy loop where it must
+answer, and refuses the rest.
+"""
 
 import functools
 import warnings
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import masterflow as mf
-from masterflow.extend import Feature
+from masterflow._problem.features import Feature
 from support import ROOT, manual, simulation
 
 EXTENSIONS = manual("extending.md", "model = ")
@@ -236,7 +238,7 @@ def members(name, verb, case):
 
 @functools.cache
 def answers(verb, case, name):
-    """For each squash that is not refused: the result, and whether it came with a doubt."""
+    """For each squash that is not refused: the result, and whether it came with a warning."""
     found, propagator = {}, PROPAGATORS[name]
     if name == "MonteCarlo":
         burn_in = 10 * STEPS if case is Branch else None
@@ -269,17 +271,17 @@ def test_moments_are_right_or_refused(case, verb, name):
     found = answers(verb, case, name)
     noise, is_steady = noise_of(name, verb, case), case not in (Varying, Averaged)
     assert len(found) == (2 if verb == "evolve" or is_steady else 0) or name != "MonteCarlo"
-    for squash, (result, is_doubted) in found.items():
+    for squash, (result, is_warned) in found.items():
         before, values, _ = looped(case, squash, STEPS if verb == "evolve" else 10 * STEPS)
         if verb == "stationary":  # a lattice has the period 2
             values = np.append(before, values)
         mean, variance = (result[f"{case.quantity}_{x}"].item() for x in ("mean", "variance"))
         # Small-gain theory errs by the order of the gain: by a whole step at a wall or a jump.
-        is_rough = name in SMALL_GAIN or (is_doubted and case is Branch)
+        is_rough = name in SMALL_GAIN or (is_warned and case is Branch)
         slack = GAIN * is_rough * (1 if case in (Projected, Jump, Branch) else 0.25)
         assert abs(mean - values.mean()) < noise * values.std() + slack
-        assert not is_doubted or case in (Projected, Jump, Branch, Splitting, Fast)
-        if name != "FluidLimit" and not (is_doubted and slack == GAIN):
+        assert not is_warned or case in (Projected, Jump, Branch, Splitting, Fast)
+        if name != "FluidLimit" and not (is_warned and slack == GAIN):
             scatter = np.std((values - values.mean()) ** 2)
             assert abs(variance - values.var()) < noise * scatter + 4 * slack * variance
 

@@ -7,7 +7,7 @@ import scipy.linalg
 import scipy.stats
 
 import masterflow as mf
-from masterflow._numerics.diffusion import selling
+from masterflow._numerics.chains.diffusion import selling
 from support import (
     clipped_well,
     coin,

@@ -10,7 +10,7 @@ import scipy.stats
 import xarray as xr
 
 import masterflow as mf
-from masterflow._expression.kernel import compile_design
+from masterflow._backend.kernel import compile_design
 from support import (
     NO_DATA,
     assert_mean,
@@ -102,13 +102,13 @@ def test_memory_does_not_grow_with_members_times_steps():
 
 
 def test_overflow_is_counted_and_nobody_is_dropped():
-    with pytest.warns(mf.AccuracyWarning, match="inf or NaN at step") as caught:
+    with pytest.warns(mf.AccuracyWarning, match="inf or NaN at step|heavy") as caught:
         run = scalar_lms(1.0).evolve(
             simulation(500, paths=500), steps=1900, bins={"v": [-np.inf, np.inf]}
         )
     broken = ~np.isfinite(run.v_paths.values)
     step, member = np.argwhere(broken)[0]
-    assert [f"step {step}, in member {member}:" in str(x.message) for x in caught] == [True]
+    assert sum(f"step {step}, in member {member}:" in str(x.message) for x in caught) == 1
     np.testing.assert_array_equal([run.diverged, run.outside], [broken.mean(axis=1)] * 2)
     assert 0 < run.diverged[step] < run.diverged[-1]
     assert run.v_mean[step:].isnull().all()

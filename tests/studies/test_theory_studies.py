@@ -32,10 +32,23 @@ def test_a_study_prints_and_draws(study, size, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("rate", "exponent", "neglected"),
-    [(2, 1, 11 / 2 / 10_000), (0.25, 1, 0.018), (0.5, 0.75, 0.075)],
+    [
+        # Put m = A / s + B / s**2 into the recursion below: A = 4 / 3 and B = 11 A / 2.
+        (2, 1, 11 / 2 / 10_010),
+        # The start's memory is the product of 1 - 2 a + 3 a**2, whose logarithm is that of
+        # (10 / s)**(2 rate), less (rate - rate**2) / 10 by the Euler-Maclaurin formula.
+        (0.25, 1, -(0.25 - 0.25**2) / 10),
+        # With dm/ds = -exponent m / s, the balance is m = a / 2 (1 + exponent / (2 a s)).
+        (0.5, 0.75, 0.75 / (2 * 0.5 * 10_010**0.25)),
+    ],
 )
 def test_annealing_against_leen_and_simulation(rate, exponent, neglected):
     """`neglected` is the first term that equation 4.25 drops, relative to what it keeps."""
+    exact = 1.0
+    for a in rate / np.arange(10, 10_010) ** exponent:
+        exact = (1 - 2 * a + 3 * a**2) * exact + a**2  # the mean square, since E x**4 = 3
     last = annealing.errors(rate, exponent, 10_000, 10_000).iloc[-1]
+    assert_within_errors(last.simulated, exact, last["+-"])
     assert_within_errors(last.simulated, last.series, last["+-"])
-    assert abs(last.series / last.Leen - 1) == pytest.approx(neglected, rel=0.2)
+    assert exact / last.Leen - 1 == pytest.approx(neglected, rel=0.2)
+    assert last.series / last.Leen - 1 == pytest.approx(neglected, rel=0.2)

@@ -6,17 +6,21 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._errors import warn
+from masterflow._averaging import Driver, JumpLaw, why_not_finite
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
-from masterflow._problem.bounds import as_bounds, limits, require_within
-from masterflow._problem.features import Feature
-from masterflow._problem.jump_law import JumpLaw, why_not_finite
-from masterflow._problem.law import Law, Passage
-from masterflow._problem.markov import Driver
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Request
+from masterflow._problem import (
+    Diagnostic,
+    Feature,
+    Law,
+    Passage,
+    Problem,
+    Propagator,
+    Request,
+    as_bounds,
+    limits,
+    require_within,
+)
 from masterflow._propagators.exact_piecewise.long_run import LongRun
 from masterflow._propagators.exact_piecewise.readout import read_out
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
@@ -24,7 +28,7 @@ from masterflow._propagators.exact_piecewise.transient import MAX_STAIRS, stairs
 from masterflow._propagators.exact_piecewise.window import Window
 
 MAX_COMPONENTS = 30
-_NOTABLE_LEAK = 1e-9
+_NOTABLE_LEAK = 1e-9  # less is below the error of the jump probabilities
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -59,11 +63,10 @@ class ExactPiecewise(Propagator):
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._objections(problem, request)
-        reasons += why_not_finite(problem.increment, "Q") + why_not_finite(
-            problem.start, "The start"
-        )
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._reasons_to_refuse(problem, request)
+        reasons += why_not_finite(problem.increment, "Q")
+        reasons += why_not_finite(problem.start, "The start")
         if problem.size > MAX_COMPONENTS:
             reasons.append(f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}.")
         if problem.averages:
@@ -82,11 +85,12 @@ class ExactPiecewise(Propagator):
         verb = {"evolve": run.evolve, "stationary": run.stationary}.get(request.verb, run.passage)
         law = verb()
         if run.leak > _NOTABLE_LEAK:
-            warn(
+            message = (
                 f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change "
                 "the answer. Widen them or leave them out; or make them a Box, if they are walls."
             )
-        return law.noting(quadrature_error=run.law.report(), sites=run.sites)
+            law = law.noting(Diagnostic("leaked", message))
+        return law.noting(*run.law.check(), quadrature_error=run.law.error, sites=run.sites)
 
 
 def _keeps_a_lattice(problem: Problem, last: int) -> bool:
@@ -133,12 +137,15 @@ class _Run:
         return attrs.evolve(law, leaked=np.array(leaked))
 
     def stationary(self) -> Law:
-        sites, mass, self.leak = LongRun(self._explorer(0), self.start, self.window).stationary()
+        long_run = LongRun(self._explorer(0), self.start, self.window)
+        sites, mass, self.leak = long_run.stationary()
         self.sites, leaked = len(mass), (mass @ sites.held).sum(keepdims=True)
-        return attrs.evolve(read_out(self.request, [(sites, mass)]), leaked=leaked)
+        law = read_out(self.request, [(sites, mass)]).noting(*long_run.check(sites))
+        return attrs.evolve(law, leaked=leaked)
 
     def passage(self) -> Law:
-        sites, escape, self.leak = LongRun(self._explorer(0), self.start, self.window).passage()
+        long_run = LongRun(self._explorer(0), self.start, self.window)
+        sites, escape, self.leak = long_run.passage()
         self.sites, leaked, survival = len(sites.is_inside), [self.leak], None
         with np.errstate(invalid="ignore"):
             law = read_out(self.request, [(sites, escape.arrival / escape.arrival.sum())])
@@ -146,15 +153,8 @@ class _Run:
             leaked = []
             survival = np.array([mass @ x.is_inside for x, mass in self._walk(leaked)])
         if np.isinf(escape.variance) and np.isfinite(escape.mean):
-            warn("The variance of the passage time is too large for a floating-point number.")
-        return attrs.evolve(
-            law,
-            diverged=np.zeros(len(leaked)),
-            leaked=np.array(leaked),
-            passage=Passage(
-                mean=escape.mean,
-                variance=escape.variance,
-                probability=escape.probability,
-                survival=survival,
-            ),
-        )
+            message = "The variance of the passage time is too large for a floating-point number."
+            law = law.noting(Diagnostic("overflow", message))
+        passage = Passage(escape.mean, escape.variance, escape.probability, survival)
+        law = attrs.evolve(law, diverged=np.zeros(len(leaked)), leaked=np.array(leaked))
+        return attrs.evolve(law, passage=passage).noting(*long_run.check(sites))

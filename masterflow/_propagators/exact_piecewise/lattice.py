@@ -56,9 +56,8 @@ class Line:
     def number(self, position: Floats | float, *, upwards: bool = False) -> Integers:
         """The last point at or below a position, or the first at or above it."""
         margin = (-2 if upwards else 2) * _SAME * self.unit
-        k, rest = np.divmod(
-            np.clip(position + margin, -1e15 * self.unit, 1e15 * self.unit), self.unit
-        )
+        farthest = 1e15 * self.unit
+        k, rest = np.divmod(np.clip(position + margin, -farthest, farthest), self.unit)
         ends = np.append(self.offsets, self.offsets[0] + self.unit)
         below = np.searchsorted(ends, rest, side="right") - 1
         return np.asarray(k.astype(np.int64) * len(self.offsets) + below + upwards)

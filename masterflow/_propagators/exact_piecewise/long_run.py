@@ -1,11 +1,13 @@
 """The stationary law and the first passage, in a window that grows until it does not matter."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from masterflow._errors import ConvergenceError, warn
-from masterflow._numerics.absorption import Escape, escape, limit_law
+from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.bounds import warn_of_wells_outside
+from masterflow._numerics.chains.absorption import Escape, escape, limit_law
+from masterflow._problem import Diagnostic, check_wells_outside
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
 from masterflow._propagators.exact_piecewise.window import Window, negligible
 
@@ -19,18 +21,16 @@ class LongRun:
     def __init__(self, explorer: Explorer, start: Atoms, window: Window) -> None:
         self.explorer, self.start = explorer, start
         explorer.look_from(start)
-        landscape, stride = explorer.landscape(), explorer.stride
+        potential, stride = explorer.potential(), explorer.stride
         some = explorer.jumps[:: len(explorer.jumps) // 8 + 1]
         directions = np.unique(np.vstack([some, -some]), axis=0)
-        self.wells, self.runs_off = landscape.wells(start.likeliest, directions)
+        self.wells, self.runs_off = potential.wells(start.likeliest, directions)
         within = np.clip(self.wells, window.low, window.high)
         self._unseen = self.wells[(within != self.wells).any(axis=1)]
         height = _FIRST_HEIGHT.get(int(np.count_nonzero(stride)), 30.0)
-        low, high = landscape.extent(within, height, otherwise=64 if len(stride) < 3 else 2)
-        self.window = window.covering(
-            np.minimum(low, start.states.min(axis=1) - stride),
-            np.maximum(high, start.states.max(axis=1) + stride),
-        )
+        low, high = potential.extent(within, height, otherwise=64 if len(stride) < 3 else 2)
+        low = np.minimum(low, start.states.min(axis=1) - stride)
+        self.window = window.covering(low, np.maximum(high, start.states.max(axis=1) + stride))
         self._held: list[float] = []  # at the free ends, in each window so far
 
     def _sites(self) -> Sites:
@@ -38,11 +38,17 @@ class LongRun:
 
     def _grow(self, held: Floats, sites: Sites) -> bool:
         """Widen the window where it holds too much. Returns whether it did."""
-        if self.window.grow(held > negligible(sites.count), self.explorer.stride):
-            return True
+        return self.window.grow(held > negligible(sites.count), self.explorer.stride)
+
+    def check(self, sites: Sites) -> Iterator[Diagnostic]:
+        """What lies beyond the last window."""
         if sites.held.nnz:
-            warn_of_wells_outside(self._unseen)
-        return False
+            yield from check_wells_outside(self._unseen)
+        if sites.held.nnz and self.runs_off and self.explorer.request.verb == "stationary":
+            message = (
+                "Beyond a barrier the drift runs off for ever, so this law is only metastable."
+            )
+            yield Diagnostic("metastable", message)
 
     def _require_progress(self, held: Floats, sites: Sites, verdict: str) -> None:
         self._held.append(now := float(held @ self.window.is_free))
@@ -65,8 +71,6 @@ class LongRun:
             self._require_progress(held, sites, verdict)
             if not self._grow(held, sites):
                 break
-        if self.runs_off and sites.held.nnz:
-            warn("Beyond a barrier the drift runs off for ever, so this law is only metastable.")
         return sites, law, float(held.sum())
 
     def passage(self) -> tuple[Sites, Escape, float]:

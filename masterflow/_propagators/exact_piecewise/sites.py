@@ -10,16 +10,14 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import Driver, JumpLaw, continuous_causes
+from masterflow._dynamics.quasi_potential import QuasiPotential
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces, ranks
-from masterflow._numerics.chains import reachable
+from masterflow._numerics.chains.structure import reachable
 from masterflow._numerics.commensurate import is_whole
-from masterflow._problem.jump_law import JumpLaw, loose_inputs
-from masterflow._problem.landscape import Landscape
-from masterflow._problem.markov import Driver
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request
+from masterflow._problem import Problem, Request
 from masterflow._propagators.exact_piecewise.lattice import Line
 
 MAX_SITES, MAX_MOVES = 2_500_000, 12_000_000
@@ -66,10 +64,8 @@ class Sites:
         for _ in range(200):
             if not (is_dead := (held.sum(axis=1) > 1 - 1e-12) & ~known).any():
                 break
-            entering, known = (
-                moves.multiply(~is_dead[:, None]).multiply(is_dead).tocsr(),
-                known | is_dead,
-            )
+            entering = moves.multiply(~is_dead[:, None]).multiply(is_dead).tocsr()
+            known = known | is_dead
             moves = (moves - entering + scipy.sparse.diags_array(entering.sum(axis=1))).tocsr()
             held = held + entering @ held
         return attrs.evolve(self, moves=moves, held=held)
@@ -88,7 +84,8 @@ class Explorer:
     ) -> None:
         self.problem, self.request, self.driver, self.law = problem, request, driver, law
         self.gains, self.jumps = gains, np.zeros((0, problem.size))
-        self.is_stepwise = not loose_inputs(driver.function)  # else each site may bring a new jump
+        # Otherwise each site may bring a new jump.
+        self.is_stepwise = not continuous_causes(driver.function)
 
     @property
     def stride(self) -> Floats:
@@ -101,19 +98,13 @@ class Explorer:
         """For each move from some sites: its site, jump's number, next memory and chance."""
         chain = self.driver.chain.transition
         counts = np.diff(chain.indptr)[memory]
-        site, transition = (
-            np.arange(len(memory)).repeat(counts),
-            chain.indptr[memory].repeat(counts) + ranks(counts),
-        )
+        site = np.arange(len(memory)).repeat(counts)
+        transition = chain.indptr[memory].repeat(counts) + ranks(counts)
         points = np.column_stack([states.T[site], transition])
-        chances = (self.law.at_grade(points, 0) if rough else self.law.at(points)).tocoo()
+        chances = (self.law.at_level(points, 0) if rough else self.law.at(points)).tocoo()
         transition = transition[chances.row]
-        return (
-            site[chances.row],
-            chances.col,
-            chain.indices[transition],
-            chances.data * chain.data[transition],
-        )
+        chance = chances.data * chain.data[transition]
+        return site[chances.row], chances.col, chain.indices[transition], chance
 
     def learn(self, numbers: Integers, states: Floats) -> None:
         """Take note of jumps that are really made, from states as (component, jump)."""
@@ -132,9 +123,10 @@ class Explorer:
         site, jump, _, _ = self.moves(start.states, start.memory, rough=True)
         self.learn(jump, start.states[:, site])
 
-    def landscape(self) -> Landscape:
+    def potential(self) -> QuasiPotential:
         """For the jumps that are known."""
-        return Landscape.of(self.problem, self.request, self.gains, self.stride, is_lattice=True)
+        problem, request = self.problem, self.request
+        return QuasiPotential.of(problem, request, self.gains, self.stride, is_lattice=True)
 
     def sites(self, start: Atoms, low: Floats, high: Floats) -> Sites:
         """Those between ``low`` and ``high``."""
@@ -150,21 +142,16 @@ class _Search:
         problem = explorer.problem
         self.explorer, self.start, self.stride = explorer, start, explorer.stride
         walls = np.array([problem.low, problem.high])
-        self.lines = [
-            Line.through(np.append(points, ends[np.isfinite(ends)]), jumps, label)
-            for points, ends, jumps, label in zip(
-                start.states, walls.T, explorer.jumps.T, problem.layout.labels, strict=True
-            )
+        points = [
+            np.append(x, ends[np.isfinite(ends)])
+            for x, ends in zip(start.states, walls.T, strict=True)
         ]
+        self.lines = [*map(Line.through, points, explorer.jumps.T, problem.layout.labels)]
         self.units = np.array([line.unit for line in self.lines])
         self.counts = np.array([len(line.offsets) for line in self.lines])
-        margin = self.stride * bool(
-            explorer.request.leaves
-        )  # to leave is no move out of the window
-        hull = (
-            np.minimum(walls[0], start.states.min(axis=1)),
-            np.maximum(walls[1], start.states.max(axis=1)),
-        )
+        margin = self.stride * bool(explorer.request.leaves)  # to leave is not to be held
+        lowest, highest = start.states.min(axis=1), start.states.max(axis=1)
+        hull = np.minimum(walls[0], lowest), np.maximum(walls[1], highest)
         outer = np.maximum(low - margin, hull[0]), np.minimum(high + margin, hull[1])
         self.walls, self.window, self.box = (
             np.array([self._numbers(a, upwards=True), self._numbers(b)])
@@ -175,9 +162,8 @@ class _Search:
         self.volume = math.prod(self.shape)
 
     def _numbers(self, states: Floats, *, upwards: bool = False) -> Integers:
-        return np.array(
-            [x.number(y, upwards=upwards) for x, y in zip(self.lines, states, strict=True)]
-        )
+        pairs = zip(self.lines, states, strict=True)
+        return np.array([line.number(x, upwards=upwards) for line, x in pairs])
 
     def _keys(self, numbers: Integers, memory: Integers) -> Integers:
         keys = np.zeros(len(memory), np.int64)
@@ -212,9 +198,8 @@ class _Search:
         keys, places = keys[is_inside], places[:, is_inside]
         if not len(keys):
             return keys, keys, np.zeros(0)
-        site, jump, memory, chance = self.explorer.moves(
-            self._states(places), places[-1], rough=rough
-        )
+        states = self._states(places)
+        site, jump, memory, chance = self.explorer.moves(states, places[-1], rough=rough)
         jumps = self.explorer.law.jumps * self.explorer.gains
         with np.errstate(invalid="ignore"):
             fits = is_whole(jumps / self.units) & (abs(jumps) <= self.stride * (1 + 1e-9))
@@ -237,13 +222,8 @@ class _Search:
         if self.volume > 2**62:
             raise self._too_large()
         rank = np.linalg.matrix_rank(self.explorer.jumps / self.units)
-        lengths = np.sort(
-            np.ptp(self.window, axis=0)
-            // self.counts
-            * self.units
-            / np.maximum(2 * self.stride, 1e-300)
-            * (self.stride > 0)
-        )
+        spans = np.ptp(self.window, axis=0) // self.counts * self.units
+        lengths = np.sort(spans / np.maximum(2 * self.stride, 1e-300) * (self.stride > 0))
         sites = np.prod(lengths[len(lengths) - rank :] + 1)
         if sites > MAX_SITES / 8:
             probes = np.random.default_rng(0).integers(self.volume, size=8)
@@ -295,11 +275,8 @@ class _Search:
             (chance[is_held], (source[is_held], -1 - target[is_held])), (count, sides)
         )
         places = self._places(keys[kept])
-        atoms = Atoms(
-            self._states(places),
-            places[-1],
-            np.bincount(first, self.start.mass, count)[kept].astype(float),
-        )
+        mass = np.bincount(first, self.start.mass, count)[kept].astype(float)
+        atoms = Atoms(self._states(places), places[-1], mass)
         return Sites(
             atoms, places, self._is_inside(places), moves[kept][:, kept], held[kept], self.lines
         )

@@ -6,8 +6,8 @@ import attrs
 import numpy as np
 
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.stepping import Stepper
-from masterflow._problem.problem import Problem
+from masterflow._numerics.chains.stepping import Stepper
+from masterflow._problem import Problem
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
 from masterflow._propagators.exact_piecewise.window import Window, negligible
 
@@ -60,14 +60,12 @@ def _first_window(explorer: Explorer, start: Atoms, window: Window, steps: int) 
     margin = {1: 64, 2: 8}.get(moving := int(np.count_nonzero(stride)), 1) * stride
     low, high = start.states.min(axis=1) - margin, start.states.max(axis=1) + margin
     if moving > 2:
-        landscape = explorer.landscape()
-        near, far = landscape.extent(centre[None], 30.0, otherwise=steps)
-        _, (square,) = landscape.field(centre[None])
+        potential = explorer.potential()
+        near, far = potential.extent(centre[None], 30.0, otherwise=steps)
+        _, (square,) = potential.field(centre[None])
         reach = np.minimum(steps * stride, 8 * np.sqrt(steps * square))
-        low, high = (
-            np.minimum(low, np.maximum(near, centre - reach)),
-            np.maximum(high, np.minimum(far, centre + reach)),
-        )
+        low = np.minimum(low, np.maximum(near, centre - reach))
+        high = np.maximum(high, np.minimum(far, centre + reach))
     return window.covering(low, high)
 
 

@@ -4,19 +4,24 @@ from typing import Any
 
 import attrs
 
-from masterflow._errors import ModelError, warn
+from masterflow._errors import ModelError
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import Truncation
 from masterflow._grids import settings
-from masterflow._grids.survey import Survey
+from masterflow._grids.basins import Basins
 from masterflow._model.values import as_count
-from masterflow._problem.bounds import as_bounds, limits
-from masterflow._problem.features import Feature, features
-from masterflow._problem.law import Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Request
+from masterflow._problem import (
+    Feature,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+    as_bounds,
+    features,
+    limits,
+)
+from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
 
 _ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.JUMP, Feature.BRANCH)
@@ -59,15 +64,7 @@ class KramersMoyal(Propagator):
     diffusion: str = "raw"
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
-    features = frozenset(
-        {
-            Feature.SEVERAL_COMPONENTS,
-            Feature.VARYING_GAIN,
-            Feature.GAIN_PER_PART,
-            Feature.RANDOM_START,
-            *_ONLY_ON_A_GRID,
-        }
-    )
+    features = SMOOTH_AND_INDEPENDENT.union(_ONLY_ON_A_GRID)
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order", least=2)
@@ -84,33 +81,27 @@ class KramersMoyal(Propagator):
     def _truncation(self, request: Request) -> Truncation:
         return attrs.evolve(Truncation.of(self.order - 2, request), jumps=self.order)
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
-        reasons, name = super()._objections(problem, request), "KramersMoyal"
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        reasons, name = super()._reasons_to_refuse(problem, request), "KramersMoyal"
         if problem.averages:
             reasons.append("An averaged part starts at gain 1, which no diffusion describes.")
         if self.order == 2:
-            return reasons + settings.objections(name, FokkerPlanck, self.cells, problem, request)
+            return reasons + settings.reasons_to_refuse(
+                name, FokkerPlanck, self.cells, problem, request
+            )
         name += " above order 2"
-        reasons += [
-            f"{name} cannot treat {x.value}." for x in _ONLY_ON_A_GRID if x in features(problem)
-        ]
+        present = features(problem)
+        reasons += [f"{name} cannot treat {x.value}." for x in _ONLY_ON_A_GRID if x in present]
         if request.verb == "first_passage":
             return [*reasons, f"{name} has no first_passage."]
-        return reasons or self._truncation(request).objections(name, problem, request)
+        return reasons or self._truncation(request).reasons_to_refuse(name, problem, request)
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if self.order > 2 and request.verb == "stationary":
             return equilibrium(problem, request, self._truncation(request), None)
         if self.order > 2:
             return transient(problem, request, self._truncation(request))
-        survey = Survey(
+        basins = Basins(
             problem, request, limits(self.bounds, problem.layout), is_raw=self.diffusion == "raw"
         )
-        scheme = FokkerPlanck(survey)
-        law = settings.solve(scheme, self.cells)
-        if scheme.is_pinched:
-            warn(
-                "Drift and noise vanish together between basins, more sharply than the grid "
-                "resolves. The basins' shares are not to be trusted. Use MonteCarlo."
-            )
-        return law.noting(quadrature_error=scheme.average.report("Q and its square over the data"))
+        return settings.solve(FokkerPlanck(basins), self.cells)

@@ -8,21 +8,19 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import average
 from masterflow._errors import UnsupportedError
+from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Axis, Domain, End
 from masterflow._grids.reader import Reader, Solution
 from masterflow._grids.refinement import Plan, Scheme
-from masterflow._grids.survey import Survey
 from masterflow._model.values import brief
-from masterflow._numerics.absorption import escape, limit_law
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.diffusion import line_rates, pinches, plane_rates
-from masterflow._numerics.relaxation import Relaxation
-from masterflow._numerics.splines import Splines, mesh, products_at
-from masterflow._problem.law import Passage
-from masterflow._problem.point_masses import PointMasses
-from masterflow._problem.problem import Problem
-from masterflow._problem.split_expectation import average
+from masterflow._numerics.chains.absorption import escape, limit_law
+from masterflow._numerics.chains.diffusion import degenerate_gaps, line_rates, plane_rates
+from masterflow._numerics.chains.relaxation import Relaxation
+from masterflow._numerics.cubature.splines import Splines, mesh, products_at
+from masterflow._problem import Diagnostic, Law, Passage, PointMasses, Problem
 
 _GAIN_DRIFT, _FINAL_GAIN_DRIFT = 0.04, 1e-3  # within a stretch that gets one gain
 
@@ -32,16 +30,14 @@ class FokkerPlanck(Scheme):
 
     plans: ClassVar = {1: Plan(25, 200, 50_000, 2, 2, 1e-4), 2: Plan(7, 40, 600, 2, 2, 1e-3)}
 
-    def __init__(self, survey: Survey) -> None:
-        super().__init__(survey)
-        self.is_pinched = False
-        self.average = average(
-            self.problem.summand, 2, np.vstack([survey.centre, survey.wells[:3]])
-        )
+    def __init__(self, basins: Basins) -> None:
+        super().__init__(basins)
+        self.is_degenerate = False
+        self.average = average(self.problem.summand, 2, basins.typical)
 
         if self.request.verb == "evolve":
             self.plan = attrs.evolve(self.plan, goal=max(self.plan.goal, 2.5e-4))
-        noise = self.average.covariance(survey.wells[:1])[0]
+        noise = self.average.covariance(basins.wells[:1])[0]
         if len(noise) > 1 and np.linalg.det(noise) <= 0.01 * noise.diagonal().prod():
             self.plan = attrs.evolve(self.plan, order=0.6)  # the drift across the noise is upwinded
 
@@ -50,6 +46,16 @@ class FokkerPlanck(Scheme):
         """The ends of the stretches of steps, with their mean gains and mean square gains."""
         assert self.request.steps is not None
         return _stretches(self.problem, self.request.steps)
+
+    def annotated(self, law: Law, domain: Domain) -> Law:
+        if self.is_degenerate:
+            message = (
+                "Drift and noise vanish together between basins, more sharply than the grid "
+                "resolves. The basins' shares are not to be trusted. Use MonteCarlo."
+            )
+            law = law.noting(Diagnostic("degenerate_noise", message))
+        found = self.average.check("Q and its square over the data")
+        return law.noting(*found, quadrature_error=self.average.error)
 
     def can_afford(self, domain: Domain) -> bool:
         nodes, work = np.prod([axis.cells for axis in domain]), self.average.size / 30 + 1
@@ -108,20 +114,20 @@ class _Grid:
         self.places = np.indices(self.shape).reshape(len(domain), -1)
         points = self.states.T
         if len(domain) == 1:
-            points = np.interp(np.arange(2 * len(points) - 1) / 2, *self.places, *self.axes)[
-                :, None
-            ]
+            halves = np.arange(2 * len(points) - 1) / 2
+            points = np.interp(halves, *self.places, *self.axes)[:, None]
         self.drift, self.noise = self._coefficients(points)
-        survey, self.most_held = scheme.survey, np.zeros((len(domain), 2))
-        self.start = survey.mass @ products_at([line.hats for line in self.lines], survey.states)
+        basins, self.most_held = scheme.basins, np.zeros((len(domain), 2))
+        self.start = basins.mass @ products_at([line.hats for line in self.lines], basins.states)
 
         self.is_open = np.ones(self.shape[0] - 1, bool)
-        scheme.is_pinched = self._cut(points) if len(domain) == 1 else self._has_pinch()
+        is_line = len(domain) == 1
+        scheme.is_degenerate = self._cut(points) if is_line else self._has_degenerate_line()
 
     def _cut(self, points: Floats) -> bool:
         """Close the links across points that nothing passes. True if the grid cannot tell."""
         is_doubtful = False
-        for k in np.flatnonzero(pinches(self.drift[0], self.noise[0, 0])):
+        for k in np.flatnonzero(degenerate_gaps(self.drift[0], self.noise[0, 0])):
             root = scipy.optimize.brentq(
                 lambda x: self.scheme.average.mean(np.array([[x]])).item(),
                 float(points[k, 0]),
@@ -137,13 +143,13 @@ class _Grid:
             is_doubtful |= is_barrier and (not is_dead or self.start[k // 2 :][:2].max() > 0.01)
         return bool(is_doubtful)
 
-    def _has_pinch(self) -> bool:
+    def _has_degenerate_line(self) -> bool:
         """Whether drift and noise vanish along a line that the mass is driven away from."""
         for k in range(2):
             drift, noise = (
                 np.moveaxis(x.reshape(self.shape), k, -1) for x in (self.drift[k], self.noise[k, k])
             )
-            if (pinches(drift, noise) & (np.diff(drift) > 0)).any(axis=-1).mean() > 0.25:
+            if (degenerate_gaps(drift, noise) & (np.diff(drift) > 0)).any(axis=-1).mean() > 0.25:
                 return True
         return False
 
@@ -151,11 +157,9 @@ class _Grid:
         """As (component, point) and (component, component, point)."""
         scheme = self.scheme
         scheme.average.refine(points[len(points) // 4 : -len(points) // 4])
-        drift, noise = (
-            scheme.average.mean(points),
-            scheme.average.covariance(points) / scheme.problem.batch,
-        )
-        if scheme.survey.is_raw:
+        drift = scheme.average.mean(points)
+        noise = scheme.average.covariance(points) / scheme.problem.batch
+        if scheme.basins.is_raw:
             noise += drift[:, :, None] * drift[:, None]
         if not (is_finite := np.isfinite(noise).all(axis=(1, 2))).all():
             raise UnsupportedError(
@@ -165,17 +169,15 @@ class _Grid:
         return drift.T, noise.transpose(1, 2, 0)
 
     def _scaled(self, gains: Floats, squares: Floats) -> tuple[Floats, Floats]:
-        return self.drift * gains[:, None], self.noise * np.sqrt(np.outer(squares, squares))[
-            ..., None
-        ]
+        scale = np.sqrt(np.outer(squares, squares))[..., None]
+        return self.drift * gains[:, None], self.noise * scale
 
     def _rates(self, gains: Floats, squares: Floats) -> Any:
         drift, noise = self._scaled(gains, squares)
         if len(self.lines) == 1:
-            return line_rates(
-                self.axes[0], self.lines[0].widths, drift[0], noise[0, 0], self.is_open
-            )
-        has_barrier = self.request.verb == "first_passage" or len(self.scheme.survey.wells) > 1
+            (line,) = self.lines
+            return line_rates(line.nodes, line.widths, drift[0], noise[0, 0], self.is_open)
+        has_barrier = self.request.verb == "first_passage" or len(self.scheme.basins.wells) > 1
         return plane_rates(self.axes, drift, noise, fitted=has_barrier)
 
     def _step_at_nodes(self, gains: Floats) -> tuple[Floats, Floats]:
@@ -198,7 +200,7 @@ class _Grid:
     def _beside_wall(self, mass: Floats, gains: Floats) -> float:
         """The mass within the root mean square of a step from a wall."""
         drift, noise = self._step_at_nodes(gains)
-        square = noise.diagonal() + (0.0 if self.scheme.survey.is_raw else drift.T**2)
+        square = noise.diagonal() + (0.0 if self.scheme.basins.is_raw else drift.T**2)
         problem, states = self.scheme.problem, self.states.T
         room = np.minimum(states - problem.low, problem.high - states)
         return float(mass @ (room**2 < square).any(axis=1))
@@ -220,11 +222,9 @@ class _Grid:
             if relaxation is None or not np.array_equal(gains, before):
                 rates = _stopped(self._rates(*gains), is_outside)
                 first_step = max(relaxation.step, end - now) if relaxation else 0.0
-                relaxation, before, held = (
-                    Relaxation(rates, self.places, first_step),
-                    gains,
-                    self._held(gains[0]),
-                )
+                relaxation = Relaxation(rates, self.places, first_step)
+                before = gains
+                held = self._held(gains[0])
             while now < end:  # in parts, to see the mass at the edge on the way
                 time = min(end - now, max(4 * now, 8))
                 mass, now = relaxation.advance(mass, float(time)), now + time
@@ -247,7 +247,7 @@ class _Grid:
         return Solution(law, quartiles, self.most_held, beside_wall=beside_wall)
 
     def stationary(self) -> Solution:
-        gains, well = self.scheme.survey.first_gains, self.scheme.survey.wells[0]
+        gains, well = self.scheme.basins.first_gains, self.scheme.basins.wells[0]
         distance = abs(self.states.T - well).sum(axis=1)
         mass, _ = limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)
         law, quartiles = self._reader.read([mass.reshape(self.shape)])
@@ -256,33 +256,30 @@ class _Grid:
         return Solution(law, quartiles, held, beside_wall=self._beside_wall(mass, gains))
 
     def passage(self) -> Solution:
-        survey = self.scheme.survey
-        gains, is_outside = survey.first_gains, ~self.request.is_inside(self.states, 0.0)
+        basins = self.scheme.basins
+        gains, is_outside = basins.first_gains, ~self.request.is_inside(self.states, 0.0)
         # Where the drift runs off, what reaches an open end does not come back.
-        is_lost = self._held(gains).any(axis=(0, 1)) & survey.runs_off
+        is_lost = self._held(gains).any(axis=(0, 1)) & basins.runs_off
         rates = _stopped(self._rates(gains, gains**2), is_outside | is_lost)
-        is_gone = ~self.request.is_inside(survey.states, 0.0)  # from the start
-        self.start = (survey.mass * ~is_gone) @ products_at(
-            [x.hats for x in self.lines], survey.states
-        )
-        gone, share = survey.mass * is_gone, self.start.sum()
+        is_gone = ~self.request.is_inside(basins.states, 0.0)  # from the start
+        hats = products_at([x.hats for x in self.lines], basins.states)
+        self.start = (basins.mass * ~is_gone) @ hats
+        gone, share = basins.mass * is_gone, self.start.sum()
         result = escape(rates, self.places, self.start, is_outside, is_discrete=False)
         arrival = np.append(result.arrival, gone)
         with np.errstate(invalid="ignore"):
-            law = PointMasses(self.request, np.hstack([self.states, survey.states])).law(
+            law = PointMasses(self.request, np.hstack([self.states, basins.states])).law(
                 arrival[None] / arrival.sum()
             )
         held = self._held(gains) @ result.visits / max(result.visits.sum(), 1.0)
-        if survey.runs_off:  # what is lost is no error, but the grid must still be widened
+        if basins.runs_off:  # what is lost is no error, but the grid must still be widened
             held = np.where(self._held(gains).any(axis=2), 1e-12, 0.0)
         survival, leaked = None, np.minimum([held.sum()], 1.0)
         if self.request.steps is not None:
             rows = [(share * mass @ ~is_outside, x) for mass, x in self._masses(is_outside)]
             survival, leaked = np.transpose(rows)
         probability = 1.0 if np.isfinite(result.mean) else float(arrival.sum())
-        passage = Passage(
-            mean=result.mean, variance=result.variance, probability=probability, survival=survival
-        )
+        passage = Passage(result.mean, result.variance, probability, survival)
         law = attrs.evolve(law, passage=passage, leaked=leaked, diverged=np.zeros(len(leaked)))
         return Solution(law, np.zeros(0), held)
 

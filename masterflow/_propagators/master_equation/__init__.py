@@ -5,26 +5,19 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._errors import warn
+from masterflow._averaging import JumpLaw, continuous_causes, shuffled
 from masterflow._grids import settings
-from masterflow._grids.survey import Survey
+from masterflow._grids.basins import Basins
 from masterflow._numerics.commensurate import common_unit
-from masterflow._problem.bounds import as_bounds, limits
-from masterflow._problem.features import Feature
-from masterflow._problem.jump_law import JumpLaw, loose_inputs
-from masterflow._problem.law import Law
-from masterflow._problem.markov import shuffled
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import Request
-from masterflow._propagators.master_equation.scheme import LONGEST, Master
+from masterflow._problem import Feature, Law, Problem, Propagator, Request, as_bounds, limits
+from masterflow._propagators.master_equation.scheme import Master
 
 
 def _has_lattice(problem: Problem) -> bool:
-    if loose_inputs(problem.increment):
+    if continuous_causes(problem.increment):
         return False
     law = JumpLaw(shuffled(problem.increment))
-    law.at_grade(np.random.default_rng(0).normal(size=(4, problem.size)), 0)
+    law.at_level(np.random.default_rng(0).normal(size=(4, problem.size)), 0)
     return all(common_unit(np.nan_to_num(jumps)) is not None for jumps in law.jumps.T)
 
 
@@ -61,22 +54,18 @@ class MasterEquation(Propagator):
         self._convert(as_bounds, "bounds")
         self._convert(settings.as_cells, "cells")
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._objections(problem, request)
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._reasons_to_refuse(problem, request)
         if problem.averages:
             reasons.append("MasterEquation cannot treat an averaged part.")
         if problem.size <= 2 and _has_lattice(problem):
             reasons.append(
                 "The state moves on a lattice, so the law has no density: use ExactPiecewise."
             )
-        return reasons + settings.objections("MasterEquation", Master, self.cells, problem, request)
+        return reasons + settings.reasons_to_refuse(
+            "MasterEquation", Master, self.cells, problem, request
+        )
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        scheme = Master(Survey(problem, request, limits(self.bounds, problem.layout)))
-        law = settings.solve(scheme, self.cells)
-        if scheme.is_split:
-            warn(
-                f"Mass takes more than about {LONGEST:.0e} steps to settle or to pass between the "
-                "wells, or never does. Their shares are not to be trusted."
-            )
-        return law
+        scheme = Master(Basins(problem, request, limits(self.bounds, problem.layout)))
+        return settings.solve(scheme, self.cells)

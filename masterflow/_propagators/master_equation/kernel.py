@@ -13,17 +13,15 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import Driver, EvenNodes
 from masterflow._errors import UnsupportedError
-from masterflow._expression.graph import Program, apply
+from masterflow._expression.graph import Program
 from masterflow._grids.domain import Domain
-from masterflow._grids.nodes import Nodes
 from masterflow._grids.reader import Reader
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.splines import Splines, mesh, power_sums, products_at
-from masterflow._problem.markov import Driver
-from masterflow._problem.problem import Problem, RandomMap
-from masterflow._problem.request import ON_THE_EDGE, Request
+from masterflow._numerics.cubature.splines import Splines, mesh, power_sums, products_at
+from masterflow._problem import Problem, RandomMap, Request
 
 _RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
 
@@ -41,13 +39,7 @@ def with_exit(function: RandomMap, problem: Problem, request: Request, gains: Fl
     inputs, nodes = function.program.nodes()
     q = [nodes[k] for k in function.program.outputs]
     state = problem.stepped(inputs[: problem.size], gains, q)
-    values, inside = state + request.observables.inline(state), apply("less", 0.0, 1.0)
-    margin = ON_THE_EDGE * problem.typical_step.min()
-    for k, low, high in map(attrs.astuple, request.leaves):
-        if np.isfinite(low):
-            inside = apply("logical_and", inside, apply("less", low + margin, values[k]))
-        if np.isfinite(high):
-            inside = apply("logical_and", inside, apply("less", values[k], high - margin))
+    inside = request.stays_inside(state, inputs[: problem.size])
     return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
 
 
@@ -68,9 +60,8 @@ class Kernel:
             self.masses = scipy.sparse.eye_array(self.points.shape[1], format="csr")
         self.pieces = functools.reduce(scipy.sparse.kron, [x.pieces for x in self.bases]).tocsr()
         single = products_at(self.bases, self.points).T @ self.masses
-        self.gram: Any = scipy.sparse.kron(
-            scipy.sparse.eye_array(driver.states), single, format="csc"
-        )
+        chain = scipy.sparse.eye_array(driver.states)
+        self.gram: Any = scipy.sparse.kron(chain, single, format="csc")
         self.totals = self.gram.sum(axis=0)  # the mass of each coefficient
 
     @functools.cached_property
@@ -107,13 +98,12 @@ class Kernel:
             self.open_ends[..., 0].T
         )
         edges = np.maximum(edges, np.append(reach * abs(np.array([x[[0, -1]] for x in lines])), 0))
-        is_ripple = [
-            x[::side].cumsum()[: len(x) // 10 + 3].min() < 0 for x in lines for side in (1, -1)
-        ]
+        tails = (x[::side].cumsum()[: len(x) // 10 + 3] for x in lines for side in (1, -1))
+        is_ripple = [tail.min() < 0 for tail in tails]
         return np.where(np.append(is_ripple, False) & (edges < _RIPPLE[row.ndim]), 0.0, edges)
 
     def land(
-        self, nodes: Nodes, points: Floats, gains: Floats, origin: Floats
+        self, nodes: EvenNodes, points: Floats, gains: Floats, origin: Floats
     ) -> tuple[Any, Floats]:
         """For each point with its transition: the spline moments after a step, and the tallies."""
         problem, size, blocks, tallies = self.problem, self.problem.size, [], []
@@ -138,7 +128,7 @@ class Kernel:
             tallies.append([np.add.reduceat(x, firsts) for x in counted])
         return scipy.sparse.vstack(blocks, format="csr"), np.hstack(tallies)
 
-    def step(self, nodes: Nodes, gains: Floats, origin: Floats) -> Step:
+    def step(self, nodes: EvenNodes, gains: Floats, origin: Floats) -> Step:
         """At these gains. Quantities that leave are measured from ``origin``."""
         chain, (count, size) = self.driver.chain, self.masses.shape
         landed, tallies = self.land(nodes, self.driver.paired(self.points.T), gains, origin)
@@ -148,11 +138,8 @@ class Kernel:
         masses = scipy.sparse.csr_array(entries, (len(columns), count * self.driver.states)) @ (
             scipy.sparse.kron(scipy.sparse.eye_array(self.driver.states), self.masses, format="csr")
         )
-        shifted = landed.indices + size * self.driver.targets[transition].repeat(
-            np.diff(landed.indptr)
-        )
+        targets = self.driver.targets[transition].repeat(np.diff(landed.indptr))
+        shifted = landed.indices + size * targets
         landed = scipy.sparse.csr_array((landed.data, shifted, landed.indptr), masses.shape)
-        return Step(
-            scipy.sparse.csr_array(landed.T @ masses),
-            *np.split(tallies @ masses, [2 * self.problem.size + 1]),
-        )
+        edges, exits = np.split(tallies @ masses, [2 * self.problem.size + 1])
+        return Step(scipy.sparse.csr_array(landed.T @ masses), edges, exits)

@@ -10,15 +10,15 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import Driver, EvenNodes
 from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Domain
-from masterflow._grids.nodes import Nodes
 from masterflow._grids.reader import Solution, has_rough_observable
 from masterflow._grids.refinement import Plan, Scheme
-from masterflow._grids.survey import Survey
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.law import Law, Passage
-from masterflow._problem.markov import Driver
+from masterflow._numerics.chains.stepping import Powers
+from masterflow._problem import Diagnostic, Law, Passage
 from masterflow._propagators.master_equation.kernel import Kernel, Step, with_exit
 
 LONGEST = 1e10  # steps; rounding errors grow in proportion
@@ -33,32 +33,31 @@ class Master(Scheme):
 
     plans: ClassVar = {1: Plan(5, 48, 3_200, 1.5, 3, 1e-4), 2: Plan(3.5, 20, 200, 1.5, 3, 5e-4)}
 
-    def __init__(self, survey: Survey) -> None:
-        super().__init__(survey)
+    def __init__(self, basins: Basins) -> None:
+        super().__init__(basins)
         self.driver, self.is_split = Driver.of(self.problem.increment), False
         self.function = self.driver.function
-        if self.request.leaves and survey.runs_off:
+        if self.request.leaves and basins.runs_off:
             raise UnsupportedError(
                 "The drift runs off for ever, so the passage may never come.",
                 "Use KramersMoyal, or bound each side in leaves.",
             )
         if self.request.leaves:
-            self.function = with_exit(self.function, self.problem, self.request, survey.first_gains)
+            self.function = with_exit(self.function, self.problem, self.request, basins.first_gains)
 
     def _points(self, domain: Domain) -> int:
         cells = [x.cells + 3 for x in domain]
         return math.prod(cells) * (4 if len(cells) == 1 else 1) * self.driver.chain.size
 
-    def nodes(self, domain: Domain) -> Nodes:
+    def nodes(self, domain: Domain) -> EvenNodes:
         """The data are refined with the grid, or the density would get worse."""
         cells = max(x.cells * min(8 / x.length, 1) for x in domain) * len(domain)
         budget = 3e6 * (cells / 48) ** 3 / self._points(domain) / len(domain)
         is_fine = self.request.axes or has_rough_observable(self.request)
-        share = (
-            2 if is_fine else 0.7 / len(domain) ** 3 if self.request.leaves else 0.2 / len(domain)
-        )
+        smooth = 0.7 / len(domain) ** 3 if self.request.leaves else 0.2 / len(domain)
+        share = 2 if is_fine else smooth
         share *= 2 if len(self.function.continuous) == 1 else 1
-        return Nodes(self.function, int(cells * share) + 12, int(budget) + 1)
+        return EvenNodes(self.function, int(cells * share) + 12, int(budget) + 1)
 
     @functools.cached_property
     def gains(self) -> Floats:
@@ -77,15 +76,22 @@ class Master(Scheme):
 
     def can_afford(self, domain: Domain) -> bool:
         nodes = self.nodes(domain)
-        samples = (
-            self._points(domain)
-            * nodes.size
-            * (len(domain) ** 2 + 6 * nodes.is_split)
-            * self.builds[0]
-        )
+        cost = len(domain) ** 2 + 6 * nodes.is_split
+        samples = self._points(domain) * nodes.size * cost * self.builds[0]
         unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
-        steps = len(self.gains) * _KNOTS if len(self.gains) > 1 else min(self.survey.last, 3_000)
+        steps = len(self.gains) * _KNOTS if len(self.gains) > 1 else min(self.basins.last, 3_000)
         return bool(samples < 1e8 and unknowns < 12_000 and steps * unknowns**1.6 < 1e10)
+
+    def annotated(self, law: Law, domain: Domain) -> Law:
+        if self.is_split:
+            message = (
+                f"Mass takes more than about {LONGEST:.0e} steps to settle or to pass between the "
+                "wells, or never does. Their shares are not to be trusted."
+            )
+            law = law.noting(Diagnostic("slow_mixing", message))
+        # The nodes are refined with the grid, so its check covers them too.
+        points = self.driver.paired(self.basins.typical, 8)
+        return law.noting(quadrature_error=self.nodes(domain).error(points))
 
     def require(self, law: Law) -> None:
         if law.passage and not 0 <= law.passage.mean <= LONGEST:
@@ -96,10 +102,8 @@ class Master(Scheme):
             )
 
     def solve(self, domain: Domain) -> Solution:
-        unknowns, nodes = (
-            math.prod(x.cells + 3 for x in domain) * self.driver.states,
-            self.nodes(domain),
-        )
+        unknowns = math.prod(x.cells + 3 for x in domain) * self.driver.states
+        nodes = self.nodes(domain)
         samples = self._points(domain) * nodes.size * self.builds[0]
         if unknowns > MAX_UNKNOWNS or samples > MAX_SAMPLES:
             raise UnsupportedError(
@@ -133,19 +137,17 @@ def _solution(law: Law, quartiles: Floats, edges: Floats) -> Solution:
 class _Grid:
     """The equation on one grid."""
 
-    def __init__(self, scheme: Master, kernel: Kernel, nodes: Nodes) -> None:
-        self.scheme, self.kernel, self.request, self.survey = (
-            scheme,
-            kernel,
-            scheme.request,
-            scheme.survey,
-        )
-        self.origin = np.nan_to_num(self.request.measure(self.survey.centre[:, None])[:, 0])
+    def __init__(self, scheme: Master, kernel: Kernel, nodes: EvenNodes) -> None:
+        self.scheme = scheme
+        self.kernel = kernel
+        self.request = scheme.request
+        self.basins = scheme.basins
+        self.origin = np.nan_to_num(self.request.measure(self.basins.centre[:, None])[:, 0])
         self.step = functools.lru_cache(maxsize=2 * _KNOTS**2)(
             lambda gains: kernel.step(nodes, np.array(gains), self.origin)
         )
-        self.is_gone = ~self.request.is_inside(self.survey.states, 0.0)
-        self.start = kernel.moments(self.survey.states, self.survey.mass * ~self.is_gone)
+        self.is_gone = ~self.request.is_inside(self.basins.states, 0.0)
+        self.start = kernel.moments(self.basins.states, self.basins.mass * ~self.is_gone)
         self.edges = np.zeros(2 * scheme.problem.size + 1)  # the most that one step has held
 
     @property
@@ -154,9 +156,8 @@ class _Grid:
 
     def _one_step(self, coefficients: Floats, step: int, is_few: bool) -> tuple[Floats, Floats]:
         gains = self.scheme.gains[min(step, len(self.scheme.gains) - 1)]
-        blend = (
-            [(tuple(gains), 1.0)] if is_few else _blend(np.where(self._never_changes, 0.0, gains))
-        )
+        varying = np.where(self._never_changes, 0.0, gains)
+        blend = [(tuple(gains), 1.0)] if is_few else _blend(varying)
         moments, edges = 0 * coefficients, 0 * self.edges
         for knots, weight in blend:
             own = self.step(tuple(np.where(self._never_changes, gains, knots)))
@@ -167,19 +168,6 @@ class _Grid:
     @functools.cached_property
     def _never_changes(self) -> Any:
         return np.ptp(self.scheme.gains, axis=0) == 0
-
-    @functools.cached_property
-    def _powers(self) -> list[Floats]:
-        return [self.kernel.coefficients(self._constant.moments.toarray())]
-
-    def _leap(self, coefficients: Floats, count: int) -> Floats:
-        """Many steps at a constant gain, by squaring."""
-        for k in range(count.bit_length()):
-            if k == len(self._powers):
-                self._powers.append(self._powers[-1] @ self._powers[-1])
-            if count >> k & 1:
-                coefficients = self._powers[k] @ coefficients
-        return coefficients
 
     def _rows(self) -> Iterator[tuple[Floats, float]]:
         """The coefficients at each recorded step, and the mass held in that step."""
@@ -193,11 +181,12 @@ class _Grid:
                 f"{steps[-1]:,} steps on this grid are past the limits of MasterEquation.",
                 "Ask for fewer steps, or use stationary or KramersMoyal.",
             )
+        powers = Powers(lambda: self.kernel.coefficients(self._constant.moments.toarray()))
         coefficients, now, held = self.kernel.coefficients(self.start), 0, 0.0
         for step in steps.tolist():
             while now < step:
                 if can_leap and (count := min(step - now - 1, now // 2)) > 0:
-                    coefficients, now = self._leap(coefficients, count), now + count
+                    coefficients, now = powers.apply(coefficients, count), now + count
                 coefficients, edges = self._one_step(coefficients, now, is_few)
                 now, held = now + 1, edges[:-1].sum()
                 if now == step or not now % 16 or (edges > self.edges).any():
@@ -233,7 +222,7 @@ class _Grid:
     def stationary(self) -> Solution:
         """Abel's mean over time, from the start; and from each other well, which must agree."""
         kernel, solve = self.kernel, self._solver(_FORGETTING)
-        starts = [kernel.moments(well[:, None], np.ones(1)) for well in self.survey.wells[1:8]]
+        starts = [kernel.moments(well[:, None], np.ones(1)) for well in self.basins.wells[1:8]]
         moments = np.transpose([self.start, *starts])
         for _ in range(2):
             coefficients = solve(moments)
@@ -243,11 +232,8 @@ class _Grid:
         self.scheme.is_split = bool(abs(apart).sum(axis=0).max() > 5e-3)
         law, quartiles = kernel.reader().read([kernel.marginal(coefficients[:, 0])])
         edges = abs(self._constant.edges @ coefficients[:, 0])
-        return _solution(
-            attrs.evolve(law, leaked=edges[:-1].sum(keepdims=True)),
-            quartiles,
-            kernel.real(edges, coefficients[:, 0]),
-        )
+        law = attrs.evolve(law, leaked=edges[:-1].sum(keepdims=True))
+        return _solution(law, quartiles, kernel.real(edges, coefficients[:, 0]))
 
     @np.errstate(all="ignore")  # a passage that never comes is refused afterwards
     def passage(self) -> Solution:
@@ -256,11 +242,11 @@ class _Grid:
         mean = float(kernel.totals @ visits)
         square = 2 * kernel.totals @ solve(kernel.gram @ visits) - mean
         left, *sums = self._constant.exits @ visits
-        gone = self.request.measure(self.survey.states[:, self.is_gone]) - self.origin[:, None]
+        gone = self.request.measure(self.basins.states[:, self.is_gone]) - self.origin[:, None]
         first, second = (
-            np.reshape(sums, (2, -1)) + np.array([gone, gone**2]) @ self.survey.mass[self.is_gone]
+            np.reshape(sums, (2, -1)) + np.array([gone, gone**2]) @ self.basins.mass[self.is_gone]
         )
-        share = left + self.survey.mass @ self.is_gone
+        share = left + self.basins.mass @ self.is_gone
         first, second = first / share, second / share
         edges = abs(self._constant.edges @ visits / max(abs(mean), 1.0))
         survival, leaked = None, edges[:-1].sum(keepdims=True)
@@ -271,9 +257,7 @@ class _Grid:
             variance=np.maximum(second - first**2, 0.0)[None],
             diverged=np.zeros(len(leaked)),
             leaked=leaked,
-            passage=Passage(
-                mean=mean, variance=max(square - mean**2, 0.0), probability=1.0, survival=survival
-            ),
+            passage=Passage(mean, max(square - mean**2, 0.0), 1.0, survival),
         )
         return _solution(
             law, np.zeros(0), np.append(kernel.real(edges, visits / max(abs(mean), 1.0))[:-1], 0)

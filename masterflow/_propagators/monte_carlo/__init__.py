@@ -6,22 +6,30 @@ from concurrent.futures import Executor
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError, is_in_task, silenced
+from masterflow._errors import ModelError, PerformanceWarning, warn
 from masterflow._model.values import as_count, as_optional_count, packed
-from masterflow._problem.features import Feature
-from masterflow._problem.law import Extent, Law
-from masterflow._problem.problem import Problem
-from masterflow._problem.propagator import Propagator
-from masterflow._problem.request import MAX_RECORDED, Request
+from masterflow._problem import (
+    MAX_RECORDED,
+    Diagnostic,
+    Extent,
+    Feature,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+)
 from masterflow._propagators.monte_carlo.passage import first_passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.stationary import stationary
 from masterflow._propagators.monte_carlo.transient import evolve
 from masterflow._propagators.monte_carlo.workers import Workers
-from masterflow._tasks import as_executor
+from masterflow._tasks import as_executor, is_in_task
 
 MAX_MEMBERS = 10**9
 _SCOUTS, _SCOUTED_STEPS = 1024, 64  # the run from which the range of automatic bins is read
+_LEVELS = (0, 0.025, 0.975, 1)  # the quantiles of that run
+# Without the cause, which quotes the user's source, and so differs on a worker.
+_UNCOMPILED = Diagnostic("uncompiled", "The rule or an observable ran uncompiled.", is_quiet=True)
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -85,7 +93,7 @@ class MonteCarlo(Propagator):
         super().__setstate__(state)
         vars(self)["executor"] = None
 
-    def _objections(self, problem: Problem, request: Request) -> list[str]:
+    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         reasons = []
         if request.verb == "first_passage" and request.steps is None:
             reasons.append("MonteCarlo needs `steps` for first_passage: the longest that it waits.")
@@ -99,10 +107,18 @@ class MonteCarlo(Propagator):
         return reasons
 
     def _solve(self, problem: Problem, request: Request) -> Law:
+        if request.wants_extent:  # members are binned as they go, so the edges must come first
+            with np.errstate(all="ignore"):
+                return self._scout(problem, request)
+        return self._simulate(problem, request)
+
+    def _simulate(self, problem: Problem, request: Request) -> Law:
         seed = np.random.SeedSequence(self.seed).entropy
         assert isinstance(seed, int)
         simulator = Simulator(problem, request, seed)
-        simulator.warn_if_slow()
+        slow = [_UNCOMPILED] if (cause := simulator.why_slow()) else []
+        if slow and not request.wants_extent:  # now, since it is of no use after the wait
+            warn(f"{cause} [MonteCarlo: uncompiled]", PerformanceWarning)
         # Python functions gain nothing from threads, and need not be safe in them.
         threads = self.threads or (1 if is_in_task() else os.cpu_count() or 1)
         threads = 1 if simulator.calls_python else threads
@@ -115,22 +131,23 @@ class MonteCarlo(Propagator):
             else:
                 verb = evolve if request.verb == "evolve" else first_passage
                 law = verb(simulator, workers, self.members, self.paths)
-        return law.noting(seed=seed, compiled=simulator.is_compiled)
+        return law.noting(*slow, seed=seed, compiled=simulator.is_compiled)
 
-    def _extent(self, problem: Problem, request: Request) -> Extent:
+    def _scout(self, problem: Problem, request: Request) -> Law:
         """The range of a small run, widened, but not so far that a heavy tail takes all cells."""
         if request.steps is not None:
             rows = np.geomspace(1, request.rows, _SCOUTED_STEPS).round().astype(int) - 1
             request = attrs.evolve(request, steps=request.steps[np.unique(rows)])
         count = min(max(self.members, 128), _SCOUTS)
         scout = attrs.evolve(self, members=count, paths=count, seed=self.seed or 0)
-        with silenced():  # the real run repeats them
-            values = scout._solve(problem, attrs.evolve(request, covariance=False)).paths
-            assert values is not None
-            values = np.where(np.isfinite(values), values, np.nan)
-            least, low, high, most = np.nanquantile(values, [0, 0.025, 0.975, 1], axis=1)
+        law = scout._simulate(problem, attrs.evolve(request, covariance=False))
+        assert law.paths is not None
+        is_finite = np.isfinite(law.paths)
+        values = np.where(is_finite, law.paths, np.nan)
+        is_known = np.asarray(is_finite.any(axis=1))
+        quantiles = np.nanquantile(np.where(is_known[:, None], values, 0), _LEVELS, axis=1)
+        least, low, high, most = np.where(is_known, quantiles, np.nan)
         margin, reach = 0.15 * (most - least), np.where(high > low, 0.75 * (high - low), np.inf)
-        return Extent(
-            np.fmin.reduce(np.maximum(least - margin, low - reach)),
-            np.fmax.reduce(np.minimum(most + margin, high + reach)),
-        )
+        low, high = np.maximum(least - margin, low - reach), np.minimum(most + margin, high + reach)
+        extent = Extent(np.fmin.reduce(low), np.fmax.reduce(high))
+        return attrs.evolve(law, extent=extent)

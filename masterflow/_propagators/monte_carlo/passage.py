@@ -4,13 +4,12 @@ import functools
 
 import numpy as np
 
-from masterflow._errors import warn
+from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.moments import Moments
-from masterflow._problem.law import Law, Passage
+from masterflow._problem import Diagnostic, Law, Passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
-from masterflow._propagators.monte_carlo.tally import warn_of_divergence
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
+from masterflow._propagators.monte_carlo.tally import divergence
 from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
 
 
@@ -38,17 +37,19 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
             at_exit = Moments.of(np.full((1, request.quantities.size, 1), np.nan))
         censored = np.isinf(times).mean()
         time = Moments.of(np.where(censored or broken.any(), np.nan, times)[None])
+    found = []
     if broken.any():
         first = np.flatnonzero(broken)[times[broken].argmin()]
-        warn_of_divergence((int(times[first]), int(first)), broken.mean())
-    elif extremes:
-        warn_of_tails(request, extremes, at_exit.mean, at_exit.variance, at_exit.count)
+        found.append(divergence((int(times[first]), int(first)), broken.mean()))
+    if extremes:
+        found += check_tails(request, extremes, at_exit.mean, at_exit.variance, at_exit.count)
     if censored:
-        warn(
+        message = (
             f"{100 * censored:.3g}% of the members are still inside after {steps[-1]:,} steps. So "
             "passage_mean and passage_variance are NaN, and the other results describe only those "
             "that left by then. Ask for more steps."
         )
+        found.append(Diagnostic("censored", message))
 
     def share_by_step(events: Floats) -> Floats:
         return np.searchsorted(np.sort(events), steps, side="right") / members
@@ -66,7 +67,7 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
             probability=np.nan if broken.any() else 1 - censored,
             survival=np.where(share_by_step(times[broken]), np.nan, 1 - share_by_step(times)),
         ),
-    )
+    ).noting(*found)
 
 
 def _follow(simulator: Simulator, own: slice, tick: Tick) -> tuple[Floats, Floats]:

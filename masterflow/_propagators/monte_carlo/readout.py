@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from masterflow._expression.graph import Node, Program, apply, as_node, lookup
+from masterflow._expression.graph import Node, Program, apply, as_node, lookup, new_inputs
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.request import Request
+from masterflow._problem import Request
 
 
 def readout(request: Request) -> Program:
     """From a finite state to its slot, as in `Request.slots_of`, then the observables."""
-    state = [Node("input") for _ in range(request.observables.inputs)]
+    state = new_inputs(request.observables.inputs)
     values = state + request.observables.inline(state)
     slot, inside = as_node(0.0), as_node(True)
     for axis, cells in zip(request.axes, request.cells, strict=True):

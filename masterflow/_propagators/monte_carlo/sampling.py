@@ -7,7 +7,7 @@ import numpy as np
 from masterflow._expression.graph import Node, apply, lookup
 from masterflow._model.sources import Chain, Continuous, Cycle, Finite, Flat, Gaussian, Source
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.chains import alias_table
+from masterflow._numerics.chains.structure import alias_table
 
 
 class Sampler:
@@ -52,9 +52,8 @@ class Sampler:
         matrix = chain.transition
         starts, counts = matrix.indptr[:-1], np.diff(matrix.indptr)
         table = np.column_stack([np.ones(chain.size), np.arange(chain.size)])
-        is_uneven = np.maximum.reduceat(matrix.data, starts) > np.minimum.reduceat(
-            matrix.data, starts
-        )
+        highest, lowest = (x.reduceat(matrix.data, starts) for x in (np.maximum, np.minimum))
+        is_uneven = highest > lowest
         for start, count in zip(starts[is_uneven], counts[is_uneven], strict=True):
             keep, alias = alias_table(matrix.data[start : start + count])
             table[start : start + count] = np.column_stack([keep, start + alias])

@@ -8,18 +8,16 @@ from collections.abc import Callable, Iterator
 import attrs
 import numpy as np
 
-from masterflow._errors import PerformanceWarning, warn
+from masterflow._backend.jit import WIDTH
+from masterflow._backend.kernel import Kernel, Leg, Ports
+from masterflow._backend.moments import Moments
+from masterflow._backend.streams import draw, seed_streams
+from masterflow._backend.tiles import SUMS
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program, apply
-from masterflow._expression.kernel import Kernel, Ports
-from masterflow._expression.tiles import SUMS
+from masterflow._expression.graph import Node, Program, apply, new_inputs
 from masterflow._expression.tracing import MAX_OPERATIONS
 from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._numerics.jit import WIDTH
-from masterflow._numerics.moments import Moments
-from masterflow._numerics.streams import draw, seed_streams
-from masterflow._problem.problem import Problem
-from masterflow._problem.request import ON_THE_EDGE, Request
+from masterflow._problem import Problem, Request
 from masterflow._propagators.monte_carlo.readout import readout
 from masterflow._propagators.monte_carlo.sampling import Sampler
 
@@ -69,13 +67,10 @@ def _draws(sampler: Sampler, streams: Array, steps: range) -> Floats:
 
 def _is_inside(request: Request, new: list[Node], old: list[Node]) -> Node:
     """Whether a step from ``old`` ends, finite, inside the open box of a first passage."""
-    inside = apply("equal", sum(x - x for x in new), 0.0)
-    now, before = (state + request.observables.inline(state) for state in (new, old))
-    for k, low, high in map(attrs.astuple, request.leaves):
-        margin = ON_THE_EDGE * apply("absolute", now[k] - before[k])
-        for test in (apply("less", low + margin, now[k]), apply("less", now[k], high - margin)):
-            inside = apply("logical_and", inside, test)
-    return inside
+    values = new + request.observables.inline(new)
+    watched = dict.fromkeys([*new, *(values[x.component] for x in request.leaves)])
+    is_finite = apply("equal", sum(x - x for x in watched), 0.0)
+    return apply("logical_and", is_finite, request.stays_inside(new, old))
 
 
 class Simulator:
@@ -91,9 +86,7 @@ class Simulator:
         self._program, self._ports = self._step_program()
         self._start = self._start_program()
         self._is_fed = bool(self._sampler.quantiles)
-        is_worth_it = (
-            request.verb == "evolve" and request.rows > _FEW_ROWS and not request.covariance
-        )
+        is_worth_it = request.rows > _FEW_ROWS and not request.covariance
         reader = readout(request) if is_worth_it and not self.calls_python else None
         reader = reader if reader and len(reader.instructions) <= _MOST_COMPILED else None
         kernel = Kernel(self._program, self._ports, reader, is_fed=self._is_fed)
@@ -106,39 +99,31 @@ class Simulator:
         """Whether a user's function is called member by member."""
         return bool(self._program.calls or self.request.observables.calls)
 
-    def warn_if_slow(self) -> None:
-        """Say, once, what keeps this run from the speed of the kernel."""
-        calls = self._program.calls + self.request.observables.calls
-        causes = {f"{call.label} runs uncompiled because of {call.reason}." for call in calls}
+    def why_slow(self) -> str:
+        """What keeps this run from the speed of the kernel, if anything does."""
+        causes = {x.why_uncompiled for x in self._program.calls + self.request.observables.calls}
         if causes:
-            warn(" ".join([*sorted(causes), "It is called member by member."]), PerformanceWarning)
-        elif not self.is_compiled:
-            warn(
-                f"One step has {len(self._program.instructions):,} operations, past the "
-                f"{_MOST_COMPILED:,} that are compiled. It runs on NumPy instead.",
-                PerformanceWarning,
-            )
+            return " ".join([*sorted(causes), "It is called member by member."])
+        return (not self.is_compiled) * (
+            f"One step has {len(self._program.instructions):,} operations, past the "
+            f"{_MOST_COMPILED:,} that are compiled. It runs on NumPy instead."
+        )
 
     def _step_program(self) -> tuple[Program, Ports]:
         problem, sampler = self.problem, self._sampler
-        old = [Node("input") for _ in range(problem.size)]
+        old = new_inputs(problem.size)
         gains = [Node("input") for _ in problem.schedules]
         q = problem.increment.program.inline([*old, *map(sampler, problem.increment.sources)])
         new = problem.stepped(old, [gains[part] for part in problem.layout.owners], q)
         carried, outputs = old + sampler.memory, new + sampler.next_memory
         if self.request.leaves:
             inside, time = Node("input"), Node("input")
-            outputs[: len(old)] = [
-                apply("where", inside, *pair) for pair in zip(new, old, strict=True)
-            ]
-            outputs += [
-                apply("logical_and", inside, _is_inside(self.request, new, old)),
-                time + inside,
-            ]
+            outputs[: len(old)] = [apply("where", inside, *x) for x in zip(new, old, strict=True)]
+            stays = apply("logical_and", inside, _is_inside(self.request, new, old))
+            outputs += [stays, time + inside]
             carried += [inside, time]
-        ports = Ports(
-            len(carried), len(gains), len(sampler.normals), len(sampler.uniforms), len(old)
-        )
+        draws = len(sampler.normals), len(sampler.uniforms)
+        ports = Ports(len(carried), len(gains), *draws, len(old))
         return Program.of(carried + gains + sampler.normals + sampler.uniforms, outputs), ports
 
     def _start_program(self) -> Program:
@@ -165,13 +150,14 @@ class Simulator:
             steps = min(steps, _DRAW_BUFFER // (width * self._ports.draws + 1))
         return max(steps, 1)
 
-    def _take(self, block: Block, steps: int) -> tuple[Array, Floats, int]:
-        """The randomness and the gains of the next steps, and the number of the first."""
+    def _take(self, block: Block, steps: int, keep: Integers) -> Leg:
+        """The next steps."""
         numbers, randomness = range(block.step, block.step + steps), block.streams
         block.step += steps
         if self._is_fed or not self._kernel:
             randomness = _draws(self._sampler, block.streams, numbers)
-        return randomness, self.problem.gains(np.arange(numbers.start, numbers.stop)), numbers.start
+        gains = self.problem.gains(np.arange(numbers.start, numbers.stop))
+        return Leg(block.carried, randomness, gains, numbers.start, keep)
 
     def _legs(
         self, block: Block, steps: Integers, most_records: int
@@ -197,9 +183,7 @@ class Simulator:
         most_records = _SUM_BUFFER // (self.request.quantities.size * SUMS + slots)
         for count, keep in self._legs(block, steps, most_records):
             trial = block.copy()
-            sums = self._kernel.tally(
-                trial.carried, *self._take(trial, count), keep, members, slots
-            )
+            sums = self._kernel.tally(self._take(trial, count, keep), members, slots)
             if self._failed(trial).any():
                 return
             block.carried, block.streams, block.step = trial.carried, trial.streams, trial.step
@@ -208,13 +192,13 @@ class Simulator:
 
     def advance(self, block: Block, steps: int, keep: Integers = _NONE) -> Floats:
         """Take steps, and return the state after those at the positions ``keep``."""
-        count, (randomness, gains, first) = len(block.members), self._take(block, steps)
+        count, leg = len(block.members), self._take(block, steps, keep)
         if self._kernel:
-            return self._kernel.advance(block.carried, randomness, gains, first, keep)[..., :count]
+            return self._kernel.advance(leg)[..., :count]
         records = np.empty((len(keep), self.problem.size, count))
         slots = {n: slot for slot, n in enumerate(keep)}
-        for n, draws in enumerate(randomness[..., :count]):
-            block.rows[:] = evaluate(self._program, [*block.rows, *gains[n], *draws], (count,))
+        for n, draws in enumerate(leg.randomness[..., :count]):
+            block.rows[:] = evaluate(self._program, [*block.rows, *leg.gains[n], *draws], (count,))
             if n in slots:
                 records[slots[n]] = block.rows[: self.problem.size]
         return records

@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ConvergenceError, warn
-from masterflow._numerics.moments import Moments
-from masterflow._problem.law import Law
+from masterflow._backend.moments import Moments
+from masterflow._errors import ConvergenceError
+from masterflow._problem import Diagnostic, Law
 from masterflow._propagators.monte_carlo.simulator import Block, Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
 from masterflow._propagators.monte_carlo.tally import Tally, describe
 from masterflow._propagators.monte_carlo.windows import SHORTEST, Halves, window
 from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
@@ -47,62 +48,53 @@ def stationary(
     request = simulator.request
     with np.errstate(all="ignore"):
         if burn_in is None:
-            start, length, doubt = _choose_burn_in(simulator, workers, members)
+            start, length, found = _choose_burn_in(simulator, workers, members)
         else:
-            start, doubt = burn_in, None
+            start, found = burn_in, []
             length = SHORTEST * 2 ** math.ceil(math.log2(max(burn_in / (2 * SHORTEST), 1)))
         summary = _measure(simulator, workers, members, paths, start, length)
         halves = summary.halves
         if burn_in is not None and members < FEWEST_PILOTS // 2:  # too few to judge by
             halves = _measure(simulator, workers, FEWEST_PILOTS, 0, start, length).halves
-        doubt = doubt or _doubt(halves, start)
-    if doubt:
-        warn(doubt)
+        found += [x for x in _check_windows(halves, start) if x not in found]
     tally, moments = summary.tally, summary.tally.moments
-    warn_of_tails(request, tally.extremes, moments.mean, moments.variance, moments.count)
-    return Law(
-        mean=moments.mean,
-        variance=moments.variance,
-        diverged=np.zeros(1),
-        covariance=moments.covariance if request.covariance else None,
-        mass=tally.counts / moments.count,
-        mean_stderr=summary.averages.stderr,
-        paths=tally.paths.mT if paths else None,
-        details={"burn_in": start, "averaged_steps": 2 * length},
-    )
+    found += check_tails(request, tally.extremes, moments.mean, moments.variance, moments.count)
+    law = tally.law(request, moments.count)
+    law = attrs.evolve(law, mean_stderr=summary.averages.stderr)
+    return law.noting(*found, burn_in=start, averaged_steps=2 * length)
 
 
-def _doubt(halves: Halves, start: int) -> str | None:
+def _check_windows(halves: Halves, start: int) -> Iterator[Diagnostic]:
     if halves.drifts(false_alarm=1e-5):
-        return (
+        yield Diagnostic(
+            "still_drifting",
             f"The ensemble still drifts after a burn-in of {start:,} steps, so this is not yet its "
-            "stationary law, if it has one. Give MonteCarlo a longer burn_in."
+            "stationary law, if it has one. Give MonteCarlo a longer burn_in.",
         )
-    return _remembering(start) if halves.remembers(0.6) else None
+    if halves.remembers(0.6):
+        yield _remembering(start)
 
 
-def _remembering(start: int) -> str:
-    return (
+def _remembering(start: int) -> Diagnostic:
+    return Diagnostic(
+        "slow_mixing",
         f"After a burn-in of {start:,} steps the members still keep their places. If they can "
         "never mix, this is the right mixture. If they mix slowly, as between deep wells, it is "
-        "not yet the stationary law: give MonteCarlo a longer burn_in."
+        "not yet the stationary law: give MonteCarlo a longer burn_in.",
     )
 
 
 def _choose_burn_in(
     simulator: Simulator, workers: Workers, members: int
-) -> tuple[int, int, str | None]:
+) -> tuple[int, int, list[Diagnostic]]:
     """Double two windows on a pilot ensemble until they agree and members forget their places.
 
-    Returns the burn-in, which includes those windows as a margin, their length, and any doubt.
+    Returns the burn-in, which includes those windows as a margin, their length, and any caveat.
     """
-    pilots = (
-        min(max(members, FEWEST_PILOTS), MOST_PILOTS) if simulator.is_compiled else FEWEST_PILOTS
-    )
+    most = MOST_PILOTS if simulator.is_compiled else FEWEST_PILOTS
+    pilots = min(max(members, FEWEST_PILOTS), most)
     blocks = [simulator.start(own) for own in blocks_of(pilots)]
-    scale = np.max(
-        [abs(block.rows[: simulator.problem.size]).max(axis=1) for block in blocks], axis=0
-    )
+    scale = abs(np.hstack([block.rows[: simulator.problem.size] for block in blocks])).max(axis=1)
     start, length, quiet_rounds = SHORTEST, SHORTEST, 0
     while True:
         work = functools.partial(_pilot, simulator, pilots, start, length)
@@ -112,20 +104,17 @@ def _choose_burn_in(
         halves = attrs.evolve(halves, scale=np.maximum(scale, halves.scale))
         start, drifts = start + 2 * length, halves.drifts(false_alarm=0.02)
         if not drifts and not halves.remembers(0.25):
-            return start, length, None
+            return start, length, []
         quiet_rounds = 0 if drifts else quiet_rounds + 1
         is_last = length >= (LONGEST if simulator.is_compiled else LONGEST_UNCOMPILED)
         if quiet_rounds > _PATIENCE or (is_last and not drifts):
-            return start, length, _remembering(start)
+            return start, length, [_remembering(start)]
         if is_last and halves.change < 0.05:
-            return (
-                start,
-                length,
-                (
-                    f"After {start:,} steps, averages over long windows still differ by "
-                    f"{halves.change:.1g} standard deviations. The result is no better than that."
-                ),
+            message = (
+                f"After {start:,} steps, averages over long windows still differ by "
+                f"{halves.change:.1g} standard deviations. The result is no better than that."
             )
+            return start, length, [Diagnostic("still_drifting", message)]
         if is_last:
             raise ConvergenceError(
                 f"The ensemble still drifts or spreads after {start:,} steps: it has no stationary "
@@ -145,9 +134,8 @@ def _measure(
     simulator: Simulator, workers: Workers, members: int, paths: int, start: int, length: int
 ) -> _Summary:
     def work(own: slice, tick: Tick) -> _Summary:
-        return _summarise(
-            simulator, tick, members, paths, start, length, False, simulator.start(own)
-        )
+        block = simulator.start(own)
+        return _summarise(simulator, tick, members, paths, start, length, False, block)
 
     summaries = workers.map(work, blocks_of(members), members * (start + 2 * length))
     return functools.reduce(operator.add, summaries)
@@ -168,11 +156,9 @@ def _summarise(
     crossed = size * (request.covariance and not is_pilot)
     scale = abs(block.rows[:size]).max(axis=1)
     pooled, over_time = [], []
-    counts, highest, lowest = (
-        np.zeros((1, request.slots), np.int64),
-        np.array(-np.inf),
-        np.array(np.inf),
-    )
+    counts = np.zeros((1, request.slots), np.int64)
+    highest = np.array(-np.inf)
+    lowest = np.array(np.inf)
     for first in (start, start + length):
         own = []
         for states in simulator.visit(block, window(first, length), tick):
@@ -182,26 +168,17 @@ def _summarise(
             together = values.swapaxes(0, 1).reshape(1, values.shape[1], -1)
             own.append(Moments.of(np.moveaxis(values, 0, -1)))
             pooled.append(Moments.of(together, crossed))
-            own, pooled = (
-                [functools.reduce(operator.add, own)],
-                [functools.reduce(operator.add, pooled)],
-            )
-            highest, lowest = (
-                np.maximum(highest, values.max(axis=0)),
-                np.minimum(lowest, values.min(axis=0)),
-            )
+            own = [functools.reduce(operator.add, own)]
+            pooled = [functools.reduce(operator.add, pooled)]
+            highest = np.maximum(highest, values.max(axis=0))
+            lowest = np.minimum(lowest, values.min(axis=0))
             counts += 0 if is_pilot else request.histogram(together)
         over_time += own
     means = np.array([x.mean for x in over_time])
     variances = np.array([x.squares / x.count for x in over_time])
-    tally = Tally(
-        moments=pooled[0],
-        counts=counts,
-        diverged=np.zeros(1, np.int64),
-        extremes=Extremes.of(highest[None], lowest[None], members),
-        paths=values[-1:, :, block.members < paths],
-        failure=None,
-    )
+    extremes = Extremes.of(highest[None], lowest[None], members)
+    followed = values[-1:, :, block.members < paths]
+    tally = Tally(pooled[0], counts, np.zeros(1, np.int64), extremes, followed, failure=None)
     scale = np.maximum(scale, np.maximum(highest, -lowest)[:size].max(axis=1))
     halves = Halves(means[:, :size], variances[:, :size], scale)
     return _Summary(tally, Moments.of(means.mean(axis=0)[None]), halves)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from masterflow._errors import warn
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem.request import Request
+from masterflow._problem import Diagnostic, Request
 
 _KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a normal 15
 _CARRIED = 0.02  # the sum of the squared shares that single samples have in a variance
@@ -57,23 +57,24 @@ class Extremes:
         is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(self.keep)) < needed
         if self.keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
             is_heavy &= top[..., -1] > 1.1 * top[..., -10]
-        is_above_rounding = variance > (1e-12 * mean) ** 2
+        is_above_rounding = np.sqrt(variance) > 1e-12 * abs(mean)
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.
         few = np.maximum(3.0 if are_rare else _KURTOSIS, _CARRIED * samples * (needed <= 2))
         return np.asarray((kurtosis > few) & is_heavy & is_above_rounding | np.isinf(variance))
 
 
-def warn_of_tails(
+def check_tails(
     request: Request, extremes: Extremes, mean: Floats, variance: Floats, samples: int
-) -> None:
-    """Warn if the variance of the state, or the mean of an observable, has no standard error."""
+) -> Iterator[Diagnostic]:
+    """Whether the variance of the state, or the mean of an observable, has no standard error."""
     is_state = np.arange(request.quantities.size) < request.observables.inputs
     heavy = extremes.dominate(mean, variance, samples, np.where(is_state, 4.0, 2.0))
     heavy |= np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
     if names := [request.quantities.labels[k] for k in np.flatnonzero(heavy.any(axis=0))]:
         listed = ", ".join(names[:6] + ["..."] * (len(names) > 6))
-        warn(
+        yield Diagnostic(
+            "heavy_tail",
             f"A few members dominate the moments of {listed}: the tail is heavy, and the true "
             "variance or fourth moment may be infinite. Do not trust the variances and standard "
-            "errors. Probabilities from `bins` remain sound."
+            "errors. Probabilities from `bins` remain sound.",
         )

@@ -5,15 +5,15 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from masterflow._errors import warn
+from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.moments import Moments
+from masterflow._problem import Diagnostic, Law, Request
 from masterflow._propagators.monte_carlo.tails import Extremes
 
 Failure = tuple[int, int]  # the step, and the member
 
 
-@attrs.frozen(eq=False, kw_only=True)
+@attrs.frozen(eq=False)
 class Tally:
     """Each array has one row for each recorded step, or a single row."""
 
@@ -23,6 +23,18 @@ class Tally:
     extremes: Extremes
     paths: Floats  # (row, component, member), of the members whose paths are wanted
     failure: Failure | None
+
+    def law(self, request: Request, samples: int) -> Law:
+        """That of the samples, if they are independent."""
+        return Law(
+            mean=self.moments.mean,
+            variance=self.moments.variance,
+            diverged=self.diverged / samples,
+            covariance=self.moments.covariance if request.covariance else None,
+            mass=self.counts / samples,
+            mean_stderr=self.moments.stderr,
+            paths=self.paths.mT if self.paths.size else None,
+        ).masked()
 
     def __add__(self, other: Tally) -> Tally:
         has_paths = other.paths.size
@@ -44,8 +56,7 @@ def describe(failure: Failure) -> str:
     )
 
 
-def warn_of_divergence(failure: Failure, share: float) -> None:
+def divergence(failure: Failure, share: float) -> Diagnostic:
     """No moment is taken over the survivors alone."""
-    warn(
-        f"{describe(failure)} In the end {100 * share:.3g}% had diverged. The moments are then NaN."
-    )
+    end = f"In the end {100 * share:.3g}% had diverged. The moments are then NaN."
+    return Diagnostic("diverged", f"{describe(failure)} {end}")

@@ -5,13 +5,13 @@ import operator
 
 import numpy as np
 
-from masterflow._expression.tiles import moments_by_tile
+from masterflow._backend.moments import Moments
+from masterflow._backend.tiles import moments_by_tile
 from masterflow._numerics.arrays import Integers
-from masterflow._numerics.moments import Moments
-from masterflow._problem.law import Law
+from masterflow._problem import Law
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, warn_of_tails
-from masterflow._propagators.monte_carlo.tally import Tally, warn_of_divergence
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
+from masterflow._propagators.monte_carlo.tally import Tally, divergence
 from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
 
 
@@ -27,23 +27,12 @@ def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> 
     with np.errstate(all="ignore"):
         tallies = workers.map(work, blocks_of(members), members * int(steps[-1]))
         tally = functools.reduce(operator.add, tallies)
-        unknown = np.where(tally.diverged > 0, np.nan, 0.0)[:, None]
-        law = Law(
-            mean=tally.moments.mean + unknown,
-            variance=tally.moments.variance + unknown,
-            diverged=tally.diverged / members,
-            covariance=tally.moments.covariance + unknown[..., None]
-            if request.covariance
-            else None,
-            mass=tally.counts / members,
-            mean_stderr=tally.moments.stderr + unknown,
-            paths=tally.paths.mT if paths else None,
-        )
+
+        law = tally.law(request, members)
     if tally.failure:
-        warn_of_divergence(tally.failure, law.diverged[-1])
-    else:
-        warn_of_tails(request, tally.extremes, law.mean[checked], law.variance[checked], members)
-    return law
+        law = law.noting(divergence(tally.failure, law.diverged[-1]))
+    moments = law.mean[checked], law.variance[checked]
+    return law.noting(*check_tails(request, tally.extremes, *moments, members))
 
 
 def _tally(
@@ -73,11 +62,6 @@ def _tally(
             if block.failure:
                 diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
         sampled[checked == row] = request.measure(block.rows[: simulator.problem.size])
-    return Tally(
-        moments=Moments(count, mean, squares, products),
-        counts=counts,
-        diverged=diverged,
-        extremes=Extremes.of(sampled, sampled, members),
-        paths=followed,
-        failure=block.failure,
-    )
+    moments = Moments(count, mean, squares, products)
+    extremes = Extremes.of(sampled, sampled, members)
+    return Tally(moments, counts, diverged, extremes, followed, block.failure)

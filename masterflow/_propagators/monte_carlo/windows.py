@@ -34,11 +34,9 @@ class Halves:
     def __add__(self, other: Halves) -> Halves:
         if self.means.shape[-1] >= 1024 and self.means.size > 2**21:
             return self  # enough to judge by
-        return Halves(
-            np.concatenate([self.means, other.means], axis=-1),
-            np.concatenate([self.variances, other.variances], axis=-1),
-            np.maximum(self.scale, other.scale),
-        )
+        means = np.concatenate([self.means, other.means], axis=-1)
+        variances = np.concatenate([self.variances, other.variances], axis=-1)
+        return Halves(means, variances, np.maximum(self.scale, other.scale))
 
     def _statistics(self) -> Floats:
         """Means and mean squared deviations, as (window, statistic, member), unless frozen."""

@@ -1,0 +1,175 @@
+"""Means, covariances and Jacobians of a random map, averaged over its sources."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from masterflow._averaging.adaptive import CONVERGED, TOLERABLE, AdaptiveQuadrature
+from masterflow._errors import PerformanceWarning, UnsupportedError, warn
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._problem import Diagnostic, RandomMap
+
+_NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
+_PATIENT_CALLS = 5_000_000  # of a Python function, in one average
+
+
+class Expectation:
+    """Averages of products of up to ``power`` outputs. Points are given as (point, input).
+
+    The quadrature is chosen at ``points``. Call `refine` with the points that were really visited,
+    and start again if it says so; then pass on `check` and `error`.
+    """
+
+    is_split = False  # whether only the averages have derivatives
+    _has_warned = False
+
+    def __init__(
+        self, function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
+    ) -> None:
+        self.function, self._search = function, AdaptiveQuadrature(function, power, derivatives)
+        self._points = points
+        self.choice = self._search.choose(points)
+
+    def refine(self, points: Floats) -> bool:
+        """Make the quadrature fit these points too. Returns whether that changed it."""
+        if self._search.exact or not len(some := self._spread(points)):
+            return False
+        self._points, before = np.vstack([self._points, some]), self.choice.quadrature
+        self.choice = self._search.choose(self._points)
+        return len(self.choice.quadrature.weights) != len(before.weights)
+
+    @staticmethod
+    def _spread(points: Floats) -> Floats:
+        """A few of the finite points, from first to last."""
+        points = points[np.isfinite(points).all(axis=1)]
+        rows = np.unique(np.geomspace(1, len(points) or 1, 5).round().astype(int)) - 1
+        return np.asarray(points[rows[: len(points)]])
+
+    @property
+    def size(self) -> int:
+        """The number of samples for one point."""
+        return len(self.choice.quadrature.weights)
+
+    @property
+    def error(self) -> float:
+        """The estimated relative error of the averages."""
+        return self.choice.error
+
+    def check(self, subject: str) -> Iterator[Diagnostic]:
+        """Whether the averages have converged."""
+        if self.error > TOLERABLE:
+            yield Diagnostic(
+                "quadrature",
+                f"The average of {subject} did not converge: it changes by {self.error:.1%} "
+                "between quadratures. The moment may be infinite. Check with MonteCarlo.",
+            )
+
+    def coarsened(self, count: int) -> "Expectation":
+        """The same average over this many Sobol points."""
+        other = copy.copy(self)
+        other.choice = attrs.evolve(self.choice, quadrature=self._search.sample(count))
+        return other
+
+    def _blocks(self, points: int, width: int) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, each with the nodes and weights in pieces."""
+        nodes, weights = self.choice.quadrature
+        samples = max(_NUMBERS_AT_ONCE // width, 256)
+        for rows in pieces(points, samples // len(weights)):
+            for piece in pieces(len(weights), samples):
+                yield rows, nodes[:, piece], weights[piece]
+
+    @property
+    def has_series(self) -> bool:
+        """Whether the Taylor series of single samples may be averaged."""
+        return not (self.is_split or self.function.is_opaque)
+
+    def samples(self, points: Floats, width: int = 0) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, with outputs as (output, point, node) and weights, in pieces.
+
+        The caller will hold ``width`` more numbers for each sample.
+        """
+        is_slow = len(points) * self.size > _PATIENT_CALLS and self.function.is_opaque
+        if is_slow and not self._has_warned:  # now, since it is of no use after the wait
+            self._has_warned = True
+            cause = self.function.program.calls[0].why_uncompiled
+            warn(
+                f"{cause} Each average over the data calls it millions of times.",
+                PerformanceWarning,
+            )
+        width = len(self.function.program.outputs) + width // 8
+        for rows, nodes, weights in self._blocks(len(points), width):
+            yield rows, self.function.values(points[rows], nodes), weights
+
+    def mean(self, points: Floats, *, absolute: bool = False) -> Floats:
+        """The mean, as (point, output); or that of the absolute value, which sets its rounding."""
+        total = np.zeros((len(points), len(self.function.program.outputs)))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, values, weights in self.samples(points):
+                pair = (abs(values), abs(weights)) if absolute else (values, weights)
+                total[rows] += np.vecdot(*pair).T
+        return total
+
+    def covariance(self, points: Floats, *, diagonal: bool = False) -> Floats:
+        """The covariance, as (point, output, output), or just its diagonal."""
+        mean = self.mean(points)
+        total = np.zeros(mean.shape if diagonal else mean.shape + mean.shape[1:])
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, values, weights in self.samples(points):
+                deviation = values.swapaxes(0, 1) - mean[rows, :, None]
+                weighted = deviation * weights[..., None, :]
+                products = np.vecdot(weighted, deviation) if diagonal else weighted @ deviation.mT
+                total[rows] += products
+        return total
+
+    def jacobian(self, points: Floats) -> Floats:
+        """The derivative of the mean, as (point, output, input)."""
+        outputs, inputs = len(self.function.program.outputs), self.function.variables
+        total = np.zeros((len(points), outputs, inputs))
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows, nodes, weights in self._blocks(len(points), outputs * inputs):
+                total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
+        return total
+
+    def slopes(self, points: Floats, nodes: Floats) -> Floats:
+        """The derivative for each sample of the sources, as (output, input, point, node)."""
+        if self.function.is_opaque:
+            values = functools.partial(self.function.values, nodes=nodes)
+            return differences(values, points, self.function.variables, abs(values(points)))
+        return self.function.series(points, nodes, 1)[:, 1:]
+
+
+def differences(
+    function: Callable[[Floats], Floats], points: Floats, variables: int, size: Floats
+) -> Floats:
+    """Central differences with two step sizes, which must agree, and are extrapolated.
+
+    ``function`` gives (output, point, node), with the rounding errors of numbers of this ``size``.
+    The result is (output, input, point, node).
+    """
+
+    def central(k: int, step: Floats) -> Floats:
+        shift = np.outer(step, np.arange(points.shape[1]) == k)
+        change = function(points + shift) - function(points - shift)
+        return np.asarray(change / (2 * step[:, None]))
+
+    columns = []
+    for k in range(variables):
+        for share in (1e-4, 1e-6, 1e-8, 1e-10):
+            step = share * np.maximum(abs(points[:, k]), 1.0)
+            coarse, fine = central(k, step), central(k, step / 2)
+            noise = 1e-14 * size / step[:, None] + CONVERGED * share
+            allowed = 1e-5 * abs(fine).max(axis=-1, keepdims=True) + noise
+            if not np.any(abs(fine - coarse) > allowed) and np.isfinite(coarse).all():
+                break
+        else:
+            if np.isfinite(coarse).all():
+                raise UnsupportedError(
+                    "The derivative of the rule must be taken by differences, which show that it "
+                    "is not smooth.",
+                    "Use MonteCarlo.",
+                )
+        columns.append(fine + (fine - coarse) / 3)
+    return np.stack(columns, axis=1)

@@ -1,0 +1,106 @@
+"""Leen's jumps q_i and their probabilities f_i(w), for a Q that takes finitely many values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._averaging.outcomes import Outcomes
+from masterflow._errors import UnsupportedError
+from masterflow._expression import structure
+from masterflow._expression.switches import in_sign_form
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Diagnostic, RandomMap
+
+MAX_JUMPS = 100_000
+MAX_SAMPLES = 10**9  # points times outcomes
+_CONVERGED, _TOLERABLE = 1e-9, 1e-5  # relative changes between two quadratures
+_NEGLIGIBLE = 1e-20  # a probability below this need only be right to this much
+_MOST_REFINED = 10**8
+
+
+def continuous_causes(function: RandomMap) -> set[int]:
+    """The state's components and continuous sources that move Q continuously."""
+    varying = {*range(function.variables), *function.continuous}
+    program = in_sign_form(function.program, function.continuous)
+    return structure.non_stepwise_inputs(program) & varying
+
+
+def why_not_finite(function: RandomMap, name: str) -> list[str]:
+    """The reason why a map takes a continuum of values at one point, if it does."""
+    if not continuous_causes(function) & set(function.continuous):
+        return []
+    if function.program.calls:
+        return [
+            f"{name} reads continuous data in a function that cannot be traced, so its jumps "
+            "cannot be found (write it with np.sign or np.where)."
+        ]
+    return [f"{name} takes a continuum of values, so there is no lattice."]
+
+
+class JumpLaw:
+    """The values that have been met so far are the rows of `jumps`."""
+
+    def __init__(self, function: RandomMap) -> None:
+        self.outcomes, self.error = Outcomes(function), 0.0
+        self.jumps = np.zeros((0, len(function.program.outputs)))
+        self._numbers: dict[int, int] = {}
+
+    def _number(self, values: Floats) -> Any:
+        """The row of `jumps` for each column of values. Sorting a hash is quicker than rows."""
+        key = np.zeros(values.shape[1], np.uint64)
+        for bits in (values := np.ascontiguousarray(values + 0.0)).view(np.uint64):
+            key = (key ^ key >> 29 ^ bits ^ bits >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        keys, first, which = np.unique(key, return_index=True, return_inverse=True)
+        numbers = np.array([self._numbers.setdefault(k, len(self._numbers)) for k in keys.tolist()])
+        self.jumps = np.vstack([self.jumps, values.T[first[numbers >= len(self.jumps)]]])
+        if len(self.jumps) > MAX_JUMPS:
+            raise UnsupportedError(f"Q takes more than {MAX_JUMPS:,} values.", "Use MonteCarlo.")
+        return numbers[which]
+
+    def at_level(self, points: Floats, level: int) -> Any:
+        """As `at`, by one quadrature."""
+        parts = []
+        for rows, (owner, values, weights) in self.outcomes.at(points, level):
+            entries = weights / np.bincount(owner, weights)[owner], (owner, self._number(values))
+            parts.append(scipy.sparse.csr_array(entries, (rows.stop - rows.start, MAX_JUMPS)))
+        return scipy.sparse.vstack(parts, format="csr")
+
+    def at(self, points: Floats) -> Any:
+        """The probabilities, as a sparse (point, jump). Each point is refined on its own."""
+        levels = self.outcomes.levels
+        if (work := len(points) * self.outcomes.size(0)) > MAX_SAMPLES:
+            raise UnsupportedError(
+                f"{len(points):,} states with their data make {work:.2g} outcomes, past the limit "
+                f"of {MAX_SAMPLES:.0e}.",
+                "Use MonteCarlo.",
+            )
+        latest, pending, done, errors = self.at_level(points, 0), np.arange(len(points)), [], [0.0]
+        for level in range(1, levels):
+            if not len(pending) or (
+                level > 1 and len(pending) * self.outcomes.size(level) > _MOST_REFINED
+            ):
+                break
+            latest, coarse = self.at_level(points[pending], level), latest
+            scale = latest + coarse
+            scale.data = 2 / (scale.data + _NEGLIGIBLE)
+            change = (abs(latest - coarse) * scale).max(axis=1).toarray().ravel()
+            is_done = change < _CONVERGED
+            done.append((pending[is_done], latest[is_done]))
+            pending, latest = pending[~is_done], latest[~is_done]
+            # Two sets of Sobol points can agree by luck.
+            errors[-1] = max(change.max(), errors[-1] / 2 * self.outcomes.is_sampled)
+        self.error = float(max(self.error, *errors))
+        order, parts = zip(*done, (pending, latest), strict=True)
+        return scipy.sparse.vstack(parts, format="csr")[np.argsort(np.concatenate(order))]
+
+    def check(self) -> Iterator[Diagnostic]:
+        """Whether the probabilities have converged."""
+        if self.error > _TOLERABLE:
+            yield Diagnostic(
+                "quadrature",
+                "The probabilities of the jumps come from quadrature, and some change by "
+                f"{self.error:.1e} of their value as it is refined. Tails and escape times "
+                "multiply such errors.",
+            )

@@ -1,0 +1,111 @@
+"""The outcomes of a random map at given points, with weights that move with the point.
+
+This is how a rule with ``sign``, ``where`` or ``clip`` of continuous data is averaged. Single
+samples of it jump as the state moves, but the probabilities of its branches are smooth.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from masterflow._averaging.iterated import IteratedQuadrature, Samples, times
+from masterflow._averaging.orthants import Orthants
+from masterflow._errors import UnsupportedError
+from masterflow._expression import structure
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Program
+from masterflow._expression.switches import in_sign_form, specialised
+from masterflow._model.sources import Finite
+from masterflow._numerics.arrays import Floats, pieces
+from masterflow._numerics.cubature import quadratures
+from masterflow._problem import RandomMap
+
+MAX_OUTCOMES = 2**22  # samples for one point
+_MOST_CASES = 256
+_NUMBERS_AT_ONCE = 2**21
+
+
+class _Case:
+    """The map once the sources that select among its branches are drawn."""
+
+    def __init__(self, function: RandomMap, known: dict[int, int]) -> None:
+        self.program = in_sign_form(specialised(function.program, known), function.continuous)
+        used = structure.used_inputs(self.program)
+        self.finite = {k: x for k, x in function.finite.items() if k in used}
+        self.chance = math.prod(function.finite[k].probabilities[i] for k, i in known.items())
+        self.orthants = Orthants.of(self.program, function.continuous)
+        reduced = self.orthants.general if self.orthants else None
+        self.iterated = reduced or IteratedQuadrature(self.program, function.continuous)
+
+    def size(self, level: int) -> int:
+        is_closed = self.orthants and self.orthants.count <= 3 and not level
+        nodes = self.iterated.branches if is_closed else self.iterated.nodes(level)
+        return math.prod(x.size for x in self.finite.values()) * nodes
+
+    def outcomes(self, points: Floats, level: int) -> Samples:
+        rows = np.zeros((self.program.inputs, len(points)))
+        rows[: points.shape[1]] = points.T
+        samples = Samples(np.arange(len(points)), rows, np.full(len(points), self.chance, float))
+        for k, source in self.finite.items():
+            atoms = quadratures.atoms(source.probabilities)
+            samples = times(samples, atoms.weights, k, atoms.nodes)
+        if self.orthants:
+            return self.orthants.outcomes(samples, level)
+        samples = self.iterated.expand(samples, level)
+        return samples._replace(rows=evaluate(self.program, samples.rows, samples.owner.shape))
+
+
+class Outcomes:
+    """The weighted values of a map. Quadratures come in levels, from 0, of growing accuracy."""
+
+    def __init__(self, function: RandomMap) -> None:
+        self.function, selectors = function, _selectors(function)
+        atoms = itertools.product(*(range(source.size) for source in selectors.values()))
+        self._cases = [_Case(function, dict(zip(selectors, x, strict=True))) for x in atoms]
+        self.branches = max(case.iterated.branches for case in self._cases)
+        self.is_sampled = any(case.iterated.is_sampled for case in self._cases)
+
+    @functools.cached_property
+    def levels(self) -> int:
+        """The number of quadratures; 1 if the first is exact."""
+        levels = max(case.iterated.levels for case in self._cases)
+        affordable = sum(self.size(level) <= MAX_OUTCOMES for level in range(levels))
+        if affordable < min(levels, 2):
+            raise UnsupportedError(
+                f"One step has about {float(self.size(1)):.2g} outcomes to sum over, past the "
+                f"limit of {MAX_OUTCOMES:,}.",
+                "Use MonteCarlo.",
+            )
+        if not all(source.has_density for source in self.function.continuous.values()):
+            raise UnsupportedError(
+                "A discrete SciPy distribution has too many atoms to sum over.",
+                "Cut it off with Discrete, or use MonteCarlo.",
+            )
+        return affordable
+
+    def size(self, level: int) -> int:
+        """About how many samples there are for one point."""
+        return sum(case.size(level) for case in self._cases)
+
+    def at(self, points: Floats, level: int, width: int = 0) -> Iterator[tuple[slice, Samples]]:
+        """Slices of the points, with their outcomes in order. ``width`` is as in `Expectation`."""
+        width += self.function.program.inputs + len(self.function.program.outputs) + 4
+        width *= 8 if any(case.iterated.is_scanned for case in self._cases) else 1
+        for rows in pieces(len(points), _NUMBERS_AT_ONCE // (width * self.size(level))):
+            with np.errstate(all="ignore"):
+                samples = Samples.join([x.outcomes(points[rows], level) for x in self._cases])
+            order = np.argsort(samples.owner, kind="stable")
+            yield rows, samples.take(order[samples.weights[order] != 0])
+
+
+def _selectors(function: RandomMap) -> dict[int, Finite]:
+    """The finite sources that alone decide a ``where``, as that of `random_coordinate` does."""
+    program: Program = function.program
+    masks = structure.dependencies(program)
+    deciding = {masks[x.operands[0]] for _, x in program.body() if x.name == "where"}
+    found = {k: source for k, source in function.finite.items() if 1 << k in deciding}
+    is_few = math.prod(source.size for source in found.values()) <= _MOST_CASES
+    return found if is_few and function.continuous else {}

@@ -1,0 +1,69 @@
+"""Which route an average takes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from masterflow._averaging.adaptive import AdaptiveQuadrature, sobol_nodes
+from masterflow._averaging.expectation import Expectation
+from masterflow._averaging.outcomes import Outcomes
+from masterflow._averaging.split_expectation import SplitExpectation
+from masterflow._errors import UnsupportedError
+from masterflow._expression import structure
+from masterflow._expression.operations import Form
+from masterflow._expression.switches import in_sign_form, switches
+from masterflow._model.sources import Continuous
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.cubature.quadratures import Quadrature
+from masterflow._problem import RandomMap
+
+_FEW_SOURCES = 3  # past this, splitting at mere corners costs more than Sobol points
+_ROUGH_NODES, _ROUGH_UNTRACED_NODES = 512, 64  # enough to find a well and its width
+
+
+def average(
+    function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
+) -> Expectation:
+    """For products of up to ``power`` outputs, converged at ``points``, with their derivatives."""
+    program, sources = in_sign_form(function.program, function.continuous), function.continuous
+    masks, given = structure.dependencies(program), (1 << function.given) - 1
+    found = switches(program, sources)
+    if any(masks[k] & given for k in found):
+        only_bends = not set(sources) & structure.inputs_through(function.program, Form.JUMP)
+        if any(derivatives) or not only_bends or len(sources) <= _FEW_SOURCES:
+            return SplitExpectation(function, power, points)
+    return Expectation(function, power, points, derivatives)
+
+
+def few_nodes(function: RandomMap, power: int, most: int = _ROUGH_NODES) -> Quadrature:
+    """For a check, not an answer: the exact quadrature if it is small, or else Sobol points."""
+    exact = AdaptiveQuadrature(function, power).exact
+    return exact if exact and len(exact.weights) <= most else sobol_nodes(function, most)
+
+
+def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:
+    """For a survey, not an answer: from points to the mean and mean square of a map."""
+    outcomes = Outcomes(function)
+    most = _ROUGH_UNTRACED_NODES if function.program.calls else _ROUGH_NODES
+    fixed = sobol_nodes(function, most) if outcomes.size(0) > most else None
+    search = AdaptiveQuadrature(function, 2)
+    if len(function.used) <= 4 and search.exact and len(search.exact.weights) <= most:
+        fixed = search.exact
+    if any(type(x) is Continuous for x in function.used.values()):
+        try:
+            search.check_tails(np.zeros((1, function.given)))
+        except UnsupportedError:  # far out in such a tail, rounding would swamp the drift
+            fixed = search.sample(most, stretch=False)
+
+    def moments(points: Floats) -> tuple[Floats, Floats]:
+        if fixed:
+            values = function.values(points, fixed.nodes)
+            return (values @ fixed.weights).T, (values**2 @ fixed.weights).T
+        sums = np.zeros((2, len(points), len(function.program.outputs)))
+        for rows, (owner, values, weights) in outcomes.at(points, 0):
+            firsts = np.searchsorted(owner, np.arange(rows.stop - rows.start))
+            terms = [values * weights, values**2 * weights]
+            sums[:, rows] = np.add.reduceat(terms, firsts, axis=2).mT
+        return sums[0], sums[1]
+
+    return moments

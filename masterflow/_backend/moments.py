@@ -1,0 +1,96 @@
+"""Means and sums of squared deviations that merge without cancellation."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import attrs
+import numpy as np
+
+from masterflow._backend.jit import REAL, REALS, WIDTH, MachineCode, Routine, new_module
+from masterflow._numerics.arrays import Floats
+
+_RUN = 32 * WIDTH  # samples that are multiplied at a time
+
+
+@functools.cache
+def _compiled_products() -> MachineCode:
+    with Routine(new_module(), "products", pointers=2, integers=3) as routine:
+        (rows, products), (sets, size, count) = routine.pointers, routine.integers
+        with (
+            routine.loop(sets) as k,
+            routine.loop(count, _RUN) as start,
+            routine.loop(size) as i,
+            routine.loop(i + 1) as j,
+        ):
+            x, y = (rows + (k * size + row) * count + start for row in (i, j))
+            sums = [i.like(0.0, REALS)] * 4  # four chains keep the multipliers busy
+            for n, m in enumerate(range(0, _RUN, WIDTH)):
+                sums[n % 4] = (x + m).load().intrinsic("fmuladd", (y + m).load(), sums[n % 4])
+            lower, upper = (products + (k * size + a) * size + b for a, b in ((i, j), (j, i)))
+            total = lower.load(REAL) + (sums[0] + sums[1] + (sums[2] + sums[3])).total()
+            lower.store(total)
+            upper.store(total)
+    return MachineCode(routine)
+
+
+def _products(rows: Floats) -> Floats:
+    """``rows @ rows.mT``. BLAS would round it in a way that depends on its number of threads."""
+    *shape, size, count = rows.shape
+    products = np.zeros((*shape, size, size))
+    if size:
+        padded = np.zeros((*shape, size, count + -count % _RUN))
+        padded[..., :count] = rows
+        _compiled_products()(padded, products, math.prod(shape), size, padded.shape[-1])
+    return products
+
+
+@attrs.frozen(eq=False)
+class Moments:
+    """The first two moments of ``count`` samples.
+
+    ``products`` holds the cross terms among the first few entries on the last axis of ``mean``.
+    """
+
+    count: int
+    mean: Floats
+    squares: Floats
+    products: Floats
+
+    @classmethod
+    def of(cls, samples: Floats, crossed: int = 0) -> Moments:
+        """From samples as (..., entry, sample), with cross terms among ``crossed`` entries."""
+        # Deviations from one of the samples are as small as the spread, wherever the mean lies.
+        count, shifted = samples.shape[-1], samples - samples[..., :1]
+        shift = shifted.sum(axis=-1) / count
+        squares = np.einsum("...n,...n->...", shifted, shifted) - count * shift**2
+        head = shifted[..., :crossed, :] - shift[..., :crossed, None]
+        return cls(count, samples[..., 0] + shift, np.maximum(squares, 0.0), _products(head))
+
+    def __add__(self, other: Moments) -> Moments:
+        """The moments of both sets of samples, by Chan, Golub and LeVeque's formula."""
+        count, gap = self.count + other.count, other.mean - self.mean
+        weight, head = self.count * other.count / count, gap[..., : self.products.shape[-1]]
+        mean = self.mean + gap * (other.count / count)
+        products = self.products + other.products + weight * head[..., :, None] * head[..., None, :]
+        return Moments(count, mean, self.squares + other.squares + weight * gap**2, products)
+
+    @property
+    def _degrees_of_freedom(self) -> float:
+        return self.count - 1 or np.nan
+
+    @property
+    def variance(self) -> Floats:
+        """The unbiased estimate; NaN for one sample."""
+        return self.squares / self._degrees_of_freedom
+
+    @property
+    def covariance(self) -> Floats:
+        """The unbiased estimate; NaN for one sample."""
+        return self.products / self._degrees_of_freedom
+
+    @property
+    def stderr(self) -> Floats:
+        """The standard error of the mean, if the samples are independent."""
+        return np.sqrt(self.variance / self.count)

@@ -1,0 +1,116 @@
+"""Elementary functions without branches, so that every lane runs at once.
+
+Each is a range reduction and a polynomial, right to a few units in the last place over the
+whole range of doubles.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from masterflow._backend.jit import Value
+
+# ln 2 in two pieces; the first ends in 21 zero bits, so its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+_ROUNDER = 1.5 * 2.0**52  # adding it rounds to an integer, and leaves that in the low bits
+_BIAS, _MANTISSA_BITS = 1023, 52
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """``sum(c[k] * x**k)`` by Estrin's scheme, whose products need not wait for one another."""
+    terms, power = [x.like(c) for c in coefficients[1:]], x
+    while len(terms) > 1:
+        halves = zip(terms[::2], terms[1::2], strict=False)
+        pairs = [power.intrinsic("fmuladd", b, a) for a, b in halves]
+        terms, power = pairs + terms[2 * len(pairs) :], power * power
+    return x.intrinsic("fmuladd", terms[0], coefficients[0])  # the largest term is added last
+
+
+def _economised(taylor: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+    """Fewer coefficients that do as well on an interval: Chebyshev's economisation of the tail."""
+    tail = np.polynomial.Polynomial([0.0] * terms + list(taylor[terms:]))
+    short = tail.convert(domain=[low, high], kind=np.polynomial.Chebyshev).truncate(terms)
+    return list(np.add(short.convert(kind=np.polynomial.Polynomial).coef, taylor[:terms]))
+
+
+# expm1(r)/r, 2 artanh(s)/s, sin(x)/x and cos(x); all but the first in the argument's square.
+_EXPM1 = _economised([1 / math.factorial(n + 1) for n in range(18)], -0.3466, 0.3466, 12)
+_ARTANH = _economised([2 / (2 * n + 1) for n in range(14)], 0.0, 0.02944, 8)
+_SINE = _economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(12)], 0.0, 0.6169, 7)
+_COSINE = _economised([(-1) ** n / math.factorial(2 * n) for n in range(12)], 0.0, 0.6169, 7)
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    """Clip to an interval; NaN passes through."""
+    x = (x < low).select(low, x)
+    return (x > high).select(high, x)
+
+
+def _power_of_two(k: Value) -> Value:
+    """``2**k`` for a whole k with ``abs(k) < 1023``."""
+    return ((k + (_ROUNDER + _BIAS)).as_bits() << _MANTISSA_BITS).as_real()
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """The whole k and the small p with ``exp(x) = 2**k * (1 + p)``."""
+    k = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER) - _ROUNDER
+    r = k.intrinsic("fmuladd", -_LN2_LOW, k.intrinsic("fmuladd", -_LN2_HIGH, x))
+    return k, r * polynomial(r, _EXPM1)
+
+
+def exp(x: Value) -> Value:
+    """The exponential."""
+    k, p = _split_exponential(_clamp(x, -746.0, 710.0))
+    # Two factors, since 2**k itself is no normal double where exp(x) is huge or subnormal.
+    half = (k * 0.5).intrinsic("floor")
+    return (1.0 + p) * _power_of_two(half) * _power_of_two(k - half)
+
+
+def tanh(x: Value) -> Value:
+    """``tanh(x) = e / (e + 2)`` with ``e = exp(2x) - 1``, which is formed without cancellation."""
+    k, p = _split_exponential(_clamp(2.0 * abs(x), 0.0, 40.0))
+    scale = _power_of_two(k)
+    e = scale.intrinsic("fmuladd", p, scale - 1.0)
+    return (e / (e + 2.0)).intrinsic("copysign", x)
+
+
+def expit(x: Value) -> Value:
+    """The logistic function."""
+    return 1.0 / (1.0 + exp(-x))
+
+
+def log_of_normal(x: Value, shift: Value | float = 0.0) -> Value:
+    """``log(x / 2**shift)`` for a positive, finite x that is not subnormal.
+
+    With ``x = 2**k * m`` and m between sqrt(1/2) and sqrt(2), ``log m = 2 artanh((m-1)/(m+1))``.
+    """
+    bits = x.as_bits() + ((_BIAS << _MANTISSA_BITS) - _SQRT_HALF_BITS)
+    biased = ((bits >> _MANTISSA_BITS) | (_BIAS + 52) << _MANTISSA_BITS).as_real()  # 2**52 + field
+    k = biased - (2.0**52 + _BIAS + shift)
+    m = ((bits & (2**_MANTISSA_BITS - 1)) + _SQRT_HALF_BITS).as_real()
+    s = (m - 1.0) / (m + 1.0)
+    artanh = s * polynomial(s * s, _ARTANH)
+    return k.intrinsic("fmuladd", math.log(2), artanh)
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm."""
+    subnormal = x < 2.0**-1022
+    value = log_of_normal(subnormal.select(x * 2.0**54, x), subnormal.select(54.0, 0.0))
+    special = x.equal(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(value, special)
+
+
+def log1p(x: Value) -> Value:
+    """``log(1 + x)``, with the rounding error of the sum put back to first order."""
+    u = 1.0 + x
+    lost = ((u > 0.0) & (u < math.inf)).select((x - (u - 1.0)) / u, 0.0)
+    return log(u) + lost
+
+
+def sin_and_cos_near_zero(x: Value) -> tuple[Value, Value]:
+    """Sine and cosine for ``abs(x) <= pi/4``."""
+    square = x * x
+    return x * polynomial(square, _SINE), polynomial(square, _COSINE)

@@ -1,0 +1,1 @@
+"""The mean field and its geometry: fixed points, linearisation, Lyapunov equations, wells."""

@@ -1,0 +1,70 @@
+"""Green and Kubo's sums over all lags of Markov data: the diffusion, and a bias."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from masterflow._averaging import Driver, JumpMoments, average
+from masterflow._dynamics.linearisation import Lagged, Linearisation
+from masterflow._dynamics.lyapunov import continuous_covariance
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.series import polynomials as poly
+from masterflow._problem import Diagnostic
+
+_NOTABLE = 0.25  # the relative change of a variance if the chain's memory is cut to the state's
+
+
+class GreenKubo:
+    """A model with Markov data, at one state."""
+
+    def __init__(self, model: Linearisation, point: Floats) -> None:
+        self.model, self.point, self.driver = model, point, Driver.of(model.problem.summand)
+        self._pairs = self.driver.paired(point[None])
+        self._given = average(self.driver.function, 1, self.driver.paired(point[None], 8), [1])
+        self._drifts = self._given.mean(self._pairs)  # for each transition
+        self._weighted = self._drifts * self.driver.chain.probabilities[:, None]
+
+    def diffusion(self, forgetting: float = 0.0) -> Floats:
+        """The long-run covariance of Q: the sum of ``Cov(Q(n + k), Q(n))`` over all lags k."""
+        lagged = self.driver.solve_poisson(self._drifts, forgetting).T @ self._weighted
+        return np.asarray(self.model.diffusion(self.point[None])[0] + lagged + lagged.T)
+
+    def bias(self, gains: Floats, rates: Floats, covariance: Floats) -> Floats:
+        """``-J^-1 force``."""
+        return np.asarray(-np.linalg.solve(rates, gains * self.force(gains, covariance)))
+
+    def force(self, gains: Floats, covariance: Floats) -> Floats:
+        """``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``."""
+        d, slopes = len(gains), self.driver.solve_poisson(self._given.jacobian(self._pairs))
+        force = np.einsum("tij,tj->i", slopes, self._weighted * gains)
+        here = self.point[None]
+        (drift,) = JumpMoments(self.model.problem.summand, [2], here).at(here)
+        if (curvature := drift[0, :, poly.span(d, 2)]).size:
+            force += curvature @ covariance[tuple(poly.terms(d, 2).T)]
+        return np.asarray(force)
+
+    def lagged(self, gains: Floats) -> Lagged:
+        """What the correlation of dQ/ds with its past adds to the growth of a covariance."""
+        slopes = gains[:, None] * self._given.jacobian(self._pairs)
+        chances = self.driver.chain.probabilities
+        later = self.driver.solve_poisson(slopes) * chances[:, None, None]
+        now = slopes - np.tensordot(chances, slopes, 1)
+        drift = (later @ now).sum(axis=0)
+
+        def noise(covariance: Floats) -> Floats:
+            half = (later @ covariance @ now.mT).sum(axis=0) + drift @ covariance
+            return np.asarray(half + half.T)
+
+        return noise
+
+    def check(self, gains: Floats, rates: Floats, covariance: Floats) -> Iterator[Diagnostic]:
+        """Whether the chain forgets its state long before the weights do."""
+        forgetting = min(abs(np.linalg.eigvals(rates)).max(), 1.0)
+        noise = gains[:, None] * self.diffusion(forgetting) * gains
+        other = continuous_covariance(rates, noise).diagonal()
+        if np.any(abs(other - covariance.diagonal()) > _NOTABLE * other + 1e-12 * other.max()):
+            yield Diagnostic(
+                "slow_data",
+                "The Markov data remember their state about as long as the weights do, so the "
+                "long-run diffusion does not describe this gain. Lower it, or use MonteCarlo.",
+            )

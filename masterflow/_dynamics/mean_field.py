@@ -1,0 +1,207 @@
+"""The mean field f(s) = E Q(s, x): its flow, and the point at which that comes to rest."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._averaging import average
+from masterflow._errors import ConvergenceError
+from masterflow._expression.batch import evaluate
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem import Problem
+
+HUGE = 1e150  # a state beyond this has blown up: its square overflows
+_MOST_STEPS_TO_REST = 30_000
+
+
+class BlowUp(Exception):
+    """The flow left the finite numbers at ``time``."""
+
+    def __init__(self, time: float) -> None:
+        self.time = time
+
+
+def start_point(problem: Problem) -> Floats:
+    """The start of a model whose start is not random."""
+    return evaluate(problem.start.program, np.zeros(len(problem.start.sources)), ())
+
+
+class MeanField:
+    """The drift of a model, held inside its walls."""
+
+    def __init__(self, problem: Problem, near: Floats, derivatives: int = 0) -> None:
+        self.problem = problem
+        self.average = average(problem.summand, 1, near[None], [derivatives])
+        if not np.isfinite(self.drift(near)).all():
+            raise ConvergenceError(
+                f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "
+                "NaN for some datum there. Guard its divisions and logarithms."
+            )
+
+    def clip(self, state: Floats) -> Floats:
+        """The nearest state inside the walls."""
+        return np.minimum(np.maximum(state, self.problem.low), self.problem.high)
+
+    def drift(self, state: Floats, held: Array | bool = False) -> Floats:
+        """f(s), less what pushes into a wall that is touched or ``held``."""
+        return self.problem.projected(self.average.mean(self.clip(state)[None])[0], state, held)
+
+    def jacobian(self, state: Floats) -> Floats:
+        """That of f, at the nearest state inside the walls."""
+        return np.asarray(self.average.jacobian(self.clip(state)[None])[0])
+
+    def flow(
+        self, start: Floats, speeds: Callable[[float], Floats], end: float, rtol: float, atol: float
+    ) -> Iterator[Any]:
+        """Solve ``ds/dt = speeds(t) * f(s)``, and yield the solver after each of its steps."""
+
+        def velocity(time: float, state: Floats) -> Floats:
+            return speeds(time) * self.drift(state, held)
+
+        # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
+        time, state = 0.0, self.clip(start)
+        # A start far below the tolerance may yet grow, as beside an unstable point.
+        floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, atol), atol)
+        for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
+            begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
+            held = self.problem.touches(state)
+            solver = begin(time, state)
+            while solver.status == "running" and _try_step(solver):
+                if not abs(solver.y).max() < HUGE or solver.t == time:
+                    break
+                time, state = solver.t, self.clip(solver.y)
+                yield solver
+                # The drift jumps at a wall, and a solver that remembers that creeps for ever.
+                if time < end and (self.problem.touches(state) != held).any():
+                    held = self.problem.touches(state)
+                    solver = begin(time, state)
+            if time == end:
+                return
+            if abs(solver.y).max() >= HUGE:
+                break
+        raise BlowUp(time)
+
+    def newton(self, state: Floats) -> tuple[Floats, bool]:
+        """Newton's step towards f = 0 within the walls, and whether it would cancel all of f."""
+        state, drift = self.clip(state), self.drift(state)
+        on_wall = (state == self.problem.low) | (state == self.problem.high)
+        free = np.flatnonzero(~on_wall | (drift != 0))
+        step = np.zeros(len(state))
+        if not drift.any():
+            return step, True
+        jacobian = self.jacobian(state)[np.ix_(free, free)]
+        if not (np.isfinite(jacobian).all() and np.isfinite(drift).all()):
+            return step, False
+        rows = np.where(jacobian.any(axis=1), abs(jacobian).max(axis=1), 1.0)
+        step[free] = np.linalg.lstsq(jacobian / rows[:, None], -drift[free] / rows, rcond=1e-13)[0]
+        size = self.average.mean(state[None], absolute=True)[0, free]
+        rounding = 1e-13 * (size + abs(jacobian) @ abs(state[free]))
+        left = abs(drift[free] + jacobian @ step[free])
+        return step, bool(np.all(left <= 1e-6 * abs(drift[free]) + rounding))
+
+    def polish(self, state: Floats) -> Floats:
+        """Take Newton's steps while they shrink. Near a flat point that takes many."""
+        previous = np.inf
+        for _ in range(100):
+            step, _ = self.newton(state)
+            if not 0 < abs(step).max() < previous:
+                break
+            state, previous = self.clip(state + step), abs(step).max()
+        return self.clip(state)
+
+    @np.errstate(all="ignore")
+    def root_near(self, guess: Floats) -> Floats | None:
+        """A fixed point, stable or not, that a search from a guess finds."""
+        point = self.clip(guess)
+        if not np.isfinite(self.drift(point)).all():
+            return None
+        found = scipy.optimize.root(
+            self.drift, point, jac=self.jacobian, method="lm", options={"maxiter": 200}
+        )
+        point = self.polish(found.x)
+        step, is_enough = self.newton(point)
+        rounding = 1e-14 * abs(self.jacobian(point)).max(axis=1) * abs(point).max()
+        if rounding.any() and (abs(self.drift(point)) <= rounding).all():
+            return point
+        if not is_enough or not abs(step).max() <= 1e-5 * abs(point).max() + 1e-8:
+            return None
+        # Far out on a tail the drift is 0 only by underflow.
+        size = self.average.mean(point[None], absolute=True)
+        is_void = not size.any() and not self.jacobian(point).any()
+        return None if is_void and abs(point).max() > 5 * (1 + abs(guess).max()) else point
+
+    def _is_leaving(self, state: Floats, offset: Floats, speeds: Floats) -> bool:
+        """Whether the offset from a fixed point has a part that grows, beyond rounding."""
+        free = (state > self.problem.low) & (state < self.problem.high)
+        rates = (speeds[:, None] * self.jacobian(state))[np.ix_(free, free)]
+        if not rates.any() or not np.isfinite(rates).all():
+            return False
+        least = 1e-6 * abs(rates).max()
+        _, basis, count = scipy.linalg.schur(rates.T, sort=lambda real, _: real > least)
+        growing = basis[:, :count].T
+        rounding = 1e-12 * abs(growing) @ abs(state[free])
+        return bool(np.any(abs(growing @ offset[free]) > rounding))
+
+    def rest(
+        self, start: Floats, speeds: Floats, rtol: float = 1e-8, atol: float = 1e-10
+    ) -> Floats:
+        """The fixed point that the flow reaches from ``start``."""
+        point = self._flow_to_rest(start, speeds, rtol, atol)
+        if self.average.refine(point[None]):
+            point = self._flow_to_rest(start, speeds, rtol, atol)
+        return point
+
+    def _flow_to_rest(self, start: Floats, speeds: Floats, rtol: float, atol: float) -> Floats:
+        if not self.drift(start).any():
+            return self.clip(start)
+        flow = self.flow(start, lambda _: speeds / speeds.max(), 1e100, rtol, atol)
+        next_look, state, moves = 0.0, start, []
+        fate = "drifts away for ever"
+        try:
+            for count, solver in enumerate(flow):
+                if count > _MOST_STEPS_TO_REST:
+                    fate = "keeps moving, as on a limit cycle or along a discontinuity"
+                    break
+                if solver.t < next_look:
+                    continue
+                moves.append(
+                    abs(solver.y - state).max() / np.log(2 * solver.t / (next_look or solver.t))
+                )
+                next_look, state = 2 * solver.t, solver.y.copy()
+                step, is_enough = self.newton(state)
+                is_near = is_enough and np.all(abs(step) <= 1e-6 * abs(state).max() + 100 * atol)
+                if is_near and not self._is_leaving(state, -step, speeds):
+                    return self.polish(state)
+                # Growth like log t, as on separable data, would only be stopped by rounding.
+                if not is_near and len(moves) > 16 and np.ptp(moves[-16:]) < 0.3 * min(moves[-16:]):
+                    break
+        except BlowUp:
+            fate = "blows up"
+        raise ConvergenceError(
+            f"The mean flow from {brief(start)} reaches no fixed point: it {fate} (last seen at "
+            f"{brief(state)}). Use evolve to follow it, or MonteCarlo."
+        )
+
+
+class _Failures(dict[int, str]):
+    """In place of LSODA's table of messages, so that a failure raises and does not warn."""
+
+    def get(self, *_: Any) -> Any:
+        raise ValueError
+
+
+@np.errstate(all="ignore")
+def _try_step(solver: Any) -> bool:
+    """Take one step; False if the solver gave up."""
+    with contextlib.suppress(AttributeError):
+        solver._lsoda_solver._integrator.messages = _Failures()
+    try:
+        solver.step()
+    except ValueError:  # or Radau met inf or NaN
+        return False
+    return bool(solver.status != "failed")

@@ -1,0 +1,1 @@
+"""Integrals: nodes and weights, splines, and normal probabilities."""

@@ -1,0 +1,1 @@
+"""Polynomials, and series in a small parameter."""

@@ -1,0 +1,77 @@
+"""Check the arguments of the verbs, and put them as a request."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._expression.graph import Program
+from masterflow._model.functions import UserFunction
+from masterflow._model.layout import Layout
+from masterflow._model.values import as_count, as_numbers, brief
+from masterflow._numerics.arrays import Integers
+from masterflow._problem import Interval, Problem, Request, Verb, as_interval, require_room
+
+Observables = Mapping[str, Callable[..., Any]]
+
+
+def as_mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
+    """A mapping whose keys are names; None is an empty one."""
+    value = {} if value is None else value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
+        raise ModelError(
+            f"{name} must be a mapping by name, such as {example}; got {brief(value)}."
+        )
+    return value
+
+
+def _as_steps(steps: Any) -> Integers:
+    if isinstance(steps, range):
+        require_room(len(steps))
+    given = as_numbers(steps, "steps")
+    if not given.ndim:
+        require_room(last := as_count(steps, "steps"))
+        return np.arange(last + 1)
+    if (
+        given.ndim > 1
+        or not given.size
+        or given.min() < 0
+        or given.max() > 2**53
+        or (given % 1).any()
+    ):
+        raise ModelError(
+            f"steps must be a count, or a sequence of whole numbers from 0 on; got {brief(given)}. "
+            "Round them with astype(int)."
+        )
+    return np.unique(given.astype(np.int64))
+
+
+def parse_request(
+    problem: Problem, verb: Verb, observe: Any, covariance: bool, steps: Any, leaves: Any
+) -> Request:
+    """The request, as yet without bins."""
+    observed = {}
+    for name, function in as_mapping(observe, "observe", "{'error': lambda w: w**2}").items():
+        if name in problem.state:
+            raise ModelError(
+                f"The observable {name!r} has the name of a part of the state; rename it."
+            )
+        observed[name] = UserFunction(function, f"The observable {name!r}").trace(problem.state)
+    quantities = Layout(problem.layout.shapes | {name: x.shape for name, x in observed.items()})
+    box = as_mapping(leaves, "leaves", "{'w': (-1, 1)}")
+    if verb == "first_passage" and not box:
+        raise ModelError(
+            f"leaves must bound at least one quantity, as in {{'w': (-1, 1)}}; got {leaves}."
+        )
+    return Request(
+        verb=verb,
+        quantities=quantities,
+        observables=Program.of(problem.state_nodes, [n for x in observed.values() for n in x.flat]),
+        steps=None if steps is None and verb != "evolve" else _as_steps(steps),
+        covariance=bool(covariance),
+        leaves=tuple(
+            Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
+            for name, ends in box.items()
+        ),
+    )

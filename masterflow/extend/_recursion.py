@@ -1,0 +1,98 @@
+"""A model as a user's propagator sees it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from masterflow._averaging import raw_moments
+from masterflow._errors import ModelError, UnsupportedError
+from masterflow._expression.batch import evaluate
+from masterflow._model.sources import Chain, Cycle
+from masterflow._model.values import as_count, brief
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Diagnostic, Problem, RandomMap
+
+
+class Recursion:
+    """``s(n + 1) = project(s(n) + gains(n) * Q(s(n), x(n)))``, with all parts in one flat state.
+
+    The library makes it, and passes it to a `Propagator`. States are arrays of shape
+    (point, component), with the components in the order of a result's ``component``.
+
+    Examples
+    --------
+    >>> class Mean(mf.Propagator):
+    ...     def evolve(self, recursion, steps):
+    ...         s = recursion.sample_start(1, np.random.default_rng(0))
+    ...         for n in range(steps[-1] + 1):
+    ...             if n in steps:
+    ...                 yield mf.extend.Points(s)
+    ...             s = s + recursion.gains(n) * recursion.moments(s, 1)[0]
+    >>> data = mf.Independent(x=mf.Normal(mean=1))
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.5), initial=0)
+    >>> model.evolve(Mean(), steps=2).w_mean.values
+    array([0.  , 0.5 , 0.75])
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._diagnostics: dict[str, Diagnostic] = {}  # the first of each code
+
+    @property
+    def size(self) -> int:
+        """The number of components."""
+        return self._problem.size
+
+    def gains(self, step: int) -> Floats:
+        """The gain of each component, from ``step`` to ``step + 1``."""
+        return self._problem.gains_at(as_count(step, "step"))
+
+    def project(self, states: ArrayLike) -> Floats:
+        """The states, clipped to the model's `Box`."""
+        return np.clip(as_flat_states(states, self.size), self._problem.low, self._problem.high)
+
+    def sample_start(self, count: int, rng: np.random.Generator) -> Floats:
+        """Independent states at step 0."""
+        return _sample(self._problem.start, np.empty((as_count(count, "count"), 0)), rng)
+
+    def sample_jumps(self, states: ArrayLike, rng: np.random.Generator) -> Floats:
+        """Q at each state, for a fresh datum each. It refuses data that depend on earlier data."""
+        if any(isinstance(x, Chain | Cycle) for x in self._problem.increment.used.values()):
+            raise UnsupportedError(
+                "sample_jumps draws each datum afresh, but these data depend on earlier data.",
+                "MonteCarlo can.",
+            )
+        return _sample(self._problem.increment, as_flat_states(states, self.size), rng)
+
+    def moments(self, states: ArrayLike, order: int) -> list[Floats]:
+        """The raw moments ``[E Q, E Q Q', ...]`` up to ``order``, each as (point, component, ...).
+
+        Dependent data are averaged over their stationary law. A doubtful average is reported.
+        """
+        order = as_count(order, "order", least=1)
+        moments, _, found = raw_moments(self._problem, as_flat_states(states, self.size), order)
+        self._diagnostics = {x.code: x for x in found} | self._diagnostics
+        return moments
+
+
+def as_flat_states(given: Any, size: int) -> Floats:
+    """An array of shape (point, component)."""
+    try:
+        states = np.asarray(given, float)
+    except (TypeError, ValueError):
+        raise ModelError(f"States must be an array of real numbers; got {brief(given)}.") from None
+    if states.ndim != 2 or states.shape[1] != size or not len(states):
+        raise ModelError(f"States must have the shape (points, {size}); got {states.shape}.")
+    return states
+
+
+def _sample(function: RandomMap, given: Floats, rng: np.random.Generator) -> Floats:
+    if not isinstance(rng, np.random.Generator):
+        raise ModelError(f"rng must come from np.random.default_rng(seed); got {brief(rng)}.")
+    count = len(given)
+    draws = [
+        source.quantile(rng.uniform(2.0**-53, 1, count)) if k in function.used else np.zeros(count)
+        for k, source in enumerate(function.sources, function.given)
+    ]
+    return evaluate(function.program, [*given.T, *draws], (count,)).T
