@@ -42,7 +42,7 @@ def few_nodes(function: RandomMap, power: int, most: int = _ROUGH_NODES) -> Quad
 
 
 def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:
-    """For a survey, not an answer: from points to the mean and mean square of a map."""
+    """For a first look, not an answer: from points to the mean and mean square of a map."""
     outcomes = Outcomes(function)
     most = _ROUGH_UNTRACED_NODES if function.program.calls else _ROUGH_NODES
     fixed = sobol_nodes(function, most) if outcomes.size(0) > most else None

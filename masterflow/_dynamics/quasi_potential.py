@@ -24,7 +24,7 @@ class QuasiPotential:
     field: Field
     stride: Floats
     problem: Problem
-    is_inside: Callable[[Floats], Array]  # the survey stops where this fails
+    is_inside: Callable[[Floats], Array]  # the search stops where this fails
     is_lattice: bool = False
 
     @classmethod

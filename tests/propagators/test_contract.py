@@ -10,51 +10,78 @@ import masterflow as mf
 from support import NO_DATA, heavy_ball, model_of, relaxation, signed, simulation
 
 THEORIES = [mf.FluidLimit(), mf.PerturbativeOU()]
-each = pytest.mark.parametrize(
-    "propagator", [simulation(), *THEORIES], ids=lambda x: type(x).__name__
-)
-TARGET = np.arange(6.0).reshape(2, 3)
+WINDOWED = [
+    mf.ExactPiecewise(),
+    mf.KramersMoyal(diffusion="central", cells=100),
+    mf.MasterEquation(),
+]
+ALL = [simulation(), *THEORIES, *WINDOWED]
+TARGET = np.array([[0.5], [-0.25]])
 
 
-def matrix_model():
-    data = mf.Independent(x=mf.Normal(mean=TARGET, std=0.1))
+def among(propagators):
+    return pytest.mark.parametrize("propagator", propagators, ids=lambda x: type(x).__name__)
+
+
+each = among(ALL)
+
+
+def suited(model, propagator):
+    """Only a sign rule has a lattice."""
+    return signed(model) if isinstance(propagator, mf.ExactPiecewise) else model
+
+
+def matrix_model(propagator, gain=0.05):
+    """Two components, as a grid allows. Either way the mean of Q is TARGET - M."""
+    if isinstance(propagator, mf.ExactPiecewise):
+        data = mf.Independent(x=mf.Uniform(low=TARGET - 1, high=TARGET + 1))
+    else:
+        data = mf.Independent(x=mf.Normal(mean=TARGET, std=0.5))
     options = {"dims": ("row", "column"), "coords": {"row": ["a", "b"]}}
-    return model_of(lambda M, x: x - M, data, 0.01, np.zeros((2, 3)), **options)
+    return suited(model_of(lambda M, x: x - M, data, gain, np.zeros((2, 1)), **options), propagator)
+
+
+def test_every_built_in_propagator_is_here():
+    public = [getattr(mf, name) for name in mf.__all__]
+    kinds = {x for x in public if isinstance(x, type) and issubclass(x, mf.Propagator)}
+    assert kinds - {mf.Propagator} == set(map(type, ALL))
 
 
 @each
 def test_schema_of_evolve(propagator):
     observe = {"sums": lambda M: M.sum(axis=0), "one": lambda: 1}
-    run = matrix_model().evolve(
-        propagator, steps=[100, 0], observe=observe, bins={"M_1_2": 5}, covariance=True
+    run = matrix_model(propagator).evolve(
+        propagator, steps=[20, 0], observe=observe, bins={"M_1_0": 5}, covariance=True
     )
     assert run.M_mean.dims == run.M_variance.dims == ("step", "row", "column")
     assert run.sums_mean.dims == ("step", "sums_dim_0")
     assert run.covariance.dims == ("step", "component", "other_component")
-    assert run.component.values.tolist() == [f"M_{i}_{j}" for i in range(2) for j in range(3)]
-    assert run.step.values.tolist() == [0, 100]
+    assert run.component.values.tolist() == ["M_0_0", "M_1_0"]
+    assert run.step.values.tolist() == [0, 20]
     assert run.propagator == type(propagator).__name__
-    assert (run.masterflow_schema, run.masterflow_version, run.kind) == (
-        1,
-        mf.__version__,
-        "evolve",
-    )
+    assert (run.masterflow_schema, run.masterflow_version) == (1, mf.__version__)
+    assert run.kind == "evolve"
     assert "Ensemble(" in json.loads(run.runs)[0]["model"]
     assert all(variable.long_name for variable in run.data_vars.values())
     np.testing.assert_allclose(run.ode_time, [0, 1])
+    is_continuous = isinstance(propagator, mf.FluidLimit | mf.KramersMoyal)
+    left = np.exp(-1) if is_continuous else 0.95**20
     np.testing.assert_allclose(
-        run.M_mean.sel(step=100, row="b"), TARGET[1] * (1 - np.exp(-1)), rtol=0.005
+        run.M_mean.sel(step=20),
+        TARGET * (1 - left),
+        rtol=0.005,
+        atol=4 * float(run.get("M_mean_stderr", np.zeros(1)).max()),
     )
     np.testing.assert_allclose(run.one_mean, 1)
-    np.testing.assert_allclose(run.probability.sum("M_1_2") + run.outside, 1)
-    np.testing.assert_allclose(run.density * (run.M_1_2_upper - run.M_1_2_lower), run.probability)
+    np.testing.assert_allclose(run.probability.sum("M_1_0") + run.outside, 1)
+    np.testing.assert_allclose(run.density * (run.M_1_0_upper - run.M_1_0_lower), run.probability)
     assert run.outside.max() < 1e-3
     assert not run.diverged.any()
 
 
 @each
 def test_schema_of_stationary(propagator):
-    law = matrix_model().stationary(propagator)
+    law = matrix_model(propagator).stationary(propagator)
     assert "step" not in law.dims
     assert law.kind == "stationary"
     np.testing.assert_allclose(law.M_mean, TARGET, atol=1e-3)
@@ -63,27 +90,29 @@ def test_schema_of_stationary(propagator):
 
 @each
 def test_zero_steps_and_zero_gain(propagator):
-    assert relaxation(initial=2).evolve(propagator, steps=0).w_mean.values.tolist() == [2]
-    assert relaxation(gain=0, initial=2).evolve(propagator, steps=[5]).w_mean == 2
+    model = suited(relaxation(initial=2), propagator)
+    assert model.evolve(propagator, steps=0).w_mean.values.tolist() == [2]
+    still = model.replace(schedule=mf.Constant(0)).evolve(propagator, steps=[5])
+    assert still.w_mean == (pytest.approx(2) if propagator in WINDOWED else 2)
+    assert still.w_variance < 1e-12
 
 
-@each
+@among([x for x in ALL if x not in WINDOWED[1:]])  # a grid cannot hold a law without width
 def test_a_constant_output_keeps_its_shape(propagator):
-    run = model_of(lambda w, x: (x - w[0], 1), initial=[0, 0]).evolve(
-        propagator, steps=10, covariance=True
-    )
+    model = suited(model_of(lambda w, x: (x - w[0], 1), initial=[0, 0]), propagator)
+    run = model.evolve(propagator, steps=10, covariance=True)
     assert run.covariance.shape == (11, 2, 2)
     np.testing.assert_allclose(run.w_mean[:, 1], run.ode_time)
     np.testing.assert_allclose(run.w_variance[:, 1], 0, atol=1e-25)
 
 
-@pytest.mark.parametrize("propagator", THEORIES)
+@among(THEORIES)
 def test_a_constant_output_has_no_fixed_point(propagator):
     with pytest.raises(mf.ConvergenceError, match="no fixed point"):
         model_of(lambda w, x: (x - w[0], 1), initial=[0, 0]).stationary(propagator)
 
 
-@each
+@among([x for x in ALL if x not in WINDOWED])  # test_features.py has their refusals
 def test_averages(propagator):
     model = model_of(lambda w: -w, NO_DATA, 0.1, 1).averaged(start=2).replace(initial=3)
     run = model.evolve(propagator, steps=9)
@@ -115,20 +144,18 @@ def test_ode_time_follows_the_first_part_that_is_not_fast():
 @each
 @pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
 def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
-    saved = matrix_model().evolve(propagator, steps=3, bins={"M_0_0": 4}, covariance=True)
+    saved = matrix_model(propagator).evolve(
+        propagator, steps=[20], bins={"M_0_0": 4}, covariance=True
+    )
     saved.to_netcdf(tmp_path / "run.nc", engine=engine)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc", engine=engine), saved)
 
 
-WINDOWED = [
-    (mf.ExactPiecewise(bounds={"w": (-4, 4)}), signed(relaxation())),
-    (mf.KramersMoyal(cells=400), relaxation()),
-    (mf.MasterEquation(), relaxation()),
-]
-
-
-@pytest.mark.parametrize(("propagator", "model"), WINDOWED, ids=["lattice", "diffusion", "true"])
-def test_lattices_and_grids_follow_the_schema(propagator, model, tmp_path):
+@among(WINDOWED)
+def test_a_window_reports_what_leaks(propagator, tmp_path):
+    model = suited(relaxation(), propagator)
+    if isinstance(propagator, mf.ExactPiecewise):
+        propagator = mf.ExactPiecewise(bounds={"w": (-4, 4)})
     request = {"observe": {"pair": lambda w: np.array([w, 1])}}
     results = [
         model.evolve(propagator, steps=[0, 20], bins={"w": 12}, covariance=True, **request),
@@ -143,7 +170,3 @@ def test_lattices_and_grids_follow_the_schema(propagator, model, tmp_path):
         xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc"), result)
     np.testing.assert_allclose(results[0].probability.sum("w") + results[0].outside, 1)
     assert results[2].survival[0] == pytest.approx(1)
-    assert model.replace(initial=2).evolve(propagator, steps=0).w_mean == 2
-    still = model.replace(schedule=mf.Constant(0), initial=2).evolve(propagator, steps=[5])
-    assert still.w_mean == pytest.approx(2)
-    assert still.w_variance < 1e-12

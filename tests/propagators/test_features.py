@@ -209,6 +209,36 @@ CASES += [Projected, RandomStart, Jump, Branch, OwnMeasure]
 SQUASHES = [np.positive, np.sign]  # a density, and a lattice
 
 
+SMOOTH = {Plain, Varying, Pair, GainPerPart, OwnMeasure}
+# What each method must answer, from its mathematics. It must refuse the rest.
+TREATS = {
+    "MonteCarlo": set(CASES),
+    "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected},
+    "PerturbativeOU": SMOOTH | {Fast, Averaged, Markov, RandomStart},
+    "ExactPiecewise": set(CASES) - {Averaged, TwoChains},
+    "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
+    "MasterEquation": set(CASES) - {Averaged, TwoChains},
+    "Langevin": SMOOTH | {Averaged, RandomStart},
+}
+LACKS = {
+    "FluidLimit": {"first_passage"},
+    "PerturbativeOU": {"first_passage"},
+    "Langevin": {"stationary", "first_passage"},
+}
+
+
+def must_answer(verb, case, name):
+    """The squashes for which a refusal would be a fault."""
+    needs_constant_gain = verb == "stationary" or (verb == "first_passage" and name != "MonteCarlo")
+    if case not in TREATS[name] or verb in LACKS.get(name, ()):
+        return set()
+    if needs_constant_gain and case in (Varying, Averaged):
+        return set()
+    # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
+    only = {"ExactPiecewise": {np.sign}, "MasterEquation": {np.positive}}
+    return only[name] if name in only and case is not Branch else set(SQUASHES)
+
+
 SMALL_GAIN = {"FluidLimit", "PerturbativeOU", "KramersMoyal", "Langevin"}
 EXIT = 0.78
 REQUESTS = {
@@ -269,8 +299,8 @@ def noise_of(*run):
 @pytest.mark.parametrize("case", CASES)
 def test_moments_are_right_or_refused(case, verb, name):
     found = answers(verb, case, name)
-    noise, is_steady = noise_of(name, verb, case), case not in (Varying, Averaged)
-    assert len(found) == (2 if verb == "evolve" or is_steady else 0) or name != "MonteCarlo"
+    noise = noise_of(name, verb, case)
+    assert set(found) == must_answer(verb, case, name)
     for squash, (result, is_warned) in found.items():
         before, values, _ = looped(case, squash, STEPS if verb == "evolve" else 10 * STEPS)
         if verb == "stationary":  # a lattice has the period 2
@@ -290,7 +320,7 @@ def test_moments_are_right_or_refused(case, verb, name):
 @pytest.mark.parametrize("case", [x for x in CASES if x is not Averaged])
 def test_survival_is_right_or_refused(case, name):
     found = answers("first_passage", case, name)
-    assert len(found) == 2 or name != "MonteCarlo"
+    assert set(found) == must_answer("first_passage", case, name)
     for squash, (result, _) in found.items():
         *_, peak = looped(case, squash, STEPS)
         slack = GAIN * (name in SMALL_GAIN)  # a diffusion also leaves between the steps

@@ -40,17 +40,17 @@ def test_a_run_that_diverges_says_so_after_loading(method, engine, tmp_path):
 def test_they_keep_their_labels_through_compare_sweep_and_an_executor(is_remote):
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with pool, pytest.warns(mf.AccuracyWarning) as caught:
-            swept = mf.sweep(
-                lambda start, code: mf.compare(
-                    mf.Ensemble(
-                        mf.rule(lambda w: w**2), mf.Independent(), mf.Constant(1), initial=start
-                    ).evolve,
-                    {"few": mf.MonteCarlo(members=16), "ode": mf.FluidLimit()},
-                    steps=20,
-                ),
-                {"start": [0, 1], "code": ["x"]},
-                executor=pool if is_remote else None,
-            )
+        swept = mf.sweep(
+            lambda start, code: mf.compare(
+                mf.Ensemble(
+                    mf.rule(lambda w: w**2), mf.Independent(), mf.Constant(1), initial=start
+                ).evolve,
+                {"few": mf.MonteCarlo(members=16), "ode": mf.FluidLimit()},
+                steps=20,
+            ),
+            {"start": [0, 1], "code": ["x"]},
+            executor=pool if is_remote else None,
+        )
     table = diagnostics(swept).query("code == 'diverged'")
     assert table[["propagator", "start", "code_"]].values.tolist() == [
         ["few", 1, "x"],

@@ -3,6 +3,7 @@ import basin_hopping
 import flat_minimum
 import lms_equilibrium
 import manhattan_learning
+import numpy as np
 import optimal_gain
 import pytest
 import safe_step_size
