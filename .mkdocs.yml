@@ -14,6 +14,7 @@ nav:
   - tutorial.md
   - Using it:
       - models.md
+      - inputs.md
       - propagators.md
       - series.md
       - lattice.md

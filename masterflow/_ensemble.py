@@ -8,30 +8,27 @@ from typing import Any
 
 import attrs
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._averaging import agree
-from masterflow._errors import ModelError, UnsupportedError
-from masterflow._model.distributions import as_distribution, is_distribution
+from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._model.distributions import Distribution, as_distribution, is_distribution
+from masterflow._model.inputs import as_count, as_reals
+from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import (
-    Declared,
-    as_count,
-    as_reals,
-    brief,
-    keywords,
-    read_only,
-    settings_of,
-)
-from masterflow._problem import Average, Problem, Propagator, Verb, trace_problem
-from masterflow._results.arguments import Observables, as_mapping, parse_request
+from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
+from masterflow._problem import Average, Problem, Propagator, Verb, require_room, trace_problem
+from masterflow._results.arguments import Observables, as_mapping, as_steps, parse_request
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
+
+_QUICK_TO_TRACE = 500  # components; a smaller model is traced first, and refused with all reasons
 
 
 def _instance_of(kind: type, example: str) -> Callable[[Any, str], Any]:
@@ -49,7 +46,7 @@ def _as_start(value: Any, name: str) -> Any:
     start = as_distribution(value, name) if is_distribution(value) else as_reals(value, name)
     if 0 in start.shape:
         raise ModelError(f"{name} must hold at least one number; got shape {start.shape}.")
-    return start
+    return value.copy() if dimensions_of(value) else start
 
 
 def _as_dims(value: Any, name: str) -> tuple[str, ...]:
@@ -115,15 +112,43 @@ class Ensemble(Declared):
     dims: Any = attrs.field(default=None, kw_only=True)
     coords: Any = attrs.field(default=None, kw_only=True, converter=_as_coords)
     _averages: tuple[Average, ...] = attrs.field(default=(), init=False, repr=False)
+    _given_start: Any = attrs.field(default=None, init=False, repr=False)  # with its labels
+    _size: int = attrs.field(default=0, init=False, repr=False)
 
+    @within_memory
     def __attrs_post_init__(self) -> None:
         _instance_of(UpdateRule, "mf.rule(lambda w, x: x - w)")(self.rule, "rule")
         _instance_of(DataMeasure, "Independent(x=Normal())")(self.data, "data")
         self._convert(_per_part, "schedule", each=_instance_of(Schedule, "Constant(0.1)"))
+        if (
+            len(self.rule.state) > 1
+            and isinstance(self.initial, pd.Series)
+            and set(self.initial.index) == set(self.rule.state)
+        ):
+            vars(self)["initial"] = self.initial.to_dict()
         self._convert(_per_part, "initial", each=_as_start)
         self._convert(_per_part, "projection", each=_instance_of(Box, "Box(low=0)"), optional=True)
         self._convert(_per_part, "dims", each=_as_dims, optional=True)
-        self._naming().check(self._problem().layout)
+        vars(self)["_given_start"] = self._given_start if self._averages else self.initial
+        self._naming().check(layout := self._problem().layout)
+        starts, is_one = self._starts()[0], not isinstance(self.initial, Mapping)
+        initial = starts[self.rule.state[0]] if is_one else MappingProxyType(starts)
+        vars(self).update(initial=initial, _size=layout.size)
+
+    def _starts(self) -> tuple[dict[str, Any], dict[str, Dimensions]]:
+        """Each part's start, in the order of `dims` and `coords`; and its labels, if it has any."""
+        starts, axes, coords = self._by_part("_given_start", every=True), {}, self.coords or {}
+        for part, start in starts.items():
+            dims = self._naming().dims_of(part, start.shape) if self.dims or coords else ()
+            named = tuple(
+                Dimension(x, pd.Index(list(coords[x])) if x in coords else None) for x in dims
+            )
+            start = aligned(start, "initial", named, "coords")
+            starts[part] = as_reals(start, "initial") if dimensions_of(starts[part]) else start
+            axes[part] = merged(
+                named, start._axes if isinstance(start, Distribution) else dimensions_of(start)
+            )
+        return starts, {part: x for part, x in axes.items() if x}
 
     def __repr__(self) -> str:
         averaged = (f".averaged({x.part!r}, start={x.start})" for x in self._averages)
@@ -135,16 +160,17 @@ class Ensemble(Declared):
             return {} if value is None else dict.fromkeys(parts, value)
         if not set(value) <= set(parts) or (every and len(value) < len(parts)):
             raise ModelError(
-                f"{name} has the keys {list(value)}, but the parts of the state are {list(parts)}. "
-                "A rule with several parts names them in rule(state=...)."
+                f"{'initial' if name == '_given_start' else name} has the keys {list(value)}, but "
+                f"the parts of the state are {list(parts)}. A rule "
+                "with several parts names them in rule(state=...)."
             )
         return {part: value[part] for part in parts if part in value}
 
     def _problem(self) -> Problem:
         """Traced afresh each time, so that it follows any global values that the rule reads."""
-        schedules, initial = (self._by_part(name, every=True) for name in ("schedule", "initial"))
+        schedules, (initial, axes) = self._by_part("schedule", every=True), self._starts()
         boxes = self._by_part("projection", every=False)
-        return trace_problem(self.rule, self.data, schedules, initial, boxes, self._averages)
+        return trace_problem(self.rule, self.data, schedules, initial, boxes, self._averages, axes)
 
     def _numeric_problem(self) -> Problem:
         if (problem := self._problem()).symbols:
@@ -184,7 +210,11 @@ class Ensemble(Declared):
         known = [field.name for field in attrs.fields(Ensemble) if field.init]
         if not set(changes) <= set(known):
             raise ModelError(f"replace takes the arguments {known}; got {keywords(changes)}.")
-        return attrs.evolve(self, **changes)._with_averages(self._averages)
+        return self._unaveraged(**changes)._with_averages(self._averages)
+
+    def _unaveraged(self, **changes: Any) -> Ensemble:
+        """A new model without averaged parts."""
+        return attrs.evolve(self, **{"initial": self._given_start, **changes})
 
     def averaged(self, part: str | None = None, *, start: int = 0) -> Ensemble:
         """Add the Polyak-Ruppert average of a part, as the part ``<part>_average``.
@@ -199,7 +229,7 @@ class Ensemble(Declared):
         array([0. , 0. , 0.5, 1. , 1.5])
         """
         average = Average(one_part(part, self.rule.state), as_count(start, "start"))
-        return attrs.evolve(self)._with_averages((*self._averages, average))
+        return self._unaveraged()._with_averages((*self._averages, average))
 
     def at_infinity(self, part: str | None = None) -> Ensemble:
         """The model with Q replaced by the limit of ``Q(r s) / r`` for large r.
@@ -329,6 +359,7 @@ class Ensemble(Declared):
         """
         return self._answer(propagator, "first_passage", observe, None, False, steps, leaves)
 
+    @within_memory
     def _answer(
         self,
         propagator: Propagator,
@@ -340,6 +371,11 @@ class Ensemble(Declared):
         leaves: Any = None,
     ) -> xr.Dataset:
         _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
+        steps = as_steps(steps) if steps is not None or verb == "evolve" else None
+        rows = len(steps) if verb == "evolve" else 1
+        if self._size > _QUICK_TO_TRACE:
+            propagator._require_size(self._size)
+            require_room(rows * self._size * (1 + self._size * bool(covariance)))
         problem, naming = self._numeric_problem(), self._naming()
         request = parse_request(problem, verb, observe, covariance, steps, leaves)
         bins = as_mapping(bins, "bins", "{'w': 80}")

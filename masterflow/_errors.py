@@ -1,10 +1,14 @@
 """The errors and warnings of the package."""
 
+import functools
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 # The warnings of a task, which nobody would see on a worker.
 HELD: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
 # The frames of these packages, such as those of decorators, lie between ours and the user's.
@@ -106,3 +110,20 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def within_memory(function: Callable[P, T]) -> Callable[P, T]:
+    """Limits are checked first, but a machine may have less memory than they allow."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: P.args, **named: P.kwargs) -> T:
+        try:
+            return function(*arguments, **named)
+        except MemoryError as error:
+            cause = str(error) or "An allocation failed"
+        raise UnsupportedError(  # outside the handler, whose frames hold the large arrays
+            f"This needs more memory than there is. {cause.rstrip('.')}.",
+            "Make the model or the request smaller.",
+        )
+
+    return guarded

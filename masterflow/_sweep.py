@@ -1,5 +1,6 @@
 """One function, at every point of a grid of parameters."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -50,13 +51,14 @@ def sweep(
     Returns
     -------
     xarray.Dataset or xarray.DataArray
-        The results, with one more dimension for each parameter.
+        The results, with one more dimension for each parameter. Shorter ones are padded with NaN.
 
     Raises
     ------
     Exception
         That of the first point that failed, once all have run. Its notes name the failed points,
         and its attribute ``finished`` holds the results, with NaN for those. After Ctrl-C too.
+        Its attribute ``returned`` lists (point, result), even if the results cannot be joined.
 
     Examples
     --------
@@ -81,6 +83,7 @@ def sweep(
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     results: dict[int, Any] = {}
     failures: dict[int, Exception] = {}
+    returns: list[tuple[dict[str, Any], Any]] = []
     calls = _calls(function, points, as_executor(executor, "executor"))
     try:
         with closing(calls), progress_bar("sweep", "points", progress, len(points)) as bar:
@@ -91,25 +94,30 @@ def sweep(
                     failures[k] = error
                     traceback.clear_frames(error.__traceback__)  # they may hold large arrays
                 else:
+                    returns.append((points[k], returned))
                     result = _checked(returned, points[k], next(iter(results.values()), None))
                     is_bare = runs and "runs" not in result.attrs
                     results[k] = result.assign_attrs(runs=json.dumps(runs)) if is_bare else result
                 bar.update()
         if failures:
             raise failures[min(failures)]
+        return _joined(results, grid)
     except BaseException as error:  # Ctrl-C too
         for k in sorted(failures)[:_MOST_NAMED]:
             cause = f"{type(failures[k]).__name__}: {failures[k]}"
             is_raised = failures[k] is error
             error.add_note(_place(points[k]) if is_raised else f"At {keywords(points[k])}: {cause}")
-        vars(error)["finished"] = _joined(results, grid) if results else None
-        if results:
+        vars(error).update(finished=None, returned=returns)
+        with contextlib.suppress(Exception):  # the join itself may be what failed
+            vars(error)["finished"] = _joined(results, grid)
+        if len(returns) > len(results) * (vars(error)["finished"] is not None):
+            error.add_note("This error's attribute `returned` lists each point with its result.")
+        if vars(error)["finished"] is not None:
             error.add_note(
                 f"{len(results)} of {len(points)} points finished. They are in this error's "
                 "attribute `finished`, with NaN for the others."
             )
         raise
-    return _joined(results, grid)
 
 
 def _place(point: Mapping[str, Any]) -> str:
@@ -140,11 +148,20 @@ def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> Any:
 
 
 def _labels(values: list[Any]) -> list[Any]:
-    if all(isinstance(x, str) for x in values) or all(
-        isinstance(x, int | float | np.number) for x in values
+    """Numbers and strings as they are. Different values that print alike get their positions."""
+    if all(isinstance(x, str) for x in values):
+        return values
+    is_numeric = all(isinstance(x, int | float | np.number) for x in values)
+    if (
+        is_numeric
+        and np.array(values).dtype != object
+        and len(set(np.array(values).tolist())) == len(set(values))
     ):
         return values
-    return [x if isinstance(x, str) else brief(x) for x in values]
+    texts = [x if isinstance(x, str) else brief(x) for x in values]
+    while len(set(texts)) < len(texts):
+        texts = [f"{x} #{k}" if texts.count(x) > 1 else x for k, x in enumerate(texts)]
+    return texts
 
 
 def _checked(returned: Any, point: Mapping[str, Any], other: Any) -> Any:

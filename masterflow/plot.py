@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
@@ -166,7 +165,7 @@ def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | Non
     problem = declared(model, "phase_portrait", ())
     layout = problem.layout
     ends = limits(as_bounds(bounds, "bounds"), problem.layout)
-    model = attrs.evolve(model)
+    model = model._unaveraged()
     if layout.size > 2 or not np.isfinite(ends).all():
         raise ModelError(
             "phase_portrait needs finite bounds for each of one or two components; got "

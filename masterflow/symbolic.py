@@ -20,7 +20,7 @@ except ImportError as error:
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expansion.formulas import exact_jump_moments, normal_form
-from masterflow._model.values import as_count
+from masterflow._model.inputs import as_count
 from masterflow._numerics.arrays import Array
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import cumulant_terms

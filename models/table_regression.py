@@ -9,6 +9,8 @@ generated.
 
 import argparse
 import csv
+import itertools
+import re
 import sys
 import warnings
 from typing import Any
@@ -33,9 +35,31 @@ def generated_table(rows: int = 200) -> pd.DataFrame:
     return pd.DataFrame(inputs, columns=["x0", "x1", "x2"]).assign(y=target)
 
 
+def column_named(target: str, names: Any) -> str:
+    """The column that is meant, in whatever letter case it was typed."""
+    alike = [name for name in names if name.casefold() == target.casefold()]
+    if target not in alike and len(alike) > 1:
+        raise ValueError(f"The columns {alike} differ only in letter case; type one exactly.")
+    return target if target in alike or not alike else alike[0]
+
+
+def require_header_first(path: str, target: str) -> None:
+    """Raise ValueError if the target's name first appears below the first line."""
+    with open(path, encoding="utf-8-sig") as file:
+        lines = [line.strip() for line in itertools.islice(file, 50)]
+    cell = re.compile(rf"(^|[,;\t])[\s\"']*{re.escape(target)}[\s\"']*($|[,;\t])", re.IGNORECASE)
+    header = next((k for k, line in enumerate(lines) if cell.search(line)), 0)
+    if above := [line for line in lines[:header] if line]:
+        raise ValueError(
+            f"In {path} the header seems to be line {header + 1}, under {above[0][:60]!r}. Delete "
+            "the lines above it, such as a title or a sep= line."
+        )
+
+
 def read_table(path: str, target: str) -> pd.DataFrame:
     """The numeric columns of a file. Raises ValueError with one line that names any fault."""
     try:
+        require_header_first(path, target)
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
             cells = pd.read_csv(
                 path,
@@ -52,7 +76,7 @@ def read_table(path: str, target: str) -> pd.DataFrame:
         raise ValueError(f"Cannot read {path} as a table under one header line: {error}") from error
     cells = cells.fillna("").map(str.strip).rename(columns=str.strip)
     cells = cells[(cells != "").any(axis=1)]
-    if target not in cells:
+    if (target := column_named(target, cells)) not in cells:
         raise ValueError(f"{path} has no column {target!r}; its first line names {list(cells)}.")
     columns = {}
     for name, text in cells.items():
@@ -174,6 +198,7 @@ def main(arguments: list[str] | None = None) -> None:
             raise ValueError(f"--steps must be at least 1; got {options.steps}.")
         target = "y" if options.target is None else options.target
         table = read_table(options.file, target) if options.file else generated_table()
+        target = column_named(target, table)
         for name in table.columns[table.nunique() == 1].drop(target, errors="ignore"):
             print(f"Left out {name!r}: it is constant.")
         model = build(table, target, options.rate)

@@ -4,13 +4,14 @@ import functools
 import json
 
 import matplotlib.pyplot as plt
+import networkx
 import numpy as np
 import pytest
 import scipy.stats
 import xarray as xr
 
 import masterflow as mf
-from support import heavy_ball, relaxation, simulation
+from support import heavy_ball, model_of, relaxation, simulation
 
 ALL = [mf.FluidLimit(), simulation(), mf.PerturbativeOU()]
 
@@ -128,3 +129,50 @@ def test_densities_in_one_and_two_dimensions():
     np.testing.assert_array_equal(lines[-1].get_ydata(), run.density[-1])
     axes = mf.plot.densities(mf.compare(heavy_ball().stationary, ALL[1:], bins={"w": 20, "v": 30}))
     assert (axes.get_xlabel(), axes.get_ylabel(), len(axes.collections)) == ("w", "v", 2)
+
+
+def test_a_sweep_pads_results_of_unequal_shape(tmp_path):
+    def rest(size):
+        return relaxation(initial=np.zeros(size)).stationary(mf.PerturbativeOU())
+
+    def points(r):
+        return mf.analysis.fixed_points(model_of(lambda w, x: r * w - w**3 + x))
+
+    laws, found = mf.sweep(rest, {"size": [1, 3, 2]}), mf.sweep(points, {"r": [-1, 1]})
+    np.testing.assert_allclose(laws.w_variance.sel(size=2), [0.05, 0.05, np.nan])
+    np.testing.assert_allclose(found.location[..., 0], [[0, np.nan, np.nan], [-1, 0, 1]], atol=1e-9)
+    assert found.kind.values.tolist() == [["sink", "", ""], ["sink", "source", "sink"]]
+    found.to_netcdf(tmp_path / "points.nc")
+    ranges = mf.sweep(np.arange, {"stop": [1, 2]})
+    np.testing.assert_array_equal(ranges, [[0, np.nan], [0, 1]])
+
+
+def test_results_that_cannot_be_joined_are_not_lost():
+    with pytest.raises(Exception, match="returned") as failure:
+        mf.sweep(lambda k: [xr.Dataset({"a": 1}), xr.DataArray(2)][k], {"k": [0, 1]})
+    assert [point for point, _ in failure.value.returned] == [{"k": 0}, {"k": 1}]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [np.zeros(20), np.ones(20)],
+        [lambda: 0, lambda: 1],
+        [1, "1"],
+        [2**53 + 1, 2.0**53],
+        ["None", None],
+    ],
+)
+def test_different_values_of_a_sweep_get_different_labels(values):
+    assert len(set(mf.sweep(lambda x: 0, {"x": values}).x.values)) == 2
+
+
+@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+def test_tuples_as_labels_are_saved_as_text(engine, tmp_path):
+    def parts(seed):
+        return mf.spectral.graph_partition(networkx.grid_2d_graph(2, 5), seed=seed)
+
+    assert parts(0).node.values[1] == (0, 1)
+    for result in (parts(0), mf.sweep(parts, {"seed": [0, 1]})):
+        result.to_netcdf(tmp_path / "parts.nc", engine=engine)
+        assert xr.load_dataset(tmp_path / "parts.nc", engine=engine).node[1] == "(0, 1)"

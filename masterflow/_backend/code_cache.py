@@ -16,7 +16,8 @@ _MOST_FILES = 512
 
 def _path(key: str) -> Path | None:
     folder = os.environ.get("MASTERFLOW_CACHE", platformdirs.user_cache_dir("masterflow"))
-    return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.kernel") if folder else None
+    name = f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+    return Path(os.path.expanduser(folder), name) if folder else None
 
 
 def load(key: str) -> bytes | None:

@@ -241,14 +241,18 @@ class MachineCode:
         cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
         target = binding.Target.from_triple(triple)
         machine = target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-        module = binding.parse_assembly(source, binding.create_context())
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        self._engine = binding.create_mcjit_compiler(module, machine)  # it owns the code
+        context = binding.create_context()
+        # LLVM's own cache would call back into Python, where Ctrl-C is swallowed.
         key = f"{binding.llvm_version_info} {triple} {cpu} {features}\n{source}"
-        self._engine.set_object_cache(
-            lambda _, code: code_cache.store(key, code), lambda _: code_cache.load(key)
-        )
+        if not (code := code_cache.load(key)):
+            module = binding.parse_assembly(source, context)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            code_cache.store(key, code := machine.emit_object(module))
+        empty = binding.parse_assembly("", context)
+        empty.triple = machine.triple
+        self._engine = binding.create_mcjit_compiler(empty, machine)  # it owns the code
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         kinds = [ctypes.c_void_p] * len(routine.pointers) + [ctypes.c_int64] * len(routine.integers)
         address = self._engine.get_function_address(routine.function.name)

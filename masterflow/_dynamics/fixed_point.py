@@ -39,7 +39,9 @@ def _reached(model: Linearisation, start: Floats, gains: Floats) -> Floats:
     if function.used:
         starts = function.values(np.zeros((1, 0)), sobol_nodes(function, 16).nodes)[:, 0].T
         for other in (model.field.rest(x, gains) for x in starts):
-            if abs(other - point).max() > 1e-5 * (abs(point).max() + np.ptp(starts, axis=0).max()):
+            if (
+                abs(other - point) > 1e-5 * model.field.length(abs(point) + np.ptp(starts, axis=0))
+            ).any():
                 raise UnsupportedError(
                     f"The random start leads to several fixed points, such as {brief(point)} and "
                     f"{brief(other)}, so the law is no single Gaussian.",
@@ -52,7 +54,8 @@ def require_stable(point: Floats, rates: Floats, noise: Floats) -> None:
     """``rates`` is the gain times the Jacobian."""
     if not (np.isfinite(rates).all() and np.isfinite(noise).all()):
         raise UnsupportedError(
-            f"The rule has no finite derivative at {brief(point)}.", "Use MonteCarlo."
+            f"The rule has a corner at {brief(point)}, or no finite derivative there.",
+            "Use MonteCarlo.",
         )
     eigenvalues = np.linalg.eigvals(rates)
     rounding = 1e-12 * abs(eigenvalues).max()

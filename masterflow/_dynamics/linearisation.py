@@ -90,7 +90,7 @@ class Linearisation:
         is_flat = (width < 1e-6 * width.max()) & (not any(self.problem.fast))
         lent = np.where(alike | is_flat, width.max(), 0.0)
         drift, noise = self.first.mean(points), self.diffusion(points, diagonal=True)
-        jacobian = self.jacobian(mean[None])[0]
+        jacobian = self.field.slope_beside(mean)
         force, width = offsets @ jacobian.T, np.maximum(width, lent)
         with np.errstate(all="ignore"):
             rounding = 1e-10 * (abs(drift[0]) + np.sqrt(abs(noise[0])) + abs(mean) / elapsed)

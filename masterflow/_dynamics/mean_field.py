@@ -11,11 +11,13 @@ import scipy
 from masterflow._averaging import average
 from masterflow._errors import ConvergenceError
 from masterflow._expression.batch import evaluate
+from masterflow._expression.taylor import nudged
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Problem
 
 HUGE = 1e150  # a state beyond this has blown up: its square overflows
+_ALIKE = 1e3  # components within this factor of one another can share their tolerances
 _MOST_STEPS_TO_REST = 30_000
 
 
@@ -35,13 +37,41 @@ class MeanField:
     """The drift of a model, held inside its walls."""
 
     def __init__(self, problem: Problem, near: Floats, derivatives: int = 0) -> None:
-        self.problem = problem
+        self.problem, self._near = problem, near
         self.average = average(problem.summand, 1, near[None], [derivatives])
         if not np.isfinite(self.drift(near)).all():
             raise ConvergenceError(
                 f"The mean of Q is not finite at the state {brief(near)}: the rule gives inf or "
                 "NaN for some datum there. Guard its divisions and logarithms."
             )
+
+    @functools.cached_property
+    def sizes(self) -> Floats:
+        """A typical size of each component: that of its start, or of what Q adds in unit time."""
+        near = self.clip(self._near)
+        sizes = np.fmax(abs(near), self.average.mean(near[None], absolute=True)[0])
+        for _ in range(2 * (not sizes.all())):  # a component that rests may be moved by the others
+            moved = self.average.mean(self.clip(near + sizes / 3)[None], absolute=True)[0]
+            sizes = np.where(sizes > 0, sizes, moved)
+        return np.where(sizes > 0, sizes, sizes.max() or 1.0)
+
+    @property
+    def scale(self) -> float:
+        """The size of a state, for where the state itself is 0."""
+        start = abs(self._near / self.units(self._near)).max()
+        return float(start if start > 1e-6 * self.sizes.max() else self.sizes.max())
+
+    def units(self, state: Floats) -> Floats:
+        """Units, 1 at most, in which the components are of like size near a state."""
+        sizes = np.maximum(abs(state), self.sizes)
+        if not _ALIKE * sizes.min() < sizes.max() < np.inf:
+            return np.ones(len(state))
+        return np.asarray(2 ** np.round(np.log2(sizes / sizes.max())))
+
+    def length(self, state: Floats, least: float = 0.0) -> Floats:
+        """The size of a whole state, in the units of each component."""
+        units = self.units(state)
+        return np.asarray(units * max(abs(state / units).max(), least))
 
     def clip(self, state: Floats) -> Floats:
         """The nearest state inside the walls."""
@@ -52,8 +82,18 @@ class MeanField:
         return self.problem.projected(self.average.mean(self.clip(state)[None])[0], state, held)
 
     def jacobian(self, state: Floats) -> Floats:
-        """That of f, at the nearest state inside the walls."""
+        """That of f, at the nearest state inside the walls. It is NaN at a corner."""
         return np.asarray(self.average.jacobian(self.clip(state)[None])[0])
+
+    def slope_beside(self, state: Floats) -> Floats:
+        """As `jacobian`, but at a corner that of one side, which will do for a search."""
+        jacobian = self.jacobian(state)
+        for side in (1, -1):
+            if np.isnan(jacobian).any():
+                jacobian = np.where(
+                    np.isnan(jacobian), self.jacobian(nudged(state, side)), jacobian
+                )
+        return jacobian
 
     def flow(
         self, start: Floats, speeds: Callable[[float], Floats], end: float, rtol: float, atol: float
@@ -66,7 +106,8 @@ class MeanField:
         # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
         time, state = 0.0, self.clip(start)
         # A start far below the tolerance may yet grow, as beside an unstable point.
-        floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, atol), atol)
+        least = atol * np.minimum(self.sizes, 1.0)
+        floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, least), least)
         for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
             begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
             held = self.problem.touches(state)
@@ -94,11 +135,12 @@ class MeanField:
         step = np.zeros(len(state))
         if not drift.any():
             return step, True
-        jacobian = self.jacobian(state)[np.ix_(free, free)]
+        jacobian = self.slope_beside(state)[np.ix_(free, free)]
         if not (np.isfinite(jacobian).all() and np.isfinite(drift).all()):
             return step, False
-        rows = np.where(jacobian.any(axis=1), abs(jacobian).max(axis=1), 1.0)
-        step[free] = np.linalg.lstsq(jacobian / rows[:, None], -drift[free] / rows, rcond=1e-13)[0]
+        scaled = jacobian * (units := self.units(state)[free])
+        rows = np.where(scaled.any(axis=1), abs(scaled).max(axis=1), 1.0)
+        step[free] = units * np.linalg.lstsq(scaled / rows[:, None], -drift[free] / rows, 1e-13)[0]
         size = self.average.mean(state[None], absolute=True)[0, free]
         rounding = 1e-13 * (size + abs(jacobian) @ abs(state[free]))
         left = abs(drift[free] + jacobian @ step[free])
@@ -106,12 +148,12 @@ class MeanField:
 
     def polish(self, state: Floats) -> Floats:
         """Take Newton's steps while they shrink. Near a flat point that takes many."""
-        previous = np.inf
+        previous, units = np.inf, self.units(state)
         for _ in range(100):
             step, _ = self.newton(state)
-            if not 0 < abs(step).max() < previous:
+            if not 0 < abs(step / units).max() < previous:
                 break
-            state, previous = self.clip(state + step), abs(step).max()
+            state, previous = self.clip(state + step), abs(step / units).max()
         return self.clip(state)
 
     @np.errstate(all="ignore")
@@ -120,15 +162,22 @@ class MeanField:
         point = self.clip(guess)
         if not np.isfinite(self.drift(point)).all():
             return None
+        units = self.units(point)
         found = scipy.optimize.root(
-            self.drift, point, jac=self.jacobian, method="lm", options={"maxiter": 200}
+            lambda x: self.drift(x) / units,
+            point,
+            jac=lambda x: self.slope_beside(x) / units[:, None],
+            method="lm",
+            options={"maxiter": 200},
         )
         point = self.polish(found.x)
         step, is_enough = self.newton(point)
-        rounding = 1e-14 * abs(self.jacobian(point)).max(axis=1) * abs(point).max()
+        rounding = 1e-14 * (abs(self.slope_beside(point)) * self.length(point)).max(axis=1)
         if rounding.any() and (abs(self.drift(point)) <= rounding).all():
             return point
-        if not is_enough or not abs(step).max() <= 1e-5 * abs(point).max() + 1e-8:
+        if not is_enough or not np.all(
+            abs(step) <= 1e-5 * self.length(point) + 1e-8 * np.minimum(self.sizes, 1)
+        ):
             return None
         # Far out on a tail the drift is 0 only by underflow.
         size = self.average.mean(point[None], absolute=True)
@@ -138,12 +187,13 @@ class MeanField:
     def _is_leaving(self, state: Floats, offset: Floats, speeds: Floats) -> bool:
         """Whether the offset from a fixed point has a part that grows, beyond rounding."""
         free = (state > self.problem.low) & (state < self.problem.high)
-        rates = (speeds[:, None] * self.jacobian(state))[np.ix_(free, free)]
+        units = self.units(state)
+        rates = ((speeds / units)[:, None] * self.slope_beside(state) * units)[np.ix_(free, free)]
         if not rates.any() or not np.isfinite(rates).all():
             return False
         least = 1e-6 * abs(rates).max()
         _, basis, count = scipy.linalg.schur(rates.T, sort=lambda real, _: real > least)
-        growing = basis[:, :count].T
+        growing = basis[:, :count].T / units[free]
         rounding = 1e-12 * abs(growing) @ abs(state[free])
         return bool(np.any(abs(growing @ offset[free]) > rounding))
 
@@ -174,7 +224,8 @@ class MeanField:
                 )
                 next_look, state = 2 * solver.t, solver.y.copy()
                 step, is_enough = self.newton(state)
-                is_near = is_enough and np.all(abs(step) <= 1e-6 * abs(state).max() + 100 * atol)
+                near = 1e-6 * self.length(state) + 100 * atol * np.minimum(self.sizes, 1.0)
+                is_near = is_enough and np.all(abs(step) <= near)
                 if is_near and not self._is_leaving(state, -step, speeds):
                     return self.polish(state)
                 # Growth like log t, as on separable data, would only be stopped by rounding.

@@ -75,7 +75,7 @@ def check_fast_part(
 
 
 @np.errstate(all="ignore")
-def check_corner(field: MeanField, point: Floats, scale: float) -> list[Diagnostic]:
+def check_corner(field: MeanField, point: Floats) -> list[Diagnostic]:
     """Whether the mean of Q has a corner at the point, as where a `max` is tied.
 
     There the second difference is in proportion to the distance, and not to its square.
@@ -83,15 +83,16 @@ def check_corner(field: MeanField, point: Floats, scale: float) -> list[Diagnost
     if state_degree(field.problem.summand) < np.inf:
         return []
     offsets = np.random.default_rng(0).normal(size=(2, len(point)))
-    offsets *= 1e-6 * max(abs(point).max(), scale)
+    offsets *= 1e-6 * field.length(point, field.scale)
     points = point + np.multiply.outer([0, 1, -1, 10, -10], offsets)
     centre, up, down, far_up, far_down = (field.average.mean(x) for x in points)
     bend, far_bend = abs(up + down - 2 * centre), abs(far_up + far_down - 2 * centre)
     least = 1e-3 * abs(up - down) + 1e-10 * field.average.mean(point[None], absolute=True)
-    if not ((bend > least) & (abs(10 * bend - far_bend) < 0.3 * far_bend)).any():
+    is_bent = ((bend > least) & (abs(10 * bend - far_bend) < 0.3 * far_bend)).any()
+    if not is_bent and np.isfinite(field.jacobian(point)).all():
         return []
     message = (
-        f"The mean of Q has a corner at the fixed point {brief(point)}, as where a maximum is "
+        f"The mean of Q has a corner at {brief(point)}, as where a maximum is "
         "tied, so it has no Jacobian there."
     )
     return [Diagnostic("corner", message)]

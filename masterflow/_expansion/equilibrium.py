@@ -13,7 +13,7 @@ from masterflow._dynamics.fixed_point import flat_direction, locate, require_sta
 from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.linearisation import Linearisation, poor_linearisation
 from masterflow._dynamics.lyapunov import continuous_covariance, discrete_covariance
-from masterflow._dynamics.validity import check_fast_part
+from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
@@ -41,7 +41,8 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
     rates = gains[:, None] * model.jacobian(point[None])[0]
     noise = gains[:, None] * diffusion * gains
-    found = check_fast_part(model.field, point, noise=model.second)
+    found = check_corner(model.field, point)
+    found += check_fast_part(model.field, point, noise=model.second)
     try:
         covariance, misfit = _gaussian(model, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too
@@ -52,7 +53,8 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         ):
             if truncation.order:
                 raise UnsupportedError(
-                    f"At a quartic minimum there is only order 0; got {truncation.order}.",
+                    f"At a quartic minimum there is only order {2 * bool(truncation.jumps)}; got "
+                    f"{truncation.jumps or truncation.order}.",
                     "Use PerturbativeOU() or MonteCarlo.",
                 ) from None
             return law.noting(*model.check_averages(), quadrature_error=model.error)

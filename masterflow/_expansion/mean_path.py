@@ -7,6 +7,7 @@ import numpy as np
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.paths import along, recur
+from masterflow._problem import followed
 
 _PLAIN_STEPS = 64
 _MOST_COMPONENTS = 8  # with more, Newton's Jacobians cost more than they save
@@ -22,7 +23,7 @@ def mean_path(
     """
     problem, state = model.problem, start
     chunk = 2 ** (min(max(chunk, 1), 2**15).bit_length() - 1)
-    for piece in pieces(last, 2**15 if problem.size <= _MOST_COMPONENTS else chunk):
+    for piece in followed(last, 2**15 if problem.size <= _MOST_COMPONENTS else chunk, "mean path"):
         gains = problem.gains(np.arange(piece.start, piece.stop))[:, problem.layout.owners]
         with np.errstate(all="ignore"):
             path = np.vstack([state, _advance(model, state, gains)])

@@ -1,16 +1,19 @@
 """The law along the mean path: a Gaussian at order 0, and the moment closure above it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from masterflow._averaging import state_degree
 from masterflow._dynamics.linearisation import Linearisation, poor_linearisation, start_moments
-from masterflow._dynamics.validity import check_fast_part
+from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._expansion import remainder, shape
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
+from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._problem import Diagnostic, Law, Problem, Request
@@ -68,9 +71,14 @@ def _carry(
     records = [np.full((len(steps), *x.shape), np.nan) for x in (start, state, time)]
     for record, value in zip(records, (start, state, time), strict=True):
         record[steps == 0] = value
+    # A path may start on a kink, where it has no width yet. Later ones are left to the checks.
+    off_kinks: Any = nudged if state_degree(model.problem.summand) == np.inf else np.asarray
     for first, gains, path in mean_path(model, start, int(steps[-1]), recursion.chunk):
         with np.errstate(all="ignore"):
-            states, times = recursion.advance(state, gains, path[:-1]), time + gains.cumsum(axis=0)
+            states, times = (
+                recursion.advance(state, gains, off_kinks(path[:-1])),
+                time + gains.cumsum(axis=0),
+            )
         here = slice(*np.searchsorted(steps, [first + 1, first + len(path)]))
         for record, values in zip(records, (path[1:], states, times), strict=True):
             record[here] = values[steps[here] - first - 1]
@@ -86,6 +94,8 @@ def _check_linearisation(
         if model.misfit(*state) > 1:
             yield poor_linearisation(f"at step {step}")
             break
+    if law.covariance[-1].any():
+        yield from check_corner(model.field, law.mean[-1])
     noise = model.second if is_gaussian else None  # a closure carries the growth of the noise
     yield from check_fast_part(model.field, law.mean[-1], averages_chain=False, noise=noise)
     if is_gaussian:

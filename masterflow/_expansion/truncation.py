@@ -47,6 +47,7 @@ class Truncation:
     def reasons_to_refuse(self, name: str, problem: Problem, request: Request) -> list[str]:
         """The reasons against a series of this order."""
         d, present, reasons = problem.size, features(problem), []
+        order = self.jumps or self.order  # as the user gave it
         if Feature.MARKOV_DATA in present and self.order > 1:
             reasons.append(f"With Markov data, {name} has the orders 0 and 1; got {self.order}.")
         if Feature.FAST_PART in present and request.verb == "stationary":
@@ -55,11 +56,12 @@ class Truncation:
             if Feature.MARKOV_DATA in present:
                 reasons.append("A fast part does not average Markov data; use evolve.")
         if d > MAX_COMPONENTS or self.order > MAX_ORDER:
-            limits = f"the limits of {MAX_COMPONENTS} components and order {MAX_ORDER}"
-            return [*reasons, f"{d:,} components at order {self.order} are past {limits}."]
+            highest = MAX_ORDER + order - self.order
+            limits = f"the limits of {MAX_COMPONENTS} components and order {highest}"
+            return [*reasons, f"{d:,} components at order {order} are past {limits}."]
         for count, limit, what in self._sizes(problem, request):
             if count > limit:
-                size = f"Order {self.order} in {d} components needs {count:,} {what}"
+                size = f"Order {order} in {d} components needs {count:,} {what}"
                 return [*reasons, f"{size}, past the limit of {limit:,}."]
         return reasons
 

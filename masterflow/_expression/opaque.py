@@ -8,14 +8,24 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._expression.integers import overflowing
 from masterflow._numerics.arrays import Array, Floats
 
 Results = dict[str | None, Any]  # a function that returns no mapping has the one key None
 
 
 def as_results(returned: Any) -> Results:
-    """What a user's function returned, as a mapping."""
-    return dict(returned) if isinstance(returned, Mapping) else {None: returned}
+    """What a user's function returned, as a mapping. What is masked becomes NaN."""
+    results = dict(returned) if isinstance(returned, Mapping) else {None: returned}
+    masked = (key for key, x in results.items() if np.ma.is_masked(x))
+    return results | {key: np.where(results[key].mask, np.nan, results[key].data) for key in masked}
+
+
+def identical(first: Results, second: Results) -> bool:
+    """Whether two calls gave the same."""
+    return first.keys() == second.keys() and all(
+        np.array_equal(x, second[key], equal_nan=True) for key, x in first.items()
+    )
 
 
 def narrowed(values: Floats, dtype: np.dtype[Any]) -> Array:
@@ -23,7 +33,8 @@ def narrowed(values: Floats, dtype: np.dtype[Any]) -> Array:
 
     An untraced function may return 0 for all samples that were tried, and 0.5 for the next.
     """
-    converted = values.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(dtype)
     return converted if dtype.kind == "f" or np.array_equal(converted, values) else values.copy()
 
 
@@ -37,6 +48,7 @@ class Opaque:
     results: dict[str | None, tuple[int, ...]]  # shape
     reason: str  # why it was not traced
     branches_on_state: bool
+    from_state: Array  # which operands depend on the state
 
     @property
     def why_uncompiled(self) -> str:
@@ -44,13 +56,13 @@ class Opaque:
         return f"{self.label} runs uncompiled because of {self.reason}."
 
     def __call__(self, operands: list[Any]) -> Floats:
-        """The flattened results, as (scalar, *batch). A sample with inf or NaN in it gives NaN."""
+        """The flattened results, as (scalar, *batch). A member that has diverged gives NaN."""
         batch = np.broadcast_shapes(*map(np.shape, operands))
         flat = np.empty((*batch, len(operands)))
         for k, operand in enumerate(operands):
             flat[..., k] = operand
         flat = flat.reshape(math.prod(batch), len(operands))
-        finite = np.isfinite(flat).all(axis=1)
+        finite = np.isfinite(flat[:, self.from_state]).all(axis=1)
         table = np.full((sum(map(math.prod, self.results.values())), len(flat)), np.nan)
         if finite.any():
             table[:, finite] = self._stack(self._call_each(flat[finite])).T
@@ -62,15 +74,27 @@ class Opaque:
             stop = start + math.prod(shape)
             columns.append(narrowed(samples[:, start:stop].reshape(-1, *shape), dtype))
             start = stop
-        function, names, returned = self.function, list(self.arguments), []
-        for _, *values in zip(samples, *columns, strict=True):
+
+        def sample(k: int) -> dict[str, Any]:
+            return {name: column[k] for name, column in zip(self.arguments, columns, strict=True)}
+
+        def call(k: int) -> Results:
             try:
-                result = function(**dict(zip(names, values, strict=True)))
-            except ArithmeticError:  # math.exp overflows where np.exp would give inf
+                result = (is_guarded and overflowing(self.function, sample(k))) or self.function(
+                    **sample(k)
+                )
+            except Exception as error:  # math.exp overflows where np.exp would give inf
+                if not isinstance(error, ArithmeticError) and np.isfinite(samples[k]).all():
+                    raise
                 result = {key: np.full(shape, np.nan) for key, shape in self.results.items()}
             # A copy, since a function may fill the same buffer on every call.
-            returned.append({key: np.array(x, float) for key, x in as_results(result).items()})
-        return returned
+            return {key: np.array(x, float) for key, x in as_results(result).items()}
+
+        # The guard is slow, so it first tries the samples with the most extreme integers.
+        sizes = [x.reshape(len(x), -1) for x in columns if x.dtype.kind in "iu" and x.size]
+        extremes = {int(k) for x in sizes for k in (x.max(axis=1).argmax(), x.min(axis=1).argmin())}
+        is_guarded = any(overflowing(self.function, sample(k)) for k in extremes)
+        return [call(k) for k in range(len(samples))]
 
     def _stack(self, returned: list[Results]) -> Array:
         for results in returned:

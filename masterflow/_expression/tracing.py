@@ -18,7 +18,8 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of
-from masterflow._expression.opaque import Opaque, Results, as_results
+from masterflow._expression.integers import overflowing
+from masterflow._expression.opaque import Opaque, as_results, identical
 from masterflow._expression.traced import REFUSALS, Parameter, Traced, Untraceable, refuse
 from masterflow._numerics.arrays import Array, Floats
 
@@ -85,7 +86,8 @@ def _call_on_probes(
     samples = {name: probe(x.flat).T.reshape(PROBES, *x.shape).astype(x.dtype) for name, x in named}
 
     def call(k: int) -> dict[str | None, Array]:
-        returned = function(**{name: values[k].copy() for name, values in samples.items()})
+        sample = {name: values[k].copy() for name, values in samples.items()}
+        returned = overflowing(function, sample) or function(**sample)
         results = {key: np.array(x) for key, x in as_results(returned).items()}
         if any(x.dtype.kind not in "biuf" for x in results.values()):
             raise TypeError(f"it must return real numbers, not {returned!r}")
@@ -104,12 +106,12 @@ def _call_on_probes(
             expected[k] = call(k)
         except Exception:  # the other samples may lie outside the function's domain
             continue
-        if not _identical(expected[k], call(k)):
+        if not identical(expected[k], call(k)):
             again = {}
     has_drawn = _random_state(function) != random_state and _draws_itself(
         function, lambda: [call(k) for k in expected]
     )
-    if has_drawn or not _identical(expected[0], again):
+    if has_drawn or not identical(expected[0], again):
         raise ModelError(
             f"{label} draws random numbers, or gave two results for the same arguments. Declare "
             "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
@@ -140,12 +142,6 @@ def _random_state(function: functools.partial[Any]) -> bytes:
             named += [*outer.globals.values(), *outer.nonlocals.values()]
     own = [x for x in named if isinstance(x, np.random.Generator | np.random.RandomState)]
     return pickle.dumps([np.random.get_state(), random.getstate(), own])  # noqa: NPY002
-
-
-def _identical(first: Results, second: Results) -> bool:
-    return first.keys() == second.keys() and all(
-        np.array_equal(x, second[key], equal_nan=True) for key, x in first.items()
-    )
 
 
 def _trace(
@@ -200,6 +196,10 @@ def _check(results: dict[str | None, Traced], expected: dict[int, dict[str | Non
             raise mismatch
 
 
+def _reads_state(argument: Traced) -> bool:
+    return any(x.payload.is_state for x in inputs_of(argument.flat))
+
+
 def _call_opaquely(
     function: Callable[..., Any],
     label: str,
@@ -214,6 +214,9 @@ def _call_opaquely(
         results={key: x.shape for key, x in example.items()},
         reason=str(refusal),
         branches_on_state=any(x.payload.is_state for x in inputs_of(refusal.condition)),
+        from_state=np.repeat(
+            [*map(_reads_state, arguments.values())], [x.size for x in arguments.values()]
+        ).astype(bool),
     )
     call = Node("call", tuple(node for x in arguments.values() for node in x.flat), opaque)
     items = (Node("item", (call,), k) for k in itertools.count())

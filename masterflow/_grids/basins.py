@@ -67,7 +67,11 @@ class Basins:
         """With the size of a step at a point as its stride."""
         stride = gains * np.sqrt(np.nan_to_num(self.rough.field(point[None])[1][0], posinf=0))
         floor = 1e-3 * np.maximum(gains.max(), 1e-6) * np.maximum(abs(point), 1)
-        stride = np.where(stride > 1e-6 * stride.max(), stride, stride.max() or floor)
+        # Where a component stands still, the other lends it a stride, unless their units differ.
+        typical = self.problem.typical_step
+        units = typical / typical.max() if 0 < 1e3 * typical.min() < typical.max() else 1.0
+        lent = (stride / units).max() * units
+        stride = np.where(stride > 1e-6 * lent, stride, lent if stride.any() else floor)
         return self.rough.rescaled(gains, stride)
 
     def _within_reach(self, potential: QuasiPotential) -> Floats:

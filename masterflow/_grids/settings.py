@@ -8,14 +8,19 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._grids.refinement import Refinement, Scheme
-from masterflow._model.values import as_count, brief
+from masterflow._model.inputs import as_count
+from masterflow._model.labels import dimensions_of, is_labelled
+from masterflow._model.values import brief
 from masterflow._problem import Law, Problem, Request
 
 FEWEST_CELLS = 8
+MAX_GAINS = 100_000_000  # a grid holds the gain of every step
 
 
 def as_cells(value: Any, name: str) -> Any:
     """None, one count, or a count for each component, in order or by name."""
+    if (own := dimensions_of(value)) and is_labelled(own[0].labels):
+        value = dict(zip(own[0].labels, np.asarray(value), strict=True))
     if isinstance(value, Mapping):
         return MappingProxyType(
             {k: as_count(x, name, least=FEWEST_CELLS) for k, x in value.items()}
@@ -45,6 +50,8 @@ def reasons_to_refuse(
     reasons, most = [], scheme.plans[problem.size].most
     if request.verb == "first_passage" and None in problem.rates:
         reasons.append(f"{name} needs a constant gain for first_passage.")
+    if None in problem.rates and request.steps is not None and request.steps[-1] > MAX_GAINS:
+        reasons.append(f"Under a varying gain, {name} takes at most {MAX_GAINS:,} steps.")
     if (largest := max(_counts(cells, problem) or [0])) > most:
         reasons.append(f"{largest:,} cells along an axis are past the limit of {most:,}.")
     return reasons

@@ -1,6 +1,7 @@
 """Distributions of one array: a data field, added noise, or a random start."""
 
 import abc
+import pickle
 import sys
 from typing import Any
 
@@ -12,15 +13,19 @@ from numpy.typing import ArrayLike
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
-from masterflow._model.values import (
-    Declared,
-    as_formulas,
-    as_numbers,
-    as_weights,
-    brief,
-    common_shape,
+from masterflow._model.inputs import as_formulas, as_numbers, as_weights, common_shape, tolerance_of
+from masterflow._model.labels import (
+    aligned,
+    dimensions_of,
+    in_order,
+    merged,
+    oriented,
+    require_one_order,
+    square,
+    together,
 )
+from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
+from masterflow._model.values import Declared, brief, packed
 from masterflow._numerics.arrays import Array, Floats
 
 _MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
@@ -66,6 +71,7 @@ class Normal(Distribution):
     std: Floats
 
     def __init__(self, *, mean: ArrayLike = 0.0, std: ArrayLike = 1.0) -> None:
+        mean, std, vars(self)["_axes"] = together(mean=mean, std=std)
         self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(std, "std"))
         common_shape(mean=self.mean, std=self.std)
         if not symbols_in(self.std) and (self.std < 0).any():
@@ -102,6 +108,10 @@ class MultivariateNormal(Distribution):
     covariance: Floats
 
     def __init__(self, *, mean: ArrayLike, covariance: ArrayLike) -> None:
+        covariance, rows = square(covariance, "covariance")
+        vars(self)["_axes"] = axes = merged(dimensions_of(mean)[:1], (rows,))
+        covariance = in_order(covariance, axes[0], "covariance", "mean")
+        vars(self)["_rounding"] = tolerance_of(covariance, 1)
         self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(covariance, "covariance"))
         shape = self.covariance.shape
         if (
@@ -130,9 +140,9 @@ class MultivariateNormal(Distribution):
         scale = np.sqrt(abs(self.covariance.diagonal()))
         divisor = np.where(scale > 0, scale, 1.0)
         correlation = self.covariance / np.outer(divisor, divisor)  # the units may differ widely
-        if abs(correlation - correlation.T).max() > 1e-10:
+        if abs(correlation - correlation.T).max() > (rounding := vars(self)["_rounding"]):
             raise ModelError(f"covariance must be symmetric; got {brief(self.covariance)}.")
-        if np.linalg.eigvalsh(correlation)[0] < -1e-10:
+        if np.linalg.eigvalsh(correlation)[0] < -rounding * len(scale):
             raise ModelError(
                 f"covariance must be positive semi-definite; got {brief(self.covariance)}, which "
                 f"has the eigenvalue {np.linalg.eigvalsh(self.covariance)[0]:.6g}."
@@ -167,6 +177,7 @@ class Uniform(Distribution):
     high: Floats
 
     def __init__(self, *, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> None:
+        low, high, vars(self)["_axes"] = together(low=low, high=high)
         self.__attrs_init__(as_formulas(low, "low"), as_formulas(high, "high"))
         common_shape(low=self.low, high=self.high)
         if not symbols_in([self.low, self.high]) and (self.low > self.high).any():
@@ -203,6 +214,12 @@ class Discrete(Distribution):
     probabilities: Floats
 
     def __init__(self, values: ArrayLike, *, probabilities: ArrayLike | None = None) -> None:
+        if len(own := dimensions_of(probabilities)) == 1:
+            values = oriented(values, {own[0].name} - {None})
+            probabilities = aligned(
+                probabilities, "probabilities", dimensions_of(values)[:1], "values"
+            )
+        vars(self)["_axes"] = dimensions_of(values)[1:]
         atoms = (as_formulas if symbols_in(values) else as_numbers)(values, "values")
         if not (atoms.ndim and atoms.size):
             raise ModelError(f"values must list at least one atom; got {brief(values)}.")
@@ -267,6 +284,17 @@ class _FromScipy(Distribution):
         return Traced(np.array(nodes, object).reshape(shape), np.int64 if is_whole else float)
 
 
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _Atomic(_FromScipy):
+    """An array of independent discrete variables, each a list of atoms."""
+
+    components: tuple[Discrete, ...]
+
+    def _draw(self, draws: Draws) -> Traced:
+        samples = [x._draw(draws) for x in self.components]
+        return Traced(Traced(samples).reshape(self.shape), samples[0].dtype)
+
+
 def is_distribution(value: Any) -> bool:
     """Whether a value is one of our distributions or one of SciPy's."""
     return isinstance(value, Distribution) or hasattr(value, "ppf") or hasattr(value, "icdf")
@@ -290,27 +318,43 @@ def as_distribution(value: Any, name: str) -> Distribution:
     is_discrete = isinstance(family, scipy.stats.rv_discrete) or any(
         base.__name__ == "DiscreteDistribution" for base in type(value).__mro__
     )
-    adapter = _FromScipy(value, is_discrete)
+    adapter = _FromScipy(pickle.loads(packed(value)), is_discrete)  # the user may change theirs
     if np.isnan(median).any():
         raise ModelError(f"{name} has parameters that SciPy does not allow: {adapter!r}.")
+    given = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
+    if any(map(np.ma.is_masked, given)):
+        raise ModelError(f"{name} has a masked parameter. Fill it, or leave that entry out.")
+    require_one_order((f"a parameter of {name}", dimensions_of(x)) for x in given)
+    converted = _simplest(adapter, family, np.asarray(median))
+    vars(converted)["_axes"] = merged(*map(dimensions_of, given))
+    return converted
+
+
+def _simplest(adapter: _FromScipy, family: Any, median: Floats) -> Distribution:
+    value = adapter.variable
     if isinstance(value, scipy.stats.Normal):
         return Normal(mean=value.mean(), std=value.standard_deviation())
     if isinstance(family, type(scipy.stats.norm)):
         return Normal(mean=value.mean(), std=value.std())
     if isinstance(family, type(scipy.stats.uniform) | scipy.stats.Uniform):
         return Uniform(low=value.support()[0], high=value.support()[1])
-    return (is_discrete and not adapter.shape and _as_atoms(value, median)) or adapter
+    if not adapter.is_discrete or not (atoms := _as_atoms(value, median)):
+        return adapter
+    return _Atomic(value, True, tuple(atoms)) if adapter.shape else atoms[0]
 
 
-def _as_atoms(variable: Any, median: float) -> Discrete | None:
-    """A discrete variable as a list of atoms, if all but 1e-30 of it fits in one."""
+def _as_atoms(variable: Any, median: Floats) -> list[Discrete]:
+    """Each component of a discrete variable as a list of atoms, if all but 1e-30 fits in one."""
     family = getattr(variable, "dist", variable)
     if hasattr(family, "xk"):  # made by rv_discrete(values=...), and perhaps shifted
-        return Discrete(family.xk + (variable.support()[0] - family.xk[0]), probabilities=family.pk)
-    atoms = median + np.arange(_MOST_ATOMS) - _MOST_ATOMS // 2
-    with np.errstate(all="ignore"):
-        mass = variable.pmf(atoms)
-    if max(mass[0], mass[-1]) > 1e-34 or not abs(mass.sum() - 1) < 1e-10:
-        return None
-    kept = mass > 1e-34
-    return Discrete(atoms[kept].astype(float if median % 1 else int), probabilities=mass[kept])
+        shifts = np.ravel(variable.support()[0]) - family.xk[0]
+        return [Discrete(family.xk + shift, probabilities=family.pk) for shift in shifts]
+    for count in (65, 1025, _MOST_ATOMS) if median.ndim else (_MOST_ATOMS,):
+        atoms = np.add.outer(np.arange(count) - count // 2, median)
+        with np.errstate(all="ignore"):
+            mass = variable.pmf(atoms).reshape(count, -1)
+        if mass[[0, -1]].max() <= 1e-34 and (abs(mass.sum(axis=0) - 1) < 1e-10).all():
+            columns = atoms.reshape(count, -1).T.astype(float if (median % 1).any() else int)
+            pairs = zip(columns, mass.T, strict=True)
+            return [Discrete(x[p > 1e-34], probabilities=p[p > 1e-34]) for x, p in pairs]
+    return []

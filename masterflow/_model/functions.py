@@ -1,5 +1,6 @@
 """A user's function of one sample, whose arguments are found by name."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,9 +8,26 @@ from typing import Any
 import attrs
 
 from masterflow._errors import ModelError
-from masterflow._expression.traced import Traced
+from masterflow._expression.graph import walk
+from masterflow._expression.traced import Traced, refuse
 from masterflow._expression.tracing import trace_call
 from masterflow._model.values import brief
+
+
+class LargeIntegers(Traced):
+    """A field that floats would round. Its exact value is itself plus ``residue``, if known."""
+
+    def __init__(self, rounded: Traced, residue: Traced | None) -> None:
+        super().__init__(rounded, rounded.dtype)
+        self.residue = residue
+
+
+def _with_residues(function: Callable[..., Any], names: list[str], /, **arguments: Any) -> Any:
+    for name in names:
+        if isinstance(residue := arguments.pop(f"{name} residue"), Traced):
+            refuse(f"integers in {name!r} that floats would round; convert it if they may")
+        arguments[name] = arguments[name] + residue
+    return function(**arguments)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -53,7 +71,26 @@ class UserFunction:
         given = self.select(offered)
         arrays = {name: x for name, x in given.items() if isinstance(x, Traced)}
         parameters = {name: x for name, x in given.items() if name not in arrays}
-        return trace_call(self.function, self.label, arrays, parameters)
+        large = {name: x.residue for name, x in arrays.items() if isinstance(x, LargeIntegers)}
+        exact = {name: x for name, x in large.items() if x is not None}
+        function = (
+            functools.partial(_with_residues, self.function, list(exact))
+            if exact
+            else self.function
+        )
+        arrays |= {f"{name} residue": x for name, x in exact.items()}
+        results = trace_call(function, self.label, arrays, parameters)
+        is_untraced = (
+            any(x.name == "call" for result in results.values() for x in walk(result.flat))
+            if large
+            else False
+        )
+        if is_untraced and (rounded := [name for name in large if name not in exact]):
+            raise ModelError(
+                f"{self.label} takes {rounded[0]!r}, whose integers pass 2**53 and were rounded. "
+                "Compute it in this function or, if rounding does no harm, derive it as a float."
+            )
+        return results
 
     def trace(self, offered: Mapping[str, Any]) -> Traced:
         """Call a function that returns one array."""

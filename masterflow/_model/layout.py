@@ -3,11 +3,13 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._model.labels import Dimensions
 from masterflow._numerics.arrays import Array
 
 
@@ -16,6 +18,10 @@ class Layout:
     """Named arrays, flattened one after another. Their scalars are called components."""
 
     shapes: dict[str, tuple[int, ...]]
+    axes: Mapping[str, Dimensions] = attrs.Factory(dict)  # of the arrays that have labels
+    others: tuple[
+        tuple[str, Dimensions], ...
+    ] = ()  # the labelled arrays that a rule sees beside them
 
     def __attrs_post_init__(self) -> None:
         names = Counter([*self.labels, *(name for name, shape in self.shapes.items() if shape)])

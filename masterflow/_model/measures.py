@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections import Counter
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -14,23 +14,24 @@ import pandas as pd
 import scipy
 from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Distribution, as_distribution
 from masterflow._model.functions import UserFunction
-from masterflow._model.sources import Chain, Cycle, Draws, Table, draw_row
-from masterflow._model.tabulation import Tabulation, tabulate
-from masterflow._model.values import (
-    PROBABILITY_TOLERANCE,
-    Declared,
-    as_count,
-    as_numbers,
-    as_reals,
-    as_weights,
-    brief,
-    keywords,
-    read_only,
+from masterflow._model.inputs import as_count, as_reals, as_weights, tolerance_of
+from masterflow._model.labels import (
+    Dimension,
+    aligned,
+    in_order,
+    is_labelled,
+    oriented,
+    permutation,
+    square,
 )
+from masterflow._model.sources import Chain, Cycle, Draws, Table, draw_row
+from masterflow._model.tables import as_table, distinct
+from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
+from masterflow._model.values import Declared, brief, keywords, read_only
 from masterflow._numerics.arrays import Array, Floats
 
 
@@ -87,7 +88,7 @@ class DataMeasure(Declared, abc.ABC):
         """
         measure = self
         for name, function in functions.items():
-            fields = _distinct([*measure.fields, name])
+            fields = distinct([*measure.fields, name])
             formula = UserFunction(function, f"The derived field {name!r}")
             tabulation = tabulate(formula, measure._draw(draws := Draws()), draws)
             measure = _Derived(measure, fields, formula, tabulation)
@@ -102,13 +103,6 @@ class _BuiltIn(DataMeasure):
     def define(self) -> DataMeasure:
         """A built-in measure is its own definition."""
         return self
-
-
-def _distinct(names: Iterable[str]) -> tuple[str, ...]:
-    counts = Counter(names)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise ModelError(f"The field {repeated[0]!r} is given twice; give each field its own name.")
-    return tuple(counts)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -140,7 +134,7 @@ class Independent(_BuiltIn):
                     "name: Independent(x=Normal())."
                 )
         named = {k: as_distribution(x, f"The field {k!r}") for k, x in distributions.items()}
-        fields = _distinct([*(name for measure in measures for name in measure.fields), *named])
+        fields = distinct([*(name for measure in measures for name in measure.fields), *named])
         self.__attrs_init__(measures, MappingProxyType(named), fields)
 
     def __repr__(self) -> str:
@@ -149,56 +143,8 @@ class Independent(_BuiltIn):
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:
         fields = {name: x for measure in self.measures for name, x in measure._draw(draws).items()}
+        draws.note_fields({name: x._axes for name, x in self.distributions.items()})
         return fields | {name: x._draw(draws) for name, x in self.distributions.items()}
-
-
-def _as_column(name: str, values: Any, labels: Any) -> Array:
-    try:
-        column = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else values
-        column = np.asarray(column)
-        if column.dtype == object:  # pandas' nullable types, and lists with None
-            column = np.array(np.where(pd.isna(column), np.nan, column).tolist())
-    except ValueError:
-        column = np.asarray(None)  # ragged
-    if column.dtype.kind not in "biuf" or not (column.ndim and column.size):
-        raise ModelError(
-            f"Column {name!r} must hold real numbers, in one or more rows of one shape; got "
-            f"{brief(np.ravel(column)[:3])}. Convert it, or leave it out."
-        )
-    if (bad := np.argwhere(~np.isfinite(column))).size:
-        row = bad[0, 0]
-        label = "" if labels is None or labels[row] == row else f" (label {labels[row]})"
-        raise ModelError(
-            f"Column {name!r} has {column[tuple(bad[0])]} in row {row}{label}, counting from 0. "
-            "Fill that cell or drop the row."
-        )
-    return as_numbers(column, name)
-
-
-def as_table(table: Any) -> Mapping[str, Array]:
-    """Read-only columns from a mapping of arrays, a DataFrame or a Dataset."""
-    if not isinstance(table, Mapping | pd.DataFrame) or not len(table.keys()):
-        raise ModelError(
-            "table must have named columns, as in {'x': inputs, 'y': targets}, a DataFrame or a "
-            f"Dataset; got {brief(table)}."
-        )
-    names = _distinct(map(str, table.keys()))
-    given = dict(zip(names, (values for _, values in table.items()), strict=True))
-    first_dims = {name: x.dims[:1] for name, x in given.items() if hasattr(x, "dims")}
-    if len(set(first_dims.values())) > 1:
-        raise ModelError(f"Every column must start with the dimension of rows; got {first_dims}.")
-    indices = [x.index for x in given.values() if isinstance(x, pd.Series)]
-    if not all(index.equals(indices[0]) for index in indices):
-        raise ModelError(
-            "The columns are Series with different indices. Match rows by label with "
-            "pd.DataFrame(table), or by position with to_numpy()."
-        )
-    labels = table.index if isinstance(table, pd.DataFrame) else None
-    columns = {name: _as_column(name, values, labels) for name, values in given.items()}
-    if len({len(column) for column in columns.values()}) > 1:
-        lengths = {name: len(column) for name, column in columns.items()}
-        raise ModelError(f"All columns must have the same number of rows; got {lengths}.")
-    return MappingProxyType(columns)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -223,13 +169,11 @@ class Empirical(_BuiltIn):
     fields: tuple[str, ...] = attrs.field(repr=False)
 
     def __init__(self, table: Any, *, weights: ArrayLike | None = None) -> None:
-        columns = as_table(table)
-        if weights is not None:
-            rows = len(next(iter(columns.values())))
-            weights = as_weights(weights, "weights", rows, normalised=False)
-        self.__attrs_init__(columns, weights, tuple(columns))
+        columns, chances, vars(self)["_labels"] = as_table(table, weights)
+        self.__attrs_init__(columns, chances, tuple(columns))
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:
+        draws.note_fields(vars(self)["_labels"])
         return draw_row(draws, dict(self.table), self.weights)
 
 
@@ -253,17 +197,21 @@ class Trajectory(_BuiltIn):
     fields: tuple[str, ...] = attrs.field(repr=False)
 
     def __init__(self, table: Any) -> None:
-        columns = as_table(table)
+        columns, _, vars(self)["_labels"] = as_table(table)
         self.__attrs_init__(columns, tuple(columns))
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:
+        draws.note_fields(vars(self)["_labels"])
         table = Table(dict(self.table))
         return table.row(draws(Cycle(len(table.numbers))))
 
 
+@within_memory
 def _as_transition(given: Any) -> Any:
     """A read-only CSR matrix whose rows sum to 1, with no stored zero."""
     matrix: Any = given if scipy.sparse.issparse(given) else as_reals(given, "transition")
+    if matrix.dtype.kind == "c":
+        raise ModelError("transition must hold probabilities; got complex numbers.")
     if matrix.ndim != 2 or not matrix.shape[0] == matrix.shape[1] > 0:
         raise ModelError(f"transition must be a square matrix; got shape {matrix.shape}.")
     matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
@@ -272,13 +220,26 @@ def _as_transition(given: Any) -> Any:
     if (as_reals(matrix.data, "transition") < 0).any():
         raise ModelError(f"transition must hold probabilities; got {matrix.data.min()}.")
     sums = matrix.sum(axis=1)
-    if (wrong := np.flatnonzero(abs(sums - 1) > PROBABILITY_TOLERANCE)).size:
+    if (wrong := np.flatnonzero(abs(sums - 1) > tolerance_of(given, len(sums)))).size:
         raise ModelError(
             f"Each row of transition must sum to 1; row {wrong[0]} sums to {sums[wrong[0]]:.12g}. "
             "Entry [i, j] is the probability of going from i to j."
         )
     matrix.data = read_only(matrix.data / np.repeat(sums, np.diff(matrix.indptr)))
     return matrix
+
+
+def _number_of(state: Any, labels: Any) -> Any:
+    """A state that is given by its label, as its number."""
+    if not is_labelled(labels) or not labels.is_unique or not labels.isin([state]).any():
+        return state
+    number = labels.get_loc(state)
+    if state != number and state in range(len(labels)):
+        raise ModelError(
+            f"initial={state} may be the label of state {number}, or the number of the state that "
+            f"is labelled {labels[state]}. Give probabilities, as a Series with those labels."
+        )
+    return number
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -288,9 +249,11 @@ class MarkovChain(_BuiltIn):
     Parameters
     ----------
     transition
-        A dense or sparse matrix; entry [i, j] is the probability of going from i to j.
+        A dense or sparse matrix; entry [i, j] is the probability of going from i to j. Labelled
+        columns are put in the order of the rows, by which the states are numbered.
     initial
-        The state X(0), or its probabilities. By default the chain starts in its stationary law.
+        The state X(0), by number or by label, or its probabilities. By default the chain starts in
+        its stationary law.
     fields
         The names of X(n) and X(n + 1).
 
@@ -305,6 +268,7 @@ class MarkovChain(_BuiltIn):
     fields: tuple[str, ...]
     _source: Chain = attrs.field(repr=False)
 
+    @within_memory
     def __init__(
         self,
         transition: Any,
@@ -312,15 +276,27 @@ class MarkovChain(_BuiltIn):
         initial: ArrayLike | None = None,
         fields: Iterable[str] = ("current", "following"),
     ) -> None:
+
+        if isinstance(fields, str) or len(names := distinct(fields)) != 2:
+            raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
+        transition = oriented(transition, [names[0], "from"], [names[1], "to"])
+        transition, axis = square(transition, "transition")
+        numbers = (
+            Dimension(None, pd.RangeIndex(len(axis.labels))) if is_labelled(axis.labels) else axis
+        )
+        if permutation(axis.labels, numbers.labels) is not None:  # the labels are the states
+            transition, axis = in_order(transition, numbers, "", ""), numbers
         matrix = _as_transition(transition)
         states, law = matrix.shape[0], None
-        if isinstance(fields, str) or len(names := _distinct(fields)) != 2:
-            raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
+        vars(self)["_axes"] = (axis,)
         if initial is not None and np.ndim(initial) == 0:
+            initial = _number_of(initial, axis.labels)
             if as_count(initial, "initial") >= states:
                 raise ModelError(f"initial must be a state below {states}; got {brief(initial)}.")
             initial = np.arange(states) == initial
         if initial is not None:
+            order = Dimension(None, pd.RangeIndex(states) if axis.labels is None else axis.labels)
+            initial = aligned(initial, "initial", (order,), "transition")
             law = as_weights(initial, "initial", states, normalised=True)
         source = Chain(matrix.nnz, transition=matrix, initial=law)
         if law is None and len(source.classes) > 1:
@@ -332,6 +308,7 @@ class MarkovChain(_BuiltIn):
         self.__attrs_init__(as_given, law, names, source)
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:
+        draws.note_fields({self.fields[0]: self._axes})
         ends = self._source.origins, self._source.transition.indices.astype(np.int64)
         return Table(dict(zip(self.fields, ends, strict=True))).row(draws(self._source))
 
@@ -353,4 +330,19 @@ class _Derived(_BuiltIn):
         fields = self.base._draw(draws)
         if self.tabulation is None:
             return fields | {self.fields[-1]: self.function.trace(fields)}
+        draws.checks[self.tabulation] = self._check
         return fields | {self.fields[-1]: self.tabulation.read(fields, draws.nodes[first:])}
+
+    def _check(self) -> str:
+        """A complaint, if the function would no longer give its table."""
+        assert self.tabulation
+        if fingerprints(self.function.function) >= self.tabulation.fingerprints:
+            return ""
+        with contextlib.suppress(ModelError):
+            now = tabulate(self.function, self.base._draw(draws := Draws()), draws)
+            if now and np.array_equal(now.table.numbers, self.tabulation.table.numbers):
+                return ""
+        return (
+            f"{self.function.label} was tabulated by derive, and something that it reads has "
+            "changed since. It keeps the old values. Call derive again for the new ones."
+        )

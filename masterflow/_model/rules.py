@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, overload
 
 import attrs
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._model import wrappers
 from masterflow._model.distributions import as_distribution
 from masterflow._model.functions import UserFunction
+from masterflow._model.inputs import as_count, as_formulas, as_numbers, as_reals, has_gaps
+from masterflow._model.labels import dimensions_of, square
 from masterflow._model.measures import DataMeasure
 from masterflow._model.sources import Chain, Cycle, Draws
-from masterflow._model.values import (
-    Declared,
-    as_count,
-    as_formulas,
-    as_numbers,
-    as_reals,
-    brief,
-    keywords,
-)
+from masterflow._model.values import Declared, brief, keywords
+
+MAX_BATCH = 2**16
 
 
 def one_part(part: str | None, parts: tuple[str, ...]) -> str:
@@ -160,12 +158,13 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.preconditioned([[2, 0], [0, 1]])
         rule(lms).preconditioned([[2.0, 0.0], [0.0, 1.0]])
         """
-        square = np.atleast_2d(as_reals(matrix, "matrix"))
-        if square.shape != (len(square), len(square)):
+        matrix, axis = square(matrix, "matrix")
+        gains = np.atleast_2d(as_reals(matrix, "matrix"))
+        if gains.shape != (len(gains), len(gains)):
             raise ModelError(
                 f"matrix must be square; got shape {np.shape(matrix)}. Use np.diag for a vector."
             )
-        return self._wrap(wrappers.Preconditioned, part, square)
+        return self._wrap(wrappers.Preconditioned, part, gains, (axis,))
 
     def with_noise(self, distribution: Any, *, part: str | None = None) -> UpdateRule:
         """Add noise to Q. A scalar distribution is drawn for each component separately.
@@ -195,7 +194,13 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.minibatch(8)
         rule(lms).minibatch(8)
         """
-        return self._with(_stages=(*self._stages, as_count(size, "size", least=1)))
+        stages = (*self._stages, as_count(size, "size", least=1))
+        if (count := math.prod(x for x in stages if isinstance(x, int))) > MAX_BATCH:
+            raise UnsupportedError(
+                f"A minibatch of {count:,} is past the limit of {MAX_BATCH:,}.",
+                "FluidLimit gives the mean path, which is that of any large batch.",
+            )
+        return self._with(_stages=stages)
 
     def _magnified(self, part: str | None, factor: float) -> UpdateRule:
         parts = self.state if part is None else (one_part(part, self.state),)
@@ -226,6 +231,7 @@ class UpdateRule(Declared):
             if name not in self.parameters and default is arguments[name].empty:
                 raise ModelError(f"The parameter {name!r} has no value; use rule.bind({name}=...).")
             value = self.parameters.get(name, default)
+            draws.axes.append((f"the parameter {name!r}", dimensions_of(value)))
             parameters[name] = (
                 draws.constants(as_formulas(value, name)) if symbols_in(value) else value
             )
@@ -281,6 +287,10 @@ def _as_parameter(value: Any, name: str) -> Any:
     """Numbers checked, and arrays of them copied; anything else as it is."""
     if symbols_in(value):
         return as_formulas(value, name)
+    if dimensions_of(value) or scipy.sparse.issparse(value):
+        return value.copy()
+    if has_gaps(value):
+        raise ModelError(f"The parameter {name!r} has masked values. Fill them, with np.ma.filled.")
     try:
         is_numeric = not isinstance(value, tuple) and np.asarray(value).dtype.kind in "biuf"
     except ValueError:  # ragged

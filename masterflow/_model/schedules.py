@@ -8,7 +8,8 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
-from masterflow._model.values import Declared, as_count, as_real
+from masterflow._model.inputs import as_count, as_real
+from masterflow._model.values import Declared
 from masterflow._numerics.arrays import Floats, Integers
 
 

@@ -5,7 +5,7 @@ samples the sources, and theory sums or integrates over them.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -16,6 +16,9 @@ from masterflow._expression.graph import Node, apply, lookup
 from masterflow._expression.symbols import as_traced, symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input
+from masterflow._model.functions import LargeIntegers
+from masterflow._model.inputs import EXACT_INTEGERS, fits_floats
+from masterflow._model.labels import Dimensions
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
@@ -122,6 +125,8 @@ class Draws:
         self.sources: list[Source] = []
         self.nodes: list[Node] = []
         self.symbols: set[Any] = set()
+        self.axes: list[tuple[str, Dimensions]] = []  # of the labelled arrays that the rule sees
+        self.checks: dict[object, Callable[[], str]] = {}  # of tables that may be out of date
         self._rng = np.random.default_rng(0)
 
     def __call__(self, source: Source) -> Node:
@@ -130,6 +135,10 @@ class Draws:
         self.sources.append(source)
         self.nodes.append(new_input(samples))
         return self.nodes[-1]
+
+    def note_fields(self, axes: Mapping[str, Dimensions]) -> None:
+        """Remember the labels of data fields."""
+        self.axes += [(f"the field {name!r}", x) for name, x in axes.items() if x]
 
     def constants(self, values: Array) -> Traced:
         """Numbers or SymPy expressions, whose symbols are noted."""
@@ -145,6 +154,8 @@ class Table:
     """Named arrays with one row an atom, side by side so that a row is read in one go."""
 
     def __init__(self, columns: dict[str, Array]) -> None:
+        self._residues = {name: _residue(x) for name, x in columns.items() if not fits_floats(x)}
+        columns = columns | {name: columns[name] - x for name, x in self._residues.items()}
         self.forms = {name: (x.shape[1:], x.dtype) for name, x in columns.items()}
         self.numbers = np.hstack([x.reshape(len(x), -1) for x in columns.values()], dtype=float)
 
@@ -156,7 +167,15 @@ class Table:
             if dtype.kind == "b":
                 entries = [apply("not_equal", entry, 0.0) for entry in entries]
             fields[name] = Traced(np.array(entries, object).reshape(shape), dtype)
+        for name, residue in self._residues.items():
+            rest = Table({name: residue}).row(atom)[name]
+            fields[name] = LargeIntegers(fields[name], rest)
         return fields
+
+
+def _residue(column: Array) -> Array:
+    """The bits past a float's 53, of the 64 that an integer has."""
+    return np.where(abs(column.astype(float)) < EXACT_INTEGERS, 0, column % 2**11)
 
 
 def draw_row(draws: Draws, columns: dict[str, Array], weights: Floats | None) -> dict[str, Traced]:

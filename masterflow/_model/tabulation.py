@@ -1,17 +1,25 @@
 """A function of finite data as a table, so that it need never be called again."""
 
+import contextlib
+import functools
+import hashlib
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, as_node, inputs_of
 from masterflow._expression.opaque import narrowed
 from masterflow._expression.traced import Traced
-from masterflow._model.functions import UserFunction
+from masterflow._model.functions import LargeIntegers, UserFunction
+from masterflow._model.inputs import EXACT_INTEGERS
 from masterflow._model.sources import Draws, Finite, Table
+from masterflow._model.values import packed
 from masterflow._numerics.arrays import Array, pieces
 
 MAX_TABULATED_ATOMS = 2**20  # with more, the function is computed at each step instead
@@ -24,19 +32,25 @@ class Tabulation:
     table: Table
     key: str | None
     sizes: dict[int, int]  # of those sources, by their position among the measure's
+    fingerprints: frozenset[bytes]  # of what the function read then, but for its own memory
+    is_rounded: bool  # whether it gave integers that are too large for floats
 
     def read(self, fields: dict[str, Traced], sources: list[Node]) -> Traced:
         """The function's value for a datum."""
         row = as_node(0.0) if self.key is None else fields[self.key].flat[0]
         for k, size in self.sizes.items():
             row = row * size + sources[k]
-        return self.table.row(row)["value"]
+        value = self.table.row(row)["value"]
+        return LargeIntegers(value, None) if self.is_rounded else value
 
 
+@within_memory
 def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) -> Tabulation | None:
     """Check a function of a measure's fields, and tabulate it if its arguments are finite."""
-    result = function.trace(fields)
-    arguments = [node for x in function.select(fields).values() for node in x.flat]
+    before, result = fingerprints(function.function), function.trace(fields)
+    given = [*function.select(fields).values()]
+    given += [x.residue for x in given if isinstance(x, LargeIntegers) and x.residue is not None]
+    arguments = [node for x in given for node in x.flat]
     needed = set(inputs_of(arguments))
     sources = {k: draws.sources[k] for k, node in enumerate(draws.nodes) if node in needed}
     sizes = {k: source.size for k, source in sources.items() if isinstance(source, Finite)}
@@ -69,4 +83,41 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
             "datum that can occur."
         )
     column = narrowed(table.reshape(-1, *result.shape), result.dtype)
-    return Tabulation(Table({"value": column}), key, sizes)
+    is_whole = result.dtype.kind == "i" or all(x.dtype.kind in "iu" for x in given)
+    is_rounded = is_whole and abs(table).max() >= EXACT_INTEGERS
+    read = before & fingerprints(function.function)
+    return Tabulation(Table({"value": column}), key, sizes, read, is_rounded)
+
+
+def fingerprints(function: Callable[..., Any]) -> frozenset[bytes]:
+    """Digests of the values outside a function that it can read, as far as they show."""
+    digests, seen, pending = set(), set(), list[Any]([function])
+    while pending:
+        if inspect.ismodule(value := pending.pop()) or (callable(value) and id(value) in seen):
+            continue
+        seen.add(id(value))
+        if isinstance(value, functools.partial):
+            pending += [value.func, *value.args, *value.keywords.values()]
+        elif inspect.ismethod(value):
+            pending += [value.__func__, value.__self__]
+        elif inspect.isfunction(value):
+            pending += _read_by(value) if "site-packages" not in value.__code__.co_filename else []
+        else:
+            with contextlib.suppress(Exception):  # such as an open file
+                digests.add(hashlib.sha256(packed((len(pending), value))).digest())
+    return frozenset(digests)
+
+
+def _read_by(function: Any) -> list[Any]:
+    """Its defaults, its closure, the globals that it names, and such names in their modules."""
+    codes, names = [function.__code__], set()
+    for code in codes:
+        names.update(code.co_names)
+        codes += filter(inspect.iscode, code.co_consts)
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it has no value yet
+            found.append(cell.cell_contents)
+    found += [function.__globals__[x] for x in sorted(names) if x in function.__globals__]
+    spaces = [vars(x) for x in found if inspect.ismodule(x) or inspect.isclass(x)]
+    return found + [space[x] for space in spaces for x in sorted(names) if x in space]

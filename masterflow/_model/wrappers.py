@@ -11,6 +11,7 @@ from masterflow._errors import ModelError
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Distribution
 from masterflow._model.functions import UserFunction
+from masterflow._model.labels import Dimensions
 from masterflow._model.sources import Draws, Finite
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -66,6 +67,7 @@ class Preconditioned(Wrapper):
     """``matrix @ Q``."""
 
     matrix: Floats
+    axes: Dimensions
 
     def apply(self, q: Traced, offered: Mapping[str, Any], draws: Draws) -> Any:
         if len(self.matrix) not in (q.size, *q.shape[:1]):
@@ -73,6 +75,7 @@ class Preconditioned(Wrapper):
                 f"preconditioned got a matrix of shape {self.matrix.shape}, but {self.part!r} has "
                 f"shape {q.shape}. Give a matrix of shape {(q.size, q.size)}."
             )
+        draws.axes.append(("the matrix of preconditioned", self.axes))
         return (self.matrix @ q.reshape(len(self.matrix), -1)).reshape(q.shape)
 
     def describe(self) -> tuple[str, str]:
@@ -93,6 +96,7 @@ class WithNoise(Wrapper):
                 f"with_noise got a distribution of shape {shape}, but {self.part!r} has shape "
                 f"{q.shape}. Give that shape, or a scalar distribution for every component."
             )
+        draws.axes.append(("the noise", self.distribution._axes))
         noise = Traced([self.distribution._draw(draws) for _ in np.ndindex(copies)])
         return q + noise.reshape(q.shape)
 

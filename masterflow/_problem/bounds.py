@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._model.inputs import as_reals
 from masterflow._model.layout import Layout
-from masterflow._model.values import as_reals, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.diagnostic import Diagnostic
 

@@ -1,21 +1,22 @@
 """The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.graph import Node, Program, apply, new_inputs
 from masterflow._expression.structure import inputs_through, used_inputs
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.taylor import expand
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, new_input, probe
 from masterflow._model.distributions import Distribution
+from masterflow._model.labels import Dimensions, require_one_order
 from masterflow._model.layout import Layout
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
@@ -24,6 +25,10 @@ from masterflow._model.schedules import Averaging, Schedule, constant_rate
 from masterflow._model.sources import Continuous, Draws, Finite, Source
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._numerics.series.taylor_arithmetic import monomials
+from masterflow._problem.diagnostic import Diagnostic
+from masterflow._tasks import progress_bar
+
+MAX_FOLLOWED = 10**10  # steps; at a microsecond each they take hours
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -83,6 +88,20 @@ class RandomMap:
         return terms.reshape(len(terms), -1, *shape)
 
 
+def followed(steps: int, size: int, label: str) -> Iterator[slice]:
+    """Pieces of the steps, for work that visits each one. A long wait shows its progress."""
+    if steps > MAX_FOLLOWED:
+        raise UnsupportedError(
+            f"This follows every step, and {steps:,} are past the limit of {MAX_FOLLOWED:,}.",
+            "Ask for fewer steps or, at a constant gain, use stationary.",
+        )
+    with progress_bar(label, "steps", None) as bar:
+        bar.total = steps
+        for piece in pieces(steps, size):
+            yield piece
+            bar.update(piece.stop - piece.start)
+
+
 @attrs.frozen
 class Average:
     """A Polyak-Ruppert average of a part, from a step on."""
@@ -112,6 +131,11 @@ class Problem:
     state: dict[str, Traced]  # inputs to trace further functions of the state on
     typical_step: Floats  # of each component, near the start
     symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
+    checks: tuple[Callable[[], str], ...]  # each complains if a derived field is out of date
+
+    def check(self) -> list[Diagnostic]:
+        """The caveats of the model itself."""
+        return [Diagnostic("stale_field", found) for check in self.checks if (found := check())]
 
     @property
     def size(self) -> int:
@@ -155,6 +179,20 @@ class Problem:
         is_blocked = np.where(drift < 0, *(self.touches(states) | held))
         return np.where(is_blocked & np.isfinite(drift), 0.0, drift)
 
+    def in_units(self, units: Floats) -> "Problem":
+        """The same recursion for ``state / units``."""
+
+        def rescaled(function: RandomMap) -> RandomMap:
+            inputs, given = new_inputs(function.program.inputs), function.given
+            state = [x * unit for x, unit in zip(inputs[:given], units, strict=False)]
+            outputs = function.program.inline(state + inputs[given:])
+            program = Program.of(inputs, [x / unit for x, unit in zip(outputs, units, strict=True)])
+            return attrs.evolve(function, program=program)
+
+        maps: Any = {x: rescaled(getattr(self, x)) for x in ("start", "increment", "summand")}
+        sizes: Any = {x: getattr(self, x) / units for x in ("low", "high", "typical_step")}
+        return attrs.evolve(self, **maps, **sizes)
+
     def touches(self, states: Floats) -> Array:
         """Which components are on their lower wall, and which on their upper one."""
         return np.array([states <= self.low, states >= self.high])
@@ -162,7 +200,7 @@ class Problem:
     def clocks(self, last: int) -> Iterator[tuple[Integers, Floats]]:
         """The steps from 1 to ``last`` in pieces, with each part's summed gain before them."""
         total = np.zeros(len(self.schedules))
-        for piece in pieces(last, 2**16):
+        for piece in followed(last, 2**16, "summing the gain"):
             steps = np.arange(piece.start, piece.stop)
             sums = total + np.cumsum(self.gains(steps), axis=0)
             yield steps + 1, sums
@@ -196,8 +234,9 @@ def _state_inputs(start: Traced, rng: np.random.Generator) -> Traced:
 def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
     low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
     for part, box in boxes.items():
+        own = box._aligned(layout.axes.get(part, ()))
         try:
-            layout.split(low)[part][...], layout.split(high)[part][...] = box.low, box.high
+            layout.split(low)[part][...], layout.split(high)[part][...] = own.low, own.high
         except ValueError:
             raise ModelError(
                 f"{box!r} does not fit {part!r}, which has shape {layout.shapes[part]}. Give "
@@ -213,6 +252,7 @@ def trace_problem(
     initial: Mapping[str, Floats | Distribution],
     boxes: Mapping[str, Box],
     averages: tuple[Average, ...],
+    axes: Mapping[str, Dimensions],
 ) -> Problem:
     """Trace a model, and so check that its pieces fit."""
     start_draws, rng = Draws(), np.random.default_rng(0)
@@ -222,7 +262,11 @@ def trace_problem(
     }
     start |= {average.name: start[average.part] for average in averages}
     state = {part: _state_inputs(value, rng) for part, value in start.items()}
-    layout = Layout({part: value.shape for part, value in state.items()})
+    labelled = [(f"the part {part!r}", x) for part, x in axes.items()]
+    labelled += [
+        (f"the start of {k!r}", x._axes) for k, x in initial.items() if isinstance(x, Distribution)
+    ]
+    checks: dict[object, Callable[[], str]] = {}
     symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
     def trace(rule: UpdateRule) -> tuple[RandomMap, list[Node]]:
@@ -230,9 +274,13 @@ def trace_problem(
         q |= {average.name: state[average.part] - state[average.name] for average in averages}
         program = Program.of(_flatten(state) + draws.nodes, _flatten(q))
         symbols.update(draws.symbols)
+        labelled.extend(draws.axes)
+        checks.update(draws.checks)
         return RandomMap(program, tuple(draws.sources)), _flatten(q)
 
     increment, q = trace(rule)
+    require_one_order(labelled)
+    layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))
     single, batch = rule._unbatched()
     all_schedules = (*schedules.values(), *(Averaging(average.start) for average in averages))
     first_gains = np.array([x._gains(np.zeros(1, int))[0] for x in all_schedules])[layout.owners]
@@ -251,5 +299,6 @@ def trace_problem(
         high=high,
         state=state,
         symbols=symbols,
+        checks=tuple(checks.values()),
         typical_step=first_gains * np.where(largest > 0, largest, 1.0),
     )

@@ -1,8 +1,10 @@
 """The base of all propagators."""
 
+import math
 from collections.abc import Set
 from typing import ClassVar
 
+from masterflow._errors import UnsupportedError
 from masterflow._model.values import Declared
 from masterflow._problem.features import Feature, features
 from masterflow._problem.law import Law
@@ -36,6 +38,17 @@ class Propagator(Declared):
 
     features: ClassVar[Set[Feature]] = frozenset()
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
+
+    _most_components: ClassVar[float] = math.inf
+
+    def _require_size(self, components: int) -> None:
+        """Refuse a large model before it is traced."""
+        if components > self._most_components:
+            raise UnsupportedError(
+                f"{components:,} components are past the limit of {self._most_components} for "
+                f"{type(self).__name__}.",
+                "Use MonteCarlo or FluidLimit.",
+            )
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""

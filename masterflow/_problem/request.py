@@ -21,7 +21,10 @@ Verb = Literal["evolve", "stationary", "first_passage"]
 # from -1 have to reach 0.
 ON_THE_EDGE = 1e-9
 MAX_RECORDED = 100_000_000  # numbers in one result
-_SPARSER = "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], or ask for fewer bins."
+_SPARSER = (
+    "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], ask for fewer bins, or set "
+    "covariance=False."
+)
 
 
 def require_room(numbers: int, remedy: str = _SPARSER) -> None:

@@ -10,7 +10,7 @@ import scipy
 
 from masterflow._dynamics.mean_field import BlowUp, MeanField, start_point
 from masterflow._errors import ConvergenceError
-from masterflow._model.values import as_real
+from masterflow._model.inputs import as_real
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import ROUGH, Diagnostic, Feature, Law, Problem, Propagator, Request
 

@@ -8,16 +8,18 @@ import attrs
 
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
-from masterflow._expansion.truncation import Truncation
-from masterflow._model.values import as_count, as_reals
+from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
+from masterflow._model.inputs import as_count, as_reals
+from masterflow._model.labels import dimensions_of
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
 def _as_point(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
-        return MappingProxyType({part: as_reals(x, name) for part, x in value.items()})
-    return None if value is None else as_reals(value, name)
+        return MappingProxyType({part: _as_point(x, name) for part, x in value.items()})
+    numbers = None if value is None else as_reals(value, name)
+    return value.copy() if dimensions_of(value) else numbers  # labels wait for the model's
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -53,6 +55,7 @@ class PerturbativeOU(Propagator):
     about: Any = None
 
     _verbs = frozenset({"evolve", "stationary"})
+    _most_components = MAX_COMPONENTS
     features = SMOOTH_AND_INDEPENDENT | {Feature.FAST_PART, Feature.MARKOV_DATA}
 
     def __attrs_post_init__(self) -> None:

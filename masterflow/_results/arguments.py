@@ -8,8 +8,9 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
 from masterflow._model.functions import UserFunction
+from masterflow._model.inputs import as_count, as_numbers
 from masterflow._model.layout import Layout
-from masterflow._model.values import as_count, as_numbers, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Request, Verb, as_interval, require_room
 
@@ -26,7 +27,8 @@ def as_mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
     return value
 
 
-def _as_steps(steps: Any) -> Integers:
+def as_steps(steps: Any) -> Integers:
+    """A count or a sequence, as increasing steps."""
     if isinstance(steps, range):
         require_room(len(steps))
     given = as_numbers(steps, "steps")
@@ -68,7 +70,7 @@ def parse_request(
         verb=verb,
         quantities=quantities,
         observables=Program.of(problem.state_nodes, [n for x in observed.values() for n in x.flat]),
-        steps=None if steps is None and verb != "evolve" else _as_steps(steps),
+        steps=None if steps is None else as_steps(steps),
         covariance=bool(covariance),
         leaves=tuple(
             Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))

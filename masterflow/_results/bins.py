@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 from masterflow._errors import MasterflowError, ModelError
-from masterflow._model.values import as_count, as_reals, brief
+from masterflow._model.inputs import as_count, as_reals
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import (
     Axis,

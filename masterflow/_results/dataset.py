@@ -74,7 +74,7 @@ def to_dataset(
         variables["leaked"] = entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
         variables |= _passage_variables(law.passage)
-    found = [*law.diagnostics, *_check_observables(law, problem, request)]
+    found = [*problem.check(), *law.diagnostics, *_check_observables(law, problem, request)]
     return xr.Dataset(variables, coords, record(request.verb, found, **run | law.details))
 
 

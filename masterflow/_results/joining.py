@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
 from masterflow._results.record import runs_of
 
 
@@ -36,13 +37,48 @@ def require_same_bins(first: Any, other: Any) -> None:
         )
 
 
+def _filled(result: Any, widths: dict[Any, tuple[int, int]]) -> Any:
+    """Padded with NaN; or, where it holds text, with empty text."""
+    if not widths:
+        return result
+    if isinstance(result, xr.DataArray):
+        return _filled(result.to_dataset(name="_"), widths)["_"].rename(result.name)
+    variables = {}
+    for name, x in result.variables.items():
+        own = {dim: widths[dim] for dim in x.dims if dim in widths}
+        blank = "" if x.dtype.kind == "U" else np.nan
+        x = x.astype(float) if own and x.dtype.kind in "biu" else x
+        variables[name] = x.pad(own, constant_values=blank, keep_attrs=True) if own else x
+    coords = {name: variables.pop(name) for name in result.coords}
+    return xr.Dataset(variables, coords, result.attrs)
+
+
+def _padded(results: list[Any]) -> list[Any]:
+    """With one length along each dimension that has no labels to align by."""
+    sizes = pd.DataFrame(
+        [{k: n for k, n in x.sizes.items() if k not in x.indexes} for x in results]
+    )
+    lacking = (sizes.max() - sizes).to_dict("records") or [{}] * len(results)
+    widths = ({dim: (0, int(n)) for dim, n in own.items() if n > 0} for own in lacking)
+    return [*map(_filled, results, widths)]
+
+
+def storable(result: Any) -> Any:
+    """Labels that netCDF cannot hold, such as tuples, stay as they are, and are saved as text."""
+    for x in result.coords.variables.values():
+        if x.dtype == object and not all(isinstance(label, str) for label in x.values.flat):
+            x.encoding["dtype"] = np.dtypes.StringDType()
+    return result
+
+
+@within_memory
 def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
     """Concatenate Datasets or DataArrays. What only some of them hold is NaN for the others.
 
     Each run keeps its labels under ``at``.
     """
     varying = {"data_vars": "all"} if isinstance(results[0], xr.Dataset) else {}
-    results = [result.drop_vars(dim, errors="ignore") for result in results]
+    results = _padded([result.drop_vars(dim, errors="ignore") for result in results])
     options: Any = {"coords": "different", "compat": "equals", "join": "outer", **varying}
     joined = xr.concat(results, dim, **options).assign_coords({dim: labels})
     runs = [
@@ -50,4 +86,5 @@ def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
         for label, result in zip(labels, results, strict=True)
         for run in runs_of(result)
     ]
+    joined = storable(joined)
     return joined.assign_attrs(runs=json.dumps(runs)) if runs else joined

@@ -15,7 +15,7 @@ from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError
+from masterflow._errors import UnsupportedError, within_memory
 from masterflow._model.schedules import PowerLaw, constant_rate
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -125,6 +125,7 @@ def _time_scales(
     return decay, covariance, gains[0] / (2 * _slowest(scaled))
 
 
+@within_memory
 def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     """How fast a model converges under the gain ``rate / n**p``, and with what spread.
 
@@ -165,7 +166,7 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     problem = declared(model, "asymptotics", _REFUSED)
     rates, exponents = _power_laws(problem)
     is_alike = all(x == problem.schedules[0] for x in problem.schedules)
-    found = []
+    found = problem.check()
     if np.isnan(exponents).any():
         message = "Only Constant and PowerLaw have a known decay and covariance; these are NaN."
         found.append(Diagnostic("unknown_schedule", message))
@@ -173,7 +174,7 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     speeds = rates / rates.max() * 1e-3 ** np.unique(exponents, return_inverse=True)[1]  # late on
     linear, point = locate(problem, speeds, about)
     search = Equilibria(linear.field, speeds, start_moments(problem)[0])
-    for corner in check_corner(linear.field, point, search.scale):
+    for corner in check_corner(linear.field, point):
         raise UnsupportedError(corner.message, "Use MonteCarlo.")
     kind = search.classify(point)
     is_on_wall = np.any((point <= problem.low) | (point >= problem.high))
@@ -185,6 +186,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
         )
     green_kubo = GreenKubo(linear, point)
     jacobian, noise = linear.jacobian(point[None])[0], green_kubo.diffusion()
+    units = search.units(point)
+    jacobian, noise = jacobian * units / units[:, None], noise / np.outer(units, units)
     basis = coordinates = np.eye(len(point))
     if kind.symmetries:  # keep the range of J, and project on it along the continuum
         left, _, right = np.linalg.svd(jacobian)
@@ -200,11 +203,13 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     found += [*_check_gains(linear, point, *_power_laws(problem), decay), *linear.check_averages()]
     inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
     spread = continuous_covariance(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise)
-    spread = basis @ spread @ basis.T
+    spread, covariance = (
+        x * np.outer(units, units) for x in (basis @ spread @ basis.T, covariance)
+    )
     force = green_kubo.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
     matrix = "component", "other_component"
-    averaged = inverse @ noise @ inverse.T
-    bias = 0.0 - inverse @ coordinates @ force
+    averaged = inverse @ noise @ inverse.T * np.outer(units, units)
+    bias = 0.0 - units * (inverse @ coordinates @ (force / units))
     falls = "exponent with which the mean square error falls"
     variables = {
         "critical_rate": entry((), critical, "critical rate of the gain rate / n"),

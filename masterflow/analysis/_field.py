@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import attrs
 import numpy as np
 
 from masterflow._ensemble import Ensemble
@@ -16,13 +15,15 @@ MAX_COMPONENTS = 500
 
 def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
     """A model without its averaged parts, if it has none of the features that a tool refuses."""
-    problem = problem_of(attrs.evolve(model) if isinstance(model, Ensemble) else model)
-    present = features(problem)
-    reasons = [f"{tool} cannot treat {x.value}." for x in refused if x in present]
-    if problem.size > MAX_COMPONENTS:
-        reasons.append(f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}.")
-    if reasons:
-        raise UnsupportedError(reasons, "Study the model with MonteCarlo.")
+    remedy = "Study the model with MonteCarlo."
+    if isinstance(model, Ensemble) and model._averages and model._size <= 2 * MAX_COMPONENTS:
+        model = model._unaveraged()
+    if isinstance(model, Ensemble) and model._size > MAX_COMPONENTS:
+        reason = f"{model._size:,} components are past the limit of {MAX_COMPONENTS}."
+        raise UnsupportedError(reason, remedy)
+    present = features(problem := problem_of(model))
+    if reasons := [f"{tool} cannot treat {x.value}." for x in refused if x in present]:
+        raise UnsupportedError(reasons, remedy)
     return problem
 
 

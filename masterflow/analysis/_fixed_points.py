@@ -11,7 +11,7 @@ from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError
+from masterflow._errors import ConvergenceError, within_memory
 from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
 from masterflow._results.record import record
@@ -21,11 +21,14 @@ from masterflow.analysis._points import at_points
 
 def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
     """The start, where it flows to, the origin, the walls, and points at several distances."""
-    size = abs(start).max() or 1.0
+    units = field.units(start)
+    size, typical = abs(start / units).max(), field.sizes.max()
+    usual = 1.0 if typical > 1e-2 and units.min() == 1 else typical
+    size = size or usual
     count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4
-    radii = np.geomspace(0.2 * min(size, 1), 4 * max(size, 1), count)[:, None]
+    radii = np.geomspace(0.2 * min(size, usual), 4 * max(size, usual), count)[:, None]
     directions = np.random.default_rng(0).normal(size=(count // 2, len(start)))
-    scattered = radii * directions.repeat(2, axis=0)
+    scattered = radii * units * directions.repeat(2, axis=0)
     scattered[::2] *= -1
     walls = [np.where(np.isfinite(x), x, start) for x in (field.problem.low, field.problem.high)]
     guesses = [start, 0 * start, *walls, *(start + scattered)]
@@ -34,6 +37,7 @@ def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
     return np.array(guesses)
 
 
+@within_memory
 def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     """The zeros of the mean of Q that a search finds, with their stability under the mean ODE.
 
@@ -79,12 +83,9 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
             continue
         if field.average.refine(point[None]):
             point = field.polish(point)
-        size = abs(point).max()
-        if any(
-            abs(point - x.location).max()
-            <= (1e-3 * (size + search.scale) if x.flat else 1e-6 * size + 1e-12)
-            for x in found
-        ):
+        wide = 1e-3 * (field.length(point) + search.scale * field.units(point))
+        narrow = 1e-6 * field.length(point) + 1e-12 * field.sizes
+        if any((abs(point - x.location) <= (wide if x.flat else narrow)).all() for x in found):
             continue
         new = search.classify(point)
         found += [] if any(search.are_one(old, new) for old in found) else [new]
@@ -92,11 +93,11 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
         raise ConvergenceError(
             "The search found no fixed point. If there is one, give guesses near it."
         )
-    found.sort(key=lambda x: x.location.round(9).tolist())
-    caveats = [*field.average.check("Q over the data")]
+    found.sort(key=lambda x: (x.location / field.sizes).round(9).tolist())
+    caveats = [*problem.check(), *field.average.check("Q over the data")]
     for x in found:
         caveats += check_fast_part(field, x.location)
-        caveats += check_corner(field, x.location, search.scale)
+        caveats += check_corner(field, x.location)
     result = at_points(problem.layout, np.array([x.location for x in found]))
     values = np.array([x.eigenvalues for x in found])
     variables: dict[str, tuple[Any, str]] = {

@@ -7,15 +7,16 @@ import xarray as xr
 
 from masterflow._averaging import JumpLaw, raw_moments, require_one_law, why_not_finite
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError
+from masterflow._errors import UnsupportedError, within_memory
+from masterflow._model.inputs import as_count
 from masterflow._model.states import as_states
-from masterflow._model.values import as_count
 from masterflow._problem import Diagnostic, require_room
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow.analysis._points import at_points, problem_of
 
 
+@within_memory
 def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     """The raw moments of Q over the data, ``E Q``, ``E Q Q'``, ..., without the gain.
 
@@ -53,9 +54,12 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
         name = {1: "drift", 2: "diffusion"}.get(k, f"moment_{k}")
         result[name] = ("point", *dims[:k]), tensor, {"long_name": f"raw moment {k} of Q"}
         result.coords[dims[k - 1]] = problem.layout.labels
-    return result.assign_attrs(record("jump_moments", found), quadrature_error=error)
+    return result.assign_attrs(
+        record("jump_moments", problem.check() + found), quadrature_error=error
+    )
 
 
+@within_memory
 def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     """The values q_i that Q takes, and their probabilities f_i(w) (Leen 1998, section 3).
 
@@ -93,7 +97,7 @@ def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     order = np.intersect1d(np.arange(len(law.jumps)), chances.indices)
     order = order[np.lexsort(law.jumps[order].T[::-1])]
     require_room(len(states) * len(order), "Ask for fewer points.")
-    found = [*law.check()]
+    found = [*problem.check(), *law.check()]
     if not np.isfinite(law.jumps[order]).all():
         message = "Q is inf or NaN for some datum at one of these states."
         found.append(Diagnostic("not_finite", message))

@@ -9,10 +9,12 @@ import xarray as xr
 
 from masterflow._averaging import average
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
 from masterflow._expression.graph import Program
+from masterflow._expression.taylor import nudged
 from masterflow._model.distributions import as_distribution, is_distribution
 from masterflow._model.functions import UserFunction
+from masterflow._model.labels import require_one_order
 from masterflow._model.sources import Draws
 from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
@@ -74,6 +76,16 @@ class _Candidate:
         """V, its drift, and how near they are to failing, on a scale that is 0 at failure."""
         value, drift = self.function.mean(points)[:, 0], self.average.mean(points)
         gradient = self.function.jacobian(points)[:, 0]
+        if (
+            is_kink := np.isnan(gradient).any(axis=1)
+        ).any():  # V falls or not as the flow leaves it
+            ahead = (
+                self.problem.projected(drift, points) * relative_gains(self.problem)
+                if not self.is_discrete
+                else 0 * points
+            )
+            ahead *= 1e-9 * (abs(points).max(axis=1) / (abs(ahead).max(axis=1) + 1e-300))[:, None]
+            gradient[is_kink] = self.function.jacobian(nudged(points + ahead)[is_kink])[:, 0]
         size: Any = functools.partial(np.linalg.norm, axis=1)
         if self.is_discrete:
             drift, scale = drift[:, 0], abs(value)
@@ -102,6 +114,7 @@ def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
     return np.asarray(points[danger.argmax()])
 
 
+@within_memory
 def lyapunov_check(
     model: Ensemble, function: Callable[..., Any], *, points: Any, discrete: bool = False
 ) -> xr.Dataset:
@@ -138,6 +151,7 @@ def lyapunov_check(
     """
     problem = declared(model, "lyapunov_check", (Feature.SPLITTING_DATA,))
     is_drawn = is_distribution(points)
+    require_one_order([("points", getattr(points, "_axes", ())), *problem.layout.others])
     states = _drawn(problem, points) if is_drawn else as_states(problem.layout, points, "points")
     candidate = _Candidate(problem, function, states, bool(discrete))
     if is_drawn:
@@ -145,7 +159,7 @@ def lyapunov_check(
         states = np.vstack([states, _search(candidate, states, candidate(states)[2])])
     value, drift, danger = candidate(states)
     holds = bool((((value > 0) & (drift < 0)) | ~states.any(axis=1)).all())
-    found = [*candidate.average.check("the drift")]
+    found = [*problem.check(), *candidate.average.check("the drift")]
     if np.isposinf(danger).any():
         message = "V or its drift is not a number at some points, which count as violations."
         found.append(Diagnostic("not_finite", message))

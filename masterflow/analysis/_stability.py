@@ -9,12 +9,15 @@ import xarray as xr
 from masterflow._averaging import require_moments, state_degree
 from masterflow._dynamics.fixed_point import locate
 from masterflow._dynamics.linearisation import start_moments
+from masterflow._dynamics.lyapunov import natural_units
 from masterflow._dynamics.mean_field import MeanField
+from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, within_memory
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
+from masterflow._model.inputs import as_real
 from masterflow._model.sources import Continuous
-from masterflow._model.values import as_real, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.record import record
@@ -28,18 +31,20 @@ def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, list[Diagn
     """The problem, where to linearise it, and the caveat if that is not exact."""
     problem = declared(model, tool, _REFUSED)
     if state_degree(problem.summand) <= 1:
-        return problem, np.zeros(problem.size), []
+        return problem, np.zeros(problem.size), problem.check()
     linear, point = locate(problem, relative_gains(problem), None)
     if linear.first.is_split:
         raise UnsupportedError(
             "Single steps of this rule jump or bend with the state, so they have no linearisation.",
             "Use MonteCarlo.",
         )
+    for corner in check_corner(linear.field, point):
+        raise UnsupportedError(corner.message, "Use MonteCarlo.")
     message = (
         f"The rule is not affine in the state, so {tool} describes its linearisation at "
         f"{brief(point)}. The rule itself may be more stable, or less."
     )
-    return problem, point, [Diagnostic("linearised", message)]
+    return problem, point, [*problem.check(), Diagnostic("linearised", message)]
 
 
 def _result(tool: str, value: float, long_name: str, found: list[Diagnostic]) -> xr.DataArray:
@@ -68,6 +73,7 @@ def _power_of_tail(source: Continuous) -> float:
     return float(far) if 0 < far < 1.2 * near else np.inf
 
 
+@within_memory
 def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     """The constant gain up to which a moment of the state stays bounded.
 
@@ -97,7 +103,9 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     problem, point, found = _linearised(model, "stability_limit")
     is_fast, speeds = np.array(problem.fast)[problem.layout.owners], relative_gains(problem)
     is_fast &= not is_fast.all()
-    slope = abs(MeanField(problem, point, 1).jacobian(point)[~is_fast]).max()
+    jacobian = MeanField(problem, point, 1).jacobian(point)
+    units = natural_units(jacobian)
+    slope = abs((jacobian * units / units[:, None])[~is_fast]).max()
     start = 0.05 / (slope or 1.0)
     is_even = power and not power % 2 and not problem.summand.is_opaque
     if moment == "mean" or is_even:
@@ -126,6 +134,7 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     return _result("stability_limit", limit, long_name, found + caveats)
 
 
+@within_memory
 def tail_index(model: Ensemble) -> xr.DataArray:
     """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten's theorem).
 

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._model.values import as_weights, brief, read_only
+from masterflow._model.inputs import as_weights
+from masterflow._model.values import brief, read_only
 from masterflow._problem import Diagnostic, Law, PointMasses, Problem, Propagator, Request, joined
 from masterflow.extend._recursion import Recursion, as_flat_states
 

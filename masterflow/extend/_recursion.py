@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from masterflow._averaging import raw_moments
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.batch import evaluate
+from masterflow._model.inputs import as_count
 from masterflow._model.sources import Chain, Cycle
-from masterflow._model.values import as_count, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Problem, RandomMap
 

@@ -1,6 +1,7 @@
 """A chain as the spectral functions take it: a `MarkovChain`, or recorded trajectories."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,11 +12,14 @@ import scipy
 import xarray as xr
 
 from masterflow._errors import ModelError, UnsupportedError
+from masterflow._model.labels import dimensions_of, oriented
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stationary import stationary_law
+from masterflow.spectral._oja import Run
 
 RARELY = 50  # visits, below which a state's transitions are hardly known
+_TIME, _ACROSS = ("step", "time", "t", "frame"), ("member", "trajectory", "chain", "run")
 _SEQUENCES = (list, range, np.ndarray, pd.Series, pd.Categorical, xr.DataArray)
 
 
@@ -27,7 +31,31 @@ class Counts:
     states: Any
 
 
-def _trajectories(given: Any) -> list[Any]:
+def _in_time_order(given: Any, run: Run) -> Any:
+    """A DataArray with time as its last dimension, and in order."""
+    given = oriented(given, _ACROSS, _TIME)
+    *across, time = (x.name for x in dimensions_of(given))
+    is_named = time is not None and time not in _TIME and not set(across) & set(_ACROSS)
+    if across and is_named and given.shape[0] > given.shape[-1]:
+        run.note(
+            "time_axis",
+            f"The last dimension, {time!r}, is read as time, though it is the shorter. If that is "
+            "wrong, transpose the array; if it is right, name the dimension 'time'.",
+        )
+    if time in _TIME and time in given.indexes:
+        given = given.sortby(time)
+    if (
+        time == "step"
+        and time in given.indexes
+        and (lags := np.unique(np.diff(given.step))).tolist() not in ([], [1])
+    ):
+        if len(lags) > 1:
+            raise ModelError(f"The steps must be evenly spaced; got gaps of {brief(lags)}.")
+        run.note("time_axis", f"The states are {lags[0]} steps apart, which counts as one here.")
+    return given
+
+
+def _trajectories(given: Any, run: Run) -> list[Any]:
     """Tuples and strings inside a sequence are states; lists and arrays are trajectories."""
     is_table = isinstance(given, Mapping | set | pd.DataFrame) or scipy.sparse.issparse(given)
     if is_table or not isinstance(given, Iterable):
@@ -35,8 +63,15 @@ def _trajectories(given: Any) -> list[Any]:
             "chain must be a MarkovChain, a sequence of states, or a list of such lists; got "
             f"{brief(given)}. Wrap a transition matrix in MarkovChain; of a table, pass a column."
         )
-    items: Any = np.asarray(given) if isinstance(given, np.ndarray | xr.DataArray) else list(given)
-    if not (len(items) and isinstance(items[0], _SEQUENCES)):
+    given = _in_time_order(given, run).values if isinstance(given, xr.DataArray) else given
+    items: Any = (
+        given
+        if np.ma.isMaskedArray(given)
+        else np.asarray(given)
+        if isinstance(given, np.ndarray)
+        else list(given)
+    )
+    if not (len(items) and isinstance(items[0], _SEQUENCES)) or items[0] is np.ma.masked:
         return [items]
     if not all(isinstance(item, _SEQUENCES) for item in items):
         raise ModelError("chain mixes states with lists; give one trajectory, or a list of them.")
@@ -45,7 +80,22 @@ def _trajectories(given: Any) -> list[Any]:
             "chain looks like a transition matrix, but an array is read as trajectories. Pass "
             "MarkovChain(matrix)."
         )
-    return list(items)
+    return [_in_time_order(x, run) if isinstance(x, xr.DataArray) else x for x in items]
+
+
+def _stretches(path: Any) -> list[Any]:
+    """A masked state ends a trajectory, and the next state that is seen begins one."""
+    is_gap = (
+        np.ma.getmask(path)
+        if np.ma.isMaskedArray(path)
+        else [x is np.ma.masked for x in path]
+        if isinstance(path, list)
+        else False
+    )
+    if np.ndim(is_gap) != 1 or not np.any(is_gap):
+        return [path]
+    cuts = [-1, *np.flatnonzero(is_gap), len(path)]
+    return [path[a + 1 : b] for a, b in itertools.pairwise(cuts) if b - a > 2]
 
 
 def _looks_like_a_matrix(rows: Any) -> bool:
@@ -55,9 +105,9 @@ def _looks_like_a_matrix(rows: Any) -> bool:
     return square.dtype.kind in "iuf" and bool((square % 1 > 0).any() or (square.sum(1) == 1).all())
 
 
-def count_transitions(given: Any) -> Counts:
+def count_transitions(given: Any, run: Run) -> Counts:
     """Count within each trajectory, never across two."""
-    paths = _trajectories(given)
+    paths = [x for path in _trajectories(given, run) for x in _stretches(path)] or [[]]
     lengths = np.array([len(path) for path in paths])
     if lengths.min() < 2 or (lengths - 1).sum() < 2:
         raise ModelError(
@@ -65,7 +115,13 @@ def count_transitions(given: Any) -> Counts:
             "Give many steps in each. The rows of a 2-D array are read as trajectories."
         )
     try:
-        visited = pd.concat([pd.Series(path) for path in paths], ignore_index=True)
+        visited = pd.concat(
+            [
+                pd.Series(np.ma.getdata(path) if np.ma.isMaskedArray(path) else path)
+                for path in paths
+            ],
+            ignore_index=True,
+        )
         codes, states = pd.factorize(visited)
     except (TypeError, ValueError) as error:
         raise ModelError(f"States must be hashable, such as numbers or tuples: {error}.") from error

@@ -8,14 +8,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
+from masterflow._model.inputs import as_reals
+from masterflow._model.labels import oriented
 from masterflow._model.layout import Layout
 from masterflow._model.measures import DataMeasure, as_table
 from masterflow._model.schedules import Schedule
 from masterflow._model.sources import Draws, Finite
-from masterflow._model.values import as_reals, brief
+from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 from masterflow.spectral._report import mode_variables, report
@@ -25,6 +28,7 @@ _BATCH = 256  # rows in one product
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 2**19, 2**24
 
 
+@within_memory
 def principal_components(
     data: Any,
     *,
@@ -132,11 +136,12 @@ class _Covariance(Operator):
 def _read(data: Any) -> tuple[Floats, Floats, Any]:
     """The rows, the share of each, and the features' labels."""
     if isinstance(data, Mapping | pd.DataFrame):
-        table = as_table(data)
+        table = as_table(data).arrays
         rows = np.hstack([x.reshape(len(x), -1) for x in table.values()], dtype=float)
         features: Any = Layout({name: x.shape[1:] for name, x in table.items()}).labels
         features = data.columns.to_flat_index() if isinstance(data, pd.DataFrame) else features
     else:
+        data = oriented(data, ROW_NAMES, FEATURE_NAMES)
         rows = as_reals(data, "data")
         if rows.ndim != 2:
             raise ModelError(f"data must be an array as (row, feature); got {brief(rows)}.")
@@ -150,6 +155,8 @@ def _read(data: Any) -> tuple[Floats, Floats, Any]:
 def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]]:
     """Every datum and its probability, if they are few enough; otherwise a sample, and None."""
     fields = data._draw(draws := Draws())
+    for complaint in filter(None, (check() for check in draws.checks.values())):
+        run.note("stale_field", complaint)
     features = Layout({name: x.shape for name, x in fields.items()}).labels
     run.check_size(len(features), "features")
     program = Program.of(draws.nodes, [node for x in fields.values() for node in x.flat])

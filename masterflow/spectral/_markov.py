@@ -6,6 +6,7 @@ import numpy as np
 import scipy
 import xarray as xr
 
+from masterflow._errors import within_memory
 from masterflow._model.measures import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
@@ -20,6 +21,7 @@ _SYMMETRISED = (
 )
 
 
+@within_memory
 def markov_spectrum(
     chain: Any,
     *,
@@ -90,7 +92,7 @@ def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
 
 
 def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
-    counts = count_transitions(paths)
+    counts = count_transitions(paths, run)
     run.check_size(len(counts.states), "states that occur")
     both_ways = counts.matrix + counts.matrix.T
     visits = both_ways.sum(axis=1) / 2

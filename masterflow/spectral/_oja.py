@@ -15,8 +15,9 @@ import numpy as np
 
 from masterflow._backend.jit import WIDTH
 from masterflow._errors import ModelError, UnsupportedError
+from masterflow._model.inputs import as_count, as_optional_count
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import as_count, as_optional_count, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic
 

@@ -8,9 +8,11 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, within_memory
+from masterflow._model.inputs import as_reals
+from masterflow._model.labels import dimensions_of, square
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import as_reals, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
 from masterflow.spectral._oja import Modes, Run
 from masterflow.spectral._report import mode_variables, report, with_fixed_sign
@@ -19,6 +21,7 @@ from masterflow.spectral._walk import walk_modes
 _RESTARTS = 10
 
 
+@within_memory
 def graph_partition(
     adjacency: Any,
     *,
@@ -80,12 +83,9 @@ def _read(adjacency: Any, run: Run) -> tuple[Any, Any]:
             adjacency = networkx.to_scipy_sparse_array(adjacency, dtype=float)
         except (TypeError, ValueError) as error:
             raise ModelError(f"The weight of each edge must be a number: {error}.") from error
-    elif isinstance(adjacency, pd.DataFrame):
-        nodes = adjacency.index.to_flat_index()
-        if nodes.is_unique and set(nodes) == set(adjacency.columns):
-            adjacency = adjacency.loc[:, adjacency.index]
-        elif isinstance(nodes, pd.RangeIndex):
-            nodes = adjacency.columns.to_flat_index()
+    elif dimensions_of(adjacency):
+        adjacency, (_, nodes) = square(adjacency, "adjacency")
+        nodes = None if nodes is None else nodes.to_flat_index()
     given: Any = adjacency if scipy.sparse.issparse(adjacency) else as_reals(adjacency, "adjacency")
     if given.ndim != 2 or given.shape[0] != given.shape[1] or given.dtype.kind == "c":
         raise ModelError(

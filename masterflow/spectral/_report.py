@@ -7,6 +7,7 @@ import xarray as xr
 
 from masterflow._numerics.arrays import Floats
 from masterflow._results.dataset import Entry
+from masterflow._results.joining import storable
 from masterflow._results.record import record
 from masterflow.spectral._oja import Run
 
@@ -15,7 +16,8 @@ def report(kind: str, run: Run, variables: dict[str, Entry], coords: dict[str, A
     """A Dataset that records how it was made."""
     schedule = run.schedule and repr(run.schedule)
     attributes = record(kind, run.diagnostics, steps=run.taken, schedule=schedule, seed=run.seed)
-    return xr.Dataset(variables, coords, attributes)
+    result: xr.Dataset = storable(xr.Dataset(variables, coords, attributes))
+    return result
 
 
 def with_fixed_sign(vectors: Floats) -> Floats:

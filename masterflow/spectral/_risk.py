@@ -8,10 +8,12 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from masterflow._errors import ModelError, UnsupportedError
+from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._model.inputs import as_array, as_reals
+from masterflow._model.labels import Dimension, aligned, dimensions_of, is_labelled
 from masterflow._model.measures import MarkovChain
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import as_reals, brief
+from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.structure import reachable
 from masterflow._results.dataset import Entry
@@ -24,6 +26,7 @@ from masterflow.spectral._walk import Walk
 MAX_EXPONENT = 500  # of theta times the range of the cost; exp overflows a little past it
 
 
+@within_memory
 def risk_sensitive_cost(
     chain: Any,
     cost: Any,
@@ -71,7 +74,8 @@ def risk_sensitive_cost(
         law = law_of(transition)
         order = np.argsort(law)
         is_rare = np.isin(np.arange(len(law)), order[np.cumsum(law[order]) < 0.01])
-        costs = _costs(cost, states, chain._source.transition.shape[0])
+        size, (axis,) = chain._source.transition.shape[0], chain._axes
+        costs = _costs(_by_number(cost, axis.labels), states, size)
     else:
         states, transition, visits = _counted_chain(chain, run)
         law, is_rare, costs = visits / visits.sum(), visits < RARELY, _costs(cost, states, None)
@@ -181,7 +185,7 @@ def _recurrent_chain(chain: MarkovChain) -> tuple[Array, Any]:
 
 def _counted_chain(paths: Any, run: Run) -> tuple[Any, Any, Floats]:
     """The states of the class with most transitions, its transition matrix, and their visits."""
-    counts = count_transitions(paths)
+    counts = count_transitions(paths, run)
     if not (classes := _cyclic_classes(counts.matrix)):
         raise ModelError(
             "No state of the trajectories is seen twice. Record more, or merge states."
@@ -199,8 +203,21 @@ def _counted_chain(paths: Any, run: Run) -> tuple[Any, Any, Floats]:
     return counts.states[kept], flux_of(within, 1 / visits), visits
 
 
+def _by_number(cost: Any, labels: Any) -> Any:
+    """Costs that are given by the labels of a chain's states, in the order of their numbers."""
+    if not is_labelled(labels):
+        return cost
+    if isinstance(cost, Mapping) and all(x in cost for x in labels):
+        return [cost[x] for x in labels]
+    if dimensions_of(cost):
+        return as_array(aligned(cost, "cost", (Dimension(None, labels),), "the chain"), "cost")
+    return cost
+
+
 def _costs(cost: Any, states: Any, size: int | None) -> Floats:
     """The cost of each of the states. ``size`` is the length that an array must have."""
+    if isinstance(cost, xr.DataArray) and cost.ndim == 1 and cost.indexes:
+        cost = cost.to_series()
     if isinstance(cost, Mapping | pd.Series):
         if missing := [state for state in states.tolist() if state not in cost]:
             raise ModelError(f"cost has no entry for the states {brief(missing)}.")

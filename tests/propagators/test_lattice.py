@@ -290,3 +290,20 @@ def test_the_edge_of_the_window_makes_no_traps():
     )
     late = model.evolve(EXACT, steps=[1000, 1001]).b_variance.mean().item()
     assert model.stationary(EXACT).b_variance == pytest.approx(late, rel=1e-10)
+
+
+@pytest.mark.parametrize(("values", "chances"), [([-1, 1], None), ([-1, 2], [2 / 3, 1 / 3])])
+def test_a_fair_walk_with_one_open_side_takes_for_ever(values, chances):
+    walk = model_of(lambda w, x: x, coin(values, chances), initial=-1)
+    law = walk.first_passage(mf.ExactPiecewise(), leaves={"w": (-np.inf, 0)})
+    assert law.passage_mean == np.inf
+    assert law.passage_probability == pytest.approx(1)
+
+
+def test_a_slight_drift_or_a_far_wall_keeps_the_time_finite():
+    leaves = {"w": (-np.inf, 0)}
+    walk = model_of(lambda w, x: x, coin([-1, 1], [0.4995, 0.5005]), initial=-1)
+    assert walk.first_passage(mf.ExactPiecewise(), leaves=leaves).passage_mean == pytest.approx(1e4)
+    walk = model_of(lambda w, x: x, coin([-1, 1]), 1, -1, projection=mf.Box(low=-20_000))
+    time = walk.first_passage(mf.ExactPiecewise(), leaves=leaves).passage_mean
+    assert time == pytest.approx(40_000)  # t(k) = k (2 L + 1 - k)

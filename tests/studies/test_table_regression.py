@@ -25,6 +25,14 @@ def test_simulation_agrees_with_all_sequences_of_rows_and_the_exact_recursion():
     assert_within_errors(run.w_variance, variance, run.square_mean_stderr)
 
 
+def test_the_target_may_have_another_letter_case(tmp_path, capsys):
+    (path := tmp_path / "table.csv").write_text(CLEAN)
+    study.main([str(path), "--target", "Y", "--steps", "5", "--picture", str(tmp_path / "a.png")])
+    assert "LMS on 4 rows" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="letter case"):
+        study.column_named("ab", ["Ab", "AB"])
+
+
 def test_it_runs_without_a_file(tmp_path, capsys):
     study.main(["--steps", "50", "--picture", str(tmp_path / "curves.png")])
     assert "PerturbativeOU" in capsys.readouterr().out
@@ -54,6 +62,8 @@ def test_files_as_people_save_them(text, tmp_path):
     ("content", "cause"),
     [
         (CLEAN.replace("y", "z"), r"no column 'y'.*\['z', 'a', 'b'\]"),
+        ("Results of run 4\n" + CLEAN, "header seems to be line 2, under 'Results of run 4'"),
+        ("sep=,\n" + CLEAN, "under 'sep=,'"),
         (CLEAN.replace("7", ""), "'a' has an empty cell in data row 3"),
         (CLEAN.replace("7", "n/a"), "'a' has the text 'n/a' in data row 3"),
         (CLEAN.replace("7", "inf"), "'a' has the text 'inf'"),

@@ -18,6 +18,10 @@ from masterflow._numerics.series import polynomials as poly
 Expansion = Callable[[Array, int], list[Array]]
 
 
+_SATURATED = 300.0  # no smooth function here has a slope that underflows before this
+_OVERWHELMING = 1e200  # a divisor that leaves nothing of a quotient, or of its slopes
+
+
 class Monomials:
     """Those in ``variables`` unknowns up to total degree ``order``, as in `polynomials`."""
 
@@ -44,6 +48,7 @@ class Series:
 
     def __init__(self, basis: Monomials, coefficients: Array) -> None:
         self.basis, self.coefficients = basis, coefficients
+        self.square: Series | None = None  # of a root, which has no series at 0
 
     @classmethod
     def constant(cls, basis: Monomials, value: Any, samples: int) -> Series:
@@ -73,6 +78,8 @@ class Series:
     def __mul__(self, other: Any) -> Series:
         if not isinstance(other, Series):
             return Series(self.basis, self.coefficients * other)
+        if other is self and self.square:
+            return self.square
         a, b, basis = self.coefficients, other.coefficients, self.basis
         product = a[0] * b
         product[1:] += b[0] * a[1:]
@@ -83,14 +90,25 @@ class Series:
     def __truediv__(self, other: Any) -> Series:
         if not isinstance(other, Series):
             return Series(self.basis, self.coefficients / other)
-        return Series.__mul__(self, other**-1.0)
+        # Both are first divided by the divisor's value, whose powers could underflow.
+        value = other.coefficients[0]
+        relative = Series(self.basis, other.coefficients / value)
+        relative.coefficients[0] = 1.0
+        quotient = Series.__mul__(self / value, relative**-1.0)
+        is_lost = (abs(value) > _OVERWHELMING) & (abs(self.coefficients) < _OVERWHELMING**0.5).all(
+            axis=0
+        )
+        quotient.coefficients[1:, is_lost] = np.nan_to_num(
+            quotient.coefficients[1:, is_lost], posinf=0, neginf=0
+        )
+        return quotient
 
     def __rtruediv__(self, other: Any) -> Series:
-        return Series.__mul__(self**-1.0, other)
+        return self.lift(other) / self
 
     def __pow__(self, exponent: Any) -> Series:
         if isinstance(exponent, Series):
-            return (exponent * self.compose(log)).compose(exp)
+            return (exponent * self.logarithm()).compose(exp)
         return self.compose(functools.partial(power, exponent=exponent))
 
     def __rpow__(self, base: Any) -> Series:
@@ -98,11 +116,27 @@ class Series:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def root(self) -> Series:
+        """The square root."""
+        root = self.compose(power)
+        root.square = self if (self.coefficients[0] >= 0).all() else None
+        return root
+
+    def logarithm(self, shift: float = 0.0) -> Series:
+        """``log(shift + self)``, from the series relative to its value."""
+        value = self.coefficients[0]
+        result = ((self + shift) / (value + shift)).compose(log)
+        result.coefficients[0] = np.log1p(value) if shift else np.log(value)
+        return result
+
     def compose(self, expansion: Expansion) -> Series:
         """``f(self)``, by Horner's rule in the deviation from the constant term."""
         terms = expansion(self.coefficients[0], self.basis.order)
         deviation = Series(self.basis, self.coefficients.copy())
         deviation.coefficients[0] = 0.0
+        # Where f has saturated, as tanh does, it is flat however steep its argument.
+        is_flat = (abs(self.coefficients[0]) > _SATURATED) & ~np.any(terms[1:], axis=0)
+        deviation.coefficients[:, is_flat] = 0.0
         total: Any = terms[-1]
         for term in terms[-2::-1]:
             total = deviation * total
@@ -163,11 +197,6 @@ def expm1(x: Array, order: int) -> list[Array]:
 def log(x: Array, order: int) -> list[Array]:
     """Expand the logarithm."""
     return _integral(np.log(x), power(x, order, -1.0))
-
-
-def log1p(x: Array, order: int) -> list[Array]:
-    """Expand ``log(1 + x)``."""
-    return _integral(np.log1p(x), power(1 + x, order, -1.0))
 
 
 def sin(x: Array, order: int) -> list[Array]:

@@ -58,6 +58,7 @@ class ExactPiecewise(Propagator):
     bounds: Any = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _most_components = MAX_COMPONENTS
     features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
 
     def __attrs_post_init__(self) -> None:

@@ -12,6 +12,7 @@ from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
 from masterflow._propagators.exact_piecewise.window import Window, negligible
 
 _FIRST_HEIGHT = {1: 240.0, 2: 36.0}  # by the number of moving components; or else 30
+_FAR = 2_000  # sites, past which the exit has no effect on the walk
 _WIDE = 200_000  # sites, from which on the held mass has to fall fast
 
 
@@ -73,9 +74,27 @@ class LongRun:
                 break
         return sites, law, float(held.sum())
 
+    def _wanders_for_ever(self, visits: list[Floats], sites: Sites) -> bool:
+        """Whether a walk on a line has no drift on an open side, so that its mean time is infinite.
+
+        Then every site there is visited equally often, however far out the edge is put.
+        """
+        explorer, problem = self.explorer, self.explorer.problem
+        if len(visits) < 3 or sites.count < _FAR or np.count_nonzero(explorer.stride) != 1:
+            return False
+        side, is_flat = visits[-1].argmax(), np.ptp(visits[-3:], axis=0) < 1e-9 * visits[-1]
+        outwards = explorer.stride * (1 if side >= problem.size else -1)
+        far = self.start.likeliest + np.geomspace(sites.count, 1e15, 64)[:, None] * outwards
+        is_open = (far >= problem.low).all() and (far <= problem.high).all()
+        mean, square = explorer.potential().field(far)
+        is_open = (
+            is_open and explorer.request.is_inside(far.T, 0.0).all() and self.window.is_free[side]
+        )
+        return bool(is_flat[side] and is_open and (abs(mean) <= 1e-14 * np.sqrt(square)).all())
+
     def passage(self) -> tuple[Sites, Escape, float]:
         """The sites, the escape, and the share of the steps in which a move is held."""
-        before = np.inf
+        before, at_edges = np.inf, []
         while True:
             sites = self._sites()
             # Where the drift runs off, what reaches a free end does not come back.
@@ -91,6 +110,8 @@ class LongRun:
                 ):
                     break
                 before, wanted = result.probability, 1.0 * (sites.held.sum(axis=0) > 0)
+            elif self._wanders_for_ever(at_edges := [*at_edges, result.visits @ sites.held], sites):
+                return sites, result._replace(mean=np.inf, variance=np.inf), 0.0
             else:
                 verdict = (
                     "The mean passage time is infinite, or nearly so. Bound each side in leaves."

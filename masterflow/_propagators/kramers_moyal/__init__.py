@@ -7,10 +7,10 @@ import attrs
 from masterflow._errors import ModelError
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
-from masterflow._expansion.truncation import Truncation
+from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
-from masterflow._model.values import as_count
+from masterflow._model.inputs import as_count
 from masterflow._problem import (
     Feature,
     Law,
@@ -64,6 +64,7 @@ class KramersMoyal(Propagator):
     diffusion: str = "raw"
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _most_components = MAX_COMPONENTS
     features = SMOOTH_AND_INDEPENDENT.union(_ONLY_ON_A_GRID)
 
     def __attrs_post_init__(self) -> None:

@@ -48,6 +48,7 @@ class MasterEquation(Propagator):
     cells: Any = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _most_components = 2
     features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
 
     def __attrs_post_init__(self) -> None:

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, PerformanceWarning, warn
-from masterflow._model.values import as_count, as_optional_count, packed
+from masterflow._model.inputs import as_count, as_optional_count
+from masterflow._model.values import packed
 from masterflow._problem import (
     MAX_RECORDED,
     Diagnostic,
@@ -18,6 +19,7 @@ from masterflow._problem import (
     Propagator,
     Request,
 )
+from masterflow._problem.problem import MAX_FOLLOWED
 from masterflow._propagators.monte_carlo.passage import first_passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.stationary import stationary
@@ -97,6 +99,8 @@ class MonteCarlo(Propagator):
         reasons = []
         if request.verb == "first_passage" and request.steps is None:
             reasons.append("MonteCarlo needs `steps` for first_passage: the longest that it waits.")
+        if None in problem.rates and request.steps is not None and request.steps[-1] > MAX_FOLLOWED:
+            reasons.append(f"A varying gain is followed for at most {MAX_FOLLOWED:,} steps.")
         if self.members > MAX_MEMBERS:
             reasons.append(f"{self.members:,} members are past the limit of {MAX_MEMBERS:,}.")
         if (size := request.rows * request.quantities.size * self.paths) > MAX_RECORDED:

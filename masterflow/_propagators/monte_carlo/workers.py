@@ -17,6 +17,9 @@ Result = TypeVar("Result")
 Tick = Callable[[int], None]  # work calls it between its pieces, with the member-steps done
 
 
+_SURELY_SLOW = 10**11  # updates; the bar need not wait to see that these take minutes
+
+
 def blocks_of(members: int) -> list[slice]:
     """The cut depends on the number of members alone, so sums are rounded alike on any workers."""
     rounded = 2 ** (members.bit_length() - 1)
@@ -58,6 +61,9 @@ class Workers:
     ) -> Iterator[Result]:
         """The results in order, for work of so many member-steps. Few are held at a time."""
         self._bar.total += int(updates)
+        if updates > _SURELY_SLOW and not self._bar.disable:
+            self._bar.delay = 0
+            self._bar.refresh()
         task = functools.partial(_quietly, work, (lambda _: None) if self._executor else self._tick)
         if self._executor:
             tasks = as_finished(self._executor, task, items, result_bytes=self._result_bytes)

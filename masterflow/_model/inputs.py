@@ -1,0 +1,166 @@
+"""Users' numbers and arrays as ours. Every constructor and tool reads them through here."""
+
+import decimal
+import functools
+import math
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.symbols import symbols_in
+from masterflow._model.values import brief, read_only
+from masterflow._numerics.arrays import Array, Floats
+
+MAX_INPUT = 400_000_000  # numbers in one array; it is copied a few times on the way in
+EXACT_INTEGERS = 2**53  # a float holds every integer below this
+_PROBABILITY_TOLERANCE = 1e-9  # thirds typed to twelve digits pass; 0.5 + 0.49999 does not
+
+
+def has_gaps(value: Any) -> bool:
+    """Whether anything is masked, in an array or in arrays nested in lists."""
+    if isinstance(value, list | tuple):
+        return any(has_gaps(x) for x in value if isinstance(x, list | tuple | np.ndarray))
+    return np.ma.is_masked(value)
+
+
+def _from_objects(array: Array) -> Array:
+    """From pandas' nullable types, fractions, decimals, None and integers of any size."""
+    cells = np.where(pd.isna(array), np.nan, array)
+    if not all(isinstance(x, numbers.Real | decimal.Decimal | np.bool_) for x in cells.flat):
+        return array
+    plain = np.array(cells.tolist())
+    if plain.dtype == object and any(isinstance(x, int) and float(x) != x for x in cells.flat):
+        raise OverflowError
+    return plain.astype(float) if plain.dtype == object else plain
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A plain array of any type, with NaN for what is masked or missing."""
+    if (size := math.prod(shape := getattr(value, "shape", None) or ())) > MAX_INPUT:
+        raise UnsupportedError(
+            f"{name} has the shape {shape}: {size:,} numbers, past the limit of {MAX_INPUT:,}.",
+            "A transition or adjacency matrix may be a scipy.sparse array of any size.",
+        )
+    try:
+        if isinstance(value, list | tuple) and has_gaps(value):
+            return np.array([as_array(x, name) for x in value])
+        array = np.asarray(value.toarray() if scipy.sparse.issparse(value) else value)
+        array = _from_objects(array) if array.dtype == object else array
+    except OverflowError:
+        raise ModelError(
+            f"{name} holds an integer of more than 64 bits, which would be rounded. Convert it to "
+            "a float if that does no harm."
+        ) from None
+    except ValueError:
+        return np.asarray(None)  # ragged
+    is_masked = np.ma.is_masked(value) and array.dtype.kind in "biuf"
+    return np.where(value.mask, np.nan, array) if is_masked else array
+
+
+def tolerance_of(value: Any, terms: int) -> float:
+    """How far a sum of probabilities may be from 1, given the precision in which they came."""
+    is_frame = isinstance(value, pd.DataFrame)
+    kinds = set(value.dtypes) if is_frame else [value.dtype if hasattr(value, "dtype") else None]
+    if isinstance(value, list | tuple) and value:
+        return tolerance_of(value[0], terms)
+    kinds = [getattr(x, "numpy_dtype", x) for x in kinds]
+    rounding = max((np.finfo(x).eps for x in kinds if x in (np.float16, np.float32)), default=0)
+    return float(np.clip(rounding * max(4, math.sqrt(terms)), _PROBABILITY_TOLERANCE, 1e-2))
+
+
+@within_memory
+def as_numbers(value: Any, name: str, *, infinite: bool = False) -> Array:
+    """A read-only array of bools, 64-bit integers or float64, with nothing missing."""
+    array = as_array(value, name)
+    if array.dtype.kind not in "biuf":
+        raise ModelError(f"{name} must be a real number or an array of them; got {brief(value)}.")
+    if (bad := np.isnan(array) if infinite else ~np.isfinite(array)).any():
+        where = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
+        found = "a masked value" if has_gaps(value) else array[bad][0]
+        allowed = "a number" if infinite else "finite"
+        raise ModelError(f"{name} must be {allowed}; got {found}{where}.")
+    if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max:
+        return read_only(array.astype(float) if fits_floats(array) else array)
+    return read_only(array.astype({"b": bool, "f": float}.get(array.dtype.kind, np.int64)))
+
+
+def fits_floats(array: Array) -> bool:
+    """Whether floats hold all these numbers exactly."""
+    if array.dtype.kind not in "iu":
+        return True
+    large = array[abs(array.astype(float)) >= EXACT_INTEGERS]
+    return all(float(x) == x for x in map(int, large))
+
+
+@within_memory
+def as_reals(value: Any, name: str, *, infinite: bool = False) -> Floats:
+    """A read-only array of float64, with no NaN."""
+    return read_only(as_numbers(value, name, infinite=infinite).astype(float))
+
+
+def as_formulas(value: Any, name: str) -> Array:
+    """As `as_reals`; but if there is a SymPy symbol in it, a read-only array of expressions."""
+    if not symbols_in(value):
+        is_sympy = type(value).__module__.startswith("sympy")  # such as sqrt(2)
+        return as_reals(np.array(value, float) if is_sympy else value, name)
+    sympify = functools.partial(sys.modules["sympy"].sympify, strict=True)
+    return read_only(np.array(np.frompyfunc(sympify, 1, 1)(np.array(value, object)), object))
+
+
+def _scalar(value: Any) -> Any:
+    if np.ma.is_masked(value):
+        return None
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def as_real(value: Any, name: str, *, positive: bool = False) -> float:
+    """A finite number that is not negative."""
+    number = _scalar(value)
+    is_real = isinstance(number, numbers.Real) and math.isfinite(number)
+    if not is_real or number < 0 or (positive and number == 0):
+        bound = "above 0" if positive else "at least 0"
+        raise ModelError(f"{name} must be a finite number, {bound}; got {brief(value)}.")
+    return float(number)
+
+
+def as_count(value: Any, name: str, *, least: int = 0) -> int:
+    """A whole number; ``1e6`` will do."""
+    number = _scalar(value)
+    is_whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
+    if not is_whole or isinstance(number, bool) or number < least:
+        raise ModelError(f"{name} must be a whole number, at least {least}; got {brief(value)}.")
+    return int(number)
+
+
+def as_optional_count(value: Any, name: str, *, least: int = 0) -> int | None:
+    """As `as_count`, but None will do."""
+    return None if value is None else as_count(value, name, least=least)
+
+
+def as_weights(value: Any, name: str, count: int, *, normalised: bool) -> Floats:
+    """``count`` probabilities that sum to 1; if ``normalised``, they must do so as given."""
+    weights = as_reals(value, name)
+    if weights.shape != (count,):
+        raise ModelError(f"{name} must be {count} numbers, one each; got shape {weights.shape}.")
+    if weights.min() < 0 or not weights.any():
+        raise ModelError(f"{name} must be at least 0, and not all 0; got {brief(weights)}.")
+    if normalised and abs(weights.sum() - 1) > tolerance_of(value, count):
+        raise ModelError(
+            f"{name} must sum to 1; got {brief(weights)}, whose sum is {weights.sum():.12g}. "
+            "Divide them by their sum."
+        )
+    return read_only(weights / weights.sum())
+
+
+def common_shape(**arrays: Array) -> tuple[int, ...]:
+    """The shape to which the arrays broadcast."""
+    try:
+        return np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        given = " and ".join(f"{name} of shape {x.shape}" for name, x in arrays.items())
+        raise ModelError(f"Got {given}; give them one shape, or make one a number.") from None
