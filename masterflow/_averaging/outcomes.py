@@ -24,6 +24,7 @@ from masterflow._numerics.cubature import quadratures
 from masterflow._problem import RandomMap
 
 MAX_OUTCOMES = 2**22  # samples for one point
+MAX_NUMBERS = 2**25  # in the first, coarsest set of them; it is copied several times
 _MOST_CASES = 256
 _NUMBERS_AT_ONCE = 2**21
 
@@ -65,6 +66,7 @@ class Outcomes:
         self.function, selectors = function, _selectors(function)
         atoms = itertools.product(*(range(source.size) for source in selectors.values()))
         self._cases = [_Case(function, dict(zip(selectors, x, strict=True))) for x in atoms]
+        self._width = function.program.inputs + len(function.program.outputs) + 4
         self.branches = max(case.iterated.branches for case in self._cases)
         self.is_sampled = any(case.iterated.is_sampled for case in self._cases)
 
@@ -74,11 +76,7 @@ class Outcomes:
         levels = max(case.iterated.levels for case in self._cases)
         affordable = sum(self.size(level) <= MAX_OUTCOMES for level in range(levels))
         if affordable < min(levels, 2):
-            raise UnsupportedError(
-                f"One step has about {float(self.size(1)):.2g} outcomes to sum over, past the "
-                f"limit of {MAX_OUTCOMES:,}.",
-                "Use MonteCarlo.",
-            )
+            raise self._too_many(1)
         if not all(source.has_density for source in self.function.continuous.values()):
             raise UnsupportedError(
                 "A discrete SciPy distribution has too many atoms to sum over.",
@@ -86,13 +84,22 @@ class Outcomes:
             )
         return affordable
 
+    def _too_many(self, level: int) -> UnsupportedError:
+        return UnsupportedError(
+            f"One step has about {float(self.size(level)):.2g} outcomes to sum over. The limits "
+            f"are {MAX_OUTCOMES:,} outcomes, and {MAX_NUMBERS:,} numbers in all of them.",
+            "Use MonteCarlo.",
+        )
+
     def size(self, level: int) -> int:
         """About how many samples there are for one point."""
         return sum(case.size(level) for case in self._cases)
 
     def at(self, points: Floats, level: int, width: int = 0) -> Iterator[tuple[slice, Samples]]:
         """Slices of the points, with their outcomes in order. ``width`` is as in `Expectation`."""
-        width += self.function.program.inputs + len(self.function.program.outputs) + 4
+        width += self._width
+        if not level and self.size(0) * self._width > MAX_NUMBERS:
+            raise self._too_many(0)
         width *= 8 if any(case.iterated.is_scanned for case in self._cases) else 1
         for rows in pieces(len(points), _NUMBERS_AT_ONCE // (width * self.size(level))):
             with np.errstate(all="ignore"):

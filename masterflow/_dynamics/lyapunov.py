@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from masterflow._errors import ConvergenceError
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array, Floats
 
 _SETTLED, _TOLERABLE = 1e-13, 1e-6  # corrections, in products of standard deviations
 _ROUNDS = 8
@@ -19,7 +19,8 @@ def natural_units(matrix: Floats) -> Floats:
 
 def _solver(rates: Floats, units: Floats, is_discrete: bool) -> Callable[[Floats], Floats]:
     """Bartels and Stewart's method, in these units."""
-    rates, inverse = rates * units / units[:, None], np.eye(len(rates))
+    rates = rates * units / units[:, None]
+    inverse: Array = np.eye(len(rates))
     if is_discrete:  # Cayley's transform gives a flow, and never forms 1 + a tiny rate
         inverse = np.linalg.inv(np.eye(len(rates)) + rates / 2)
     triangle, basis = scipy.linalg.schur(inverse @ rates)

@@ -163,7 +163,7 @@ class MeanField:
         if not np.isfinite(self.drift(point)).all():
             return None
         units = self.units(point)
-        found = scipy.optimize.root(
+        found = scipy.optimize.root(  # type: ignore[call-overload]
             lambda x: self.drift(x) / units,
             point,
             jac=lambda x: self.slope_beside(x) / units[:, None],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_GROWING = {np.add, np.subtract, np.multiply, np.power, np.square, np.matmul, np.vecdot}
+_GROWING: set[Any] = {np.add, np.subtract, np.multiply, np.power, np.square, np.matmul, np.vecdot}
 _GROWING |= {np.dot, np.vdot, np.inner, np.outer, np.einsum, np.tensordot, np.left_shift}
 _OVERFLOWS: ContextVar[list[Any]] = ContextVar("overflows")
 _LARGEST = 2.0**63 * (1 - 1e-15)

@@ -49,7 +49,8 @@ def as_array(value: Any, name: str) -> Array:
     try:
         if isinstance(value, list | tuple) and has_gaps(value):
             return np.array([as_array(x, name) for x in value])
-        array = np.asarray(value.toarray() if scipy.sparse.issparse(value) else value)
+        is_sparse = bool(scipy.sparse.issparse(value))
+        array = np.asarray(value.toarray() if is_sparse else value)
         array = _from_objects(array) if array.dtype == object else array
     except OverflowError:
         raise ModelError(

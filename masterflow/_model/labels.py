@@ -53,8 +53,8 @@ def permutation(labels: Any, wanted: Any) -> Integers | None:
     if labels.equals(wanted):
         return np.arange(len(labels))
     # A file's header is text, even where its first column holds the same labels as numbers.
-    for convert in (lambda x: x.to_flat_index(), lambda x: x.to_flat_index().map(str)):
-        own, other = convert(labels), convert(wanted)
+    flat = labels.to_flat_index(), wanted.to_flat_index()
+    for own, other in (flat, [x.map(str) for x in flat]):
         if own.is_unique and other.is_unique and (order := own.get_indexer(other)).min() >= 0:
             return np.asarray(order)
     return None

@@ -14,10 +14,10 @@ from masterflow._expression.graph import Program
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import oriented
 from masterflow._model.layout import Layout
-from masterflow._model.measures import DataMeasure, as_table
+from masterflow._model.measures import DataMeasure
 from masterflow._model.schedules import Schedule
 from masterflow._model.sources import Draws, Finite
-from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES
+from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes

@@ -125,7 +125,7 @@ class Series:
     def logarithm(self, shift: float = 0.0) -> Series:
         """``log(shift + self)``, from the series relative to its value."""
         value = self.coefficients[0]
-        result = ((self + shift) / (value + shift)).compose(log)
+        result: Series = ((self + shift) / (value + shift)).compose(log)
         result.coefficients[0] = np.log1p(value) if shift else np.log(value)
         return result
 

@@ -94,7 +94,8 @@ class LongRun:
 
     def passage(self) -> tuple[Sites, Escape, float]:
         """The sites, the escape, and the share of the steps in which a move is held."""
-        before, at_edges = np.inf, []
+        before = np.inf
+        at_edges: list[Floats] = []
         while True:
             sites = self._sites()
             # Where the drift runs off, what reaches a free end does not come back.
