@@ -22,6 +22,7 @@ nav:
       - analysis.md
       - spectral.md
       - results.md
+      - uncertainty.md
       - diagnostics.md
       - parallel.md
       - extending.md

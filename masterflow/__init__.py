@@ -26,7 +26,7 @@ from masterflow._model.measures import DataMeasure, Empirical, Independent, Mark
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, rule
 from masterflow._model.schedules import Constant, PowerLaw, Schedule, Staircase
-from masterflow._problem.propagator import Propagator
+from masterflow._problem import Propagator
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
 from masterflow._propagators.kramers_moyal import KramersMoyal

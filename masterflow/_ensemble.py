@@ -27,6 +27,7 @@ from masterflow._results.arguments import Observables, as_mapping, as_steps, par
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
+from masterflow._strategies.verdict import advising, judged
 
 _QUICK_TO_TRACE = 500  # components; a smaller model is traced first, and refused with all reasons
 
@@ -99,9 +100,9 @@ class Ensemble(Declared):
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal(std=2), y=mf.Normal())
-    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.05), initial=1.0)
-    >>> model.evolve(mf.PerturbativeOU(), steps=2).w_mean.values.round(6)
-    array([1.  , 0.8 , 0.64])
+    >>> model = mf.Ensemble(mf.rules.lms, data, mf.Constant(0.025), initial=1.0)
+    >>> model.evolve(mf.PerturbativeOU(order=2), steps=2).w_mean.values.round(6)
+    array([1.  , 0.9 , 0.81])
     """
 
     rule: UpdateRule
@@ -387,10 +388,11 @@ class Ensemble(Declared):
                 [f"A model with {cause} has no stationary law.", *reasons],
                 "Use evolve, with MonteCarlo for one.",
             )
-        name = type(propagator).__name__
-        if reasons:
-            raise UnsupportedError(reasons, "" if name == "MonteCarlo" else "MonteCarlo can.")
-        law, request = binned_law(propagator, problem, request, bins)
+        with advising(propagator, problem, request):
+            if reasons:
+                raise UnsupportedError(reasons)
+            law, request = binned_law(propagator, problem, request, bins)
+        law, name = judged(propagator, problem, request, law), type(propagator).__name__
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
         return to_dataset(law, problem, request, naming, run)

@@ -66,8 +66,8 @@ def sweep(
     >>> def spread(rate):
     ...     model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(rate), initial=0)
     ...     return model.stationary(mf.PerturbativeOU())
-    >>> mf.sweep(spread, {"rate": [0.1, 0.2]}).w_variance.values.round(9)
-    array([0.05, 0.1 ])
+    >>> mf.sweep(spread, {"rate": [0.02, 0.04]}).w_variance.values.round(9)
+    array([0.01, 0.02])
     """
     given = as_mapping(parameters, "parameters", "{'rate': [0.1, 0.2]}")
     grid = {

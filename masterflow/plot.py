@@ -58,7 +58,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None) -> Axes:
-    """Draw the mean of a quantity against the step, with two standard errors where it was sampled.
+    """Draw the mean of a quantity against the step, with its uncertainty as a band.
 
     There is one curve for each propagator, component and swept value. The scale is logarithmic if
     the means are positive and span more than a decade.
@@ -90,11 +90,14 @@ def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None)
     slices, ax = list(_curves(result, name, ["step"])), _axes(ax)
     for dashes, (label, own) in zip(itertools.cycle(_DASHES), slices):
         (line,) = ax.plot(own.step, own[name], dashes, label=label)
-        if f"{name}_stderr" in own and (band := 2 * own[f"{name}_stderr"]).notnull().any():
+        # A result that was stored without uncertainties may have standard errors.
+        band = own.get(f"{name}_uncertainty", 2 * own.get(f"{name}_stderr", np.nan))
+        if np.isfinite(band).any():
             low, high = own[name] - band, own[name] + band
             ax.fill_between(own.step, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
     if 0 < 10 * result[name].min() < result[name].max():
         ax.set_yscale("log")
+        ax.set_ylim(bottom=float(result[name].min()) / 2)  # a band may reach down to 0
     ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}"))
     if slices:
         ax.legend()

@@ -100,7 +100,7 @@ def markov_oja(
     --------
     >>> chain = mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]])
     >>> start = {"M": [0.5, 2.0], "pi": [0.5, 0.5]}
-    >>> model = mf.Ensemble(mf.rules.markov_oja, chain, mf.Constant(0.01), initial=start)
+    >>> model = mf.Ensemble(mf.rules.markov_oja, chain, mf.Constant(0.001), initial=start)
     >>> limit = model.stationary(mf.FluidLimit())
     >>> limit.M_mean.values.round(4), limit.pi_mean.values.round(4)
     (array([1., 1.]), array([0.6667, 0.3333]))

@@ -6,6 +6,8 @@ The time grows exponentially with 1/gain, so simulation soon gives out. The exac
 The Fokker-Planck equation reaches as far, but has the exponent wrong.
 """
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -25,7 +27,10 @@ def times(inverse_gain: int, members: int, patience: float) -> dict[str, float]:
     """The mean passage time by each method. It is simulated if it is below ``patience``."""
     model = build(1 / inverse_gain)
     theories = {"exact": mf.ExactPiecewise(), "Fokker-Planck": mf.KramersMoyal()}
-    means = mf.compare(model.first_passage, theories, leaves=LEAVES).passage_mean
+    with warnings.catch_warnings():
+        # The diffusion says that it is far off, which is the point of this study.
+        warnings.filterwarnings("ignore", ".*: uncertain", mf.AccuracyWarning)
+        means = mf.compare(model.first_passage, theories, leaves=LEAVES).passage_mean
     found = dict(zip(theories, means.values.tolist(), strict=True))
     if found["exact"] < patience:
         simulation, steps = mf.MonteCarlo(members=members, seed=0), [round(40 * found["exact"])]

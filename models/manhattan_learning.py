@@ -7,6 +7,8 @@ the grid traps the weight, and one off the grid leaves it swinging for ever. The
 two, so that a simulation lands on the grid exactly.
 """
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 
@@ -27,9 +29,12 @@ def main(members: int = 20_000, picture: str = "manhattan_learning.png") -> None
     methods = {"exact": mf.ExactPiecewise(), "simulated": mf.MonteCarlo(members=members, seed=0)}
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
     edges = 0.5 + GAIN * (np.arange(-11, 13) - 0.5)
-    laws = mf.compare(
-        build().stationary, methods | {"Gaussian": mf.PerturbativeOU()}, bins={"w": edges}
-    )
+    with warnings.catch_warnings():
+        # The table shows how far the Gaussian is off.
+        warnings.filterwarnings("ignore", ".*: uncertain", mf.AccuracyWarning)
+        laws = mf.compare(
+            build().stationary, methods | {"Gaussian": mf.PerturbativeOU()}, bins={"w": edges}
+        )
     table = laws[["w_mean", "w_variance"]].assign(
         distance=mf.analysis.distance(laws, reference="exact")
     )

@@ -68,7 +68,7 @@ def escape(rate: float, noise: float, steps: Any, members: int) -> pd.DataFrame:
         warnings.filterwarnings("ignore", "A few members dominate", mf.AccuracyWarning)
         run = model.evolve(mf.MonteCarlo(members=members, seed=0), steps=steps, observe=observe)
         # The linear law grows too wide to describe M, but it still describes the tangent.
-        warnings.filterwarnings("ignore", "The law at step .* is so wide", mf.AccuracyWarning)
+        warnings.filterwarnings("ignore", ".*: uncertain", mf.AccuracyWarning)
         variance = model.evolve(mf.PerturbativeOU(order=0), steps=steps).M_variance.values[:, 0]
     theory = erfc(1 / np.sqrt(2 * variance)) if noise else 0 * variance
     return pd.DataFrame({"simulated": run.out_mean.values, "theory": theory}, run.step.values)

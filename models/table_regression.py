@@ -130,12 +130,15 @@ def study(model: mf.Ensemble, steps: int, members: int = 10_000) -> xr.Dataset:
     """The weights, and their mean square error over the table, by three propagators."""
     rows = rows_of(model)
     root = np.linalg.qr(rows, mode="r") / np.sqrt(len(rows))  # the same error, from far fewer rows
-    return mf.compare(
-        model.evolve,
-        [mf.MonteCarlo(members=members, seed=0), mf.PerturbativeOU(), mf.FluidLimit()],
-        steps=np.unique(np.linspace(0, steps, 501).round()),
-        observe={"error": lambda w: np.sum((root[:, :-1] @ w - root[:, -1]) ** 2)},
-    )
+    with warnings.catch_warnings():
+        # The simulation beside them shows how far the two theories are off.
+        warnings.filterwarnings("ignore", ".*: uncertain", mf.AccuracyWarning)
+        return mf.compare(
+            model.evolve,
+            [mf.MonteCarlo(members=members, seed=0), mf.PerturbativeOU(), mf.FluidLimit()],
+            steps=np.unique(np.linspace(0, steps, 501).round()),
+            observe={"error": lambda w: np.sum((root[:, :-1] @ w - root[:, -1]) ** 2)},
+        )
 
 
 def exact_moments(model: mf.Ensemble, steps: int) -> tuple[Any, Any]:

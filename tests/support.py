@@ -12,6 +12,8 @@ import masterflow as mf
 ROOT = Path(__file__).parent.parent
 NO_DATA = mf.Independent()
 NOISE = mf.Independent(x=mf.Normal())
+# For tests of a method against its own ideal, which may be far from the true law.
+approximate = pytest.mark.filterwarnings("ignore:.*uncertain]$")
 
 
 def examples_of(page):

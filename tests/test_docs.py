@@ -47,7 +47,10 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(examples_of(page), names)
-    assert any(isinstance(x, mf.Ensemble | mf.UpdateRule | xr.Dataset) for x in names.values())
+    assert any(
+        isinstance(x, mf.Ensemble | mf.UpdateRule | mf.DataMeasure | xr.Dataset)
+        for x in names.values()
+    )
 
 
 def test_the_readme_shows_the_example_that_its_command_runs():

@@ -11,7 +11,7 @@ import scipy.stats
 import xarray as xr
 
 import masterflow as mf
-from support import heavy_ball, model_of, relaxation, simulation
+from support import approximate, heavy_ball, model_of, relaxation, simulation
 
 ALL = [mf.FluidLimit(), simulation(), mf.PerturbativeOU()]
 
@@ -74,6 +74,7 @@ def test_sweep_of_numbers_objects_and_unequal_steps():
     assert result.w_mean.notnull().sum("step").values.tolist() == [2, 3]
 
 
+@approximate
 def test_sweep_names_the_point_that_fails():
     with pytest.raises(mf.ModelError, match=r"at rate=-1"):
         mf.sweep(lambda rate: mf.Constant(rate).rate, {"rate": [1, -1]})
@@ -83,6 +84,7 @@ def test_sweep_names_the_point_that_fails():
         mf.sweep(float, {"rate": 0.1})
 
 
+@approximate
 def test_distance_between_two_gaussians_counts_the_outside():
     def law(mean):
         model = relaxation(mf.Independent(x=mf.Normal(mean=mean, std=2)), 0.5)  # variance 1
@@ -114,7 +116,7 @@ def test_learning_curve_draws_the_means():
     given = plt.subplots()[1]
     assert mf.plot.learning_curve(run, "error", ax=given) is given
     np.testing.assert_array_equal([line.get_ydata() for line in given.lines], run.error_mean)
-    assert (given.get_yscale(), len(given.collections)) == ("log", 1)
+    assert (given.get_yscale(), len(given.collections)) == ("log", 2)
     axes = mf.plot.learning_curve(run, "w")
     axes.figure.canvas.draw()
     assert len(axes.lines) == 4

@@ -4,7 +4,7 @@ from masterflow._averaging.adaptive import agree, require_moments, sobol_nodes
 from masterflow._averaging.even_nodes import EvenNodes, start_atoms
 from masterflow._averaging.expectation import Expectation, differences
 from masterflow._averaging.iterated import Samples
-from masterflow._averaging.jump_law import JumpLaw, continuous_causes, why_not_finite
+from masterflow._averaging.jump_law import JumpLaw, continuous_causes, has_lattice, why_not_finite
 from masterflow._averaging.jump_moments import (
     JumpMoments,
     coefficient_count,
@@ -15,4 +15,4 @@ from masterflow._averaging.jump_moments import (
 )
 from masterflow._averaging.markov import Driver, shuffled
 from masterflow._averaging.outcomes import Outcomes
-from masterflow._averaging.routes import average, few_nodes, rough_moments
+from masterflow._averaging.routes import average, few_nodes, rough_moments, weighted_samples

@@ -275,7 +275,7 @@ class AdaptiveQuadrature:
             if not source.has_density:
                 raise UnsupportedError(
                     "A discrete SciPy distribution has too many atoms to sum over.",
-                    "Cut it off with Discrete, or use MonteCarlo.",
+                    "Cut it off with Discrete.",
                 )
             others = self._few_samples.nodes
             nodes = np.repeat(others, 4, axis=1)

@@ -64,7 +64,7 @@ class Expectation:
             yield Diagnostic(
                 "quadrature",
                 f"The average of {subject} did not converge: it changes by {self.error:.1%} "
-                "between quadratures. The moment may be infinite. Check with MonteCarlo.",
+                "between quadratures. The moment may be infinite.",
             )
 
     def coarsened(self, count: int) -> "Expectation":
@@ -168,8 +168,7 @@ def differences(
             if np.isfinite(coarse).all():
                 raise UnsupportedError(
                     "The derivative of the rule must be taken by differences, which show that it "
-                    "is not smooth.",
-                    "Use MonteCarlo.",
+                    "is not smooth."
                 )
         columns.append(fine + (fine - coarse) / 3)
     return np.stack(columns, axis=1)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._averaging.markov import shuffled
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.switches import in_sign_form
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.commensurate import common_unit
 from masterflow._problem import Diagnostic, RandomMap
 
 MAX_JUMPS = 100_000
@@ -56,7 +58,7 @@ class JumpLaw:
         numbers = np.array([self._numbers.setdefault(k, len(self._numbers)) for k in keys.tolist()])
         self.jumps = np.vstack([self.jumps, values.T[first[numbers >= len(self.jumps)]]])
         if len(self.jumps) > MAX_JUMPS:
-            raise UnsupportedError(f"Q takes more than {MAX_JUMPS:,} values.", "Use MonteCarlo.")
+            raise UnsupportedError(f"Q takes more than {MAX_JUMPS:,} values.")
         return numbers[which]
 
     def at_level(self, points: Floats, level: int) -> Any:
@@ -73,8 +75,7 @@ class JumpLaw:
         if (work := len(points) * self.outcomes.size(0)) > MAX_SAMPLES:
             raise UnsupportedError(
                 f"{len(points):,} states with their data make {work:.2g} outcomes, past the limit "
-                f"of {MAX_SAMPLES:.0e}.",
-                "Use MonteCarlo.",
+                f"of {MAX_SAMPLES:.0e}."
             )
         latest, pending, done, errors = self.at_level(points, 0), np.arange(len(points)), [], [0.0]
         for level in range(1, levels):
@@ -104,3 +105,12 @@ class JumpLaw:
                 f"{self.error:.1e} of their value as it is refined. Tails and escape times "
                 "multiply such errors.",
             )
+
+
+def has_lattice(function: RandomMap) -> bool:
+    """Whether the jumps at a few states are whole multiples of a unit for each component."""
+    if continuous_causes(function):
+        return False
+    law = JumpLaw(shuffled(function))
+    law.at_level(np.random.default_rng(0).normal(size=(4, function.given)), 0)
+    return all(common_unit(np.nan_to_num(jumps)) is not None for jumps in law.jumps.T)

@@ -114,7 +114,7 @@ class JumpMoments:
             raise UnsupportedError(
                 f"The derivatives of this rule must be fitted, and order {order} in {d} components "
                 f"is past the limit of {fitting.MOST_TERMS:,} terms.",
-                "Lower the order, or use MonteCarlo.",
+                "Lower the order.",
             )
 
         def flat(rows: Floats) -> Floats:

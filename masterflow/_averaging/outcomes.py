@@ -80,15 +80,14 @@ class Outcomes:
         if not all(source.has_density for source in self.function.continuous.values()):
             raise UnsupportedError(
                 "A discrete SciPy distribution has too many atoms to sum over.",
-                "Cut it off with Discrete, or use MonteCarlo.",
+                "Cut it off with Discrete.",
             )
         return affordable
 
     def _too_many(self, level: int) -> UnsupportedError:
         return UnsupportedError(
             f"One step has about {float(self.size(level)):.2g} outcomes to sum over. The limits "
-            f"are {MAX_OUTCOMES:,} outcomes, and {MAX_NUMBERS:,} numbers in all of them.",
-            "Use MonteCarlo.",
+            f"are {MAX_OUTCOMES:,} outcomes, and {MAX_NUMBERS:,} numbers in all of them."
         )
 
     def size(self, level: int) -> int:

@@ -1,11 +1,13 @@
 """Which route an average takes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from masterflow._averaging.adaptive import AdaptiveQuadrature, sobol_nodes
 from masterflow._averaging.expectation import Expectation
+from masterflow._averaging.iterated import Samples
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._averaging.split_expectation import SplitExpectation
 from masterflow._errors import UnsupportedError
@@ -13,7 +15,7 @@ from masterflow._expression import structure
 from masterflow._expression.operations import Form
 from masterflow._expression.switches import in_sign_form, switches
 from masterflow._model.sources import Continuous
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, ranks
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import RandomMap
 
@@ -67,3 +69,31 @@ def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Float
         return sums[0], sums[1]
 
     return moments
+
+
+def weighted_samples(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:
+    """For the estimate of an error: a few samples at each point, which reach into the tails.
+
+    The function gives values as (point, output, sample), and weights as (point, sample).
+    """
+    most = _ROUGH_UNTRACED_NODES if function.program.calls else _ROUGH_NODES
+    levels = []
+    if len(function.continuous) <= _FEW_SOURCES:
+        with contextlib.suppress(UnsupportedError):
+            outcomes = Outcomes(function)
+            levels = [k for k in range(min(outcomes.levels, 3)) if outcomes.size(k) <= most]
+    fixed = None if levels else sobol_nodes(function, most)
+
+    def samples(points: Floats) -> tuple[Floats, Floats]:
+        if fixed:
+            values = function.values(points, fixed.nodes).swapaxes(0, 1)
+            return values, np.tile(fixed.weights, (len(points), 1))
+        found = outcomes.at(points, levels[-1])
+        own = Samples.join([x._replace(owner=x.owner + rows.start) for rows, x in found])
+        counts = np.bincount(own.owner, minlength=len(points))
+        values = np.zeros((len(points), len(own.rows), counts.max()))
+        weights, place = np.zeros((len(points), counts.max())), ranks(counts)
+        values[own.owner, :, place], weights[own.owner, place] = own.rows.T, own.weights
+        return values, weights / weights.sum(axis=1, keepdims=True)
+
+    return samples

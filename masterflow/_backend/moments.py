@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import attrs
 import numpy as np
@@ -46,6 +47,17 @@ def _products(rows: Floats) -> Floats:
     return products
 
 
+def recentred(
+    count: int, total: Any, squares: Floats, cubes: Floats, fourths: Floats, *, by: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The sums of the powers 2 to 4 of ``x - by``, from those of x."""
+    return (
+        squares - by * (2 * total - count * by),
+        cubes - by * (3 * squares - by * (3 * total - count * by)),
+        fourths - by * (4 * cubes - by * (6 * squares - by * (4 * total - count * by))),
+    )
+
+
 @attrs.frozen(eq=False)
 class Moments:
     """The first two moments of ``count`` samples.
@@ -57,6 +69,7 @@ class Moments:
     mean: Floats
     squares: Floats
     products: Floats
+    higher: Floats | None = None  # the summed cubes and fourth powers, for the error of a variance
 
     @classmethod
     def of(cls, samples: Floats, crossed: int = 0) -> Moments:
@@ -74,7 +87,13 @@ class Moments:
         weight, head = self.count * other.count / count, gap[..., : self.products.shape[-1]]
         mean = self.mean + gap * (other.count / count)
         products = self.products + other.products + weight * head[..., :, None] * head[..., None, :]
-        return Moments(count, mean, self.squares + other.squares + weight * gap**2, products)
+        higher = None
+        if self.higher is not None and other.higher is not None:
+            first = recentred(self.count, 0, self.squares, *self.higher, by=mean - self.mean)
+            second = recentred(other.count, 0, other.squares, *other.higher, by=mean - other.mean)
+            higher = np.add(first[1:], second[1:])
+        squares = self.squares + other.squares + weight * gap**2
+        return Moments(count, mean, squares, products, higher)
 
     @property
     def _degrees_of_freedom(self) -> float:
@@ -94,3 +113,12 @@ class Moments:
     def stderr(self) -> Floats:
         """The standard error of the mean, if the samples are independent."""
         return np.sqrt(self.variance / self.count)
+
+    @property
+    def variance_stderr(self) -> Floats:
+        """The standard error of the variance, if the samples are independent."""
+        if self.higher is None:
+            return np.nan * self.mean
+        n, fourth = self.count, np.nan_to_num(self.higher[1], nan=np.inf, posinf=np.inf)
+        excess = np.fmax(fourth / n - self.variance**2 * (n - 3) / self._degrees_of_freedom, 0.0)
+        return np.sqrt(np.where(np.isinf(fourth), np.inf, excess) / n)

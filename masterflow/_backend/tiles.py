@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, REAL, WIDTH, MachineCode, Routine, new_module
-from masterflow._backend.moments import Moments
+from masterflow._backend.moments import Moments, recentred
 from masterflow._backend.stages import TILE
 from masterflow._numerics.arrays import Floats
 
-SUMS = 3 * WIDTH  # vectors of the origin, of summed deviations from it, and of their squares
+SUMS = 5 * WIDTH  # vectors of the origin, and of the first four powers of deviations from it
 
 
 def copy_routine(module: Any) -> Routine:
@@ -52,13 +52,17 @@ def sum_routine(module: Any) -> Routine:
                 place.store(own.broadcast())
 
             def add_vectors(starts: Any) -> None:
-                origin, total, squares = ((place + k * WIDTH).load() for k in range(3))
+                origin, total, squares, cubes, fourths = (
+                    (place + k * WIDTH).load() for k in range(5)
+                )
                 for m in starts:
                     deviation = (own + m).load() - origin
-                    total = total + deviation
-                    squares = deviation.intrinsic("fmuladd", deviation, squares)
-                (place + WIDTH).store(total)
-                (place + 2 * WIDTH).store(squares)
+                    square = deviation * deviation
+                    total, squares = total + deviation, squares + square
+                    cubes = square.intrinsic("fmuladd", deviation, cubes)
+                    fourths = square.intrinsic("fmuladd", square, fourths)
+                for k, value in enumerate((total, squares, cubes, fourths), 1):
+                    (place + k * WIDTH).store(value)
 
             with routine.when(members.equal(TILE)):  # unrolled, so the sums stay in registers
                 add_vectors(range(0, TILE, WIDTH))
@@ -72,9 +76,12 @@ def sum_routine(module: Any) -> Routine:
 
 def moments_of(sums: Floats, members: int) -> Moments:
     """From `SUMS` as (record, row, number)."""
-    total, squares = (sum(sums[..., k * WIDTH + lane] for lane in range(WIDTH)) for k in (1, 2))
-    spread = np.maximum(squares - total * (total / members), 0.0)
-    return Moments(members, sums[..., 0] + total / members, spread, np.empty((len(sums), 0, 0)))
+    vectors = sums.reshape(*sums.shape[:2], -1, WIDTH)
+    by_lane = (vectors[..., 1:, lane] for lane in range(WIDTH))
+    total, *powers = np.moveaxis(functools.reduce(np.add, by_lane), -1, 0)
+    squares, *higher = recentred(members, total, *powers, by=total / members)
+    mean, products = sums[..., 0] + total / members, np.empty((len(sums), 0, 0))
+    return Moments(members, mean, np.maximum(squares, 0.0), products, np.array(higher))
 
 
 @functools.cache

@@ -18,8 +18,7 @@ def flat_direction(point: Floats, cause: str = "a flat minimum or a symmetry") -
     return UnsupportedError(
         f"The fixed point {brief(point)} has a flat direction: its Jacobian gives no restoring "
         f"force there ({cause}), so the law is not Gaussian. Of such points, only a quartic "
-        "minimum in one dimension has a law here.",
-        "Use MonteCarlo.",
+        "minimum in one dimension has a law here."
     )
 
 
@@ -45,7 +44,7 @@ def _reached(model: Linearisation, start: Floats, gains: Floats) -> Floats:
                 raise UnsupportedError(
                     f"The random start leads to several fixed points, such as {brief(point)} and "
                     f"{brief(other)}, so the law is no single Gaussian.",
-                    "Choose one with PerturbativeOU(about=...), or use MonteCarlo.",
+                    "Choose one with PerturbativeOU(about=...).",
                 )
     return point
 
@@ -54,15 +53,14 @@ def require_stable(point: Floats, rates: Floats, noise: Floats) -> None:
     """``rates`` is the gain times the Jacobian."""
     if not (np.isfinite(rates).all() and np.isfinite(noise).all()):
         raise UnsupportedError(
-            f"The rule has a corner at {brief(point)}, or no finite derivative there.",
-            "Use MonteCarlo.",
+            f"The rule has a corner at {brief(point)}, or no finite derivative there."
         )
     eigenvalues = np.linalg.eigvals(rates)
     rounding = 1e-12 * abs(eigenvalues).max()
     if eigenvalues.real.max() > 1e4 * rounding:
         raise UnsupportedError(
             f"The fixed point {brief(point)} is unstable: a saddle, or a top between basins.",
-            "Choose a stable one with PerturbativeOU(about=...), or use MonteCarlo.",
+            "Choose a stable one with PerturbativeOU(about=...).",
         )
     if eigenvalues.real.max() >= -rounding:
         if abs(eigenvalues[eigenvalues.real.argmax()].imag) > 1e4 * rounding:

@@ -57,14 +57,17 @@ class GreenKubo:
 
         return noise
 
+    def forgetful(self, gains: Floats, rates: Floats) -> Floats:
+        """The noise of a step, if the data are remembered no longer than the weights remember."""
+        forgetting = min(abs(np.linalg.eigvals(rates)).max(), 1.0)
+        return np.asarray(gains[:, None] * self.diffusion(forgetting) * gains)
+
     def check(self, gains: Floats, rates: Floats, covariance: Floats) -> Iterator[Diagnostic]:
         """Whether the chain forgets its state long before the weights do."""
-        forgetting = min(abs(np.linalg.eigvals(rates)).max(), 1.0)
-        noise = gains[:, None] * self.diffusion(forgetting) * gains
-        other = continuous_covariance(rates, noise).diagonal()
+        other = continuous_covariance(rates, self.forgetful(gains, rates)).diagonal()
         if np.any(abs(other - covariance.diagonal()) > _NOTABLE * other + 1e-12 * other.max()):
             yield Diagnostic(
                 "slow_data",
                 "The Markov data remember their state about as long as the weights do, so the "
-                "long-run diffusion does not describe this gain. Lower it, or use MonteCarlo.",
+                "long-run diffusion does not describe this gain. Lower it.",
             )

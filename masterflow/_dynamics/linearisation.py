@@ -1,22 +1,16 @@
 """A model linearised about a state, and the checks on whether that describes it."""
 
-import functools
 from collections.abc import Callable, Iterator
 
-import attrs
 import numpy as np
 
-from masterflow._averaging import Expectation, average, few_nodes, sobol_nodes
+from masterflow._averaging import Expectation, average, sobol_nodes
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
-from masterflow._expression.switches import continued
-from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats, pieces
-from masterflow._numerics.cubature import gaussian, quadratures
 from masterflow._problem import Diagnostic, Problem
 
-_PROBES = 32  # points of the Gaussian at which the linearisation is tried
 _MOST_SLOPES = 2**24  # numbers held at once
 _UNDERSTATED = 1.5  # a variance that is low by this factor gets a warning
 Lagged = Callable[[Floats], Floats]
@@ -59,8 +53,7 @@ class Linearisation:
         if is_differenced and self.first.choice.is_sampled:
             raise UnsupportedError(
                 "The rule cannot be traced, and its average over the continuous data converges so "
-                "slowly that it may not be smooth.",
-                "Use MonteCarlo.",
+                "slowly that it may not be smooth."
             )
         return self.first.jacobian(points)
 
@@ -68,61 +61,17 @@ class Linearisation:
         """D at each point."""
         return self.second.covariance(points, diagonal=diagonal) / self.problem.batch
 
-    def misfit(
-        self,
-        mean: Floats,
-        covariance: Floats,
-        gains: Floats,
-        elapsed: Floats,
-        *,
-        alike: bool = False,
-    ) -> float:
-        """How far the drift and the noise stray from their linearisation across the Gaussian.
-
-        Each is compared with what is kept: the restoring force or the noise at the mean, plus what
-        would build the present width in the ``elapsed`` summed gain. Above 1, what is dropped is
-        half of the force, or more than all of the noise; or a twentieth of the force if it comes
-        from a corner, which no higher order would see. A component that has no width at this order
-        is judged by the widest, and with ``alike`` all are.
-        """
-        offsets = _normal_points(len(mean)).T @ gaussian.factor(covariance).T
-        points, width = np.vstack([mean, mean + offsets]), np.sqrt(abs(covariance.diagonal()))
-        is_flat = (width < 1e-6 * width.max()) & (not any(self.problem.fast))
-        lent = np.where(alike | is_flat, width.max(), 0.0)
-        drift, noise = self.first.mean(points), self.diffusion(points, diagonal=True)
-        jacobian = self.field.slope_beside(mean)
-        force, width = offsets @ jacobian.T, np.maximum(width, lent)
-        with np.errstate(all="ignore"):
-            rounding = 1e-10 * (abs(drift[0]) + np.sqrt(abs(noise[0])) + abs(mean) / elapsed)
-            rounding += 1e-10 * abs(jacobian) @ abs(mean) + abs(jacobian.diagonal()) * lent + 1e-150
-            restoring = _rms(force) + width / elapsed + rounding
-            stray = 2 * _rms(drift[1:] - drift[0] - force) / restoring
-            stray = np.maximum(stray, np.minimum(20 * self._past_corners(points) / restoring, 2))
-            kept = noise[0] + width**2 / (gains * elapsed) + rounding**2
-            ratios = np.array([stray, abs(noise[1:].mean(axis=0) - noise[0]) / (1.5 * kept)])
-        is_moving = (gains > 0) & (elapsed > 0)
-        return float(np.nan_to_num(ratios[:, is_moving], nan=np.inf).max(initial=0))
-
-    def _past_corners(self, points: Floats) -> Floats:
-        """How far the drift at the points is from that of the smooth piece about the first."""
-        function = self.problem.summand
-        if not (piece := continued(function.program, points[0].tolist(), function.continuous)):
-            return np.zeros(self.problem.size)
-        nodes, weights = few_nodes(function, 1)
-        smooth = attrs.evolve(function, program=piece).values(points, nodes)
-        return _rms(((function.values(points, nodes) - smooth) @ weights).T)
-
     def check_mean_square(
         self,
         mean: Floats,
         gains: Floats,
         where: str,
-        ratio: float = 1.0,
+        ratio: float = 0.0,
         lagged: Lagged | None = None,
     ) -> Iterator[Diagnostic]:
         """Whether the variance is infinite, or far above the Gaussian's.
 
-        ``ratio`` is the factor by which it is already known to be too small; 0 for a longer series.
+        ``ratio`` is the factor by which it is already known to be too small; 0 for no such check.
         ``lagged`` is the noise that a covariance drives through the memory of the data.
         """
         growth = self._feedback(mean, gains, lagged)
@@ -130,13 +79,13 @@ class Linearisation:
             yield Diagnostic(
                 "mean_square_unstable",
                 f"At the gain {where} the linearised rule is unstable in mean square, so the true "
-                "variance may be infinite. Lower the gain, or use MonteCarlo.",
+                "variance may be infinite. Lower the gain.",
             )
         if growth < 1 and ratio / (1 - growth) > _UNDERSTATED:
             yield Diagnostic(
                 "variance_understated",
                 f"At the gain {where} the variance can be {ratio / (1 - growth):.2g} times that of "
-                "the lowest order. Raise the order, lower the gain, or use MonteCarlo.",
+                "the lowest order. Lower the gain.",
             )
 
     def _feedback(self, mean: Floats, gains: Floats, lagged: Lagged | None) -> float:
@@ -145,7 +94,7 @@ class Linearisation:
         With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
         covariance that the noise ``E A S A'`` drives has spectral radius below 1.
         """
-        if self.first.is_split:  # `misfit` watches how the noise grows across the law
+        if self.first.is_split:  # single samples have no slope
             return 0.0
         jacobian = self.jacobian(mean[None])[0]
         rates = gains[:, None] * jacobian
@@ -172,21 +121,3 @@ class Linearisation:
                 break
             covariance /= growth
         return growth
-
-
-def poor_linearisation(where: str) -> Diagnostic:
-    """The Gaussian rests on a linearisation that does not hold."""
-    return Diagnostic(
-        "nonlinear",
-        f"The law {where} is so wide that the drift or the noise changes much across it, so "
-        "the expansion is not to be trusted. Lower the gain, or use MonteCarlo.",
-    )
-
-
-def _rms(samples: Floats) -> Floats:
-    return np.asarray(np.sqrt(np.mean(samples**2, axis=0)))
-
-
-@functools.lru_cache(maxsize=8)
-def _normal_points(dimension: int) -> Floats:
-    return quadratures.sobol([Gaussian().quantile] * dimension, _PROBES, seed=0).nodes

@@ -235,7 +235,7 @@ class MeanField:
             fate = "blows up"
         raise ConvergenceError(
             f"The mean flow from {brief(start)} reaches no fixed point: it {fate} (last seen at "
-            f"{brief(state)}). Use evolve to follow it, or MonteCarlo."
+            f"{brief(state)}). Use evolve to follow it."
         )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from masterflow._averaging import Expectation, average, sobol_nodes, state_degree
+from masterflow._averaging import average, sobol_nodes, state_degree
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
@@ -12,14 +12,13 @@ from masterflow._numerics.cubature import gaussian
 from masterflow._problem import Diagnostic, Feature, features
 
 
-def _spread_of_fast_parts(field: MeanField, point: Floats, second: Expectation | None) -> Floats:
+def _spread_of_fast_parts(field: MeanField, point: Floats) -> Floats:
     """Offsets, in opposite pairs, with the covariance that they have while the others stand."""
     is_fast = np.array(field.problem.fast)[field.problem.layout.owners]
     block = np.ix_(is_fast, is_fast)
     step = (np.eye(len(point)) + field.jacobian(point))[block]
     try:
-        second = second or average(field.problem.summand, 2, point[None])
-        noise = second.covariance(point[None])[0][block]
+        noise = average(field.problem.summand, 2, point[None]).covariance(point[None])[0][block]
     except UnsupportedError:  # an infinite variance, for which any width will do
         noise = np.eye(len(step))
     if not (np.isfinite(step).all() and np.isfinite(noise).all()):
@@ -34,23 +33,16 @@ def _spread_of_fast_parts(field: MeanField, point: Floats, second: Expectation |
 
 
 @np.errstate(all="ignore")
-def check_fast_part(
-    field: MeanField,
-    point: Floats,
-    *,
-    averages_chain: bool = True,
-    noise: Expectation | None = None,
-) -> list[Diagnostic]:
+def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
     """Whether the mean of Q is not its value at the mean of a noisy fast part.
 
     That happens if Q curves across the part's spread, as with a delay line, or if it multiplies
-    the part by dependent data that the part remembers, as with an eligibility trace. Given the
-    average for the ``noise``, that must not grow across the spread either, as a baseline makes it.
+    the part by dependent data that the part remembers, as with an eligibility trace.
     """
     problem = field.problem
     if not any(problem.fast):
         return []
-    offsets = _spread_of_fast_parts(field, point, noise)
+    offsets = _spread_of_fast_parts(field, point)
     points = np.vstack([point, point + offsets])
     drift, slopes = field.average.mean(points), field.average.jacobian(points)
     size = abs(slopes).mean(axis=0)
@@ -59,11 +51,7 @@ def check_fast_part(
     is_fine = (abs(drift[1:].mean(axis=0) - drift[0]) <= 0.01 * force + rounding).all() and (
         abs(slopes[1:].mean(axis=0) - slopes[0]) <= 0.1 * size + 1e-9 * size.max()
     ).all()
-    if noise:
-        variance = noise.covariance(points, diagonal=True)
-        kept = variance[0] + drift[1:].var(axis=0) + rounding**2
-        is_fine &= (abs(variance[1:].mean(axis=0) - variance[0]) <= 0.1 * kept).all()
-    if averages_chain and features(problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}:
+    if features(problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}:
         q = problem.summand.values(points, sobol_nodes(problem.summand, 64).nodes)
         scatter = (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1)
         is_fine &= (scatter <= 0.01 * force + rounding).all()

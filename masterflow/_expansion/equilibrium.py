@@ -11,12 +11,21 @@ import scipy
 from masterflow._averaging import Expectation, JumpMoments, state_degree
 from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
 from masterflow._dynamics.green_kubo import GreenKubo
-from masterflow._dynamics.linearisation import Linearisation, poor_linearisation
+from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import continuous_covariance, discrete_covariance
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
+from masterflow._expansion.next_term import (
+    Correction,
+    Defect,
+    Probes,
+    offsets,
+    piled_up,
+    relaxation_time,
+    with_rival_basin,
+)
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import observables, read_out
 from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
@@ -24,9 +33,9 @@ from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._numerics.series.hierarchy import cumulant_terms, derivatives_needed
-from masterflow._problem import Diagnostic, Feature, Law, Problem, Request, features
+from masterflow._problem import Diagnostic, Feature, Law, Problem, Request, Uncertainty, features
 
-_HOPELESS_MISFIT = 1e3  # no mere width does this: the restoring force itself is missing
+_HOPELESS = 1e3  # no mere width does this: the restoring force itself is missing
 _MOST_MOMENTS = 500  # up to the degree whose existence is checked
 
 
@@ -41,13 +50,13 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
     rates = gains[:, None] * model.jacobian(point[None])[0]
     noise = gains[:, None] * diffusion * gains
-    found = check_corner(model.field, point)
-    found += check_fast_part(model.field, point, noise=model.second)
+    found = check_corner(model.field, point) + check_fast_part(model.field, point)
+    probes = Probes(model.field)
     try:
-        covariance, misfit = _gaussian(model, point, gains, rates, noise)
+        covariance, defect = _gaussian(probes, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too
         if found:
-            raise UnsupportedError(found[0].message, "Use MonteCarlo.") from None
+            raise UnsupportedError(found[0].message) from None
         if problem.size == 1 and (
             law := quartic_law(model, request, point, gains[0], noise.item())
         ):
@@ -55,8 +64,9 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
                 raise UnsupportedError(
                     f"At a quartic minimum there is only order {2 * bool(truncation.jumps)}; got "
                     f"{truncation.jumps or truncation.order}.",
-                    "Use PerturbativeOU() or MonteCarlo.",
+                    "Use PerturbativeOU().",
                 ) from None
+            law = attrs.evolve(law, ignores_start=about is not None)
             return law.noting(*model.check_averages(), quadrature_error=model.error)
         raise
     series = Edgeworth(point[None], covariance[None])
@@ -71,38 +81,69 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         series, powers = _series(problem, point, gains, truncation)
         found += powers.check("the powers of Q over the data")
         error = max(error, powers.error)
-    if misfit > 1:
-        found.append(poor_linearisation("about the fixed point"))
-    is_plain = not series.terms and not truncation.jumps
-    ratio = float(is_plain)
-    if is_plain and not any(problem.fast):
-        spread = covariance.diagonal() > 1e-6 * covariance.max()
-        exact = discrete_covariance(rates, noise).diagonal()
-        ratio = np.max(exact[spread] / covariance.diagonal()[spread], initial=1.0)
-    found += (unstable := [*model.check_mean_square(point, gains, "of this model", ratio, lagged)])
-    if truncation.jumps and state_degree(problem.summand) <= 1 and not unstable:
+    found += (unstable := [*model.check_mean_square(point, gains, "of this model", lagged=lagged)])
+    if truncation.jumps and probes.is_affine and not unstable:
         exact_law = _closed_moments(model, point, gains, truncation.cumulants)
-    if not exact_law:
-        found += remainder.check_terms(request, _term_sizes(series), "the moments")
     law = read_out(request, series, exact_law)
     law = law.noting(*found, *model.check_averages(), quadrature_error=error)
+    order = 0 if probes.crosses_corner(point, covariance) else truncation.order
+    shape_order = len(exact_law.terms) if exact_law else order
+    correction = _correction(problem, green_kubo, point, covariance, defect)
+    errors = remainder.series_uncertainty(
+        request, correction, remainder.EXACT if exact_law else order, shape_order
+    )
+    error += 0.0 if exact_law else 2 * remainder.next_term(_term_sizes(series)).item()
+    law = law.uncertain_by(Uncertainty(*errors[:, None]), Uncertainty.relative(law, error))
+    law = attrs.evolve(law, relaxation=relaxation_time(rates), ignores_start=about is not None)
+    if about is None:
+        law = with_rival_basin(law, request, probes, point)
     return law if is_markov else _with_missing_moments(law, model, request, point, gains)
 
 
 def _gaussian(
-    model: Linearisation, point: Floats, gains: Floats, rates: Floats, noise: Floats
-) -> tuple[Floats, float]:
-    """The covariance at lowest order, and how badly the linearisation fits across it."""
+    probes: Probes, point: Floats, gains: Floats, rates: Floats, noise: Floats
+) -> tuple[Floats, Defect]:
+    """The covariance at lowest order, and what a true step does to it."""
     require_stable(point, rates, noise)
-    solve = discrete_covariance if any(model.problem.fast) else continuous_covariance
+    solve = discrete_covariance if any(probes.problem.fast) else continuous_covariance
     covariance = solve(rates, noise)
-    relaxation = 1 / abs(np.linalg.eigvals(rates).real).min()
-    misfit = model.misfit(point, covariance, gains, 10 * gains * relaxation)
-    if _HOPELESS_MISFIT < misfit < np.inf:
-        overall = model.misfit(point, covariance, gains, 10 * gains * relaxation, alike=True)
-        if overall > _HOPELESS_MISFIT:
-            raise flat_direction(point)
-    return covariance, misfit
+    with np.errstate(all="ignore"):
+        defect = probes.defect(point, covariance, gains)
+        units, width = probes.field.units(point), offsets(covariance)
+        force = width @ rates.T
+        rest = gains * probes.field.average.mean(point + width) - force
+    is_hopeless = np.inf > abs(rest / units).max() > _HOPELESS * abs(force / units).max()
+    if is_hopeless and (abs(width) > 1e-9 * abs(point)).any():
+        raise flat_direction(point)
+    return covariance, defect
+
+
+@np.errstate(all="ignore")
+def _correction(
+    problem: Problem,
+    green_kubo: GreenKubo | None,
+    point: Floats,
+    covariance: Floats,
+    defect: Defect,
+) -> Correction:
+    """Where the defects balance the restoring force."""
+    rates, gains = defect.rates, problem.gains_at(0)
+    spread = defect.spread + rates @ covariance @ rates.T * (not any(problem.fast))
+    shift: Any = -np.linalg.solve(rates, defect.shift)
+    drives = [spread]
+    if green_kubo:
+        shift = green_kubo.bias(gains, rates, covariance)
+        long_run = gains[:, None] * green_kubo.diffusion() * gains
+        drives += [
+            green_kubo.forgetful(gains, rates) - long_run,
+            green_kubo.lagged(gains)(covariance),
+        ]
+    for_ever = np.array([0, int(min(40 * relaxation_time(rates), 2**62))])
+    parts = piled_up(for_ever, *(np.array([x, x]) for x in (rates, shift, drives)))[1][1]
+    spread = parts.sum(axis=0)
+    if green_kubo:  # these may cancel by accident, while the terms that are left out do not
+        np.fill_diagonal(spread, np.maximum(abs(spread), abs(parts).max(axis=0) / 2).diagonal())
+    return Correction(point, covariance, shift, spread, defect)
 
 
 def _factorise(matrix: Array) -> Callable[[Array], Array]:
@@ -121,7 +162,7 @@ def _series(
     if not all(np.isfinite(x).all() for x in moments):
         raise UnsupportedError(
             f"The rule lacks the {derivatives[0]} finite derivatives that this order needs.",
-            "Lower the order, or use MonteCarlo.",
+            "Lower the order.",
         )
     first, *terms = cumulant_terms(moments, truncation.order, truncation.cumulants, _factorise)
     covariance = poly.hessian(first[2], len(point))

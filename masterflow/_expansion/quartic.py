@@ -6,15 +6,16 @@ as the fourth root of the gain.
 
 from typing import Any
 
+import attrs
 import numpy as np
 import scipy
 
 from masterflow._averaging import JumpMoments, average
-from masterflow._dynamics.linearisation import Linearisation, poor_linearisation
+from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expression.graph import Node, Program
 from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, RandomMap, Request
+from masterflow._problem import Diagnostic, Law, RandomMap, Request, Uncertainty
 
 _BINNED_POINTS = 2**20  # for bins on observables
 
@@ -40,9 +41,9 @@ def quartic_law(
         return None
     spread = model.diffusion(np.vstack([point, ends]))[:, 0, 0]
     law = _read_out(request, scipy.stats.gennorm(4, point.item(), width)).noting(exponent=0.25)
-    if stray > 0.5 or abs(spread[1:] / spread[0] - 1).max() > 0.5 or gain * cubic > width / 2:
-        return law.noting(poor_linearisation("about the flat minimum"))
-    return law
+    share = stray + abs(spread[1:] / spread[0] - 1).max() + 2 * gain * cubic / width
+    law = attrs.evolve(law, relaxation=max(width / (gain * cubic), 1.0))
+    return law.uncertain_by(Uncertainty.relative(law, share))
 
 
 def _read_out(request: Request, law: Any) -> Law:

@@ -95,7 +95,7 @@ def _hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
         raise UnsupportedError(
             f"At this order, the joint density of {law.size} components has {count:,} terms, past "
             f"the limit of {MAX_HERMITE_TERMS:,}.",
-            "Lower the order, bin one or two components of the state, or use MonteCarlo.",
+            "Lower the order, or bin one or two components of the state.",
         )
     return law.hermite_series(law.factor)
 

@@ -1,17 +1,20 @@
-"""The signs that an asymptotic series has stopped describing the model."""
+"""How far an asymptotic series is from its sum."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Request
+from masterflow._expansion.next_term import Correction
+from masterflow._expansion.readout import observables
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.paths import between
+from masterflow._problem import TOLERATED, Diagnostic, Law, Request, Uncertainty
 
 NEGATIVE_MASS = 1e-2  # less than this is the usual ripple of a Hermite series
-NEXT_TERM = 0.1  # of a variance, of a standard deviation for a mean, or of the mass for a density
+EXACT = 1_000  # as an order: that of moments which close
 _NOTABLE = 5e-3  # a smaller term may grow by accident, and does no harm
-_REMEDY = "Lower the order or the gain, or use MonteCarlo."
+_REMEDY = "Lower the order or the gain."
 
 
 def _when(request: Request, rows: Any) -> str:
@@ -21,26 +24,15 @@ def _when(request: Request, rows: Any) -> str:
     return f" at step {first}" if first == last else f" at some steps from {first} to {last}"
 
 
-def check_terms(request: Request, sizes: Floats, subject: str) -> Iterator[Diagnostic]:
-    """Whether a series, as (row, term), is growing or far from its sum.
+def next_term(sizes: Floats) -> Floats:
+    """From the relative sizes of a series' terms, as (row, term), that of the next.
 
-    The terms are relative sizes, and each is smaller than the last by one power of the gain.
+    Each is smaller than the last by one power of the gain. Where they grow, it is the last.
     """
     if sizes.shape[1] < 2:
-        return
-    before, last = sizes[:, -2:].T
-    if (grows := ~(last <= np.maximum(before, _NOTABLE))).any():
-        yield Diagnostic(
-            "series_grows",
-            f"The terms of the series for {subject} grow{_when(request, grows)}: the last is "
-            f"{last[grows][0]:.2g} after {before[grows][0]:.2g}. It is only asymptotic. {_REMEDY}",
-        )
-    if (is_slow := ~grows & (last > _NOTABLE) & (last**2 > NEXT_TERM * before)).any():
-        yield Diagnostic(
-            "series_unsettled",
-            f"The series for {subject} has not settled{_when(request, is_slow)}: its next term "
-            f"would be about {(last[is_slow] ** 2 / before[is_slow]).max():.0%}. {_REMEDY}",
-        )
+        return np.zeros(len(sizes))
+    before, last = np.nan_to_num(sizes[:, -2:], nan=1e100, posinf=1e100).T
+    return np.asarray(last * np.minimum(last / np.maximum(before, _NOTABLE), 1.0))
 
 
 def check_density(request: Request, mass: Floats, sizes: Floats) -> Iterator[Diagnostic]:
@@ -51,7 +43,12 @@ def check_density(request: Request, mass: Floats, sizes: Floats) -> Iterator[Dia
             "negative_mass",
             f"The density has negative mass, {negative.max():.2g}{_when(request, rows)}. {_REMEDY}",
         )
-    yield from check_terms(request, in_pairs(sizes), "the density")
+    if (rows := (following := next_term(in_pairs(sizes))) > TOLERATED).any():
+        yield Diagnostic(
+            "series_unsettled",
+            f"The series for the density has not settled{_when(request, rows)}: its next term "
+            f"would move about {following.max():.0%} of the mass. {_REMEDY}",
+        )
 
 
 def in_pairs(sizes: Floats) -> Floats:
@@ -72,3 +69,40 @@ def check_variances(request: Request, variances: Floats) -> Iterator[Diagnostic]
             "negative_variance",
             f"The variance of {name} is negative{_when(request, negative.any(axis=1))}. {_REMEDY}",
         )
+
+
+@np.errstate(all="ignore")
+def series_uncertainty(
+    request: Request, correction: Correction, order: int, shape_order: int
+) -> Floats:
+    """That of one law, as (statistic, component).
+
+    Its means and variances are right through ``order``, and its shape through ``shape_order``.
+    Means gain a power of the gain at each odd order, and variances at each even one.
+    """
+
+    def falls(order: int) -> Floats:
+        return np.power(min(2 * correction.parameter, 1.0), [[(order + 1) // 2], [order // 2]])
+
+    errors = np.zeros((2, request.quantities.size))
+    if request.observables.outputs:
+        moments, shape = correction.of_observables(request)
+        errors = moments * falls(order)[1] * (order < EXACT) + shape * falls(shape_order)[1]
+        for observable in observables(request) if order == EXACT else ():
+            is_carried = np.array([[1], [2]]) * observable.degree <= shape_order + 2
+            errors[:, observable.here] *= ~is_carried
+    errors[:, : request.observables.inputs] = correction.of_state() * falls(order) * (order < EXACT)
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+
+
+@np.errstate(all="ignore")
+def along_steps(
+    law: Law, steps: Integers, checked: Integers, errors: Floats, sizes: Floats
+) -> Uncertainty:
+    """At all steps, from the variances and the errors (step, statistic, component) at some."""
+    known = np.stack([np.sqrt(abs(sizes)), abs(sizes)], axis=1)
+    wanted = np.stack([np.sqrt(abs(law.variance)), abs(law.variance)], axis=1)
+    shares = between(steps, checked, np.where(errors > 0, errors / known, 0.0))
+    # Where the error is as large as the figure, it is no share of that.
+    found = np.where(shares < 1, shares * wanted, between(steps, checked, errors))
+    return Uncertainty(found[:, 0], found[:, 1])

@@ -49,7 +49,7 @@ def check_basins(model: Linearisation, last: int, law: Edgeworth) -> Iterator[Di
             yield Diagnostic(
                 "several_basins",
                 f"Some members of the random start are far from the others by step {last}, as in "
-                "another basin, which the expansion misses. Narrow the start, or use MonteCarlo.",
+                "another basin, which the expansion misses. Narrow the start.",
             )
             return
 

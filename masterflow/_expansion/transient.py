@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 
 from masterflow._averaging import state_degree
-from masterflow._dynamics.linearisation import Linearisation, poor_linearisation, start_moments
-from masterflow._dynamics.validity import check_corner, check_fast_part
+from masterflow._dynamics.linearisation import Linearisation, start_moments
+from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
 from masterflow._expansion.mean_path import mean_path
+from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed, piled_up
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
 from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.paths import checkpoints
 from masterflow._numerics.series.edgeworth import Edgeworth
-from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 
 
 def transient(problem: Problem, request: Request, truncation: Truncation) -> Law:
@@ -25,15 +27,15 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     assert steps is not None
     mean, covariance = start_moments(problem)
     model, last = Linearisation(problem, mean), int(steps[-1])
-    spaced = np.concatenate([np.geomspace(1, last or 1, 8), np.linspace(0, last, 6)])
-    checked = np.unique(np.minimum(spaced.round().astype(int), last))[1:]
+    probes = Probes(model.field)
+    checked = checkpoints(steps, probes.affordable)
     known = np.union1d(steps, checked)
     degree = truncation.closure_degree(problem, request)
     closure = ClosureRecursion(model, mean, degree, truncation) if degree else None
     recursion = closure or CovarianceRecursion(model, covariance)
-    centres, carried, elapsed = _carry(recursion, model, mean, known)
+    centres, carried = _carry(recursion, model, mean, known)
     if any([model.refine(centres), recursion.refine(centres)]):
-        centres, carried, elapsed = _carry(recursion, model, mean, known)
+        centres, carried = _carry(recursion, model, mean, known)
     with np.errstate(all="ignore"):
         law, sizes = recursion.laws(centres, carried)
     rows = np.searchsorted(known, steps)
@@ -48,55 +50,86 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
         )
         found.append(Diagnostic("diverged", message))
         law.mean[~is_finite] = np.nan
-    # The other checks read the law at the last step.
     if is_finite.all() and last and not recursion.is_exact:
-        at = np.searchsorted(known, checked)
-        found += remainder.check_terms(request, sizes[rows], "the moments")
+        found += _check_end(model, last, law.rows(slice(-1, None)), not degree)
         found += shape.check_basins(model, last, law.rows(slice(-1, None)))
-        found += _check_linearisation(model, checked, law.rows(at), elapsed[at], not degree)
     if is_finite.all() and shape.needs_density(request, truncation):
         found += shape.check_memory(model, law.mean[-1], last)
         if (excess := shape.start_excess(problem, mean, covariance)).any():
-            _, own, _ = _carry(CovarianceRecursion(model, 0 * covariance), model, mean, steps)
+            _, own = _carry(CovarianceRecursion(model, 0 * covariance), model, mean, steps)
             found += shape.check_start(request, excess, own, law.covariance[rows])
     error = max(model.error, recursion.average.error)
-    return read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
+    answer = read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
+    checked = checked[np.logical_and.accumulate(is_finite)[np.searchsorted(known, checked)]]
+    if not len(checked):
+        return answer
+    order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
+    there = law.rows(np.searchsorted(known, checked))
+    errors = _errors(probes, request, truncation, order, checked, there)
+    return answer.uncertain_by(
+        remainder.along_steps(answer, steps, checked, *errors),
+        Uncertainty.relative(answer, error + 2 * remainder.next_term(sizes[rows])[:, None]),
+    )
+
+
+@np.errstate(all="ignore")
+def _errors(
+    probes: Probes,
+    request: Request,
+    truncation: Truncation,
+    order: int,
+    steps: Integers,
+    law: Edgeworth,
+) -> tuple[Floats, Floats]:
+    """At these steps, the errors as (step, statistic, component), and the rough variances."""
+    problem = probes.problem
+    gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
+    defects = [*map(probes.defect, law.mean, law.covariance, gains)]
+    rates, drifts, shifts = (
+        np.array([getattr(x, k) for x in defects]) for k in ("rates", "drift", "shift")
+    )
+    shifts, spreads = piled_up(steps, rates, shifts, np.array([x.spread for x in defects]))
+    if probes.crosses_corner(law.mean[-1], law.covariance[-1]):
+        order = 0
+    corrections = map(Correction, law.mean, law.covariance, shifts, spreads, defects)
+    shape_order = min(order, truncation.cumulants - 2)
+    errors = np.array(
+        [remainder.series_uncertainty(request, x, order, shape_order) for x in corrections]
+    )
+    figures = np.array([observed(request, *x) for x in zip(law.mean, law.covariance, strict=True)])
+    if truncation.jumps:  # updates at Poisson times lag behind, and spread along the path
+        lags, extra = piled_up(
+            steps, rates, np.matvec(rates, drifts) / 2, drifts[:, None] * drifts[..., None]
+        )
+        true = zip(law.mean - lags, law.covariance - extra, strict=True)
+        errors += MARGIN * abs(figures - [observed(request, *x) for x in true])
+    return errors, figures[:, 1]
 
 
 def _carry(
     recursion: MomentRecursion, model: Linearisation, start: Floats, steps: Integers
-) -> tuple[Floats, Floats, Floats]:
-    """At the steps: the mean path, what is carried along it, and each component's summed gain."""
-    state, time = recursion.start, np.zeros(len(start))
-    records = [np.full((len(steps), *x.shape), np.nan) for x in (start, state, time)]
-    for record, value in zip(records, (start, state, time), strict=True):
-        record[steps == 0] = value
+) -> tuple[Floats, Floats]:
+    """At the steps: the mean path, and what is carried along it."""
+    state = recursion.start
+    centres, carried = (np.full((len(steps), *x.shape), np.nan) for x in (start, state))
+    centres[steps == 0], carried[steps == 0] = start, state
     # A path may start on a kink, where it has no width yet. Later ones are left to the checks.
     off_kinks: Any = nudged if state_degree(model.problem.summand) == np.inf else np.asarray
     for first, gains, path in mean_path(model, start, int(steps[-1]), recursion.chunk):
         with np.errstate(all="ignore"):
-            states, times = (
-                recursion.advance(state, gains, off_kinks(path[:-1])),
-                time + gains.cumsum(axis=0),
-            )
+            states = recursion.advance(state, gains, off_kinks(path[:-1]))
         here = slice(*np.searchsorted(steps, [first + 1, first + len(path)]))
-        for record, values in zip(records, (path[1:], states, times), strict=True):
-            record[here] = values[steps[here] - first - 1]
-        state, time = states[-1], times[-1]
-    return records[0], records[1], records[2]
+        centres[here], carried[here] = path[steps[here] - first], states[steps[here] - first - 1]
+        state = states[-1]
+    return centres, carried
 
 
-def _check_linearisation(
-    model: Linearisation, steps: Integers, law: Edgeworth, elapsed: Floats, is_gaussian: bool
+def _check_end(
+    model: Linearisation, last: int, law: Edgeworth, is_gaussian: bool
 ) -> Iterator[Diagnostic]:
-    gains = model.problem.gains(steps - 1)[:, model.problem.layout.owners]
-    for step, *state in zip(steps, law.mean, law.covariance, gains, elapsed, strict=True):
-        if model.misfit(*state) > 1:
-            yield poor_linearisation(f"at step {step}")
-            break
-    if law.covariance[-1].any():
-        yield from check_corner(model.field, law.mean[-1])
-    noise = model.second if is_gaussian else None  # a closure carries the growth of the noise
-    yield from check_fast_part(model.field, law.mean[-1], averages_chain=False, noise=noise)
+    """The causes of a large error that can be named."""
+    if law.covariance[0].any():
+        yield from check_corner(model.field, law.mean[0])
     if is_gaussian:
-        yield from model.check_mean_square(law.mean[-1], gains[-1], f"of step {steps[-1]}")
+        gains = model.problem.gains_at(last - 1)
+        yield from model.check_mean_square(law.mean[0], gains, f"of step {last}")

@@ -153,7 +153,7 @@ class Basins:
                 "start_outside_box",
                 f"{100 * share:.3g}% of the start lies outside the Box. A grid moves it onto the "
                 "wall before step 0, and the algorithm only after its first step. Start inside the "
-                "Box, or use MonteCarlo.",
+                "Box.",
             )
 
 

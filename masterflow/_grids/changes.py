@@ -4,7 +4,9 @@ import attrs
 import numpy as np
 
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Law, Request
+from masterflow._problem import Law, Request, Uncertainty
+
+TOLERABLE = 5e-3  # a larger relative change between grids is worth a finer one
 
 
 @attrs.frozen
@@ -18,9 +20,22 @@ class Change:
     size: float = 0.0
     subject: str = ""
     minor: float = 0.0
+    shape: float = 0.0  # of a density or a survival curve, which carry no uncertainty
+    gap: Uncertainty | None = None  # figure by figure
 
     def __bool__(self) -> bool:
         return bool(self.subject)
+
+    def times(self, factor: float) -> "Change":
+        """Scaled, as the sum of all further changes is."""
+        gap = self.gap and factor * self.gap
+        return attrs.evolve(self, size=factor * self.size, shape=factor * self.shape, gap=gap)
+
+    def uncertainty(self, law: Law) -> Uncertainty:
+        """With a margin. One figure may stand still by accident, so each shares in the largest."""
+        if self.gap is None:
+            return Uncertainty.relative(law, self.size)
+        return 2 * self.gap + Uncertainty.relative(law, min(self.size, TOLERABLE) / 2)
 
 
 def _largest(difference: Floats, scale: Floats | float) -> Floats:
@@ -31,9 +46,10 @@ def _largest(difference: Floats, scale: Floats | float) -> Floats:
 @np.errstate(all="ignore")
 def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Change:
     """Means count in standard deviations, and densities by their peak."""
+    gap = Uncertainty.between(old, new)
     if request.verb == "evolve" and request.steps is not None and not request.steps[0]:
         if len(request.steps) == 1:
-            return Change()
+            return Change(gap=gap)
         old, new = old.rows(slice(1, None)), new.rows(slice(1, None))
     size, labels = request.observables.inputs, request.quantities.labels
     variance = np.maximum(abs(old.variance), abs(new.variance))
@@ -69,4 +85,5 @@ def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Cha
     every = sizes | minor
     subject = max(every, key=lambda name: every[name], default="")
     major, lesser = (float(max(x.values(), default=0)) for x in (sizes, minor))
-    return Change(major, subject, lesser)
+    shape = max(sizes.get(name, 0.0) for name in ("the density", "the survival"))
+    return Change(major, subject, lesser, float(shape), gap)

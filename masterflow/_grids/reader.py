@@ -29,7 +29,6 @@ class Solution(NamedTuple):
     quartiles: Floats  # (component, row, 3), for some of the rows
     sides: Floats  # (component, end): the mass held at an open end, in one step at most
     at_wall: float = 0.0
-    beside_wall: float = 0.0  # of a diffusion: the mass within one step of a wall, at the end
 
     @property
     def held(self) -> float:

@@ -10,13 +10,12 @@ import numpy as np
 
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.basins import NOTABLE_MASS, Basins, refitted
-from masterflow._grids.changes import Change, change
+from masterflow._grids.changes import TOLERABLE, Change, change
 from masterflow._grids.domain import Domain, End
 from masterflow._grids.reader import Solution
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, PointMasses, joined
+from masterflow._problem import Diagnostic, Law, PointMasses, Uncertainty, joined
 
-TOLERABLE = 5e-3  # a larger relative change between grids gets a warning
 _WIDENINGS = (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # far out, these are factors of e
 
 
@@ -78,6 +77,8 @@ def _bulk_grew(old: Solution, new: Solution) -> bool:
 
 class Refinement:
     """The search for a grid. ``cells`` is the user's count for each axis, or None."""
+
+    coarse: tuple[Domain, Law]  # after `run`: the widened grid before it was refined, and its law
 
     def __init__(self, scheme: Scheme, cells: list[int] | None) -> None:
         self.scheme, self.plan, self.cells = scheme, scheme.plan, cells
@@ -164,7 +165,7 @@ class Refinement:
             # What is left is a geometric series, whose ratio is known after two changes.
             falls = before / max(last.size, 1e-300) if before < math.inf else ratio**1.7
             ratio_of_changes = np.clip(falls, 1.3, ratio**plan.order)
-            error = attrs.evolve(last, size=last.size / (ratio_of_changes - 1))
+            error = last.times(float(1 / (ratio_of_changes - 1)))
             before, finer = last.size, _scaled(domain, plan.ratio)
             is_minor_settled = error.minor < TOLERABLE or walls.minor > TOLERABLE
             is_settled = error.size < plan.goal and is_minor_settled
@@ -200,20 +201,24 @@ class Refinement:
         domain, coarse, walls, bounds = self._settle(*self._fit())
         if self.request.wants_extent:  # the coarsest grid shows that, and the bins steer the rest
             return attrs.evolve(self._with_true_start(coarse.law), histogram=None)
+        self.coarse = domain, coarse.law
         domain, solution, error = self._refine(domain, coarse, walls)
         is_new_tail = solution.held > 10 * coarse.held and not self.cells  # unseen on a coarse grid
         if is_new_tail and not self._is_tight(domain, solution, solution.held):
             before = _scaled(domain, 1 / self.plan.ratio)
             wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
             if wider is not before:
+                self.coarse = wider, coarse.law
                 domain, solution, error = self._refine(wider, coarse, walls)
         self._require_held(domain, solution, 1.0 if self.cells else NOTABLE_MASS)
         self.scheme.require(solution.law)
         cells = [axis.cells for axis in domain]
-        law = self._with_true_start(solution.law)
+        errors = (x.uncertainty(solution.law) for x in (error, walls, bounds))
+        law = self._with_true_start(solution.law.uncertain_by(*errors))
         law = law.noting(*self._check(solution, walls, bounds, error, cells), cells=cells)
         grid = [[*map(float, x.ends)] for x in domain]
-        return self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
+        law = self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
+        return law.uncertain_by(Uncertainty.relative(law, law.details["quadrature_error"]))
 
     def _check(
         self, solution: Solution, walls: Change, bounds: Change, error: Change, cells: list[int]
@@ -231,24 +236,18 @@ class Refinement:
                 f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes "
                 f"{bounds.subject or 'the law'}. Widen the bounds, or leave them out.",
             )
-        if solution.at_wall > NOTABLE_MASS:
+        if solution.at_wall > NOTABLE_MASS and self.request.axes:
             yield Diagnostic(
                 "mass_on_wall",
                 f"A mass of {solution.at_wall:.2g} collects on a wall. No density can show it, so "
                 "cells near the wall are doubtful.",
             )
-        if solution.beside_wall > 0.5:
-            yield Diagnostic(
-                "mass_beside_wall",
-                f"{solution.beside_wall:.0%} of the law lies within one step of a wall, where no "
-                "diffusion describes it. Check with MonteCarlo, or lower the gain.",
-            )
-        if not max(error.size, error.minor * (walls.minor <= TOLERABLE)) <= TOLERABLE:
+        if not error.shape <= TOLERABLE:
             yield Diagnostic(
                 "coarse_grid",
-                f"On {' x '.join(map(str, cells))} cells, {error.subject} may be wrong by "
-                f"{max(error.size, 10 * error.minor):.1%}, to judge from a coarser grid. The law "
-                "may be too narrow or too rough. Raise `cells`, or check with MonteCarlo.",
+                f"On {' x '.join(map(str, cells))} cells, the density or the survival curve may be "
+                f"wrong by {error.shape:.1%}, to judge from a coarser grid. The law may be too "
+                "narrow or too rough. Raise `cells`.",
             )
 
     def _with_true_start(self, law: Law) -> Law:
@@ -262,4 +261,7 @@ class Refinement:
         ):
             return law
         start = PointMasses(self.request, self.basins.states).law(self.basins.mass[None])
-        return joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))])
+        if law.uncertainty:
+            law.uncertainty.mean[0] = law.uncertainty.variance[0] = 0.0
+        rows = joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))])
+        return attrs.evolve(rows, uncertainty=law.uncertainty)

@@ -11,7 +11,7 @@ from masterflow._grids.refinement import Refinement, Scheme
 from masterflow._model.inputs import as_count
 from masterflow._model.labels import dimensions_of, is_labelled
 from masterflow._model.values import brief
-from masterflow._problem import Law, Problem, Request
+from masterflow._problem import Problem, Request
 
 FEWEST_CELLS = 8
 MAX_GAINS = 100_000_000  # a grid holds the gain of every step
@@ -57,6 +57,6 @@ def reasons_to_refuse(
     return reasons
 
 
-def solve(scheme: Scheme, cells: Any) -> Law:
-    """The answer on a grid that has been checked."""
-    return Refinement(scheme, _counts(cells, scheme.problem)).run()
+def refinement(scheme: Scheme, cells: Any) -> Refinement:
+    """The search for a grid, with the user's `cells`."""
+    return Refinement(scheme, _counts(cells, scheme.problem))

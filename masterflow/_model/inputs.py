@@ -138,6 +138,13 @@ def as_count(value: Any, name: str, *, least: int = 0) -> int:
     return int(number)
 
 
+def as_flag(value: Any, name: str) -> bool:
+    """Text such as "no" would count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise ModelError(f"{name} must be True or False; got {brief(value)}.")
+    return bool(value)
+
+
 def as_optional_count(value: Any, name: str, *, least: int = 0) -> int | None:
     """As `as_count`, but None will do."""
     return None if value is None else as_count(value, name, least=least)

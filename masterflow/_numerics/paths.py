@@ -64,3 +64,20 @@ def along(path: Floats, function: Callable[[Floats], Floats], noise: float = 0.0
             return np.asarray(values[0] + fine @ (values - values[0]))
     half = 2 ** ((len(path) - 1).bit_length() - 1)  # few different lengths, for the cache
     return np.vstack([along(x, function, noise) for x in (path[:half], path[half:])])
+
+
+def checkpoints(steps: Integers, count: int) -> Integers:
+    """About so many steps from 0 to the last, early ones and late ones; with the given, if few."""
+    last = int(steps[-1])
+    spaced = np.append(
+        np.geomspace(1, last or 1, count - count // 3), np.linspace(0, last, count // 3)
+    )
+    chosen = np.minimum(spaced.round().astype(np.int64), last)
+    return np.union1d(chosen, steps) if len(steps) <= count // 2 else np.unique(chosen)
+
+
+def between(steps: Integers, known: Integers, values: Floats) -> Floats:
+    """At each step, the larger of the values at the nearest known steps on either side."""
+    after = np.minimum(np.searchsorted(known, steps), len(known) - 1)
+    before = np.maximum(np.searchsorted(known, steps, side="right") - 1, 0)
+    return np.maximum(values[before], values[after])

@@ -9,7 +9,7 @@ from masterflow._problem.bounds import (
 )
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.features import ROUGH, Feature, features
-from masterflow._problem.law import Extent, Law, Passage, Sublattice
+from masterflow._problem.law import TOLERATED, Extent, Law, Passage, Sublattice, Uncertainty
 from masterflow._problem.point_masses import PointMasses, joined
 from masterflow._problem.problem import Average, Problem, RandomMap, followed, trace_problem
 from masterflow._problem.propagator import Propagator

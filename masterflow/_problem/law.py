@@ -10,6 +10,9 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
 
+TOLERATED = 0.1  # theory warns of an uncertainty past this share of its scale
+ROUNDING = 1e-12  # the relative error of a long chain of exact operations
+
 
 @attrs.frozen(eq=False)
 class Passage:
@@ -48,6 +51,45 @@ class Extent:
         return cls(np.fmin.reduce(low), np.fmax.reduce(high), sublattices)
 
 
+@attrs.frozen(eq=False)
+class Uncertainty:
+    """How far a law's figures may be from those of the recursion. NaN is no estimate."""
+
+    mean: Floats  # (row, component)
+    variance: Floats
+    passage: float = 0.0  # of its mean time
+
+    @classmethod
+    @np.errstate(invalid="ignore")
+    def between(cls, first: "Law", second: "Law") -> "Uncertainty":
+        """The distances between two answers to one request."""
+
+        def distance(a: Any, b: Any) -> Any:
+            return np.nan_to_num(np.where(a == b, 0.0, abs(a - b)), nan=np.inf, posinf=np.inf)
+
+        times = (x.passage.mean if x.passage else 0.0 for x in (first, second))
+        spreads = distance(first.variance, second.variance)
+        return cls(distance(first.mean, second.mean), spreads, float(distance(*times)))
+
+    @classmethod
+    def relative(cls, law: "Law", share: Any) -> "Uncertainty":
+        """A share of each standard deviation, variance and passage time; with their rounding."""
+        time: Any = law.passage.mean if law.passage else 0.0
+        mean, variance, time = (
+            np.nan_to_num(np.abs(x), posinf=0.0) for x in (law.mean, law.variance, time)
+        )
+        share = np.minimum(share + ROUNDING, 1e100)
+        shift = share * np.sqrt(variance) + ROUNDING * mean
+        return cls(shift, share * variance, float(np.max(share) * time))
+
+    def __add__(self, other: "Uncertainty") -> "Uncertainty":
+        passage = self.passage + other.passage
+        return Uncertainty(self.mean + other.mean, self.variance + other.variance, passage)
+
+    def __rmul__(self, factor: float) -> "Uncertainty":
+        return Uncertainty(factor * self.mean, factor * self.variance, factor * self.passage)
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Law:
     """The law of the quantities. Each array has one row for each recorded step, or a single row."""
@@ -62,6 +104,9 @@ class Law:
     leaked: Floats | None = None  # as `diverged`
     extent: Extent | None = None
     passage: Passage | None = None
+    uncertainty: Uncertainty | None = None
+    relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
+    ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
     histogram: Callable[[Request], tuple[Floats, list[Diagnostic]]] | None = None
     diagnostics: tuple[Diagnostic, ...] = ()
@@ -77,6 +122,11 @@ class Law:
         """The same law, with more diagnostics and details."""
         found = self.diagnostics + diagnostics
         return attrs.evolve(self, diagnostics=found, details=self.details | details)
+
+    def uncertain_by(self, *errors: Uncertainty) -> "Law":
+        """With these added to its uncertainty."""
+        total = self.uncertainty or Uncertainty.relative(self, 0.0)
+        return attrs.evolve(self, uncertainty=sum(errors, total))
 
     def masked(self) -> "Law":
         """With NaN for the moments of the rows in which any member has diverged."""

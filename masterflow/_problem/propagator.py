@@ -40,6 +40,8 @@ class Propagator(Declared):
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
 
     _most_components: ClassVar[float] = math.inf
+    _samples: ClassVar[bool] = False  # then its uncertainty is noise, which is no cause to warn
+    _ignores_noise: ClassVar[bool] = False  # by design, so that only its path is judged
 
     def _require_size(self, components: int) -> None:
         """Refuse a large model before it is traced."""
@@ -47,7 +49,7 @@ class Propagator(Declared):
             raise UnsupportedError(
                 f"{components:,} components are past the limit of {self._most_components} for "
                 f"{type(self).__name__}.",
-                "Use MonteCarlo or FluidLimit.",
+                "MonteCarlo takes any size.",
             )
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:

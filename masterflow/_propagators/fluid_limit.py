@@ -10,9 +10,19 @@ import scipy
 
 from masterflow._dynamics.mean_field import BlowUp, MeanField, start_point
 from masterflow._errors import ConvergenceError
-from masterflow._model.inputs import as_real
+from masterflow._expansion.about_flow import with_ignored_noise
+from masterflow._model.inputs import as_flag, as_real
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import ROUGH, Diagnostic, Feature, Law, Problem, Propagator, Request
+from masterflow._problem import (
+    ROUGH,
+    Diagnostic,
+    Feature,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+    Uncertainty,
+)
 
 MAX_SOLVER_STEPS = 200_000
 MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known
@@ -30,6 +40,8 @@ class FluidLimit(Propagator):
     ----------
     rtol, atol
         The relative and absolute tolerances of the solver, which handles stiff flows too.
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     Examples
     --------
@@ -42,12 +54,15 @@ class FluidLimit(Propagator):
 
     rtol: float = 1e-8
     atol: float = 1e-10
+    cross_check: bool = True
 
+    _ignores_noise = True
     _verbs = frozenset({"evolve", "stationary"})
     features = frozenset(Feature).difference(ROUGH, {Feature.FAST_PART, Feature.RANDOM_START})
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_real, "rtol", "atol", positive=True)
+        self._convert(as_flag, "cross_check")
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         reasons = super()._reasons_to_refuse(problem, request)
@@ -63,14 +78,14 @@ class FluidLimit(Propagator):
         start = start_point(problem)
         field = MeanField(problem, start)
         tolerances = max(self.rtol, 1e-13), self.atol
+        path = functools.partial(_path, field, start, rtol=tolerances[0], atol=tolerances[1])
         if request.steps is None:
             gains = problem.gains_at(0)
             states = field.rest(start, gains, *tolerances)[None]
         else:
-            path = functools.partial(_path, field, start, request.steps, *tolerances)
-            states = path()
+            states = path(request.steps)
             if field.average.refine(states):
-                states = path()
+                states = path(request.steps)
 
         values = request.measure(states[:, :, None])
         diverged = np.isnan(states).any(axis=1)
@@ -92,7 +107,13 @@ class FluidLimit(Propagator):
             covariance=covariance,
             histogram=lambda binned: (binned.histogram(values).astype(float), []),
         )
-        return law.masked().noting(*found, quadrature_error=field.average.error)
+        law = law.masked().noting(*found, quadrature_error=field.average.error)
+        law = with_ignored_noise(
+            law, field, request, functools.partial(path, rtol=max(self.rtol, 1e-5))
+        )
+        moved = abs(law.mean - request.measure(start[:, None]).T)
+        solver = np.minimum(10 * (tolerances[0] * abs(law.mean) + self.atol), moved)
+        return law.uncertain_by(Uncertainty(solver, 0 * solver)) if law.uncertainty else law
 
 
 def _has_several_clocks(problem: Problem) -> bool:
@@ -137,7 +158,7 @@ def _path(field: MeanField, start: Floats, steps: Integers, rtol: float, atol: f
                 raise ConvergenceError(
                     f"After {MAX_SOLVER_STEPS:,} steps the ODE solver has only reached time "
                     f"{solver.t:.6g} of {times[-1]:.6g}. The drift may be discontinuous. Loosen "
-                    "rtol and atol, or use MonteCarlo."
+                    "rtol and atol."
                 )
             if (reached := np.searchsorted(times, solver.t, side="right")) > done:
                 states[done:reached] = field.clip(solver.dense_output()(times[done:reached]).T)

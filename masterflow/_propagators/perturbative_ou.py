@@ -9,7 +9,7 @@ import attrs
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
-from masterflow._model.inputs import as_count, as_reals
+from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
@@ -40,19 +40,22 @@ class PerturbativeOU(Propagator):
     about
         For `Ensemble.stationary`, a state (or ``{part: value}``) near the fixed point to expand
         about. By default it is the one that the mean flow reaches from the start.
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal())
-    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.1), initial=0)
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, mf.Constant(0.05), initial=0)
     >>> round(model.stationary(mf.PerturbativeOU()).w_variance.item(), 9)
-    0.05
-    >>> round(model.stationary(mf.PerturbativeOU(order=4)).w_variance.item(), 9)  # 1/19 = 0.05263
-    0.052625
+    0.025
+    >>> round(model.stationary(mf.PerturbativeOU(order=4)).w_variance.item(), 9)  # near 1/39
+    0.025640625
     """
 
     order: int = 0
     about: Any = None
+    cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
     _most_components = MAX_COMPONENTS
@@ -60,6 +63,7 @@ class PerturbativeOU(Propagator):
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order")
+        self._convert(as_flag, "cross_check")
         self._convert(_as_point, "about")
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:

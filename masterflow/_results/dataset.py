@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Passage, Problem, Request
+from masterflow._problem import Diagnostic, Law, Passage, Problem, Request, Uncertainty
 from masterflow._results.naming import Naming
 from masterflow._results.record import Run, record
 
@@ -32,9 +32,15 @@ def to_dataset(
             ["step"] * has_steps + [*dims], rows if has_steps else rows[0], long_name
         )
 
+    errors = law.uncertainty or Uncertainty(np.nan * law.mean, np.nan * law.mean, np.nan)
     statistics = {
         "mean": (law.mean, "mean of {}"),
         "variance": (law.variance, "variance of {}"),
+        "mean_uncertainty": (_beside(law.mean, errors.mean), "uncertainty of the mean of {}"),
+        "variance_uncertainty": (
+            _beside(law.variance, errors.variance),
+            "uncertainty of the variance of {}",
+        ),
         "mean_stderr": (law.mean_stderr, "standard error of the mean of {}"),
         "paths": (law.paths, "{}"),
     }
@@ -73,14 +79,22 @@ def to_dataset(
         held = law.leaked if along else law.leaked[0]
         variables["leaked"] = entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
-        variables |= _passage_variables(law.passage)
+        variables |= _passage_variables(law.passage, errors.passage)
     found = [*problem.check(), *law.diagnostics, *_check_observables(law, problem, request)]
     return xr.Dataset(variables, coords, record(request.verb, found, **run | law.details))
 
 
-def _passage_variables(passage: Passage) -> dict[str, Entry]:
+def _beside(figure: Floats | float, uncertainty: Floats | float) -> Floats:
+    """A figure that is NaN has no uncertainty."""
+    return np.where(np.isnan(figure), np.nan, uncertainty)
+
+
+def _passage_variables(passage: Passage, uncertainty: float) -> dict[str, Entry]:
     variables = {
         "passage_mean": entry((), passage.mean, "mean passage time"),
+        "passage_mean_uncertainty": entry(
+            (), _beside(passage.mean, uncertainty), "uncertainty of the mean passage time"
+        ),
         "passage_variance": entry((), passage.variance, "variance of the passage time"),
         "passage_probability": entry((), passage.probability, "probability of leaving"),
     }

@@ -13,9 +13,16 @@ RESERVED = (
     *("step", "ode_time", "member", "component", "other_component", "propagator", "supported"),
     *("diverged", "covariance", "probability", "density", "outside", "leaked"),
     *("passage_mean", "passage_variance", "passage_probability", "passage_mean_stderr"),
-    *("survival", "censored"),
+    *("passage_mean_uncertainty", "survival", "censored"),
 )
-_STATISTICS = ("mean", "variance", "mean_stderr", "paths")
+_STATISTICS = (
+    "mean",
+    "variance",
+    "mean_stderr",
+    "paths",
+    "mean_uncertainty",
+    "variance_uncertainty",
+)
 
 
 @attrs.frozen(eq=False)

@@ -61,8 +61,7 @@ class Recursion:
         """Q at each state, for a fresh datum each. It refuses data that depend on earlier data."""
         if any(isinstance(x, Chain | Cycle) for x in self._problem.increment.used.values()):
             raise UnsupportedError(
-                "sample_jumps draws each datum afresh, but these data depend on earlier data.",
-                "MonteCarlo can.",
+                "sample_jumps draws each datum afresh, but these data depend on earlier data."
             )
         return _sample(self._problem.increment, as_flat_states(states, self.size), rng)
 

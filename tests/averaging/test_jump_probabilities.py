@@ -9,6 +9,7 @@ from scipy.special import ndtr
 import masterflow as mf
 from support import (
     NOISE,
+    approximate,
     assert_mean,
     coin,
     lms_2d,
@@ -115,6 +116,7 @@ def test_the_mean_flow_of_sign_lms():
     assert time == pytest.approx(1.5, rel=1e-7)
 
 
+@approximate
 def test_the_series_for_sign_lms_approaches_the_lattice():
     found = [
         signed(scalar_lms(0.05)).stationary(mf.PerturbativeOU(order=k)).v_variance.item()

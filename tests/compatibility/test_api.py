@@ -1,10 +1,13 @@
-"""Released names, signatures and defaults stay for good: api.txt may only grow.
+"""Released names, signatures and defaults stay for good.
 
-After adding to the API, run this file as a script, and save what it prints as api.txt.
+released_api.txt is that of commit 04933bc, and is never written again. api.txt is today's, so that
+nothing becomes public by accident: run this file as a script, and save what it prints.
 """
 
+import ast
 import enum
 import inspect
+import re
 from pathlib import Path
 
 import masterflow as mf
@@ -43,9 +46,36 @@ def api():
     return [*described("mf", mf), *described("mf.symbolic", mf.symbolic)]
 
 
+def pinned(name):
+    return Path(__file__).with_name(name).read_text("utf-8").splitlines()
+
+
+def parsed(line):
+    """The name; what a call can pass by position and by keyword; what it must; the rest."""
+    name, inside, rest = re.fullmatch(r"([\w.]+(?: = rule)?)(?:\((.*)\))?(.*)", line).groups()
+    found = ast.parse(f"def f({inside or ''}): pass").body[0].args
+    positional = [x.arg for x in found.posonlyargs + found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    names = positional + [x.arg for x in found.kwonlyargs]
+    keywords = set(names[len(found.posonlyargs) :])
+    keywords |= {stars for stars, x in (("*", found.vararg), ("**", found.kwarg)) if x}
+    defaults = {k: x and ast.unparse(x) for k, x in zip(names, defaults, strict=True)}
+    return name, (positional, keywords, defaults, set(re.findall(r"\w+", rest)))
+
+
 def test_the_api_is_the_pinned_one():
-    pinned = Path(__file__).with_name("api.txt").read_text("utf-8").splitlines()
-    assert api() == pinned
+    assert api() == pinned("api.txt")
+
+
+def test_released_calls_still_bind():
+    today = dict(map(parsed, api()))
+    for name, (positional, keywords, defaults, rest) in map(parsed, pinned("released_api.txt")):
+        new_positional, new_keywords, new_defaults, new_rest = today[name]
+        assert new_positional[: len(positional)] == positional, name
+        assert keywords <= new_keywords, name
+        assert rest <= new_rest, name
+        assert all(new_defaults[k] == x for k, x in defaults.items() if x), name
+        assert all(x or defaults.get(k, "new") is None for k, x in new_defaults.items()), name
 
 
 if __name__ == "__main__":

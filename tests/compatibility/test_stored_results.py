@@ -18,7 +18,7 @@ def stored(kind):
 
 
 def layout(result):
-    return {name: x.dims for name, x in result.variables.items()}, set(result.attrs)
+    return {(name, x.dims) for name, x in result.variables.items()} | set(result.attrs)
 
 
 def test_a_stored_comparison_is_analysed_and_drawn():
@@ -34,7 +34,7 @@ def test_a_stored_comparison_is_analysed_and_drawn():
 
     edges, methods = np.linspace(-1, 1.5, 11), [simulation(paths=2), mf.PerturbativeOU()]
     request = {"bins": {"w": edges}, "covariance": True, "observe": {"square": lambda w: w**2}}
-    assert layout(mf.compare(MODEL.evolve, methods, steps=10, **request)) == layout(run)
+    assert layout(mf.compare(MODEL.evolve, methods, steps=10, **request)) >= layout(run)
 
 
 def test_stored_laws_and_passages_are_todays():
@@ -43,5 +43,6 @@ def test_stored_laws_and_passages_are_todays():
         MODEL.stationary(mf.PerturbativeOU(), bins={"w": np.linspace(-1, 1, 9)}),
         walk.first_passage(mf.ExactPiecewise(), leaves={"w": (0, 4)}, steps=3),
     ]:
-        assert layout(stored(today.kind)) == layout(today)
-        xr.testing.assert_allclose(stored(today.kind), today)
+        old = stored(today.kind)
+        assert layout(old) <= layout(today)
+        xr.testing.assert_allclose(old, today[list(old.variables)])

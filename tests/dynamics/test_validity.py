@@ -7,7 +7,7 @@ import scipy.stats
 import masterflow as mf
 from masterflow.analysis._asymptotics import asymptotics
 from masterflow.analysis._fixed_points import fixed_points
-from support import NOISE, assert_mean, coin, model_of, simulation
+from support import NOISE, assert_mean, coin, model_of, simulation, warns
 
 STICKY = mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]])
 
@@ -91,7 +91,7 @@ def test_a_corner_elsewhere_is_no_matter():
 
 def test_a_transient_whose_slope_depends_on_a_fast_part():
     model = with_memory(lambda w, z, x: {"w": x + (z * z / 2 - 1) * w, "z": x - z})
-    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+    with warns("may be off"):
         model.replace(initial=0).evolve(mf.PerturbativeOU(), steps=[1500])  # half the true variance
 
 
@@ -106,9 +106,9 @@ def test_a_transient_whose_slope_depends_on_a_fast_part():
 )
 def test_a_corner_inside_the_law(model, order):
     """The Gaussian's variance is a third too low."""
-    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+    with warns("may be off"):
         model.stationary(mf.PerturbativeOU(order=order))
-    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+    with warns("may be off"):
         model.evolve(mf.PerturbativeOU(order=order), steps=[200])
     narrow = model.replace(schedule=mf.Constant(1e-4))
     theory = narrow.stationary(mf.PerturbativeOU(order=order)).w_variance
@@ -121,9 +121,9 @@ def test_a_noisy_baseline_adds_to_the_noise():
         return {"w": advantage * e, "z": advantage / 2}
 
     model = with_memory(reinforce, mf.Independent(NOISE, e=mf.Normal()))
-    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+    with warns("may be off"):
         model.stationary(mf.PerturbativeOU())
-    with pytest.warns(mf.AccuracyWarning, match="a fast part is noisy"):
+    with warns("may be off"):
         model.replace(initial=0).evolve(mf.PerturbativeOU(), steps=[2000])
     assert fixed_points(model, guesses=[[1, 1]]).stable.all()
 

@@ -9,6 +9,7 @@ import scipy.stats
 import masterflow as mf
 from support import (
     NO_DATA,
+    approximate,
     assert_mean,
     coin,
     defective,
@@ -20,11 +21,16 @@ from support import (
     skewed,
     temporal_difference,
     three_states,
+    warns,
 )
+
+pytestmark = approximate
 
 
 def last(model, order, steps, **request):
-    return model.evolve(mf.PerturbativeOU(order=order), steps=[steps], **request).isel(step=0)
+    return model.evolve(
+        mf.PerturbativeOU(order=order, cross_check=False), steps=[steps], **request
+    ).isel(step=0)
 
 
 def three_cumulants(model, order, steps):
@@ -162,7 +168,7 @@ def test_td_learning():
     first_order = mf.PerturbativeOU(order=1)
     law = temporal_difference(0.01).stationary(first_order)
     assert law.w_mean - 20 / 51 == pytest.approx(0.0190, rel=0.05)
-    with pytest.warns(mf.AccuracyWarning, match="remember"):
+    with warns("remember"):
         temporal_difference(0.1).stationary(first_order)
     assert last(temporal_difference(0.1), 1, 2000).w_mean - 20 / 51 == pytest.approx(
         0.1488, abs=5e-5
@@ -202,28 +208,28 @@ def switching(slopes, gain, stay=0.98, start=None):
     return model_of(lambda w, a, x: x - a * w, data, gain)
 
 
-@pytest.mark.parametrize(("gain", "message"), [(0.002, "mean square"), (0.0006, "times that")])
+@pytest.mark.parametrize(("gain", "message"), [(0.002, "mean square"), (0.0006, "may be off")])
 def test_a_slope_that_persists_inflates_the_variance(gain, message):
-    with pytest.warns(mf.AccuracyWarning, match=message):
+    with warns(message):
         switching([6, -4], gain).stationary(mf.PerturbativeOU(order=1))
 
 
 @pytest.mark.parametrize("order", [0, 1])
 def test_laws_that_are_far_from_one_gaussian(order):
     bins, two_points = {"w": [-0.5, 0.5]}, relaxation(gain=0.01, initial=mf.Discrete([-1, 1]))
-    with pytest.warns(mf.AccuracyWarning, match="far from Gaussian"):
+    with warns("far from Gaussian"):
         last(two_points, order, 10, bins=bins)
     assert last(two_points, order, 1000, bins=bins).probability == pytest.approx(1)
-    with pytest.warns(mf.AccuracyWarning, match="remember"):
+    with warns("remember"):
         last(switching([1, 1], 0.05, 0.999, 0), order, 2000, bins=bins)
     wells = model_of(
         lambda w, x: 0.1 * x + w - w**3, gain=0.01, initial=mf.Normal(mean=0.5, std=0.2)
     )
-    with pytest.warns(mf.AccuracyWarning, match="another basin"):
+    with warns("another basin"):
         last(wells, order, 1000)
 
 
 def test_an_observable_that_the_data_make_infinite():
     model = relaxation(mf.Independent(x=scipy.stats.t(3)))
-    with pytest.warns(mf.AccuracyWarning, match="heavy a tail"):
+    with warns("heavy a tail"):
         last(model, 0, 100, observe={"q": lambda w: w**4})

@@ -11,6 +11,7 @@ import scipy.stats
 import masterflow as mf
 from support import (
     NO_DATA,
+    approximate,
     assert_mean,
     baird,
     coin,
@@ -19,9 +20,12 @@ from support import (
     relaxation,
     scalar_lms,
     simulation,
+    warns,
 )
 
-OU = mf.PerturbativeOU()
+pytestmark = approximate
+
+OU = mf.PerturbativeOU(cross_check=False)
 PAIR = mf.Independent(x=mf.Normal(std=[1, 1]))
 
 
@@ -107,7 +111,7 @@ def test_nlms_in_five_dimensions_and_in_two():
     assert nlms(5).stationary(OU).w_variance.sum() == pytest.approx(5 / 12, rel=0.01)
     law = nlms(5).stationary(simulation(), observe={"error": lambda w: w @ w})
     assert_mean(law, "error", 5 / 9)
-    with pytest.warns(mf.AccuracyWarning, match="may be infinite"):
+    with warns("may be infinite"):
         nlms(2).stationary(OU)
 
 
@@ -142,7 +146,7 @@ def test_random_start_and_average_agree_with_simulation():
         start=3
     )
     request = {"steps": [0, 2, 40], "observe": {"square": lambda w_average: w_average**2}}
-    with pytest.warns(mf.AccuracyWarning, match="far from Gaussian.*step 0"):
+    with warns("far from Gaussian.*step 0"):
         theory = model.evolve(OU, **request)
     run = model.evolve(simulation(40_000), **request)
     for name in ("w", "w_average", "square"):
@@ -183,16 +187,16 @@ def test_refusals_say_why(model, cause):
 
 
 def test_warnings_where_the_gaussian_is_wrong():
-    with pytest.warns(mf.AccuracyWarning, match="not to be trusted"):
+    with warns("may be off"):
         WELLS.evolve(OU, steps=1000)
-    with pytest.warns(mf.AccuracyWarning, match="mean square"):
+    with warns("mean square"):
         scalar_lms(0.17).stationary(OU)
-    with pytest.warns(mf.AccuracyWarning, match="mean square"):
+    with warns("mean square"):
         scalar_lms(0.17).evolve(OU, steps=100)
-    with pytest.warns(mf.AccuracyWarning, match="25 times"):  # the truth is 2; the limit is 1/6
+    with warns("variance of v, 0.08, may be off"):  # the truth is 2; the limit is 1/6
         assert scalar_lms(0.16).stationary(OU).v_variance == pytest.approx(0.08)
-    with pytest.warns(mf.AccuracyWarning, match="20 times"):
+    with warns("may be off"):
         relaxation(gain=1.9).stationary(OU)
-    with pytest.warns(mf.AccuracyWarning, match="inf or NaN by step"):
+    with warns("inf or NaN by step"):
         run = model_of(lambda w: w**2, NO_DATA, 1, 1).evolve(OU, steps=20)
     assert run.diverged.values.tolist() == run.w_mean.isnull().values.tolist()

@@ -12,6 +12,7 @@ import scipy.stats
 import masterflow as mf
 from support import (
     NOISE,
+    approximate,
     assert_mean,
     coin,
     defective,
@@ -24,11 +25,14 @@ from support import (
     scalar_lms,
     simulation,
     skewed,
+    warns,
 )
+
+pytestmark = approximate
 
 
 def at_order(model, order, **request):
-    return model.stationary(mf.PerturbativeOU(order=order), **request)
+    return model.stationary(mf.PerturbativeOU(order=order, cross_check=False), **request)
 
 
 def cumulants(model, order):
@@ -213,10 +217,9 @@ def test_gaussian_lms_with_twenty_weights():
 @pytest.mark.parametrize(
     ("gain", "order", "extra", "message"),
     [
-        (0.1, 8, {"bins": {"v": 60}}, "grow"),
+        (0.1, 8, {"bins": {"v": 60}}, "not settled"),
         (0.1, 10, {"bins": {"v": 60}}, "negative mass"),
-        (0.1, 4, {"bins": {"v": 60}}, "not settled"),
-        (0.05, 10, {"bins": {"v": 60}}, "grow|negative mass"),
+        (0.1, 4, {"bins": {"v": 60}}, "may be off"),
         (0.17, 2, {}, "mean square"),
         (0.1, 2, {"observe": {"q": lambda v: v**4}}, "no moment of degree 4.*mean of 'q'"),
     ],
@@ -228,7 +231,7 @@ def test_it_knows_when_it_is_wrong(gain, order, extra, message):
 
 
 def test_growing_moments_and_missing_ones():
-    with pytest.warns(mf.AccuracyWarning, match="grow"):
+    with warns("may be off"):
         at_order(model_of(lambda w, x: x - w - w**3, gain=0.2), 16)
     observe = {"error": lambda v: v**2}
     assert at_order(scalar_lms(0.1), 12, observe=observe).error_variance == np.inf

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from support import NO_DATA, heavy_ball, model_of, relaxation, signed, simulation
+from support import NO_DATA, approximate, heavy_ball, model_of, relaxation, signed, simulation
 
 THEORIES = [mf.FluidLimit(), mf.PerturbativeOU()]
 WINDOWED = [
@@ -152,6 +152,7 @@ def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
 
 
 @among(WINDOWED)
+@approximate
 def test_a_window_reports_what_leaks(propagator, tmp_path):
     model = suited(relaxation(), propagator)
     if isinstance(propagator, mf.ExactPiecewise):

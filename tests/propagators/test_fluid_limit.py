@@ -6,9 +6,11 @@ import scipy.integrate
 import scipy.special
 
 import masterflow as mf
-from support import NO_DATA, baird, coin, heavy_ball, model_of, relaxation
+from support import NO_DATA, approximate, baird, coin, heavy_ball, model_of, relaxation, warns
 
-ODE = mf.FluidLimit()
+pytestmark = approximate
+
+ODE = mf.FluidLimit(cross_check=False)
 
 
 def test_logistic_growth_on_the_summed_gain():
@@ -42,7 +44,7 @@ def test_a_stiff_flow():
     ],
 )
 def test_a_blow_up_is_reported(function, exact, end):
-    with pytest.warns(mf.AccuracyWarning, match="blows up"):
+    with warns("blows up"):
         run = model_of(function, NO_DATA, 0.3, 1).evolve(ODE, steps=9)
     np.testing.assert_allclose(run.w_mean[:4], exact(run.ode_time[:4]), rtol=1e-5)
     np.testing.assert_array_equal([run.diverged, run.w_mean.isnull()], [run.ode_time > end] * 2)

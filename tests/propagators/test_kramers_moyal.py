@@ -9,6 +9,7 @@ import scipy.stats
 import masterflow as mf
 from masterflow._numerics.chains.diffusion import selling
 from support import (
+    approximate,
     clipped_well,
     coin,
     double_well,
@@ -20,9 +21,13 @@ from support import (
     signed,
     skewed,
     three_states,
+    warns,
 )
 
-RAW, CENTRAL = mf.KramersMoyal(), mf.KramersMoyal(diffusion="central")
+pytestmark = approximate
+
+RAW = mf.KramersMoyal(cross_check=False)
+CENTRAL = mf.KramersMoyal(diffusion="central", cross_check=False)
 PAIR = mf.Independent(x=mf.Normal(std=[1, 1]))
 EDGES = np.linspace(-2, 2, 201)
 
@@ -101,7 +106,7 @@ def test_noise_of_rank_one(kick):
     jacobian = np.array([[-1, 0], [1, -3]])
     model = model_of(lambda w, x: jacobian @ w + x * np.array(kick), gain=0.01, initial=[0, 0])
     exact = scipy.linalg.solve_continuous_lyapunov(jacobian, -0.01 * np.outer(kick, kick))
-    with pytest.warns(mf.AccuracyWarning, match="coarser grid"):  # the drift must be upwinded
+    with warns("may be off"):  # the drift must be upwinded
         law = model.stationary(mf.KramersMoyal(diffusion="central", cells=120))
     error = json.loads(law.runs)[0]["grid_error"]
     assert abs(law.covariance / exact - 1).max() < min(2 * error, 0.04)
@@ -180,9 +185,9 @@ def test_wells_walls_and_sign_lms():
 
 def test_a_law_that_is_pressed_against_a_wall_warns():
     queue = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
-    with pytest.warns(mf.AccuracyWarning, match="5.% of the law lies within one step"):
+    with warns("mean of w, 0.125, may be off by 0.05"):
         queue.stationary(RAW)  # 1 - exp(-0.8); its mean is 0.125, for 0.075
-    with pytest.warns(mf.AccuracyWarning, match="within one step"):
+    with warns("may be off"):
         queue.evolve(CENTRAL, steps=[30])
 
 

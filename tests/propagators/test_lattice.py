@@ -24,6 +24,7 @@ from support import (
     signed,
     simulation,
     sticky_signs,
+    warns,
 )
 
 EXACT = mf.ExactPiecewise()
@@ -248,7 +249,7 @@ def test_automatic_bins_follow_the_occupied_sites():
 
 def test_bounds_hold_the_mass_and_say_so():
     narrow = mf.ExactPiecewise(bounds={"v": (-0.1, 0.1)})
-    with pytest.warns(mf.AccuracyWarning, match="held at the edge"):
+    with warns("held at the edge"):
         run = SIGN_LMS.evolve(narrow, steps=3, bins={"v": [-0.11, 0.11]})
     outward = [0.5 - np.arctan(2 * v) / np.pi for v in (0.05, 0.1)]
     np.testing.assert_allclose(run.leaked, [0, 0, 0, np.prod(outward)])

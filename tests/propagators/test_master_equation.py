@@ -23,6 +23,7 @@ from support import (
     skewed,
     temporal_difference,
     three_states,
+    warns,
 )
 
 TRUE = mf.MasterEquation()
@@ -48,7 +49,7 @@ def test_the_true_density_of_lms(gain):
 @pytest.mark.parametrize("gain", LMS)
 def test_the_table_of_distances(gain):
     methods = [TRUE, *(mf.PerturbativeOU(order=k) for k in range(0, 9, 2)), mf.KramersMoyal()]
-    with pytest.warns(mf.AccuracyWarning, match="series|lowest order"):
+    with warns("may be off"):
         laws = mf.compare(
             scalar_lms(gain).stationary, methods, bins={"v": np.linspace(-3, 3, 1201)}
         )
@@ -178,7 +179,7 @@ def test_passage_agrees_with_simulation(model, leaves):
 
 
 def test_cauchy_data_have_bins_but_no_variance():
-    with pytest.warns(mf.AccuracyWarning, match="may be infinite"):
+    with warns("may be infinite"):
         law = relaxation(mf.Independent(x=scipy.stats.cauchy())).stationary(
             TRUE, bins={"w": [-1, 1]}
         )
@@ -189,7 +190,7 @@ def test_cauchy_data_have_bins_but_no_variance():
     ("model", "method", "options", "message"),
     [
         (scalar_lms(0.25), TRUE, {}, "may be infinite"),
-        (relaxation(projection=mf.Box(low=0)), TRUE, {}, "collects on a wall"),
+        (relaxation(projection=mf.Box(low=0)), TRUE, {"bins": {"w": 40}}, "collects on a wall"),
         (relaxation(), mf.MasterEquation(bounds={"w": (-0.4, 0.4)}), {}, "Widen the bounds"),
         (scalar_lms(0.1), mf.MasterEquation(bounds={"v": (-4, 4)}), {}, "Widen the bounds"),
         (relaxation(), mf.MasterEquation(cells=8), {"bins": {"w": 40}}, "coarser grid"),

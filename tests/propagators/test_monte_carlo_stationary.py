@@ -78,7 +78,7 @@ def test_delay_line_without_a_fourth_moment_warns(observe):
 def test_theory_does_not_pretend_to_know_the_delay_line():
     with pytest.raises(mf.UnsupportedError, match="a fast part is noisy"):
         delay_line(0.1).stationary(mf.PerturbativeOU())
-    with warns("not to be trusted"):
+    with warns("may be off"):
         delay_line(0.1).evolve(mf.PerturbativeOU(), steps=100)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import masterflow as mf
-from support import assert_mean, assert_within_errors, model_of, simulation
+from support import approximate, assert_mean, assert_within_errors, model_of, simulation
 
 STEPS = [1, 6, 40]
 
@@ -29,6 +29,7 @@ def random_model(seed, gain, size, is_markov):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@approximate
 def test_a_smooth_rule(seed):
     gain, size, is_markov = 0.02 + 0.005 * seed, 1 + (seed == 2), seed % 2 == 1
     model = random_model(seed, gain, size, is_markov)

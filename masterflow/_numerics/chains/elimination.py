@@ -78,7 +78,7 @@ class Elimination:
             raise UnsupportedError(
                 f"Solving for these {self.count:,} states needs {fill:,} numbers and a dense block "
                 f"of {widest:,} states; the limits are {MAX_FILL:,} and {MAX_FRONT:,}.",
-                "Use narrower bounds, or MonteCarlo.",
+                "Use narrower bounds.",
             )
         self._factors: list[tuple[Array, ...]] = []
         passed_on = np.zeros((0, 0, 0))

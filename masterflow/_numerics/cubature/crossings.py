@@ -39,7 +39,7 @@ def crossings(
     if counts.sum(axis=1).max(initial=0) > MAX_CROSSINGS:
         raise UnsupportedError(
             f"The rule jumps more than {MAX_CROSSINGS:,} times as one datum varies.",
-            "Clip what it rounds, or use MonteCarlo.",
+            "Clip what it rounds.",
         )
     k, i = np.nonzero(counts)
     lowest = np.minimum(classes[k, i], classes[k, i + 1])

@@ -71,8 +71,7 @@ def fit_taylor(
         radius[pending] /= _SHRINK
     if len(pending):
         raise UnsupportedError(
-            f"The average of the rule is not smooth at the state {points[pending[0]].tolist()}.",
-            "Use MonteCarlo.",
+            f"The average of the rule is not smooth at the state {points[pending[0]].tolist()}."
         )
     result[..., 0] = centre
     return result

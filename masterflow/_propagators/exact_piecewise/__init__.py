@@ -1,5 +1,6 @@
 """The master equation on a lattice, without approximation."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import Driver, JumpLaw, why_not_finite
+from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
 from masterflow._problem import (
@@ -17,6 +19,7 @@ from masterflow._problem import (
     Problem,
     Propagator,
     Request,
+    Uncertainty,
     as_bounds,
     limits,
     require_within,
@@ -82,9 +85,14 @@ class ExactPiecewise(Propagator):
         return reasons
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        run = _Run(problem, request, Window.of(limits(self.bounds, problem.layout)))
-        verb = {"evolve": run.evolve, "stationary": run.stationary}.get(request.verb, run.passage)
-        law = verb()
+        bounds = limits(self.bounds, problem.layout)
+        run = _Run(problem, request, Window.of(bounds))
+        law = run.answer()
+        # The logarithm of a long time is a sum over the barrier of those of the probabilities.
+        height = np.log(np.clip(law.passage.mean, 1, 1e300)) if law.passage else 1.0
+        law = law.uncertain_by(Uncertainty.relative(law, 10 * (1 + height) * run.law.error))
+        if self.bounds and run.leak and not request.wants_extent:
+            law = law.uncertain_by(_effect_of_bounds(run, law, bounds))
         if run.leak > _NOTABLE_LEAK:
             message = (
                 f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change "
@@ -92,6 +100,19 @@ class ExactPiecewise(Propagator):
             )
             law = law.noting(Diagnostic("leaked", message))
         return law.noting(*run.law.check(), quadrature_error=run.law.error, sites=run.sites)
+
+
+def _effect_of_bounds(run: "_Run", law: Law, bounds: Floats) -> Uncertainty:
+    """From a window that is twice as wide, if that holds back much less."""
+    start = run.start.states.mean(axis=1)
+    margin = np.nan_to_num(abs(bounds - start), posinf=0).sum(axis=0) / 2 + run.problem.typical_step
+    request = attrs.evolve(run.request, axes=(), covariance=False)
+    wider = _Run(run.problem, request, Window.of(bounds + np.outer([-1, 1], margin)))
+    with contextlib.suppress(UnsupportedError, ConvergenceError):
+        other = wider.answer()
+        if wider.leak < run.leak / 4:
+            return 2 * Uncertainty.between(law, other)
+    return Uncertainty.relative(law, np.inf if run.leak > _NOTABLE_LEAK else np.sqrt(run.leak))
 
 
 def _keeps_a_lattice(problem: Problem, last: int) -> bool:
@@ -131,6 +152,10 @@ class _Run:
             leaked.append(held)
             self.leak, self.sites = max(self.leak, total), max(self.sites, len(mass))
             yield sites, mass
+
+    def answer(self) -> Law:
+        verbs = {"evolve": self.evolve, "stationary": self.stationary}
+        return verbs.get(self.request.verb, self.passage)()
 
     def evolve(self) -> Law:
         leaked: list[float] = []

@@ -32,7 +32,6 @@ class Line:
             raise UnsupportedError(
                 f"There is no lattice: {label} jumps by amounts such as {sizes}, which are not "
                 "modest multiples of one unit.",
-                "Use MonteCarlo, or MasterEquation if Q varies continuously.",
             )
         unit = simple_fraction(found or 1.0)
         points = points[np.argsort(abs(points))]

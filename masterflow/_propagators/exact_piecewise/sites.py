@@ -113,7 +113,7 @@ class Explorer:
             raise UnsupportedError(
                 f"Q is inf or NaN for some datum at {brief(states[:, is_finite.argmin()])}, which "
                 "can be reached.",
-                "Guard the rule, or use MonteCarlo.",
+                "Guard the rule.",
             )
         self.jumps = np.unique(np.vstack([self.jumps, jumps]), axis=0)
 
@@ -188,7 +188,7 @@ class _Search:
             f"The lattice would span {' x '.join(f'{n:,}' for n in self.shape if n > 1)} = "
             f"{float(self.volume):.2g} sites; the limits are {MAX_SITES:,} reachable sites and "
             f"{MAX_MOVES:,} moves.",
-            "Raise the gain, give narrower bounds, or use MonteCarlo.",
+            "Raise the gain, or give narrower bounds.",
         )
 
     def _moves(self, keys: Integers, *, rough: bool = False) -> tuple[Integers, Integers, Floats]:

@@ -10,7 +10,7 @@ from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
-from masterflow._model.inputs import as_count
+from masterflow._model.inputs import as_count, as_flag
 from masterflow._problem import (
     Feature,
     Law,
@@ -23,6 +23,7 @@ from masterflow._problem import (
 )
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
+from masterflow._propagators.kramers_moyal.neglected import with_neglected
 
 _ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.JUMP, Feature.BRANCH)
 
@@ -49,6 +50,8 @@ class KramersMoyal(Propagator):
     diffusion
         ``"raw"`` takes ``D = E Q Q'``, which gives a linear rule its exact stationary covariance.
         ``"central"`` takes ``Cov Q``, which removes the clock's excess from transients.
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     Examples
     --------
@@ -62,6 +65,7 @@ class KramersMoyal(Propagator):
     bounds: Any = None
     cells: Any = None
     diffusion: str = "raw"
+    cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = MAX_COMPONENTS
@@ -69,6 +73,7 @@ class KramersMoyal(Propagator):
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order", least=2)
+        self._convert(as_flag, "cross_check")
         self._convert(as_bounds, "bounds")
         self._convert(settings.as_cells, "cells")
         if self.diffusion not in ("raw", "central"):
@@ -105,4 +110,6 @@ class KramersMoyal(Propagator):
         basins = Basins(
             problem, request, limits(self.bounds, problem.layout), is_raw=self.diffusion == "raw"
         )
-        return settings.solve(FokkerPlanck(basins), self.cells)
+        search = settings.refinement(scheme := FokkerPlanck(basins), self.cells)
+        law = search.run()
+        return law if request.wants_extent else with_neglected(law, scheme, *search.coarse)

@@ -51,7 +51,7 @@ class FokkerPlanck(Scheme):
         if self.is_degenerate:
             message = (
                 "Drift and noise vanish together between basins, more sharply than the grid "
-                "resolves. The basins' shares are not to be trusted. Use MonteCarlo."
+                "resolves. The basins' shares are not to be trusted."
             )
             law = law.noting(Diagnostic("degenerate_noise", message))
         found = self.average.check("Q and its square over the data")
@@ -65,10 +65,7 @@ class FokkerPlanck(Scheme):
         return bool(nodes * work < 4e6 and nodes < most)
 
     def solve(self, domain: Domain) -> Solution:
-        grid = _Grid(self, domain)
-        return {"evolve": grid.evolve, "stationary": grid.stationary}.get(
-            self.request.verb, grid.passage
-        )()
+        return Grid(self, domain).solve()
 
 
 def _stretches(problem: Problem, steps: Integers) -> tuple[Integers, Floats]:
@@ -103,7 +100,7 @@ class _Line:
         self.lift = flat / (self.basis.integrals(np.array(axis.ends)) @ flat).toarray()
 
 
-class _Grid:
+class Grid:
     """The equation on one grid."""
 
     def __init__(self, scheme: FokkerPlanck, domain: Domain) -> None:
@@ -116,6 +113,7 @@ class _Grid:
         if len(domain) == 1:
             halves = np.arange(2 * len(points) - 1) / 2
             points = np.interp(halves, *self.places, *self.axes)[:, None]
+        self.points = points
         self.drift, self.noise = self._coefficients(points)
         basins, self.most_held = scheme.basins, np.zeros((len(domain), 2))
         self.start = basins.mass @ products_at([line.hats for line in self.lines], basins.states)
@@ -164,7 +162,7 @@ class _Grid:
         if not (is_finite := np.isfinite(noise).all(axis=(1, 2))).all():
             raise UnsupportedError(
                 f"Q is inf or NaN at {brief(points[is_finite.argmin()])}, on the grid.",
-                "Keep the grid away with bounds, or use MonteCarlo.",
+                "Keep the grid away with bounds.",
             )
         return drift.T, noise.transpose(1, 2, 0)
 
@@ -197,14 +195,6 @@ class _Grid:
                 held[k, int(side > 0)] = is_open * (self.places[k] == end) * jump / line.widths[end]
         return held
 
-    def _beside_wall(self, mass: Floats, gains: Floats) -> float:
-        """The mass within the root mean square of a step from a wall."""
-        drift, noise = self._step_at_nodes(gains)
-        square = noise.diagonal() + (0.0 if self.scheme.basins.is_raw else drift.T**2)
-        problem, states = self.scheme.problem, self.states.T
-        room = np.minimum(states - problem.low, problem.high - states)
-        return float(mass @ (room**2 < square).any(axis=1))
-
     @property
     def _reader(self) -> Reader:
         return Reader(
@@ -220,7 +210,7 @@ class _Grid:
         relaxation, before = None, np.zeros(0)
         for end, gains in zip(*self.scheme.stretches, strict=True):
             if relaxation is None or not np.array_equal(gains, before):
-                rates = _stopped(self._rates(*gains), is_outside)
+                rates = stopped(self._rates(*gains), is_outside)
                 first_step = max(relaxation.step, end - now) if relaxation else 0.0
                 relaxation = Relaxation(rates, self.places, first_step)
                 before = gains
@@ -232,41 +222,47 @@ class _Grid:
             if end in recorded:
                 yield mass, min((held @ mass).sum(), 1.0)
 
-    def evolve(self) -> Solution:
-        leaked, mass = [], self.start
+    def solve(self) -> Solution:
+        """The answer to the request."""
+        verbs = {"evolve": self._evolve, "stationary": self._stationary}
+        return verbs.get(self.request.verb, self._passage)()
+
+    def _evolve(self) -> Solution:
+        leaked = []
 
         def rows() -> Iterator[Floats]:
-            nonlocal mass
             for mass, held in self._masses():
                 leaked.append(held)
                 yield mass.reshape(self.shape)
 
         law, quartiles = self._reader.read(rows())
-        law, gains = attrs.evolve(law, leaked=np.array(leaked)), self.scheme.stretches[1]
-        beside_wall = self._beside_wall(mass, gains[-1, 0]) if len(gains) else 0.0
-        return Solution(law, quartiles, self.most_held, beside_wall=beside_wall)
+        return Solution(attrs.evolve(law, leaked=np.array(leaked)), quartiles, self.most_held)
 
-    def stationary(self) -> Solution:
+    def long_run(self) -> Floats:
+        """The stationary mass on the nodes."""
         gains, well = self.scheme.basins.first_gains, self.scheme.basins.wells[0]
         distance = abs(self.states.T - well).sum(axis=1)
-        mass, _ = limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)
+        return limit_law(self._rates(gains, gains**2), self.places, self.start, -distance)[0]
+
+    def _stationary(self) -> Solution:
+        gains, mass = self.scheme.basins.first_gains, self.long_run()
         law, quartiles = self._reader.read([mass.reshape(self.shape)])
         held = self._held(gains) @ mass
         law = attrs.evolve(law, leaked=np.minimum([held.sum()], 1.0))
-        return Solution(law, quartiles, held, beside_wall=self._beside_wall(mass, gains))
+        return Solution(law, quartiles, held)
 
-    def passage(self) -> Solution:
+    def _passage(self) -> Solution:
         basins = self.scheme.basins
         gains, is_outside = basins.first_gains, ~self.request.is_inside(self.states, 0.0)
         # Where the drift runs off, what reaches an open end does not come back.
         is_lost = self._held(gains).any(axis=(0, 1)) & basins.runs_off
-        rates = _stopped(self._rates(gains, gains**2), is_outside | is_lost)
+        rates = stopped(self._rates(gains, gains**2), is_outside | is_lost)
         is_gone = ~self.request.is_inside(basins.states, 0.0)  # from the start
         hats = products_at([x.hats for x in self.lines], basins.states)
         self.start = (basins.mass * ~is_gone) @ hats
         gone, share = basins.mass * is_gone, self.start.sum()
         result = escape(rates, self.places, self.start, is_outside, is_discrete=False)
-        arrival = np.append(result.arrival, gone)
+        self.arrival, arrival = result.arrival, np.append(result.arrival, gone)
         with np.errstate(invalid="ignore"):
             law = PointMasses(self.request, np.hstack([self.states, basins.states])).law(
                 arrival[None] / arrival.sum()
@@ -284,7 +280,7 @@ class _Grid:
         return Solution(law, np.zeros(0), held)
 
 
-def _stopped(rates: Any, is_outside: Any) -> Any:
+def stopped(rates: Any, is_outside: Any) -> Any:
     """Without the moves of the nodes that are outside."""
     if is_outside is not None:
         rates = scipy.sparse.csr_array(rates.multiply(~is_outside[:, None]))

@@ -3,22 +3,12 @@
 from typing import Any
 
 import attrs
-import numpy as np
 
-from masterflow._averaging import JumpLaw, continuous_causes, shuffled
+from masterflow._averaging import has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
-from masterflow._numerics.commensurate import common_unit
 from masterflow._problem import Feature, Law, Problem, Propagator, Request, as_bounds, limits
 from masterflow._propagators.master_equation.scheme import Master
-
-
-def _has_lattice(problem: Problem) -> bool:
-    if continuous_causes(problem.increment):
-        return False
-    law = JumpLaw(shuffled(problem.increment))
-    law.at_level(np.random.default_rng(0).normal(size=(4, problem.size)), 0)
-    return all(common_unit(np.nan_to_num(jumps)) is not None for jumps in law.jumps.T)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -59,14 +49,12 @@ class MasterEquation(Propagator):
         reasons = super()._reasons_to_refuse(problem, request)
         if problem.averages:
             reasons.append("MasterEquation cannot treat an averaged part.")
-        if problem.size <= 2 and _has_lattice(problem):
-            reasons.append(
-                "The state moves on a lattice, so the law has no density: use ExactPiecewise."
-            )
+        if problem.size <= 2 and has_lattice(problem.increment):
+            reasons.append("The state moves on a lattice, so the law has no density.")
         return reasons + settings.reasons_to_refuse(
             "MasterEquation", Master, self.cells, problem, request
         )
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         scheme = Master(Basins(problem, request, limits(self.bounds, problem.layout)))
-        return settings.solve(scheme, self.cells)
+        return settings.refinement(scheme, self.cells).run()

@@ -113,7 +113,7 @@ class Kernel:
                 state = points[rows][owner[np.isnan(free).any(axis=0).argmax()], :size]
                 raise UnsupportedError(
                     f"Q is NaN for some datum at {brief(state)}, on the grid.",
-                    "Keep the grid away with bounds, or use MonteCarlo.",
+                    "Keep the grid away with bounds.",
                 )
             ends = np.clip(free, problem.low[:, None], problem.high[:, None])
             stays = weights * values[size] if self.request.leaves else weights

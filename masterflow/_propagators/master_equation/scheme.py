@@ -40,7 +40,7 @@ class Master(Scheme):
         if self.request.leaves and basins.runs_off:
             raise UnsupportedError(
                 "The drift runs off for ever, so the passage may never come.",
-                "Use KramersMoyal, or bound each side in leaves.",
+                "Bound each side in leaves.",
             )
         if self.request.leaves:
             self.function = with_exit(self.function, self.problem, self.request, basins.first_gains)
@@ -98,7 +98,6 @@ class Master(Scheme):
             raise UnsupportedError(
                 f"The passage takes more than about {LONGEST:.0e} steps, or may never come, which "
                 "is past the precision of MasterEquation.",
-                "Use KramersMoyal, or ExactPiecewise for a sign rule.",
             )
 
     def solve(self, domain: Domain) -> Solution:
@@ -109,7 +108,7 @@ class Master(Scheme):
             raise UnsupportedError(
                 f"The grid needs {unknowns:,} unknowns and {samples:.2g} "
                 f"samples of Q; the limits are {MAX_UNKNOWNS:,} and {MAX_SAMPLES:.0e}.",
-                "Use fewer cells, or MonteCarlo.",
+                "Use fewer cells.",
             )
         grid = _Grid(self, Kernel(self.problem, self.request, self.driver, domain), nodes)
         return {"evolve": grid.evolve, "stationary": grid.stationary}.get(
@@ -179,7 +178,7 @@ class _Grid:
         if steps[-1] > 10 * LONGEST or (not can_leap and steps[-1] * cost > MAX_WORK):
             raise UnsupportedError(
                 f"{steps[-1]:,} steps on this grid are past the limits of MasterEquation.",
-                "Ask for fewer steps, or use stationary or KramersMoyal.",
+                "Ask for fewer steps, or use stationary.",
             )
         powers = Powers(lambda: self.kernel.coefficients(self._constant.moments.toarray()))
         coefficients, now, held = self.kernel.coefficients(self.start), 0, 0.0
@@ -194,7 +193,7 @@ class _Grid:
             if not abs(coefficients) @ self.kernel.totals < 1e6:
                 raise ConvergenceError(
                     f"The projection on the grid is unstable by step {now}: the rule spreads the "
-                    "state too violently. Lower the gain, or use MonteCarlo."
+                    "state too violently. Lower the gain."
                 )
             if not self.request.leaves:
                 coefficients = coefficients / (coefficients @ self.kernel.totals)

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 
 from masterflow._backend.moments import Moments
+from masterflow._backend.tiles import moments_by_tile
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Passage
+from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
 from masterflow._propagators.monte_carlo.tally import divergence
@@ -21,7 +22,7 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
     times, broken = np.empty(members), np.empty(members, bool)
     followed = np.empty((request.quantities.size, paths))
     at_exit, extremes = None, None
-    work, blocks = functools.partial(_follow, simulator), blocks_of(members)
+    work, blocks = functools.partial(follow, simulator), blocks_of(members)
     results = workers.map(work, blocks, members * int(steps[-1]))
     with np.errstate(all="ignore"):
         for own, (own_times, values) in zip(blocks, results, strict=True):
@@ -30,13 +31,14 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
             followed[:, own] = values[:, : followed[:, own].shape[1]]
             if has_left.any():
                 gone = values[None, :, has_left]
-                moments, ends = Moments.of(gone), Extremes.of(gone, gone, members)
+                moments, ends = moments_by_tile(gone), Extremes.of(gone, gone, members)
                 at_exit = at_exit + moments if at_exit else moments
                 extremes = extremes + ends if extremes else ends
         if at_exit is None or broken.any():
             at_exit = Moments.of(np.full((1, request.quantities.size, 1), np.nan))
         censored = np.isinf(times).mean()
         time = Moments.of(np.where(censored or broken.any(), np.nan, times)[None])
+        errors = Uncertainty(at_exit.stderr, at_exit.variance_stderr, time.stderr.item())
     found = []
     if broken.any():
         first = np.flatnonzero(broken)[times[broken].argmin()]
@@ -58,6 +60,7 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
         mean=at_exit.mean,
         variance=at_exit.variance,
         mean_stderr=at_exit.stderr,
+        uncertainty=2 * errors,
         diverged=share_by_step(times[broken]),
         paths=followed.T[None] if paths else None,
         passage=Passage(
@@ -70,7 +73,7 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
     ).noting(*found)
 
 
-def _follow(simulator: Simulator, own: slice, tick: Tick) -> tuple[Floats, Floats]:
+def follow(simulator: Simulator, own: slice, tick: Tick) -> tuple[Floats, Floats]:
     """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""
     request, block = simulator.request, simulator.start(own)
     assert request.steps is not None

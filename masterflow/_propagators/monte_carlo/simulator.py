@@ -3,6 +3,7 @@
 Both routes run the same program on the same random numbers.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -24,6 +25,9 @@ from masterflow._propagators.monte_carlo.sampling import Sampler
 _MOST_COMPILED = 3 * MAX_OPERATIONS  # instructions, with the sampling and the update
 _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
 _FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
+# Costs in compiled additions, as measured side by side.
+_DRAW, _DEAR, _UNCOMPILED, _QUANTILE, PYTHON_CALL = 20, 20, 100, 5_000, 100_000
+_DEAR_OPERATIONS = ("divide", "sqrt", "exp", "log", "tanh", "sin", "cos", "power", "lookup")
 _NONE = np.zeros(0, np.int64)
 
 
@@ -99,6 +103,15 @@ class Simulator:
         """Whether a user's function is called member by member."""
         return bool(self._program.calls or self.request.observables.calls)
 
+    @property
+    def cost(self) -> float:
+        """Of one member's step, in compiled additions, of which ten take about a nanosecond."""
+        names = Counter(x.name for _, x in self._program.body())
+        operations = self._operations + _DEAR * sum(names[x] for x in _DEAR_OPERATIONS)
+        draws = _DRAW * self._ports.draws + _QUANTILE * len(self._sampler.quantiles)
+        calls = PYTHON_CALL * len(self._program.calls)
+        return operations * (1 if self.is_compiled else _UNCOMPILED) + draws + calls + 1
+
     def why_slow(self) -> str:
         """What keeps this run from the speed of the kernel, if anything does."""
         causes = {x.why_uncompiled for x in self._program.calls + self.request.observables.calls}
@@ -144,8 +157,7 @@ class Simulator:
     def steps_at_once(self, block: Block) -> int:
         """A number of steps that take some hundredths of a second, so that Ctrl-C is heard."""
         width = block.carried.shape[1]
-        work = width * (self._operations + 20 * self._ports.draws + 1)
-        steps = min(2**28 // work, 2**16) if self.is_compiled else 2**14 // width
+        steps = min(int(2**28 / (width * self.cost)), 2**16) if self.is_compiled else 2**14 // width
         if self._is_fed or not self.is_compiled:
             steps = min(steps, _DRAW_BUFFER // (width * self._ports.draws + 1))
         return max(steps, 1)

@@ -16,7 +16,7 @@ import numpy as np
 
 from masterflow._backend.moments import Moments
 from masterflow._errors import ConvergenceError
-from masterflow._problem import Diagnostic, Law
+from masterflow._problem import Diagnostic, Law, Uncertainty
 from masterflow._propagators.monte_carlo.simulator import Block, Simulator
 from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
 from masterflow._propagators.monte_carlo.tally import Tally, describe
@@ -32,7 +32,9 @@ _PATIENCE = 4  # doublings that members get to forget their start, once nothing 
 @attrs.frozen(eq=False)
 class _Summary:
     tally: Tally  # over all samples
-    averages: Moments  # over the members' time averages
+    averages: (
+        Moments  # over the members' time averages of each quantity, and of its squared deviation
+    )
     halves: Halves
 
     def __add__(self, other: _Summary) -> _Summary:
@@ -59,8 +61,9 @@ def stationary(
         found += [x for x in _check_windows(halves, start) if x not in found]
     tally, moments = summary.tally, summary.tally.moments
     found += check_tails(request, tally.extremes, moments.mean, moments.variance, moments.count)
-    law = tally.law(request, moments.count)
-    law = attrs.evolve(law, mean_stderr=summary.averages.stderr)
+    with np.errstate(all="ignore"):
+        law, errors = tally.law(request, moments.count), summary.averages.stderr[:, None]
+    law = attrs.evolve(law, mean_stderr=errors[0], uncertainty=2 * Uncertainty(*errors))
     return law.noting(*found, burn_in=start, averaged_steps=2 * length)
 
 
@@ -181,4 +184,5 @@ def _summarise(
     tally = Tally(pooled[0], counts, np.zeros(1, np.int64), extremes, followed, failure=None)
     scale = np.maximum(scale, np.maximum(highest, -lowest)[:size].max(axis=1))
     halves = Halves(means[:, :size], variances[:, :size], scale)
-    return _Summary(tally, Moments.of(means.mean(axis=0)[None]), halves)
+    squares = variances + (means - means.mean(axis=(0, 2))[:, None]) ** 2
+    return _Summary(tally, Moments.of(np.mean([means, squares], axis=1)), halves)

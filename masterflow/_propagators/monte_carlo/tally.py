@@ -7,7 +7,7 @@ import numpy as np
 
 from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import Diagnostic, Law, Request
+from masterflow._problem import Diagnostic, Law, Request, Uncertainty
 from masterflow._propagators.monte_carlo.tails import Extremes
 
 Failure = tuple[int, int]  # the step, and the member
@@ -33,6 +33,7 @@ class Tally:
             covariance=self.moments.covariance if request.covariance else None,
             mass=self.counts / samples,
             mean_stderr=self.moments.stderr,
+            uncertainty=2 * Uncertainty(self.moments.stderr, self.moments.variance_stderr),
             paths=self.paths.mT if self.paths.size else None,
         ).masked()
 

@@ -42,26 +42,32 @@ def _tally(
     assert request.steps is not None
     rows, size, count = len(request.steps), request.quantities.size, len(block.members)
     crossed = simulator.problem.size * request.covariance
-    mean, squares = np.empty((2, rows, size))
+    mean, squares, cubes, fourths = np.empty((4, rows, size))
     products, sampled = np.empty((rows, crossed, crossed)), np.empty((len(checked), size, count))
     counts, diverged = np.empty((rows, request.slots), np.int64), np.zeros(rows, np.int64)
     followed = np.empty((rows, size, np.count_nonzero(block.members < paths)))
+
+    def keep(here: slice, moments: Moments) -> None:
+        assert moments.higher is not None
+        mean[here], squares[here] = moments.mean, moments.squares
+        cubes[here], fourths[here] = moments.higher
+
     done = 0
     for row in checked:  # the last row is among them
         if simulator.can_tally and row and not followed.size and not block.failure:
             for moments, cells in simulator.tally(block, request.steps[done : row + 1], tick):
                 here = slice(done, done := done + len(cells))
-                mean[here], squares[here], counts[here] = moments.mean, moments.squares, cells
+                keep(here, moments)
+                counts[here] = cells
         for states in simulator.visit(block, request.steps[done : row + 1], tick):
             here, values = slice(done, done := done + len(states)), request.measure(states)
-            moments = moments_by_tile(values)
-            mean[here], squares[here] = moments.mean, moments.squares
+            keep(here, moments_by_tile(values))
             products[here] = Moments.of(values[:, :crossed], crossed).products
             counts[here] = request.histogram(values)
             followed[here] = values[..., : followed.shape[-1]]
             if block.failure:
                 diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
         sampled[checked == row] = request.measure(block.rows[: simulator.problem.size])
-    moments = Moments(count, mean, squares, products)
+    moments = Moments(count, mean, squares, products, np.array([cubes, fourths]))
     extremes = Extremes.of(sampled, sampled, members)
     return Tally(moments, counts, diverged, extremes, followed, block.failure)

@@ -1,0 +1,64 @@
+"""The scale against which each figure is judged, and the one warning about uncertainty."""
+
+import numpy as np
+
+from masterflow._dynamics.mean_field import start_point
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import TOLERATED, Diagnostic, Law, Problem, Request, Uncertainty
+
+_ROUNDING = 1e-7  # a spread below this share of a quantity's size may be rounding
+_OVERSHOOTS = 30  # a diffusion does not resolve one step at an exit, and does not claim to
+
+
+@np.errstate(all="ignore")
+def least_spread(problem: Problem, request: Request, law: Law) -> Floats:
+    """For each component, a floor under its standard deviation."""
+    start, last = start_point(problem), np.nan_to_num(law.mean[-1, : problem.size])
+    near = request.measure(np.column_stack([start, last + problem.typical_step]))
+    values = abs(np.vstack([near.T, law.mean]))
+    largest: Floats = values.max(axis=0, where=np.isfinite(values), initial=0.0)
+    return _ROUNDING * largest + 1e-150
+
+
+@np.errstate(all="ignore")
+def check_uncertainty(
+    problem: Problem, request: Request, law: Law, own: Uncertainty | None, ignores_noise: bool
+) -> list[Diagnostic]:
+    """Whether an uncertainty passes a tenth of its scale. ``own`` is the method's estimate."""
+    if not (errors := law.uncertainty):
+        return []
+    size, variance = problem.size, abs(errors.variance if ignores_noise else law.variance)
+    variance = np.maximum(
+        np.nan_to_num(variance, posinf=0), least_spread(problem, request, law) ** 2
+    )
+    if law.passage and own:
+        variance = np.maximum(variance, np.nan_to_num(_OVERSHOOTS * own.variance, posinf=0))
+        variance = np.maximum(variance, np.nan_to_num(_OVERSHOOTS * own.mean, posinf=0) ** 2)
+    spread = np.sqrt(variance)
+    spread[:, size:] = np.maximum(spread, abs(law.mean))[:, size:]
+    figures = {
+        "mean": (law.mean, errors.mean, spread),
+        "variance": (law.variance, errors.variance, variance),
+    }
+    if ignores_noise:
+        path = np.vstack([start_point(problem), law.mean[:, :size]])
+        reach = np.maximum(spread[:, :size], np.fmax.reduce(path) - np.fmin.reduce(path))
+        figures = {"mean": (law.mean[:, :size], errors.mean[:, :size], reach)}
+    candidates = []
+    for name, (values, error, scale) in figures.items():
+        shares = np.where(np.isfinite(values), np.nan_to_num(error / scale), 0.0)
+        row, k = np.unravel_index(shares.argmax(), shares.shape)
+        when = (
+            f" at step {request.steps[row]}"
+            if request.verb == "evolve" and request.steps is not None
+            else ""
+        )
+        subject = f"The {name} of {request.quantities.labels[k]}{when}"
+        candidates.append((shares[row, k], subject, values[row, k], error[row, k]))
+    if law.passage and np.isfinite(time := law.passage.mean):
+        share = np.nan_to_num(errors.passage / max(time, 1.0))
+        candidates.append((share, "The mean passage time", time, errors.passage))
+    share, subject, value, error = max(candidates)
+    verdict = f"may be off by {error:.2g}" if np.isfinite(error) else "may be off by any amount"
+    warning = Diagnostic("uncertain", f"{subject}, {value:.4g}, {verdict}.")
+    return [warning] if share > TOLERATED else []
