@@ -49,7 +49,7 @@ class _Flow:
         push = abs(drift - (moving := self.problem.projected(drift, state)))
         held = np.where(push > 0, np.minimum(push**2 / noise.diagonal(), 0.5), 0)
         rates = (1 - 2 * held[:, None]) * rates - np.diag(held)
-        is_flow = self.problem.layout.owners < len(self.problem.rates)  # averages are true sums
+        is_flow = np.less(self.problem.layout.owners, len(self.problem.rates))  # not an average
         return rates, shift - is_flow * (rates @ moving) / 2, noise
 
     def errors(self, request: Request, steps: Integers, states: Floats) -> tuple[Floats, Floats]:
