@@ -221,6 +221,7 @@ def observed(request: Request, mean: Floats, covariance: Floats) -> Floats:
     count = _UNTRACED_PROBES if request.observables.calls else _OBSERVED_PROBES
     values = request.measure((mean + offsets(covariance, count)).T)
     is_finite = np.isfinite(values)
+    is_finite |= ~is_finite.any(axis=1, keepdims=True)  # then the moments are NaN
     return np.array([values.mean(axis=1, where=is_finite), values.var(axis=1, where=is_finite)])
 
 

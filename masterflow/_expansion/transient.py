@@ -98,9 +98,10 @@ def _errors(
     )
     figures = np.array([observed(request, *x) for x in zip(law.mean, law.covariance, strict=True)])
     if truncation.jumps:  # updates at Poisson times lag behind, and spread along the path
-        lags, extra = piled_up(
-            steps, rates, np.matvec(rates, drifts) / 2, drifts[:, None] * drifts[..., None]
-        )
+        noises = np.array([x.noise + x.spread for x in defects])
+        change = rates @ law.covariance + law.covariance @ rates.mT + noises
+        drives = drifts[:, None] * drifts[..., None] + (rates @ change + change @ rates.mT) / 2
+        lags, extra = piled_up(steps, rates, np.matvec(rates, drifts) / 2, drives)
         true = zip(law.mean - lags, law.covariance - extra, strict=True)
         errors += MARGIN * abs(figures - [observed(request, *x) for x in true])
     return errors, figures[:, 1]
