@@ -1,15 +1,18 @@
 """Are the uncertainties honest? Random models, against a plain NumPy simulation.
 
-    python tests/benchmarks/calibration.py [--models 500] [--seed 0]
+    OMP_NUM_THREADS=1 python tests/benchmarks/calibration.py [--models 500] [--seed 0]
 
 An answer is one propagator's result for one model, and is judged by its worst figure. Errors are
-counted only as far as they pass three standard errors of the reference.
+counted only as far as they pass three standard errors of the reference. An answer that takes over
+20 s of processor time is cut off, and counted apart.
 """
 
 import argparse
+import signal
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,6 +22,7 @@ import masterflow as mf
 RULES = ["affine", "lms", "cubic", "saturating", "sign", "double well"]
 SIZES = {1: 0.5, 2: 0.14, 3: 0.1, 5: 0.1, 10: 0.1, 30: 0.06}
 NUMBERS = 4e7  # member-steps times weights, in one reference
+LONGEST = 20  # seconds for one answer
 
 
 def dot(a, b):
@@ -210,7 +214,15 @@ def judge(result, reference):
     }
 
 
-def trial(seed, numbers=NUMBERS):
+class CutOff(BaseException):
+    """An answer took too long."""
+
+
+def cut_off(*_):
+    raise CutOff
+
+
+def trial(seed, numbers=NUMBERS, longest=0):
     """One row for each answer about one model."""
     case, rows = Case(seed), []
     if not (reference := case.reference(numbers)):
@@ -219,9 +231,13 @@ def trial(seed, numbers=NUMBERS):
         with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
             start = time.perf_counter()
             try:
+                signal.setitimer(signal.ITIMER_PROF, longest)
                 verdict = judge(case.answer(propagator), reference)
+            except CutOff:
+                verdict = {"cut": True}
             except (mf.UnsupportedError, mf.ConvergenceError) as error:
                 verdict = {"refused": str(error)}
+            signal.setitimer(signal.ITIMER_PROF, 0)
         rows.append(
             {"seed": seed, "method": name, "seconds": time.perf_counter() - start} | verdict
         )
@@ -245,7 +261,7 @@ def summary(answers):
 
 
 def answered(rows):
-    return pd.DataFrame([x for x in rows if "refused" not in x])
+    return pd.DataFrame([x for x in rows if "far" in x])
 
 
 def report(rows):
@@ -256,6 +272,7 @@ def report(rows):
     )
     table.loc["all"] = summary(answers)
     print(f"{answers.seed.nunique()} models\n{table.round(1).to_string()}")
+    print(f"{sum('cut' in x for x in rows)} answers were cut off")
 
 
 if __name__ == "__main__":
@@ -264,13 +281,13 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", help="a CSV file for all the answers, and the refusals")
     options, rows, done = parser.parse_args(), [], 0
-    with ProcessPoolExecutor(2) as pool:
+    with ProcessPoolExecutor(2, None, signal.signal, (signal.SIGPROF, cut_off)) as pool:
         seeds = [(options.seed, k) for k in range(2 * options.models)]
-        for own in pool.map(trial, seeds):
+        for own in pool.map(partial(trial, longest=LONGEST), seeds):
             rows += own
+            if options.save:
+                pd.DataFrame(rows).to_csv(options.save)
             if (done := done + bool(own)) == options.models:
                 pool.shutdown(cancel_futures=True)
                 break
     report(rows)
-    if options.save:
-        pd.DataFrame(rows).to_csv(options.save)
