@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -23,7 +24,7 @@ from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
 from masterflow._problem import Average, Problem, Propagator, Verb, require_room, trace_problem
-from masterflow._results.arguments import Observables, as_mapping, as_steps, parse_request
+from masterflow._results.arguments import Observables, as_kept, as_mapping, as_steps, parse_request
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
@@ -114,7 +115,7 @@ class Ensemble(Declared):
     coords: Any = attrs.field(default=None, kw_only=True, converter=_as_coords)
     _averages: tuple[Average, ...] = attrs.field(default=(), init=False, repr=False)
     _given_start: Any = attrs.field(default=None, init=False, repr=False)  # with its labels
-    _size: int = attrs.field(default=0, init=False, repr=False)
+    _sizes: dict[str, int] = attrs.field(factory=dict, init=False, repr=False)
 
     @within_memory
     def __attrs_post_init__(self) -> None:
@@ -134,7 +135,8 @@ class Ensemble(Declared):
         self._naming().check(layout := self._problem().layout)
         starts, is_one = self._starts()[0], not isinstance(self.initial, Mapping)
         initial = starts[self.rule.state[0]] if is_one else MappingProxyType(starts)
-        vars(self).update(initial=initial, _size=layout.size)
+        sizes = {part: math.prod(shape) for part, shape in layout.shapes.items()}
+        vars(self).update(initial=initial, _sizes=sizes)
 
     def _starts(self) -> tuple[dict[str, Any], dict[str, Dimensions]]:
         """Each part's start, in the order of `dims` and `coords`; and its labels, if it has any."""
@@ -276,6 +278,7 @@ class Ensemble(Declared):
         observe: Observables | None = None,
         bins: Mapping[str, ArrayLike] | None = None,
         covariance: bool = False,
+        keep: Iterable[str] | None = None,
     ) -> xr.Dataset:
         """The law at each step.
 
@@ -291,7 +294,10 @@ class Ensemble(Declared):
             For scalar quantities or components (``w_0``), a count of cells or their edges. With
             several names the law is the joint one.
         covariance
-            Whether to add the covariance of the whole state.
+            Whether to add the covariance of the kept parts.
+        keep
+            The parts whose moments are recorded. By default all are, and ``()`` leaves only the
+            observables. Bins, bounds and observables may still read every part.
 
         Examples
         --------
@@ -301,7 +307,7 @@ class Ensemble(Declared):
         >>> model.evolve(mf.PerturbativeOU(), steps=2, observe=observe).error_mean.values
         array([1.   , 0.5  , 0.375])
         """
-        return self._answer(propagator, "evolve", observe, bins, covariance, steps=steps)
+        return self._answer(propagator, "evolve", observe, bins, covariance, keep, steps)
 
     def stationary(
         self,
@@ -310,6 +316,7 @@ class Ensemble(Declared):
         observe: Observables | None = None,
         bins: Mapping[str, ArrayLike] | None = None,
         covariance: bool = True,
+        keep: Iterable[str] | None = None,
     ) -> xr.Dataset:
         """The invariant law that is reached from the start, under constant gains.
 
@@ -317,7 +324,7 @@ class Ensemble(Declared):
 
         Parameters
         ----------
-        propagator, observe, bins, covariance
+        propagator, observe, bins, covariance, keep
             As for `evolve`.
 
         Examples
@@ -327,7 +334,7 @@ class Ensemble(Declared):
         >>> round(model.stationary(mf.FluidLimit()).w_mean.item(), 9)
         3.0
         """
-        return self._answer(propagator, "stationary", observe, bins, covariance)
+        return self._answer(propagator, "stationary", observe, bins, covariance, keep)
 
     def first_passage(
         self,
@@ -336,6 +343,7 @@ class Ensemble(Declared):
         leaves: Mapping[str, tuple[float, float]],
         steps: ArrayLike | None = None,
         observe: Observables | None = None,
+        keep: Iterable[str] | None = None,
     ) -> xr.Dataset:
         """The law of the first step at which the state is outside an open box.
 
@@ -347,7 +355,7 @@ class Ensemble(Declared):
             For scalar quantities or components, ``(low, high)``. Either may be infinite.
         steps
             Where to give the survival curve. `MonteCarlo` needs it, and waits no longer.
-        propagator, observe
+        propagator, observe, keep
             As for `evolve`.
 
         Examples
@@ -358,7 +366,7 @@ class Ensemble(Declared):
         >>> model.first_passage(mf.MonteCarlo(), leaves=leaves, steps=100).passage_mean.item()
         10.0
         """
-        return self._answer(propagator, "first_passage", observe, None, False, steps, leaves)
+        return self._answer(propagator, "first_passage", observe, None, False, keep, steps, leaves)
 
     @within_memory
     def _answer(
@@ -368,17 +376,20 @@ class Ensemble(Declared):
         observe: Any,
         bins: Any,
         covariance: bool,
+        keep: Any,
         steps: Any = None,
         leaves: Any = None,
     ) -> xr.Dataset:
         _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
         steps = as_steps(steps) if steps is not None or verb == "evolve" else None
         rows = len(steps) if verb == "evolve" else 1
-        if self._size > _QUICK_TO_TRACE:
-            propagator._require_size(self._size)
-            require_room(rows * self._size * (1 + self._size * bool(covariance)))
+        kept = as_kept(keep, self._sizes)
+        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE:
+            propagator._require_size(size)
+            size = sum(self._sizes[part] for part in kept)
+            require_room(rows * size * (1 + size * bool(covariance)))
         problem, naming = self._numeric_problem(), self._naming()
-        request = parse_request(problem, verb, observe, covariance, steps, leaves)
+        request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
         bins = as_mapping(bins, "bins", "{'w': 80}")
         naming.check(request.quantities, bins)
         reasons = propagator._reasons_to_refuse(problem, request)
@@ -393,6 +404,7 @@ class Ensemble(Declared):
                 raise UnsupportedError(reasons)
             law, request = binned_law(propagator, problem, request, bins)
         law, name = judged(propagator, problem, request, law), type(propagator).__name__
+        law = law if propagator._samples else law.narrowed(request)
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
         return to_dataset(law, problem, request, naming, run)

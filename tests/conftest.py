@@ -8,6 +8,8 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
+from masterflow._propagators.monte_carlo import programs
+
 matplotlib.use("Agg")
 # For the workers of `pytest -n`, which start later: their BLAS threads would fight for the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -42,3 +44,10 @@ def _warnings_point_at_the_caller(monkeypatch):
     monkeypatch.setattr(warnings, "warn", checked)
     yield
     assert not strays
+
+
+@pytest.fixture(params=["lanes", "loops"])
+def kernel(request, monkeypatch):
+    """Runs a test on each kernel, whatever the size of its model."""
+    monkeypatch.setattr(programs, "_FEW_MEMBERS", 0 if request.param == "lanes" else 10**9)
+    monkeypatch.setattr(programs, "_SHORT", 10**9)

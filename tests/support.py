@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 
 import masterflow as mf
+from masterflow._backend.kernel import Leg, Ports
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.guards import enforced
+from masterflow._expression.rebinding import rebound
+from masterflow._expression.traced import Traced
 
 ROOT = Path(__file__).parent.parent
 NO_DATA = mf.Independent()
@@ -191,3 +196,20 @@ def oja(w, initial, is_scaled=True):
     rule = mf.rule(lambda m: w @ m - m @ m.T @ w @ m)
     rule = rule.scaled(lambda m: 1 / (1 + np.sum(m**2))) if is_scaled else rule
     return model_of(rule, NO_DATA, 0.1, initial)
+
+
+def array_program(function, *shapes):
+    nodes = [Node("input", shape=np.broadcast_shapes(shape)) for shape in shapes]
+    return Program.of(nodes, enforced([Traced(rebound(function)(*map(Traced, nodes))).node]))
+
+
+def one_step(kind, program, rows):
+    """A program's outputs on a kernel, which takes the inputs for its random numbers."""
+    old = [Node("input", shape=program.shapes[k]) for k in program.outputs]
+    fed, (inputs, outputs) = program.nodes()[0], program.sizes
+    step = Program.of(old + fed, program.inline(fed))
+    kernel = kind(step, Ports(outputs, 0, inputs, 0, outputs), is_fed=True)
+    padded = np.pad(rows, [(0, -len(rows) % 8), (0, 0)], mode="edge").T.copy()
+    carried = np.zeros((outputs, padded.shape[1]), order="F" if kernel.by_member else "C")
+    leg = Leg(carried, padded[None], np.zeros((1, 0)), 0, np.array([0]))
+    return kernel.advance(leg)[0, :, : len(rows)].T

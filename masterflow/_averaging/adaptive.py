@@ -16,6 +16,7 @@ from masterflow._averaging.iterated import IteratedQuadrature, Samples
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.operations import Form
+from masterflow._expression.scalars import whole_of
 from masterflow._expression.switches import in_sign_form, switches
 from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._numerics.arrays import Floats, pieces
@@ -26,10 +27,12 @@ from masterflow._problem import RandomMap
 CONVERGED = 1e-9  # errors are relative to the mean absolute value of what is averaged
 TOLERABLE = 2e-3  # a larger error gets a warning
 GOOD_FOR_SOBOL = 3e-4
-_MOST_EXACT_NODES, _MOST_GRID_NODES, _MOST_NUMBERS = 2**20, 2**17, 2**25
+_MOST_EXACT_NODES, _MOST_GRID_NODES, _MOST_NUMBERS = 2**20, 2**17, 2**26
 # Odd and even counts alternate, or a jump near the centre would look the same on every grid.
 _GRID_COUNTS = (6, 9, 14, 21, 32, 49, 74, 111, 166, 251, 376, 565, 848, 1273)
 _SOBOL_COUNTS, _SCRAMBLES = (2**11, 2**13, 2**15), 4
+_MOST_SAMPLED = 2**22  # numbers in one scramble, past the smallest
+MOST_SOURCES = 5_500  # the sparse grid for quadratics has two nodes for each, and must fit
 
 
 @attrs.frozen(eq=False)
@@ -55,6 +58,10 @@ class AdaptiveQuadrature:
 
     def choose(self, points: Floats) -> Choice:
         """The cheapest quadrature that has converged at these points, or else the best."""
+        if (count := len(self.function.used)) > MOST_SOURCES:
+            raise UnsupportedError(
+                f"An average over {count:,} random numbers is past the limit of {MOST_SOURCES:,}."
+            )
         self.check_tails(points)
         if self.exact:
             return Choice(self.exact, 0.0)
@@ -69,7 +76,7 @@ class AdaptiveQuadrature:
     @functools.cached_property
     def _groups(self) -> tuple[list[int], list[int], list[int]]:
         """The used sources that are finite, that enter polynomially, and the rest."""
-        used, rest = self.function.used, structure.non_polynomial_inputs(self.function.program)
+        used, rest = self.function.used, self.function.non_polynomial
         finite = [k for k, source in used.items() if isinstance(source, Finite)]
         continuous = [k for k in used if k not in finite]
         polynomial = [k for k in continuous if k not in rest]
@@ -86,15 +93,15 @@ class AdaptiveQuadrature:
     def _exact_part(self, count: int) -> Quadrature | None:
         """The finite and the polynomial sources. SciPy's get their moments from ``count`` nodes."""
         _, polynomial, _ = self._groups
-        used, program = self.function.used, self.function.program
+        used, degree_in = self.function.used, self.function.degree
         sums = [quadratures.atoms(x.probabilities) for x in used.values() if isinstance(x, Finite)]
         sizes = [len(quadrature.weights) for quadrature in sums]
         most = min(_MOST_EXACT_NODES, _MOST_NUMBERS // (len(used) + 1))
         most = max(most, 4 * max(sizes, default=0))
-        sparse_levels = range(self.power * structure.degree(program, set(polynomial)) // 2 + 1)
+        sparse_levels = range(self.power * degree_in(set(polynomial)) // 2 + 1)
         lines = []
         for k in polynomial:
-            own = self.power * structure.degree(program, {k})
+            own = self.power * degree_in({k})
             degrees = [min(2 * n + 1, own) for n in sparse_levels]
             if type(used[k]) is Continuous:
                 fine = self._line(k, 4 * count)
@@ -130,6 +137,8 @@ class AdaptiveQuadrature:
     def _split_grids(self) -> list[Callable[[], Quadrature | None]]:
         """Where the data alone make a few sources jump or bend, grids that are split there."""
         function, rest = self.function, self._groups[2]
+        if whole_of(function.program):
+            return []
         program = in_sign_form(function.program, rest)
         found, masks = switches(program, rest), structure.dependencies(program)
         others = ~structure.mask_of(rest)
@@ -154,7 +163,9 @@ class AdaptiveQuadrature:
         if self._split_grids:
             yield from (quadrature for make in self._split_grids if (quadrature := make()))
             return
-        if set(rest) & structure.inputs_through(program, Form.JUMP):
+        if len(rest) > math.log2(_MOST_EXACT_NODES):
+            return
+        if rest and set(rest) & structure.inputs_through(program, Form.JUMP):
             return  # Gauss quadratures can agree on a wrong value there
         for count in _GRID_COUNTS[2 if program.calls else 0 :]:
             exact_part, lines = self._exact_part(count), [self._line(k, count) for k in rest]
@@ -216,8 +227,9 @@ class AdaptiveQuadrature:
             )
 
     def _refine_sobol(self, points: Floats) -> Choice:
-        choices = []
-        for count, sampler in itertools.product(_SOBOL_COUNTS, self._samplers()):
+        choices, sources = [], len(self.function.sources)
+        counts = [n for k, n in enumerate(_SOBOL_COUNTS) if not k or n * sources <= _MOST_SAMPLED]
+        for count, sampler in itertools.product(counts, self._samplers()):
             parts = [part for seed in range(_SCRAMBLES) if (part := sampler(count, seed))]
             moments, scales = zip(
                 *(self._moments(quadrature, points) for quadrature in parts), strict=True
@@ -228,7 +240,7 @@ class AdaptiveQuadrature:
             choice = Choice(quadratures.pooled(parts), error, is_sampled=True)
             if error < GOOD_FOR_SOBOL:
                 return choice
-            choices += [choice] * (count == _SOBOL_COUNTS[-1])
+            choices += [choice] * (count == counts[-1])
         return min(choices, key=lambda choice: choice.error)
 
     def _moments(self, quadrature: Quadrature, points: Floats) -> tuple[Floats, Floats]:
@@ -268,6 +280,9 @@ class AdaptiveQuadrature:
     def check_tails(self, points: Floats) -> None:
         """Refuse if ``u * abs(output)**power`` does not fall as a source goes into its tail u."""
         tails, sources = np.array([1e-8, 1e-15]), self.function.used
+        if self.function.arrays:  # the ends of each array stand for all of it
+            pairs = [(self.function.owners[k], k) for k in sources]
+            sources = {k: sources[k] for way in (1, -1) for k in dict(pairs[::way]).values()}
         for k, source in sources.items():
             is_harmless = isinstance(source, Gaussian | Flat) and k in self._groups[1]
             if is_harmless or not isinstance(source, Continuous):

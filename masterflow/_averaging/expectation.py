@@ -8,11 +8,13 @@ import attrs
 import numpy as np
 
 from masterflow._averaging.adaptive import CONVERGED, TOLERABLE, AdaptiveQuadrature
+from masterflow._averaging.array_sums import ArraySums
 from masterflow._errors import PerformanceWarning, UnsupportedError, warn
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, RandomMap
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
+_FEW_VARIABLES = 32
 _PATIENT_CALLS = 5_000_000  # of a Python function, in one average
 
 
@@ -25,6 +27,7 @@ class Expectation:
 
     is_split = False  # whether only the averages have derivatives
     _has_warned = False
+    _sums: ArraySums | None = None
 
     def __init__(
         self, function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
@@ -82,6 +85,16 @@ class Expectation:
                 yield rows, nodes[:, piece], weights[piece]
 
     @property
+    def sums(self) -> ArraySums | None:
+        """The faster way for a large map that is traced."""
+        arrays = self.function.arrays
+        if not arrays or arrays.calls or self.is_split:
+            return None
+        if not self._sums or self._sums.quadrature is not self.choice.quadrature:
+            self._sums = ArraySums(self.function, self.choice.quadrature)
+        return self._sums
+
+    @property
     def has_series(self) -> bool:
         """Whether the Taylor series of single samples may be averaged."""
         return not (self.is_split or self.function.is_opaque)
@@ -91,10 +104,11 @@ class Expectation:
 
         The caller will hold ``width`` more numbers for each sample.
         """
-        is_slow = len(points) * self.size > _PATIENT_CALLS and self.function.is_opaque
+        calls = (self.function.arrays or self.function.program).calls
+        is_slow = len(points) * self.size > _PATIENT_CALLS and self.function.is_opaque and calls
         if is_slow and not self._has_warned:  # now, since it is of no use after the wait
             self._has_warned = True
-            cause = self.function.program.calls[0].why_uncompiled
+            cause = calls[0].why_uncompiled
             warn(
                 f"{cause} Each average over the data calls it millions of times.",
                 PerformanceWarning,
@@ -107,6 +121,8 @@ class Expectation:
         """The mean, as (point, output); or that of the absolute value, which sets its rounding."""
         total = np.zeros((len(points), len(self.function.program.outputs)))
         with np.errstate(invalid="ignore", over="ignore"):
+            if not absolute and len(points) == 1 and (sums := self.sums):
+                return sums.mean(points[0])[None]
             for rows, values, weights in self.samples(points):
                 pair = (abs(values), abs(weights)) if absolute else (values, weights)
                 total[rows] += np.vecdot(*pair).T
@@ -129,6 +145,9 @@ class Expectation:
         outputs, inputs = len(self.function.program.outputs), self.function.variables
         total = np.zeros((len(points), outputs, inputs))
         with np.errstate(invalid="ignore", over="ignore"):
+            # Taylor arithmetic knows more about corners, and is as fast for few variables.
+            if (sums := self.sums) and (inputs > _FEW_VARIABLES or self.function.is_opaque):
+                return np.array([*map(sums.jacobian, points)])
             for rows, nodes, weights in self._blocks(len(points), outputs * inputs):
                 total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
         return total

@@ -13,7 +13,6 @@ import numpy as np
 
 from masterflow._averaging.routes import average
 from masterflow._errors import UnsupportedError
-from masterflow._expression.structure import degree, non_polynomial_inputs
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.series import fitting
@@ -28,8 +27,7 @@ _MOST_DIMENSIONS = 30
 def state_degree(function: RandomMap) -> float:
     """The degree of the outputs as polynomials in the state; inf if they are none."""
     state = set(range(function.variables))
-    is_polynomial = not state & non_polynomial_inputs(function.program)
-    return degree(function.program, state) if is_polynomial else np.inf
+    return np.inf if state & function.non_polynomial else function.degree(state)
 
 
 def coefficient_count(d: int, derivatives: Sequence[int]) -> int:

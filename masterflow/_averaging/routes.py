@@ -13,6 +13,7 @@ from masterflow._averaging.split_expectation import SplitExpectation
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.operations import Form
+from masterflow._expression.scalars import Whole, whole_of
 from masterflow._expression.switches import in_sign_form, switches
 from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats, ranks
@@ -27,6 +28,13 @@ def average(
     function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
 ) -> Expectation:
     """For products of up to ``power`` outputs, converged at ``points``, with their derivatives."""
+    if whole_of(function.program):
+        if any(derivatives) and (True, True) in function.tests:
+            raise UnsupportedError(
+                f"The rule jumps with the state, and has {Whole.reason}. The derivative of its "
+                "mean cannot be found."
+            )
+        return Expectation(function, power, points, derivatives)
     program, sources = in_sign_form(function.program, function.continuous), function.continuous
     masks, given = structure.dependencies(program), (1 << function.given) - 1
     found = switches(program, sources)

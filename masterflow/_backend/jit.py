@@ -1,31 +1,43 @@
 """Write machine code as Python formulas: a thin layer over LLVM.
 
-Arithmetic on a `Value` emits instructions. Vectors are explicit, one ensemble member to a lane,
-so speed does not depend on an auto-vectoriser, which gives up silently on large rules.
+Arithmetic on a `Value` emits instructions. Vectors are explicit, so speed does not depend on an
+auto-vectoriser, which gives up silently on large rules.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 
 from masterflow._backend import code_cache
+from masterflow._numerics.arrays import Floats
 
 WIDTH = 8  # lanes in a vector; LLVM splits it to fit the machine's registers
 
 INTEGER, REAL, POINTER = ir.IntType(64), ir.DoubleType(), ir.PointerType()
 WORDS, REALS = ir.VectorType(INTEGER, WIDTH), ir.VectorType(REAL, WIDTH)
-_INDICES = ir.VectorType(ir.IntType(32), WIDTH)
+_INDEX = ir.IntType(32)
+
+
+def reals(width: int) -> Any:
+    """The type of a vector of so many lanes."""
+    return ir.VectorType(REAL, width)
+
+
+def _is_real(kind: Any) -> bool:
+    return bool(getattr(kind, "element", kind) == REAL)
 
 
 def _arithmetic(real: str, integer: str = "", *, reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, other: Value | float) -> Value:
         operands = self.ir, self.like(other).ir
-        emit = getattr(self.builder, real if self.ir.type in (REAL, REALS) else integer)
+        emit = getattr(self.builder, real if _is_real(self.ir.type) else integer)
         return self._wrap(emit(*operands[:: -1 if reflected else 1]))
 
     return method
@@ -33,7 +45,7 @@ def _arithmetic(real: str, integer: str = "", *, reflected: bool = False) -> Cal
 
 def _comparison(symbol: str) -> Callable[..., Value]:
     def method(self: Value, other: Value | float) -> Value:
-        if self.ir.type != REALS:
+        if not _is_real(self.ir.type):
             emit = self.builder.icmp_unsigned
         else:  # as in NumPy, NaN is unequal to everything and fails every other comparison
             emit = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
@@ -65,6 +77,11 @@ class Value:
     def __abs__(self) -> Value:
         return self.intrinsic("fabs")
 
+    @property
+    def width(self) -> int:
+        """The number of lanes."""
+        return int(self.ir.type.count)
+
     def _wrap(self, value: Any) -> Value:
         return Value(self.builder, value)
 
@@ -73,13 +90,14 @@ class Value:
         if isinstance(number, Value):
             return number
         kind = kind or self.ir.type
-        scalar = float(number) if kind == REALS else number
+        scalar = float(number) if _is_real(kind) else number
         is_vector = isinstance(kind, ir.VectorType)
-        return self._wrap(ir.Constant(kind, [scalar] * WIDTH if is_vector else scalar))
+        return self._wrap(ir.Constant(kind, [scalar] * kind.count if is_vector else scalar))
 
     def select(self, if_true: Value | float, if_false: Value | float) -> Value:
         """Choose lane by lane, with this value as the condition."""
-        kind = next((x.ir.type for x in (if_true, if_false) if isinstance(x, Value)), REALS)
+        kinds = [x.ir.type for x in (if_true, if_false) if isinstance(x, Value)]
+        kind = kinds[0] if kinds else reals(self.width)
         options = (self.like(option, kind).ir for option in (if_true, if_false))
         return self._wrap(self.builder.select(self.ir, *options))
 
@@ -89,19 +107,33 @@ class Value:
 
     def as_bits(self) -> Value:
         """The IEEE bit patterns of real lanes."""
-        return self._wrap(self.builder.bitcast(self.ir, WORDS))
+        return self._wrap(self.builder.bitcast(self.ir, ir.VectorType(INTEGER, self.width)))
 
     def as_real(self) -> Value:
         """The reals that have these bit patterns."""
-        return self._wrap(self.builder.bitcast(self.ir, REALS))
+        return self._wrap(self.builder.bitcast(self.ir, reals(self.width)))
 
     def as_integer(self) -> Value:
         """A single real that is a whole number."""
         return self._wrap(self.builder.fptosi(self.ir, INTEGER))
 
+    def lanes(self) -> list[Value]:
+        """Each on its own, and no longer a vector."""
+        return [*map(self._wrap, self._lanes())]
+
+    def shuffled(self, lanes: Iterable[int], other: Value | float = 0.0) -> Value:
+        """A vector of these lanes. Those of ``other`` are numbered after its own."""
+        chosen = list(lanes)
+        mask = ir.VectorType(_INDEX, len(chosen))(chosen)
+        return self._wrap(self.builder.shuffle_vector(self.ir, self.like(other).ir, mask))
+
+    def spread(self, width: int) -> Value:
+        """A single lane, repeated; or a vector that is already so wide."""
+        return self if self.width == width else self.shuffled([0] * width)
+
     def total(self) -> Value:
         """The sum of the lanes, in pairs."""
-        terms = [self._wrap(lane) for lane in self._lanes()]
+        terms = self.lanes()
         while len(terms) > 1:
             terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
         return terms[0]
@@ -109,7 +141,7 @@ class Value:
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         """Apply one of LLVM's vector instructions, such as ``sqrt`` or ``fmuladd``."""
         operands = [self.ir, *(self.like(other).ir for other in others)]
-        return self._wrap(self._call(f"llvm.{name}.v{WIDTH}f64", operands))
+        return self._wrap(self._call(f"llvm.{name}.v{self.width}f64", operands))
 
     def libm(self, name: str, *others: Value) -> Value:
         """Apply a function of the C library, one lane after another."""
@@ -123,10 +155,10 @@ class Value:
         return self.builder.call(module.globals[name], operands)
 
     def _lanes(self) -> list[Any]:
-        return [self.builder.extract_element(self.ir, INTEGER(lane)) for lane in range(WIDTH)]
+        return [self.builder.extract_element(self.ir, INTEGER(lane)) for lane in range(self.width)]
 
     def _from_lanes(self, scalars: list[Any]) -> Value:
-        vector = ir.Constant(REALS, None)
+        vector = ir.Constant(reals(len(scalars)), None)
         for lane, scalar in enumerate(scalars):
             vector = self.builder.insert_element(vector, scalar, INTEGER(lane))
         return self._wrap(vector)
@@ -149,12 +181,11 @@ class Pointer(Value):
 
     def broadcast(self) -> Value:
         """The real at this address, in every lane."""
-        first = self.builder.insert_element(REALS(None), self.load(REAL).ir, INTEGER(0))
-        return self._wrap(self.builder.shuffle_vector(first, first, _INDICES(None)))
+        return self.load(reals(1)).spread(WIDTH)
 
     def rows(self, index: Value, width: int) -> list[Pointer]:
         """For each lane, the address of row ``index`` in the table that starts here."""
-        lanes = self._wrap(self.builder.fptosi(index.ir, _INDICES))._lanes()
+        lanes = self._wrap(self.builder.fptosi(index.ir, ir.VectorType(_INDEX, WIDTH)))._lanes()
         return [self + self._wrap(self.builder.sext(row, INTEGER)) * width for row in lanes]
 
     def prefetch(self) -> None:
@@ -163,6 +194,11 @@ class Pointer(Value):
         if name not in module.globals:
             ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, word, word, word]), name)
         self.builder.call(module.globals[name], [self.ir, word(1), word(3), word(1)])
+
+    def copy_from(self, source: Pointer, count: int) -> None:
+        """Copy so many items to this address, from others that do not overlap them."""
+        copy = self.builder.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, INTEGER])
+        self.builder.call(copy, [self.ir, source.ir, INTEGER(8 * count), ir.IntType(1)(0)])
 
     def store(self, value: Value) -> None:
         """Write a value at this address."""
@@ -199,19 +235,40 @@ class Routine:
     def _integer(self, number: Value | int) -> Any:
         return number.ir if isinstance(number, Value) else INTEGER(number)
 
+    def integer(self, number: int) -> Value:
+        """A constant."""
+        return Value(self.builder, INTEGER(number))
+
     @contextmanager
-    def loop(self, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """``for index in range(0, stop, step)``."""
-        builder, entry = self.builder, self.builder.block
+    def loop(
+        self,
+        stop: Value | int,
+        step: int = 1,
+        *,
+        start: Value | int = 0,
+        carried: dict[Any, Value] | None = None,
+    ) -> Iterator[Value]:
+        """``for index in range(start, stop, step)``.
+
+        The body may replace the values in ``carried``. The next round, and what follows, see that.
+        """
+        builder, entry, carried = self.builder, self.builder.block, carried or {}
         head, body, after = (self.function.append_basic_block() for _ in range(3))
         builder.branch(head)
         builder.position_at_end(head)
         index = builder.phi(INTEGER)
-        index.add_incoming(INTEGER(0), entry)
+        index.add_incoming(self._integer(start), entry)
+        phis = {key: Value(builder, builder.phi(x.ir.type)) for key, x in carried.items()}
+        for key, phi in phis.items():
+            phi.ir.add_incoming(carried[key].ir, entry)
+        carried.update(phis)
         builder.cbranch(builder.icmp_signed("<", index, self._integer(stop)), body, after)
         builder.position_at_end(body)
         yield Value(builder, index)
         index.add_incoming(builder.add(index, INTEGER(step)), builder.block)
+        for key, phi in phis.items():
+            phi.ir.add_incoming(carried[key].ir, builder.block)
+        carried.update(phis)
         builder.branch(head)
         builder.position_at_end(after)
 
@@ -260,3 +317,15 @@ class MachineCode:
 
     def __call__(self, *arguments: Any) -> None:
         self._function(*(x if isinstance(x, int) else x.ctypes.data for x in arguments))
+
+
+def aligned_zeros(size: int) -> Floats:
+    """They start on a cache line."""
+    room = np.zeros(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size]
+
+
+@functools.cache
+def has_wide_registers() -> bool:
+    """Whether one register holds a whole vector."""
+    return bool(binding.get_host_cpu_features().get("avx512f"))

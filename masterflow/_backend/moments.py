@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._backend.jit import REAL, REALS, WIDTH, MachineCode, Routine, new_module
+from masterflow._backend.jit import REAL, REALS, WIDTH, MachineCode, Routine, new_module, reals
 from masterflow._numerics.arrays import Floats
 
 _RUN = 32 * WIDTH  # samples that are multiplied at a time
@@ -95,6 +95,12 @@ class Moments:
         squares = self.squares + other.squares + weight * gap**2
         return Moments(count, mean, squares, products, higher)
 
+    def entries(self, chosen: Any) -> Moments:
+        """Some entries on the last axis, which must hold all of those with cross terms."""
+        higher = None if self.higher is None else self.higher[..., chosen]
+        own = self.mean[..., chosen], self.squares[..., chosen]
+        return Moments(self.count, *own, self.products, higher)
+
     @property
     def _degrees_of_freedom(self) -> float:
         return self.count - 1 or np.nan
@@ -122,3 +128,36 @@ class Moments:
         n, fourth = self.count, np.nan_to_num(self.higher[1], nan=np.inf, posinf=np.inf)
         excess = np.fmax(fourth / n - self.variance**2 * (n - 3) / self._degrees_of_freedom, 0.0)
         return np.sqrt(np.where(np.isinf(fourth), np.inf, excess) / n)
+
+
+@functools.cache
+def _compiled_powers() -> MachineCode:
+    with Routine(new_module(), "powers", pointers=2, integers=2) as routine:
+        (values, sums), (members, size) = routine.pointers, routine.integers
+        whole = size & -WIDTH
+        for width, start, stop in ((WIDTH, routine.integer(0), whole), (1, whole, size)):
+            with routine.loop(stop, width, start=start) as k:
+                origin = (values + k).load(reals(width))
+                own = dict.fromkeys(("count", "total", 2, 3, 4), origin.like(0.0))
+                with routine.loop(members, carried=own) as m:
+                    own["total"] += (values + m * size + k).load(reals(width)) - origin
+                    own["count"] += 1.0
+                shift = own["total"] / own["count"]
+                with routine.loop(members, carried=own) as m:
+                    deviation = (values + m * size + k).load(reals(width)) - origin - shift
+                    own[2] += (square := deviation * deviation)
+                    own[3] += square * deviation
+                    own[4] += square * square
+                for row, value in enumerate([origin + shift, own[2], own[3], own[4]]):
+                    (sums + size * row + k).store(value)
+    return MachineCode(routine)
+
+
+def moments_by_member(values: Floats) -> Moments:
+    """From values as (record, row, member), with vectors along the rows."""
+    records, rows, members = values.shape
+    sums = np.empty((4, records, rows))
+    _compiled_powers()(
+        np.ascontiguousarray(values.transpose(2, 0, 1)), sums, members, records * rows
+    )
+    return Moments(members, sums[0], sums[1], np.empty((records, 0, 0)), sums[2:])

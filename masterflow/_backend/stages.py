@@ -26,13 +26,13 @@ class Column(NamedTuple):
 class Blueprint:
     """A program without its numbers: payloads are positions in the arrays that hold them.
 
-    Its inputs are carried rows, gains, then random numbers. An output of None is not written.
+    Its inputs are carried rows, gains, then random numbers.
     """
 
     carried: int
     gains: int
     instructions: tuple[Instruction, ...]
-    outputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
 
 
 def _stages(blueprint: Blueprint) -> list[list[int]]:
@@ -92,10 +92,6 @@ def _stage_routine(
                     if (key := (table, operands[0])) not in rows:
                         rows[key] = (tables + table).follow().rows(fetch(operands[0]), width)
                     values[k] = gather([row + column for row in rows[key]])
-                elif name == "pick":
-                    column = old + m + payload.first * TILE
-                    entries = column.rows(fetch(operands[0]), payload.stride * TILE)
-                    values[k] = gather([entry + lane for lane, entry in enumerate(entries)])
                 else:
                     values[k] = OPERATIONS[name].lanes(vector_maths, *map(fetch, operands))
                 if k in spills:
@@ -120,8 +116,7 @@ def stage_routines(module: Any, blueprint: Blueprint) -> tuple[list[Routine], in
     spills = {k: row for row, k in enumerate(sorted(crossing))}
     stores: list[list[tuple[int, int]]] = [[] for _ in stages]
     for row, k in enumerate(blueprint.outputs):
-        if k is not None:
-            stores[stage_of.get(k, 0)].append((row, k))
+        stores[stage_of.get(k, 0)].append((row, k))
     pairs = zip(stages, stores, strict=True)
     routines = [_stage_routine(module, blueprint, stage, spills, rows) for stage, rows in pairs]
     return routines, len(spills)

@@ -4,14 +4,26 @@ The generator is Doty-Humphrey's SFC64, bit for bit as in NumPy. Member m starts
 NumPy's Philox, so its numbers depend on the seed and on m, and on nothing else.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from masterflow._backend import vector_maths
-from masterflow._backend.jit import WIDTH, WORDS, MachineCode, Pointer, Routine, Value, new_module
+from masterflow._backend.jit import (
+    INTEGER,
+    REAL,
+    WIDTH,
+    WORDS,
+    MachineCode,
+    Pointer,
+    Routine,
+    Value,
+    new_module,
+)
 from masterflow._numerics.arrays import Array, Floats
 
 STREAM_ROWS = 5  # the generator's four words, then the unused half of a pair of normals
@@ -27,17 +39,21 @@ def seed_streams(seed: int, first: int, count: int) -> Array:
     return streams
 
 
-def next_words(stream: Pointer, stride: Value, count: int) -> list[Value]:
-    """Advance SFC64, whose words lie ``stride`` apart, and return its next outputs."""
-    a, b, c, counter = ((stream + stride * row).load(WORDS) for row in range(4))
-    words = []
-    for _ in range(count):
-        word = a + b + counter
-        a, b, c, counter = b ^ b >> 11, c + (c << 3), (c << 24 | c >> 40) + word, counter + 1
-        words.append(word)
-    for row, value in enumerate((a, b, c, counter)):
+def _next_word(state: dict[int, Value]) -> Value:
+    """Advance SFC64."""
+    a, b, c, counter = state.values()
+    word = a + b + counter
+    state.update(enumerate([b ^ b >> 11, c + (c << 3), (c << 24 | c >> 40) + word, counter + 1]))
+    return word
+
+
+@contextlib.contextmanager
+def _generator(stream: Pointer, stride: Value | int, kind: Any) -> Iterator[dict[int, Value]]:
+    """Its four words, which lie ``stride`` apart, and are put back afterwards."""
+    state = {row: (stream + stride * row).load(kind) for row in range(4)}
+    yield state
+    for row, value in state.items():
         (stream + stride * row).store(value)
-    return words
 
 
 def _unit(word: Value) -> Value:
@@ -45,45 +61,95 @@ def _unit(word: Value) -> Value:
     return (word >> 12 | 0x3FF << 52).as_real() - (1 - 2.0**-53)
 
 
-def _normal_pair(module: Any) -> Routine:
-    """Box and Muller's transform, in three short loops, which pipeline better than a long one."""
+def _normal_pairs(
+    routine: Routine, radial: Pointer, angular: Pointer, count: Value
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Box and Muller's transform of words. Inside its last loop, it yields the index and a pair.
+
+    Short loops pipeline better than a long one.
+    """
+    with routine.loop(count, WIDTH) as m:
+        (radial + m).store(-2.0 * vector_maths.log_of_normal(_unit((radial + m).load(WORDS))))
+    with routine.loop(count, WIDTH) as m:
+        # The angle covers a quarter turn, and two spare bits choose which quarter.
+        word = (angular + m).load(WORDS)
+        radius = ((radial + m).load().intrinsic("sqrt").as_bits() ^ word << 63).as_real()
+        sine, cosine = vector_maths.sin_and_cos_near_zero((_unit(word) - 0.5) * (math.pi / 2))
+        swap = word.has_bit(1)
+        yield m, radius * swap.select(sine, cosine), radius * swap.select(cosine, sine)
+
+
+def _pair_routine(module: Any) -> Routine:
     with Routine(module, "normal_pair", pointers=3, integers=2) as routine:
         (stream, first, second), (stride, members) = routine.pointers, routine.integers
-        with routine.loop(members, WIDTH) as m:
-            radial, angular = next_words(stream + m, stride, 2)
-            (first + m).store(_unit(radial))
-            (second + m).store(angular)
-        with routine.loop(members, WIDTH) as m:
-            (first + m).store(-2.0 * vector_maths.log_of_normal((first + m).load()))
-        with routine.loop(members, WIDTH) as m:
-            # The angle covers a quarter turn, and two spare bits choose which quarter.
-            word = (second + m).load(WORDS)
-            radius = ((first + m).load().intrinsic("sqrt").as_bits() ^ word << 63).as_real()
-            sine, cosine = vector_maths.sin_and_cos_near_zero((_unit(word) - 0.5) * (math.pi / 2))
-            swap = word.has_bit(1)
-            (first + m).store(radius * swap.select(sine, cosine))
-            (second + m).store(radius * swap.select(cosine, sine))
+        with routine.loop(members, WIDTH) as m, _generator(stream + m, stride, WORDS) as state:
+            (first + m).store(_next_word(state))
+            (second + m).store(_next_word(state))
+        for m, one, other in _normal_pairs(routine, first, second, members):
+            (first + m).store(one)
+            (second + m).store(other)
     return routine
 
 
 def draw_routine(module: Any, normals: int, uniforms: int) -> Routine:
     """``draw(stream, out, stride, members, step)`` fills a step's rows: normals, then uniforms."""
-    pair = _normal_pair(module) if normals else None
+    pair = _pair_routine(module) if normals else None
     with Routine(module, "draw", pointers=2, integers=3) as routine:
         (stream, out), (stride, members, step) = routine.pointers, routine.integers
+        waiting, spare = step & normals % 2, stream + stride * 4  # one pair may serve two steps
         if pair:
-            with routine.loop(normals - 1, 2) as row:
+            with routine.loop(normals - 1, 2, start=waiting) as row:
                 first = out + row * stride
                 routine.call(pair, stream, first, first + stride, stride, members)
-        if pair and normals % 2:  # one pair serves two steps
-            last, spare = out + stride * (normals - 1), stream + stride * 4
-            with routine.when((step & 1).equal(0)):
-                routine.call(pair, stream, last, spare, stride, members)
-            with routine.when((step & 1).equal(1)), routine.loop(members, WIDTH) as m:
-                (last + m).store((spare + m).load())
-        with routine.loop(uniforms) as row, routine.loop(members, WIDTH) as m:
-            (word,) = next_words(stream + m, stride, 1)
-            (out + (row + normals) * stride + m).store(_unit(word))
+        if pair and normals % 2:
+            with routine.when(waiting.equal(0)):
+                routine.call(pair, stream, out + stride * (normals - 1), spare, stride, members)
+            with routine.when(waiting.equal(1)), routine.loop(members, WIDTH) as m:
+                (out + m).store((spare + m).load())
+        with (
+            routine.loop(uniforms) as row,
+            routine.loop(members, WIDTH) as m,
+            _generator(stream + m, stride, WORDS) as state,
+        ):
+            (out + (row + normals) * stride + m).store(_unit(_next_word(state)))
+    return routine
+
+
+def member_routine(module: Any, normals: int, uniforms: int) -> Routine:
+    """The same numbers for one member and several steps, with each kind in one run.
+
+    It is called as ``draw(stream, normals, uniforms, radial, angular, stride, step, steps)``. The
+    last two arrays are scratch. All have room for three more vectors.
+    """
+    with Routine(module, "draw", pointers=5, integers=3) as routine:
+        (stream, z, u, radial, angular), (stride, step, steps) = routine.pointers, routine.integers
+        waiting, spare = step & normals % 2, stream + stride * 4
+
+        def pairs_before(n: Value) -> Value:
+            return (n * normals + 1 - waiting) >> 1
+
+        def fill(start: Value | int, stop: Value | int, *arrays: Pointer) -> None:
+            with routine.loop(stop, start=start, carried=state) as k:
+                for array in arrays:
+                    (array + k).store(_next_word(state))
+
+        with _generator(stream, stride, INTEGER) as state:
+            if normals and uniforms:
+                with routine.loop(steps, carried=state) as n:
+                    fill(pairs_before(n), pairs_before(n + 1), radial, angular)
+                    fill(n * uniforms, (n + 1) * uniforms, u)
+            else:
+                fill(0, pairs_before(steps), radial, angular)
+                fill(0, steps * uniforms, u)
+        with routine.loop(steps * uniforms, WIDTH) as k:
+            (u + k).store(_unit((u + k).load(WORDS)))
+        if normals:
+            z.store(spare.load(REAL))
+            in_turn = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]
+            for m, one, other in _normal_pairs(routine, radial, angular, pairs_before(steps)):
+                (z + waiting + 2 * m).store(one.shuffled(in_turn, other))
+            with routine.when(((step + steps) & normals % 2).equal(1)):
+                spare.store((z + steps * normals).load(REAL))
     return routine
 
 

@@ -23,21 +23,6 @@ def copy_routine(module: Any) -> Routine:
     return routine
 
 
-def add_routine(module: Any) -> Routine:
-    """``add(old, new, change, stride, members)`` changes one entry in both copies of a table.
-
-    ``change`` is a row of indices, then a row of amounts.
-    """
-    with Routine(module, "add", pointers=3, integers=2) as routine:
-        (old, new, change), (stride, members) = routine.pointers, routine.integers
-        with routine.loop(members) as m:
-            entry = (change + m).load(REAL).as_integer() * stride * TILE + m
-            value = (old + entry).load(REAL) + (change + TILE + m).load(REAL)
-            (old + entry).store(value)
-            (new + entry).store(value)
-    return routine
-
-
 def sum_routine(module: Any) -> Routine:
     """``sum(values, sums, rows, members, tile)`` adds a tile to each row's `SUMS`.
 
@@ -76,7 +61,7 @@ def sum_routine(module: Any) -> Routine:
 
 def moments_of(sums: Floats, members: int) -> Moments:
     """From `SUMS` as (record, row, number)."""
-    vectors = sums.reshape(*sums.shape[:2], -1, WIDTH)
+    vectors = sums.reshape(*sums.shape[:2], SUMS // WIDTH, WIDTH)
     by_lane = (vectors[..., 1:, lane] for lane in range(WIDTH))
     total, *powers = np.moveaxis(functools.reduce(np.add, by_lane), -1, 0)
     squares, *higher = recentred(members, total, *powers, by=total / members)

@@ -42,7 +42,7 @@ _SINE = _economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(12)], 
 _COSINE = _economised([(-1) ** n / math.factorial(2 * n) for n in range(12)], 0.0, 0.6169, 7)
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def clamp(x: Value, low: float, high: float) -> Value:
     """Clip to an interval; NaN passes through."""
     x = (x < low).select(low, x)
     return (x > high).select(high, x)
@@ -62,7 +62,7 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
 
 def exp(x: Value) -> Value:
     """The exponential."""
-    k, p = _split_exponential(_clamp(x, -746.0, 710.0))
+    k, p = _split_exponential(clamp(x, -746.0, 710.0))
     # Two factors, since 2**k itself is no normal double where exp(x) is huge or subnormal.
     half = (k * 0.5).intrinsic("floor")
     return (1.0 + p) * _power_of_two(half) * _power_of_two(k - half)
@@ -70,7 +70,7 @@ def exp(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     """``tanh(x) = e / (e + 2)`` with ``e = exp(2x) - 1``, which is formed without cancellation."""
-    k, p = _split_exponential(_clamp(2.0 * abs(x), 0.0, 40.0))
+    k, p = _split_exponential(clamp(2.0 * abs(x), 0.0, 40.0))
     scale = _power_of_two(k)
     e = scale.intrinsic("fmuladd", p, scale - 1.0)
     return (e / (e + 2.0)).intrinsic("copysign", x)
@@ -108,6 +108,12 @@ def log1p(x: Value) -> Value:
     u = 1.0 + x
     lost = ((u > 0.0) & (u < math.inf)).select((x - (u - 1.0)) / u, 0.0)
     return log(u) + lost
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    """``log(exp(a) + exp(b))``. Equal arguments may both be infinite."""
+    gap = a.equal(b).select(0.0, abs(a - b))
+    return (a > b).select(a, b) + log1p(exp(-gap))
 
 
 def sin_and_cos_near_zero(x: Value) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ import scipy
 
 from masterflow._averaging import average
 from masterflow._errors import ConvergenceError
-from masterflow._expression.batch import evaluate
+from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.taylor import nudged
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
@@ -19,6 +19,7 @@ from masterflow._problem import Problem
 HUGE = 1e150  # a state beyond this has blown up: its square overflows
 _ALIKE = 1e3  # components within this factor of one another can share their tolerances
 _MOST_STEPS_TO_REST = 30_000
+MOST_DENSE = 2_000  # components whose Jacobian is held and factorised
 
 
 class BlowUp(Exception):
@@ -30,7 +31,8 @@ class BlowUp(Exception):
 
 def start_point(problem: Problem) -> Floats:
     """The start of a model whose start is not random."""
-    return evaluate(problem.start.program, np.zeros(len(problem.start.sources)), ())
+    program = problem.start_graph.program
+    return np.asarray(evaluate_rows(program, np.zeros((1, program.sizes[0])))[0])
 
 
 class MeanField:
@@ -103,12 +105,24 @@ class MeanField:
         def velocity(time: float, state: Floats) -> Floats:
             return speeds(time) * self.drift(state, held)
 
+        def slope(time: float, state: Floats) -> Floats:
+            is_held = held.any(axis=0) & (self.drift(state, held) == 0)
+            rates = np.where(is_held, 0.0, speeds(time))
+            return np.asarray(np.nan_to_num(rates[:, None] * self.slope_beside(state)))
+
         # LSODA turns implicit where the flow is stiff. Radau takes over if it fails.
         time, state = 0.0, self.clip(start)
         # A start far below the tolerance may yet grow, as beside an unstable point.
         least = atol * np.minimum(self.sizes, 1.0)
         floor: Any = np.where(state != 0, np.clip(1e-6 * abs(state), 1e-200, least), least)
-        for method in (scipy.integrate.LSODA, scipy.integrate.Radau):
+        methods: list[Any] = [scipy.integrate.LSODA, scipy.integrate.Radau]
+        if len(state) > MOST_DENSE:
+            methods = [scipy.integrate.RK45]
+        elif self.average.sums:
+            methods = [functools.partial(method, jac=slope) for method in methods]
+        if self.average.sums and self.average.choice.is_sampled:  # more would follow the noise
+            rtol = max(rtol, self.average.error / 1000)
+        for method in methods:
             begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
             held = self.problem.touches(state)
             solver = begin(time, state)

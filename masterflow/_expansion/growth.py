@@ -64,8 +64,8 @@ class _Slope:
     needed: list[int]
     others: Floats  # any values of all sources
 
-    def __call__(self, operands: list[Any]) -> Floats:
-        transition, *values = np.broadcast_arrays(*operands)
+    def on_rows(self, rows: Floats) -> Floats:
+        transition, *values = rows.T
         nodes = np.repeat(self.others[:, None], transition.size, axis=1)
         nodes[self.needed] = np.reshape(values, (len(values), transition.size))
         # The transition becomes a source, so that each sample has its own.
@@ -73,8 +73,8 @@ class _Slope:
         nodes, point = np.vstack([transition.ravel(), nodes]), np.array([[self.point]])
         if function.is_opaque:
             at = functools.partial(function.values, nodes=nodes)
-            return differences(at, point, 1, abs(at(point))).reshape(1, *transition.shape)
-        return function.series(point, nodes, 1)[:, 1].reshape(1, *transition.shape)
+            return differences(at, point, 1, abs(at(point))).reshape(-1, 1)
+        return function.series(point, nodes, 1)[:, 1].reshape(-1, 1)
 
 
 class ScalarGrowth:
@@ -90,8 +90,10 @@ class ScalarGrowth:
 
         def matters(k: int) -> bool:
             moved = np.where(np.arange(count)[:, None] == k, np.roll(samples, 1, axis=1), samples)
-            before = whole([transitions, *samples])
-            return not np.allclose(whole([transitions, *moved]), before, 1e-9, 0)
+            before = whole.on_rows(np.vstack([transitions, samples]).T)
+            return not np.allclose(
+                whole.on_rows(np.vstack([transitions, moved]).T), before, 1e-9, 0
+            )
 
         needed = [k for k in range(count) if k + function.given in function.finite or matters(k)]
         gain, transition, *sources = inputs = new_inputs(2 + count)

@@ -40,7 +40,7 @@ class Observable:
 
 def observables(request: Request) -> list[Observable]:
     """Those of a request."""
-    state = new_inputs(request.observables.inputs)
+    state = new_inputs(request.state_size)
     nodes, found = state + request.observables.inline(state), []
     for name, here in request.quantities.slices.items():
         if here.start >= len(state):
@@ -69,7 +69,7 @@ class _OfGaussian(RandomMap):
     weight: poly.Polynomial
 
     @classmethod
-    def of(cls, observable: Program, law: Edgeworth) -> "_OfGaussian":
+    def under(cls, observable: Program, law: Edgeworth) -> "_OfGaussian":
         z = new_inputs(law.size)
         outputs = observable.inline([sum(z[1:], z[0])] * len(z))
         bulk = Node("exp", (sum(z[1:], z[0]),)) if law.terms else 1.0
@@ -101,7 +101,7 @@ def _hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
 
 
 def _integrate(observable: Observable, law: Edgeworth) -> tuple[Floats, list[Diagnostic]]:
-    function = _OfGaussian.of(observable.function.program, law)
+    function = _OfGaussian.under(observable.function.program, law)
     rows = np.arange(len(law.mean), dtype=float)[:, None]
     expectation = average(function, 1, rows[-1:])
     expectation.refine(rows)
@@ -151,7 +151,7 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
         reads = sorted({k for k in binned if k < law.size}.union(*own))
         law = law.marginal(reads)
     z = quadratures.sobol([Gaussian().quantile] * law.size, _BINNED_POINTS, seed=0).nodes
-    states = np.zeros((1, request.observables.inputs, _BINNED_POINTS))
+    states = np.zeros((1, request.state_size, _BINNED_POINTS))
     states[0, reads] = law.mean.T + law.factor[0] @ z
     values = request.measure(states)
     weights = [None, *(hermite_sum(term, z) for term in _hermite_series(law))]

@@ -85,13 +85,13 @@ def series_uncertainty(
         return np.power(min(2 * correction.parameter, 1.0), [[(order + 1) // 2], [order // 2]])
 
     errors = np.zeros((2, request.quantities.size))
-    if request.observables.outputs:
+    if request.graph.outputs:
         moments, shape = correction.of_observables(request)
         errors = moments * falls(order)[1] * (order < EXACT) + shape * falls(shape_order)[1]
         for observable in observables(request) if order == EXACT else ():
             is_carried = np.array([[1], [2]]) * observable.degree <= shape_order + 2
             errors[:, observable.here] *= ~is_carried
-    errors[:, : request.observables.inputs] = correction.of_state() * falls(order) * (order < EXACT)
+    errors[:, : request.state_size] = correction.of_state() * falls(order) * (order < EXACT)
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
 

@@ -1,5 +1,6 @@
-"""The NumPy reader: a program on a batch of samples."""
+"""The NumPy reader: a scalar program on a batch of samples."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,11 @@ def perform(instruction: Instruction, operands: list[Any]) -> Any:
         return table[np.asarray(operands[0]).astype(np.intp), column]
     if name == "item":
         return operands[0][payload]
-    return payload(operands)
+    batch = np.broadcast_shapes(*map(np.shape, operands))
+    rows = np.empty((*batch, len(operands)))
+    for k, operand in enumerate(operands):
+        rows[..., k] = operand
+    return payload.on_rows(rows.reshape(math.prod(batch), len(operands))).T.reshape(-1, *batch)
 
 
 def run(

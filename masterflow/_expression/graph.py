@@ -1,6 +1,7 @@
 """The expression graph, and programs: graphs put in order for a reader to run through.
 
-Beside the entries of `OPERATIONS` there are five kinds of node:
+A node is an array, and a scalar is one of shape (). Beside the entries of `OPERATIONS`, and the
+primitives of `arrays`, there are five kinds of node. Only scalar graphs have lookups and items.
 
 ========  ===========================================  ===================
 name      value                                        payload
@@ -16,6 +17,7 @@ item      one result of a call                         its position
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -24,7 +26,8 @@ import attrs
 import numpy as np
 
 from masterflow._expression.operations import OPERATIONS
-from masterflow._numerics.arrays import Floats
+
+Shape = tuple[int, ...]
 
 # Called for each new node while a user's function is traced, so that a huge one can be stopped.
 ON_NEW_NODE: ContextVar[Callable[[], None] | None] = ContextVar("on_new_node", default=None)
@@ -46,12 +49,14 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Node | f
 
 
 class Node:
-    """One scalar. Its operators let NumPy's loops over objects do the linear algebra."""
+    """One array or scalar. Its operators let NumPy's loops over objects do linear algebra."""
 
-    __slots__ = ("name", "operands", "payload")
+    __slots__ = ("name", "operands", "payload", "shape")
 
-    def __init__(self, name: str, operands: tuple[Node, ...] = (), payload: Any = None) -> None:
-        self.name, self.operands, self.payload = name, operands, payload
+    def __init__(
+        self, name: str, operands: tuple[Node, ...] = (), payload: Any = None, shape: Shape = ()
+    ) -> None:
+        self.name, self.operands, self.payload, self.shape = name, operands, payload, shape
         if count := ON_NEW_NODE.get():
             count()
 
@@ -72,8 +77,13 @@ class Node:
 
     @property
     def is_number(self) -> bool:
-        """Whether it is a constant, and not a symbol."""
-        return self.name == "constant" and not isinstance(self.payload, Symbolic)
+        """Whether it is a scalar constant, and not a symbol."""
+        return self.name == "constant" and not self.shape and not isinstance(self.payload, Symbolic)
+
+    @property
+    def size(self) -> int:
+        """The number of its entries."""
+        return math.prod(self.shape)
 
     @property
     def is_truth_value(self) -> bool:
@@ -99,23 +109,17 @@ def as_node(value: Any) -> Node:
 
 
 def apply(name: str, *operands: Any) -> Node:
-    """The node for an entry of `OPERATIONS`.
+    """The node for an entry of `OPERATIONS`. Its operands are scalars, or have one shape.
 
     Only an operation on constants alone is folded. ``0 * x`` would hide a NaN, and a graph whose
     shape does not depend on its numbers lets a whole sweep share one kernel.
     """
     nodes = tuple(map(as_node, operands))
     if not all(node.is_number for node in nodes):
-        return Node(name, nodes)
+        return Node(name, nodes, None, max((node.shape for node in nodes), key=len))
     with np.errstate(all="ignore"):
         value = OPERATIONS[name].numpy(*(np.float64(node.payload) for node in nodes))
     return as_node(bool(value) if OPERATIONS[name].is_test else value)
-
-
-def lookup(table: Floats, row: Node) -> list[Node]:
-    """One row of a two-dimensional table. Kernels do not check ``row``: it must be in range."""
-    table = np.ascontiguousarray(table, dtype=float)
-    return [Node("lookup", (row,), (table, column)) for column in range(table.shape[1])]
 
 
 def walk(outputs: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:
@@ -148,11 +152,13 @@ class Instruction(NamedTuple):
 
 @attrs.frozen(eq=False, slots=False)
 class Program:
-    """A function from scalars to scalars. The first ``inputs`` instructions are its inputs."""
+    """A function of nodes. The first ``inputs`` instructions are its inputs."""
 
     inputs: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
+    shapes: tuple[Shape, ...]  # at each position
+    arrays: Program | None = None  # the program of which this one is the scalars
 
     @classmethod
     def of(cls, inputs: Sequence[Node], outputs: Iterable[Node]) -> Program:
@@ -160,17 +166,21 @@ class Program:
         outputs, given = list(outputs), set(inputs)
         position = {node: k for k, node in enumerate(inputs)}
         instructions = [Instruction("input", (), None)] * len(inputs)
+        shapes = [node.shape for node in inputs]
         known: dict[object, int] = {}
         for node in walk(outputs, given):
             if node in given:
                 continue
             assert node.name != "input", "the outputs need an input that was not given"
             operands = tuple(position[operand] for operand in node.operands)
-            key = (node.name, operands) if node.payload is None else node
+            is_unique = node.name in ("constant", "lookup", "call")
+            key = node if is_unique else (node.name, operands, node.payload, node.shape)
             position[node] = known.setdefault(key, len(instructions))
             if position[node] == len(instructions):
                 instructions.append(Instruction(node.name, operands, node.payload))
-        return cls(len(inputs), tuple(instructions), tuple(position[node] for node in outputs))
+                shapes.append(node.shape)
+        results = tuple(position[node] for node in outputs)
+        return cls(len(inputs), tuple(instructions), results, tuple(shapes))
 
     def body(self) -> Iterator[tuple[int, Instruction]]:
         """The instructions after the inputs, with their positions."""
@@ -183,10 +193,13 @@ class Program:
 
     def nodes(self, inputs: Sequence[Node] | None = None) -> tuple[list[Node], list[Node]]:
         """The inputs, which by default are new ones, and a new node for each position."""
-        nodes = new_inputs(self.inputs) if inputs is None else list(inputs)
+        if inputs is None:
+            inputs = [Node("input", shape=shape) for shape in self.shapes[: self.inputs]]
+        nodes = list(inputs)
         assert len(nodes) == self.inputs
-        for _, (name, operands, payload) in self.body():
-            nodes.append(Node(name, tuple(nodes[k] for k in operands), payload))
+        for position, (name, operands, payload) in self.body():
+            own = tuple(nodes[k] for k in operands)
+            nodes.append(Node(name, own, payload, self.shapes[position]))
         return nodes[: self.inputs], nodes
 
     @functools.cached_property
@@ -199,3 +212,9 @@ class Program:
     def calls(self) -> list[Any]:
         """The `Opaque` functions that it calls."""
         return [step.payload for step in self.instructions if step.name == "call"]
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int]:
+        """The numbers of scalars in all the inputs, and in all the outputs."""
+        sizes = [math.prod(shape) for shape in self.shapes]
+        return sum(sizes[: self.inputs]), sum(sizes[k] for k in self.outputs)

@@ -1,59 +1,97 @@
-"""Indexing by a datum, as in ``w[current]``. An index that is out of range gives NaN."""
+"""NumPy's views and indices, as windows on an array.
 
+NumPy itself works out each view, on a *ghost*: an array of bytes that has the same layout and is
+never read. So a view here shares its memory exactly where NumPy's does.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 
-from masterflow._expression.graph import Node, apply, as_node, lookup
+from masterflow._expression import arrays
+from masterflow._expression.graph import Node, Shape
+from masterflow._expression.guards import checked_index
 from masterflow._numerics.arrays import Array
 
-as_nodes = np.frompyfunc(as_node, 1, 1)
+
+@attrs.define(eq=False)
+class Memory:
+    """What an array and its views share. A write replaces the node."""
+
+    node: Node
+    ghost: Array
+
+    @classmethod
+    def of(cls, node: Node) -> "Memory":
+        """Of a new array, in C order."""
+        return cls(node, np.empty(node.shape, np.int8))
 
 
-def _options(shape: tuple[int, ...], key: tuple[Any, ...]) -> tuple[Node, Array]:
-    """Number the values that the nodes in ``key`` can take together.
+@attrs.frozen
+class Pick:
+    """An axis that is indexed by a node."""
 
-    Returns the number as a node (NaN if out of range), and for each number the flat positions
-    that ``key`` then selects. NumPy finds those, so its rules for mixed indices hold.
-    """
-    axes_used = [0 if k is None else np.ndim(k) if np.asarray(k).dtype == bool else 1 for k in key]
-    axis, lengths, number = 0, {}, as_node(0.0)
-    for place, (entry, used) in enumerate(zip(key, axes_used, strict=True)):
-        if isinstance(entry, Node):
-            length = lengths[place] = shape[axis]
-            index = apply("where", apply("less", entry, 0.0), entry + length, entry)
-            inside = apply("logical_and", apply("less", -1.0, index), apply("less", index, length))
-            number = number * length + apply("where", inside, index, np.nan)
-        axis += len(shape) - sum(axes_used) + 1 if entry is Ellipsis else used
-    positions = np.arange(np.prod(shape)).reshape(shape)
-    selected = []
-    for values in np.ndindex(*lengths.values()):
-        given = dict(zip(lengths, values, strict=True))
-        selected.append(positions[tuple(given.get(place, k) for place, k in enumerate(key))])
-    return number, np.array(selected)
+    index: Node
+    count: int
+    stride: int
 
 
-def read(array: Array, key: tuple[Any, ...]) -> Array:
-    """``array[key]`` as an array of nodes; ``array`` holds nodes or numbers."""
-    number, selected = _options(array.shape, key)
-    options = array.ravel()[selected.reshape(len(selected), -1)]
-    if array.dtype == object:
-        nodes = [apply("choose", number, *column) for column in options.T]
-    else:
-        table = np.vstack([options, np.full(options.shape[1], np.nan)])
-        nodes = lookup(table, apply("where", apply("equal", number, number), number, len(options)))
-        if array.dtype == bool:
-            nodes = [apply("not_equal", node, 0.0) for node in nodes]
-    return np.array(nodes, object).reshape(selected.shape[1:])
+@attrs.frozen(eq=False)
+class Place:
+    """Some entries of a memory."""
 
+    memory: Memory
+    ghost: Array
+    picks: tuple[Pick, ...] = ()
 
-def write(array: Array, key: tuple[Any, ...], values: Array) -> None:
-    """``array[key] = values``, for arrays of nodes."""
-    number, selected = _options(array.shape, key)
-    values = np.broadcast_to(values, selected.shape[1:]).flatten()
-    for option, positions in enumerate(selected.reshape(len(selected), -1)):
-        is_chosen = apply("equal", number, option)
-        for position, value in zip(positions, values, strict=True):
-            array.flat[position] = apply("where", is_chosen, value, array.flat[position])
-    if not array.flat[0].is_truth_value:
-        array.flat[0] = apply("where", apply("equal", number, number), array.flat[0], np.nan)
+    def _window(self) -> tuple[Any, ...]:
+        offset = self.ghost.ctypes.data - self.memory.ghost.ctypes.data
+        jumps = tuple((x.count, x.stride) for x in self.picks)
+        return arrays.Window(offset, self.ghost.strides, jumps), *(x.index for x in self.picks)
+
+    def read(self) -> Node:
+        """Their values now."""
+        if self.ghost is self.memory.ghost:
+            return self.memory.node
+        return arrays.view(self.memory.node, self.ghost.shape, *self._window())
+
+    def write(self, values: Node, *, adds: bool = False) -> None:
+        """The values are broadcast, after any leading axes of length 1 are dropped."""
+        shape, memory = self.ghost.shape, self.memory
+        values = arrays.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
+        values = arrays.broadcast(values, shape)
+        memory.node = arrays.write(memory.node, values, *self._window(), adds=adds)
+
+    def viewed(self, function: Callable[[Array], Any]) -> "Place | None":
+        """After one of NumPy's functions; None if that has to copy."""
+        ghost = function(self.ghost)
+        is_view = np.may_share_memory(ghost, self.ghost) or not ghost.size
+        return attrs.evolve(self, ghost=ghost) if is_view else None
+
+    def indexed(self, key: tuple[Any, ...]) -> tuple["Place", bool]:
+        """For an index whose arrays are nodes of integers; and whether NumPy gives a view."""
+        shapes = [x.shape for x in key if isinstance(x, Node)]
+        is_basic = not any(shapes)
+        key = key if any(x is Ellipsis for x in key) else (*key, ...)
+        advanced = [k for k, x in enumerate(key) if isinstance(x, Node)]
+        ghost = self.ghost[tuple(slice(None) if isinstance(x, Node) else x for x in key)]
+        skipped = ghost.ndim - len(key)  # the further axes that the ellipsis stands for
+        axes = [k + skipped * any(x is Ellipsis for x in key[:k]) for k in advanced]
+        found = [
+            Pick(checked_index(key[k], ghost.shape[axis]), ghost.shape[axis], ghost.strides[axis])
+            for k, axis in zip(advanced, axes, strict=True)
+        ]
+        ghost = ghost[*(0 if axis in axes else slice(None) for axis in range(ghost.ndim)), ...]
+        if not is_basic:  # the axes of the indices stay in place if those are adjacent
+            common: Shape = np.broadcast_shapes(*shapes)
+            first = axes[0] if advanced[-1] - advanced[0] < len(advanced) else 0
+            shape = (*ghost.shape[:first], *common, *ghost.shape[first:])
+            own = range(first, first + len(common))
+            ghost = np.broadcast_to(np.expand_dims(ghost, tuple(own)), shape)
+            found = [
+                attrs.evolve(x, index=arrays.placed(arrays.broadcast(x.index, common), shape, own))
+                for x in found
+            ]
+        return Place(self.memory, ghost, (*self.picks, *found)), is_basic

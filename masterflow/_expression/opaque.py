@@ -24,7 +24,8 @@ def as_results(returned: Any) -> Results:
 def identical(first: Results, second: Results) -> bool:
     """Whether two calls gave the same."""
     return first.keys() == second.keys() and all(
-        np.array_equal(x, second[key], equal_nan=True) for key, x in first.items()
+        np.array_equal(x, second[key]) or np.array_equal(x, second[key], equal_nan=True)  # slower
+        for key, x in first.items()
     )
 
 
@@ -40,7 +41,7 @@ def narrowed(values: Floats, dtype: np.dtype[Any]) -> Array:
 
 @attrs.frozen(eq=False)
 class Opaque:
-    """The payload of a ``call`` node, whose operands are the flattened arguments."""
+    """The payload of a ``call`` node, whose operands are the arguments, and whose value is flat."""
 
     function: Callable[..., Any]
     label: str
@@ -48,25 +49,20 @@ class Opaque:
     results: dict[str | None, tuple[int, ...]]  # shape
     reason: str  # why it was not traced
     branches_on_state: bool
-    from_state: Array  # which operands depend on the state
+    from_state: Array  # which scalars of the arguments depend on the state
 
     @property
     def why_uncompiled(self) -> str:
         """In a sentence."""
         return f"{self.label} runs uncompiled because of {self.reason}."
 
-    def __call__(self, operands: list[Any]) -> Floats:
-        """The flattened results, as (scalar, *batch). A member that has diverged gives NaN."""
-        batch = np.broadcast_shapes(*map(np.shape, operands))
-        flat = np.empty((*batch, len(operands)))
-        for k, operand in enumerate(operands):
-            flat[..., k] = operand
-        flat = flat.reshape(math.prod(batch), len(operands))
-        finite = np.isfinite(flat[:, self.from_state]).all(axis=1)
-        table = np.full((sum(map(math.prod, self.results.values())), len(flat)), np.nan)
+    def on_rows(self, rows: Floats) -> Floats:
+        """From arguments to results, as (sample, scalar). A member that has diverged gives NaN."""
+        finite = np.isfinite(rows[:, self.from_state]).all(axis=1)
+        table = np.full((len(rows), sum(map(math.prod, self.results.values()))), np.nan)
         if finite.any():
-            table[:, finite] = self._stack(self._call_each(flat[finite])).T
-        return table.reshape(-1, *batch)
+            table[finite] = self._stack(self._call_each(rows[finite]))
+        return table
 
     def _call_each(self, samples: Floats) -> list[Any]:
         columns, start = [], 0

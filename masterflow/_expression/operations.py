@@ -12,6 +12,8 @@ import scipy
 from masterflow._numerics.series import taylor_arithmetic as series
 from masterflow._numerics.series.taylor_arithmetic import select, value_of
 
+_LARGEST = np.finfo(float).max
+
 
 class Form(enum.Enum):
     """How a result depends on its operands, which decides degree and smoothness."""
@@ -61,6 +63,17 @@ def _libm(name: str) -> Callable[..., Any]:
 
 def _intrinsic(name: str) -> Callable[..., Any]:
     return lambda _, x: x.intrinsic(name)
+
+
+def _logarithm(numpy: Callable[..., Any], name: str, base: int) -> Operation:
+    """Not a quotient of natural logarithms, which would miss the exact powers."""
+    return Operation(
+        Form.SMOOTH,
+        numpy,
+        _libm(name),
+        lambda sympy, x: sympy.log(x, base),
+        lambda x: x.logarithm() / np.log(base),
+    )
 
 
 def _test(
@@ -146,6 +159,28 @@ OPERATIONS = {
     "sin": _smooth(np.sin, _libm("sin"), series.sin, _named("sin")),
     "cos": _smooth(np.cos, _libm("cos"), series.cos, _named("cos")),
     "arctan": _smooth(np.arctan, _libm("atan"), series.arctan, _named("atan")),
+    "arcsin": _smooth(np.arcsin, _libm("asin"), series.arcsin, _named("asin")),
+    "arccos": _smooth(np.arccos, _libm("acos"), series.arccos, _named("acos")),
+    "erf": _smooth(lambda x: scipy.special.erf(x), _libm("erf"), series.erf, _named("erf")),
+    "erfc": _smooth(lambda x: scipy.special.erfc(x), _libm("erfc"), series.erfc, _named("erfc")),
+    "log2": _logarithm(np.log2, "log2", 2),
+    "log10": _logarithm(np.log10, "log10", 10),
+    "logaddexp": Operation(
+        Form.SMOOTH,
+        np.logaddexp,
+        _named("logaddexp"),
+        lambda s, a, b: s.log(s.exp(a) + s.exp(b)),
+        series.logaddexp,
+    ),
+    # The maximum that keeps a softmax from overflowing. It cancels, so theory may ignore it.
+    "shift": Operation(
+        Form.SMOOTH,
+        lambda a, b: np.clip(np.maximum(a, b), -_LARGEST, _LARGEST),
+        lambda maths, a, b: maths.clamp(
+            ((a > b) | a.not_equal(a)).select(a, b), -_LARGEST, _LARGEST
+        ),
+        lambda s, a, b: s.S.Zero,
+    ),
     "absolute": Operation(
         Form.KINK, np.abs, _intrinsic("fabs"), _named("Abs"), lambda x: x * np.sign(value_of(x))
     ),
@@ -169,6 +204,13 @@ OPERATIONS = {
     "less_equal": _test(np.less_equal, operator.le, _named("Le")),
     "equal": _test(np.equal, lambda a, b: a.equal(b), _named("Eq")),
     "not_equal": _test(np.not_equal, lambda a, b: a.not_equal(b), _named("Ne")),
+    "isnan": Operation(
+        Form.JUMP,
+        lambda x: np.isnan(x).astype(float),
+        lambda _, x: x.not_equal(x).select(1.0, 0.0),
+        lambda s, x: s.S.Zero,
+        is_test=True,
+    ),
     "logical_and": _test(
         np.logical_and,
         lambda a, b: a.not_equal(0.0) & b.not_equal(0.0),

@@ -8,9 +8,14 @@ from masterflow._expression.operations import OPERATIONS, Form
 
 def form_of(instruction: Instruction) -> Form | None:
     """The form of an operation; None for an untraced call, about which nothing is known."""
-    if instruction.name in OPERATIONS:
-        return OPERATIONS[instruction.name].form
-    return {"lookup": Form.JUMP, "call": None}.get(instruction.name, Form.SUM)
+    name, _, payload = instruction
+    if name in ("reduce", "scan"):  # a long product is taken for no polynomial
+        name = payload if name == "scan" else payload[0]
+        return Form.SMOOTH if name == "multiply" else OPERATIONS[name].form
+    if name in OPERATIONS:
+        return OPERATIONS[name].form
+    others = {"lookup": Form.JUMP, "call": None, "solve": Form.SMOOTH, "cholesky": Form.SMOOTH}
+    return others.get(name, Form.SUM)
 
 
 def dependencies(program: Program, *, through_jumps: bool = True) -> list[int]:
@@ -68,6 +73,9 @@ def non_polynomial_inputs(program: Program) -> set[int]:
             found |= masks[instruction.operands[0]]
         elif form not in (Form.SUM, Form.PRODUCT):
             found |= masks[position]
+        elif instruction.name in ("view", "write"):
+            for index in instruction.operands[1 + (instruction.name == "write") :]:
+                found |= masks[index]
     return _bits(found)
 
 

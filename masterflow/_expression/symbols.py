@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from masterflow._errors import UnsupportedError
+from masterflow._expression.arrays import constant
 from masterflow._expression.batch import run
-from masterflow._expression.graph import Instruction, Node, Program, Symbolic
+from masterflow._expression.graph import Instruction, Program, Symbolic
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Array
@@ -38,12 +39,14 @@ def stand_in(expression: Any) -> float:
     return complex(expression.subs(numbers) if numbers else expression).real
 
 
-def as_traced(values: Array) -> Traced:
+def as_constants(values: Array) -> Traced:
     """An array of numbers or expressions, as constants."""
     if values.dtype != object:
         return Traced(values)
-    nodes = [Node("constant", payload=Symbolic(stand_in(x), x)) for x in values.flat]
-    return Traced(np.array(nodes, object).reshape(values.shape))
+    numbers = np.empty(values.shape, object)
+    for place, x in np.ndenumerate(values):
+        numbers[place] = Symbolic(stand_in(x), x)
+    return Traced(constant(numbers))
 
 
 def exact(number: Any) -> Any:

@@ -16,34 +16,39 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._expression.batch import evaluate
+from masterflow._expression.array_batch import evaluate_arrays
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of
+from masterflow._expression.guards import enforced
 from masterflow._expression.integers import overflowing
 from masterflow._expression.opaque import Opaque, as_results, identical
-from masterflow._expression.traced import REFUSALS, Parameter, Traced, Untraceable, refuse
+from masterflow._expression.rebinding import rebound
+from masterflow._expression.refusal import REFUSALS, Untraceable, refuse
+from masterflow._expression.traced import Parameter, Traced
 from masterflow._numerics.arrays import Array, Floats
 
 PROBES = 8  # samples on which a trace is checked; the first is one that a run could really meet
-MAX_OPERATIONS = 20_000  # past this, compiling costs more than it saves
+MAX_OPERATIONS = 60_000  # nodes; a Python loop that makes more takes too long to compile
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Probe:
-    """The payload of an input node: sample values for it."""
+    """The payload of an input node: a way to sample values for it, as (sample, ...)."""
 
-    values: Floats
+    sample: Callable[[], Floats]
     is_state: bool = False
+    atoms: int = 0  # if its values are the whole numbers below this
+
+    @functools.cached_property
+    def values(self) -> Floats:
+        """Those of a large minibatch may never be needed."""
+        return self.sample()
 
 
-def new_input(values: Floats, *, is_state: bool = False) -> Node:
-    """An input node with `PROBES` sample values."""
-    return Node("input", payload=Probe(values, is_state))
-
-
-def probe(nodes: Sequence[Node]) -> Floats:
-    """The nodes' values on the samples, as (node, sample)."""
+def probe(nodes: Sequence[Node]) -> list[Floats]:
+    """The nodes' values on the samples, each as (sample, ...)."""
     inputs = inputs_of(nodes)
-    return evaluate(Program.of(inputs, nodes), [x.payload.values for x in inputs], (PROBES,))
+    values = evaluate_arrays(Program.of(inputs, nodes), [x.payload.values for x in inputs])
+    return [np.broadcast_to(x, (PROBES, *x.shape[1:])) for x in values]
 
 
 def trace_call(
@@ -68,14 +73,9 @@ def trace_call(
             results = _call_opaquely(bound, label, arguments, first, refusal)
     for key, result in results.items():
         dtypes = (sample[key].dtype for sample in expected.values() if key in sample)
-        results[key] = _as_dtype(result, np.result_type(*dtypes))
+        kind = {"b": bool, "i": np.int64, "u": np.int64}.get(np.result_type(*dtypes).kind, float)
+        results[key] = Traced(result, kind)
     return results
-
-
-def _as_dtype(result: Traced, dtype: np.dtype[Any]) -> Traced:
-    nodes = [x * 1.0 if x.is_truth_value and dtype.kind != "b" else x for x in result.flat]
-    kind = {"b": bool, "i": np.int64, "u": np.int64}.get(dtype.kind, float)
-    return Traced(np.array(nodes, object).reshape(result.shape), kind)
 
 
 def _call_on_probes(
@@ -83,7 +83,10 @@ def _call_on_probes(
 ) -> dict[int, dict[str | None, Array]]:
     """Direct results, by the number of the sample. Only the first sample has to work."""
     named = arguments.items()
-    samples = {name: probe(x.flat).T.reshape(PROBES, *x.shape).astype(x.dtype) for name, x in named}
+    values = probe([x.node for x in arguments.values()])
+    samples = {
+        name: own.astype(x.dtype, copy=False) for (name, x), own in zip(named, values, strict=True)
+    }
 
     def call(k: int) -> dict[str | None, Array]:
         sample = {name: values[k].copy() for name, values in samples.items()}
@@ -151,17 +154,17 @@ def _trace(
 
     def count() -> None:
         if next(operations) > MAX_OPERATIONS:
-            refuse(f"more than {MAX_OPERATIONS:,} scalar operations; try other brackets")
+            refuse(f"more than {MAX_OPERATIONS:,} operations; use whole arrays, and no loop")
 
     refusals: list[Untraceable] = []
     REFUSALS.set(refusals)
     ON_NEW_NODE.set(count)
-    given = {name: x.copy() for name, x in arguments.items()} | {
+    given: dict[str, Any] = {name: x.copy() for name, x in arguments.items()} | {
         name: x.view(Parameter) if isinstance(x, np.ndarray) else x
         for name, x in parameters.items()
     }
     try:
-        results = {key: Traced(x) for key, x in as_results(function(**given)).items()}
+        results = {key: Traced(x) for key, x in as_results(rebound(function)(**given)).items()}
     except Exception as error:  # the direct call worked, so the fault is the tracer's
         cause = refusals[0] if refusals else Untraceable("an operation that is not traced")
         raise Untraceable(f"{cause}{_failing_line(error, function)}", cause.condition) from error
@@ -188,16 +191,22 @@ def _check(results: dict[str | None, Traced], expected: dict[int, dict[str | Non
     shapes = {key: x.shape for key, x in results.items()}
     if any({key: x.shape for key, x in sample.items()} != shapes for sample in expected.values()):
         raise mismatch
-    for key, result in results.items():
-        direct = np.array([sample[key].ravel() for sample in expected.values()], float).T
-        rounding = 1e-9 * np.max(abs(direct), where=np.isfinite(direct), initial=0.0)
-        traced = probe(result.flat)[:, list(expected)]
-        if not np.allclose(traced, direct, rtol=1e-9, atol=rounding, equal_nan=True):
+    for key, values in zip(
+        results, probe(enforced([x.node for x in results.values()])), strict=True
+    ):
+        if all((values[k] == sample[key]).all() for k, sample in expected.items()):
+            continue
+        direct = np.array([sample[key] for sample in expected.values()], float)
+        traced = values[list(expected)]
+        is_finite = np.isfinite(direct)
+        rounding = 1e-9 * np.max(abs(direct), where=is_finite, initial=0.0)
+        is_same = (traced == direct) | (np.isnan(traced) & np.isnan(direct))
+        if not np.all((abs(traced - direct) <= 2 * rounding) | is_same):
             raise mismatch
 
 
 def _reads_state(argument: Traced) -> bool:
-    return any(x.payload.is_state for x in inputs_of(argument.flat))
+    return any(x.payload.is_state for x in inputs_of([argument.node]))
 
 
 def _call_opaquely(
@@ -218,7 +227,9 @@ def _call_opaquely(
             [*map(_reads_state, arguments.values())], [x.size for x in arguments.values()]
         ).astype(bool),
     )
-    call = Node("call", tuple(node for x in arguments.values() for node in x.flat), opaque)
-    items = (Node("item", (call,), k) for k in itertools.count())
-    flat = {key: [*itertools.islice(items, x.size)] for key, x in example.items()}
-    return {key: Traced(np.array(flat[key], object).reshape(x.shape)) for key, x in example.items()}
+    ends = np.cumsum([0, *(x.size for x in example.values())]).tolist()
+    call = Traced(Node("call", tuple(x.node for x in arguments.values()), opaque, (ends[-1],)))
+    return {
+        key: call[start : start + x.size].reshape(x.shape).copy()
+        for (key, x), start in zip(example.items(), ends, strict=False)
+    }

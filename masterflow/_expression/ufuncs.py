@@ -1,4 +1,4 @@
-"""NumPy's elementwise functions, on single nodes, in terms of the table of operations."""
+"""NumPy's elementwise functions, on nodes, in terms of the table of operations."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from masterflow._expression.operations import OPERATIONS
 _LARGEST_EXPANDED_POWER = 64
 
 
-def _power(base: Node, exponent: Node) -> Node:
+def power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
     if not exponent.is_number or not math.isfinite(p := exponent.payload):
         return apply("power", base, exponent)
@@ -19,24 +19,11 @@ def _power(base: Node, exponent: Node) -> Node:
     if not (abs(p) <= _LARGEST_EXPANDED_POWER and p == int(p)):
         return apply("power", base, exponent)
     if p <= 0:
-        return 1.0 / _power(base, as_node(-p)) if p else as_node(1.0)
+        return 1.0 / power(base, as_node(-p)) if p else as_node(1.0)
     result = base
     for bit in bin(int(p))[3:]:
         result = result * result * base if bit == "1" else result * result
     return result
-
-
-def _multiply(a: Node, b: Node) -> Node:
-    return apply("logical_and" if a.is_truth_value and b.is_truth_value else "multiply", a, b)
-
-
-def _bitwise(logical: Callable[..., Node]) -> Callable[..., Node]:
-    def on_truth_values(*operands: Node) -> Node:
-        if not all(operand.is_truth_value for operand in operands):
-            raise TypeError("bitwise operations are traced for truth values only")
-        return logical(*operands)
-
-    return on_truth_values
 
 
 def _logical_not(x: Node) -> Node:
@@ -51,11 +38,14 @@ def _heaviside(x: Node, at_zero: Node) -> Node:
     return apply("where", apply("equal", x, 0.0), at_zero, apply("maximum", apply("sign", x), 0.0))
 
 
+def _is_finite(x: Node) -> Node:
+    return _logical_not(apply("isnan", x - x))
+
+
 UFUNCS: dict[str, Callable[..., Node]] = {x: functools.partial(apply, x) for x in OPERATIONS}
 UFUNCS |= {
-    "multiply": _multiply,
-    "power": _power,
-    "float_power": _power,
+    "power": power,
+    "float_power": power,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": lambda x: x * x,
@@ -65,17 +55,24 @@ UFUNCS |= {
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) / 2,
     "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) / 2,
+    "arctanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) / 2,
     "exp2": lambda x: apply("power", 2.0, x),
-    "log2": lambda x: apply("log", x) / math.log(2),
-    "log10": lambda x: apply("log", x) / math.log(10),
+    "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
+    "logit": lambda x: apply("log", x) - apply("log1p", -x),
+    "log_expit": lambda x: -apply("logaddexp", 0.0, -x),
     "heaviside": _heaviside,
     "clip": lambda x, low, high: apply("minimum", apply("maximum", x, low), high),
     "greater": lambda a, b: apply("less", b, a),
     "greater_equal": lambda a, b: apply("less_equal", b, a),
     "logical_not": _logical_not,
     "logical_xor": _logical_xor,
-    "invert": _bitwise(_logical_not),
-    "bitwise_and": _bitwise(UFUNCS["logical_and"]),
-    "bitwise_or": _bitwise(UFUNCS["logical_or"]),
-    "bitwise_xor": _bitwise(_logical_xor),
+    "isfinite": _is_finite,
+    "isinf": lambda x: apply("isnan", x - x) - apply("isnan", x),
+}
+# What these mean where NumPy's result is a truth value, or an integer.
+ON_TRUTH_VALUES = {"add": "logical_or", "multiply": "logical_and", "invert": "logical_not"}
+ON_TRUTH_VALUES |= {f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "xor")}
+ON_INTEGERS: dict[str, Callable[..., Node]] = {
+    "floor_divide": lambda a, b: apply("where", b, apply("floor", a / b), 0.0),
+    "remainder": lambda a, b: apply("where", b, a - b * apply("floor", a / b), 0.0),
 }

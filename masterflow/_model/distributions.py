@@ -25,9 +25,10 @@ from masterflow._model.labels import (
     together,
 )
 from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
-from masterflow._model.values import Declared, brief, packed
+from masterflow._model.values import Declared, brief, packed, read_only
 from masterflow._numerics.arrays import Array, Floats
 
+_FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
 _MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
 
 
@@ -84,7 +85,7 @@ class Normal(Distribution):
 
     def _draw(self, draws: Draws) -> Traced:
         mean, std = map(draws.constants, (self.mean, self.std))
-        return Traced(draws.array(Gaussian(), self.shape) * std + mean)
+        return Traced(draws(Gaussian(), self.shape) * std + mean)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -123,7 +124,7 @@ class MultivariateNormal(Distribution):
                 f"Got a mean of shape {self.mean.shape} and a covariance of shape {shape}; "
                 "give shapes (d,) and (d, d)."
             )
-        self._factor()
+        vars(self)["_root"] = read_only(self._factor())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,8 +152,12 @@ class MultivariateNormal(Distribution):
         return np.asarray(scale[:, None] * np.tril(lower)[np.argsort(order), :rank])
 
     def _draw(self, draws: Draws) -> Traced:
-        factor = self._factor()
-        z = draws.array(Gaussian(), factor.shape[1:])
+        factor = vars(self)["_root"]
+        z = draws(Gaussian(), factor.shape[1:])
+        if len(factor) > _FEW_COMPONENTS:
+            is_diagonal = np.count_nonzero(factor, axis=1).max() == 1
+            own = z[abs(factor).argmax(axis=1)] * factor.sum(axis=1) if is_diagonal else factor @ z
+            return Traced(own + draws.constants(self.mean))
         used = [(row, row != 0) for row in factor]
         rows = [z[own] @ draws.constants(row[own]) if own.any() else 0.0 for row, own in used]
         return Traced(Traced(rows) + draws.constants(self.mean))
@@ -190,7 +195,7 @@ class Uniform(Distribution):
 
     def _draw(self, draws: Draws) -> Traced:
         low, high = map(draws.constants, (self.low, self.high))
-        return Traced(draws.array(Flat(), self.shape) * (high - low) + low)
+        return Traced(draws(Flat(), self.shape) * (high - low) + low)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -244,7 +249,7 @@ class Discrete(Distribution):
             draws.symbols |= symbols
             chances = np.abs([*map(stand_in, self.probabilities)])
             source = Finite(len(chances), chances / chances.sum(), self.probabilities)
-            atom = draws.array(source, ())
+            atom = draws(source)
             dtype = self.values.dtype if self.values.dtype != object else float
             return Traced(draws.constants(self.values), dtype)[atom]
         weights = self.probabilities if np.ptp(self.probabilities) else None
@@ -281,7 +286,7 @@ class _FromScipy(Distribution):
         methods = ([method(name, index) for name in names] for index in np.ndindex(shape))
         nodes = [draws(Continuous(*own, has_density=not self.is_discrete)) for own in methods]  # type: ignore[misc]
         is_whole = self.is_discrete and not np.any(variable.median() % 1)
-        return Traced(np.array(nodes, object).reshape(shape), np.int64 if is_whole else float)
+        return Traced(Traced(nodes).reshape(shape), np.int64 if is_whole else float)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)

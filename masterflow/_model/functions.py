@@ -9,7 +9,8 @@ import attrs
 
 from masterflow._errors import ModelError
 from masterflow._expression.graph import walk
-from masterflow._expression.traced import Traced, refuse
+from masterflow._expression.refusal import refuse
+from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import trace_call
 from masterflow._model.values import brief
 
@@ -81,7 +82,7 @@ class UserFunction:
         arrays |= {f"{name} residue": x for name, x in exact.items()}
         results = trace_call(function, self.label, arrays, parameters)
         is_untraced = (
-            any(x.name == "call" for result in results.values() for x in walk(result.flat))
+            any(x.name == "call" for result in results.values() for x in walk([result.node]))
             if large
             else False
         )

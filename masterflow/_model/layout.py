@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._model.labels import Dimensions
-from masterflow._numerics.arrays import Array
+from masterflow._numerics.arrays import Array, Integers
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -24,6 +26,8 @@ class Layout:
     ] = ()  # the labelled arrays that a rule sees beside them
 
     def __attrs_post_init__(self) -> None:
+        if not any(re.match(re.escape(a) + r"_\d", b) for a in self.shapes for b in self.shapes):
+            return  # a million labels take a second
         names = Counter([*self.labels, *(name for name, shape in self.shapes.items() if shape)])
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ModelError(
@@ -43,26 +47,35 @@ class Layout:
         return ["_".join(map(str, place)) for place in places]
 
     @functools.cached_property
-    def owners(self) -> list[int]:
+    def owners(self) -> Integers:
         """For each component, the number of its array."""
-        return [k for k, shape in enumerate(self.shapes.values()) for _ in np.ndindex(shape)]
+        return np.repeat(np.arange(len(self.shapes)), [*map(math.prod, self.shapes.values())])
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of components."""
-        return len(self.labels)
+        return sum(map(math.prod, self.shapes.values()))
 
     def split(self, flat: Array) -> dict[str, Array]:
         """The named arrays, from an array whose last axis runs over the components."""
         lead, shapes = flat.shape[:-1], self.shapes.items()
         return {name: flat[..., self.slices[name]].reshape(lead + shape) for name, shape in shapes}
 
+    def label(self, position: int) -> str:
+        """One of `labels`."""
+        name = list(self.shapes)[self.owners[position]]
+        at = np.unravel_index(position - self.slices[name].start, self.shapes[name])
+        return "_".join(map(str, (name, *at)))
+
     def position(self, label: str, purpose: str) -> int:
         """Where a component lies."""
-        if label not in self.labels:
-            some = ", ".join(map(repr, self.labels[:12])) + ", ..." * (self.size > 12)
-            raise ModelError(
-                f"The keys of {purpose} must name scalar quantities or components; got {label!r}. "
-                f"Choose from {some}."
-            )
-        return self.labels.index(label)
+        for name, shape in self.shapes.items():
+            if found := re.fullmatch(re.escape(name) + "_(0|[1-9][0-9]*)" * len(shape), str(label)):
+                at = tuple(map(int, found.groups()))
+                if all(map(operator.lt, at, shape)):
+                    return int(self.slices[name].start + np.ravel_multi_index(at, shape))
+        some = ", ".join(repr(self.label(k)) for k in range(min(self.size, 12)))
+        raise ModelError(
+            f"The keys of {purpose} must name scalar quantities or components; got {label!r}. "
+            f"Choose from {some}{', ...' * (self.size > 12)}."
+        )

@@ -203,7 +203,7 @@ class Trajectory(_BuiltIn):
     def _draw(self, draws: Draws) -> dict[str, Traced]:
         draws.note_fields(vars(self)["_labels"])
         table = Table(dict(self.table))
-        return table.row(draws(Cycle(len(table.numbers))))
+        return table.row(draws(Cycle(len(table))))
 
 
 @within_memory
@@ -340,7 +340,7 @@ class _Derived(_BuiltIn):
             return ""
         with contextlib.suppress(ModelError):
             now = tabulate(self.function, self.base._draw(draws := Draws()), draws)
-            if now and np.array_equal(now.table.numbers, self.tabulation.table.numbers):
+            if now and np.array_equal(now.values, self.tabulation.values):
                 return ""
         return (
             f"{self.function.label} was tabulated by derive, and something that it reads has "

@@ -252,13 +252,13 @@ class UpdateRule(Declared):
                 q, offered = through(stages - 1, {**state, **far})
                 near = {part: Traced(q[part] / stage.factor) for part in stage.parts}
                 return q | near, {**offered, **state}
-            batch = [through(stages - 1, state)[0] for _ in range(stage)]
+            batch = draws.repeated(stage, lambda: through(stages - 1, state)[0].values())
             if any(isinstance(source, Chain | Cycle) for source in draws.sources):
                 raise ModelError(
                     f"minibatch needs independent data; got {data!r}. Use Empirical for the rows "
                     "of a table, or leave minibatch out."
                 )
-            mean = {k: sum((q[k] for q in batch[1:]), batch[0][k]) / stage for k in state}
+            mean = {k: q.sum(axis=0) / stage for k, q in zip(state, batch, strict=True)}
             return mean, {**state, **parameters}
 
         return through(len(self._stages), state)[0]
@@ -280,7 +280,7 @@ class UpdateRule(Declared):
                     f"{label} returned a Q of shape {results[part].shape} for {part!r}, whose "
                     f"initial value has shape {value.shape}. The two must have the same shape."
                 )
-        return {k: results[k] * 1.0 if results[k].dtype == bool else results[k] for k in state}
+        return {k: results[k].astype(float) for k in state}
 
 
 def _as_parameter(value: Any, name: str) -> Any:

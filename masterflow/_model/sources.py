@@ -5,17 +5,21 @@ samples the sources, and theory sums or integrates over them.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 import scipy
 
-from masterflow._expression.graph import Node, apply, lookup
-from masterflow._expression.symbols import as_traced, symbols_in
+from masterflow._expression.arrays import rows
+from masterflow._expression.batching import batched
+from masterflow._expression.graph import Node, Program, Shape
+from masterflow._expression.guards import enforced
+from masterflow._expression.symbols import as_constants, symbols_in
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, new_input
+from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.functions import LargeIntegers
 from masterflow._model.inputs import EXACT_INTEGERS, fits_floats
 from masterflow._model.labels import Dimensions
@@ -118,23 +122,60 @@ class Chain(Finite):
 Source = Continuous | Finite
 
 
+@attrs.frozen(eq=False)
+class RandomGraph:
+    """An array program whose last inputs are random. Each holds copies of one source."""
+
+    program: Program
+    sources: tuple[Source, ...]
+
+    @property
+    def drawn(self) -> list[tuple[Source, Shape]]:
+        """Each random input's source and shape."""
+        shapes = self.program.shapes[self.program.inputs - len(self.sources) : self.program.inputs]
+        return list(zip(self.sources, shapes, strict=True))
+
+    @property
+    def flat_sources(self) -> tuple[Source, ...]:
+        """One for each scalar."""
+        return tuple(x for source, shape in self.drawn for x in [source] * math.prod(shape))
+
+
 class Draws:
-    """Hands out an input node for each source that a model draws, and remembers them in order."""
+    """Hands out an input node for each array of like sources that a model draws, in order."""
 
     def __init__(self) -> None:
-        self.sources: list[Source] = []
+        self.sources: list[Source] = []  # one for each node
         self.nodes: list[Node] = []
         self.symbols: set[Any] = set()
         self.axes: list[tuple[str, Dimensions]] = []  # of the labelled arrays that the rule sees
         self.checks: dict[object, Callable[[], str]] = {}  # of tables that may be out of date
-        self._rng = np.random.default_rng(0)
 
-    def __call__(self, source: Source) -> Node:
-        u = self._rng.random(PROBES)
-        samples = np.floor(u * source.size) if isinstance(source, Finite) else source.quantile(u)
+    def __call__(self, source: Source, shape: Shape = ()) -> Traced:
+        """Independent copies of a source."""
+        number, atoms = len(self.nodes), source.size if isinstance(source, Finite) else 0
+
+        def sample() -> Floats:
+            u = np.random.default_rng(number).random((PROBES, *shape))
+            return np.floor(u * atoms) if atoms else source.quantile(u)
+
         self.sources.append(source)
-        self.nodes.append(new_input(samples))
-        return self.nodes[-1]
+        self.nodes.append(Node("input", (), Probe(sample, atoms=atoms), shape))
+        return Traced(self.nodes[-1], np.int64 if atoms else float)
+
+    def repeated(self, count: int, make: Callable[[], Iterable[Traced]]) -> list[Traced]:
+        """What ``make`` gives, as (count, ...), with fresh draws for each."""
+        first = len(self.nodes)
+        results, drawn = list(make()), list(zip(self.nodes, self.sources, strict=True))[first:]
+        del self.nodes[first:], self.sources[first:]
+        stacks = {x: self(source, (count, *x.shape)).node for x, source in drawn}
+        nodes = batched([x.node for x in results], stacks, count)
+        return [Traced(node, x.dtype) for node, x in zip(nodes, results, strict=True)]
+
+    def graph(self, given: Iterable[Node], outputs: Iterable[Traced]) -> "RandomGraph":
+        """The outputs, as a function of some inputs and of these draws."""
+        nodes = enforced([x.node for x in outputs])
+        return RandomGraph(Program.of([*given, *self.nodes], nodes), tuple(self.sources))
 
     def note_fields(self, axes: Mapping[str, Dimensions]) -> None:
         """Remember the labels of data fields."""
@@ -143,33 +184,27 @@ class Draws:
     def constants(self, values: Array) -> Traced:
         """Numbers or SymPy expressions, whose symbols are noted."""
         self.symbols |= symbols_in(values)
-        return as_traced(values)
-
-    def array(self, source: Source, shape: tuple[int, ...]) -> Traced:
-        """Independent copies of a source."""
-        return Traced(np.array([self(source) for _ in np.ndindex(shape)], object).reshape(shape))
+        return as_constants(values)
 
 
 class Table:
-    """Named arrays with one row an atom, side by side so that a row is read in one go."""
+    """Named arrays with one row an atom."""
 
-    def __init__(self, columns: dict[str, Array]) -> None:
+    def __init__(self, columns: Mapping[str, Array]) -> None:
         self._residues = {name: _residue(x) for name, x in columns.items() if not fits_floats(x)}
-        columns = columns | {name: columns[name] - x for name, x in self._residues.items()}
-        self.forms = {name: (x.shape[1:], x.dtype) for name, x in columns.items()}
-        self.numbers = np.hstack([x.reshape(len(x), -1) for x in columns.values()], dtype=float)
+        self.columns = {
+            **columns,
+            **{name: columns[name] - x for name, x in self._residues.items()},
+        }
 
-    def row(self, atom: Node) -> dict[str, Traced]:
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def row(self, atom: Traced) -> dict[str, Traced]:
         """Each array's entry for an atom."""
-        nodes, fields = iter(lookup(self.numbers, atom)), {}
-        for name, (shape, dtype) in self.forms.items():
-            entries = [next(nodes) for _ in np.ndindex(shape)]
-            if dtype.kind == "b":
-                entries = [apply("not_equal", entry, 0.0) for entry in entries]
-            fields[name] = Traced(np.array(entries, object).reshape(shape), dtype)
+        fields = {name: Traced(rows(x, atom.node), x.dtype) for name, x in self.columns.items()}
         for name, residue in self._residues.items():
-            rest = Table({name: residue}).row(atom)[name]
-            fields[name] = LargeIntegers(fields[name], rest)
+            fields[name] = LargeIntegers(fields[name], Table({name: residue}).row(atom)[name])
         return fields
 
 
@@ -180,7 +215,7 @@ def _residue(column: Array) -> Array:
 
 def draw_row(draws: Draws, columns: dict[str, Array], weights: Floats | None) -> dict[str, Traced]:
     """A random row of a table. Rows of weight 0 are left out, so no function ever sees them."""
-    if weights is not None:
+    if weights is not None and not weights.all():
         columns, weights = {k: x[weights > 0] for k, x in columns.items()}, weights[weights > 0]
     table = Table(columns)
-    return table.row(draws(Finite(len(table.numbers), weights)))
+    return table.row(draws(Finite(len(table), weights)))

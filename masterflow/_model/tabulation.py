@@ -12,15 +12,16 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, within_memory
-from masterflow._expression.batch import evaluate
+from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node, Program, as_node, inputs_of
+from masterflow._expression.guards import enforced
 from masterflow._expression.opaque import narrowed
 from masterflow._expression.traced import Traced
 from masterflow._model.functions import LargeIntegers, UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS
 from masterflow._model.sources import Draws, Finite, Table
-from masterflow._model.values import packed
-from masterflow._numerics.arrays import Array, pieces
+from masterflow._model.values import packed, read_only
+from masterflow._numerics.arrays import Array
 
 MAX_TABULATED_ATOMS = 2**20  # with more, the function is computed at each step instead
 
@@ -29,7 +30,7 @@ MAX_TABULATED_ATOMS = 2**20  # with more, the function is computed at each step 
 class Tabulation:
     """A table whose row is the integer field ``key`` or, with no key, a joint atom of sources."""
 
-    table: Table
+    values: Array
     key: str | None
     sizes: dict[int, int]  # of those sources, by their position among the measure's
     fingerprints: frozenset[bytes]  # of what the function read then, but for its own memory
@@ -37,10 +38,10 @@ class Tabulation:
 
     def read(self, fields: dict[str, Traced], sources: list[Node]) -> Traced:
         """The function's value for a datum."""
-        row = as_node(0.0) if self.key is None else fields[self.key].flat[0]
+        row = as_node(0.0) if self.key is None else fields[self.key].node
         for k, size in self.sizes.items():
-            row = row * size + sources[k]
-        value = self.table.row(row)["value"]
+            row = sources[k] if row.is_number else row * size + sources[k]
+        value = Table({"value": self.values}).row(Traced(row))["value"]
         return LargeIntegers(value, None) if self.is_rounded else value
 
 
@@ -50,11 +51,11 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
     before, result = fingerprints(function.function), function.trace(fields)
     given = [*function.select(fields).values()]
     given += [x.residue for x in given if isinstance(x, LargeIntegers) and x.residue is not None]
-    arguments = [node for x in given for node in x.flat]
+    arguments = [x.node for x in given]
     needed = set(inputs_of(arguments))
     sources = {k: draws.sources[k] for k, node in enumerate(draws.nodes) if node in needed}
     sizes = {k: source.size for k, source in sources.items() if isinstance(source, Finite)}
-    if draws.symbols:
+    if draws.symbols or any(draws.nodes[k].shape for k in sizes):
         return None
     if not sizes or len(sizes) < len(sources) or math.prod(sizes.values()) > MAX_TABULATED_ATOMS:
         return None
@@ -64,18 +65,17 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
     # A function of a chain's state needs a row for each state, not for each transition.
     for name, field in fields.items():
         is_index = field.dtype.kind == "i" and not field.ndim
-        if is_index and inputs_of(arguments, field.flat) == field.flat:
-            values = np.unique(evaluate(Program.of(inputs, field.flat), atoms, rows.shape))
+        if is_index and inputs_of(arguments, [field.node]) == [field.node]:
+            values = np.unique(evaluate_rows(Program.of(inputs, [field.node]), atoms.T))
             if values[0] >= 0 and values[-1] < len(rows):
-                inputs = field.flat
+                inputs = [field.node]
                 atoms = values[None]
                 rows = values.astype(int)
                 key = name
                 sizes = {}
                 break
-    table, program = np.zeros((rows[-1] + 1, result.size)), Program.of(inputs, result.flat)
-    for piece in pieces(len(rows), 2**14):
-        table[rows[piece]] = evaluate(program, atoms[:, piece], rows[piece].shape).T
+    table = np.zeros((rows[-1] + 1, result.size))
+    table[rows] = evaluate_rows(Program.of(inputs, enforced([result.node])), atoms.T)
     if (bad := np.argwhere(~np.isfinite(table))).size:
         where = f"{key} = {bad[0, 0]}" if key else f"row {bad[0, 0]} of the data, counting from 0"
         raise ModelError(
@@ -86,7 +86,7 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
     is_whole = result.dtype.kind == "i" or all(x.dtype.kind in "iu" for x in given)
     is_rounded = is_whole and abs(table).max() >= EXACT_INTEGERS
     read = before & fingerprints(function.function)
-    return Tabulation(Table({"value": column}), key, sizes, read, is_rounded)
+    return Tabulation(read_only(column), key, sizes, read, is_rounded)
 
 
 def fingerprints(function: Callable[..., Any]) -> frozenset[bytes]:

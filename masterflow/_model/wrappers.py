@@ -1,6 +1,7 @@
 """What the wrappers of an `UpdateRule` do to the Q of one part."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,7 +98,7 @@ class WithNoise(Wrapper):
                 f"{q.shape}. Give that shape, or a scalar distribution for every component."
             )
         draws.axes.append(("the noise", self.distribution._axes))
-        noise = Traced([self.distribution._draw(draws) for _ in np.ndindex(copies)])
+        (noise,) = draws.repeated(math.prod(copies), lambda: [self.distribution._draw(draws)])
         return q + noise.reshape(q.shape)
 
     def describe(self) -> tuple[str, str]:
@@ -109,7 +110,7 @@ class RandomCoordinate(Wrapper):
     """Q in one coordinate, and 0 in the others."""
 
     def apply(self, q: Traced, offered: Mapping[str, Any], draws: Draws) -> Any:
-        chosen = draws.array(Finite(q.size), ())
+        chosen = draws(Finite(q.size))
         return np.where(chosen == np.arange(q.size).reshape(q.shape), q, 0.0)
 
     def describe(self) -> tuple[str, str]:

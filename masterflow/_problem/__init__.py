@@ -11,6 +11,7 @@ from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.features import ROUGH, Feature, features
 from masterflow._problem.law import TOLERATED, Extent, Law, Passage, Sublattice, Uncertainty
 from masterflow._problem.point_masses import PointMasses, joined
-from masterflow._problem.problem import Average, Problem, RandomMap, followed, trace_problem
+from masterflow._problem.problem import Average, Problem, followed, trace_problem
 from masterflow._problem.propagator import Propagator
+from masterflow._problem.random_map import RandomMap
 from masterflow._problem.request import MAX_RECORDED, Axis, Interval, Request, Verb, require_room

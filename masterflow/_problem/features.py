@@ -4,11 +4,8 @@ import enum
 
 import numpy as np
 
-from masterflow._expression.operations import Form
-from masterflow._expression.structure import dependencies, form_of, mask_of
-from masterflow._expression.switches import in_sign_form
 from masterflow._model.sources import Chain, Cycle
-from masterflow._problem.problem import Problem, RandomMap
+from masterflow._problem.problem import Problem
 
 
 class Feature(enum.Enum):
@@ -40,21 +37,6 @@ SMOOTH_AND_INDEPENDENT = frozenset(
 ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA)  # these have no smooth mean field
 
 
-def _jumps_with_state(function: RandomMap) -> bool:
-    """Whether some test reads the state, and no continuous datum."""
-    program = in_sign_form(function.program, function.continuous)
-    moving = dependencies(program, through_jumps=False)
-    state, data = mask_of(range(function.variables)), mask_of(function.continuous)
-    for _, instruction in program.body():
-        count = {Form.JUMP: 2, Form.SELECTION: 1}.get(form_of(instruction) or Form.SUM, 0)
-        tested = 0
-        for k in instruction.operands[:count]:
-            tested |= moving[k]
-        if tested & state and not tested & data:
-            return True
-    return False
-
-
 def features(problem: Problem) -> set[Feature]:
     """The features that a model has."""
     rule, sources = problem.summand.program, problem.summand.used.values()
@@ -69,7 +51,7 @@ def features(problem: Problem) -> set[Feature]:
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
         Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
         Feature.RANDOM_START: problem.start.used,
-        Feature.JUMP: _jumps_with_state(problem.summand),
+        Feature.JUMP: (True, False) in problem.summand.tests,
         Feature.BRANCH: any(call.branches_on_state for call in rule.calls),
     }
     return {feature for feature, is_present in present.items() if is_present}

@@ -118,6 +118,21 @@ class Law:
         arrays: dict[str, Any] = {k: x[chosen] for k, x in fields if isinstance(x, np.ndarray)}
         return attrs.evolve(self, **arrays)
 
+    def narrowed(self, request: Request) -> "Law":
+        """With only the kept components."""
+        if request.columns is None:
+            return self
+        kept, crossed, errors = request.kept, request.kept[: request.crossed], self.uncertainty
+        own = {x: getattr(self, x) for x in ("mean", "variance", "mean_stderr", "paths")}
+        own = {name: x[..., kept] for name, x in own.items() if x is not None}
+        if self.covariance is not None:
+            own["covariance"] = self.covariance[:, crossed[:, None], crossed]
+        if errors:
+            own["uncertainty"] = Uncertainty(
+                errors.mean[:, kept], errors.variance[:, kept], errors.passage
+            )
+        return attrs.evolve(self, **own)
+
     def noting(self, *diagnostics: Diagnostic, **details: Any) -> "Law":
         """The same law, with more diagnostics and details."""
         found = self.diagnostics + diagnostics

@@ -33,7 +33,7 @@ class PointMasses:
     def law(self, masses: Floats) -> Law:
         """For masses as (row, state)."""
         request, is_finite = self.request, np.isfinite(self.values)
-        values, size = np.where(is_finite, self.values, 0.0), request.observables.inputs
+        values, size = np.where(is_finite, self.values, 0.0), request.state_size
         mean = masses @ values.T
         with np.errstate(all="ignore"):
             squares = ((x - m[:, None]) ** 2 for x, m in zip(values, mean.T, strict=True))

@@ -8,13 +8,12 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program, apply, new_inputs
-from masterflow._expression.structure import inputs_through, used_inputs
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.arrays import constant, elementwise
+from masterflow._expression.graph import Node, Program
 from masterflow._expression.symbols import symbols_in
-from masterflow._expression.taylor import expand
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, new_input, probe
+from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.distributions import Distribution
 from masterflow._model.labels import Dimensions, require_one_order
 from masterflow._model.layout import Layout
@@ -22,70 +21,13 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Schedule, constant_rate
-from masterflow._model.sources import Continuous, Draws, Finite, Source
+from masterflow._model.sources import Draws, RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
-from masterflow._numerics.series.taylor_arithmetic import monomials
 from masterflow._problem.diagnostic import Diagnostic
+from masterflow._problem.random_map import RandomMap
 from masterflow._tasks import progress_bar
 
 MAX_FOLLOWED = 10**10  # steps; at a microsecond each they take hours
-
-
-@attrs.frozen(eq=False, slots=False)
-class RandomMap:
-    """A program whose inputs are ``given`` numbers, followed by one for each source."""
-
-    program: Program
-    sources: tuple[Source, ...]
-    fixed: int = attrs.field(default=0, kw_only=True)  # the last given inputs, which are labels
-
-    @property
-    def given(self) -> int:
-        """The number of inputs that are not random."""
-        return self.program.inputs - len(self.sources)
-
-    @property
-    def variables(self) -> int:
-        """The number of given inputs in which derivatives are taken."""
-        return self.given - self.fixed
-
-    @functools.cached_property
-    def used(self) -> dict[int, Source]:
-        """The sources that matter, by their position among the inputs."""
-        inputs = used_inputs(self.program)
-        return {k: x for k, x in enumerate(self.sources, self.given) if k in inputs}
-
-    @functools.cached_property
-    def finite(self) -> dict[int, Finite]:
-        """Those of the used sources that are finite."""
-        return {k: x for k, x in self.used.items() if isinstance(x, Finite)}
-
-    @functools.cached_property
-    def continuous(self) -> dict[int, Continuous]:
-        """The other used sources."""
-        return {k: x for k, x in self.used.items() if isinstance(x, Continuous)}
-
-    def values(self, points: Floats, nodes: Floats) -> Floats:
-        """The outputs as (output, point, node), for (point, input) and (source, node)."""
-        inputs = [*points.T[:, :, None], *nodes[:, None, :]]
-        return evaluate(self.program, inputs, (len(points), nodes.shape[1]))
-
-    @functools.cached_property
-    def is_opaque(self) -> bool:
-        """Whether a given input passes through a function that was not traced."""
-        return any(k < self.variables for k in inputs_through(self.program, None))
-
-    def series(
-        self, points: Floats, nodes: Floats, order: int, direction: Floats | None = None
-    ) -> Floats:
-        """Taylor coefficients, as (output, term, point, node); in one ``direction``, if given."""
-        if not order:
-            return self.values(points, nodes)[:, None]
-        shape = len(points), nodes.shape[1]
-        inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
-        basis = monomials(self.variables if direction is None else 1, order)
-        terms = expand(self.program, inputs, basis, shape[0] * shape[1], direction)
-        return terms.reshape(len(terms), -1, *shape)
 
 
 def followed(steps: int, size: int, label: str) -> Iterator[slice]:
@@ -122,16 +64,39 @@ class Problem:
     layout: Layout
     schedules: tuple[Schedule, ...]  # one for each part
     averages: tuple[Average, ...]
-    start: RandomMap  # sources -> s(0)
-    increment: RandomMap  # state, sources -> Q
-    summand: RandomMap  # Q is the mean of `batch` independent copies of this
+    start_graph: RandomGraph  # sources -> s(0)
+    increment_graph: RandomGraph  # parts, sources -> Q of each part
+    summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
     batch: int
     low: Floats
     high: Floats
     state: dict[str, Traced]  # inputs to trace further functions of the state on
-    typical_step: Floats  # of each component, near the start
+    probes: tuple[Probe, ...]  # for the inputs of Q
     symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
     checks: tuple[Callable[[], str], ...]  # each complains if a derived field is out of date
+
+    @functools.cached_property
+    def start(self) -> RandomMap:
+        """In scalars, which a simulation does not need."""
+        return RandomMap.of(self.start_graph)
+
+    @functools.cached_property
+    def increment(self) -> RandomMap:
+        """In scalars."""
+        return RandomMap.of(self.increment_graph)
+
+    @functools.cached_property
+    def summand(self) -> RandomMap:
+        """In scalars."""
+        return RandomMap.of(self.summand_graph) if self.batch > 1 else self.increment
+
+    @functools.cached_property
+    def typical_step(self) -> Floats:
+        """Of each component, near the start."""
+        samples = np.hstack([x.values.reshape(PROBES, -1) for x in self.probes])
+        sizes = abs(evaluate_rows(self.increment_graph.program, samples))
+        largest = np.max(sizes, axis=0, where=np.isfinite(sizes), initial=0.0)
+        return self.gains_at(0) * np.where(largest > 0, largest, 1.0)
 
     def check(self) -> list[Diagnostic]:
         """The caveats of the model itself."""
@@ -144,8 +109,8 @@ class Problem:
 
     @property
     def state_nodes(self) -> list[Node]:
-        """The components of `state`."""
-        return _flatten(self.state)
+        """The parts of `state`."""
+        return [x.node for x in self.state.values()]
 
     @functools.cached_property
     def rates(self) -> list[float | None]:
@@ -167,11 +132,14 @@ class Problem:
         return np.asarray(self.gains(np.array([step]))[0, self.layout.owners])
 
     def stepped(self, state: Iterable[Node], gains: Iterable[Any], q: Iterable[Node]) -> list[Node]:
-        """The graph of ``clip(state + gains * q)``."""
-        new = [s + gain * jump for s, gain, jump in zip(state, gains, q, strict=True)]
-        for name, walls in (("maximum", self.low), ("minimum", self.high)):
-            pairs = zip(new, walls, strict=True)
-            new = [apply(name, s, wall) if np.isfinite(wall) else s for s, wall in pairs]
+        """The graph of ``clip(state + gains * q)``, for parts or for components."""
+        new, start = [], 0
+        for s, gain, jump in zip(state, gains, q, strict=True):
+            own, moved = slice(start, start := start + s.size), s + gain * jump
+            for name, walls in (("maximum", self.low[own]), ("minimum", self.high[own])):
+                if np.isfinite(walls).any():
+                    moved = elementwise(name, moved, constant(walls.reshape(s.shape)))
+            new.append(moved)
         return new
 
     def projected(self, drift: Floats, states: Floats, held: Array | bool = False) -> Floats:
@@ -181,17 +149,19 @@ class Problem:
 
     def in_units(self, units: Floats) -> "Problem":
         """The same recursion for ``state / units``."""
+        by_part = [*map(constant, self.layout.split(units).values())]
 
-        def rescaled(function: RandomMap) -> RandomMap:
-            inputs, given = new_inputs(function.program.inputs), function.given
-            state = [x * unit for x, unit in zip(inputs[:given], units, strict=False)]
-            outputs = function.program.inline(state + inputs[given:])
-            program = Program.of(inputs, [x / unit for x, unit in zip(outputs, units, strict=True)])
-            return attrs.evolve(function, program=program)
+        def rescaled(graph: RandomGraph) -> RandomGraph:
+            inputs, given = graph.program.nodes()[0], graph.program.inputs - len(graph.sources)
+            state = [x * unit for x, unit in zip(inputs[:given], by_part, strict=False)]
+            outputs = zip(graph.program.inline(state + inputs[given:]), by_part, strict=True)
+            return RandomGraph(Program.of(inputs, [x / unit for x, unit in outputs]), graph.sources)
 
-        maps: Any = {x: rescaled(getattr(self, x)) for x in ("start", "increment", "summand")}
-        sizes: Any = {x: getattr(self, x) / units for x in ("low", "high", "typical_step")}
-        return attrs.evolve(self, **maps, **sizes)
+        names = "start_graph", "increment_graph", "summand_graph"
+        graphs: Any = {name: rescaled(getattr(self, name)) for name in names}
+        scaled = attrs.evolve(self, **graphs, low=self.low / units, high=self.high / units)
+        vars(scaled)["typical_step"] = self.typical_step / units
+        return scaled
 
     def touches(self, states: Floats) -> Array:
         """Which components are on their lower wall, and which on their upper one."""
@@ -218,17 +188,12 @@ class Problem:
         return time
 
 
-def _flatten(parts: Mapping[str, Traced]) -> list[Node]:
-    return [node for part in parts.values() for node in part.flat]
-
-
-def _state_inputs(start: Traced, rng: np.random.Generator) -> Traced:
-    """Inputs whose samples are starts, and points near them: w = 0 alone would check little."""
-    samples = probe(start.flat)
-    moved = samples[:, PROBES // 2 :]
-    moved += rng.normal(size=moved.shape) * np.where(moved, abs(moved) / 4, 1.0)
-    nodes = [new_input(row, is_state=True) for row in samples]
-    return Traced(np.array(nodes, object).reshape(start.shape))
+def _state_input(start: Traced, rng: np.random.Generator) -> Traced:
+    """An input whose samples are starts, and points near them: w = 0 alone would check little."""
+    samples = probe([start.node])[0].copy()
+    moved = samples[PROBES // 2 :]
+    moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
+    return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
 
 
 def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
@@ -261,7 +226,7 @@ def trace_problem(
         for part, x in initial.items()
     }
     start |= {average.name: start[average.part] for average in averages}
-    state = {part: _state_inputs(value, rng) for part, value in start.items()}
+    state = {part: _state_input(value, rng) for part, value in start.items()}
     labelled = [(f"the part {part!r}", x) for part, x in axes.items()]
     labelled += [
         (f"the start of {k!r}", x._axes) for k, x in initial.items() if isinstance(x, Distribution)
@@ -269,36 +234,33 @@ def trace_problem(
     checks: dict[object, Callable[[], str]] = {}
     symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
-    def trace(rule: UpdateRule) -> tuple[RandomMap, list[Node]]:
+    def trace(rule: UpdateRule) -> tuple[RandomGraph, list[Node]]:
         q = rule._increment({part: state[part] for part in rule.state}, data, draws := Draws())
         q |= {average.name: state[average.part] - state[average.name] for average in averages}
-        program = Program.of(_flatten(state) + draws.nodes, _flatten(q))
         symbols.update(draws.symbols)
         labelled.extend(draws.axes)
         checks.update(draws.checks)
-        return RandomMap(program, tuple(draws.sources)), _flatten(q)
+        return draws.graph(parts, q.values()), parts + draws.nodes
 
-    increment, q = trace(rule)
+    parts = [x.node for x in state.values()]
+    increment, inputs = trace(rule)
     require_one_order(labelled)
     layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))
     single, batch = rule._unbatched()
     all_schedules = (*schedules.values(), *(Averaging(average.start) for average in averages))
-    first_gains = np.array([x._gains(np.zeros(1, int))[0] for x in all_schedules])[layout.owners]
-    sizes = abs(probe(q))
-    largest = np.max(sizes, axis=1, where=np.isfinite(sizes), initial=0.0)
     low, high = _walls(layout, boxes)
     return Problem(
         layout=layout,
         schedules=all_schedules,
         averages=averages,
-        start=RandomMap(Program.of(start_draws.nodes, _flatten(start)), tuple(start_draws.sources)),
-        increment=increment,
-        summand=trace(single)[0] if batch > 1 else increment,
+        start_graph=start_draws.graph([], start.values()),
+        increment_graph=increment,
+        summand_graph=trace(single)[0] if batch > 1 else increment,
         batch=batch,
         low=low,
         high=high,
         state=state,
         symbols=symbols,
         checks=tuple(checks.values()),
-        typical_step=first_gains * np.where(largest > 0, largest, 1.0),
+        probes=tuple(x.payload for x in inputs),
     )

@@ -3,14 +3,17 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import attrs
 import numpy as np
 
 from masterflow._errors import UnsupportedError
+from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program
+from masterflow._expression.scalars import in_scalars
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
 from masterflow._numerics.arrays import Array, Floats, Integers
@@ -21,9 +24,10 @@ Verb = Literal["evolve", "stationary", "first_passage"]
 # from -1 have to reach 0.
 ON_THE_EDGE = 1e-9
 MAX_RECORDED = 100_000_000  # numbers in one result
+_FEW_COMPONENTS = 16  # NumPy is slow along so short an axis, and takes them one by one
 _SPARSER = (
-    "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], ask for fewer bins, or set "
-    "covariance=False."
+    "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], keep fewer parts, ask for "
+    "fewer bins, or set covariance=False."
 )
 
 
@@ -75,12 +79,43 @@ class Request:
 
     verb: Verb
     quantities: Layout
-    observables: Program  # state -> the observables' components
+    graph: Program  # parts -> observables
     steps: Integers | None = None  # increasing
     covariance: bool = False
     axes: tuple[Axis, ...] = ()
     leaves: tuple[Interval, ...] = ()
     wants_extent: bool = False  # bins will be chosen from the answer
+    columns: Integers | None = None  # the components that are wanted, increasing; by default all
+
+    @functools.cached_property
+    def observables(self) -> Program:
+        """From the components of the state to those of the observables."""
+        return in_scalars(self.graph)
+
+    @property
+    def state_size(self) -> int:
+        """The number of components that are no observables."""
+        return self.graph.sizes[0]
+
+    @functools.cached_property
+    def kept(self) -> Integers:
+        """As `columns`. A simulation records just these, and theory drops the others at the end."""
+        return np.arange(self.quantities.size) if self.columns is None else self.columns
+
+    @property
+    def crossed(self) -> int:
+        """The number of kept components whose covariance is wanted. They come first."""
+        return int(np.searchsorted(self.kept, self.state_size)) * self.covariance
+
+    @functools.cached_property
+    def reported(self) -> Layout:
+        """The quantities that are kept."""
+        slices, shapes = self.quantities.slices, self.quantities.shapes
+        return Layout({name: x for name, x in shapes.items() if slices[name].start in self.kept})
+
+    def narrowed(self, values: Floats) -> Floats:
+        """The kept components of values as (..., component, sample)."""
+        return values if self.columns is None else values[..., self.columns, :]
 
     @property
     def rows(self) -> int:
@@ -111,11 +146,15 @@ class Request:
 
     def measure(self, states: Floats) -> Floats:
         """All components, from states as (..., component, sample)."""
-        if not self.observables.outputs:
+        if not self.graph.outputs:
             return states
-        rows = np.moveaxis(states, -2, 0)
-        observed = evaluate(self.observables, rows, rows.shape[1:])
-        return np.concatenate([states, np.moveaxis(observed, 0, -2)], axis=-2)
+        if self.state_size > _FEW_COMPONENTS:
+            rows = evaluate_rows(self.graph, states.mT.reshape(-1, self.state_size))
+            observed = rows.reshape(*states.mT.shape[:-1], self.graph.sizes[1]).mT
+        else:
+            rows = np.moveaxis(states, -2, 0)
+            observed = np.moveaxis(evaluate(self.observables, rows, rows.shape[1:]), 0, -2)
+        return np.concatenate([states, observed], axis=-2)
 
     def is_inside(self, states: Floats, step: float) -> Array:
         """Whether states, as (component, sample), are within `leaves`, for steps of this size."""
@@ -126,18 +165,26 @@ class Request:
             inside &= np.isfinite(own) & interval.holds(own, signed)
         return inside
 
-    def stays_inside(self, new: list[Node], old: list[Node]) -> Node:
-        """The graph of whether the step from ``old`` to ``new`` ends within `leaves`."""
-        now, before = (Traced(state + self.observables.inline(state)) for state in (new, old))
+    def components(self, state: list[Node], chosen: Iterable[int]) -> list[Traced]:
+        """The graphs of some components, from the parts of a state."""
+        arrays = state + self.graph.inline(state)
+        starts = np.cumsum([0, *(x.size for x in arrays)])
+        places = ((np.searchsorted(starts, k, side="right") - 1, k) for k in chosen)
+        return [Traced(arrays[own]).reshape(-1)[int(k - starts[own])] for own, k in places]
+
+    @functools.cached_property
+    def stays_inside(self) -> Program:
+        """From the parts after a step, and those before it, to whether it ends within `leaves`."""
+        new, old = (self.graph.nodes()[0] for _ in range(2))
+        now, before = (self.components(x, (k.component for k in self.leaves)) for x in (new, old))
         inside = Traced(True)
-        for interval in self.leaves:
-            own = now[interval.component]
-            inside = inside & interval.holds(own, own - before[interval.component])
-        return inside.flat[0]
+        for interval, own, earlier in zip(self.leaves, now, before, strict=True):
+            inside = inside & interval.holds(own, own - earlier)
+        return Program.of(new + old, [inside.node])
 
     def slots_of(self, values: Floats) -> Integers:
         """The slot of each sample, as (row, sample), from values as (row, component, sample)."""
-        inside = np.isfinite(values[:, : self.observables.inputs]).all(axis=1)
+        inside = np.isfinite(values[:, : self.state_size]).all(axis=1)
         slot = np.zeros(inside.shape, np.int64)
         for axis, cells in zip(self.axes, self.cells, strict=True):
             cell = np.searchsorted(axis.thresholds, values[:, axis.component], side="right") - 1

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._dynamics.mean_field import BlowUp, MeanField, start_point
+from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
 from masterflow._errors import ConvergenceError
 from masterflow._expansion.about_flow import with_ignored_noise
 from masterflow._model.inputs import as_flag, as_real
@@ -71,6 +71,11 @@ class FluidLimit(Propagator):
             reasons.append(
                 f"With averages or several varying gains, FluidLimit follows every step: "
                 f"{size:,} numbers here, past the limit of {MAX_TABULATED:,}."
+            )
+        if request.verb == "stationary" and problem.size > MOST_DENSE:
+            reasons.append(
+                f"FluidLimit finds a fixed point of at most {MOST_DENSE:,} components; got "
+                f"{problem.size:,}. Its evolve takes any number."
             )
         return reasons
 

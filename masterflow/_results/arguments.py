@@ -1,12 +1,13 @@
 """Check the arguments of the verbs, and put them as a request."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
+from masterflow._expression.guards import enforced
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count, as_numbers
 from masterflow._model.layout import Layout
@@ -49,8 +50,26 @@ def as_steps(steps: Any) -> Integers:
     return np.unique(given.astype(np.int64))
 
 
+def as_kept(keep: Any, parts: Iterable[str]) -> list[str]:
+    """The parts that ``keep`` names, in their own order."""
+    parts = list(parts)
+    names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if keep is not None and not all(isinstance(x, str) and x in parts for x in names):
+        raise ModelError(
+            f"keep must name parts of the state, from {parts}, or be () for the observables "
+            f"alone; got {brief(keep)}."
+        )
+    return [x for x in parts if keep is None or x in names]
+
+
 def parse_request(
-    problem: Problem, verb: Verb, observe: Any, covariance: bool, steps: Any, leaves: Any
+    problem: Problem,
+    verb: Verb,
+    observe: Any,
+    covariance: bool,
+    steps: Any,
+    leaves: Any,
+    kept: list[str],
 ) -> Request:
     """The request, as yet without bins."""
     observed = {}
@@ -61,6 +80,7 @@ def parse_request(
             )
         observed[name] = UserFunction(function, f"The observable {name!r}").trace(problem.state)
     quantities = Layout(problem.layout.shapes | {name: x.shape for name, x in observed.items()})
+    is_kept = np.array([name in kept or name in observed for name in quantities.shapes])
     box = as_mapping(leaves, "leaves", "{'w': (-1, 1)}")
     if verb == "first_passage" and not box:
         raise ModelError(
@@ -69,9 +89,10 @@ def parse_request(
     return Request(
         verb=verb,
         quantities=quantities,
-        observables=Program.of(problem.state_nodes, [n for x in observed.values() for n in x.flat]),
+        graph=Program.of(problem.state_nodes, [enforced([x.node])[0] for x in observed.values()]),
+        columns=None if is_kept.all() else np.flatnonzero(is_kept[quantities.owners]),
         steps=None if steps is None else as_steps(steps),
-        covariance=bool(covariance),
+        covariance=bool(covariance and kept),
         leaves=tuple(
             Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
             for name, ends in box.items()

@@ -100,6 +100,12 @@ def _spread_out(extent: Extent, component: int, count: int) -> Floats:
     return np.linspace(low - margin, high + margin, count + 1)
 
 
+def _typical_step(problem: Problem, component: int) -> float:
+    """An observable's step is not known; the largest of the state's stands in for it."""
+    steps = problem.typical_step
+    return float(steps[component] if component < problem.size else steps.max())
+
+
 def binned_law(
     propagator: Propagator, problem: Problem, request: Request, bins: Mapping[str, Any]
 ) -> tuple[Law, Request]:
@@ -115,16 +121,13 @@ def binned_law(
         else:
             edges[name] = _as_edges(name, value)
     cells = math.prod([*counts.values(), *(len(x) - 1 for x in edges.values())]) * bool(bins)
-    crossed = problem.size**2 * request.covariance
-    require_room(request.rows * (request.quantities.size + cells + crossed))
+    held = request if propagator._samples else attrs.evolve(request, columns=None)
+    require_room(request.rows * (len(held.kept) + cells + held.crossed**2))
     if counts:
-        drafts.solve(problem, request)
+        drafts.solve(problem, attrs.evolve(request, columns=np.unique([*components.values()])))
         extent = _extent(drafts.laws.values(), request.quantities.size)
         edges |= {name: _spread_out(extent, components[name], n) for name, n in counts.items()}
-    # An observable's step is not known; the largest of the state's stands in for it.
-    typical = np.append(problem.typical_step, problem.typical_step.max())
-    steps = {name: typical[min(k, problem.size)] for name, k in components.items()}
-    axes = (Axis(name, k, edges[name], steps[name]) for name, k in components.items())
+    axes = (Axis(name, k, edges[name], _typical_step(problem, k)) for name, k in components.items())
     request = attrs.evolve(request, axes=tuple(axes))
     law = drafts.laws.pop(id(propagator), None)
     if not (law and law.histogram and drafts.is_reusable):

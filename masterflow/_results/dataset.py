@@ -44,17 +44,19 @@ def to_dataset(
         "mean_stderr": (law.mean_stderr, "standard error of the mean of {}"),
         "paths": (law.paths, "{}"),
     }
-    for name, shape in request.quantities.shapes.items():
+    for name, shape in request.reported.shapes.items():
         for statistic, (values, long_name) in statistics.items():
             if values is not None:
                 dims = ("member",) * (statistic == "paths") + naming.dims_of(name, shape)
-                own = request.quantities.split(values)[name]
+                own = request.reported.split(values)[name]
                 add(f"{name}_{statistic}", dims, own, long_name.format(name))
     if law.paths is not None:
         coords["member"] = np.arange(law.paths.shape[1])
     if law.covariance is not None:
         add("covariance", ("component", "other_component"), law.covariance, "covariance")
-        coords |= dict.fromkeys(("component", "other_component"), problem.layout.labels)
+        coords |= dict.fromkeys(
+            ("component", "other_component"), request.reported.labels[: request.crossed]
+        )
     if request.axes:
         assert law.mass is not None
         binned = [axis.name for axis in request.axes]
@@ -80,7 +82,7 @@ def to_dataset(
         variables["leaked"] = entry(along, held, "mass held at the edge of the window in a step")
     if law.passage:
         variables |= _passage_variables(law.passage, errors.passage)
-    found = [*problem.check(), *law.diagnostics, *_check_observables(law, problem, request)]
+    found = [*problem.check(), *law.diagnostics, *_check_observables(law, request)]
     return xr.Dataset(variables, coords, record(request.verb, found, **run | law.details))
 
 
@@ -108,11 +110,15 @@ def _passage_variables(passage: Passage, uncertainty: float) -> dict[str, Entry]
     return variables
 
 
-def _check_observables(law: Law, problem: Problem, request: Request) -> Iterator[Diagnostic]:
+def _check_observables(law: Law, request: Request) -> Iterator[Diagnostic]:
     is_finite = np.isfinite(law.mean)
-    if (broken := ~is_finite[is_finite[:, : problem.size].all(axis=1)].all(axis=0)).any():
+    is_sound = np.asarray(is_finite[:, request.kept < request.state_size].all(axis=1))
+    if request.columns is not None:  # the parts that would show a failure may be missing
+        is_sound &= law.diverged[-len(is_sound) :] == 0
+        is_sound &= not law.passage or law.passage.probability > 0
+    if (broken := ~is_finite[is_sound].all(axis=0)).any():
         yield Diagnostic(
             "not_finite",
-            f"The observable {request.quantities.labels[broken.argmax()]} is inf or NaN for some "
+            f"The observable {request.reported.label(int(broken.argmax()))} is inf or NaN for some "
             "finite states, and so are its moments.",
         )

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.special
 
 from masterflow._averaging import state_degree
+from masterflow._backend.kernel import work_of
 from masterflow._backend.moments import Moments
 from masterflow._backend.tiles import moments_by_tile
 from masterflow._expansion.remainder import along_steps
@@ -66,14 +67,16 @@ class _Check:
         return self.law.uncertainty or Uncertainty(unknown, unknown, np.nan)
 
     def simulator(self, **changes: Any) -> Simulator:
-        bare = attrs.evolve(self.request, axes=(), covariance=False, wants_extent=False, **changes)
+        bare = attrs.evolve(
+            self.request, axes=(), covariance=False, wants_extent=False, columns=None, **changes
+        )
         return Simulator(self.problem, bare, _SEED)
 
     @property
     def recording(self) -> float:
         """The cost of looking at one member."""
-        observables = self.request.observables
-        values = self.request.quantities.size + len(observables.instructions) / 10
+        observables = self.request.graph
+        values = self.request.quantities.size + work_of(observables) / 10
         return _TALLY * values + PYTHON_CALL * len(observables.calls)
 
     def gaps(self, rows: Any, sample: Law) -> Floats:
@@ -273,7 +276,7 @@ def cross_checked(problem: Problem, request: Request, law: Law) -> Law:
     try:
         checked: Law = getattr(_Check(problem, request, law), request.verb)()
     except Exception as error:  # an untraced function may raise anything where theory never looked
-        if not (problem.increment.program.calls or request.observables.calls):
+        if not (problem.increment_graph.program.calls or request.graph.calls):
             raise
         message = f"In a small simulation of this model, one of its functions raised {error!r}."
         return law.noting(Diagnostic("not_finite", message))

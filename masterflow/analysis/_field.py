@@ -16,10 +16,11 @@ MAX_COMPONENTS = 500
 def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
     """A model without its averaged parts, if it has none of the features that a tool refuses."""
     remedy = "Study the model with MonteCarlo."
-    if isinstance(model, Ensemble) and model._averages and model._size <= 2 * MAX_COMPONENTS:
+    size = sum(model._sizes.values()) if isinstance(model, Ensemble) else 0
+    if size and model._averages and size <= 2 * MAX_COMPONENTS:
         model = model._unaveraged()
-    if isinstance(model, Ensemble) and model._size > MAX_COMPONENTS:
-        reason = f"{model._size:,} components are past the limit of {MAX_COMPONENTS}."
+    if size > MAX_COMPONENTS:
+        reason = f"{size:,} components are past the limit of {MAX_COMPONENTS}."
         raise UnsupportedError(reason, remedy)
     present = features(problem := problem_of(model))
     if reasons := [f"{tool} cannot treat {x.value}." for x in refused if x in present]:

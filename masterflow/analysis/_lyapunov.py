@@ -11,6 +11,8 @@ from masterflow._averaging import average
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, within_memory
 from masterflow._expression.graph import Program
+from masterflow._expression.guards import enforced
+from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import nudged
 from masterflow._model.distributions import as_distribution, is_distribution
 from masterflow._model.functions import UserFunction
@@ -36,11 +38,11 @@ def _drawn(problem: Problem, given: Any) -> Floats:
             f"points has samples of shape {distribution.shape}; give a scalar distribution, or one "
             f"with the state's {problem.size} components."
         )
-    nodes = [x for _ in range(problem.size // size) for x in (distribution._draw(draws) * 1.0).flat]
-    function = RandomMap(Program.of(draws.nodes, nodes), tuple(draws.sources))
-    u = np.random.default_rng(0).random((len(draws.sources), _DRAWN))
+    copies = draws.repeated(problem.size // size, lambda: [distribution._draw(draws)])
+    function = RandomMap.of(draws.graph([], copies))
+    u = np.random.default_rng(0).random((len(function.sources), _DRAWN))
     sources = np.reshape(
-        [x.quantile(row) for x, row in zip(draws.sources, u, strict=True)], u.shape
+        [x.quantile(row) for x, row in zip(function.sources, u, strict=True)], u.shape
     )
     return np.asarray(function.values(np.zeros((1, 0)), sources)[:, 0].T)
 
@@ -58,7 +60,7 @@ class _Candidate:
             )
         self.problem = problem
         self.is_discrete = is_discrete
-        program = Program.of(problem.state_nodes, traced.flat)
+        program = in_scalars(Program.of(problem.state_nodes, enforced([traced.node])))
         self.function = average(RandomMap(program, ()), 1, points[:1])
         step = problem.summand
         if is_discrete:

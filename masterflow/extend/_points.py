@@ -40,7 +40,7 @@ def _read(points: Any, request: Request, name: str) -> Law:
     """A law of one row."""
     if not isinstance(points, Points):
         raise ModelError(f"{name} must answer with masterflow.extend.Points; got {brief(points)}.")
-    states = as_flat_states(points.states, request.observables.inputs)
+    states = as_flat_states(points.states, request.state_size)
     weights = np.full(len(states), 1 / len(states))
     if points.probabilities is not None:
         weights = as_weights(points.probabilities, "probabilities", len(states), normalised=True)

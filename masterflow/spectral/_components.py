@@ -9,8 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
-from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Program
+from masterflow._expression.array_batch import evaluate_rows
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import oriented
 from masterflow._model.layout import Layout
@@ -159,11 +158,12 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
         run.note("stale_field", complaint)
     features = Layout({name: x.shape for name, x in fields.items()}).labels
     run.check_size(len(features), "features")
-    program = Program.of(draws.nodes, [node for x in fields.values() for node in x.flat])
+    graph = draws.graph([], fields.values())
+    sources = graph.flat_sources
     count, shares = min(_SAMPLED_ROWS, max(_SAMPLED_NUMBERS // len(features), 1024)), None
-    finite = [source for source in draws.sources if isinstance(source, Finite)]
+    finite = [source for source in sources if isinstance(source, Finite)]
     sizes = [source.size for source in finite]
-    if len(finite) == len(draws.sources) and (len(finite) == 1 or math.prod(sizes) <= count):
+    if len(finite) == len(sources) and (len(finite) == 1 or math.prod(sizes) <= count):
         atoms = np.indices(sizes).reshape(len(sizes), count := math.prod(sizes))
         chances = [source.probabilities[k] for source, k in zip(finite, atoms, strict=True)]
         shares = np.prod([np.ones(count), *chances], axis=0)
@@ -171,10 +171,10 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
     for piece in pieces(count, 2**14):
         size = piece.stop - piece.start
         if shares is None:
-            inputs = [source.quantile(run.rng.random(size)) for source in draws.sources]
+            inputs = [source.quantile(run.rng.random(size)) for source in sources]
         else:
             inputs = list(atoms[:, piece].astype(float))
-        rows[piece] = evaluate(program, inputs, (size,)).T
+        rows[piece] = evaluate_rows(graph.program, np.reshape(inputs, (-1, size)).T)
     if not (is_finite := np.isfinite(rows).all(axis=0)).all():
         raise ModelError(f"The field {features[is_finite.argmin()]} is inf or NaN for some data.")
     return rows, shares, features

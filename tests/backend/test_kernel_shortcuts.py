@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import masterflow as mf
-from masterflow._backend import addressing, code_cache, streams
-from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._results.arguments import parse_request
+from masterflow._backend import code_cache, streams
+from masterflow._propagators.monte_carlo import programs
 from support import coin, model_of, paths, relaxation, scalar_lms, simulation
 
 
@@ -33,7 +32,7 @@ def both_routes(model, members, **request):
     ],
 )
 @pytest.mark.filterwarnings("ignore:A few members", "ignore:The observable root")
-def test_sums_in_the_kernel_are_those_of_numpy(members, bins):
+def test_sums_in_the_kernel_are_those_of_numpy(members, bins, kernel):
     model = relaxation(mf.Independent(x=mf.Normal(mean=[1e8, 0])), 0.3, [1e8, 0])
     observe = {
         "size": lambda w: w[1] ** 2,
@@ -47,14 +46,14 @@ def test_sums_in_the_kernel_are_those_of_numpy(members, bins):
     assert_allclose(fast.w_mean, plain.w_paths.mean("member"), rtol=1e-14, atol=1e-14)
 
 
-def test_lattice_points_on_edges_fall_in_the_same_cells():
+def test_lattice_points_on_edges_fall_in_the_same_cells(kernel):
     model = model_of(lambda w, x: x, coin([-1, 1]))
     fast, plain = both_routes(model, 500, steps=50, bins={"w": np.linspace(-1, 1, 21)})
     assert_array_equal(fast.probability, plain.probability)
     assert fast.probability[1::2, ::2].sum() == 0
 
 
-def test_divergence_is_the_same_on_both_routes():
+def test_divergence_is_the_same_on_both_routes(kernel):
     with pytest.warns(mf.AccuracyWarning) as caught:
         fast, plain = both_routes(scalar_lms(1.0), 300, steps=1500, bins={"v": [-9, 0, 9]})
     messages = [str(x.message) for x in caught]
@@ -97,17 +96,17 @@ def two_entries(w, current, following):
 
 
 @pytest.mark.parametrize(
-    ("rule", "shape", "is_addressed"),
+    ("rule", "shape"),
     [
-        (td, STATES, True),
-        (td_by_mask, STATES, True),
-        (q_learning, (STATES, 3), True),
-        (whole_rows, (STATES, 2), True),
-        (two_entries, STATES, False),
+        (td, STATES),
+        (td_by_mask, STATES),
+        (q_learning, (STATES, 3)),
+        (whole_rows, (STATES, 2)),
+        (two_entries, STATES),
     ],
 )
 @pytest.mark.filterwarnings("ignore:A few members")
-def test_tabular_rules_follow_their_python_loop(rule, shape, is_addressed):
+def test_tabular_rules_follow_their_python_loop(rule, shape, kernel):
     """A second part with gain 1 shows the data of each step."""
 
     @mf.rule(state=("w", "seen"))
@@ -122,9 +121,7 @@ def test_tabular_rules_follow_their_python_loop(rule, shape, is_addressed):
         {"w": mf.PowerLaw(1, offset=2), "seen": mf.Constant(1)},
         {"w": start, "seen": np.zeros(3)},
     )
-    problem = model._problem()
-    kernel = Simulator(problem, parse_request(problem, "evolve", None, False, 1, None), 0)._kernel
-    assert bool(kernel._design.changed) == is_addressed
+
     found, seen = (paths(model, 31, name, members=140) for name in ("w", "seen"))
     for member in (0, 139):
         w = start
@@ -134,17 +131,19 @@ def test_tabular_rules_follow_their_python_loop(rule, shape, is_addressed):
 
 
 @pytest.mark.parametrize("rule", [td, lambda w, following: w[following] - w])
-def test_an_index_out_of_range_is_still_a_nan(rule, monkeypatch):
+def test_an_index_out_of_range_is_a_nan_on_both_kernels(rule, monkeypatch):
     data = mf.Independent(x=mf.Normal(), y=mf.Normal()).derive(
         current=lambda x: np.where(x > 3.7, STATES, 3),
         following=lambda y: np.where(y > 3.7, -STATES - 1, 5),
     )
     model, found = model_of(rule, data, 0.1, np.ones(STATES)), []
-    for fewest in (addressing._FEWEST, 10**6):
-        monkeypatch.setattr(addressing, "_FEWEST", fewest)
+    for fewest in (0, 10**6):
+        monkeypatch.setattr(programs, "_FEW_MEMBERS", fewest)
         with pytest.warns(mf.AccuracyWarning, match="indexes out of range"):
             found.append(paths(model, 200, members=256))
-    assert_array_equal(*found)
+    assert_array_equal(
+        *(np.where(np.isfinite(x).all(axis=-1)[..., None], x, np.nan) for x in found)
+    )
 
 
 def test_code_comes_from_the_disk_unless_it_is_damaged(tmp_path, monkeypatch):

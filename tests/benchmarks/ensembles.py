@@ -58,8 +58,8 @@ def by_hand(function, target, *arguments):
     return lambda *sizes: ((np.asarray(function(*sizes, *arguments)) - target) ** 2).sum(1).mean()
 
 
-def compile_c(folder):
-    source, target = Path(__file__).with_suffix(".c"), Path(folder, "ensembles.so")
+def compile_c(folder, name="ensembles"):
+    source, target = Path(__file__).with_name(f"{name}.c"), Path(folder, f"{name}.so")
     flags = ["-O3", "-march=native", "-ffast-math", "-fPIC", "-c"]
     subprocess.run(["gcc", *flags, source, "-o", target.with_suffix(".o")], check=True)
     # Linked without -ffast-math, which would turn off subnormal numbers for the whole process.

@@ -13,7 +13,7 @@ import time
 import xarray as xr
 
 import masterflow as mf
-from masterflow._backend.kernel import compile_design
+from masterflow._backend.lane_kernel import _compiled
 
 FIRST_CALL = """
 import time; start = time.perf_counter(); import masterflow as mf; loaded = time.perf_counter()
@@ -37,7 +37,7 @@ def on_one_machine():
         print(process, "process:", end=" ", flush=True)
         subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)
     mf.sweep(lambda k: run(100, 100, gain=k / 1000)[1], {"k": range(1, 101)}, progress=False)
-    print("Compilations in a sweep of 100 gains:", compile_design.cache_info().misses)
+    print("Compilations in a sweep of 100 gains:", _compiled.cache_info().misses)
     cases = [(10**5, 1000, 1), (10**6, 1000, 1), (10**5, 10_000, 1), (10**6, 1000, 2)]
     rounds = [[run(m, n, threads=threads)[0] for m, n, threads in cases] for _ in range(3)]
     base, members, steps, two = map(min, zip(*rounds, strict=True))

@@ -1,4 +1,4 @@
-"""The three readers of the graph, against NumPy and against arbitrary precision."""
+"""The scalar readers of the graph, against NumPy and against arbitrary precision."""
 
 import math
 
@@ -7,30 +7,23 @@ import numpy as np
 import pytest
 import scipy.special
 
-from masterflow._backend.kernel import Kernel, Leg, Ports
+from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, apply
 from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import expand
-from masterflow._expression.traced import Traced
 from masterflow._numerics.series.polynomials import terms
 from masterflow._numerics.series.taylor_arithmetic import monomials
+from support import array_program, one_step
 
 
 def program_of(function, inputs):
-    nodes = [Node("input") for _ in range(inputs)]
-    return Program.of(nodes, Traced(function(Traced(np.array(nodes)))).flat)
+    return in_scalars(array_program(function, inputs))
 
 
 def compiled(program, inputs):
-    """One step of a kernel whose carried values are the outputs."""
-    rows, members = len(program.outputs), inputs.shape[1]
-    old, fed = ([Node("input") for _ in range(n)] for n in (rows, len(inputs)))
-    step = Program.of(old + fed, program.inline(fed))
-    kernel = Kernel(step, Ports(rows, 0, len(fed), 0, rows), is_fed=True)
-    padded = np.ascontiguousarray(np.pad(inputs, [(0, 0), (0, -members % 8)], mode="edge"))
-    carried = np.zeros((rows, padded.shape[1]))
-    return kernel.advance(Leg(carried, padded, np.zeros((1, 0)), 0, np.array([0])))[0, :, :members]
+    return one_step(LaneKernel, program, inputs.T).T
 
 
 EXTREMES = np.array(
@@ -61,7 +54,8 @@ EXTREMES = np.array(
     ]
 )
 EXTREMES = np.concatenate([EXTREMES, -EXTREMES])
-UNARY = "sqrt exp expm1 log log1p tanh expit sin cos arctan absolute sign floor trunc rint negative"
+UNARY = """sqrt exp expm1 log log1p log2 log10 tanh expit sin cos arctan arcsin arccos erf
+absolute sign floor trunc rint negative isnan"""
 
 
 @pytest.mark.parametrize("name", UNARY.split())
@@ -71,13 +65,16 @@ def test_vector_functions_are_within_a_few_ulps_of_numpy(name):
     x = np.concatenate([EXTREMES, wide, rng.uniform(-750, 750, 20_000), rng.normal(size=40_000)])
     (ours,) = compiled(Program.of([node := Node("input")], [apply(name, node)]), x[None])
     with np.errstate(all="ignore"):
-        expected = (scipy.special.expit if name == "expit" else getattr(np, name))(x)
+        expected = getattr(np if hasattr(np, name) else scipy.special, name)(x) * 1.0
         regular = np.isfinite(expected) & (abs(expected) < 1e308)
     np.testing.assert_allclose(ours[~regular], expected[~regular], rtol=1e-15)
     assert np.max(abs(ours[regular] - expected[regular]) / np.spacing(abs(expected[regular]))) <= 4
 
 
-@pytest.mark.parametrize("name", sorted(set(OPERATIONS) - {*UNARY.split(), "where", "choose"}))
+@pytest.mark.parametrize(
+    "name",
+    sorted(set(OPERATIONS) - {*UNARY.split(), "where", "choose", "shift", "erfc", "logaddexp"}),
+)
 def test_binary_operations_match_numpy_on_the_extremes(name):
     pairs = np.array(np.meshgrid(EXTREMES, EXTREMES)).reshape(2, -1)
     nodes = [Node("input"), Node("input")]
@@ -86,6 +83,14 @@ def test_binary_operations_match_numpy_on_the_extremes(name):
     ours = compiled(Program.of(nodes, [apply(name, *nodes)]), pairs)[0]
     ulps = 2 * (name == "power")  # below 1e-308 an ulp no longer shrinks
     np.testing.assert_allclose(ours, expected, rtol=2e-16 * ulps, atol=5e-324 * ulps)
+
+
+def test_erfc_and_logaddexp_against_arbitrary_precision():
+    x = np.random.default_rng(0).uniform(-25, 25, (2, 300))
+    ours = compiled(program_of(lambda x: [scipy.special.erfc(x[0]), np.logaddexp(*x)], 2), x)
+    with mpmath.workdps(40):
+        exact = [[mpmath.erfc(a), mpmath.log(mpmath.exp(a) + mpmath.exp(b))] for a, b in x.T]
+    np.testing.assert_allclose(ours.T, np.array(exact, float), rtol=2e-15)
 
 
 # Each maps vectors of length 3 to one, and keeps moderate numbers moderate.
@@ -148,8 +153,8 @@ def test_all_readers_agree_with_a_direct_call(seed):
         lambda m, u, v: m.tanh(u - v * v) * m.cos(u * v),
         lambda m, u, v: m.log(u + v) ** 3 - m.sqrt(u) * m.log1p(v),
         lambda m, u, v: u**v + 2.0**u + v**1.7 + 1 / u**2,
-        lambda m, u, v: m.expm1(u * u) * (np.arctan if m is np else m.atan)(u + 2 * v),
-        lambda m, u, v: (scipy.special.expit if m is np else m.sigmoid)(3 * u - v),
+        lambda m, u, v: m.expm1(u * u) * (m.atan if m is mpmath else np.arctan)(u + 2 * v),
+        lambda m, u, v: (m.sigmoid if m is mpmath else scipy.special.expit)(3 * u - v),
     ],
 )
 def test_taylor_coefficients_to_order_six(formula):

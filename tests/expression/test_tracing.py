@@ -9,6 +9,7 @@ import scipy.special
 import scipy.stats
 
 import masterflow as mf
+from masterflow._expression import tracing
 from support import NO_DATA, coin, model_of, paths, relaxation, simulation
 
 TABLE = np.arange(12.0).reshape(4, 3) / 10
@@ -71,7 +72,7 @@ def assert_follows_the_function(function, **parameters):
         lambda w, x, on: np.where(~on, x, -w) + on * 2,
     ],
 )
-def test_compiled_idioms(function):
+def test_compiled_idioms(function, kernel):
     assert_follows_the_function(function)
 
 
@@ -106,12 +107,13 @@ def swallowing(w, x):
         (branching, r"Python `if`.*if x\[0\] > 0"),
         (swallowing, "conversion to a Python number"),
         (lambda w, x: math.tanh(x[0]) - w, "math.tanh"),
-        (lambda w, x: scipy.special.erf(x - w), "erf"),
+        (lambda w, x: scipy.special.j0(x - w), "j0"),
         (lambda w, x: scipy.stats.norm.cdf(x - w), "norm.cdf"),
-        (lambda w, x: np.linalg.solve(np.eye(3) + np.outer(x, x), -w), "solve"),
+        (lambda w, x: np.linalg.eigvalsh(np.outer(x, x)) - w, "eigvalsh"),
         (lambda w, i: TABLE[i] - w, "parameter.*derive"),
         (lambda w, x: x - w if isinstance(w, np.ndarray) else x, "other numbers"),
         (lambda w, x: w * np.sum(x[x > 0]), "mask"),
+        (lambda w, x: np.cumsum([x[0] > 9, x[1] > 9, x[2] > 9]) - w, "truth values in a list"),
     ],
 )
 def test_any_other_function_runs_with_one_warning(function, cause):
@@ -121,9 +123,20 @@ def test_any_other_function_runs_with_one_warning(function, cause):
     assert caught[0].filename.endswith("support.py")
 
 
-def test_a_huge_rule_stops_tracing():
-    model = model_of(lambda w, x: x - np.ones((150, 150)) @ w / 150, initial=np.zeros(150))
-    with pytest.warns(mf.PerformanceWarning, match="20,000 scalar operations"):
+def test_the_graph_does_not_grow_with_the_arrays():
+    def nodes(size):
+        data = mf.Independent(x=mf.Normal(mean=np.zeros(size)))
+        rule = mf.rule(lambda w, x: np.outer(np.tanh(w @ x), x) - w).minibatch(size)
+        problem = model_of(rule, data, initial=np.zeros((size, size)))._problem()
+        return len(problem.increment_graph.program.instructions)
+
+    assert nodes(3) == nodes(100)
+
+
+def test_a_huge_python_loop_stops_tracing(monkeypatch):
+    monkeypatch.setattr(tracing, "MAX_OPERATIONS", 100)
+    model = model_of(lambda w, x: [x - own for own in w], initial=np.zeros(150))
+    with pytest.warns(mf.PerformanceWarning, match="100 operations"):
         huge = paths(model, 3)
     np.testing.assert_allclose(huge[..., 0], paths(relaxation(), 3), atol=1e-14)
 
@@ -187,8 +200,7 @@ def test_sums_of_tests_count_as_numpy_counts_far_from_the_start():
         (lambda w: (w[0] > 4.5) + (w[1] > 4.5), 1),
         (lambda w: (w > 4.5) @ (w > 4.6), 1),
     ]:
-        with pytest.warns(mf.PerformanceWarning, match="sum of truth values"):
-            run = model.evolve(simulation(2), steps=[1], observe={"n": function})
+        run = model.evolve(simulation(2), steps=[1], observe={"n": function})
         assert run.n_mean == expected
 
 

@@ -10,7 +10,7 @@ import scipy.stats
 import xarray as xr
 
 import masterflow as mf
-from masterflow._backend.kernel import compile_design
+from masterflow._backend import lane_kernel
 from support import (
     NO_DATA,
     assert_mean,
@@ -87,9 +87,9 @@ def test_a_sweep_compiles_once():
             simulation(9), steps=3
         )
 
-    before = compile_design.cache_info().misses
+    before = lane_kernel._compiled.cache_info().misses
     result = mf.sweep(run, {"gain": [0.1, 1.0], "leak": [0.0, 1.0, 2.0], "std": [1.0, 2.0]})
-    assert compile_design.cache_info().misses == before + 1
+    assert lane_kernel._compiled.cache_info().misses == before + 1
     assert len(np.unique(result.w_variance.sel(step=3))) == 12
 
 

@@ -214,6 +214,41 @@ def arctan(x: Array, order: int) -> list[Array]:
     return _integral(np.arctan(x), [term.imag for term in power(x - 1j, order, -1.0)])
 
 
+def _times(a: list[Array], b: list[Array]) -> list[Array]:
+    return [sum((a[j] * b[k - j] for j in range(1, k + 1)), a[0] * b[k]) for k in range(len(a))]
+
+
+def arcsin(x: Array, order: int) -> list[Array]:
+    """Expand the arcsine, whose derivative is ``(1 + x)**-0.5 * (1 - x)**-0.5``."""
+    falling = [(-1) ** k * term for k, term in enumerate(power(1 - x, order, -0.5))]
+    return _integral(np.arcsin(x), _times(power(1 + x, order, -0.5), falling))
+
+
+def arccos(x: Array, order: int) -> list[Array]:
+    """Expand the arccosine."""
+    return [np.arccos(x), *(-term for term in arcsin(x, order)[1:])]
+
+
+def erf(x: Array, order: int) -> list[Array]:
+    """Expand the error function, whose derivative solves ``y' = -2 x y``."""
+    slope = [0 * x, 2 / math.sqrt(math.pi) * np.exp(-x * x)]
+    for k in range(1, order + 1):
+        slope.append(-2 * (x * slope[-1] + slope[-2]) / k)
+    return _integral(scipy.special.erf(x), slope[1:])
+
+
+def erfc(x: Array, order: int) -> list[Array]:
+    """Expand ``1 - erf(x)``."""
+    return [scipy.special.erfc(x), *(-term for term in erf(x, order)[1:])]
+
+
+def logaddexp(a: Any, b: Any) -> Any:
+    """``log(exp(a) + exp(b))`` for series, as the larger plus a function of the gap."""
+    is_first = value_of(a) > value_of(b)
+    high, low = select(is_first, a, b), select(is_first, b, a)
+    return high + (low - high).compose(lambda x, n: _integral(np.log1p(np.exp(x)), expit(x, n)))
+
+
 def tanh(x: Array, order: int) -> list[Array]:
     """Expand the hyperbolic tangent."""
     return _riccati(np.tanh(x), np.cosh(x) ** -2.0, 0.0, order)

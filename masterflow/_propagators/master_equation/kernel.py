@@ -16,6 +16,7 @@ import scipy
 from masterflow._averaging import Driver, EvenNodes
 from masterflow._errors import UnsupportedError
 from masterflow._expression.graph import Program
+from masterflow._expression.scalars import in_scalars
 from masterflow._grids.domain import Domain
 from masterflow._grids.reader import Reader
 from masterflow._model.values import brief
@@ -39,7 +40,7 @@ def with_exit(function: RandomMap, problem: Problem, request: Request, gains: Fl
     inputs, nodes = function.program.nodes()
     q = [nodes[k] for k in function.program.outputs]
     state = problem.stepped(inputs[: problem.size], gains, q)
-    inside = request.stays_inside(state, inputs[: problem.size])
+    (inside,) = in_scalars(request.stays_inside).inline(state + inputs[: problem.size])
     return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
 
 

@@ -104,7 +104,7 @@ class MonteCarlo(Propagator):
             reasons.append(f"A varying gain is followed for at most {MAX_FOLLOWED:,} steps.")
         if self.members > MAX_MEMBERS:
             reasons.append(f"{self.members:,} members are past the limit of {MAX_MEMBERS:,}.")
-        if (size := request.rows * request.quantities.size * self.paths) > MAX_RECORDED:
+        if (size := request.rows * len(request.kept) * self.paths) > MAX_RECORDED:
             reasons.append(
                 f"The paths would hold {size:,} numbers, past the limit of {MAX_RECORDED:,}. Keep "
                 "fewer paths, or give a sparser sequence of steps."
@@ -120,7 +120,7 @@ class MonteCarlo(Propagator):
     def _simulate(self, problem: Problem, request: Request) -> Law:
         seed = np.random.SeedSequence(self.seed).entropy
         assert isinstance(seed, int)
-        simulator = Simulator(problem, request, seed)
+        simulator = Simulator(problem, request, seed, self.members)
         slow = [_UNCOMPILED] if (cause := simulator.why_slow()) else []
         if slow and not request.wants_extent:  # now, since it is of no use after the wait
             warn(f"{cause} [MonteCarlo: uncompiled]", PerformanceWarning)
@@ -128,8 +128,7 @@ class MonteCarlo(Propagator):
         threads = self.threads or (1 if is_in_task() else os.cpu_count() or 1)
         threads = 1 if simulator.calls_python else threads
         executor = None if is_in_task() else self.executor  # a task must not wait for its own pool
-        crossed = problem.size**2 * request.covariance
-        numbers = request.rows * (2 * request.quantities.size + request.slots + crossed)
+        numbers = request.rows * (2 * len(request.kept) + request.slots + request.crossed**2)
         with Workers(threads, executor, self.progress, 8 * numbers) as workers:
             if request.verb == "stationary":
                 law = stationary(simulator, workers, self.members, self.paths, self.burn_in)
@@ -154,5 +153,6 @@ class MonteCarlo(Propagator):
         least, low, high, most = np.where(is_known, quantiles, np.nan)
         margin, reach = 0.15 * (most - least), np.where(high > low, 0.75 * (high - low), np.inf)
         low, high = np.maximum(least - margin, low - reach), np.minimum(most + margin, high + reach)
-        extent = Extent(np.fmin.reduce(low), np.fmax.reduce(high))
-        return attrs.evolve(law, extent=extent)
+        ends = np.full((2, request.quantities.size), np.nan)
+        ends[:, request.kept] = np.fmin.reduce(low), np.fmax.reduce(high)
+        return attrs.evolve(law, extent=Extent(*ends))

@@ -5,13 +5,12 @@ import functools
 import numpy as np
 
 from masterflow._backend.moments import Moments
-from masterflow._backend.tiles import moments_by_tile
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import divergence
-from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers
 
 
 def first_passage(simulator: Simulator, workers: Workers, members: int, paths: int) -> Law:
@@ -20,22 +19,24 @@ def first_passage(simulator: Simulator, workers: Workers, members: int, paths: i
     steps = request.steps
     assert steps is not None
     times, broken = np.empty(members), np.empty(members, bool)
-    followed = np.empty((request.quantities.size, paths))
+    followed = np.empty((len(request.kept), paths))
     at_exit, extremes = None, None
-    work, blocks = functools.partial(follow, simulator), blocks_of(members)
+    work, blocks = functools.partial(follow, simulator), simulator.blocks(members)
     results = workers.map(work, blocks, members * int(steps[-1]))
     with np.errstate(all="ignore"):
         for own, (own_times, values) in zip(blocks, results, strict=True):
             times[own], has_left = own_times, np.isfinite(own_times)
             broken[own] = has_left & ~np.isfinite(values[: simulator.problem.size]).all(axis=0)
+            values = request.narrowed(values)
             followed[:, own] = values[:, : followed[:, own].shape[1]]
             if has_left.any():
                 gone = values[None, :, has_left]
-                moments, ends = moments_by_tile(gone), Extremes.of(gone, gone, members)
+                moments, gone = simulator.moments(gone), gone[:, watched(request)]
+                ends = Extremes.of(gone, gone, members)
                 at_exit = at_exit + moments if at_exit else moments
                 extremes = extremes + ends if extremes else ends
         if at_exit is None or broken.any():
-            at_exit = Moments.of(np.full((1, request.quantities.size, 1), np.nan))
+            at_exit = Moments.of(np.full((1, len(request.kept), 1), np.nan))
         censored = np.isinf(times).mean()
         time = Moments.of(np.where(censored or broken.any(), np.nan, times)[None])
         errors = Uncertainty(at_exit.stderr, at_exit.variance_stderr, time.stderr.item())

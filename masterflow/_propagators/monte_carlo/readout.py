@@ -2,23 +2,25 @@
 
 import numpy as np
 
-from masterflow._expression.graph import Node, Program, apply, as_node, lookup, new_inputs
+from masterflow._expression.arrays import rows
+from masterflow._expression.graph import Node, Program, apply, as_node
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Request
 
 
 def readout(request: Request) -> Program:
-    """From a finite state to its slot, as in `Request.slots_of`, then the observables."""
-    state = new_inputs(request.observables.inputs)
-    values = state + request.observables.inline(state)
+    """From a finite state to its slot, as in `Request.slots_of`, then the kept quantities."""
+    state = request.graph.nodes()[0]
+    values = dict(zip(request.quantities.shapes, state + request.graph.inline(state), strict=True))
+    binned = request.components(state, (axis.component for axis in request.axes))
     slot, inside = as_node(0.0), as_node(True)
-    for axis, cells in zip(request.axes, request.cells, strict=True):
-        cell = _count_up_to(axis.thresholds, values[axis.component]) - 1
+    for axis, cells, value in zip(request.axes, request.cells, binned, strict=True):
+        cell = _count_up_to(axis.thresholds, value.node) - 1
         slot = slot * cells + cell
         for test in (apply("less", -1, cell), apply("less", cell, cells)):
             inside = apply("logical_and", inside, test)
     slot = apply("where", inside, slot, request.slots - 1)
-    return Program.of(state, [slot, *values[len(state) :]])
+    return Program.of(state, [slot, *(values[name] for name in request.reported.shapes)])
 
 
 @np.errstate(all="ignore")  # edges may be as large as floats go
@@ -35,10 +37,10 @@ def _count_up_to(edges: Floats, x: Node) -> Node:
     guesses = np.clip(np.floor((edges - origin) * scale + (first + 0.5)), 0, last)
     errors = np.arange(len(edges)) - guesses
     least, steps = int(errors.min()), int(np.ptp(errors) + 1).bit_length()
-    table = np.concatenate([np.full(-least, -np.inf), edges, np.full(2**steps, np.nan)])[:, None]
+    table = np.concatenate([np.full(-least, -np.inf), edges, np.full(2**steps, np.nan)])
     guess = apply("floor", (x - origin) * scale + (first + 0.5))
     count = apply("where", apply("less", 0, guess), apply("minimum", guess, last), 0.0)
     for step in 2 ** np.arange(steps)[::-1]:
-        (edge,) = lookup(table, count + (step - 1))
+        edge = rows(table, count + (step - 1))
         count = apply("where", apply("less_equal", edge, x), count + step, count)
     return count + least

@@ -1,10 +1,14 @@
 """Sample each kind of source from normal and uniform numbers, inside the graph."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from masterflow._expression.graph import Node, apply, lookup
+from masterflow._backend.streams import draw
+from masterflow._expression.arrays import rows
+from masterflow._expression.graph import Node, Shape, apply
+from masterflow._expression.traced import Traced
 from masterflow._model.sources import Chain, Continuous, Cycle, Finite, Flat, Gaussian, Source
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.structure import alias_table
@@ -17,21 +21,27 @@ class Sampler:
         self.normals: list[Node] = []
         self.uniforms: list[Node] = []
         # SciPy's quantile functions cannot be compiled. They are applied to these uniforms first.
-        self.quantiles: dict[int, Callable[[Floats], Floats]] = {}
+        self.quantiles: list[tuple[slice, Callable[[Floats], Floats]]] = []
         self.memory: list[Node] = []
         self.next_memory: list[Node] = []
         self.first_memory: list[Finite] = []
 
-    def __call__(self, source: Source) -> Node:
-        """One sample of a source."""
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of normal and of uniform numbers in a step."""
+        return sum(x.size for x in self.normals), sum(x.size for x in self.uniforms)
+
+    def __call__(self, source: Source, shape: Shape = ()) -> Node:
+        """Independent samples of a source."""
         match source:
             case Gaussian():
-                return _new_input(self.normals)
+                return _new_input(self.normals, shape)
             case Flat():
-                return _new_input(self.uniforms)
+                return _new_input(self.uniforms, shape)
             case Continuous():
-                self.quantiles[len(self.uniforms)] = source.quantile
-                return _new_input(self.uniforms)
+                first = self.counts[1]
+                self.quantiles.append((slice(first, first + math.prod(shape)), source.quantile))
+                return _new_input(self.uniforms, shape)
             case Cycle():
                 row = _new_input(self.memory)
                 self.first_memory.append(Finite(source.size))
@@ -42,10 +52,18 @@ class Sampler:
             case Chain():
                 return self._transition(source)
             case Finite(weights=None):
-                return apply("floor", _new_input(self.uniforms) * source.size)
+                return apply("floor", _new_input(self.uniforms, shape) * source.size)
             case Finite():
                 table = np.column_stack(alias_table(source.probabilities))
-                return _through_aliases(table, _new_input(self.uniforms) * source.size, 0.0)
+                return _through_aliases(table, _new_input(self.uniforms, shape) * source.size, 0.0)
+
+    def draw(self, streams: Array, steps: range) -> Floats:
+        """The random inputs of a program, as (step, row, member)."""
+        numbers = draw(streams, *self.counts, steps)
+        uniforms = numbers[:, self.counts[0] :]
+        for own, quantile in self.quantiles:
+            uniforms[:, own] = quantile(uniforms[:, own])
+        return numbers
 
     def _transition(self, chain: Chain) -> Node:
         """Walker's method within the row of the current state, at a cost that ignores its size."""
@@ -57,21 +75,25 @@ class Sampler:
         for start, count in zip(starts[is_uneven], counts[is_uneven], strict=True):
             keep, alias = alias_table(matrix.data[start : start + count])
             table[start : start + count] = np.column_stack([keep, start + alias])
-        first, choices = lookup(np.column_stack([starts, counts]), _new_input(self.memory))
+        first, choices = _columns(np.column_stack([starts, counts]), _new_input(self.memory))
         transition = _through_aliases(table, _new_input(self.uniforms) * choices, first)
         law = chain.stationary if chain.initial is None else chain.initial
         self.first_memory.append(Finite(len(law), law))
-        self.next_memory += lookup(matrix.indices[:, None], transition)
+        self.next_memory.append(rows(matrix.indices, transition))
         return transition
 
 
-def _new_input(inputs: list[Node]) -> Node:
-    inputs.append(Node("input"))
+def _new_input(inputs: list[Node], shape: Shape = ()) -> Node:
+    inputs.append(Node("input", shape=shape))
     return inputs[-1]
+
+
+def _columns(table: Array, row: Node) -> list[Node]:
+    return [Traced(rows(table, row))[..., k].node for k in range(table.shape[1])]
 
 
 def _through_aliases(table: Array, position: Node, first: Node | float) -> Node:
     """The whole part of ``position`` picks a column, and its fraction that column or its alias."""
     column = apply("floor", position)
-    keep, alias = lookup(table, column + first)
+    keep, alias = _columns(table, column + first)
     return apply("where", apply("less", position - column, keep), column + first, alias)

@@ -16,16 +16,19 @@ import numpy as np
 
 from masterflow._backend.moments import Moments
 from masterflow._errors import ConvergenceError
+from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
 from masterflow._propagators.monte_carlo.simulator import Block, Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, describe
 from masterflow._propagators.monte_carlo.windows import SHORTEST, Halves, window
-from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers
 
 # The search for a burn-in gives up after about four times this many steps.
 LONGEST, LONGEST_UNCOMPILED = SHORTEST * 2**11, SHORTEST * 2**4
 FEWEST_PILOTS, MOST_PILOTS = 128, 1024
+_HELD = 2**24  # numbers in all the pilots
+_JUDGED = 2**12  # components of one part, by which a drift is judged
 _PATIENCE = 4  # doublings that members get to forget their start, once nothing drifts
 
 
@@ -95,9 +98,9 @@ def _choose_burn_in(
     Returns the burn-in, which includes those windows as a margin, their length, and any caveat.
     """
     most = MOST_PILOTS if simulator.is_compiled else FEWEST_PILOTS
-    pilots = min(max(members, FEWEST_PILOTS), most)
-    blocks = [simulator.start(own) for own in blocks_of(pilots)]
-    scale = abs(np.hstack([block.rows[: simulator.problem.size] for block in blocks])).max(axis=1)
+    pilots = min(max(members, FEWEST_PILOTS), most, max(_HELD // simulator.problem.size, 16))
+    blocks = [simulator.start(own) for own in simulator.blocks(pilots)]
+    scale = abs(np.hstack([block.rows[_judged(simulator)] for block in blocks])).max(axis=1)
     start, length, quiet_rounds = SHORTEST, SHORTEST, 0
     while True:
         work = functools.partial(_pilot, simulator, pilots, start, length)
@@ -126,6 +129,13 @@ def _choose_burn_in(
         length *= 2
 
 
+def _judged(simulator: Simulator) -> Integers:
+    """Components of the state, kept or not."""
+    return watched(
+        attrs.evolve(simulator.request, columns=np.arange(simulator.problem.size)), _JUDGED
+    )
+
+
 def _pilot(
     simulator: Simulator, pilots: int, start: int, length: int, block: Block, tick: Tick
 ) -> tuple[Halves, Block]:
@@ -140,7 +150,7 @@ def _measure(
         block = simulator.start(own)
         return _summarise(simulator, tick, members, paths, start, length, False, block)
 
-    summaries = workers.map(work, blocks_of(members), members * (start + 2 * length))
+    summaries = workers.map(work, simulator.blocks(members), members * (start + 2 * length))
     return functools.reduce(operator.add, summaries)
 
 
@@ -155,9 +165,12 @@ def _summarise(
     block: Block,
 ) -> _Summary:
     """Take a block through two windows. A pilot looks at the state alone."""
-    request, size = simulator.request, simulator.problem.size
-    crossed = size * (request.covariance and not is_pilot)
-    scale = abs(block.rows[:size]).max(axis=1)
+    request, judged = simulator.request, _judged(simulator)
+    if is_pilot:
+        request = attrs.evolve(request, columns=judged, covariance=False, axes=())
+    columns = np.union1d(judged, request.kept)
+    judged, kept = (np.searchsorted(columns, x) for x in (judged, request.kept))
+    scale = abs(block.rows[columns[judged]]).max(axis=1)
     pooled, over_time = [], []
     counts = np.zeros((1, request.slots), np.int64)
     highest = np.array(-np.inf)
@@ -168,21 +181,24 @@ def _summarise(
             if block.failure:
                 raise ConvergenceError(f"There is no stationary law. {describe(block.failure)}")
             values = states if is_pilot else request.measure(states)
-            together = values.swapaxes(0, 1).reshape(1, values.shape[1], -1)
+            counts += request.histogram(values).sum(axis=0)
+            values = values if len(columns) == values.shape[1] else values[:, columns]
+            together = values.swapaxes(0, 1).reshape(1, len(columns), -1)
             own.append(Moments.of(np.moveaxis(values, 0, -1)))
-            pooled.append(Moments.of(together, crossed))
+            together = together if len(kept) == len(columns) else together[:, kept]
+            pooled.append(Moments.of(together, request.crossed))
             own = [functools.reduce(operator.add, own)]
             pooled = [functools.reduce(operator.add, pooled)]
             highest = np.maximum(highest, values.max(axis=0))
             lowest = np.minimum(lowest, values.min(axis=0))
-            counts += 0 if is_pilot else request.histogram(together)
         over_time += own
     means = np.array([x.mean for x in over_time])
     variances = np.array([x.squares / x.count for x in over_time])
-    extremes = Extremes.of(highest[None], lowest[None], members)
-    followed = values[-1:, :, block.members < paths]
+    looked_at = kept[watched(request)]
+    extremes = Extremes.of(highest[None, looked_at], lowest[None, looked_at], members)
+    followed = values[-1:, kept][..., block.members < paths]
     tally = Tally(pooled[0], counts, np.zeros(1, np.int64), extremes, followed, failure=None)
-    scale = np.maximum(scale, np.maximum(highest, -lowest)[:size].max(axis=1))
-    halves = Halves(means[:, :size], variances[:, :size], scale)
+    scale = np.maximum(scale, np.maximum(highest, -lowest)[judged].max(axis=1))
+    halves = Halves(means[:, judged], variances[:, judged], scale)
     squares = variances + (means - means.mean(axis=(0, 2))[:, None]) ** 2
-    return _Summary(tally, Moments.of(np.mean([means, squares], axis=1)), halves)
+    return _Summary(tally, Moments.of(np.mean([means, squares], axis=1)[:, kept]), halves)

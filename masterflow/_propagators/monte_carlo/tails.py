@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._problem import Diagnostic, Request
 
+_WATCHED = 256  # components of one quantity; they share the noise that makes a tail heavy
 _KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a normal 15
 _CARRIED = 0.02  # the sum of the squared shares that single samples have in a variance
 
@@ -63,14 +65,26 @@ class Extremes:
         return np.asarray((kurtosis > few) & is_heavy & is_above_rounding | np.isinf(variance))
 
 
+def watched(request: Request, most: int = _WATCHED) -> Integers:
+    """Positions among the kept components: all, or so many of each quantity, evenly spaced."""
+    _, firsts = np.unique(request.quantities.owners[request.kept], return_index=True)
+    ends = itertools.pairwise([*firsts, len(request.kept)])
+    spaced = (np.linspace(a, b - 1, min(b - a, most)).round() for a, b in ends)
+    return np.concatenate([[], *spaced]).astype(np.int64)
+
+
 def check_tails(
     request: Request, extremes: Extremes, mean: Floats, variance: Floats, samples: int
 ) -> Iterator[Diagnostic]:
-    """Whether the variance of the state, or the mean of an observable, has no standard error."""
-    is_state = np.arange(request.quantities.size) < request.observables.inputs
-    heavy = extremes.dominate(mean, variance, samples, np.where(is_state, 4.0, 2.0))
-    heavy |= np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
-    if names := [request.quantities.labels[k] for k in np.flatnonzero(heavy.any(axis=0))]:
+    """Whether the variance of the state, or the mean of an observable, has no standard error.
+
+    The extremes are those of the `watched` components.
+    """
+    heavy = np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
+    own = watched(request)
+    needed = np.where(request.kept[own] < request.state_size, 4.0, 2.0)
+    heavy[:, own] |= extremes.dominate(mean[:, own], variance[:, own], samples, needed)
+    if names := [request.quantities.label(k) for k in request.kept[heavy.any(axis=0)][:7]]:
         listed = ", ".join(names[:6] + ["..."] * (len(names) > 6))
         yield Diagnostic(
             "heavy_tail",

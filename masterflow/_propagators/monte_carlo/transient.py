@@ -6,13 +6,12 @@ import operator
 import numpy as np
 
 from masterflow._backend.moments import Moments
-from masterflow._backend.tiles import moments_by_tile
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Law
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_tails
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, divergence
-from masterflow._propagators.monte_carlo.workers import Tick, Workers, blocks_of
+from masterflow._propagators.monte_carlo.workers import Tick, Workers
 
 
 def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> Law:
@@ -25,7 +24,7 @@ def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> 
     checked = np.unique(spaced.round().astype(int)) - 1
     work = functools.partial(_tally, simulator, members, paths, checked)
     with np.errstate(all="ignore"):
-        tallies = workers.map(work, blocks_of(members), members * int(steps[-1]))
+        tallies = workers.map(work, simulator.blocks(members), members * int(steps[-1]))
         tally = functools.reduce(operator.add, tallies)
 
         law = tally.law(request, members)
@@ -40,10 +39,13 @@ def _tally(
 ) -> Tally:
     request, block = simulator.request, simulator.start(own)
     assert request.steps is not None
-    rows, size, count = len(request.steps), request.quantities.size, len(block.members)
-    crossed = simulator.problem.size * request.covariance
+    rows, size, count = len(request.steps), len(request.kept), len(block.members)
+    crossed, looked_at = request.crossed, watched(request)
     mean, squares, cubes, fourths = np.empty((4, rows, size))
-    products, sampled = np.empty((rows, crossed, crossed)), np.empty((len(checked), size, count))
+    products, sampled = (
+        np.empty((rows, crossed, crossed)),
+        np.empty((len(checked), len(looked_at), count)),
+    )
     counts, diverged = np.empty((rows, request.slots), np.int64), np.zeros(rows, np.int64)
     followed = np.empty((rows, size, np.count_nonzero(block.members < paths)))
 
@@ -61,13 +63,14 @@ def _tally(
                 counts[here] = cells
         for states in simulator.visit(block, request.steps[done : row + 1], tick):
             here, values = slice(done, done := done + len(states)), request.measure(states)
-            keep(here, moments_by_tile(values))
+            counts[here], values = request.histogram(values), request.narrowed(values)
+            keep(here, simulator.moments(values))
             products[here] = Moments.of(values[:, :crossed], crossed).products
-            counts[here] = request.histogram(values)
             followed[here] = values[..., : followed.shape[-1]]
             if block.failure:
                 diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
-        sampled[checked == row] = request.measure(block.rows[: simulator.problem.size])
+        values = request.measure(block.rows[: simulator.problem.size])
+        sampled[checked == row] = values[request.kept[looked_at]]
     moments = Moments(count, mean, squares, products, np.array([cubes, fourths]))
     extremes = Extremes.of(sampled, sampled, members)
     return Tally(moments, counts, diverged, extremes, followed, block.failure)

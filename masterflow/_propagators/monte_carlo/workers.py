@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from masterflow._numerics.arrays import pieces
 from masterflow._tasks import as_finished, outcome, progress_bar
 
 Item = TypeVar("Item")
@@ -18,12 +17,6 @@ Tick = Callable[[int], None]  # work calls it between its pieces, with the membe
 
 
 _SURELY_SLOW = 10**11  # updates; the bar need not wait to see that these take minutes
-
-
-def blocks_of(members: int) -> list[slice]:
-    """The cut depends on the number of members alone, so sums are rounded alike on any workers."""
-    rounded = 2 ** (members.bit_length() - 1)
-    return list(pieces(members, max(min(rounded // 2, 256), min(rounded // 8, 8192), 16)))
 
 
 def _quietly(work: Callable[[Item, Tick], Result], tick: Tick, item: Item) -> Result:

@@ -1,0 +1,27 @@
+"""How tracing stops at what the graph cannot express."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import NoReturn
+
+from masterflow._expression.graph import Node
+
+
+class Untraceable(Exception):
+    """A function did something that the graph cannot express. ``condition`` is what it tested."""
+
+    def __init__(self, reason: str, condition: Iterable[Node] = ()) -> None:
+        super().__init__(reason)
+        self.condition = tuple(condition)
+
+
+# Refusals are also collected here, since NumPy, or the user's own `except`, may swallow them.
+REFUSALS: ContextVar[list[Untraceable] | None] = ContextVar("refusals", default=None)
+
+
+def refuse(reason: str, condition: Iterable[Node] = ()) -> NoReturn:
+    """Stop tracing."""
+    refusal = Untraceable(reason, condition)
+    if (refusals := REFUSALS.get()) is not None:
+        refusals.append(refusal)
+    raise refusal

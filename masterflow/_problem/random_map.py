@@ -1,0 +1,143 @@
+"""A function of the state and of sources, in scalars, as theory reads it."""
+
+import functools
+import math
+from collections.abc import Collection
+
+import attrs
+import numpy as np
+
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.batch import evaluate
+from masterflow._expression.graph import Program
+from masterflow._expression.operations import Form
+from masterflow._expression.scalars import in_scalars, whole_of
+from masterflow._expression.structure import (
+    degree,
+    dependencies,
+    form_of,
+    inputs_through,
+    mask_of,
+    non_polynomial_inputs,
+    used_inputs,
+)
+from masterflow._expression.switches import in_sign_form
+from masterflow._expression.taylor import expand
+from masterflow._model.sources import Continuous, Finite, RandomGraph, Source
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.series.taylor_arithmetic import monomials
+
+_LONG = 20  # entries in the average array, past which NumPy is faster on whole arrays
+
+
+@attrs.frozen(eq=False, slots=False)
+class RandomMap:
+    """A program whose inputs are ``given`` numbers, followed by one for each source."""
+
+    program: Program
+    sources: tuple[Source, ...]
+    fixed: int = attrs.field(default=0, kw_only=True)  # the last given inputs, which are labels
+
+    @classmethod
+    def of(cls, graph: RandomGraph) -> "RandomMap":
+        """Written out, unless it is too large for that."""
+        return cls(in_scalars(graph.program), graph.flat_sources)
+
+    @property
+    def given(self) -> int:
+        """The number of inputs that are not random."""
+        return self.program.inputs - len(self.sources)
+
+    @property
+    def variables(self) -> int:
+        """The number of given inputs in which derivatives are taken."""
+        return self.given - self.fixed
+
+    @functools.cached_property
+    def used(self) -> dict[int, Source]:
+        """The sources that matter, by their position among the inputs."""
+        inputs = used_inputs(self.program)
+        return {k: x for k, x in enumerate(self.sources, self.given) if k in inputs}
+
+    @functools.cached_property
+    def finite(self) -> dict[int, Finite]:
+        """Those of the used sources that are finite."""
+        return {k: x for k, x in self.used.items() if isinstance(x, Finite)}
+
+    @functools.cached_property
+    def continuous(self) -> dict[int, Continuous]:
+        """The other used sources."""
+        return {k: x for k, x in self.used.items() if isinstance(x, Continuous)}
+
+    @functools.cached_property
+    def arrays(self) -> Program | None:
+        """The array program behind it, where that is the better one to run."""
+        origin = self.program.arrays
+        is_long = origin and len(self.program.instructions) > _LONG * len(origin.instructions)
+        return origin if is_long else whole_of(self.program)
+
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """For each input, the one of `arrays` that holds it."""
+        assert self.arrays
+        shapes = self.arrays.shapes[: self.arrays.inputs]
+        return [k for k, shape in enumerate(shapes) for _ in range(math.prod(shape))]
+
+    @functools.cached_property
+    def non_polynomial(self) -> set[int]:
+        """The inputs in which the outputs may be no polynomials."""
+        if whole := whole_of(self.program):
+            found = non_polynomial_inputs(whole)
+            return {k for k, owner in enumerate(self.owners) if owner in found}
+        return non_polynomial_inputs(self.program)
+
+    def degree(self, inputs: Collection[int]) -> int:
+        """An upper bound on the outputs' total degree in some of the other inputs."""
+        if self.arrays and (len(inputs) == 1 or whole_of(self.program)):
+            return degree(self.arrays, {self.owners[k] for k in inputs})
+        return degree(self.program, inputs)
+
+    @functools.cached_property
+    def tests(self) -> set[tuple[bool, bool]]:
+        """For its jumps and selections: whether each reads the state, and a continuous source."""
+        state, data = set(range(self.variables)), set(self.continuous)
+        if program := whole_of(self.program):
+            state, data = ({self.owners[k] for k in own} for own in (state, data))
+        program = program or in_sign_form(self.program, data)
+        moving, masks = dependencies(program, through_jumps=False), (mask_of(state), mask_of(data))
+        found = set()
+        for _, instruction in program.body():
+            count = {Form.JUMP: 2, Form.SELECTION: 1}.get(form_of(instruction) or Form.SUM, 0)
+            tested = 0
+            for k in instruction.operands[: count * (instruction.name != "isnan")]:
+                tested |= moving[k]
+            found.add((bool(tested & masks[0]), bool(tested & masks[1])))
+        return found
+
+    def values(self, points: Floats, nodes: Floats) -> Floats:
+        """The outputs as (output, point, node), for (point, input) and (source, node)."""
+        if self.arrays:
+            shape = len(points), nodes.shape[1]
+            rows = np.hstack([points.repeat(shape[1], axis=0), np.tile(nodes.T, (shape[0], 1))])
+            return evaluate_rows(self.arrays, rows).T.reshape(-1, *shape)
+        inputs = [*points.T[:, :, None], *nodes[:, None, :]]
+        return evaluate(self.program, inputs, (len(points), nodes.shape[1]))
+
+    @functools.cached_property
+    def is_opaque(self) -> bool:
+        """Whether a given input passes through a function that was not traced."""
+        if whole_of(self.program):
+            return self.variables > 0
+        return any(k < self.variables for k in inputs_through(self.program, None))
+
+    def series(
+        self, points: Floats, nodes: Floats, order: int, direction: Floats | None = None
+    ) -> Floats:
+        """Taylor coefficients, as (output, term, point, node); in one ``direction``, if given."""
+        if not order:
+            return self.values(points, nodes)[:, None]
+        shape = len(points), nodes.shape[1]
+        inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
+        basis = monomials(self.variables if direction is None else 1, order)
+        terms = expand(self.program, inputs, basis, shape[0] * shape[1], direction)
+        return terms.reshape(len(terms), -1, *shape)

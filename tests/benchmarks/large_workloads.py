@@ -1,0 +1,136 @@
+"""Models of real size. Each is a step of one member, and its declaration in masterflow.
+
+A step takes an array module, the state and the draws, which may have a leading axis of members.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import masterflow as mf
+
+
+class Workload(NamedTuple):
+    model: Callable  # builds the Ensemble, whose first part is w
+    step: Callable
+    start: tuple
+    draws: int  # in a step
+    rows: int  # of the table from which they are drawn; 0 for normal numbers
+    members: int
+    steps: int
+    tables: tuple = ()  # for C
+
+
+def labelled_table(rows, columns, classes):
+    x = np.random.default_rng(0).normal(size=(rows, columns))
+    return x, np.eye(classes)[x[:, :classes].argmax(axis=1)]
+
+
+def weights(rows, columns):
+    return np.random.default_rng(rows).normal(size=(rows, columns)) / np.sqrt(2 * rows)
+
+
+def white(size):
+    data = mf.Independent(x=mf.Normal(mean=np.zeros(size)), noise=mf.Normal())
+    return data.derive(y=lambda x, noise: x.sum() + noise)
+
+
+def wide_lms(size=4096, gain=1e-4):
+    def model():
+        return mf.Ensemble(mf.rules.lms, white(size), mf.Constant(gain), initial=np.zeros(size))
+
+    def step(xp, w, z):
+        error = xp.vecdot(1 - w, z[..., :-1]) + z[..., -1]
+        return (w + gain * error[..., None] * z[..., :-1],)
+
+    return Workload(model, step, (np.zeros(size),), size + 1, 0, 64, 2000)
+
+
+def batch_logistic():
+    inputs, labels = labelled_table(569, 30, 2)
+
+    def model():
+        rule = mf.rule(lambda w, x, y: (y - 1 / (1 + np.exp(-w @ x))) * x).minibatch(256)
+        data = mf.Empirical({"x": inputs, "y": labels[:, 0]})
+        return mf.Ensemble(rule, data, mf.Constant(0.1), initial=np.zeros(30))
+
+    def step(xp, w, rows):
+        x, y = xp.asarray(inputs)[rows], xp.asarray(labels[:, 0])[rows]
+        error = y[..., None] - 1 / (1 + xp.exp(-(x @ w[..., None])))
+        return (w + 0.1 / 256 * (error.mT @ x)[..., 0, :],)
+
+    return Workload(model, step, (np.zeros(30),), 256, 569, 256, 2000, (inputs, labels))
+
+
+def network():
+    inputs, labels = labelled_table(2000, 784, 10)
+    start = weights(784, 32), weights(32, 10)
+
+    def model():
+        @mf.rule(state=("w", "v"))
+        def backpropagation(w, v, x, y):
+            hidden = np.tanh(x @ w)
+            odds = np.exp(hidden @ v)
+            error = y - odds / odds.sum()
+            return {"w": np.outer(x, v @ error * (1 - hidden**2)), "v": np.outer(hidden, error)}
+
+        data, parts = mf.Empirical({"x": inputs, "y": labels}), dict(zip("wv", start, strict=True))
+        return mf.Ensemble(backpropagation, data, mf.Constant(0.01), initial=parts)
+
+    def step(xp, w, v, rows):
+        x = xp.asarray(inputs)[rows]
+        hidden = xp.tanh(x @ w)
+        odds = xp.exp(hidden @ v)
+        error = 0.01 * (xp.asarray(labels)[rows] - odds / odds.sum(axis=-1, keepdims=True))
+        return w + x.mT @ (error @ v.mT * (1 - hidden**2)), v + hidden.mT @ error
+
+    return Workload(model, step, start, 1, 2000, 32, 2000, (inputs, labels, *start))
+
+
+def rls():
+    start = {"w": np.zeros(64), "inverse": np.eye(64)}
+
+    def model():
+        @mf.rule(state=("w", "inverse"))
+        def rule(w, inverse, x, y):
+            direction = inverse @ x
+            gain = direction / (0.99 + x @ direction)
+            new = (inverse - np.outer(gain, direction)) / 0.99
+            return {"w": (y - w @ x) * gain, "inverse": new - inverse}
+
+        return mf.Ensemble(rule, white(64), mf.Constant(1), initial=start)
+
+    def step(xp, w, inverse, z):
+        x = z[..., :-1]
+        direction = (inverse @ x[..., None])[..., 0]
+        gain = direction / (0.99 + xp.vecdot(x, direction))[..., None]
+        error = xp.vecdot(1 - w, x) + z[..., -1]
+        update = gain[..., None] * direction[..., None, :]
+        return w + error[..., None] * gain, (inverse - update) * (1 / 0.99)
+
+    return Workload(model, step, (*start.values(),), 65, 0, 128, 2000)
+
+
+def nlms():
+    start = {"w": np.zeros(1024), "line": np.zeros(1024)}
+
+    def model():
+        @mf.rule(state=("w", "line"))
+        def rule(w, line, u, noise):
+            x = np.concatenate([0.9 * line[:1] + u, line[:-1]])
+            return {"w": ((1 - w) @ x + noise) / (1 + x @ x) * x, "line": x - line}
+
+        data = mf.Independent(u=mf.Normal(), noise=mf.Normal())
+        gains = {"w": mf.Constant(0.5), "line": mf.Constant(1)}
+        return mf.Ensemble(rule, data, gains, initial=start)
+
+    def step(xp, w, line, z):
+        x = xp.concatenate([0.9 * line[..., :1] + z[..., :1], line[..., :-1]], axis=-1)
+        size = 0.5 * (xp.vecdot(1 - w, x) + z[..., 1]) / (1 + xp.vecdot(x, x))
+        return w + size[..., None] * x, x
+
+    return Workload(model, step, (*start.values(),), 2, 0, 64, 20_000)
+
+
+WORKLOADS = {x.__name__: x for x in (wide_lms, batch_logistic, network, rls, nlms)}
