@@ -138,6 +138,20 @@ class Basins:
         pairs: Any = map(tuple, (ends, kinds, limits, limit_kinds))
         return Axis(tuple(cores), *pairs)
 
+    @np.errstate(all="ignore")
+    def overshoots(self, domain: Domain) -> bool:
+        """Whether steps overshoot the well and explode, from twice as far as a free end."""
+        points = np.array([[well := self.wells[0]] * 2] * len(domain))
+        for k, axis in enumerate(domain):
+            points[k, :, k] = np.where(axis.is_open, 2 * np.array(axis.ends) - well[k], well[k])
+        points = first = points.reshape(-1, len(domain))
+        for _ in range(8):
+            step = self.first_gains * self.rough.field(points)[0]
+            points = np.clip(points + step, self.problem.low, self.problem.high)
+            if abs(points - well).max() > 1e3 * abs(first - well).max():
+                return True
+        return False
+
     def check(self) -> Iterator[Diagnostic]:
         """What lies beyond the grid."""
         yield from check_wells_outside(self.unseen)

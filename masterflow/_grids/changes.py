@@ -51,7 +51,7 @@ def change(request: Request, old: Law, new: Law, *, moments: bool = True) -> Cha
         if len(request.steps) == 1:
             return Change(gap=gap)
         old, new = old.rows(slice(1, None)), new.rows(slice(1, None))
-    size, labels = request.observables.inputs, request.quantities.labels
+    size, labels = request.state_size, request.quantities.labels
     variance = np.maximum(abs(old.variance), abs(new.variance))
     variance = np.maximum(variance, 1e-4 * np.fmax.reduce(variance))
     variance = variance + (1e-7 * new.mean) ** 2 + 1e-24

@@ -17,6 +17,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, PointMasses, Uncertainty, joined
 
 _WIDENINGS = (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # far out, these are factors of e
+_RARE = 1e-8  # a chance per step that a simulation would hardly show
 
 
 @attrs.frozen
@@ -138,7 +139,7 @@ class Refinement:
 
     def _is_tight(self, domain: Domain, solution: Solution, held: float) -> bool:
         """Whether so little is held that not even a high moment could feel it."""
-        if not held or self.request.verb == "first_passage" or self.request.observables.outputs:
+        if not held or self.request.verb == "first_passage" or self.request.graph.outputs:
             return not held
         spans = np.array([np.ptp(x.ends) for x in domain])
         reach = (spans / np.maximum(np.ptp(solution.quartiles[:, -1], axis=1), 1e-300)).max()
@@ -215,15 +216,22 @@ class Refinement:
         cells = [axis.cells for axis in domain]
         errors = (x.uncertainty(solution.law) for x in (error, walls, bounds))
         law = self._with_true_start(solution.law.uncertain_by(*errors))
-        law = law.noting(*self._check(solution, walls, bounds, error, cells), cells=cells)
+        law = law.noting(*self._check(domain, solution, walls, bounds, error), cells=cells)
         grid = [[*map(float, x.ends)] for x in domain]
         law = self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
         return law.uncertain_by(Uncertainty.relative(law, law.details["quadrature_error"]))
 
     def _check(
-        self, solution: Solution, walls: Change, bounds: Change, error: Change, cells: list[int]
+        self, domain: Domain, solution: Solution, walls: Change, bounds: Change, error: Change
     ) -> Iterator[Diagnostic]:
         yield from self.basins.check()
+        is_law = self.request.verb == "stationary"
+        if is_law and solution.held > _RARE and self.basins.overshoots(domain):
+            yield Diagnostic(
+                "metastable",
+                f"A mass of {solution.held:.2g} a step jumps past the grid, and not far beyond it "
+                "the steps overshoot until they diverge. The answer leaves that escape out.",
+            )
         if walls.size > TOLERABLE or walls.minor > TOLERABLE:
             yield Diagnostic(
                 "heavy_tail",
@@ -245,9 +253,9 @@ class Refinement:
         if not error.shape <= TOLERABLE:
             yield Diagnostic(
                 "coarse_grid",
-                f"On {' x '.join(map(str, cells))} cells, the density or the survival curve may be "
-                f"wrong by {error.shape:.1%}, to judge from a coarser grid. The law may be too "
-                "narrow or too rough. Raise `cells`.",
+                f"On {' x '.join(str(x.cells) for x in domain)} cells, the density or the survival "
+                f"curve may be wrong by {error.shape:.1%}, to judge from a coarser grid. The law "
+                "may be too narrow or too rough. Raise `cells`.",
             )
 
     def _with_true_start(self, law: Law) -> Law:

@@ -46,14 +46,15 @@ def check_uncertainty(
         figures = {"mean": (law.mean[:, :size], errors.mean[:, :size], reach)}
     candidates = []
     for name, (values, error, scale) in figures.items():
-        shares = np.where(np.isfinite(values), np.nan_to_num(error / scale), 0.0)
+        is_shown = np.isfinite(values) & np.isin(np.arange(values.shape[1]), request.kept)
+        shares = np.where(is_shown, np.nan_to_num(error / scale), 0.0)
         row, k = np.unravel_index(shares.argmax(), shares.shape)
         when = (
             f" at step {request.steps[row]}"
             if request.verb == "evolve" and request.steps is not None
             else ""
         )
-        subject = f"The {name} of {request.quantities.labels[k]}{when}"
+        subject = f"The {name} of {request.quantities.label(int(k))}{when}"
         candidates.append((shares[row, k], subject, values[row, k], error[row, k]))
     if law.passage and np.isfinite(time := law.passage.mean):
         share = np.nan_to_num(errors.passage / max(time, 1.0))

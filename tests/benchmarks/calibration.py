@@ -123,7 +123,7 @@ class Case:
             return samples.mean(axis=-1), samples.std(axis=-1) / np.sqrt(members)
 
         if self.verb == "first_passage":
-            times = np.full(members, np.inf)
+            times = np.full(members, np.inf if self.start[0] < self.exit else 0)
             for n, w in states:
                 times[np.isinf(times) & ~(w[0] < self.exit)] = n
                 if np.isfinite(times).all():
@@ -132,13 +132,15 @@ class Case:
         if self.verb == "evolve":
             w = np.array([w for n, w in states if n in self.steps])
             return {"mean": averaged(w), "variance": averaged((w - w.mean(-1, keepdims=True)) ** 2)}
-        sums, crossed = 0.0, np.zeros(members, bool)
+        sums, trend, crossed = 0.0, 0.0, np.zeros(members, bool)
         for n, w in states:
             sums += np.array([w, w**2]) if n > steps // 2 else 0.0
+            trend += w[0] * (n - 0.75 * steps - 0.5) if n > steps // 2 else 0.0
             crossed |= w[0] * self.start[0] < 0 if n > steps // 2 else False
         first, second = sums / (steps - steps // 2)
         mean = first.mean(axis=-1, keepdims=True)
         is_mixed = first.std(axis=-1).max() < 0.3 and crossed.any()
+        is_mixed &= abs(trend.mean()) < 3 * averaged(trend)[1]
         if self.rule == "double well" and np.isfinite(mean).all() and not is_mixed:
             return None
         squares = second - 2 * mean * first + mean**2
@@ -183,7 +185,7 @@ def judge(result, reference):
             got, stated, scale = (
                 result.passage_mean.values,
                 result.passage_mean_uncertainty.values,
-                true,
+                max(true, 1),
             )
         else:
             got, stated = (

@@ -154,3 +154,11 @@ def test_a_slice_of_the_campaign(seed):
     assert len(theory)
     assert not (theory.far & ~theory.warned).any()
     assert theory.covered.sum() >= len(theory) - 1  # one error in twenty may pass it
+
+
+def test_rare_jumps_to_where_steps_overshoot_are_reported():
+    """Past |w| = 4 each step of this rule is larger than the last, and z**2 has no bound."""
+    rule = mf.rule(lambda w, z: z**2 - 1 - w - w**3)
+    model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), mf.Constant(0.12), initial=0)
+    with pytest.warns(mf.AccuracyWarning, match="overshoot until they diverge"):
+        model.stationary(mf.MasterEquation())

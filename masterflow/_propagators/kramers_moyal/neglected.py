@@ -44,16 +44,26 @@ class _Corrected(Grid):
         squares = (self.covariance + self.squared_drift).diagonal().T
         return np.asarray(gains[:, None] * np.sqrt(self.at_nodes(squares)))
 
+    def _slopes(self, drift: Floats) -> tuple[Floats, Floats]:
+        """The Jacobian R of the mean step at each point, and its size."""
+        axes = self.axes if len(drift) > 1 else [self.points[:, 0]]
+        field = drift.reshape(len(drift), *map(len, axes))
+        slopes = [np.gradient(field, x, axis=k + 1) for k, x in enumerate(axes)]
+        rates = np.reshape(slopes, (len(drift), *drift.shape)).T
+        return rates, np.sqrt(abs(rates * rates.mT).sum(axis=(1, 2), keepdims=True))
+
+    def small_parameter(self) -> float:
+        """The size of R in the first well, at the last gain."""
+        basins = self.scheme.basins
+        nearest = abs(self.points - basins.wells[0]).sum(axis=1).argmin()
+        return float(self._slopes(basins.last_gains[:, None] * self.drift)[1][nearest].item())
+
     def _scaled(self, gains: Floats, squares: Floats) -> tuple[Floats, Floats]:
         """The flow whose unit of time is a step ``1 + R`` has the rate ``R (1 - R / 2)``."""
         drift, noise = super()._scaled(gains, squares)
         if not self.has_true_clock:
             return drift, noise
-        axes = self.axes if len(drift) > 1 else [self.points[:, 0]]
-        field = drift.reshape(len(drift), *map(len, axes))
-        slopes = [np.gradient(field, x, axis=k + 1) for k, x in enumerate(axes)]
-        rates = np.reshape(slopes, (len(drift), *drift.shape)).T
-        size = np.sqrt(abs(rates * rates.mT).sum(axis=(1, 2), keepdims=True))
+        rates, size = self._slopes(drift)
         half = np.eye(len(drift)) - rates / np.maximum(2, 2 * size)  # far out there is no series
         return np.einsum("nij,jn->in", half, drift), (half @ noise.T @ half.mT).T
 
@@ -134,6 +144,8 @@ def _transient(grid: _Corrected, coarse: Law) -> Uncertainty:
         error += Uncertainty(
             np.where(is_late, barrier.mean, 0), np.where(is_late, barrier.variance, 0)
         )
+    if state_degree(grid.scheme.problem.summand) > 1:  # the next order, where this one passes 0
+        error += Uncertainty.relative(coarse, min(grid.small_parameter(), 1) ** 2 / 3)
     return error
 
 
@@ -142,7 +154,7 @@ def _stationary(grid: _Corrected, coarse: Law) -> tuple[Uncertainty, float]:
     problem = grid.scheme.problem
     grid.has_overshoot, grid.noise = True, grid.covariance + grid.squared_drift
     relaxation = grid.relaxation(mass := grid.long_run(), coarse)
-    if state_degree(problem.summand) > 1 or grid.request.observables.outputs:
+    if state_degree(problem.summand) > 1 or grid.request.graph.outputs:
         shaped = grid.true_noise(_USUAL_HEIGHT + np.log(min(max(relaxation, 1), 1e300)))
         for is_last in (False, True):
             plain, true, drift = (
