@@ -10,12 +10,12 @@ from typing import Any
 
 import attrs
 
-from masterflow._backend.lowering import DEEPEST
+from masterflow._backend.lowering import CONTRACTED, DEEPEST
 from masterflow._expression.graph import Node, walk
 from masterflow._expression.operations import OPERATIONS
 
 IN_PLACE = ("write", "scan", "solve", "cholesky")  # these change a copy of their first operand
-_FUSED = {*OPERATIONS, "quotient", "view"}
+_FUSED = {*OPERATIONS, *CONTRACTED, "quotient", "view"}
 _CHEAP = ("add", "subtract", "multiply", "negative")  # one of these costs less than a load
 
 

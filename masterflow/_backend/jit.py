@@ -101,6 +101,10 @@ class Value:
         options = (self.like(option, kind).ir for option in (if_true, if_false))
         return self._wrap(self.builder.select(self.ir, *options))
 
+    def at_most(self, limit: Value | int) -> Value:
+        """The smaller of two counts."""
+        return (self < limit).select(self, limit)
+
     def has_bit(self, position: int) -> Value:
         """Whether a bit of each word is set. It is moved to the sign, which blends read."""
         return self._wrap(self.builder.icmp_signed("<", (self << 63 - position).ir, WORDS(None)))

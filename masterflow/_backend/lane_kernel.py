@@ -52,7 +52,7 @@ def _compiled(design: _Design) -> tuple[MachineCode, int]:
         read = draws + ports.draws * TILE
         spilled = read + read_rows * TILE
         with routine.loop(members, TILE) as tile:
-            count = (members - tile < TILE).select(members - tile, TILE)
+            count = (members - tile).at_most(TILE)
             routine.call(copy, carried + tile, scratch, members, TILE, ports.carried, count)
             if draw:
                 routine.call(copy, randomness + tile, stream, members, TILE, STREAM_ROWS, count)
@@ -74,7 +74,7 @@ def _compiled(design: _Design) -> tuple[MachineCode, int]:
                     with routine.when(slot.not_equal(-1) & tallied.not_equal(0)):
                         for stage in readers:
                             routine.call(stage, new, read, *inputs)
-                        real = (tallied - tile < TILE).select(tallied - tile, TILE)
+                        real = (tallied - tile).at_most(TILE)
                         sums = records + slot * (design.direct + read_rows - 1) * SUMS
                         routine.call(add_up, new, sums, design.direct, real, tile)
                         sums += design.direct * SUMS

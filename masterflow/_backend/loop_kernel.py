@@ -1,11 +1,14 @@
 """The kernel for large rules: one member at a time, with fused loops along its arrays.
 
-A member goes through all steps before the next starts, so that its state stays in the cache.
+A member goes through all steps before the next starts, so that its state stays in the cache. Only
+short steps on dependent data are taken by several members in turn.
 """
 
+import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -30,6 +33,7 @@ from masterflow._numerics.arrays import Floats, Integers
 
 _DRAWN_TOGETHER = 512  # random numbers; enough to fill vectors, and few enough for the cache
 _LATENCY = 8  # additions that take as long as one node does, however small
+_SHORT_STEP = 2_000  # additions
 _Form = tuple[int, tuple[Instruction, ...], tuple[int, ...], tuple[Shape, ...]]  # of a Program
 
 
@@ -41,6 +45,7 @@ class _Design:
     step: _Form
     readout: _Form | None
     is_fed: bool
+    abreast: int  # members that take each step in turn
 
 
 def _split(array: Pointer, shapes: list[Shape]) -> list[Pointer]:
@@ -82,49 +87,69 @@ def _compiled(design: _Design) -> tuple[MachineCode, int]:
         carried, randomness, gains, slots, records, _, *fixed = routine.pointers
         members, first_step, steps, tallied, _, kept = routine.integers
         space, stride = Workspace(routine, *fixed), members + (WIDTH - 1) & -WIDTH
-        homes = [space.new(math.prod(step.shapes[k])) for k in step.outputs]
-        sizes = ports.normals, ports.uniforms, *[ports.normals // 2 + 1] * 2
-        z, u, *words = (space.new(together * size + 3 * WIDTH) for size in sizes)
-        with routine.loop(members) as member:
-            own = carried + member * ports.carried
-            start = _inputs(own, held)
-            _copy(homes, start, held)
-            scalars = {k: x for k, x in enumerate(start) if not held[k]}
+        shapes = [step.shapes[k] for k in step.outputs]
+        sizes = [*map(math.prod, shapes), together * ports.normals, together * ports.uniforms]
+        arrays = [space.new(size + 3 * WIDTH) for size in sizes]
+        room = space.size  # for one member; those abreast of it follow
+        space.new(room * (design.abreast - 1))
+        words = [space.new(together * (ports.normals // 2 + 1) + 3 * WIDTH) for _ in range(2)]
+        scalars: dict[int, Value] = {}  # a lone member's stay in registers
 
-            def values() -> list[Value]:
-                return [scalars.get(k, home) for k, home in enumerate(homes)]
+        @contextlib.contextmanager
+        def each_member() -> Iterator[tuple[Value, list[Pointer], Pointer, Pointer]]:
+            """Its number, the homes of its carried values, and its normals and uniforms."""
+            if design.abreast == 1:
+                yield leader, arrays[:-2], arrays[-2], arrays[-1]
+                return
+            with routine.loop((members - leader).at_most(design.abreast)) as k:
+                *homes, z, u = (x + k * room for x in arrays)
+                yield leader + k, homes, z, u
 
+        def values(homes: list[Pointer]) -> list[Value]:
+            own = enumerate(zip(homes, shapes, strict=True))
+            return [scalars.get(k) or (x if shape else x.load(reals(1))) for k, (x, shape) in own]
+
+        with routine.loop(members, design.abreast) as leader:
+            with each_member() as (member, homes, _, _):
+                start = _inputs(carried + member * ports.carried, held)
+                _copy(homes, start, held)
+            if design.abreast == 1:
+                scalars.update((k, x) for k, x in enumerate(start) if not held[k])
             with routine.loop(steps, together, carried=scalars) as first:
-                count = (steps - first < together).select(steps - first, together)
+                count = (steps - first).at_most(together)
                 if draw:
-                    routine.call(
-                        draw, randomness + member, z, u, *words, stride, first_step + first, count
-                    )
-                with routine.loop(count, carried=scalars) as later:
-                    n, normals, uniforms = (
-                        first + later,
-                        z + later * ports.normals,
-                        u + later * ports.uniforms,
-                    )
+                    with each_member() as (member, _, z, u):
+                        place = stride, first_step + first, count
+                        routine.call(draw, randomness + member, z, u, *words, *place)
+                with (
+                    routine.loop(count, carried=scalars) as later,
+                    each_member() as (member, homes, z, u),
+                ):
+                    n, z, u = first + later, z + later * ports.normals, u + later * ports.uniforms
                     if not draw:
-                        normals = randomness + (member * steps + n) * ports.draws
-                        uniforms = normals + ports.normals
-                    inputs = values()
+                        z = randomness + (member * steps + n) * ports.draws
+                        u = z + ports.normals
+                    inputs = values(homes)
                     inputs[len(held) : len(held)] = [
                         *_inputs(gains + n * ports.gains, [()] * ports.gains),
-                        *_inputs(normals, normal),
-                        *_inputs(uniforms, uniform),
+                        *_inputs(z, normal),
+                        *_inputs(u, uniform),
                     ]
-                    scalars.update(compute(space, step, inputs, homes))
+                    for k, value in compute(space, step, inputs, homes).items():
+                        if k in scalars:
+                            scalars[k] = value
+                        else:
+                            homes[k].store(value)
                     slot = (slots + n).load(INTEGER)
                     with routine.when(slot.not_equal(-1)):
-                        state, record = values()[: len(parts)], member * kept + slot
+                        state, record = values(homes)[: len(parts)], member * kept + slot
                         with routine.when(tallied.equal(0)):
                             _copy(_split(records + record * ports.recorded, parts), state, parts)
                         if design.readout:
                             with routine.when(tallied.not_equal(0)):
                                 _read_out(space, Program(*design.readout), state, records, record)
-            _copy(_split(own, held), values(), held)
+            with each_member() as (member, homes, _, _):
+                _copy(_split(carried + member * ports.carried, held), values(homes), held)
     return MachineCode(routine), space.size
 
 
@@ -154,9 +179,11 @@ class LoopKernel(Kernel):
         super().__init__()
         step = lowered(program, len(program.outputs))
         reader = self._form(lowered(readout, 0)) if readout else None
-        self._design = _Design(ports, self._form(step), reader, is_fed)
         self._read = readout.sizes[1] if readout else 0
         self.cost = work_of(step) + _LATENCY * len(step.instructions)
+        # A short step of a Markov chain mostly waits for memory. Several members can wait at once.
+        waits = ports.carried > ports.recorded and self.cost < _SHORT_STEP
+        self._design = _Design(ports, self._form(step), reader, is_fed, 16 if waits else 1)
 
     def _form(self, program: Program) -> _Form:
         return program.inputs, self._without_numbers(program), program.outputs, program.shapes

@@ -23,12 +23,13 @@ from masterflow._expression.graph import Node, Program, Shape, apply, as_node, w
 from masterflow._expression.operations import OPERATIONS, Form
 
 DEEPEST = 48  # operations within one another, which are followed by recursion
+CONTRACTED = ("ab + c", "ab - c", "c - ab")
 _LONG = 64  # entries, which pay for a reciprocal, or for code that is particular to a 0 or a 1
 _SPARSE = 8  # a step that changes less than this share of an array changes it in place
 Entries = tuple[Shape, Window, tuple[Node, ...]]  # as for a view
 
 
-def _rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
+def rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
     """``change`` takes each node, and its copy on the new operands."""
     new: dict[Node, Node] = {}
     for node in walk(outputs):
@@ -127,7 +128,7 @@ def _sparse_steps(inputs: list[Node], outputs: list[Node]) -> list[Node]:
             return copy
         return Node("write", (blanks[node], *copy.operands[1:]), copy.payload, copy.shape)
 
-    outputs[:] = _rebuilt(outputs, on_blank)
+    outputs[:] = rebuilt(outputs, on_blank)
     return list(blanks.values())
 
 
@@ -149,6 +150,30 @@ def _quotient(a: Node, b: Node, has_ties: bool) -> Node:
         scale = apply("where", apply("less", apply("absolute", b), 1e-300), 2.0**100, 1.0)
         a, b = a * scale, b * scale
     return Node("quotient", (a, b, 1.0 / b), None, a.shape)
+
+
+def _contracted(outputs: list[Node]) -> list[Node]:
+    """``a * b + c`` in one instruction, where nothing but more of the kind is done to it.
+
+    Elsewhere the product must be rounded, or the root of ``square - x * x`` could be NaN.
+    """
+    nodes = list(walk(outputs))
+    others = (node for node in nodes if node.name not in ("add", "subtract", "multiply"))
+    rounded = set(walk(x for node in others for x in node.operands))
+    uses = Counter([*outputs, *(x for node in nodes for x in node.operands)])
+
+    def contract(node: Node, copy: Node) -> Node:
+        products = [k for k, x in enumerate(node.operands) if x.name == "multiply"]
+        if node in rounded or node.name not in ("add", "subtract") or len(products) != 1:
+            return copy  # two products are rounded alike, which keeps a matrix symmetric
+        (k,) = products
+        if uses[node.operands[k]] > 1 or node.operands[k].shape != node.shape:
+            return copy
+        (a, b), c = copy.operands[k].operands, copy.operands[1 - k]
+        name = CONTRACTED[(node.name == "subtract") * (1 + k)]
+        return Node(name, (a, b, c), None, node.shape)
+
+    return rebuilt(outputs, contract)
 
 
 def _factorised(name: str, *blocks: Node) -> tuple[Node, Shape]:
@@ -202,4 +227,5 @@ def lowered(program: Program, carried: int) -> Program:
             return view(solved, node.shape, Window(node.shape[-2], strides))
         return _cholesky(*node.operands) if node.name == "cholesky" else node
 
-    return Program.of(inputs + blanks, _rebuilt(_rebuilt(outputs, narrow), replace))
+    outputs = rebuilt(rebuilt(outputs, narrow), replace)
+    return Program.of(inputs + blanks, outputs if has_ties or not carried else _contracted(outputs))

@@ -16,6 +16,7 @@ from masterflow._backend.jit import (
     has_wide_registers,
     reals,
 )
+from masterflow._backend.lowering import CONTRACTED
 from masterflow._expression.arrays import IDENTITIES, Window
 from masterflow._expression.graph import Node, Shape, walk
 from masterflow._expression.operations import OPERATIONS, Form
@@ -52,6 +53,11 @@ def operate(name: str, operands: list[Value]) -> Value:
     """An elementwise node, on vectors of one width."""
     if name == "copy":
         return operands[0]
+    if name in CONTRACTED:
+        a, b, c = operands
+        return (-a if name == "c - ab" else a).intrinsic(
+            "fmuladd", b, -c if name == "ab - c" else c
+        )
     if name == "quotient":  # Markstein's correction restores the last bit; it is NaN at inf
         a, b, reciprocal = operands
         rough = a * reciprocal

@@ -27,6 +27,8 @@ from masterflow._backend.jit import (
 from masterflow._numerics.arrays import Array, Floats
 
 STREAM_ROWS = 5  # the generator's four words, then the unused half of a pair of normals
+_LAG = 3 * WIDTH  # pairs; a vector cannot be loaded at once from words that were just stored
+_IN_TURN = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]
 
 
 def seed_streams(seed: int, first: int, count: int) -> Array:
@@ -61,22 +63,17 @@ def _unit(word: Value) -> Value:
     return (word >> 12 | 0x3FF << 52).as_real() - (1 - 2.0**-53)
 
 
-def _normal_pairs(
-    routine: Routine, radial: Pointer, angular: Pointer, count: Value
-) -> Iterator[tuple[Value, Value, Value]]:
-    """Box and Muller's transform of words. Inside its last loop, it yields the index and a pair.
+def _squared_radius(word: Value) -> Value:
+    """The first half of Box and Muller's transform."""
+    return -2.0 * vector_maths.log_of_normal(_unit(word))
 
-    Short loops pipeline better than a long one.
-    """
-    with routine.loop(count, WIDTH) as m:
-        (radial + m).store(-2.0 * vector_maths.log_of_normal(_unit((radial + m).load(WORDS))))
-    with routine.loop(count, WIDTH) as m:
-        # The angle covers a quarter turn, and two spare bits choose which quarter.
-        word = (angular + m).load(WORDS)
-        radius = ((radial + m).load().intrinsic("sqrt").as_bits() ^ word << 63).as_real()
-        sine, cosine = vector_maths.sin_and_cos_near_zero((_unit(word) - 0.5) * (math.pi / 2))
-        swap = word.has_bit(1)
-        yield m, radius * swap.select(sine, cosine), radius * swap.select(cosine, sine)
+
+def _normal_pair(squared_radius: Value, word: Value) -> tuple[Value, Value]:
+    """The angle covers a quarter turn, and two spare bits choose which quarter."""
+    radius = (squared_radius.intrinsic("sqrt").as_bits() ^ word << 63).as_real()
+    sine, cosine = vector_maths.sin_and_cos_near_zero((_unit(word) - 0.5) * (math.pi / 2))
+    swap = word.has_bit(1)
+    return radius * swap.select(sine, cosine), radius * swap.select(cosine, sine)
 
 
 def _pair_routine(module: Any) -> Routine:
@@ -85,7 +82,10 @@ def _pair_routine(module: Any) -> Routine:
         with routine.loop(members, WIDTH) as m, _generator(stream + m, stride, WORDS) as state:
             (first + m).store(_next_word(state))
             (second + m).store(_next_word(state))
-        for m, one, other in _normal_pairs(routine, first, second, members):
+        with routine.loop(members, WIDTH) as m:  # short loops pipeline better than a long one
+            (first + m).store(_squared_radius((first + m).load(WORDS)))
+        with routine.loop(members, WIDTH) as m:
+            one, other = _normal_pair((first + m).load(), (second + m).load(WORDS))
             (first + m).store(one)
             (second + m).store(other)
     return routine
@@ -133,21 +133,29 @@ def member_routine(module: Any, normals: int, uniforms: int) -> Routine:
                 for array in arrays:
                     (array + k).store(_next_word(state))
 
+        pairs = pairs_before(steps)
+        z.store(spare.load(REAL))
         with _generator(stream, stride, INTEGER) as state:
             if normals and uniforms:
                 with routine.loop(steps, carried=state) as n:
                     fill(pairs_before(n), pairs_before(n + 1), radial, angular)
                     fill(n * uniforms, (n + 1) * uniforms, u)
             else:
-                fill(0, pairs_before(steps), radial, angular)
                 fill(0, steps * uniforms, u)
+            # Words come one by one from the integer units, while the vector units transform
+            # earlier ones. So three stages share one loop, each some way behind the last.
+            if normals:
+                with routine.loop(pairs + 2 * _LAG, WIDTH, carried=state) as m:
+                    if not uniforms:
+                        fill(m, (m + WIDTH).at_most(pairs), radial, angular)
+                    with routine.when((k := m - _LAG) < pairs):  # unsigned, so also k >= 0
+                        (radial + k).store(_squared_radius((radial + k).load(WORDS)))
+                    with routine.when((k := m - 2 * _LAG) < pairs):
+                        one, other = _normal_pair((radial + k).load(), (angular + k).load(WORDS))
+                        (z + waiting + 2 * k).store(one.shuffled(_IN_TURN, other))
         with routine.loop(steps * uniforms, WIDTH) as k:
             (u + k).store(_unit((u + k).load(WORDS)))
         if normals:
-            z.store(spare.load(REAL))
-            in_turn = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]
-            for m, one, other in _normal_pairs(routine, radial, angular, pairs_before(steps)):
-                (z + waiting + 2 * m).store(one.shuffled(in_turn, other))
             with routine.when(((step + steps) & normals % 2).equal(1)):
                 spare.store((z + steps * normals).load(REAL))
     return routine

@@ -62,8 +62,7 @@ def sum_routine(module: Any) -> Routine:
 def moments_of(sums: Floats, members: int) -> Moments:
     """From `SUMS` as (record, row, number)."""
     vectors = sums.reshape(*sums.shape[:2], SUMS // WIDTH, WIDTH)
-    by_lane = (vectors[..., 1:, lane] for lane in range(WIDTH))
-    total, *powers = np.moveaxis(functools.reduce(np.add, by_lane), -1, 0)
+    total, *powers = np.einsum("rskl->krs", vectors[..., 1:, :], order="C")
     squares, *higher = recentred(members, total, *powers, by=total / members)
     mean, products = sums[..., 0] + total / members, np.empty((len(sums), 0, 0))
     return Moments(members, mean, np.maximum(squares, 0.0), products, np.array(higher))
@@ -75,7 +74,7 @@ def _compiled_sums() -> MachineCode:
     with Routine(module, "sums", pointers=2, integers=3) as routine:
         (values, sums), (rows, stride, members) = routine.pointers, routine.integers
         with routine.loop(rows) as row, routine.loop(members, TILE) as tile:
-            count = (members - tile < TILE).select(members - tile, TILE)
+            count = (members - tile).at_most(TILE)
             routine.call(add_up, values + row * stride + tile, sums + row * SUMS, 1, count, tile)
     return MachineCode(routine)
 

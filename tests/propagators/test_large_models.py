@@ -172,3 +172,26 @@ def test_theory_differentiates_linear_algebra():
     model = model_of(rule, mf.Independent(x=mf.Normal(mean=[1, 1])), 0.002, np.zeros(2))
     law = model.stationary(mf.PerturbativeOU(order=0), covariance=True)
     assert_allclose(law.covariance, 0.001 * np.linalg.inv(matrix + 1), rtol=1e-9)
+
+
+def test_a_product_is_rounded_before_a_root_is_taken(kernel):
+    @mf.rule(state=("w", "square", "root"))
+    def rule(w, square, root, x):
+        return {"w": x, "square": x * x, "root": np.sqrt(square - w * w)}
+
+    data, start = mf.Independent(x=mf.Normal()), {"w": 0, "square": 0, "root": 0}
+    run = model_of(rule, data, 1, start).evolve(simulation(50), steps=[2])
+    assert run.root_mean == 0
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 100, 1001])
+def test_a_lone_member_draws_what_it_draws_in_a_crowd(size, monkeypatch):
+    model = model_of(
+        lambda w, x: x, mf.Independent(x=mf.Normal(mean=np.zeros(size))), 1, np.zeros(size)
+    )
+    runs = []
+    for few in (0, 10**9):
+        monkeypatch.setattr(programs, "_FEW_MEMBERS", few)
+        monkeypatch.setattr(programs, "_SHORT", 10**9)
+        runs.append(model.evolve(simulation(2, paths=2), steps=[1, 4, 5, 600]).w_paths)
+    assert_array_equal(*runs)

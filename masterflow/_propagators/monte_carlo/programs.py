@@ -20,6 +20,7 @@ from masterflow._propagators.monte_carlo.sampling import Sampler
 _MOST_SCALARS = 3 * MAX_OPERATIONS  # that are compiled, with the sampling and the update
 _MOST_NODES = 4_000  # that the loop kernel compiles; each is a loop or a part of one
 _SHORT = 20  # entries in the average array, up to which vectors across members are faster
+_TINY = 60  # scalars, up to which one member is moved faster without loops
 _FEW_MEMBERS = 4  # these leave most lanes idle
 
 
@@ -36,7 +37,7 @@ def step_program(problem: Problem, request: Request, sampler: Sampler) -> tuple[
     """As a `Kernel` takes it."""
     graph, old = problem.increment_graph, request.graph.nodes()[0]
     gains = [Node("input") for _ in problem.schedules]
-    q = graph.program.inline([*old, *(sampler(*x) for x in graph.drawn)])
+    q = sampler.shortened(graph.program.inline([*old, *(sampler(*x) for x in graph.drawn)]))
     ones = [1.0 if is_fast else x for is_fast, x in zip(problem.fast, gains, strict=False)]
     new = problem.stepped(old, ones + gains[len(ones) :], q)
     carried, outputs = old + sampler.memory, new + sampler.next_memory
@@ -72,6 +73,10 @@ def kernel_for(
     scalars = sum(scalar_count(x) + x.sizes[1] for x in programs)
     prefers_loops = members < _FEW_MEMBERS or scalars > min(_SHORT * nodes, _MOST_SCALARS)
     if prefers_loops and nodes <= _MOST_NODES:
+        if scalars <= _TINY:  # scalars stay in registers from step to step, and arrays do not
+            written = [in_scalars(x, math.inf) for x in programs]
+            if not any(x.name == "lookup" for own in written for x in own.instructions):
+                step, readout = written[0], written[-1] if readout else None
         return LoopKernel(step, ports, readout, is_fed=is_fed)
     if scalars > _MOST_SCALARS:
         return None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from masterflow._backend.lowering import rebuilt
 from masterflow._backend.streams import draw
 from masterflow._expression.arrays import rows
 from masterflow._expression.graph import Node, Shape, apply
@@ -25,6 +26,7 @@ class Sampler:
         self.memory: list[Node] = []
         self.next_memory: list[Node] = []
         self.first_memory: list[Finite] = []
+        self._ends: dict[Node, list[tuple[Array, Node]]] = {}  # by transition: tables, and entries
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -65,6 +67,18 @@ class Sampler:
             uniforms[:, own] = quantile(uniforms[:, own])
         return numbers
 
+    def shortened(self, nodes: list[Node]) -> list[Node]:
+        """The two ends of a transition are at hand. To look them up would miss the cache."""
+
+        def at_hand(node: Node, copy: Node) -> Node:
+            if node.name == "view" and not node.shape and node.operands[0].name == "constant":
+                for table, entry in self._ends.get(node.operands[-1], ()):
+                    if np.array_equal(node.operands[0].payload, table):
+                        return entry
+            return copy
+
+        return rebuilt(nodes, at_hand)
+
     def _transition(self, chain: Chain) -> Node:
         """Walker's method within the row of the current state, at a cost that ignores its size."""
         matrix = chain.transition
@@ -75,11 +89,13 @@ class Sampler:
         for start, count in zip(starts[is_uneven], counts[is_uneven], strict=True):
             keep, alias = alias_table(matrix.data[start : start + count])
             table[start : start + count] = np.column_stack([keep, start + alias])
-        first, choices = _columns(np.column_stack([starts, counts]), _new_input(self.memory))
+        current = _new_input(self.memory)
+        first, choices = _columns(np.column_stack([starts, counts]), current)
         transition = _through_aliases(table, _new_input(self.uniforms) * choices, first)
         law = chain.stationary if chain.initial is None else chain.initial
         self.first_memory.append(Finite(len(law), law))
         self.next_memory.append(rows(matrix.indices, transition))
+        self._ends[transition] = [(chain.origins, current), (matrix.indices, self.next_memory[-1])]
         return transition
 
 

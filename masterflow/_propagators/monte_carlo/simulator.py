@@ -16,6 +16,7 @@ from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.streams import seed_streams
 from masterflow._backend.tiles import SUMS, moments_by_tile
 from masterflow._expression.array_batch import evaluate_rows
+from masterflow._model.schedules import constant_rate
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._propagators.monte_carlo.programs import kernel_for, start_program, step_program
@@ -76,7 +77,7 @@ class Simulator:
             problem, request, self._start_sampler, self._sampler.first_memory
         )
         self._is_fed = bool(self._sampler.quantiles)
-        self._kernel, self.can_tally = None, False
+        self._kernel, self.can_tally, self._steady_gains = None, False, np.empty(0)
         if request.rows > _FEW_ROWS and not (request.covariance or request.wants_extent):
             self._kernel = kernel_for(
                 self._program, self._ports, readout(request), members, self._is_fed
@@ -150,8 +151,15 @@ class Simulator:
         block.step += steps
         if self._is_fed or not self._kernel:
             randomness = self._sampler.draw(block.streams, numbers)
-        gains = self.problem.gains(np.arange(numbers.start, numbers.stop))
-        return Leg(block.carried, randomness, gains, numbers.start, keep)
+        return Leg(block.carried, randomness, self._gains(numbers), numbers.start, keep)
+
+    def _gains(self, steps: range) -> Floats:
+        """For a lone member, even constant gains take a while to write out."""
+        if any(constant_rate(x) is None for x in self.problem.schedules):
+            return self.problem.gains(np.arange(steps.start, steps.stop))
+        if len(gains := self._steady_gains) < len(steps):
+            gains = self._steady_gains = self.problem.gains(np.arange(len(steps)))
+        return gains[: len(steps)]
 
     def _legs(
         self, block: Block, steps: Integers, most_records: int
