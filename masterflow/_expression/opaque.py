@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.ma import MaskedArray
 
 from masterflow._errors import ModelError
 from masterflow._expression.integers import overflowing
@@ -14,11 +15,16 @@ from masterflow._numerics.arrays import Array, Floats
 Results = dict[str | None, Any]  # a function that returns no mapping has the one key None
 
 
+def _unmasked(x: Any) -> Any:
+    is_masked = isinstance(x, MaskedArray) and x.mask.any()
+    return np.where(x.mask, np.nan, x.data) if is_masked else x
+
+
 def as_results(returned: Any) -> Results:
     """What a user's function returned, as a mapping. What is masked becomes NaN."""
-    results = dict(returned) if isinstance(returned, Mapping) else {None: returned}
-    masked = (key for key, x in results.items() if np.ma.is_masked(x))
-    return results | {key: np.where(results[key].mask, np.nan, results[key].data) for key in masked}
+    if isinstance(returned, Mapping):
+        return {key: _unmasked(x) for key, x in returned.items()}
+    return {None: _unmasked(returned)}
 
 
 def identical(first: Results, second: Results) -> bool:
@@ -71,14 +77,14 @@ class Opaque:
             columns.append(narrowed(samples[:, start:stop].reshape(-1, *shape), dtype))
             start = stop
 
+        function, named = self.function, list(zip(self.arguments, columns, strict=True))
+
         def sample(k: int) -> dict[str, Any]:
-            return {name: column[k] for name, column in zip(self.arguments, columns, strict=True)}
+            return {name: column[k] for name, column in named}
 
         def call(k: int) -> Results:
             try:
-                result = (is_guarded and overflowing(self.function, sample(k))) or self.function(
-                    **sample(k)
-                )
+                result = (is_guarded and overflowing(function, sample(k))) or function(**sample(k))
             except Exception as error:  # math.exp overflows where np.exp would give inf
                 if not isinstance(error, ArithmeticError) and np.isfinite(samples[k]).all():
                     raise
