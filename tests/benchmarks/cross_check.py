@@ -3,18 +3,20 @@
     python tests/benchmarks/cross_check.py
 
 Each model is answered with it and without, in turn, and the best of three counts. The first call,
-which also compiles the simulation, is given apart.
+which also compiles the simulation, is given apart. Answers that take over 3 s without it are left
+out, to keep this short.
 """
 
 import math
 import os
+import signal
 import time
 import warnings
 
 import attrs
 import numpy as np
 import pandas as pd
-from calibration import Case
+from calibration import Case, CutOff, cut_off
 
 import masterflow as mf
 
@@ -42,13 +44,18 @@ def seconds(answer, method):
 if __name__ == "__main__":
     os.environ["MASTERFLOW_CACHE"] = ""
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGPROF, cut_off)
     rows = []
     for name, answer, method in questions():
         both = attrs.evolve(method, cross_check=False), method
         try:
-            times = np.array([[seconds(answer, x) for x in both] for _ in range(3)])
-        except (mf.UnsupportedError, mf.ConvergenceError):
+            signal.setitimer(signal.ITIMER_PROF, 3)
+            answer(both[0])
+        except (mf.UnsupportedError, mf.ConvergenceError, CutOff):
             continue
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        times = np.array([[seconds(answer, x) for x in both] for _ in range(3)])
         own, checked = times.min(axis=0)
         rows.append([name, type(method).__name__, own, checked - own, times[0, 1] - own])
     table = pd.DataFrame(rows, columns=["model", "method", "own", "added", "added at first"])
