@@ -204,8 +204,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __index__(self) -> int:
         refuse(
-            "a datum as an index into a global array or list; pass that array as a parameter "
-            "of the rule, or tabulate it with derive"
+            "a datum as the bound of a slice, as a shift, or as an index into a global array or "
+            "list; index the state or a parameter, as in w[i + np.arange(3)], or use derive"
         )
 
     def __array__(self, *_: Any, **__: Any) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
 
@@ -112,7 +112,7 @@ class Law:
     diagnostics: tuple[Diagnostic, ...] = ()
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
 
-    def rows(self, chosen: slice) -> "Law":
+    def rows(self, chosen: slice | Integers) -> "Law":
         """Some of the rows."""
         fields = attrs.asdict(self, recurse=False).items()
         arrays: dict[str, Any] = {k: x[chosen] for k, x in fields if isinstance(x, np.ndarray)}

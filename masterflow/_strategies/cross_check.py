@@ -38,6 +38,7 @@ _DOMINATED = 0.3  # a variance that is this uncertain rests on a few members, an
 _AVERAGERS, _SAMPLES = 256, 96  # members of a stationary run, and samples in each window
 _RELAXATIONS = 8  # in the first window
 _LONGEST = 4_096  # relaxation times
+_EXPLOSIVE = 100  # growth of a variance in twice the time; diffusion gives 2
 _STRAY = 5.0  # standard deviations between a member's time average and the others'
 
 
@@ -127,14 +128,14 @@ class _Check:
         if len(near) > _ROWS:
             near = np.unique(near[checkpoints(np.array([len(near) - 1]), _ROWS)])
         members = _WORK / (cost * reach + self.recording * (len(near) + 1))
-        visited = np.union1d(near, reach)
+        visited = np.union1d(near, [reach // 2, reach] if reach < steps[-1] else reach)
         with Workers(1, None, False, 0) as workers:
             sample = evolve(
                 self.simulator(steps=visited), workers, int(np.clip(members, _FEWEST, _MOST)), 0
             )
         gaps = np.full((len(steps), 2, self.request.quantities.size), np.nan)
         if len(near):
-            rows, kept = np.searchsorted(steps, near), slice(len(near))
+            rows, kept = np.searchsorted(steps, near), np.searchsorted(visited, near)
             assert sample.uncertainty
             noise = Uncertainty(sample.uncertainty.mean[kept], sample.uncertainty.variance[kept])
             found = np.nan_to_num(
@@ -145,6 +146,12 @@ class _Check:
                 attrs.evolve(self.law, variance=sizes), steps, near, found, sizes[rows]
             )
             gaps[steps <= reach] = np.stack([spread.mean, spread.variance], axis=1)[steps <= reach]
+        if reach < steps[-1]:  # with no estimate for later steps, a spread that explodes tells
+            both = np.searchsorted(visited, [reach // 2, reach])
+            half, last = sample.variance[both, : self.problem.size].sum(axis=1)
+            if last > _EXPLOSIVE * half > 0:
+                is_lost = (steps > reach)[:, None] & np.isnan(self.own.mean)
+                gaps = np.where(is_lost[:, None], np.inf, gaps)
         self.law = self.widened(gaps[:, 0], gaps[:, 1])
         del self.own
         if not sample.diverged.any() or self.law.diverged.any():

@@ -141,11 +141,6 @@ def test_logarithms_are_exact_at_powers(kernel):
     )
 
 
-def test_the_flow_of_wide_lms():
-    run = white_lms(600, 1e-4).evolve(mf.FluidLimit(cross_check=False), steps=[5000])
-    assert_allclose(run.w_mean, 1 - np.exp(-0.5), rtol=1e-6)
-
-
 def test_the_flow_and_the_fixed_point_of_a_matrix_of_weights():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(90, 30)), rng.normal(size=(90, 20))
@@ -195,3 +190,22 @@ def test_a_lone_member_draws_what_it_draws_in_a_crowd(size, monkeypatch):
         monkeypatch.setattr(programs, "_SHORT", 10**9)
         runs.append(model.evolve(simulation(2, paths=2), steps=[1, 4, 5, 600]).w_paths)
     assert_array_equal(*runs)
+
+
+def test_the_flow_where_a_tensor_grid_would_have_more_nodes_than_a_float_can_count():
+    run = white_lms(1030, 1e-4).evolve(mf.FluidLimit(cross_check=False), steps=[5000])
+    assert_allclose(run.w_mean, 1 - np.exp(-0.5), rtol=1e-6)
+
+
+def test_a_wide_flow_warns_of_noise_that_explodes_before_its_first_recorded_step():
+    with pytest.warns(mf.AccuracyWarning, match="any amount"):
+        run = white_lms(520, 0.008).evolve(mf.FluidLimit(), steps=[10_000])
+    assert np.isinf(run.w_mean_uncertainty).all()
+
+
+@pytest.mark.parametrize("members", [1, 2, 4])
+def test_few_members_give_the_stationary_variance(members):
+    gain, data = 0.003, mf.Independent(x=mf.Normal(mean=np.zeros(40)))
+    law = model_of(lambda w, x: x - w, data, gain, np.zeros(40)).stationary(simulation(members))
+    ratios = law.w_variance / (gain / (2 - gain))
+    assert abs(ratios.mean() - 1) < 4 * ratios.std() / np.sqrt(40) < 0.1

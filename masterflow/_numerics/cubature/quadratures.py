@@ -111,11 +111,11 @@ def exact_to_degree(lines: Sequence[Sequence[Quadrature]], most_nodes: int) -> Q
         lambda a, b: np.convolve(a, b)[: level + 1],
         (np.array([len(quadrature.weights) for quadrature in line], float) for line in lines),
     )
-    sparse_size = by_total[max(0, level - dimension + 1) :].sum()
+    sparse_size = float(by_total[max(0, level - dimension + 1) :].sum())  # compares with any int
     tensor_size = math.prod(len(line[-1].weights) for line in lines)
     if min(sparse_size, tensor_size) > most_nodes:
         return None
-    if tensor_size <= int(sparse_size):
+    if tensor_size <= sparse_size:
         return tensor([line[-1] for line in lines])
     centre = np.vstack([line[0].nodes for line in lines])
     nodes, weights = [], []

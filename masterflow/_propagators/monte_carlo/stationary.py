@@ -27,6 +27,7 @@ from masterflow._propagators.monte_carlo.workers import Tick, Workers
 # The search for a burn-in gives up after about four times this many steps.
 LONGEST, LONGEST_UNCOMPILED = SHORTEST * 2**11, SHORTEST * 2**4
 FEWEST_PILOTS, MOST_PILOTS = 128, 1024
+_ENOUGH = 64  # members
 _HELD = 2**24  # numbers in all the pilots
 _JUDGED = 2**12  # components of one part, by which a drift is judged
 _PATIENCE = 4  # doublings that members get to forget their start, once nothing drifts
@@ -57,11 +58,16 @@ def stationary(
         else:
             start, found = burn_in, []
             length = SHORTEST * 2 ** math.ceil(math.log2(max(burn_in / (2 * SHORTEST), 1)))
+        # A few members are too few to judge by. And a variance about their own mean lacks the
+        # variance of that mean, so they make up for their number with time.
+        is_few = members < _ENOUGH
+        if is_few and burn_in is not None:
+            pilots = _measure(simulator, workers, FEWEST_PILOTS, 0, start, length)
+            found += _check_windows(pilots.halves, start)
+        length *= 2 ** max(math.ceil(math.log2(_ENOUGH / members)), 0)
         summary = _measure(simulator, workers, members, paths, start, length)
-        halves = summary.halves
-        if burn_in is not None and members < FEWEST_PILOTS // 2:  # too few to judge by
-            halves = _measure(simulator, workers, FEWEST_PILOTS, 0, start, length).halves
-        found += [x for x in _check_windows(halves, start) if x not in found]
+        if not is_few:
+            found += [x for x in _check_windows(summary.halves, start) if x not in found]
     tally, moments = summary.tally, summary.tally.moments
     found += check_tails(request, tally.extremes, moments.mean, moments.variance, moments.count)
     with np.errstate(all="ignore"):
