@@ -1,7 +1,7 @@
 """The kernel for large rules: one member at a time, with fused loops along its arrays.
 
 A member goes through all steps before the next starts, so that its state stays in the cache. Only
-short steps on dependent data are taken by several members in turn.
+short steps that carry more than the state, as with Markov data, are taken by members in turn.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from masterflow._numerics.arrays import Floats, Integers
 
 _DRAWN_TOGETHER = 512  # random numbers; enough to fill vectors, and few enough for the cache
 _LATENCY = 8  # additions that take as long as one node does, however small
-_SHORT_STEP = 2_000  # additions
+_SHORT_STEP, _ABREAST = 2_000, 16  # additions; members
 _Form = tuple[int, tuple[Instruction, ...], tuple[int, ...], tuple[Shape, ...]]  # of a Program
 
 
@@ -109,6 +109,18 @@ def _compiled(design: _Design) -> tuple[MachineCode, int]:
             own = enumerate(zip(homes, shapes, strict=True))
             return [scalars.get(k) or (x if shape else x.load(reals(1))) for k, (x, shape) in own]
 
+        def record(state: list[Value], row: Value) -> None:
+            """The state; or its readout, if that is to be tallied."""
+            with routine.when(tallied.equal(0)):
+                _copy(_split(records + row * ports.recorded, parts), state, parts)
+            if design.readout:
+                readout = Program(*design.readout)
+                read = [readout.shapes[k] for k in readout.outputs]
+                with routine.when(tallied.not_equal(0)):
+                    places = _split(records + row * readout.sizes[1], read)
+                    for k, value in compute(space, readout, state, places).items():
+                        places[k].store(value)
+
         with routine.loop(members, design.abreast) as leader:
             with each_member() as (member, homes, _, _):
                 start = _inputs(carried + member * ports.carried, held)
@@ -142,25 +154,10 @@ def _compiled(design: _Design) -> tuple[MachineCode, int]:
                             homes[k].store(value)
                     slot = (slots + n).load(INTEGER)
                     with routine.when(slot.not_equal(-1)):
-                        state, record = values(homes)[: len(parts)], member * kept + slot
-                        with routine.when(tallied.equal(0)):
-                            _copy(_split(records + record * ports.recorded, parts), state, parts)
-                        if design.readout:
-                            with routine.when(tallied.not_equal(0)):
-                                _read_out(space, Program(*design.readout), state, records, record)
+                        record(values(homes)[: len(parts)], member * kept + slot)
             with each_member() as (member, homes, _, _):
                 _copy(_split(carried + member * ports.carried, held), values(homes), held)
     return MachineCode(routine), space.size
-
-
-def _read_out(
-    space: Workspace, readout: Program, state: list[Value], records: Pointer, record: Value
-) -> None:
-    homes = _split(
-        records + record * readout.sizes[1], [readout.shapes[k] for k in readout.outputs]
-    )
-    for k, value in compute(space, readout, state, homes).items():
-        homes[k].store(value)
 
 
 class LoopKernel(Kernel):
@@ -183,7 +180,7 @@ class LoopKernel(Kernel):
         self.cost = work_of(step) + _LATENCY * len(step.instructions)
         # A short step of a Markov chain mostly waits for memory. Several members can wait at once.
         waits = ports.carried > ports.recorded and self.cost < _SHORT_STEP
-        self._design = _Design(ports, self._form(step), reader, is_fed, 16 if waits else 1)
+        self._design = _Design(ports, self._form(step), reader, is_fed, _ABREAST if waits else 1)
 
     def _form(self, program: Program) -> _Form:
         return program.inputs, self._without_numbers(program), program.outputs, program.shapes

@@ -19,7 +19,7 @@ from masterflow._expression.arrays import (
     view,
     write,
 )
-from masterflow._expression.graph import Node, Program, Shape, apply, as_node, walk
+from masterflow._expression.graph import Node, Program, Shape, apply, as_node, rebuilt, walk
 from masterflow._expression.operations import OPERATIONS, Form
 
 DEEPEST = 48  # operations within one another, which are followed by recursion
@@ -29,16 +29,8 @@ _SPARSE = 8  # a step that changes less than this share of an array changes it i
 Entries = tuple[Shape, Window, tuple[Node, ...]]  # as for a view
 
 
-def rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
-    """``change`` takes each node, and its copy on the new operands."""
-    new: dict[Node, Node] = {}
-    for node in walk(outputs):
-        operands = tuple(new[x] for x in node.operands)
-        is_same = operands == node.operands
-        new[node] = change(
-            node, node if is_same else Node(node.name, operands, node.payload, node.shape)
-        )
-    return [new[x] for x in outputs]
+def _uses(outputs: list[Node]) -> Counter[Node]:
+    return Counter([*outputs, *(x for node in walk(outputs) for x in node.operands)])
 
 
 def _only_at(node: Node, entries: Entries, may_enter: Callable[[Node], bool]) -> Node:
@@ -133,7 +125,7 @@ def _sparse_steps(inputs: list[Node], outputs: list[Node]) -> list[Node]:
 
 
 def _has_ties(state: list[Node], outputs: list[Node]) -> bool:
-    """Whether the last bit of a quotient could decide a test or a floor, now or at a later step."""
+    """Whether the last bit of a result could decide a test or a floor, now or at a later step."""
     reached = set(state)
     for node in walk(outputs):
         if node.name == "divide" or not reached.isdisjoint(node.operands):
@@ -157,10 +149,9 @@ def _contracted(outputs: list[Node]) -> list[Node]:
 
     Elsewhere the product must be rounded, or the root of ``square - x * x`` could be NaN.
     """
-    nodes = list(walk(outputs))
-    others = (node for node in nodes if node.name not in ("add", "subtract", "multiply"))
+    others = (node for node in walk(outputs) if node.name not in ("add", "subtract", "multiply"))
     rounded = set(walk(x for node in others for x in node.operands))
-    uses = Counter([*outputs, *(x for node in nodes for x in node.operands)])
+    uses = _uses(outputs)
 
     def contract(node: Node, copy: Node) -> Node:
         products = [k for k, x in enumerate(node.operands) if x.name == "multiply"]
@@ -201,7 +192,7 @@ def lowered(program: Program, carried: int) -> Program:
     inputs, nodes = program.nodes()
     outputs = [nodes[k] for k in program.outputs]
     blanks = _sparse_steps(inputs[:carried], outputs)
-    uses = Counter([*outputs, *(x for node in walk(outputs) for x in node.operands)])
+    uses = _uses(outputs)
     shared: set[Node] = set()
     has_ties = _has_ties(inputs[:carried], outputs)
 

@@ -8,7 +8,7 @@ from masterflow._backend.fusion import IN_PLACE, Pass, fused
 from masterflow._backend.jit import WIDTH, Pointer, Routine, Value, reals
 from masterflow._backend.nests import Nest, Target, operate
 from masterflow._backend.row_operations import row_routine
-from masterflow._expression.arrays import Window
+from masterflow._expression.arrays import Window, pieces_of
 from masterflow._expression.graph import Node, Program
 
 
@@ -99,10 +99,8 @@ class _Writer:
             targets = [Target(x.operands[0], array, window, (), x.payload[0]) for x, array in pairs]
             nest(shape, targets, summed=axes)
         elif first.name == "concatenate":
-            for piece in first.operands:
-                nest(piece.shape, [Target(piece, arrays[0], whole)])
-                length = piece.shape[first.payload] * whole.strides[first.payload]
-                whole = whole._replace(offset=whole.offset + length)
+            for piece, window in pieces_of(first):
+                nest(piece.shape, [Target(piece, arrays[0], window)])
         elif first.name not in IN_PLACE:
             nest(first.shape, [Target(x, array, whole) for x, array in pairs])
         for x, array in pairs:

@@ -18,7 +18,7 @@ of two views, so the size of a graph does not depend on those of its arrays.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,6 +189,14 @@ def concatenate(pieces: Sequence[Node], axis: int = 0) -> Node:
     if len(full := tuple(x for x in pieces if x.size)) < 2:
         return full[0] if full else constant(np.zeros(shape))
     return Node("concatenate", full, axis, tuple(shape))
+
+
+def pieces_of(joined: Node) -> Iterator[tuple[Node, Window]]:
+    """Each piece of a concatenation, and where it lies."""
+    offset, strides, _ = Window.whole(joined.shape)
+    for piece in joined.operands:
+        yield piece, Window(offset, strides)
+        offset += piece.shape[joined.payload] * strides[joined.payload]
 
 
 def rows(table: Any, index: Node) -> Node:

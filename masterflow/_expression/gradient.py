@@ -1,7 +1,7 @@
 """Reverse-mode differentiation, from an array graph to another."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,14 +136,6 @@ def _of_write(node: Node, g: Node) -> tuple[Node, Node]:
     return arrays.write(g, _zeros(values.shape), window, *indices), own
 
 
-def _pieces(node: Node, g: Node) -> Iterator[Node]:
-    window = Window.whole(node.shape)
-    for piece in node.operands:
-        yield arrays.view(g, piece.shape, window)
-        length = piece.shape[node.payload] * window.strides[node.payload]
-        window = window._replace(offset=window.offset + length)
-
-
 def _backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
     """From the gradient by a node to those by its first operands; None for one that has none."""
     name, operands, zero = node.name, node.operands, as_node(0.0)
@@ -170,7 +162,7 @@ def _backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
     if name == "write":
         return _of_write(node, g)
     if name == "concatenate":
-        return [*_pieces(node, g)]
+        return [arrays.view(g, piece.shape, window) for piece, window in arrays.pieces_of(node)]
     if name == "call":
         raise Untraceable(node.payload.reason)
     assert name == "guard"

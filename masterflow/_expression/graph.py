@@ -137,6 +137,18 @@ def walk(outputs: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:
                 pending.extend((operand, False) for operand in reversed(node.operands))
 
 
+def rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
+    """``change`` takes each node, and its copy on the new operands."""
+    new: dict[Node, Node] = {}
+    for node in walk(outputs):
+        operands = tuple(new[x] for x in node.operands)
+        is_same = operands == node.operands
+        new[node] = change(
+            node, node if is_same else Node(node.name, operands, node.payload, node.shape)
+        )
+    return [new[x] for x in outputs]
+
+
 def inputs_of(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The input nodes, and the nodes of ``stop``, on which the outputs depend."""
     return [node for node in walk(outputs, stop) if node.name == "input" or node in stop]

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from masterflow._backend.lowering import rebuilt
 from masterflow._backend.streams import draw
 from masterflow._expression.arrays import rows
-from masterflow._expression.graph import Node, Shape, apply
+from masterflow._expression.graph import Node, Shape, apply, rebuilt
 from masterflow._expression.traced import Traced
 from masterflow._model.sources import Chain, Continuous, Cycle, Finite, Flat, Gaussian, Source
 from masterflow._numerics.arrays import Array, Floats

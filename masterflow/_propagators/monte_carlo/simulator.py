@@ -16,7 +16,6 @@ from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.streams import seed_streams
 from masterflow._backend.tiles import SUMS, moments_by_tile
 from masterflow._expression.array_batch import evaluate_rows
-from masterflow._model.schedules import constant_rate
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._propagators.monte_carlo.programs import kernel_for, start_program, step_program
@@ -155,7 +154,7 @@ class Simulator:
 
     def _gains(self, steps: range) -> Floats:
         """For a lone member, even constant gains take a while to write out."""
-        if any(constant_rate(x) is None for x in self.problem.schedules):
+        if None in self.problem.rates or self.problem.averages:
             return self.problem.gains(np.arange(steps.start, steps.stop))
         if len(gains := self._steady_gains) < len(steps):
             gains = self._steady_gains = self.problem.gains(np.arange(len(steps)))
