@@ -15,6 +15,7 @@ from masterflow._errors import (
     PerformanceWarning,
     UnsupportedError,
 )
+from masterflow._model.chains import ControlledChain, MarkovChain
 from masterflow._model.distributions import (
     Discrete,
     Distribution,
@@ -22,10 +23,17 @@ from masterflow._model.distributions import (
     Normal,
     Uniform,
 )
-from masterflow._model.measures import DataMeasure, Empirical, Independent, MarkovChain, Trajectory
+from masterflow._model.measures import (
+    Clock,
+    DataMeasure,
+    Empirical,
+    Independent,
+    Reshuffled,
+    Trajectory,
+)
 from masterflow._model.projection import Box
-from masterflow._model.rules import UpdateRule, rule
-from masterflow._model.schedules import Constant, PowerLaw, Schedule, Staircase
+from masterflow._model.rules import UpdateRule, gradient_descent, rule
+from masterflow._model.schedules import Constant, Cosine, PowerLaw, Schedule, Staircase
 from masterflow._problem import Propagator
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
@@ -43,8 +51,11 @@ if TYPE_CHECKING:
 __all__ = [
     "AccuracyWarning",
     "Box",
+    "Clock",
     "Constant",
+    "ControlledChain",
     "ConvergenceError",
+    "Cosine",
     "DataMeasure",
     "Discrete",
     "Distribution",
@@ -65,6 +76,7 @@ __all__ = [
     "PerturbativeOU",
     "PowerLaw",
     "Propagator",
+    "Reshuffled",
     "Schedule",
     "Staircase",
     "Trajectory",
@@ -74,6 +86,7 @@ __all__ = [
     "analysis",
     "compare",
     "extend",
+    "gradient_descent",
     "plot",
     "rule",
     "rules",

@@ -16,14 +16,23 @@ from numpy.typing import ArrayLike
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._model.distributions import Distribution, as_distribution, is_distribution
-from masterflow._model.inputs import as_count, as_reals
+from masterflow._model.inputs import as_count, as_decay, as_reals
 from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
-from masterflow._model.schedules import Schedule
+from masterflow._model.schedules import as_schedule
+from masterflow._model.sources import StepCount
 from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
-from masterflow._problem import Average, Problem, Propagator, Verb, require_room, trace_problem
+from masterflow._problem import (
+    Average,
+    Problem,
+    Propagator,
+    Request,
+    Verb,
+    require_room,
+    trace_problem,
+)
 from masterflow._results.arguments import Observables, as_kept, as_mapping, as_steps, parse_request
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
@@ -88,7 +97,8 @@ class Ensemble(Declared):
     data
         The law of x.
     schedule
-        The gain.
+        The gain: a number, a function of the step n, an array that is indexed by n, or a
+        `Schedule`.
     initial
         The state at step 0: an array, which sets the shape, or a distribution.
     projection
@@ -121,13 +131,11 @@ class Ensemble(Declared):
     def __attrs_post_init__(self) -> None:
         _instance_of(UpdateRule, "mf.rule(lambda w, x: x - w)")(self.rule, "rule")
         _instance_of(DataMeasure, "Independent(x=Normal())")(self.data, "data")
-        self._convert(_per_part, "schedule", each=_instance_of(Schedule, "Constant(0.1)"))
-        if (
-            len(self.rule.state) > 1
-            and isinstance(self.initial, pd.Series)
-            and set(self.initial.index) == set(self.rule.state)
-        ):
-            vars(self)["initial"] = self.initial.to_dict()
+        for name in ("schedule", "initial") * (len(self.rule.state) > 1):
+            given = getattr(self, name)
+            if isinstance(given, pd.Series) and set(given.index) == set(self.rule.state):
+                vars(self)[name] = given.to_dict()
+        self._convert(_per_part, "schedule", each=as_schedule)
         self._convert(_per_part, "initial", each=_as_start)
         self._convert(_per_part, "projection", each=_instance_of(Box, "Box(low=0)"), optional=True)
         self._convert(_per_part, "dims", each=_as_dims, optional=True)
@@ -154,7 +162,10 @@ class Ensemble(Declared):
         return starts, {part: x for part, x in axes.items() if x}
 
     def __repr__(self) -> str:
-        averaged = (f".averaged({x.part!r}, start={x.start})" for x in self._averages)
+        averaged = (
+            f".averaged({x.part!r}, start={x.start}{f', decay={x.decay}' * (x.decay is not None)})"
+            for x in self._averages
+        )
         return super().__repr__() + "".join(averaged)
 
     def _by_part(self, name: str, *, every: bool) -> dict[str, Any]:
@@ -185,7 +196,8 @@ class Ensemble(Declared):
 
     def _naming(self) -> Naming:
         dims = self._by_part("dims", every=False)
-        dims |= {x.name: dims[x.part] for x in self._averages if x.part in dims}
+        alike = self.rule._added | {x.name: x.part for x in self._averages}
+        dims |= {name: dims[part] for name, part in alike.items() if part in dims}
         return Naming(dims, self.coords or {})
 
     def _with_averages(self, averages: tuple[Average, ...]) -> Ensemble:
@@ -219,11 +231,23 @@ class Ensemble(Declared):
         """A new model without averaged parts."""
         return attrs.evolve(self, **{"initial": self._given_start, **changes})
 
-    def averaged(self, part: str | None = None, *, start: int = 0) -> Ensemble:
-        """Add the Polyak-Ruppert average of a part, as the part ``<part>_average``.
+    def averaged(
+        self, part: str | None = None, *, start: int = 0, decay: float | None = None
+    ) -> Ensemble:
+        """Add an average of a part over time, as the part ``<part>_average``.
 
-        At a step n past ``start`` it is the mean of w(start), ..., w(n - 1). Until then it follows
-        the part, one step behind.
+        At a step n past ``start`` it is Polyak and Ruppert's, the mean of w(start), ..., w(n - 1).
+        Until then it follows the part, one step behind.
+
+        Parameters
+        ----------
+        part
+            It may be left out if there is only one.
+        start
+            The first step that counts.
+        decay
+            For an exponential moving average instead: ``m(n + 1) = decay m(n) + (1 - decay) w(n)``,
+            which begins at w(start).
 
         Examples
         --------
@@ -231,7 +255,8 @@ class Ensemble(Declared):
         >>> model.averaged().evolve(mf.MonteCarlo(), steps=4).w_average_mean.values
         array([0. , 0. , 0.5, 1. , 1.5])
         """
-        average = Average(one_part(part, self.rule.state), as_count(start, "start"))
+        decay = None if decay is None else as_decay(decay, "decay")
+        average = Average(one_part(part, self.rule.state), as_count(start, "start"), decay)
         return self._unaveraged()._with_averages((*self._averages, average))
 
     def at_infinity(self, part: str | None = None) -> Ensemble:
@@ -289,7 +314,8 @@ class Ensemble(Declared):
         steps
             A count n, for the steps 0 to n; or a sequence, for just those, in increasing order.
         observe
-            Further quantities, each a function of one member's parts, taken by name.
+            Further quantities, each a function of one member's parts and data fields, taken by
+            name. At step n the datum is the one about to be used; of a minibatch, the first.
         bins
             For scalar quantities or components (``w_0``), a count of cells or their edges. With
             several names the law is the joint one.
@@ -390,11 +416,12 @@ class Ensemble(Declared):
             require_room(rows * size * (1 + size * bool(covariance)))
         problem, naming = self._numeric_problem(), self._naming()
         request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
+        for schedule in problem.schedules:
+            schedule._require(0 if request.steps is None else int(request.steps[-1]))
         bins = as_mapping(bins, "bins", "{'w': 80}")
         naming.check(request.quantities, bins)
-        reasons = propagator._reasons_to_refuse(problem, request)
-        if verb == "stationary" and (None in problem.rates or problem.averages):
-            cause = "an averaged part" if problem.averages else "a gain that varies"
+        reasons = propagator._refusals(problem, request)
+        if verb == "stationary" and (cause := _why_unsteady(problem, request)):
             raise UnsupportedError(
                 [f"A model with {cause} has no stationary law.", *reasons],
                 "Use evolve, with MonteCarlo for one.",
@@ -408,6 +435,17 @@ class Ensemble(Declared):
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
         return to_dataset(law, problem, request, naming, run)
+
+
+def _why_unsteady(problem: Problem, request: Request) -> str:
+    """What makes the step, or what is observed, depend on n for ever."""
+    if not problem.is_steady:
+        late = "an average that begins after step 0, or has no decay"
+        return "a gain that varies" if None in problem.rates else f"an averaged part ({late})"
+    graph = problem.increment_graph
+    graphs = [graph, attrs.evolve(graph, program=request.fields or graph.program)]
+    sources = (x for own in graphs for x in own.needed.values())
+    return "a Clock" * any(isinstance(x, StepCount) and x.is_datum for x in sources)
 
 
 def _plain(value: Any) -> Any:

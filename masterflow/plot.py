@@ -15,7 +15,7 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics.cubature.splines import mesh
-from masterflow._problem import as_bounds, limits
+from masterflow._problem import Feature, as_bounds, limits
 from masterflow._results.joining import binned_names
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._fixed_points import fixed_points
@@ -165,7 +165,7 @@ def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | Non
     >>> mf.plot.phase_portrait(model, bounds={"w": (-2, 2)}).get_xlabel()
     'w'
     """
-    problem = declared(model, "phase_portrait", ())
+    problem = declared(model, "phase_portrait", (Feature.CLOCK,))
     layout = problem.layout
     ends = limits(as_bounds(bounds, "bounds"), problem.layout)
     model = model._unaveraged()

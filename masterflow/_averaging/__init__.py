@@ -2,7 +2,7 @@
 
 from masterflow._averaging.adaptive import agree, require_moments, sobol_nodes
 from masterflow._averaging.even_nodes import EvenNodes, start_atoms
-from masterflow._averaging.expectation import Expectation, differences
+from masterflow._averaging.expectation import Expectation, differences, state_degree
 from masterflow._averaging.iterated import Samples
 from masterflow._averaging.jump_law import JumpLaw, continuous_causes, has_lattice, why_not_finite
 from masterflow._averaging.jump_moments import (
@@ -11,8 +11,13 @@ from masterflow._averaging.jump_moments import (
     mean_of_copies,
     raw_moments,
     require_one_law,
-    state_degree,
 )
 from masterflow._averaging.markov import Driver, shuffled
 from masterflow._averaging.outcomes import Outcomes
-from masterflow._averaging.routes import average, few_nodes, rough_moments, weighted_samples
+from masterflow._averaging.routes import (
+    average,
+    exact_nodes,
+    few_nodes,
+    rough_moments,
+    weighted_samples,
+)

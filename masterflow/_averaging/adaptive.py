@@ -55,6 +55,7 @@ class AdaptiveQuadrature:
     function: RandomMap
     power: int
     derivatives: Sequence[int] = ()
+    most: int = _MOST_EXACT_NODES
 
     def choose(self, points: Floats) -> Choice:
         """The cheapest quadrature that has converged at these points, or else the best."""
@@ -96,7 +97,7 @@ class AdaptiveQuadrature:
         used, degree_in = self.function.used, self.function.degree
         sums = [quadratures.atoms(x.probabilities) for x in used.values() if isinstance(x, Finite)]
         sizes = [len(quadrature.weights) for quadrature in sums]
-        most = min(_MOST_EXACT_NODES, _MOST_NUMBERS // (len(used) + 1))
+        most = min(self.most, _MOST_NUMBERS // (len(used) + 1))
         most = max(most, 4 * max(sizes, default=0))
         sparse_levels = range(self.power * degree_in(set(polynomial)) // 2 + 1)
         lines = []
@@ -313,9 +314,11 @@ class AdaptiveQuadrature:
         return self.sample(8)
 
 
-def sobol_nodes(function: RandomMap, count: int) -> Quadrature:
+def sobol_nodes(
+    function: RandomMap, count: int, seed: int = 0, *, stretch: bool = True
+) -> Quadrature:
     """Seeded points for all the sources of a map."""
-    return AdaptiveQuadrature(function, 1).sample(count)
+    return AdaptiveQuadrature(function, 1).sample(count, seed, stretch=stretch)
 
 
 def require_moments(function: RandomMap, power: int, points: Floats) -> None:

@@ -10,12 +10,20 @@ import numpy as np
 from masterflow._averaging.adaptive import CONVERGED, TOLERABLE, AdaptiveQuadrature
 from masterflow._averaging.array_sums import ArraySums
 from masterflow._errors import PerformanceWarning, UnsupportedError, warn
+from masterflow._model.sources import Cycle
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, RandomMap
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
 _FEW_VARIABLES = 32
+_LONG = 2**11  # rows of a record; and the most variables whose Jacobian is worth keeping
 _PATIENT_CALLS = 5_000_000  # of a Python function, in one average
+
+
+def state_degree(function: RandomMap) -> float:
+    """The degree of the outputs as polynomials in the state; inf if they are none."""
+    state = set(range(function.variables))
+    return np.inf if state & function.non_polynomial else function.degree(state)
 
 
 class Expectation:
@@ -28,6 +36,7 @@ class Expectation:
     is_split = False  # whether only the averages have derivatives
     _has_warned = False
     _sums: ArraySums | None = None
+    _line: tuple[object, tuple[Floats, Floats] | None] | None = None
 
     def __init__(
         self, function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
@@ -94,6 +103,23 @@ class Expectation:
             self._sums = ArraySums(self.function, self.choice.quadrature)
         return self._sums
 
+    def _affine(self) -> tuple[Floats, Floats] | None:
+        """The mean at 0 and its Jacobian, where that is all, and a pass over a record is dear."""
+        function, quadrature = self.function, self.choice.quadrature
+        if self._line is None or self._line[0] is not quadrature:
+            self._line = quadrature, None
+            is_long = any(
+                isinstance(x, Cycle) and x.size >= _LONG for x in function.finite.values()
+            )
+            if (
+                is_long
+                and function.given == function.variables <= _LONG
+                and state_degree(function) <= 1
+            ):
+                origin = np.zeros((1, function.given))
+                self._line = quadrature, (self.mean(origin)[0], self.jacobian(origin)[0])
+        return self._line[1]
+
     @property
     def has_series(self) -> bool:
         """Whether the Taylor series of single samples may be averaged."""
@@ -121,6 +147,8 @@ class Expectation:
         """The mean, as (point, output); or that of the absolute value, which sets its rounding."""
         total = np.zeros((len(points), len(self.function.program.outputs)))
         with np.errstate(invalid="ignore", over="ignore"):
+            if not absolute and (line := self._affine()):
+                return np.asarray(line[0] + points @ line[1].T)
             if not absolute and len(points) == 1 and (sums := self.sums):
                 return sums.mean(points[0])[None]
             for rows, values, weights in self.samples(points):
@@ -145,6 +173,8 @@ class Expectation:
         outputs, inputs = len(self.function.program.outputs), self.function.variables
         total = np.zeros((len(points), outputs, inputs))
         with np.errstate(invalid="ignore", over="ignore"):
+            if line := self._affine():
+                return total + line[1]
             # Taylor arithmetic knows more about corners, and is as fast for few variables.
             if (sums := self.sums) and (inputs > _FEW_VARIABLES or self.function.is_opaque):
                 return np.array([*map(sums.jacobian, points)])

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from masterflow._averaging.expectation import state_degree
 from masterflow._averaging.routes import average
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
@@ -22,12 +23,6 @@ from masterflow._problem import Diagnostic, Feature, Problem, RandomMap, feature
 
 _NUMBERS_AT_ONCE = 2**21
 _MOST_DIMENSIONS = 30
-
-
-def state_degree(function: RandomMap) -> float:
-    """The degree of the outputs as polynomials in the state; inf if they are none."""
-    state = set(range(function.variables))
-    return np.inf if state & function.non_polynomial else function.degree(state)
 
 
 def coefficient_count(d: int, derivatives: Sequence[int]) -> int:

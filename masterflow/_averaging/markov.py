@@ -15,7 +15,8 @@ def _as_chain(source: Chain | Cycle) -> Chain:
         return source
     rows = np.arange(source.size)
     shift = scipy.sparse.csr_array((np.ones(source.size), (rows, np.roll(rows, -1))))
-    return Chain(source.size, transition=shift, initial=source.probabilities)
+    initial = source.probabilities if source.start is None else 1.0 * (rows == source.start)
+    return Chain(source.size, transition=shift, initial=initial)
 
 
 def shuffled(function: RandomMap) -> RandomMap:

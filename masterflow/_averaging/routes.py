@@ -1,6 +1,7 @@
 """Which route an average takes."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -45,10 +46,17 @@ def average(
     return Expectation(function, power, points, derivatives)
 
 
+def exact_nodes(function: RandomMap, power: int, most: int) -> Quadrature | None:
+    """A quadrature with no error, if there is one with so few nodes."""
+    if math.prod(x.size for x in function.finite.values()) > most:
+        return None
+    exact = AdaptiveQuadrature(function, power, most=most).exact
+    return exact if exact and len(exact.weights) <= most else None
+
+
 def few_nodes(function: RandomMap, power: int, most: int = _ROUGH_NODES) -> Quadrature:
     """For a check, not an answer: the exact quadrature if it is small, or else Sobol points."""
-    exact = AdaptiveQuadrature(function, power).exact
-    return exact if exact and len(exact.weights) <= most else sobol_nodes(function, most)
+    return exact_nodes(function, power, most) or sobol_nodes(function, most)
 
 
 def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:

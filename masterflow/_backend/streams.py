@@ -31,6 +31,11 @@ _LAG = 3 * WIDTH  # pairs; a vector cannot be loaded at once from words that wer
 _IN_TURN = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]
 
 
+def padded(members: int) -> int:
+    """The number of streams for so many members, which fill whole vectors."""
+    return members + -members % WIDTH
+
+
 def seed_streams(seed: int, first: int, count: int) -> Array:
     """The streams of members ``first`` to ``first + count - 1``, one a column."""
     streams = np.zeros((STREAM_ROWS, count), np.uint64)

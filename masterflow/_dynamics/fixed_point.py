@@ -24,6 +24,10 @@ def flat_direction(point: Floats, cause: str = "a flat minimum or a symmetry") -
 
 def locate(problem: Problem, gains: Floats, about: Any) -> tuple[Linearisation, Floats]:
     """The fixed point that the start leads to, or that near ``about``; and the model there."""
+    if about is not None and problem.momentum:  # at a fixed point there is no velocity
+        slow = problem.overdamped().layout
+        parts = slow.split(as_about(slow, about))
+        about = parts | dict.fromkeys(problem.added, 0.0)
     guess = start_moments(problem)[0] if about is None else as_about(problem.layout, about)
     model = Linearisation(problem, guess)
     point = _reached(model, guess, gains) if about is None else model.field.root_near(guess)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from masterflow._averaging import Expectation, average, sobol_nodes
+from masterflow._dynamics.history import has_history
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
+from masterflow._model.sources import Controlled
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, Problem
 
@@ -94,7 +96,9 @@ class Linearisation:
         With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
         covariance that the noise ``E A S A'`` drives has spectral radius below 1.
         """
-        if self.first.is_split:  # single samples have no slope
+        needed = self.problem.increment_graph.needed.values()
+        # Single samples have no slope; or theirs includes that of their chance.
+        if self.first.is_split or any(isinstance(x, Controlled) for x in needed):
             return 0.0
         jacobian = self.jacobian(mean[None])[0]
         rates = gains[:, None] * jacobian
@@ -102,7 +106,7 @@ class Linearisation:
         if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
             return 0.0
         nodes, weights = self.second.choice.quadrature
-        if len(weights) * jacobian.size > _MOST_SLOPES:
+        if len(weights) * jacobian.size > _MOST_SLOPES / (1 + 15 * has_history(self.problem)):
             count = 2 ** max((_MOST_SLOPES // jacobian.size).bit_length() - 1, 4)
             nodes, weights = sobol_nodes(self.problem.summand, min(count, 2**12))
         slopes = np.empty((len(weights), *jacobian.shape))

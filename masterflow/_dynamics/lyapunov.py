@@ -70,3 +70,10 @@ def continuous_covariance(rates: Floats, noise: Floats) -> Floats:
 def discrete_covariance(rates: Floats, noise: Floats) -> Floats:
     """For the step ``v <- v + rates v``: ``S = (I + rates) S (I + rates)' + noise``."""
     return _refined(rates, noise, True)
+
+
+def relaxation_time(rates: Floats) -> float:
+    """The steps in which the slowest disturbance falls by e, leaving aside those that stay."""
+    eigenvalues = np.linalg.eigvals(np.nan_to_num(rates))
+    decay = -eigenvalues.real - abs(eigenvalues) ** 2 / 2  # of the squared modulus, halved
+    return float(max(1 / decay.min(where=decay > 1e-9 * decay.max(), initial=np.inf), 1.0))

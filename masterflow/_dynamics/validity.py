@@ -6,10 +6,11 @@ from masterflow._averaging import average, sobol_nodes, state_degree
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
+from masterflow._model.sources import is_dependent
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature import gaussian
-from masterflow._problem import Diagnostic, Feature, features
+from masterflow._problem import Diagnostic
 
 
 def _spread_of_fast_parts(field: MeanField, point: Floats) -> Floats:
@@ -40,7 +41,7 @@ def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
     the part by dependent data that the part remembers, as with an eligibility trace.
     """
     problem = field.problem
-    if not any(problem.fast):
+    if not any(problem.fast) or problem.momentum:
         return []
     offsets = _spread_of_fast_parts(field, point)
     points = np.vstack([point, point + offsets])
@@ -51,7 +52,7 @@ def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
     is_fine = (abs(drift[1:].mean(axis=0) - drift[0]) <= 0.01 * force + rounding).all() and (
         abs(slopes[1:].mean(axis=0) - slopes[0]) <= 0.1 * size + 1e-9 * size.max()
     ).all()
-    if features(problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}:
+    if any(map(is_dependent, problem.increment_graph.needed.values())):
         q = problem.summand.values(points, sobol_nodes(problem.summand, 64).nodes)
         scatter = (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1)
         is_fine &= (scatter <= 0.01 * force + rounding).all()

@@ -1,68 +1,97 @@
 """How far the members are from the mean flow: the noise and the lag that the ODE ignores."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 
 from masterflow._dynamics.green_kubo import GreenKubo
+from masterflow._dynamics.history import FOR_EVER, History, Noise, has_history
 from masterflow._dynamics.linearisation import Linearisation
+from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import UnsupportedError
+from masterflow._expansion.coloured import ALONG_A_PATH, sampling_errors, stationary_errors
 from masterflow._expansion.next_term import (
     MARGIN,
     Correction,
     Probes,
     observed,
     piled_up,
-    relaxation_time,
     with_rival_basin,
 )
 from masterflow._expansion.truncation import MAX_COMPONENTS
+from masterflow._model.sources import Cycle
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import between, checkpoints
 from masterflow._problem import Feature, Law, Request, Uncertainty, features
 
-_FOR_EVER = 2**50  # steps
+_UNLUCKY = 2.0  # standard deviations by which all members stray, if they read the same record
 
 
 class _Flow:
     """A model along its flow, at a few steps."""
 
     def __init__(self, field: MeanField) -> None:
-        self.field, self.problem, self.probes = field, field.problem, Probes(field)
-        is_dependent = features(self.problem) & {Feature.MARKOV_DATA, Feature.RECORDED_DATA}
-        self.model = (
-            Linearisation(self.problem, start_point(self.problem)) if is_dependent else None
-        )
+        self.field, problem = field, field.problem
+        is_markov = Feature.MARKOV_DATA in features(problem)
+        is_coloured = has_history(problem) or (is_markov and bool(problem.momentum))
+        self.problem, self.probes = problem, Probes(field, with_history=is_coloured)
+        self.history = History(problem.recorded_graph, ALONG_A_PATH) if is_coloured else None
+        is_plain = is_markov and not is_coloured
+        self.model = Linearisation(problem, start_point(problem)) if is_plain else None
 
-    def step(self, state: Floats, gains: Floats) -> tuple[Floats, Floats, Floats]:
-        """The rates of a step; the shift by which it leaves the flow; and its noise."""
+    def step(
+        self, state: Floats, gains: Floats, following: Floats | None
+    ) -> tuple[Floats, Floats, Floats, Noise | None]:
+        """The rates of a step; the shift by which it leaves the flow; and its noise.
+
+        With momentum, the flow is not that of the drift, and goes to the ``following`` state.
+        """
         (drift,), (noise,), _, _ = self.probes.moments(state[None], gains)
+        coloured = None
         rates = gains[:, None] * self.field.slope_beside(state)
         drift, shift = gains * self.field.average.mean(state[None])[0], 0 * state
         if self.model and np.isfinite(rates).all():
             green_kubo = GreenKubo(self.model, state)
             noise = green_kubo.forgetful(gains, rates)
             shift = gains * green_kubo.force(gains, 0 * rates)
+        if self.history:
+            coloured = self.history.noise(state, gains, np.nan_to_num(rates))
+            noise = coloured.covariance
         # A drift into a wall holds the members within noise / drift of it.
         push = abs(drift - (moving := self.problem.projected(drift, state)))
         held = np.where(push > 0, np.minimum(push**2 / noise.diagonal(), 0.5), 0)
         rates = (1 - 2 * held[:, None]) * rates - np.diag(held)
         is_flow = np.less(self.problem.layout.owners, len(self.problem.rates))  # not an average
-        return rates, shift - is_flow * (rates @ moving) / 2, noise
+        lag = -(rates @ moving) / 2 if following is None else state + moving - following
+        return rates, shift + is_flow * lag, noise, coloured
 
-    def errors(self, request: Request, steps: Integers, states: Floats) -> tuple[Floats, Floats]:
+    def errors(
+        self, request: Request, steps: Integers, states: Floats, following: Any = None
+    ) -> tuple[Floats, Floats]:
         """As (step, statistic, component); and the rates at the last step."""
         problem = self.problem
         gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
-        rates, lags, noises = map(np.array, zip(*map(self.step, states, gains), strict=True))
+        following = [None] * len(steps) if following is None else following
+        *found, coloured = zip(*map(self.step, states, gains, following), strict=True)
+        rates, lags, noises = map(np.array, found)
         lags, covariances = piled_up(steps, rates, lags, noises)
         if request.verb == "stationary":
             covariances[0] = covariances[1]
         defects = [*map(self.probes.defect, states, covariances, gains)]
         shifts, spreads = (np.array([getattr(x, k) for x in defects]) for k in ("shift", "spread"))
         shifts, spreads = piled_up(steps, rates, shifts, spreads)
+        if self.history:
+            if request.verb == "stationary":
+                sampling = np.array([stationary_errors(rates[-1], coloured[-1])[0]] * 2)
+            else:
+                sampling = sampling_errors(problem, steps, rates, list(coloured))[0]
+                sources = problem.increment_graph.needed.values()
+                if any(isinstance(x, Cycle) and x.start is not None for x in sources):
+                    sampling += _UNLUCKY * np.sqrt(abs(covariances.diagonal(0, 1, 2)))
+            lags += np.copysign(sampling / MARGIN, lags)
         errors = []
         for state, covariance, lag, *rest in zip(
             states, covariances, lags, shifts, spreads, defects, strict=True
@@ -98,15 +127,22 @@ def with_ignored_noise(
         flow = _Flow(field)
         if steps is None:
             state = law.mean[0, : problem.size]
-            errors, rates = flow.errors(request, np.array([0, _FOR_EVER]), np.array([state, state]))
+            errors, rates = flow.errors(request, np.array([0, FOR_EVER]), np.array([state, state]))
             law = attrs.evolve(law, relaxation=relaxation_time(rates)).uncertain_by(
                 Uncertainty(*errors[1, :, None])
             )
             return with_rival_basin(law, request, flow.probes, state)
         checked = checkpoints(steps, flow.probes.affordable // (2 if flow.model else 1))
-        states = path(checked)
+        if problem.momentum and steps[-1]:  # the last row repeats the step before it
+            leaving = np.minimum(checked, steps[-1] - 1)
+            states = path(known := np.unique([checked, leaving, leaving + 1]))
+            states, before, after = states[np.searchsorted(known, [checked, leaving, leaving + 1])]
+            following = states + after - before
+        else:
+            states, following = path(checked), None
         is_finite = np.isfinite(states).all(axis=1)
-        errors, _ = flow.errors(request, checked[is_finite], states[is_finite])
-    except UnsupportedError:  # the noise has no variance, or no average
+        following = None if following is None else following[is_finite]
+        errors, _ = flow.errors(request, checked[is_finite], states[is_finite], following)
+    except (UnsupportedError, np.linalg.LinAlgError):  # the noise has no variance, or no average
         return law
     return law.uncertain_by(Uncertainty(*between(steps, checked[is_finite], errors).swapaxes(0, 1)))

@@ -11,19 +11,24 @@ import scipy
 from masterflow._averaging import Expectation, JumpMoments, state_degree
 from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
 from masterflow._dynamics.green_kubo import GreenKubo
+from masterflow._dynamics.history import History, has_history
 from masterflow._dynamics.linearisation import Linearisation
-from masterflow._dynamics.lyapunov import continuous_covariance, discrete_covariance
+from masterflow._dynamics.lyapunov import (
+    continuous_covariance,
+    discrete_covariance,
+    relaxation_time,
+)
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
+from masterflow._expansion.coloured import FOR_ANSWERS, stationary_errors
 from masterflow._expansion.next_term import (
     Correction,
     Defect,
     Probes,
     offsets,
     piled_up,
-    relaxation_time,
     with_rival_basin,
 )
 from masterflow._expansion.quartic import quartic_law
@@ -46,19 +51,28 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)
     is_markov = Feature.MARKOV_DATA in features(problem)
-    green_kubo = GreenKubo(model, point) if is_markov else None
-    diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
+    probes = Probes(
+        model.field, with_history=has_history(problem) or (is_markov and _is_stiff(problem))
+    )
+    green_kubo = GreenKubo(model, point) if is_markov and not probes.history else None
     rates = gains[:, None] * model.jacobian(point[None])[0]
-    noise = gains[:, None] * diffusion * gains
     found = check_corner(model.field, point) + check_fast_part(model.field, point)
-    probes = Probes(model.field)
+    coloured = None
+    if probes.history and np.isfinite(rates).all():
+        coloured = History(problem.recorded_graph, FOR_ANSWERS).noise(point, gains, rates)
+        noise = coloured.covariance
+    else:
+        diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
+        noise = gains[:, None] * diffusion * gains
     try:
         covariance, defect = _gaussian(probes, point, gains, rates, noise)
     except UnsupportedError:  # rounding can make a flat point look unstable, too
         if found:
             raise UnsupportedError(found[0].message) from None
-        if problem.size == 1 and (
-            law := quartic_law(model, request, point, gains[0], noise.item())
+        if (
+            problem.size == 1
+            and not coloured
+            and (law := quartic_law(model, request, point, gains[0], noise.item()))
         ):
             if truncation.order:
                 raise UnsupportedError(
@@ -88,7 +102,9 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     law = law.noting(*found, *model.check_averages(), quadrature_error=error)
     order = 0 if probes.crosses_corner(point, covariance) else truncation.order
     shape_order = len(exact_law.terms) if exact_law else order
-    correction = _correction(problem, green_kubo, point, covariance, defect)
+    correction = _correction(probes, green_kubo, point, covariance, defect)
+    if coloured:
+        correction = correction.widened(*stationary_errors(rates, coloured))
     errors = remainder.series_uncertainty(
         request, correction, remainder.EXACT if exact_law else order, shape_order
     )
@@ -97,7 +113,14 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     law = attrs.evolve(law, relaxation=relaxation_time(rates), ignores_start=about is not None)
     if about is None:
         law = with_rival_basin(law, request, probes, point)
-    return law if is_markov else _with_missing_moments(law, model, request, point, gains)
+    return (
+        law if is_markov or coloured else _with_missing_moments(law, model, request, point, gains)
+    )
+
+
+def _is_stiff(problem: Problem) -> bool:
+    """Whether some part's gain is not small, so that no flow describes it."""
+    return any(problem.fast) or bool(problem.averages)
 
 
 def _gaussian(
@@ -105,7 +128,11 @@ def _gaussian(
 ) -> tuple[Floats, Defect]:
     """The covariance at lowest order, and what a true step does to it."""
     require_stable(point, rates, noise)
-    solve = discrete_covariance if any(probes.problem.fast) else continuous_covariance
+    solve = (
+        discrete_covariance
+        if _is_stiff(probes.problem) or probes.history
+        else continuous_covariance
+    )
     covariance = solve(rates, noise)
     with np.errstate(all="ignore"):
         defect = probes.defect(point, covariance, gains)
@@ -120,15 +147,16 @@ def _gaussian(
 
 @np.errstate(all="ignore")
 def _correction(
-    problem: Problem,
+    probes: Probes,
     green_kubo: GreenKubo | None,
     point: Floats,
     covariance: Floats,
     defect: Defect,
 ) -> Correction:
     """Where the defects balance the restoring force."""
-    rates, gains = defect.rates, problem.gains_at(0)
-    spread = defect.spread + rates @ covariance @ rates.T * (not any(problem.fast))
+    rates, gains = defect.rates, probes.problem.gains_at(0)
+    is_flow = not (_is_stiff(probes.problem) or probes.history)
+    spread = defect.spread + rates @ covariance @ rates.T * is_flow
     shift: Any = -np.linalg.solve(rates, defect.shift)
     drives = [spread]
     if green_kubo:

@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import few_nodes, state_degree, weighted_samples
+from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import ConvergenceError
 from masterflow._expansion.readout import observables
@@ -24,6 +25,7 @@ from masterflow._problem import Law, Request, Uncertainty
 MARGIN = 1.5  # on the leading term, for the roughness of its probes and the terms beyond
 _MARGIN_OF_MEANS = 1.2  # their terms beyond are counted separately
 _PROBES, _OBSERVED_PROBES, _UNTRACED_PROBES = 32, 1024, 128
+_RECORDED, _RECORDED_PROBES = 2**13, 8  # numbers that a `History` evaluates at a probe; probes
 _NEAR = 0.1  # the share of a probe's distance at which the linear part is read
 _WORK = 2e8  # operations on single samples, for all the probes along a path
 _FEWEST_CHECKED, _MOST_CHECKED = 6, 36
@@ -53,14 +55,19 @@ def _normal_points(dimension: int, count: int) -> Floats:
     return np.asarray((z / z.std(axis=1, keepdims=True)).T)
 
 
-def offsets(covariance: Floats, count: int = _PROBES) -> Floats:
-    """Points of a centred Gaussian, which move smoothly with its covariance."""
+def square_root(covariance: Floats) -> Floats:
+    """R with ``R R' = covariance``, which moves smoothly with it."""
     covariance = np.nan_to_num(covariance, posinf=0, neginf=0)
     width = np.sqrt(abs(covariance.diagonal()))
     unit = np.where(width > 0, width, 1.0)
     values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
     root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
-    return np.asarray(_normal_points(len(width), count) @ root * width)
+    return np.asarray(width[:, None] * root)
+
+
+def offsets(covariance: Floats, count: int = _PROBES) -> Floats:
+    """Points of a centred Gaussian."""
+    return np.asarray(_normal_points(len(covariance), count) @ square_root(covariance).T)
 
 
 def _largest_ratio(top: Floats, bottom: Floats) -> float:
@@ -71,15 +78,17 @@ def _largest_ratio(top: Floats, bottom: Floats) -> float:
 class Probes:
     """Finds the defects of one model."""
 
-    def __init__(self, field: MeanField) -> None:
-        self.field, self.problem = field, field.problem
-        self._samples = weighted_samples(function := field.problem.summand)
+    def __init__(self, field: MeanField, *, with_history: bool = False) -> None:
+        self.field, self.problem, function = field, field.problem, field.problem.summand
+        self.history = History(self.problem.recorded_graph, _RECORDED) if with_history else None
+        self._samples = self.history.samples if self.history else weighted_samples(function)
         self.is_affine = state_degree(function) <= 1
         operations = len(function.program.instructions) + 1000 * len(function.program.calls)
         samples = self._samples(np.zeros((1, self.problem.size)))[1].size
         samples += field.average.size * field.average.is_split
         work = 2 * _PROBES * samples * operations + 10 * self.problem.size**3
-        self.affordable = int(np.clip(_WORK / work, _FEWEST_CHECKED, _MOST_CHECKED))
+        most = _MOST_CHECKED // 3 if with_history else _MOST_CHECKED
+        self.affordable = int(np.clip(_WORK / work, _FEWEST_CHECKED, most))
 
     def moments(self, points: Floats, gains: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """At each point, the mean and covariance of a step; its third and fourth cumulants."""
@@ -113,8 +122,12 @@ class Probes:
         fourth = 6 * (v**2 - variance) * local + 4 * v * thirds[1:] + fourths[1:]
         fourth += 4 * v * (v**2 - 3 * variance) * rest
         has_width = variance > 1e-20 * (mean**2 + _TINY / 1e-30)
+        rates = gains[:, None] * self.field.slope_beside(mean)
+        if self.history and np.isfinite(rates).all():
+            lagged = self.history.defect(mean, offsets(covariance, _RECORDED_PROBES), gains, rates)
+            shift, spread = shift + lagged[0], spread + lagged[1]
         return Defect(
-            rates=gains[:, None] * self.field.slope_beside(mean),
+            rates=rates,
             drift=drifts[0],
             noise=noises[0],
             shift=shift,
@@ -170,6 +183,18 @@ class Correction:
     spread: Floats
     defect: Defect
 
+    def widened(self, mean: Floats, variance: Floats) -> "Correction":
+        """With further errors of the means and the variances."""
+        own, shares = (
+            self.spread.diagonal(),
+            np.sqrt(np.minimum(variance / (self._variance + _TINY), 1)),
+        )
+        spread = (
+            self.spread + np.copysign(1, own.sum()) * np.outer(shares, shares) * self.covariance
+        )
+        np.fill_diagonal(spread, own + np.copysign(variance, own))
+        return attrs.evolve(self, shift=self.shift + np.copysign(mean, self.shift), spread=spread)
+
     @functools.cached_property
     def _variance(self) -> Floats:
         return np.asarray(abs(self.covariance.diagonal()))
@@ -223,13 +248,6 @@ def observed(request: Request, mean: Floats, covariance: Floats) -> Floats:
     is_finite = np.isfinite(values)
     is_finite |= ~is_finite.any(axis=1, keepdims=True)  # then the moments are NaN
     return np.array([values.mean(axis=1, where=is_finite), values.var(axis=1, where=is_finite)])
-
-
-def relaxation_time(rates: Floats) -> float:
-    """The steps in which the slowest disturbance falls by e, leaving aside those that stay."""
-    eigenvalues = np.linalg.eigvals(np.nan_to_num(rates))
-    decay = -eigenvalues.real - abs(eigenvalues) ** 2 / 2  # of the squared modulus, halved
-    return float(max(1 / decay.min(where=decay > 1e-9 * decay.max(), initial=np.inf), 1.0))
 
 
 @np.errstate(all="ignore")

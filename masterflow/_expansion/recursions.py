@@ -9,6 +9,7 @@ import scipy
 from masterflow._averaging import Driver, Expectation, JumpMoments
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expansion.closure import Closure
+from masterflow._expansion.coloured import NoiseAlongPath
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.paths import along, recur
@@ -28,8 +29,8 @@ class MomentRecursion(abc.ABC):
     is_exact = False
 
     @abc.abstractmethod
-    def advance(self, state: Floats, gains: Floats, path: Floats) -> Floats:
-        """What is carried, after each of the steps from the points of ``path``."""
+    def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
+        """What is carried after the steps from ``first`` on, from the points of ``path``."""
 
     @abc.abstractmethod
     def laws(self, centres: Floats, carried: Floats) -> tuple[Edgeworth, Floats]:
@@ -41,19 +42,23 @@ class MomentRecursion(abc.ABC):
 
 
 class CovarianceRecursion(MomentRecursion):
-    """``S <- (I + aJ) S (I + aJ)' + a^2 Cov Q``."""
+    """``S <- (I + aJ) S (I + aJ)' + a^2 Cov Q``. A ``noise`` takes the place of Cov Q."""
 
-    def __init__(self, model: Linearisation, covariance: Floats) -> None:
-        self.model, self.start, self.average = model, covariance, model.second
+    def __init__(
+        self, model: Linearisation, covariance: Floats, noise: NoiseAlongPath | None = None
+    ) -> None:
+        self.model, self.start, self.average, self.noise = model, covariance, model.second, noise
         self.chunk = _NUMBERS_AT_ONCE // (4 * covariance.size)
 
     def _coefficients(self, points: Floats) -> Floats:
-        both = self.model.jacobian(points), self.model.diffusion(points)
+        jacobian = self.model.jacobian(points)
+        both = jacobian, jacobian if self.noise else self.model.diffusion(points)
         return np.hstack(both).reshape(len(points), -1)
 
-    def advance(self, state: Floats, gains: Floats, path: Floats) -> Floats:
+    def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
         d = len(state)
         jacobian, noise = along(path, self._coefficients).reshape(-1, 2, d, d).swapaxes(0, 1)
+        noise = self.noise(first + np.arange(len(path))) if self.noise else noise
         maps = np.eye(d) + gains[:, :, None] * jacobian
         states = gains[:, :, None] * noise * gains[:, None, :]
         if d <= 3:
@@ -115,7 +120,7 @@ class ClosureRecursion(MomentRecursion):
             scipy.linalg.expm(self.closure.changes(shift, gains)) @ scipy.linalg.expm(changes)
         )
 
-    def advance(self, state: Floats, gains: Floats, path: Floats) -> Floats:
+    def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
         chain, states, size = self.driver.chain, self.driver.states, self.closure.size
         coefficients = along(path, self._coefficients).reshape(len(path), chain.size, -1)
         steps = self._steps(coefficients, gains)

@@ -6,6 +6,7 @@ import numpy as np
 
 from masterflow._averaging import require_moments, sobol_nodes, state_degree
 from masterflow._dynamics.green_kubo import GreenKubo
+from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._errors import UnsupportedError
@@ -73,6 +74,8 @@ def check_memory(model: Linearisation, point: Floats, last: int) -> Iterator[Dia
     """Whether Markov data change too slowly to be averaged into a Gaussian."""
     problem = model.problem
     if not last or Feature.MARKOV_DATA not in features(problem) or any(problem.fast):
+        return
+    if has_history(problem):
         return
     gains = problem.gains_at(last - 1)
     rates = gains[:, None] * model.jacobian(point[None])[0]

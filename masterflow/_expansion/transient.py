@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from masterflow._averaging import state_degree
+from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
+from masterflow._expansion.coloured import NoiseAlongPath
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed, piled_up
 from masterflow._expansion.readout import read_out
@@ -27,12 +29,13 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     assert steps is not None
     mean, covariance = start_moments(problem)
     model, last = Linearisation(problem, mean), int(steps[-1])
-    probes = Probes(model.field)
+    probes = Probes(model.field, with_history=has_history(problem))
     checked = checkpoints(steps, probes.affordable)
     known = np.union1d(steps, checked)
     degree = truncation.closure_degree(problem, request)
     closure = ClosureRecursion(model, mean, degree, truncation) if degree else None
-    recursion = closure or CovarianceRecursion(model, covariance)
+    noise = NoiseAlongPath(model, mean, checked) if probes.history else None
+    recursion = closure or CovarianceRecursion(model, covariance, noise)
     centres, carried = _carry(recursion, model, mean, known)
     if any([model.refine(centres), recursion.refine(centres)]):
         centres, carried = _carry(recursion, model, mean, known)
@@ -56,7 +59,7 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     if is_finite.all() and shape.needs_density(request, truncation):
         found += shape.check_memory(model, law.mean[-1], last)
         if (excess := shape.start_excess(problem, mean, covariance)).any():
-            _, own = _carry(CovarianceRecursion(model, 0 * covariance), model, mean, steps)
+            _, own = _carry(CovarianceRecursion(model, 0 * covariance, noise), model, mean, steps)
             found += shape.check_start(request, excess, own, law.covariance[rows])
     error = max(model.error, recursion.average.error)
     answer = read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
@@ -65,7 +68,7 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
         return answer
     order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
     there = law.rows(np.searchsorted(known, checked))
-    errors = _errors(probes, request, truncation, order, checked, there)
+    errors = _errors(probes, request, truncation, order, checked, there, noise)
     return answer.uncertain_by(
         remainder.along_steps(answer, steps, checked, *errors),
         Uncertainty.relative(answer, error + 2 * remainder.next_term(sizes[rows])[:, None]),
@@ -80,6 +83,7 @@ def _errors(
     order: int,
     steps: Integers,
     law: Edgeworth,
+    noise: NoiseAlongPath | None,
 ) -> tuple[Floats, Floats]:
     """At these steps, the errors as (step, statistic, component), and the rough variances."""
     problem = probes.problem
@@ -92,6 +96,8 @@ def _errors(
     if probes.crosses_corner(law.mean[-1], law.covariance[-1]):
         order = 0
     corrections = map(Correction, law.mean, law.covariance, shifts, spreads, defects)
+    if noise:
+        corrections = map(Correction.widened, corrections, *noise.errors(steps))
     shape_order = min(order, truncation.cumulants - 2)
     errors = np.array(
         [remainder.series_uncertainty(request, x, order, shape_order) for x in corrections]
@@ -118,7 +124,7 @@ def _carry(
     off_kinks: Any = nudged if state_degree(model.problem.summand) == np.inf else np.asarray
     for first, gains, path in mean_path(model, start, int(steps[-1]), recursion.chunk):
         with np.errstate(all="ignore"):
-            states = recursion.advance(state, gains, off_kinks(path[:-1]))
+            states = recursion.advance(state, first, gains, off_kinks(path[:-1]))
         here = slice(*np.searchsorted(steps, [first + 1, first + len(path)]))
         centres[here], carried[here] = path[steps[here] - first], states[steps[here] - first - 1]
         state = states[-1]

@@ -3,8 +3,10 @@
 import attrs
 
 from masterflow._averaging import Driver, coefficient_count, state_degree
+from masterflow._dynamics.history import has_history
 from masterflow._expansion.closure import term_count
 from masterflow._expansion.readout import cumulants_needed
+from masterflow._model.sources import Cycle
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, Request, features
@@ -13,6 +15,7 @@ MAX_COMPONENTS, MAX_ORDER = 500, 16
 MAX_UNKNOWNS = 10_000  # cumulants of one degree, which are one dense linear system
 MAX_MOMENTS = 2_000  # carried by evolve, for all states of a chain together
 MAX_TERMS = 10_000_000
+WITH_HISTORY = {Feature.RECORDED_DATA, Feature.FILTERED_DATA, Feature.CONTROLLED_DATA}
 
 
 @attrs.frozen
@@ -39,7 +42,7 @@ class Truncation:
         starts at ``gain**(n - 1)``.
         """
         if not self.order:
-            return 2 * (Feature.MARKOV_DATA in features(problem))
+            return 2 * (Feature.MARKOV_DATA in features(problem) and not has_history(problem))
         if state_degree(problem.summand) <= 1:
             return self.cumulants
         return max(2 * self.cumulants - 2, self.order + 2 + self.order % 2)
@@ -50,11 +53,15 @@ class Truncation:
         order = self.jumps or self.order  # as the user gave it
         if Feature.MARKOV_DATA in present and self.order > 1:
             reasons.append(f"With Markov data, {name} has the orders 0 and 1; got {self.order}.")
+        if problem.averages and problem.is_steady and self.order and request.verb == "stationary":
+            reasons.append("Beside a moving average, the stationary law has no series in the gain.")
         if Feature.FAST_PART in present and request.verb == "stationary":
             if self.order:
                 reasons.append("Beside a fast part, the stationary law has no series in the gain.")
-            if Feature.MARKOV_DATA in present:
+            if Feature.MARKOV_DATA in present and not problem.momentum:
                 reasons.append("A fast part does not average Markov data; use evolve.")
+        if present & {*WITH_HISTORY, Feature.CLOCK}:
+            return reasons + self._reasons_in_history(name, problem, request, present)
         if d > MAX_COMPONENTS or self.order > MAX_ORDER:
             highest = MAX_ORDER + order - self.order
             limits = f"the limits of {MAX_COMPONENTS} components and order {highest}"
@@ -63,6 +70,22 @@ class Truncation:
             if count > limit:
                 size = f"Order {order} in {d} components needs {count:,} {what}"
                 return [*reasons, f"{size}, past the limit of {limit:,}."]
+        return reasons
+
+    def _reasons_in_history(
+        self, name: str, problem: Problem, request: Request, present: set[Feature]
+    ) -> list[str]:
+        kinds = [x.value for x in Feature if x in present & WITH_HISTORY]
+        reasons = [f"With {x}, {name} has only order 0." for x in kinds if self.order]
+        if Feature.FAST_PART in present and not problem.momentum:
+            reasons += [f"A fast part, other than momentum, does not average {x}." for x in kinds]
+        sources = problem.increment_graph.needed.values()
+        is_fixed = any(isinstance(x, Cycle) and x.start is not None for x in sources)
+        if is_fixed and request.verb == "evolve":
+            reasons.append(
+                "With Trajectory(start=...) all members read the same rows, so those are no noise. "
+                "Leave start out, or use stationary."
+            )
         return reasons
 
     def _sizes(self, problem: Problem, request: Request) -> list[tuple[int, int, str]]:

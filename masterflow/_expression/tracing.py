@@ -51,6 +51,13 @@ def probe(nodes: Sequence[Node]) -> list[Floats]:
     return [np.broadcast_to(x, (PROBES, *x.shape[1:])) for x in values]
 
 
+def stand_in_for(value: Traced) -> Traced:
+    """A new input with the same samples."""
+    samples = probe([value.node])[0]
+    is_state = _reads_state(value)
+    return Traced(Node("input", (), Probe(samples.view, is_state), value.shape), value.dtype)
+
+
 def trace_call(
     function: Callable[..., Any],
     label: str,

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._expression.traced import Traced
+from masterflow._model.draws import Draws, draw_row
 from masterflow._model.inputs import as_formulas, as_numbers, as_weights, common_shape, tolerance_of
 from masterflow._model.labels import (
     aligned,
@@ -24,7 +25,7 @@ from masterflow._model.labels import (
     square,
     together,
 )
-from masterflow._model.sources import Continuous, Draws, Finite, Flat, Gaussian, draw_row
+from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._model.values import Declared, brief, packed, read_only
 from masterflow._numerics.arrays import Array, Floats
 

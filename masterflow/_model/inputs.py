@@ -129,6 +129,14 @@ def as_real(value: Any, name: str, *, positive: bool = False) -> float:
     return float(number)
 
 
+def as_decay(value: Any, name: str) -> float:
+    """The share of an average that is kept at each step."""
+    number = _scalar(value)
+    if not (isinstance(number, numbers.Real) and 0 <= float(number) < 1):
+        raise ModelError(f"{name} must be a number, at least 0 and below 1; got {brief(value)}.")
+    return float(number)
+
+
 def as_count(value: Any, name: str, *, least: int = 0) -> int:
     """A whole number; ``1e6`` will do."""
     number = _scalar(value)

@@ -4,35 +4,44 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import attrs
 import numpy as np
-import pandas as pd
-import scipy
+import xarray as xr
 from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError, within_memory
+from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.graph import Program, Shape
+from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Distribution, as_distribution
-from masterflow._model.functions import UserFunction
-from masterflow._model.inputs import as_count, as_reals, as_weights, tolerance_of
-from masterflow._model.labels import (
-    Dimension,
-    aligned,
-    in_order,
-    is_labelled,
-    oriented,
-    permutation,
-    square,
+from masterflow._model.draws import Draws, Table, draw_row, signal_of
+from masterflow._model.functions import LargeIntegers, UserFunction
+from masterflow._model.inputs import (
+    MAX_INPUT,
+    as_count,
+    as_optional_count,
+    as_reals,
 )
-from masterflow._model.sources import Chain, Cycle, Draws, Table, draw_row
+from masterflow._model.labels import (
+    Dimensions,
+    is_labelled,
+)
+from masterflow._model.sampler import FORGOTTEN
+from masterflow._model.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
+from masterflow._model.stream import stretches_of
 from masterflow._model.tables import as_table, distinct
 from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
-from masterflow._model.values import Declared, brief, keywords, read_only
+from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
+
+MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
+_ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
+_Maker = Callable[[Shape, bool], DelayLine | Filter]
 
 
 class DataMeasure(Declared, abc.ABC):
@@ -94,8 +103,132 @@ class DataMeasure(Declared, abc.ABC):
             measure = _Derived(measure, fields, formula, tabulation)
         return measure
 
+    def filtered(
+        self, field: str, *, b: ArrayLike = (1,), a: ArrayLike = (1,), name: str
+    ) -> DataMeasure:
+        """Add the field y, where ``sum(a[k] * y(n - k)) = sum(b[k] * u(n - k))``.
 
-class _BuiltIn(DataMeasure):
+        That is `scipy.signal.lfilter` along time. It starts in its stationary law. It starts from
+        zeros if u depends on a `Clock`, a `ControlledChain`, or a record or chain with a set start.
+
+        Parameters
+        ----------
+        field
+            The name of u. An array is filtered entry by entry.
+        b, a
+            The coefficients. The filter must be stable.
+        name
+            That of y.
+
+        Examples
+        --------
+        >>> pulse = mf.Clock().derive(u=lambda n: n == 0)
+        >>> pulse.filtered("u", a=[1, -0.5], name="y").sample(4).y.values
+        array([1.   , 0.5  , 0.25 , 0.125])
+        """
+        b, a = _as_coefficients(b, "b"), _as_coefficients(a, "a")
+        if not a[0]:
+            raise ModelError(f"a[0] multiplies y(n), and must not be 0; got a={brief(a)}.")
+        if (radius := abs(np.roots(a)).max(initial=0.0)) >= 1 - _ON_THE_CIRCLE:
+            raise ModelError(
+                f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, "
+                "and all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
+            )
+        make = functools.partial(Filter, b=b / a[0], a=a / a[0], radius=float(radius))
+        return self._with_signal(
+            field, name, make, f"filtered({field!r}, b={brief(b)}, a={brief(a)}"
+        )
+
+    def delay_line(self, field: str, *, taps: int, name: str) -> DataMeasure:
+        """Add the field ``(u(n), u(n - 1), ..., u(n - taps + 1))``. It starts as for `filtered`.
+
+        Parameters
+        ----------
+        field
+            The name of u. For an array, the taps are a new first axis.
+        taps
+            The number of values.
+        name
+            That of the new field.
+
+        Examples
+        --------
+        >>> mf.Clock().delay_line("n", taps=2, name="x").sample(3).x.values.tolist()
+        [[0, 0], [1, 0], [2, 1]]
+        """
+        taps = as_count(taps, "taps", least=1)
+        make = functools.partial(DelayLine, taps=taps)
+        return self._with_signal(field, name, make, f"delay_line({field!r}, taps={taps}")
+
+    def _with_signal(self, field: str, name: str, make: _Maker, call: str) -> DataMeasure:
+        if field not in self.fields:
+            raise ModelError(f"field must be one of {list(self.fields)}; got {brief(field)}.")
+        if not (isinstance(name, str) and name):
+            raise ModelError(f"name must be that of the new field, such as 'x'; got {brief(name)}.")
+        if (memory := make((), True).memory(FORGOTTEN)) > MAX_MEMORY:
+            raise UnsupportedError(
+                f"{call}) remembers {memory:,} data, past the limit of {MAX_MEMORY:,}.",
+                "Write so slow a signal as a part of the state.",
+            )
+        if isinstance(self._draw(Draws())[field], LargeIntegers):
+            raise ModelError(
+                f"The integers in {field!r} pass 2**53. Derive floats from them first."
+            )
+        return _WithSignal(self, distinct([*self.fields, name]), field, make, call)
+
+    @within_memory
+    def sample(self, steps: int, *, seed: int | None = None) -> xr.Dataset:
+        """One stretch of the data, as one member would see it, along the dimension ``step``.
+
+        Parameters
+        ----------
+        steps
+            The number of data.
+        seed
+            A whole number. By default one is drawn, and kept as the attribute ``seed``.
+
+        Examples
+        --------
+        >>> mf.Trajectory({"x": [5, 6, 7]}, start=0).sample(4).x.values
+        array([5, 6, 7, 5])
+        """
+        steps, seed = as_count(steps, "steps"), as_optional_count(seed, "seed")
+        seed = int(np.random.default_rng().integers(2**31)) if seed is None else seed
+        fields = self._draw(draws := Draws(state={}))
+        if draws.symbols:
+            raise UnsupportedError("These data hold symbols.", "Give them numbers.")
+        if (size := steps * sum(x.size for x in fields.values())) > MAX_INPUT:
+            raise UnsupportedError(f"{size:,} numbers are past the limit of {MAX_INPUT:,}.")
+        program = Program.of(draws.nodes, [enforced([x.node])[0] for x in fields.values()])
+        graph = attrs.evolve(draws.graph([], []), program=program)
+        labels = dict(draws.axes)
+        result = xr.Dataset(attrs={"seed": str(seed) if seed >= 2**63 else seed})
+        for (name, x), (values,) in zip(
+            fields.items(), stretches_of(graph, 1, steps, seed), strict=True
+        ):
+            if np.isfinite(values).all() and not isinstance(x, LargeIntegers):
+                values = values.astype(x.dtype)
+            result[name] = _along_steps(name, values, labels.get(f"the field {name!r}", ()))
+        return result if "step" in fields else result.assign_coords(step=np.arange(steps))
+
+
+def _as_coefficients(given: ArrayLike, name: str) -> Floats:
+    values = np.atleast_1d(as_reals(given, name))
+    if values.ndim > 1 or not values.size:
+        raise ModelError(f"{name} must be a sequence of coefficients; got shape {values.shape}.")
+    return values
+
+
+def _along_steps(name: str, values: Array, axes: Dimensions) -> xr.DataArray:
+    """With the labels of the field's own axes, where it has any."""
+    dims = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
+    coords = {
+        dim: list(x.labels) for dim, x in zip(dims, axes, strict=False) if is_labelled(x.labels)
+    }
+    return xr.DataArray(values, coords, ("step", *dims))
+
+
+class BuiltIn(DataMeasure):
     """A measure that holds its fields, and writes `_draw`."""
 
     fields: tuple[str, ...] = ()
@@ -106,7 +239,7 @@ class _BuiltIn(DataMeasure):
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Independent(_BuiltIn):
+class Independent(BuiltIn):
     """Fields, and whole measures, that are independent of one another.
 
     Parameters
@@ -148,7 +281,7 @@ class Independent(_BuiltIn):
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Empirical(_BuiltIn):
+class Empirical(BuiltIn):
     """Rows of a table, drawn with replacement.
 
     Parameters
@@ -178,8 +311,45 @@ class Empirical(_BuiltIn):
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Trajectory(_BuiltIn):
-    """Rows of a table in their recorded order, from a random start, wrapping round.
+class Trajectory(BuiltIn):
+    """Rows of a table in their recorded order, wrapping round.
+
+    Parameters
+    ----------
+    table
+        As for `Empirical`.
+    start
+        The position of the row that every member reads first. By default each has a random one.
+
+    Examples
+    --------
+    >>> series = np.sin(np.arange(100))
+    >>> mf.Trajectory({"x": series[:-1], "y": series[1:]}).fields
+    ('x', 'y')
+    """
+
+    table: Mapping[str, Array]
+    fields: tuple[str, ...] = attrs.field(repr=False)
+    start: int | None = None
+
+    def __init__(self, table: Any, *, start: int | None = None) -> None:
+        columns, _, vars(self)["_labels"] = as_table(table)
+        start, rows = as_optional_count(start, "start"), len(next(iter(columns.values())))
+        if start is not None and start >= rows:
+            raise ModelError(f"start must be the position of a row, below {rows:,}; got {start:,}.")
+        self.__attrs_init__(columns, tuple(columns), start)
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        draws.note_fields(vars(self)["_labels"])
+        table = Table(dict(self.table))
+        return table.row(draws(Cycle(len(table), start=self.start)))
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class Reshuffled(BuiltIn):
+    """Rows of a table without replacement. Each member has a fresh order in every epoch.
+
+    A minibatch takes the next rows, across the end of an epoch too.
 
     Parameters
     ----------
@@ -188,9 +358,9 @@ class Trajectory(_BuiltIn):
 
     Examples
     --------
-    >>> series = np.sin(np.arange(100))
-    >>> mf.Trajectory({"x": series[:-1], "y": series[1:]}).fields
-    ('x', 'y')
+    >>> epochs = mf.Reshuffled({"x": [1, 2, 3]}).sample(6).x.values.reshape(2, 3)
+    >>> np.sort(epochs).tolist()
+    [[1, 2, 3], [1, 2, 3]]
     """
 
     table: Mapping[str, Array]
@@ -203,118 +373,59 @@ class Trajectory(_BuiltIn):
     def _draw(self, draws: Draws) -> dict[str, Traced]:
         draws.note_fields(vars(self)["_labels"])
         table = Table(dict(self.table))
-        return table.row(draws(Cycle(len(table))))
+        return table.row(draws(Shuffle(len(table))))
 
 
-@within_memory
-def _as_transition(given: Any) -> Any:
-    """A read-only CSR matrix whose rows sum to 1, with no stored zero."""
-    matrix: Any = given if scipy.sparse.issparse(given) else as_reals(given, "transition")
-    if matrix.dtype.kind == "c":
-        raise ModelError("transition must hold probabilities; got complex numbers.")
-    if matrix.ndim != 2 or not matrix.shape[0] == matrix.shape[1] > 0:
-        raise ModelError(f"transition must be a square matrix; got shape {matrix.shape}.")
-    matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
-    matrix.sum_duplicates()
-    matrix.eliminate_zeros()
-    if (as_reals(matrix.data, "transition") < 0).any():
-        raise ModelError(f"transition must hold probabilities; got {matrix.data.min()}.")
-    sums = matrix.sum(axis=1)
-    if (wrong := np.flatnonzero(abs(sums - 1) > tolerance_of(given, len(sums)))).size:
-        raise ModelError(
-            f"Each row of transition must sum to 1; row {wrong[0]} sums to {sums[wrong[0]]:.12g}. "
-            "Entry [i, j] is the probability of going from i to j."
-        )
-    matrix.data = read_only(matrix.data / np.repeat(sums, np.diff(matrix.indptr)))
-    return matrix
+@attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
+class Clock(BuiltIn):
+    """The number n of the step, from 0: for change points and drifting targets.
 
-
-def _number_of(state: Any, labels: Any) -> Any:
-    """A state that is given by its label, as its number."""
-    if not is_labelled(labels) or not labels.is_unique or not labels.isin([state]).any():
-        return state
-    number = labels.get_loc(state)
-    if state != number and state in range(len(labels)):
-        raise ModelError(
-            f"initial={state} may be the label of state {number}, or the number of the state that "
-            f"is labelled {labels[state]}. Give probabilities, as a Series with those labels."
-        )
-    return number
-
-
-@attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class MarkovChain(_BuiltIn):
-    """A finite Markov chain. Step n sees the states X(n) and X(n + 1), as integers.
+    It counts steps, so all the data of a minibatch see the same n.
 
     Parameters
     ----------
-    transition
-        A dense or sparse matrix; entry [i, j] is the probability of going from i to j. Labelled
-        columns are put in the order of the rows, by which the states are numbered.
-    initial
-        The state X(0), by number or by label, or its probabilities. By default the chain starts in
-        its stationary law.
-    fields
-        The names of X(n) and X(n + 1).
+    field
+        Its name.
 
     Examples
     --------
-    >>> mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]], initial=0).fields
-    ('current', 'following')
+    >>> data = mf.Independent(mf.Clock(), z=mf.Normal()).derive(target=lambda n: 2.0 * (n >= 2))
+    >>> data.sample(4).target.values
+    array([0., 0., 2., 2.])
     """
 
-    transition: Any
-    initial: Floats | None
-    fields: tuple[str, ...]
-    _source: Chain = attrs.field(repr=False)
+    field: str = "n"
+    fields: tuple[str, ...] = attrs.field(init=False, repr=False)
 
-    @within_memory
-    def __init__(
-        self,
-        transition: Any,
-        *,
-        initial: ArrayLike | None = None,
-        fields: Iterable[str] = ("current", "following"),
-    ) -> None:
-
-        if isinstance(fields, str) or len(names := distinct(fields)) != 2:
-            raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
-        transition = oriented(transition, [names[0], "from"], [names[1], "to"])
-        transition, axis = square(transition, "transition")
-        numbers = (
-            Dimension(None, pd.RangeIndex(len(axis.labels))) if is_labelled(axis.labels) else axis
-        )
-        if permutation(axis.labels, numbers.labels) is not None:  # the labels are the states
-            transition, axis = in_order(transition, numbers, "", ""), numbers
-        matrix = _as_transition(transition)
-        states, law = matrix.shape[0], None
-        vars(self)["_axes"] = (axis,)
-        if initial is not None and np.ndim(initial) == 0:
-            initial = _number_of(initial, axis.labels)
-            if as_count(initial, "initial") >= states:
-                raise ModelError(f"initial must be a state below {states}; got {brief(initial)}.")
-            initial = np.arange(states) == initial
-        if initial is not None:
-            order = Dimension(None, pd.RangeIndex(states) if axis.labels is None else axis.labels)
-            initial = aligned(initial, "initial", (order,), "transition")
-            law = as_weights(initial, "initial", states, normalised=True)
-        source = Chain(matrix.nnz, transition=matrix, initial=law)
-        if law is None and len(source.classes) > 1:
-            raise ModelError(
-                f"This chain has {len(source.classes)} closed classes of states, so it has no "
-                "single stationary law to start from. Give `initial`: a state, or probabilities."
-            )
-        as_given = matrix if scipy.sparse.issparse(transition) else read_only(matrix.toarray())
-        self.__attrs_init__(as_given, law, names, source)
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.field, str) and self.field):
+            raise ModelError(f"field must be a name, such as 'n'; got {brief(self.field)}.")
+        vars(self)["fields"] = (self.field,)
 
     def _draw(self, draws: Draws) -> dict[str, Traced]:
-        draws.note_fields({self.fields[0]: self._axes})
-        ends = self._source.origins, self._source.transition.indices.astype(np.int64)
-        return Table(dict(zip(self.fields, ends, strict=True))).row(draws(self._source))
+        return {self.field: draws(StepCount())}
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
-class _Derived(_BuiltIn):
+class _WithSignal(BuiltIn):
+    """A measure with a filter or a delay line on one of its fields."""
+
+    base: DataMeasure
+    fields: tuple[str, ...] = attrs.field()
+    feed: str
+    make: _Maker
+    call: str
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.{self.call}, name={self.fields[-1]!r})"
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        fields = self.base._draw(draws)
+        return fields | {self.fields[-1]: signal_of(draws, fields[self.feed], self.make)}
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _Derived(BuiltIn):
     """A measure with one more field."""
 
     base: DataMeasure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -15,14 +16,21 @@ from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.symbols import symbols_in
-from masterflow._expression.traced import Traced
-from masterflow._model import wrappers
+from masterflow._model import optimisers, wrappers
 from masterflow._model.distributions import as_distribution
 from masterflow._model.functions import UserFunction
-from masterflow._model.inputs import as_count, as_formulas, as_numbers, as_reals, has_gaps
+from masterflow._model.inputs import (
+    as_count,
+    as_decay,
+    as_flag,
+    as_formulas,
+    as_numbers,
+    as_real,
+    as_reals,
+    has_gaps,
+)
 from masterflow._model.labels import dimensions_of, square
-from masterflow._model.measures import DataMeasure
-from masterflow._model.sources import Chain, Cycle, Draws
+from masterflow._model.losses import descent_at
 from masterflow._model.values import Declared, brief, keywords
 
 MAX_BATCH = 2**16
@@ -41,8 +49,8 @@ def one_part(part: str | None, parts: tuple[str, ...]) -> str:
 class UpdateRule(Declared):
     """The function Q in ``s(n + 1) = s(n) + gain(n) * Q(s(n), x(n))``. Make one with `rule`.
 
-    Wrappers apply left to right, and each returns a new rule. With several parts, each but
-    `minibatch` needs ``part``.
+    Wrappers apply left to right, and each returns a new rule. `minibatch`, `clipped` and the
+    optimisers act on all parts. With several parts, the others need ``part``.
 
     Parameters
     ----------
@@ -58,7 +66,9 @@ class UpdateRule(Declared):
     function: Callable[..., Any]
     state: tuple[str, ...]
     parameters: Mapping[str, Any]
-    _stages: tuple[wrappers.Wrapper | wrappers.Magnified | int, ...]  # an int is a minibatch
+    # An int is a minibatch.
+    _stages: tuple[wrappers.Wrapper | optimisers.Optimiser | wrappers.Magnified | int, ...]
+    _is_loss = False  # then Q is minus the gradient of `function`
 
     def __init__(self, function: Callable[..., Any], *, state: Iterable[str] | None = None) -> None:
         arguments = UserFunction(function, "A rule").arguments()
@@ -74,11 +84,14 @@ class UpdateRule(Declared):
 
     def __repr__(self) -> str:
         several = len(self.state) > 1
-        text = f"rule({brief(self.function)}{f', state={self.state}' * several})"
+        maker = "gradient_descent" if self._is_loss else "rule"
+        text = f"{maker}({brief(self.function)}{f', state={self.state}' * several})"
         text += f".bind({keywords(self.parameters)})" * bool(self.parameters)
         for stage in self._stages:
             if isinstance(stage, int):
                 text += f".minibatch({stage})"
+            elif isinstance(stage, optimisers.Optimiser):
+                text += f".{stage.describe()}"
             elif isinstance(stage, wrappers.Magnified):
                 text += f" at infinity in {', '.join(stage.parts)}"
             else:
@@ -86,6 +99,27 @@ class UpdateRule(Declared):
                 given = filter(None, [argument, f"part={stage.part!r}" * several])
                 text += f".{method}({', '.join(given)})"
         return text
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        """Q for one sample, before any wrapper, with the bound parameters.
+
+        Parameters
+        ----------
+        **arguments
+            The parts and the data fields, by name. A parameter may be given too.
+
+        Examples
+        --------
+        >>> mf.rules.lms(w=np.zeros(2), x=np.array([1.0, 2.0]), y=3.0)
+        array([3., 6.])
+        """
+        function, names = self._user_function, self._defaults()
+        parameters = self._with(parameters={**self.parameters, **arguments})._bound()
+        given = function.select(parameters | arguments)
+        given |= {k: np.array(x) for k, x in given.items() if k not in names and type(x) is list}
+        if self._is_loss:
+            return descent_at(function, given, self.state, names)
+        return self.function(**given)
 
     def _with(self, **changes: Any) -> UpdateRule:
         changed = object.__new__(type(self))
@@ -97,7 +131,8 @@ class UpdateRule(Declared):
 
     @property
     def _user_function(self) -> UserFunction:
-        return UserFunction(self.function, f"The rule {brief(self.function)}")
+        kind = "loss" if self._is_loss else "rule"
+        return UserFunction(self.function, f"The {kind} {brief(self.function)}")
 
     def _defaults(self) -> dict[str, Any]:
         """Each parameter with its default, which is ``Parameter.empty`` if there is none."""
@@ -187,7 +222,7 @@ class UpdateRule(Declared):
         return self._wrap(wrappers.RandomCoordinate, part)
 
     def minibatch(self, size: int) -> UpdateRule:
-        """Average Q over ``size`` independent data, each with its own noise from earlier wrappers.
+        """Average Q over the next ``size`` data, each with its own noise from earlier wrappers.
 
         Examples
         --------
@@ -195,6 +230,11 @@ class UpdateRule(Declared):
         rule(lms).minibatch(8)
         """
         stages = (*self._stages, as_count(size, "size", least=1))
+        for call in (x.describe() for x in self._optimisers if x.memories):
+            raise ModelError(
+                f"minibatch after {call} would average that optimiser's updates, not the "
+                f"gradients. Write .minibatch({size}).{call}."
+            )
         if (count := math.prod(x for x in stages if isinstance(x, int))) > MAX_BATCH:
             raise UnsupportedError(
                 f"A minibatch of {count:,} is past the limit of {MAX_BATCH:,}.",
@@ -202,8 +242,81 @@ class UpdateRule(Declared):
             )
         return self._with(_stages=stages)
 
+    def clipped(self, norm: float) -> UpdateRule:
+        """Replace Q by ``Q * min(1, norm / |Q|)``, where the length is that of all parts together.
+
+        Before `minibatch` it clips each sample, and after it their mean.
+
+        Examples
+        --------
+        >>> mf.rules.lms.clipped(1).minibatch(8)
+        rule(lms).clipped(1.0).minibatch(8)
+        """
+        return self._optimised(optimisers.Clipped(as_real(norm, "norm", positive=True)))
+
+    def with_momentum(self, decay: float = 0.9, *, nesterov: bool = False) -> UpdateRule:
+        """Polyak's heavy ball: ``v' = decay * v + Q``, and the state moves by ``gain * v'``.
+
+        For each part w, v is the part ``w_velocity``. It starts at 0.
+
+        Parameters
+        ----------
+        decay
+            At least 0, and below 1.
+        nesterov
+            Whether to move by ``gain * (Q + decay * v')`` instead, as in Sutskever et al. (2013).
+
+        Examples
+        --------
+        >>> mf.rules.lms.minibatch(8).with_momentum(0.5)
+        rule(lms).minibatch(8).with_momentum(0.5)
+        """
+        settings = as_decay(decay, "decay"), as_flag(nesterov, "nesterov")
+        return self._optimised(optimisers.Momentum(*settings))
+
+    def rmsprop(self, square_decay: float = 0.9, *, epsilon: float = 1e-8) -> UpdateRule:
+        """Tieleman and Hinton's RMSProp: move by ``gain * Q / (sqrt(s') + epsilon)``.
+
+        Here ``s' = square_decay * s + (1 - square_decay) * Q**2``, entry by entry. For each part w,
+        s is the part ``w_square``. It starts at 0.
+
+        Examples
+        --------
+        >>> mf.rules.lms.rmsprop(0.99)
+        rule(lms).rmsprop(0.99, epsilon=1e-08)
+        """
+        settings = as_decay(square_decay, "square_decay"), as_real(epsilon, "epsilon")
+        return self._optimised(optimisers.RMSProp(*settings))
+
+    def adam(
+        self, decay: float = 0.9, square_decay: float = 0.999, *, epsilon: float = 1e-8
+    ) -> UpdateRule:
+        """Kingma and Ba's Adam: move by ``gain * v / (sqrt(s) + epsilon)``.
+
+        Here v and s are moving averages of Q and of its square, each divided by ``1 - d**(n + 1)``
+        for its own decay d. For each part w, the parts ``w_velocity`` and ``w_square`` hold them
+        before that division. They start at 0.
+
+        Examples
+        --------
+        >>> mf.rules.lms.minibatch(32).adam()
+        rule(lms).minibatch(32).adam(0.9, 0.999, epsilon=1e-08)
+        """
+        decays = as_decay(decay, "decay"), as_decay(square_decay, "square_decay")
+        return self._optimised(optimisers.Adam(*decays, as_real(epsilon, "epsilon")))
+
+    def _optimised(self, stage: optimisers.Optimiser) -> UpdateRule:
+        for name in (f"{part}_{memory}" for part in self.state for memory in stage.memories):
+            if name in (*self.state, *self._added):
+                raise ModelError(
+                    f"{stage.describe()} adds the part {name!r}, which {self!r} already has. Use "
+                    "each optimiser once, and give your own parts other names."
+                )
+        return self._with(_stages=(*self._stages, stage))
+
     def _magnified(self, part: str | None, factor: float) -> UpdateRule:
         parts = self.state if part is None else (one_part(part, self.state),)
+        parts += tuple(name for name, own in self._added.items() if own in parts)
         return self._with(_stages=(*self._stages, wrappers.Magnified(parts, factor)))
 
     def _unbatched(self) -> tuple[UpdateRule, int]:
@@ -213,74 +326,42 @@ class UpdateRule(Declared):
             if isinstance(stage, int):
                 size *= stage
                 del stages[k]
-            elif not isinstance(stage, wrappers.Preconditioned):  # which commutes with a mean
-                break
+            elif not isinstance(stage, wrappers.Preconditioned | optimisers.Momentum):
+                break  # only these commute with a mean
         return self._with(_stages=tuple(stages)), size
 
-    def _increment(
-        self, state: Mapping[str, Traced], data: DataMeasure, draws: Draws
-    ) -> dict[str, Traced]:
-        """Q for each part, as a function of the state and of sources."""
-        if shared := [name for name in self.state if name in data.fields]:
-            raise ModelError(
-                f"{shared[0]!r} is both a part of the state and a data field; rename one."
-            )
-        arguments = self._user_function.arguments()
-        parameters = {}
-        for name, default in self._defaults().items():
-            if name not in self.parameters and default is arguments[name].empty:
+    @property
+    def _optimisers(self) -> list[optimisers.Optimiser]:
+        return [x for x in self._stages if isinstance(x, optimisers.Optimiser)]
+
+    @property
+    def _added(self) -> dict[str, str]:
+        """The parts that optimisers add, each with the user's part whose shape it has."""
+        memories = (name for stage in self._optimisers for name in stage.memories)
+        return {f"{part}_{name}": part for name in memories for part in self.state}
+
+    @property
+    def _momentum(self) -> optimisers.Momentum | None:
+        """Its only optimiser with a memory, if that is momentum, and what follows is linear."""
+        linear = wrappers.Preconditioned, wrappers.Magnified
+        *earlier, last = [None, *(x for x in self._stages if not isinstance(x, linear))]
+        is_alone = not any(isinstance(x, optimisers.Optimiser) and x.memories for x in earlier)
+        return last if isinstance(last, optimisers.Momentum) and is_alone else None
+
+    def _overdamped(self) -> UpdateRule:
+        """With its `_momentum` at rest, as at a small gain."""
+        if not (momentum := self._momentum):
+            return self
+        resting = optimisers.RestingMomentum(momentum.decay)
+        return self._with(_stages=tuple(resting if x is momentum else x for x in self._stages))
+
+    def _bound(self) -> dict[str, Any]:
+        """The value of each parameter."""
+        values = self._defaults() | dict(self.parameters)
+        for name, value in values.items():
+            if value is inspect.Parameter.empty:
                 raise ModelError(f"The parameter {name!r} has no value; use rule.bind({name}=...).")
-            value = self.parameters.get(name, default)
-            draws.axes.append((f"the parameter {name!r}", dimensions_of(value)))
-            parameters[name] = (
-                draws.constants(as_formulas(value, name)) if symbols_in(value) else value
-            )
-
-        def through(
-            stages: int, state: Mapping[str, Traced]
-        ) -> tuple[dict[str, Traced], dict[str, Any]]:
-            """Q after that many stages, and the names that the next stage may use."""
-            if not stages:
-                offered = {**state, **data._draw(draws), **parameters}
-                return self._as_parts(self._user_function.trace_all(offered), state), offered
-            stage = self._stages[stages - 1]
-            if isinstance(stage, wrappers.Wrapper):
-                q, offered = through(stages - 1, state)
-                return q | {stage.part: Traced(stage.apply(q[stage.part], offered, draws))}, offered
-            if isinstance(stage, wrappers.Magnified):
-                far = {part: Traced(state[part] * stage.factor) for part in stage.parts}
-                q, offered = through(stages - 1, {**state, **far})
-                near = {part: Traced(q[part] / stage.factor) for part in stage.parts}
-                return q | near, {**offered, **state}
-            batch = draws.repeated(stage, lambda: through(stages - 1, state)[0].values())
-            if any(isinstance(source, Chain | Cycle) for source in draws.sources):
-                raise ModelError(
-                    f"minibatch needs independent data; got {data!r}. Use Empirical for the rows "
-                    "of a table, or leave minibatch out."
-                )
-            mean = {k: q.sum(axis=0) / stage for k, q in zip(state, batch, strict=True)}
-            return mean, {**state, **parameters}
-
-        return through(len(self._stages), state)[0]
-
-    def _as_parts(
-        self, results: dict[str | None, Traced], state: Mapping[str, Traced]
-    ) -> dict[str, Traced]:
-        label = self._user_function.label
-        if list(results) == [None] and len(state) == 1:
-            results = {self.state[0]: results[None]}
-        if set(results) != set(state):
-            given = "no mapping" if None in results else f"the keys {list(results)}"
-            raise ModelError(
-                f"{label} must return {{part: Q}} for the parts {list(state)}; it returned {given}."
-            )
-        for part, value in state.items():
-            if results[part].shape != value.shape:
-                raise ModelError(
-                    f"{label} returned a Q of shape {results[part].shape} for {part!r}, whose "
-                    f"initial value has shape {value.shape}. The two must have the same shape."
-                )
-        return {k: results[k].astype(float) for k in state}
+        return values
 
 
 def _as_parameter(value: Any, name: str) -> Any:
@@ -332,3 +413,39 @@ def rule(
     if function is None:
         return functools.partial(UpdateRule, state=state)
     return UpdateRule(function, state=state)
+
+
+@overload
+def gradient_descent(
+    loss: Callable[..., Any], /, *, state: Iterable[str] | None = None
+) -> UpdateRule: ...
+@overload
+def gradient_descent(
+    loss: None = None, /, *, state: Iterable[str] | None = None
+) -> Callable[[Callable[..., Any]], UpdateRule]: ...
+def gradient_descent(
+    loss: Callable[..., Any] | None = None, /, *, state: Iterable[str] | None = None
+) -> Any:
+    """Declare ``Q = -d loss / d state``, from a loss in plain NumPy for one member and one datum.
+
+    The derivative is exact. At a corner, as of ``abs`` or ``maximum``, both sides count equally.
+
+    Parameters
+    ----------
+    loss
+        Returns one number. Its arguments are as for `rule`. It must use only operations that
+        compile; any other is a `ModelError` that names it.
+    state
+        The arguments that are parts of the state. By default, the first.
+
+    Examples
+    --------
+    >>> @mf.gradient_descent
+    ... def squared_error(w, x, y):
+    ...     return (y - w @ x) ** 2 / 2
+    >>> squared_error(w=[0, 0], x=[1, 2], y=3)
+    array([3., 6.])
+    """
+    if loss is None:
+        return functools.partial(gradient_descent, state=state)
+    return UpdateRule(loss, state=state)._with(_is_loss=True)

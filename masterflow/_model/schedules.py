@@ -1,6 +1,7 @@
 """Schedules: the gain at each step."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -8,8 +9,9 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
-from masterflow._model.inputs import as_count, as_real
-from masterflow._model.values import Declared
+from masterflow._model.inputs import as_array, as_count, as_real, as_reals
+from masterflow._model.labels import dimensions_of
+from masterflow._model.values import Declared, brief
 from masterflow._numerics.arrays import Floats, Integers
 
 
@@ -33,7 +35,11 @@ class Schedule(Declared, abc.ABC):
 
     def _gains(self, steps: Integers) -> Floats:
         """The gains at many steps."""
-        return np.array([as_real(self(n), f"{self!r}({n})") for n in steps.tolist()])
+        name = repr(self)
+        return np.array([as_real(self(n), f"{name}({n})") for n in steps.tolist()])
+
+    def _require(self, steps: int) -> None:
+        """Refuse a run that would outlast the schedule."""
 
 
 class _Vectorised(Schedule):
@@ -144,14 +150,135 @@ class Staircase(_Vectorised):
 
 
 @attrs.frozen(slots=False, repr=False)
-class Averaging(_Vectorised):
-    """The gain that turns ``Q = w - average`` into the mean of w(start), ..., w(n - 1)."""
+class Cosine(_Vectorised):
+    """A linear warm-up, ``rate * (n + 1) / warmup``, then half a cosine from ``rate`` to ``final``.
 
-    start: int
+    Parameters
+    ----------
+    rate
+        The gain at the end of the warm-up.
+    steps
+        The step at which the gain reaches ``final``, where it stays. It counts the warm-up too.
+    warmup
+        A number of steps, below ``steps``.
+    final
+        The last gain.
+
+    Examples
+    --------
+    >>> mf.Cosine(0.4, steps=6, warmup=2)(np.arange(8)).round(3)
+    array([0.2  , 0.4  , 0.4  , 0.341, 0.2  , 0.059, 0.   , 0.   ])
+    """
+
+    rate: float
+    steps: int = attrs.field(kw_only=True)
+    warmup: int = attrs.field(default=0, kw_only=True)
+    final: float = attrs.field(default=0.0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_real, "rate", "final")
+        self._convert(as_count, "steps", "warmup")
+        if self.steps <= self.warmup:
+            raise ModelError(
+                f"steps counts the warm-up too, so it must be above warmup={self.warmup}; got "
+                f"{self.steps}."
+            )
 
     def __call__(self, step: Any) -> Any:
         """The gain at a step, or at an array of steps."""
-        return 1 / np.maximum(step - self.start + 1, 1)
+        n = np.asarray(step, float)
+        done = np.minimum((n - self.warmup) / (self.steps - self.warmup), 1)
+        falling = self.final + (self.rate - self.final) * (1 + np.cos(np.pi * done)) / 2
+        gain = np.where(n < self.warmup, self.rate * (n + 1) / max(self.warmup, 1), falling)
+        return gain if np.ndim(step) else float(gain)
+
+
+@attrs.frozen(slots=False, repr=False)
+class _Function(Schedule):
+    """A user's function of the step."""
+
+    function: Callable[[int], Any]
+
+    def __repr__(self) -> str:
+        return brief(self.function)
+
+    def __call__(self, step: Any) -> Any:
+        return self.function(step)
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _Listed(_Vectorised):
+    """A user's array of gains."""
+
+    gains: Floats
+
+    def __repr__(self) -> str:
+        return brief(self.gains)
+
+    def __call__(self, step: Any) -> Any:
+        self._require(np.max(step, initial=0) + 1)
+        return self.gains[step]
+
+    def _require(self, steps: int) -> None:
+        if steps > len(self.gains):
+            raise ModelError(
+                f"The schedule is an array of {len(self.gains):,} gains, one for each step, and "
+                f"{steps:,} steps are asked for. Give a longer array or a function of the step. "
+                "For one gain per component, use rule.preconditioned."
+            )
+
+
+@attrs.frozen(slots=False, repr=False)
+class Averaging(_Vectorised):
+    """The gain that turns ``Q = w - average`` into the mean of w(start), ..., w(n - 1).
+
+    With a ``decay``, it makes the exponential moving average that begins at w(start).
+    """
+
+    start: int
+    decay: float | None
+
+    def __call__(self, step: Any) -> Any:
+        """The gain at a step, or at an array of steps."""
+        if self.decay is None:
+            return 1 / np.maximum(step - self.start + 1, 1)
+        follows = np.less_equal(step, self.start) & (self.start > 0)  # at 0 the two are equal
+        return np.where(follows, 1.0, 1 - self.decay)
+
+
+def as_schedule(value: Any, name: str) -> Schedule:
+    """From a number, a function of the step or an array of gains."""
+    if isinstance(value, Schedule):
+        return value
+    if symbols_in(value):
+        return Constant(value)
+    if callable(value):
+        try:
+            first = value(0)
+        except Exception as error:
+            raise ModelError(
+                f"{name} must give the gain for one step n, from n = 0 on; but {brief(value)}(0) "
+                f"raised {type(error).__name__}: {error}"
+            ) from error
+        as_real(first, f"{name}(0)")
+        return _Function(value)
+    array = as_array(value, name)
+    if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
+        raise ModelError(
+            f"{name} must be a number, a function of the step, an array with one gain for each "
+            f"step, or a Schedule such as PowerLaw(0.1); got {brief(value)}."
+        )
+    if not array.ndim:
+        return Constant(as_real(array, name))
+    for _, labels in dimensions_of(value):
+        if labels is not None and list(labels) != list(range(len(array))):
+            raise ModelError(
+                f"The labels of {name} must be the steps 0, 1, 2, ...; got {brief(list(labels))}. "
+                "Give its values alone, or a dict for one schedule per part."
+            )
+    gains = as_reals(array, name)
+    as_real(gains.min(), f"{name}[{gains.argmin()}]")
+    return _Listed(gains)
 
 
 def constant_rate(schedule: Schedule) -> float | None:
@@ -162,4 +289,6 @@ def constant_rate(schedule: Schedule) -> float | None:
         return schedule.rate
     if type(schedule) is Staircase and schedule.factor == 1:
         return schedule.rate
+    if type(schedule) is Averaging and schedule.decay is not None and not schedule.start:
+        return 1 - schedule.decay
     return None

@@ -1,28 +1,22 @@
-"""Sources: the independent scalars from which all randomness is built.
+"""Sources: the inputs from which all randomness is built.
 
 Distributions and measures express their values as graph nodes of sources. A simulation then
 samples the sources, and theory sums or integrates over them.
+
+Some sources remember the past. An array of such a source holds consecutive data, in C order. A
+*signal* is no random variable of its own: it counts the steps, or follows the nodes it is *fed*.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 import scipy
 
-from masterflow._expression.arrays import rows
-from masterflow._expression.batching import batched
-from masterflow._expression.graph import Node, Program, Shape
-from masterflow._expression.guards import enforced
-from masterflow._expression.symbols import as_constants, symbols_in
-from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, Probe
-from masterflow._model.functions import LargeIntegers
-from masterflow._model.inputs import EXACT_INTEGERS, fits_floats
-from masterflow._model.labels import Dimensions
+from masterflow._expression.graph import Program, Shape
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
@@ -83,7 +77,22 @@ class Finite:
 
 @attrs.frozen(eq=False, slots=False)
 class Cycle(Finite):
-    """The atoms in turn, from a random start."""
+    """The atoms in turn, from a given start or a random one."""
+
+    start: int | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Shuffle(Finite):
+    """Each atom once in an epoch, in an order that is fresh for each epoch."""
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Controlled(Finite):
+    """The transitions of a chain that the state steers: from i to j is atom ``i * states + j``."""
+
+    initial: Floats
+    row: Program | None  # i, the parts that it is fed -> the law of j; None outside a model
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -119,103 +128,99 @@ class Chain(Finite):
         return np.asarray(self.stationary[self.origins] * self.transition.data)
 
 
-Source = Continuous | Finite
+@attrs.frozen(eq=False)
+class StepCount:
+    """The signal n."""
+
+    is_datum: bool = True
 
 
 @attrs.frozen(eq=False)
+class DelayLine:
+    """The signal ``(u(n), ..., u(n - taps + 1))``, for a fed u of some shape."""
+
+    shape: Shape
+    is_stationary: bool
+    taps: int
+
+    def memory(self, tolerance: float) -> int:
+        """The data after which it has forgotten its start."""
+        return self.taps - 1
+
+
+@attrs.frozen(eq=False)
+class Filter:
+    """The signal ``y(n) = b[0] u(n) + b[1] u(n - 1) + ... - a[1] y(n - 1) - ...``."""
+
+    shape: Shape
+    is_stationary: bool
+    b: Floats
+    a: Floats
+    radius: float  # of its largest pole
+
+    def memory(self, tolerance: float) -> int:
+        """The data after which its start has decayed by this factor."""
+        decay = math.log(tolerance) / math.log(self.radius) if self.radius else 0
+        return len(self.b) + len(self.a) - 2 + math.ceil(decay)
+
+
+Source = Continuous | Finite
+Signal = StepCount | DelayLine | Filter
+
+
+def is_dependent(source: Source | Signal) -> bool:
+    """Whether its value at one step tells of that at another."""
+    return isinstance(source, Cycle | Shuffle | Chain | Controlled | Signal)
+
+
+def is_stationary(source: Source | Signal) -> bool:
+    """Whether it has the same law at every step."""
+    match source:
+        case Cycle():
+            return source.start is None
+        case Chain():
+            return source.initial is None
+        case DelayLine() | Filter():
+            return source.is_stationary
+    return not isinstance(source, Controlled | StepCount)
+
+
+@attrs.frozen(eq=False, slots=False)
 class RandomGraph:
     """An array program whose last inputs are random. Each holds copies of one source."""
 
     program: Program
-    sources: tuple[Source, ...]
+    sources: tuple[Source | Signal, ...]
+    feeds: Mapping[int, Program] = attrs.Factory(dict)  # by source; with the same inputs
 
     @property
-    def drawn(self) -> list[tuple[Source, Shape]]:
+    def given(self) -> int:
+        """The number of inputs that are not random."""
+        return self.program.inputs - len(self.sources)
+
+    @property
+    def drawn(self) -> list[tuple[Source | Signal, Shape]]:
         """Each random input's source and shape."""
-        shapes = self.program.shapes[self.program.inputs - len(self.sources) : self.program.inputs]
+        shapes = self.program.shapes[self.given : self.program.inputs]
         return list(zip(self.sources, shapes, strict=True))
+
+    def read_by(self, program: Program) -> set[int]:
+        """The sources that a program with the same inputs reads."""
+        read = (k for k in program.last_use if self.given <= k < program.inputs)
+        return {k - self.given for k in read}
+
+    @functools.cached_property
+    def needed(self) -> dict[int, Source | Signal]:
+        """The sources that the outputs read, and those that feed them."""
+        found = self.read_by(self.program)
+        for k in sorted(self.feeds, reverse=True):
+            if k in found:
+                found |= self.read_by(self.feeds[k])
+        return {k: self.sources[k] for k in sorted(found)}
 
     @property
     def flat_sources(self) -> tuple[Source, ...]:
-        """One for each scalar."""
-        return tuple(x for source, shape in self.drawn for x in [source] * math.prod(shape))
-
-
-class Draws:
-    """Hands out an input node for each array of like sources that a model draws, in order."""
-
-    def __init__(self) -> None:
-        self.sources: list[Source] = []  # one for each node
-        self.nodes: list[Node] = []
-        self.symbols: set[Any] = set()
-        self.axes: list[tuple[str, Dimensions]] = []  # of the labelled arrays that the rule sees
-        self.checks: dict[object, Callable[[], str]] = {}  # of tables that may be out of date
-
-    def __call__(self, source: Source, shape: Shape = ()) -> Traced:
-        """Independent copies of a source."""
-        number, atoms = len(self.nodes), source.size if isinstance(source, Finite) else 0
-
-        def sample() -> Floats:
-            u = np.random.default_rng(number).random((PROBES, *shape))
-            return np.floor(u * atoms) if atoms else source.quantile(u)
-
-        self.sources.append(source)
-        self.nodes.append(Node("input", (), Probe(sample, atoms=atoms), shape))
-        return Traced(self.nodes[-1], np.int64 if atoms else float)
-
-    def repeated(self, count: int, make: Callable[[], Iterable[Traced]]) -> list[Traced]:
-        """What ``make`` gives, as (count, ...), with fresh draws for each."""
-        first = len(self.nodes)
-        results, drawn = list(make()), list(zip(self.nodes, self.sources, strict=True))[first:]
-        del self.nodes[first:], self.sources[first:]
-        stacks = {x: self(source, (count, *x.shape)).node for x, source in drawn}
-        nodes = batched([x.node for x in results], stacks, count)
-        return [Traced(node, x.dtype) for node, x in zip(nodes, results, strict=True)]
-
-    def graph(self, given: Iterable[Node], outputs: Iterable[Traced]) -> "RandomGraph":
-        """The outputs, as a function of some inputs and of these draws."""
-        nodes = enforced([x.node for x in outputs])
-        return RandomGraph(Program.of([*given, *self.nodes], nodes), tuple(self.sources))
-
-    def note_fields(self, axes: Mapping[str, Dimensions]) -> None:
-        """Remember the labels of data fields."""
-        self.axes += [(f"the field {name!r}", x) for name, x in axes.items() if x]
-
-    def constants(self, values: Array) -> Traced:
-        """Numbers or SymPy expressions, whose symbols are noted."""
-        self.symbols |= symbols_in(values)
-        return as_constants(values)
-
-
-class Table:
-    """Named arrays with one row an atom."""
-
-    def __init__(self, columns: Mapping[str, Array]) -> None:
-        self._residues = {name: _residue(x) for name, x in columns.items() if not fits_floats(x)}
-        self.columns = {
-            **columns,
-            **{name: columns[name] - x for name, x in self._residues.items()},
-        }
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
-
-    def row(self, atom: Traced) -> dict[str, Traced]:
-        """Each array's entry for an atom."""
-        fields = {name: Traced(rows(x, atom.node), x.dtype) for name, x in self.columns.items()}
-        for name, residue in self._residues.items():
-            fields[name] = LargeIntegers(fields[name], Table({name: residue}).row(atom)[name])
-        return fields
-
-
-def _residue(column: Array) -> Array:
-    """The bits past a float's 53, of the 64 that an integer has."""
-    return np.where(abs(column.astype(float)) < EXACT_INTEGERS, 0, column % 2**11)
-
-
-def draw_row(draws: Draws, columns: dict[str, Array], weights: Floats | None) -> dict[str, Traced]:
-    """A random row of a table. Rows of weight 0 are left out, so no function ever sees them."""
-    if weights is not None and not weights.all():
-        columns, weights = {k: x[weights > 0] for k, x in columns.items()}, weights[weights > 0]
-    table = Table(columns)
-    return table.row(draws(Finite(len(table), weights)))
+        """One for each scalar. No signal may be needed."""
+        assert not any(isinstance(x, Signal) for x in self.needed.values())
+        drawn = [(Finite(1) if isinstance(x, Signal) else x, shape) for x, shape in self.drawn]
+        return tuple(x for source, shape in drawn for x in [source] * math.prod(shape))

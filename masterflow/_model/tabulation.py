@@ -17,9 +17,10 @@ from masterflow._expression.graph import Node, Program, as_node, inputs_of
 from masterflow._expression.guards import enforced
 from masterflow._expression.opaque import narrowed
 from masterflow._expression.traced import Traced
+from masterflow._model.draws import Draws, Table
 from masterflow._model.functions import LargeIntegers, UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS
-from masterflow._model.sources import Draws, Finite, Table
+from masterflow._model.sources import Finite
 from masterflow._model.values import packed, read_only
 from masterflow._numerics.arrays import Array
 

@@ -11,9 +11,10 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Distribution
+from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import Dimensions
-from masterflow._model.sources import Draws, Finite
+from masterflow._model.sources import Finite
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 

@@ -8,10 +8,11 @@ from masterflow._problem.bounds import (
     require_within,
 )
 from masterflow._problem.diagnostic import Diagnostic
-from masterflow._problem.features import ROUGH, Feature, features
+from masterflow._problem.features import BEYOND_A_CHAIN, ROUGH, Feature, features
 from masterflow._problem.law import TOLERATED, Extent, Law, Passage, Sublattice, Uncertainty
 from masterflow._problem.point_masses import PointMasses, joined
-from masterflow._problem.problem import Average, Problem, followed, trace_problem
+from masterflow._problem.problem import Average, Problem, followed
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.random_map import RandomMap
 from masterflow._problem.request import MAX_RECORDED, Axis, Interval, Request, Verb, require_room
+from masterflow._problem.tracing import trace_problem

@@ -1,10 +1,12 @@
 """The features of a model that decide which methods can treat it."""
 
 import enum
+from typing import Any
 
 import numpy as np
 
-from masterflow._model.sources import Chain, Cycle
+from masterflow._model.sources import Chain, Controlled, Cycle, Shuffle, StepCount
+from masterflow._problem.long_run import needs_record, why_unaveraged
 from masterflow._problem.problem import Problem
 
 
@@ -20,7 +22,7 @@ class Feature(enum.Enum):
     SEVERAL_COMPONENTS = "a state with several components"
     VARYING_GAIN = "a gain that varies"
     GAIN_PER_PART = "one gain per part"
-    FAST_PART = "a fast part (gain 1 beside other parts), which small-gain theory does not describe"
+    FAST_PART = "a fast part (momentum, or gain 1 beside other parts)"
     MARKOV_DATA = "data that depend on earlier data (a MarkovChain)"
     RECORDED_DATA = "data in a recorded order (a Trajectory)"
     SEVERAL_CHAINS = "data from several chains or trajectories (join chains into one, with np.kron)"
@@ -29,29 +31,53 @@ class Feature(enum.Enum):
     RANDOM_START = "a random start"
     JUMP = "a rule that is not smooth in the state (a jump that no continuous datum blurs)"
     BRANCH = "a Python `if` on the state (write it with np.where)"
+    FILTERED_DATA = "filtered data (filtered, delay_line, or a minibatch of consecutive data)"
+    CONTROLLED_DATA = "data that the state steers (a ControlledChain)"
+    RESHUFFLED_DATA = "data without replacement (Reshuffled)"
+    CLOCK = "a step that depends on its number (a Clock, or the bias correction of adam)"
+    ADAPTIVE_STEP = "a step that is divided by its own running size (adam or rmsprop)"
 
 
 SMOOTH_AND_INDEPENDENT = frozenset(
     {Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN, Feature.GAIN_PER_PART, Feature.RANDOM_START}
 )
-ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA)  # these have no smooth mean field
+# These have no smooth mean field.
+ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA, Feature.CLOCK, Feature.ADAPTIVE_STEP)
+# With these, the state and that of one finite chain do not fix the law of a step.
+BEYOND_A_CHAIN = (
+    Feature.FILTERED_DATA,
+    Feature.CONTROLLED_DATA,
+    Feature.RESHUFFLED_DATA,
+    Feature.CLOCK,
+    Feature.ADAPTIVE_STEP,
+)
 
 
 def features(problem: Problem) -> set[Feature]:
     """The features that a model has."""
-    rule, sources = problem.summand.program, problem.summand.used.values()
+    graph = problem.increment_graph
+    sources, is_filtered = graph.needed.values(), needs_record(graph)
+
+    def count(kind: Any) -> int:
+        return sum(isinstance(x, kind) for x in sources)
+
     present = {
         Feature.SEVERAL_COMPONENTS: problem.size > 1,
-        Feature.VARYING_GAIN: None in problem.rates or problem.averages,
+        Feature.VARYING_GAIN: not problem.is_steady,
         Feature.GAIN_PER_PART: any(x != problem.schedules[0] for x in problem.schedules),
         Feature.FAST_PART: any(problem.fast),
-        Feature.MARKOV_DATA: any(isinstance(x, Chain) for x in sources),
-        Feature.RECORDED_DATA: any(isinstance(x, Cycle) for x in sources),
-        Feature.SEVERAL_CHAINS: sum(isinstance(x, Chain | Cycle) for x in sources) > 1,
+        Feature.MARKOV_DATA: count(Chain),
+        Feature.RECORDED_DATA: count(Cycle),
+        Feature.SEVERAL_CHAINS: count(Chain | Cycle) > 1 and not is_filtered,
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
         Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
         Feature.RANDOM_START: problem.start.used,
-        Feature.JUMP: (True, False) in problem.summand.tests,
-        Feature.BRANCH: any(call.branches_on_state for call in rule.calls),
+        Feature.JUMP: not why_unaveraged(graph) and (True, False) in problem.summand.tests,
+        Feature.BRANCH: any(call.branches_on_state for call in graph.program.calls),
+        Feature.FILTERED_DATA: is_filtered,
+        Feature.CONTROLLED_DATA: count(Controlled),
+        Feature.RESHUFFLED_DATA: count(Shuffle),
+        Feature.CLOCK: count(StepCount),
+        Feature.ADAPTIVE_STEP: any(part.endswith("_square") for part in problem.added),
     }
     return {feature for feature, is_present in present.items() if is_present}

@@ -1,29 +1,26 @@
 """The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._errors import ModelError, UnsupportedError
+from masterflow._errors import UnsupportedError
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import constant, elementwise
 from masterflow._expression.graph import Node, Program
-from masterflow._expression.symbols import symbols_in
+from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, Probe, probe
-from masterflow._model.distributions import Distribution
-from masterflow._model.labels import Dimensions, require_one_order
+from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
-from masterflow._model.measures import DataMeasure
-from masterflow._model.projection import Box
-from masterflow._model.rules import UpdateRule
-from masterflow._model.schedules import Averaging, Schedule, constant_rate
-from masterflow._model.sources import Draws, RandomGraph
+from masterflow._model.optimisers import Momentum
+from masterflow._model.schedules import Schedule, constant_rate
+from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
+from masterflow._problem.long_run import recorded, weighted
 from masterflow._problem.random_map import RandomMap
 from masterflow._tasks import progress_bar
 
@@ -46,10 +43,11 @@ def followed(steps: int, size: int, label: str) -> Iterator[slice]:
 
 @attrs.frozen
 class Average:
-    """A Polyak-Ruppert average of a part, from a step on."""
+    """An average of a part, from a step on: Polyak and Ruppert's, or with a decay a moving one."""
 
     part: str
     start: int
+    decay: float | None = None
 
     @property
     def name(self) -> str:
@@ -59,11 +57,16 @@ class Average:
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class Problem:
-    """A model, traced. Averages come last among the parts."""
+    """A model, traced. Its parts are the user's, then those of optimisers, then averages."""
 
     layout: Layout
     schedules: tuple[Schedule, ...]  # one for each part
     averages: tuple[Average, ...]
+    added: tuple[str, ...]  # by optimisers
+    momentum: Momentum | None  # if that is all that adds parts, and enters linearly
+    overdamped: Callable[[], "Problem"]  # without the velocity, and with Q / (1 - decay)
+    fields: dict[str, Any]  # the type of each
+    datum_graph: Program  # parts, sources -> the fields; of a minibatch, its first
     start_graph: RandomGraph  # sources -> s(0)
     increment_graph: RandomGraph  # parts, sources -> Q of each part
     summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
@@ -83,7 +86,30 @@ class Problem:
     @functools.cached_property
     def increment(self) -> RandomMap:
         """In scalars."""
-        return RandomMap.of(self.increment_graph)
+        return RandomMap.of(self.averaged_graph)
+
+    @functools.cached_property
+    def averaged_graph(self) -> RandomGraph:
+        """`increment_graph`, with sources that theory can average over."""
+        return weighted(self.recorded_graph)
+
+    @functools.cached_property
+    def recorded_graph(self) -> RandomGraph:
+        """`increment_graph`, with a long record in place of any signals."""
+        return recorded(self.increment_graph)
+
+    def datum(self) -> dict[str, Traced]:
+        """The fields, to trace further functions on."""
+        shapes = self.datum_graph.shapes
+        inputs = [Node("input", (), *x) for x in zip(self.probes, shapes, strict=False)]
+        nodes = zip(self.fields.items(), self.datum_graph.inline(inputs), strict=True)
+        return {name: Traced(node, dtype) for (name, dtype), node in nodes}
+
+    def fields_program(self, names: Iterable[str]) -> Program:
+        """`datum_graph` for some of the fields."""
+        inputs = self.datum_graph.nodes()[0]
+        fields = dict(zip(self.fields, self.datum_graph.inline(inputs), strict=True))
+        return Program.of(inputs, [enforced([fields[name]])[0] for name in names])
 
     @functools.cached_property
     def summand(self) -> RandomMap:
@@ -120,8 +146,20 @@ class Problem:
 
     @property
     def fast(self) -> list[bool]:
-        """Which declared parts have gain 1 beside other parts."""
+        """Which declared parts an optimiser added; or else, which have gain 1 beside others."""
+        if self.added:
+            return [part in self.added for part in list(self.state)[: len(self.rates)]]
         return [rate == 1 and len(self.rates) > 1 for rate in self.rates]
+
+    @property
+    def is_added(self) -> Array:
+        """Which components an optimiser added."""
+        return np.array([part in self.added for part in self.state])[self.layout.owners]
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether all gains are constant, those of averages too."""
+        return all(constant_rate(x) is not None for x in self.schedules)
 
     def gains(self, steps: Integers) -> Floats:
         """The gains, as (step, part)."""
@@ -148,18 +186,24 @@ class Problem:
         return np.where(is_blocked & np.isfinite(drift), 0.0, drift)
 
     def in_units(self, units: Floats) -> "Problem":
-        """The same recursion for ``state / units``."""
+        """For theory, the same recursion for ``state / units``."""
         by_part = [*map(constant, self.layout.split(units).values())]
 
         def rescaled(graph: RandomGraph) -> RandomGraph:
-            inputs, given = graph.program.nodes()[0], graph.program.inputs - len(graph.sources)
+            inputs, given = graph.program.nodes()[0], graph.given
             state = [x * unit for x, unit in zip(inputs[:given], by_part, strict=False)]
             outputs = zip(graph.program.inline(state + inputs[given:]), by_part, strict=True)
             return RandomGraph(Program.of(inputs, [x / unit for x, unit in outputs]), graph.sources)
 
-        names = "start_graph", "increment_graph", "summand_graph"
-        graphs: Any = {name: rescaled(getattr(self, name)) for name in names}
-        scaled = attrs.evolve(self, **graphs, low=self.low / units, high=self.high / units)
+        increment = rescaled(self.averaged_graph)
+        scaled = attrs.evolve(
+            self,
+            start_graph=rescaled(self.start_graph),
+            increment_graph=increment,
+            summand_graph=rescaled(self.summand_graph) if self.batch > 1 else increment,
+            low=self.low / units,
+            high=self.high / units,
+        )
         vars(scaled)["typical_step"] = self.typical_step / units
         return scaled
 
@@ -186,81 +230,3 @@ class Problem:
             here = slice(*np.searchsorted(steps, [reached[0], reached[-1] + 1]))
             time[here] = sums[steps[here] - reached[0], lead]
         return time
-
-
-def _state_input(start: Traced, rng: np.random.Generator) -> Traced:
-    """An input whose samples are starts, and points near them: w = 0 alone would check little."""
-    samples = probe([start.node])[0].copy()
-    moved = samples[PROBES // 2 :]
-    moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
-    return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
-
-
-def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
-    low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
-    for part, box in boxes.items():
-        own = box._aligned(layout.axes.get(part, ()))
-        try:
-            layout.split(low)[part][...], layout.split(high)[part][...] = own.low, own.high
-        except ValueError:
-            raise ModelError(
-                f"{box!r} does not fit {part!r}, which has shape {layout.shapes[part]}. Give "
-                "bounds of that shape, or numbers."
-            ) from None
-    return low, high
-
-
-def trace_problem(
-    rule: UpdateRule,
-    data: DataMeasure,
-    schedules: Mapping[str, Schedule],
-    initial: Mapping[str, Floats | Distribution],
-    boxes: Mapping[str, Box],
-    averages: tuple[Average, ...],
-    axes: Mapping[str, Dimensions],
-) -> Problem:
-    """Trace a model, and so check that its pieces fit."""
-    start_draws, rng = Draws(), np.random.default_rng(0)
-    start = {
-        part: x._draw(start_draws) * 1.0 if isinstance(x, Distribution) else Traced(x)
-        for part, x in initial.items()
-    }
-    start |= {average.name: start[average.part] for average in averages}
-    state = {part: _state_input(value, rng) for part, value in start.items()}
-    labelled = [(f"the part {part!r}", x) for part, x in axes.items()]
-    labelled += [
-        (f"the start of {k!r}", x._axes) for k, x in initial.items() if isinstance(x, Distribution)
-    ]
-    checks: dict[object, Callable[[], str]] = {}
-    symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
-
-    def trace(rule: UpdateRule) -> tuple[RandomGraph, list[Node]]:
-        q = rule._increment({part: state[part] for part in rule.state}, data, draws := Draws())
-        q |= {average.name: state[average.part] - state[average.name] for average in averages}
-        symbols.update(draws.symbols)
-        labelled.extend(draws.axes)
-        checks.update(draws.checks)
-        return draws.graph(parts, q.values()), parts + draws.nodes
-
-    parts = [x.node for x in state.values()]
-    increment, inputs = trace(rule)
-    require_one_order(labelled)
-    layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))
-    single, batch = rule._unbatched()
-    all_schedules = (*schedules.values(), *(Averaging(average.start) for average in averages))
-    low, high = _walls(layout, boxes)
-    return Problem(
-        layout=layout,
-        schedules=all_schedules,
-        averages=averages,
-        start_graph=start_draws.graph([], start.values()),
-        increment_graph=increment,
-        summand_graph=trace(single)[0] if batch > 1 else increment,
-        batch=batch,
-        low=low,
-        high=high,
-        state=state,
-        symbols=symbols,
-        checks=tuple(checks.values()),
-        probes=tuple(x.payload for x in inputs),
-    )

@@ -52,6 +52,17 @@ class Propagator(Declared):
                 "MonteCarlo takes any size.",
             )
 
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        """As `_reasons_to_refuse`, for a request whose observables may read the data."""
+        reasons = self._reasons_to_refuse(problem, request.without_data)
+        if request.fields and not self._observes_data:
+            reasons.append(f"{self!r} cannot treat an observable that reads the data.")
+        return reasons
+
+    @property
+    def _observes_data(self) -> bool:
+        return self._samples
+
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
         name, unsupported = type(self).__name__, features(problem).difference(self.features)

@@ -11,8 +11,9 @@ import numpy as np
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.arrays import constant
 from masterflow._expression.batch import evaluate
-from masterflow._expression.graph import Node, Program
+from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
@@ -79,7 +80,8 @@ class Request:
 
     verb: Verb
     quantities: Layout
-    graph: Program  # parts -> observables
+    graph: Program  # parts, the fields that are read -> observables
+    fields: Program | None = None  # parts, the model's sources -> those fields
     steps: Integers | None = None  # increasing
     covariance: bool = False
     axes: tuple[Axis, ...] = ()
@@ -92,10 +94,28 @@ class Request:
         """From the components of the state to those of the observables."""
         return in_scalars(self.graph)
 
+    @functools.cached_property
+    def reads_data(self) -> list[bool]:
+        """For each observable."""
+        inputs = self.graph.nodes()[0]
+        fields = set(inputs[len(self.quantities.shapes) - len(self.graph.outputs) :])
+        return [not fields.isdisjoint(inputs_of([x])) for x in self.graph.inline(inputs)]
+
+    @functools.cached_property
+    def without_data(self) -> "Request":
+        """With zeros for the observables that read the data."""
+        if not self.fields:
+            return self
+        inputs = self.graph.nodes()[0]
+        pairs = zip(self.graph.inline(inputs), self.reads_data, strict=True)
+        outputs = [constant(np.zeros(x.shape)) if reads else x for x, reads in pairs]
+        graph = Program.of(inputs[: -len(self.fields.outputs)], outputs)
+        return attrs.evolve(self, graph=graph, fields=None)
+
     @property
     def state_size(self) -> int:
         """The number of components that are no observables."""
-        return self.graph.sizes[0]
+        return self.quantities.size - self.graph.sizes[1]
 
     @functools.cached_property
     def kept(self) -> Integers:
@@ -145,16 +165,22 @@ class Request:
         return math.prod(self.cells) + 1 if self.axes else 0
 
     def measure(self, states: Floats) -> Floats:
-        """All components, from states as (..., component, sample)."""
+        """All components, from states as (..., component, sample).
+
+        Any fields that are read follow the state. If they are left out, they count as NaN.
+        """
         if not self.graph.outputs:
             return states
-        if self.state_size > _FEW_COMPONENTS:
-            rows = evaluate_rows(self.graph, states.mT.reshape(-1, self.state_size))
+        if missing := self.graph.sizes[0] - states.shape[-2]:
+            unknown = np.full((*states.shape[:-2], missing, states.shape[-1]), np.nan)
+            states = np.concatenate([states, unknown], axis=-2)
+        if self.graph.sizes[0] > _FEW_COMPONENTS:
+            rows = evaluate_rows(self.graph, states.mT.reshape(-1, self.graph.sizes[0]))
             observed = rows.reshape(*states.mT.shape[:-1], self.graph.sizes[1]).mT
         else:
             rows = np.moveaxis(states, -2, 0)
             observed = np.moveaxis(evaluate(self.observables, rows, rows.shape[1:]), 0, -2)
-        return np.concatenate([states, observed], axis=-2)
+        return np.concatenate([states[..., : self.state_size, :], observed], axis=-2)
 
     def is_inside(self, states: Floats, step: float) -> Array:
         """Whether states, as (component, sample), are within `leaves`, for steps of this size."""
@@ -165,9 +191,14 @@ class Request:
             inside &= np.isfinite(own) & interval.holds(own, signed)
         return inside
 
+    def arrays(self, state: list[Node]) -> list[Node]:
+        """The graphs of the quantities, from the inputs of `graph`."""
+        parts = len(self.quantities.shapes) - len(self.graph.outputs)
+        return state[:parts] + self.graph.inline(state)
+
     def components(self, state: list[Node], chosen: Iterable[int]) -> list[Traced]:
-        """The graphs of some components, from the parts of a state."""
-        arrays = state + self.graph.inline(state)
+        """As `arrays`, for some components."""
+        arrays = self.arrays(state)
         starts = np.cumsum([0, *(x.size for x in arrays)])
         places = ((np.searchsorted(starts, k, side="right") - 1, k) for k in chosen)
         return [Traced(arrays[own]).reshape(-1)[int(k - starts[own])] for own, k in places]

@@ -8,11 +8,14 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._dynamics.history import FOR_EVER
 from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
 from masterflow._errors import ConvergenceError
 from masterflow._expansion.about_flow import with_ignored_noise
+from masterflow._expansion.data_observables import with_data_observables
 from masterflow._model.inputs import as_flag, as_real
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.paths import along
 from masterflow._problem import (
     ROUGH,
     Diagnostic,
@@ -33,8 +36,8 @@ class FluidLimit(Propagator):
     """The limit of small gain: the ODE ``ds/dt = E Q(s, x)``, where t is the summed gain.
 
     Every variance is 0. Dependent data are averaged over their stationary law, and a `Box` holds
-    the flow on its walls. The ODE does not know the size of a step, so it can be stable where the
-    algorithm is not.
+    the flow on its walls. Momentum divides E Q by ``1 - decay``. The ODE does not know the size of
+    a step, so it can be stable where the algorithm is not.
 
     Parameters
     ----------
@@ -56,7 +59,7 @@ class FluidLimit(Propagator):
     atol: float = 1e-10
     cross_check: bool = True
 
-    _ignores_noise = True
+    _ignores_noise = _observes_data = True
     _verbs = frozenset({"evolve", "stationary"})
     features = frozenset(Feature).difference(ROUGH, {Feature.FAST_PART, Feature.RANDOM_START})
 
@@ -65,6 +68,7 @@ class FluidLimit(Propagator):
         self._convert(as_flag, "cross_check")
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+        problem = problem.overdamped() if problem.momentum else problem
         reasons = super()._reasons_to_refuse(problem, request)
         size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
         if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
@@ -80,16 +84,22 @@ class FluidLimit(Propagator):
         return reasons
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        start = start_point(problem)
-        field = MeanField(problem, start)
+        if request.fields:
+            return with_data_observables(self._solve, problem, request, is_spread=False)
+        start, slow = start_point(problem), problem.overdamped() if problem.momentum else problem
+        whole = MeanField(problem, start)
+        field = MeanField(slow, start_point(slow)) if problem.momentum else whole
         tolerances = max(self.rtol, 1e-13), self.atol
-        path = functools.partial(_path, field, start, rtol=tolerances[0], atol=tolerances[1])
+
+        def path(steps: Integers, rtol: float = tolerances[0]) -> Floats:
+            return _with_velocity(whole, _path(field, steps, rtol, self.atol), steps)
+
         if request.steps is None:
-            gains = problem.gains_at(0)
-            states = field.rest(start, gains, *tolerances)[None]
+            rest = field.rest(start_point(slow), slow.gains_at(0), *tolerances)
+            states = _with_velocity(whole, rest[None], np.array([FOR_EVER]))
         else:
             states = path(request.steps)
-            if field.average.refine(states):
+            if field.average.refine(states[:, ~problem.is_added]):
                 states = path(request.steps)
 
         values = request.measure(states[:, :, None])
@@ -114,7 +124,7 @@ class FluidLimit(Propagator):
         )
         law = law.masked().noting(*found, quadrature_error=field.average.error)
         law = with_ignored_noise(
-            law, field, request, functools.partial(path, rtol=max(self.rtol, 1e-5))
+            law, whole, request, functools.partial(path, rtol=max(self.rtol, 1e-5))
         )
         moved = abs(law.mean - request.measure(start[:, None]).T)
         solver = np.minimum(10 * (tolerances[0] * abs(law.mean) + self.atol), moved)
@@ -148,9 +158,22 @@ def _clock(problem: Problem, steps: Integers) -> tuple[Floats, Callable[[float],
     return total[steps], lambda time: clocks(time, 1)[owners]
 
 
-def _path(field: MeanField, start: Floats, steps: Integers, rtol: float, atol: float) -> Floats:
-    """The state at the steps, as (step, component); NaN after a blow-up."""
+def _with_velocity(field: MeanField, slow: Floats, steps: Integers) -> Floats:
+    """Whole states, from the other parts. The velocity is what a steady Q gives from rest."""
     problem = field.problem
+    if not problem.momentum:
+        return slow
+    states, decay = np.zeros((len(slow), problem.size)), problem.momentum.decay
+    states[:, ~problem.is_added] = slow
+    alive = np.isfinite(slow).all(axis=1)
+    drift = np.full(states.shape, np.nan)
+    drift[alive] = along(states[alive], field.average.mean) if alive.any() else 0.0
+    return np.where(problem.is_added, drift * (1 - decay ** steps[:, None]) / (1 - decay), states)
+
+
+def _path(field: MeanField, steps: Integers, rtol: float, atol: float) -> Floats:
+    """The state at the steps, as (step, component); NaN after a blow-up."""
+    problem, start = field.problem, start_point(field.problem)
     known = np.arange(steps[-1] + 1) if problem.averages else steps
     times, speeds = _clock(problem, known)
     states = np.full((len(known), problem.size), np.nan)
@@ -173,5 +196,8 @@ def _path(field: MeanField, start: Floats, steps: Integers, rtol: float, atol: f
         part, mean = (states[:, problem.layout.slices[x]] for x in (average.part, average.name))
         mean[1:] = part[:-1]
         tail = mean[average.start + 1 :]
-        tail[:] = np.cumsum(tail, axis=0) / np.arange(1, len(tail) + 1)[:, None]
+        if (decay := average.decay) is None:
+            tail[:] = np.cumsum(tail, axis=0) / np.arange(1, len(tail) + 1)[:, None]
+        elif len(tail):
+            tail[:] = scipy.signal.lfilter([1 - decay], [1, -decay], tail, 0, decay * tail[:1])[0]
     return states[steps] if problem.averages else states

@@ -6,9 +6,10 @@ from typing import Any
 
 import attrs
 
+from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
-from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
+from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
 from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
@@ -30,7 +31,7 @@ class PerturbativeOU(Propagator):
     `Ensemble.evolve` follows ``m <- m + a E Q(m)`` and ``S <- (I + aJ) S (I + aJ)' + a**2 D``, and
     `Ensemble.stationary` gives the covariance aS with ``J S + S J' + D = 0`` at a fixed point.
     Higher orders add a bias, further cumulants and a Hermite series in the density. The series is
-    asymptotic, and describes one basin.
+    asymptotic, and describes one basin. For dependent data, D is summed over all lags.
 
     Parameters
     ----------
@@ -59,7 +60,7 @@ class PerturbativeOU(Propagator):
 
     _verbs = frozenset({"evolve", "stationary"})
     _most_components = MAX_COMPONENTS
-    features = SMOOTH_AND_INDEPENDENT | {Feature.FAST_PART, Feature.MARKOV_DATA}
+    features = SMOOTH_AND_INDEPENDENT | {Feature.FAST_PART, Feature.MARKOV_DATA, *WITH_HISTORY}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order")
@@ -71,7 +72,13 @@ class PerturbativeOU(Propagator):
         truncation = Truncation.of(self.order, request)
         return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, request)
 
+    @property
+    def _observes_data(self) -> bool:
+        return not self.order
+
     def _solve(self, problem: Problem, request: Request) -> Law:
+        if request.fields:
+            return with_data_observables(self._solve, problem, request, is_spread=True)
         truncation = Truncation.of(self.order, request)
         if request.verb == "stationary":
             return equilibrium(problem, request, truncation, self.about)

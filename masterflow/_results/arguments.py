@@ -1,13 +1,16 @@
 """Check the arguments of the verbs, and put them as a request."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._expression.graph import Program
+from masterflow._expression.graph import Program, inputs_of
 from masterflow._expression.guards import enforced
+from masterflow._expression.traced import Traced
+from masterflow._expression.tracing import stand_in_for
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count, as_numbers
 from masterflow._model.layout import Layout
@@ -72,13 +75,23 @@ def parse_request(
     kept: list[str],
 ) -> Request:
     """The request, as yet without bins."""
-    observed = {}
+    observed, read = {}, dict[str, Traced]()
+    datum = functools.cache(problem.datum)
     for name, function in as_mapping(observe, "observe", "{'error': lambda w: w**2}").items():
         if name in problem.state:
             raise ModelError(
                 f"The observable {name!r} has the name of a part of the state; rename it."
             )
-        observed[name] = UserFunction(function, f"The observable {name!r}").trace(problem.state)
+        function = UserFunction(function, f"The observable {name!r}")
+        function.select(dict.fromkeys([*problem.state, *problem.fields]))
+        # An argument that has a default keeps it, even if a field has its name.
+        wanted = [k for k, x in function.arguments().items() if x.default is x.empty]
+        fields = [k for k in wanted if k in problem.fields]
+        read |= {k: stand_in_for(datum()[k]) for k in fields if k not in read}
+        observed[name] = function.trace(problem.state | {k: read[k] for k in fields})
+    outputs = [enforced([x.node])[0] for x in observed.values()]
+    needed = set(inputs_of(outputs))
+    read = {name: x for name, x in read.items() if x.node in needed}
     quantities = Layout(problem.layout.shapes | {name: x.shape for name, x in observed.items()})
     is_kept = np.array([name in kept or name in observed for name in quantities.shapes])
     box = as_mapping(leaves, "leaves", "{'w': (-1, 1)}")
@@ -89,7 +102,8 @@ def parse_request(
     return Request(
         verb=verb,
         quantities=quantities,
-        graph=Program.of(problem.state_nodes, [enforced([x.node])[0] for x in observed.values()]),
+        graph=Program.of(problem.state_nodes + [x.node for x in read.values()], outputs),
+        fields=problem.fields_program(read) if read else None,
         columns=None if is_kept.all() else np.flatnonzero(is_kept[quantities.owners]),
         steps=None if steps is None else as_steps(steps),
         covariance=bool(covariance and kept),

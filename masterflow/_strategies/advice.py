@@ -32,7 +32,7 @@ def _can(method: Propagator, problem: Problem, request: Request) -> bool:
     with contextlib.suppress(MasterflowError):
         return (
             problem.size <= 2
-            and not method._reasons_to_refuse(problem, request)
+            and not method._refusals(problem, request)
             and (not isinstance(method, ExactPiecewise) or has_lattice(problem.increment))
         )
     return False

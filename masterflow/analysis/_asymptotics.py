@@ -10,21 +10,22 @@ import xarray as xr
 from masterflow._averaging import state_degree
 from masterflow._dynamics.equilibria import Equilibria
 from masterflow._dynamics.fixed_point import locate
-from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError, within_memory
 from masterflow._model.schedules import PowerLaw, constant_rate
+from masterflow._model.sources import is_dependent
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import ROUGH, Diagnostic, Feature, Problem, features
+from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
-from masterflow.analysis._field import declared
+from masterflow.analysis._field import declared, location_error, overdamped
+from masterflow.analysis._long_run import LongRun
 
-_REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RECORDED_DATA, Feature.SEVERAL_CHAINS)
+_REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RESHUFFLED_DATA, Feature.SEVERAL_CHAINS)
 
 
 def _power_laws(problem: Problem) -> tuple[Floats, Floats]:
@@ -93,7 +94,9 @@ def _check_gains(
                 point, rates, "of this model", 2 / max(1 + step.real.min(), 1e-9)
             )
     elif np.ptp(exponents) > 0:
-        is_biased = state_degree(problem.summand) > 1 or Feature.MARKOV_DATA in features(problem)
+        is_biased = state_degree(problem.summand) > 1 or any(
+            map(is_dependent, problem.increment_graph.needed.values())
+        )
         if (decay > exponents).any() or (is_biased and 2 * exponents.min() <= decay.max()):
             yield Diagnostic(
                 "coupled_time_scales",
@@ -130,7 +133,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     """How fast a model converges under the gain ``rate / n**p``, and with what spread.
 
     J is the Jacobian of the mean of Q at the fixed point, and D the covariance of Q, summed over
-    all lags for Markov data. Directions along a continuum of fixed points are projected out. Parts
+    all lags for dependent data. Momentum divides Q by ``1 - decay``, and adds no part.
+    Directions along a continuum of fixed points are projected out. Parts
     with different exponents are separate time scales. A constant gain counts as p = 0.
 
     Parameters
@@ -155,6 +159,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
             ``inv(J) D inv(J)'``, the limit of ``n Cov`` for Polyak and Ruppert's average.
         ``bias``
             At a small constant gain a, the stationary mean is ``location + a * bias``.
+        ``location_uncertainty``, ``covariance_uncertainty``, ``averaged_covariance_uncertainty``
+            From the errors of the averages over the data, which may rest on a sampled record.
 
     Examples
     --------
@@ -163,7 +169,7 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
     >>> round(late.critical_rate.item(), 9), round(late.decay.item(), 9), late.covariance.item()
     (5.0, 0.2, inf)
     """
-    problem = declared(model, "asymptotics", _REFUSED)
+    problem = declared(overdamped(model), "asymptotics", _REFUSED)
     rates, exponents = _power_laws(problem)
     is_alike = all(x == problem.schedules[0] for x in problem.schedules)
     found = problem.check()
@@ -184,8 +190,8 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
             "linear theory here.",
             "Choose another with about=, or use MonteCarlo.",
         )
-    green_kubo = GreenKubo(linear, point)
-    jacobian, noise = linear.jacobian(point[None])[0], green_kubo.diffusion()
+    long_run = LongRun(linear, point, model.rule._momentum)
+    jacobian, noise = linear.jacobian(point[None])[0], long_run.diffusion
     units = search.units(point)
     jacobian, noise = jacobian * units / units[:, None], noise / np.outer(units, units)
     basis = coordinates = np.eye(len(point))
@@ -200,13 +206,19 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
         is_finite, shape = np.isfinite(covariance).all(), (len(point),) * 2
         covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance.max())
         decay = np.full(len(point), decay.min())
-    found += [*_check_gains(linear, point, *_power_laws(problem), decay), *linear.check_averages()]
+    whole, at = linear, point
+    if model.rule._momentum and not exponents.any():  # its velocity decides which gains are stable
+        with_velocity = declared(model, "asymptotics", ())
+        at = np.append(point, np.zeros(len(point)))
+        whole = Linearisation(with_velocity, at)
+    found += _check_gains(whole, at, *_power_laws(whole.problem), decay)
+    found += [*linear.check_averages(), *long_run.check()]
     inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
     spread = continuous_covariance(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise)
     spread, covariance = (
         x * np.outer(units, units) for x in (basis @ spread @ basis.T, covariance)
     )
-    force = green_kubo.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
+    force = long_run.force(np.ones(len(point)) if kind.symmetries else ratios, spread)
     matrix = "component", "other_component"
     averaged = inverse @ noise @ inverse.T * np.outer(units, units)
     bias = 0.0 - units * (inverse @ coordinates @ (force / units))
@@ -219,6 +231,13 @@ def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
         "averaged_covariance": entry(matrix, averaged, "limit of the average's covariance times n"),
         "bias": entry(matrix[:1], bias, "stationary bias over the constant gain"),
     }
+    for name, values in (("covariance", covariance), ("averaged_covariance", averaged)):
+        width = np.sqrt(abs(values.diagonal()))
+        with np.errstate(invalid="ignore"):
+            errors = long_run.error * np.outer(width, width)
+        variables[f"{name}_uncertainty"] = entry(matrix, errors, f"uncertainty of {name}")
+    errors = location_error(linear.field, point)
+    variables["location_uncertainty"] = entry(matrix[:1], errors, "uncertainty of the location")
     coords = {**dict.fromkeys(matrix, problem.layout.labels), "location": (matrix[0], point)}
     result = xr.Dataset(variables, coords, record("asymptotics", found))
     return result.assign_attrs(symmetries=kind.symmetries, quadrature_error=linear.error)

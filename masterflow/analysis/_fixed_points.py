@@ -14,8 +14,9 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, within_memory
 from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
+from masterflow._results.dataset import entry
 from masterflow._results.record import record
-from masterflow.analysis._field import declared, relative_gains
+from masterflow.analysis._field import declared, location_error, overdamped, relative_gains
 from masterflow.analysis._points import at_points
 
 
@@ -47,7 +48,8 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     Parameters
     ----------
     model
-        With one gain per part, each part flows in proportion to its first gain.
+        With one gain per part, each part flows in proportion to its first gain. Momentum divides
+        the mean of Q by ``1 - decay``, and adds no part.
     guesses
         States to search from. By default: the start, the origin and seeded points around them. No
         search can promise to find all.
@@ -58,7 +60,8 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
         Along ``point``: the coordinates ``location`` and ``kind``; ``eigenvalue_real`` and
         ``eigenvalue_imag`` of the Jacobian, by falling real part (-inf where a wall holds a
         component); ``stable``; and the counts ``unstable_directions``, ``flat_directions`` and
-        ``symmetries``.
+        ``symmetries``. ``location_uncertainty`` is what the error of the average over the data does
+        to the location.
 
     Raises
     ------
@@ -73,7 +76,7 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     >>> points.location.values.ravel().round(9) + 0, points.stable.values
     (array([-1.,  0.,  1.]), array([ True, False,  True]))
     """
-    problem = declared(model, "fixed_points")
+    problem = declared(overdamped(model), "fixed_points")
     given = None if guesses is None else as_states(problem.layout, guesses, "guesses")
     start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)
@@ -110,6 +113,10 @@ def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
     }
     for name, (array, long_name) in variables.items():
         result[name] = ("point", "mode")[: np.ndim(array)], array, {"long_name": long_name}
+    errors = np.array([location_error(field, x.location) for x in found])
+    result["location_uncertainty"] = entry(
+        ("point", "component"), errors, "uncertainty of the location"
+    )
     result = result.assign_coords(kind=("point", [x.kind for x in found]))
     notes = record("fixed_points", caveats)
     return result.assign_attrs(notes, quadrature_error=field.average.error)

@@ -45,7 +45,7 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     >>> mf.analysis.jump_moments(model, points=[0, 1]).diffusion.values.ravel().round(9)
     array([ 4., 52.])
     """
-    problem, order = problem_of(model), as_count(order, "order", least=1)
+    problem, order = problem_of(model, "jump_moments"), as_count(order, "order", least=1)
     states = as_states(problem.layout, points, "points")
     tensors, error, found = raw_moments(problem, states, order)
     result = at_points(problem.layout, states)
@@ -87,7 +87,7 @@ def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
     >>> law.jumps.values.ravel(), law.probability.values.round(9)
     (array([-1.,  1.]), array([[0.75, 0.25]]))
     """
-    problem = problem_of(model)
+    problem = problem_of(model, "jump_probabilities")
     states = as_states(problem.layout, points, "points")
     require_one_law(problem)
     if reasons := why_not_finite(problem.increment, "Q"):

@@ -15,12 +15,12 @@ from masterflow._expression.guards import enforced
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import nudged
 from masterflow._model.distributions import as_distribution, is_distribution
+from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import require_one_order
-from masterflow._model.sources import Draws
 from masterflow._model.states import as_states
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Feature, Problem, RandomMap
+from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem, RandomMap
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow.analysis._field import declared, relative_gains
@@ -151,7 +151,7 @@ def lyapunov_check(
     >>> mf.analysis.lyapunov_check(model, lambda w: w**2, points=mf.Normal()).verdict
     'no violation found'
     """
-    problem = declared(model, "lyapunov_check", (Feature.SPLITTING_DATA,))
+    problem = declared(model, "lyapunov_check", (Feature.SPLITTING_DATA, *BEYOND_A_CHAIN))
     is_drawn = is_distribution(points)
     require_one_order([("points", getattr(points, "_axes", ())), *problem.layout.others])
     states = _drawn(problem, points) if is_drawn else as_states(problem.layout, points, "points")

@@ -1,22 +1,28 @@
 """States at which a tool looks at a model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
 
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.layout import Layout
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Problem
+from masterflow._problem import BEYOND_A_CHAIN, Feature, Problem, features
 
 
-def problem_of(model: Any) -> Problem:
-    """A model, traced."""
+def problem_of(model: Any, tool: str, refused: Iterable[Feature] = BEYOND_A_CHAIN) -> Problem:
+    """A model, traced, if it has none of the features that a tool refuses."""
     if not isinstance(model, Ensemble):
         raise ModelError(f"model must be an Ensemble; got {brief(model)}.")
-    return model._numeric_problem()
+    present = features(problem := model._numeric_problem())
+    if reasons := [
+        f"{tool} cannot treat {x.value}." for x in dict.fromkeys(refused) if x in present
+    ]:
+        raise UnsupportedError(reasons, "Study the model with MonteCarlo.")
+    return problem
 
 
 def at_points(layout: Layout, points: Floats) -> xr.Dataset:

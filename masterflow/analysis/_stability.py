@@ -19,11 +19,11 @@ from masterflow._model.inputs import as_real
 from masterflow._model.sources import Continuous
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
+from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.record import record
 from masterflow.analysis._field import declared, relative_gains
 
-_REFUSED = (*ROUGH, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
+_REFUSED = (*ROUGH, *BEYOND_A_CHAIN, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
 _NEUTRAL = 1e-11  # growth below this is rounding, along a continuum of fixed points
 
 

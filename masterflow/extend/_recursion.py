@@ -9,10 +9,10 @@ from masterflow._averaging import raw_moments
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.batch import evaluate
 from masterflow._model.inputs import as_count
-from masterflow._model.sources import Chain, Cycle
+from masterflow._model.sources import is_dependent
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Problem, RandomMap
+from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, RandomMap, features
 
 
 class Recursion:
@@ -59,7 +59,7 @@ class Recursion:
 
     def sample_jumps(self, states: ArrayLike, rng: np.random.Generator) -> Floats:
         """Q at each state, for a fresh datum each. It refuses data that depend on earlier data."""
-        if any(isinstance(x, Chain | Cycle) for x in self._problem.increment.used.values()):
+        if any(map(is_dependent, self._problem.increment_graph.needed.values())):
             raise UnsupportedError(
                 "sample_jumps draws each datum afresh, but these data depend on earlier data."
             )
@@ -68,9 +68,11 @@ class Recursion:
     def moments(self, states: ArrayLike, order: int) -> list[Floats]:
         """The raw moments ``[E Q, E Q Q', ...]`` up to ``order``, each as (point, component, ...).
 
-        Dependent data are averaged over their stationary law. A doubtful average is reported.
+        A chain or a trajectory is averaged over its stationary law. A doubtful average is reported.
         """
-        order = as_count(order, "order", least=1)
+        order, present = as_count(order, "order", least=1), features(self._problem)
+        if reasons := [f"moments cannot treat {x.value}." for x in BEYOND_A_CHAIN if x in present]:
+            raise UnsupportedError(reasons)
         moments, _, found = raw_moments(self._problem, as_flat_states(states, self.size), order)
         self._diagnostics = {x.code: x for x in found} | self._diagnostics
         return moments

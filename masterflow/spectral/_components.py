@@ -10,12 +10,13 @@ import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
 from masterflow._expression.array_batch import evaluate_rows
+from masterflow._model.draws import Draws
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import oriented
 from masterflow._model.layout import Layout
 from masterflow._model.measures import DataMeasure
 from masterflow._model.schedules import Schedule
-from masterflow._model.sources import Draws, Finite
+from masterflow._model.sources import Controlled, Finite, Signal
 from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
@@ -159,6 +160,11 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
     features = Layout({name: x.shape for name, x in fields.items()}).labels
     run.check_size(len(features), "features")
     graph = draws.graph([], fields.values())
+    if any(isinstance(x, Signal | Controlled) for x in graph.needed.values()):
+        raise ModelError(
+            f"data must have a law that can be drawn from afresh; got {data!r}. Give the rows of "
+            "data.sample(steps) instead."
+        )
     sources = graph.flat_sources
     count, shares = min(_SAMPLED_ROWS, max(_SAMPLED_NUMBERS // len(features), 1024)), None
     finite = [source for source in sources if isinstance(source, Finite)]

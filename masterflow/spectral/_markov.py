@@ -7,7 +7,7 @@ import scipy
 import xarray as xr
 
 from masterflow._errors import within_memory
-from masterflow._model.measures import MarkovChain
+from masterflow._model.chains import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of

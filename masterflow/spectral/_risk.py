@@ -9,9 +9,9 @@ import scipy
 import xarray as xr
 
 from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._model.chains import MarkovChain
 from masterflow._model.inputs import as_array, as_reals
 from masterflow._model.labels import Dimension, aligned, dimensions_of, is_labelled
-from masterflow._model.measures import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats

@@ -12,6 +12,7 @@ from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
 from masterflow._problem import (
+    BEYOND_A_CHAIN,
     Diagnostic,
     Feature,
     Law,
@@ -62,7 +63,7 @@ class ExactPiecewise(Propagator):
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = MAX_COMPONENTS
-    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, *BEYOND_A_CHAIN}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")

@@ -7,7 +7,16 @@ import attrs
 from masterflow._averaging import has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
-from masterflow._problem import Feature, Law, Problem, Propagator, Request, as_bounds, limits
+from masterflow._problem import (
+    BEYOND_A_CHAIN,
+    Feature,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+    as_bounds,
+    limits,
+)
 from masterflow._propagators.master_equation.scheme import Master
 
 
@@ -39,7 +48,7 @@ class MasterEquation(Propagator):
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = 2
-    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS}
+    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, *BEYOND_A_CHAIN}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")

@@ -78,7 +78,7 @@ def follow(simulator: Simulator, own: slice, tick: Tick) -> tuple[Floats, Floats
     """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""
     request, block = simulator.request, simulator.start(own)
     assert request.steps is not None
-    last, size = int(request.steps[-1]), simulator.problem.size
+    last, size = int(request.steps[-1]), len(simulator.seen(block))
     times, states = np.full(len(block.members), np.inf), np.full((size, len(block.members)), np.nan)
     while True:
         *_, inside, clock = block.rows

@@ -1,27 +1,32 @@
-"""A model's start and step, as array programs of random numbers, and the kernel that suits them.
+"""A model's start and step, as array programs of random numbers.
 
-The carried values are the state, then the memory of dependent data. For a first passage two more
-follow: whether the member is still inside, and its steps so far. Leaving freezes its state.
+The carried values are the state, then the memory of dependent data. If an observable reads the
+data, they are drawn one step ahead: the fields that it reads, and the sources, come between those
+two. For a first passage two more values follow: whether the member is still inside, and its steps
+so far. Leaving freezes its state.
 """
 
-import math
+import attrs
 
-from masterflow._backend.kernel import Kernel, Ports
-from masterflow._backend.lane_kernel import LaneKernel
-from masterflow._backend.loop_kernel import LoopKernel
+from masterflow._backend.kernel import Ports
 from masterflow._expression.arrays import reduce
 from masterflow._expression.graph import Node, Program, apply, as_node
-from masterflow._expression.scalars import in_scalars, scalar_count
-from masterflow._expression.tracing import MAX_OPERATIONS
-from masterflow._model.sources import Finite
+from masterflow._model.sampler import RandomNumbers, Sampler
+from masterflow._model.stream import WarmUp, first_memory
 from masterflow._problem import Problem, Request
-from masterflow._propagators.monte_carlo.sampling import Sampler
 
-_MOST_SCALARS = 3 * MAX_OPERATIONS  # that are compiled, with the sampling and the update
-_MOST_NODES = 4_000  # that the loop kernel compiles; each is a loop or a part of one
-_SHORT = 20  # entries in the average array, up to which vectors across members are faster
-_TINY = 60  # scalars, up to which one member is moved faster without loops
-_FEW_MEMBERS = 4  # these leave most lanes idle
+
+@attrs.frozen(eq=False)
+class Programs:
+    """In the order in which they run."""
+
+    start: Program  # random numbers -> state, memory
+    start_numbers: RandomNumbers
+    warm_up: WarmUp | None  # of the memory
+    opening: Program | None  # state, memory, the numbers of any step ahead -> carried values
+    step: Program  # as a `Kernel` takes it
+    ports: Ports
+    numbers: RandomNumbers
 
 
 def _is_inside(request: Request, new: list[Node], old: list[Node]) -> Node:
@@ -33,52 +38,55 @@ def _is_inside(request: Request, new: list[Node], old: list[Node]) -> Node:
     return apply("logical_and", is_finite, *request.stays_inside.inline(new + old))
 
 
-def step_program(problem: Problem, request: Request, sampler: Sampler) -> tuple[Program, Ports]:
-    """As a `Kernel` takes it."""
-    graph, old = problem.increment_graph, request.graph.nodes()[0]
-    gains = [Node("input") for _ in problem.schedules]
-    q = sampler.shortened(graph.program.inline([*old, *(sampler(*x) for x in graph.drawn)]))
+def _stepped(problem: Problem, old: list[Node], gains: list[Node], q: list[Node]) -> list[Node]:
     ones = [1.0 if is_fast else x for is_fast, x in zip(problem.fast, gains, strict=False)]
     new = problem.stepped(old, ones + gains[len(ones) :], q)
-    carried, outputs = old + sampler.memory, new + sampler.next_memory
+    for k, part in enumerate(problem.state):
+        if part in problem.added and q[k].name == "subtract" and q[k].operands[1] is old[k]:
+            new[k] = q[k].operands[0]
+    return new
+
+
+def programs_of(problem: Problem, request: Request) -> Programs:
+    """For one request."""
+    graph, seen = problem.increment_graph, request.graph.nodes()[0]
+    old, gains = seen[: graph.given], [Node("input") for _ in problem.schedules]
+    sampler, start_sampler = Sampler(any_phase=request.verb == "stationary"), Sampler()
+    if request.fields:
+        # The sources are drawn for some state: the first, or that after a step.
+        state = [Node("input", shape=x.shape) for x in old]
+        samples, used = sampler.samples(graph, state), sorted(graph.read_by(graph.program))
+        drawn = [Node("input", shape=x.shape) for x in samples]
+        memory = [x.now for x in sampler.memory]
+        outputs = sampler.spoiled(state) + request.fields.inline(state + samples)
+        outputs += [samples[k] for k in used] + [x.next for x in sampler.memory]
+        ahead = Program.of(state + memory + sampler.inputs, outputs)
+        new = _stepped(problem, old, gains, graph.program.inline(old + drawn))
+        carried = seen + [drawn[k] for k in used] + memory
+        outputs = ahead.inline(new + memory + sampler.inputs)
+        given = old + memory + sampler.inputs
+        first = ahead.inline(given)
+    else:
+        q = sampler.shortened(graph.program.inline(old + sampler.samples(graph, old)))
+        new = _stepped(problem, old, gains, sampler.spoiled(q))
+        carried = old + [x.now for x in sampler.memory]
+        outputs = new + [x.next for x in sampler.memory]
+        given, first = list(carried), list(carried)
     if request.leaves:
-        inside, time = Node("input"), Node("input")
-        outputs[: len(old)] = [apply("where", inside, *x) for x in zip(new, old, strict=True)]
-        outputs += [apply("logical_and", inside, _is_inside(request, new, old)), time + inside]
+        inside, time, new = Node("input"), Node("input"), outputs[: len(seen)]
+        outputs[: len(seen)] = [apply("where", inside, *x) for x in zip(new, seen, strict=True)]
+        outputs += [apply("logical_and", inside, _is_inside(request, new, seen)), time + inside]
         carried += [inside, time]
-    ports = Ports(sum(x.size for x in carried), len(gains), *sampler.counts, problem.size)
-    return Program.of(carried + gains + sampler.normals + sampler.uniforms, outputs), ports
-
-
-def start_program(
-    problem: Problem, request: Request, sampler: Sampler, memory: list[Finite]
-) -> Program:
-    """From random numbers to the first carried values."""
-    graph = problem.start_graph
-    state = graph.program.inline([sampler(*x) for x in graph.drawn])
-    outputs = [*state, *map(sampler, memory)]
-    if request.leaves:
-        outputs += [_is_inside(request, state, state), as_node(0.0)]
-    return Program.of(sampler.normals + sampler.uniforms, outputs)
-
-
-def kernel_for(
-    step: Program, ports: Ports, readout: Program | None, members: int, is_fed: bool
-) -> Kernel | None:
-    """The faster one; None if the programs call Python, or are too long to compile."""
-    programs = [step, readout] if readout else [step]
-    if any(x.calls for x in programs):
-        return None
-    nodes = sum(len(x.instructions) for x in programs)
-    scalars = sum(scalar_count(x) + x.sizes[1] for x in programs)
-    prefers_loops = members < _FEW_MEMBERS or scalars > min(_SHORT * nodes, _MOST_SCALARS)
-    if prefers_loops and nodes <= _MOST_NODES:
-        if scalars <= _TINY:  # scalars stay in registers from step to step, and arrays do not
-            written = [in_scalars(x, math.inf) for x in programs]
-            if not any(x.name == "lookup" for own in written for x in own.instructions):
-                step, readout = written[0], written[-1] if readout else None
-        return LoopKernel(step, ports, readout, is_fed=is_fed)
-    if scalars > _MOST_SCALARS:
-        return None
-    reader = in_scalars(readout, math.inf) if readout else None
-    return LaneKernel(in_scalars(step, math.inf), ports, reader, is_fed=is_fed)
+        first += [_is_inside(request, first[: len(seen)], first[: len(seen)]), as_node(0.0)]
+    start = problem.start_graph.program.inline(start_sampler.samples(problem.start_graph, []))
+    start += first_memory(sampler, start_sampler)
+    numbers, size = sampler.numbers, sum(x.size for x in carried)
+    return Programs(
+        start=Program.of(start_sampler.inputs, start),
+        start_numbers=start_sampler.numbers,
+        warm_up=WarmUp(sampler) if sampler.lead else None,
+        opening=Program.of(given, first) if request.fields or request.leaves else None,
+        step=Program.of(carried + gains + sampler.inputs, outputs),
+        ports=Ports(size, len(gains), numbers.normals, numbers.uniforms, request.graph.sizes[0]),
+        numbers=numbers,
+    )

@@ -11,7 +11,7 @@ from masterflow._problem import Request
 def readout(request: Request) -> Program:
     """From a finite state to its slot, as in `Request.slots_of`, then the kept quantities."""
     state = request.graph.nodes()[0]
-    values = dict(zip(request.quantities.shapes, state + request.graph.inline(state), strict=True))
+    values = dict(zip(request.quantities.shapes, request.arrays(state), strict=True))
     binned = request.components(state, (axis.component for axis in request.axes))
     slot, inside = as_node(0.0), as_node(True)
     for axis, cells, value in zip(request.axes, request.cells, binned, strict=True):

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 import attrs
 import numpy as np
 
+from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.jit import WIDTH
 from masterflow._backend.kernel import Leg, work_of
 from masterflow._backend.moments import Moments, moments_by_member
-from masterflow._backend.streams import seed_streams
+from masterflow._backend.streams import padded, seed_streams
 from masterflow._backend.tiles import SUMS, moments_by_tile
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
-from masterflow._propagators.monte_carlo.programs import kernel_for, start_program, step_program
+from masterflow._propagators.monte_carlo.programs import programs_of
 from masterflow._propagators.monte_carlo.readout import readout
-from masterflow._propagators.monte_carlo.sampling import Sampler
 
 _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
 _BLOCK = 2**21  # numbers that the members of a block carry
@@ -55,14 +55,10 @@ class Block:
 
     def select(self, positions: Integers) -> "Block":
         """A copy with some of the members."""
-        padded = np.resize(positions, _padded(len(positions)))
-        carried = self.carried.T[positions].T if self.by_member else self.carried.take(padded, 1)
-        streams = self.streams.take(padded, axis=1)
+        lanes = np.resize(positions, padded(len(positions)))
+        carried = self.carried.T[positions].T if self.by_member else self.carried.take(lanes, 1)
+        streams = self.streams.take(lanes, axis=1)
         return attrs.evolve(self, members=self.members[positions], carried=carried, streams=streams)
-
-
-def _padded(count: int) -> int:
-    return -(-count // WIDTH) * WIDTH
 
 
 class Simulator:
@@ -70,12 +66,11 @@ class Simulator:
 
     def __init__(self, problem: Problem, request: Request, seed: int, members: int = 1000) -> None:
         self.problem, self.request, self.seed = problem, request, seed
-        self._sampler, self._start_sampler = Sampler(), Sampler()
-        self._program, self._ports = step_program(problem, request, self._sampler)
-        self._start = start_program(
-            problem, request, self._start_sampler, self._sampler.first_memory
-        )
-        self._is_fed = bool(self._sampler.quantiles)
+        self._programs = programs = programs_of(problem, request)
+        self._program, self._ports, self._numbers = programs.step, programs.ports, programs.numbers
+        # Random numbers have been drawn for so many steps before step 0.
+        self.lead = (programs.warm_up.steps if programs.warm_up else 0) + bool(request.fields)
+        self._is_fed = bool(self._numbers.quantiles)
         self._kernel, self.can_tally, self._steady_gains = None, False, np.empty(0)
         if request.rows > _FEW_ROWS and not (request.covariance or request.wants_extent):
             self._kernel = kernel_for(
@@ -97,7 +92,7 @@ class Simulator:
     def cost(self) -> float:
         """Of one member's step, in compiled additions, of which ten take about a nanosecond."""
         work = self._kernel.cost if self._kernel else _UNCOMPILED * work_of(self._program)
-        quantiles = sum(own.stop - own.start for own, _ in self._sampler.quantiles)
+        quantiles = sum(own.stop - own.start for own, _ in self._numbers.quantiles)
         calls = sum(
             math.prod(self._program.shapes[k][:-1])
             for k, x in self._program.body()
@@ -128,12 +123,19 @@ class Simulator:
     def start(self, members: slice) -> Block:
         """These members at step 0."""
         count = members.stop - members.start
-        streams = seed_streams(self.seed, members.start, _padded(count))
-        numbers = self._start_sampler.draw(streams, range(1))[0].T
-        if self.by_member:
-            carried = evaluate_rows(self._start, numbers[:count]).T
-        else:
-            carried = np.ascontiguousarray(evaluate_rows(self._start, numbers).T)
+        streams, programs = seed_streams(self.seed, members.start, padded(count)), self._programs
+        own = slice(count if self.by_member else None)
+        rows = evaluate_rows(
+            programs.start, programs.start_numbers.draw(streams, range(1))[0].T[own]
+        )
+        if programs.warm_up:
+            programs.warm_up(rows[:, self.problem.size :], streams)
+        if self.request.fields:
+            numbers = self._numbers.draw(streams, range(self.lead - 1, self.lead))
+            rows = np.hstack([rows, numbers[0].T[own]])
+        if programs.opening:
+            rows = evaluate_rows(programs.opening, rows)
+        carried = rows.T if self.by_member else np.ascontiguousarray(rows.T)
         return Block(np.arange(members.start, members.stop), carried, streams, self.by_member)
 
     def steps_at_once(self, block: Block) -> int:
@@ -141,20 +143,21 @@ class Simulator:
         width = block.carried.shape[1]
         steps = min(int(2**30 / (width * self.cost)), 2**16) if self.is_compiled else 2**14 // width
         if self._is_fed or not self.is_compiled:
-            steps = min(steps, _DRAW_BUFFER // (_padded(width) * self._ports.draws + 1))
+            steps = min(steps, _DRAW_BUFFER // (padded(width) * self._ports.draws + 1))
         return max(steps, 1)
 
     def _take(self, block: Block, steps: int, keep: Integers) -> Leg:
         """The next steps."""
         numbers, randomness = range(block.step, block.step + steps), block.streams
         block.step += steps
+        drawn = range(numbers.start + self.lead, numbers.stop + self.lead)
         if self._is_fed or not self._kernel:
-            randomness = self._sampler.draw(block.streams, numbers)
-        return Leg(block.carried, randomness, self._gains(numbers), numbers.start, keep)
+            randomness = self._numbers.draw(block.streams, drawn)
+        return Leg(block.carried, randomness, self._gains(numbers), drawn.start, keep)
 
     def _gains(self, steps: range) -> Floats:
         """For a lone member, even constant gains take a while to write out."""
-        if None in self.problem.rates or self.problem.averages:
+        if not self.problem.is_steady:
             return self.problem.gains(np.arange(steps.start, steps.stop))
         if len(gains := self._steady_gains) < len(steps):
             gains = self._steady_gains = self.problem.gains(np.arange(len(steps)))
@@ -203,16 +206,11 @@ class Simulator:
         count, leg = len(block.members), self._take(block, steps, keep)
         if self._kernel:
             return self._kernel.advance(leg)[..., :count]
-        records = np.empty((len(keep), self.problem.size, count))
-        slots = {n: slot for slot, n in enumerate(keep)}
-        for n, draws in enumerate(leg.randomness[..., :count]):
-            gains = np.broadcast_to(leg.gains[n], (count, self._ports.gains))
-            block.rows[:] = evaluate_rows(
-                self._program, np.hstack([block.rows.T, gains, draws.T])
-            ).T
-            if n in slots:
-                records[slots[n]] = block.rows[: self.problem.size]
-        return records
+        return advance_in_numpy(self._program, self._ports, leg)
+
+    def seen(self, block: Block) -> Floats:
+        """The state, and any fields that observables read, as `Request.measure` takes them."""
+        return block.rows[: self._ports.recorded]
 
     def visit(self, block: Block, steps: Integers, tick: Callable[[int], None]) -> Iterator[Floats]:
         """Go through increasing steps. Yields the states there, some steps at a time.
@@ -220,8 +218,9 @@ class Simulator:
         States are (step, component, member). ``tick`` hears of the member-steps that are done.
         """
         if now := int(block.step in steps[:1]):
-            yield block.rows[None, : self.problem.size].copy("K")
-        most_records = _RECORD_BUFFER // (self.request.quantities.size * len(block.members))
+            yield self.seen(block)[None].copy("K")
+        size = max(self.request.quantities.size, self._ports.recorded)
+        most_records = _RECORD_BUFFER // (size * len(block.members))
         for count, keep in self._legs(block, steps[now:], most_records):
             before = block.copy()
             records = self.advance(block, count, keep)

@@ -186,7 +186,7 @@ def _summarise(
         for states in simulator.visit(block, window(first, length), tick):
             if block.failure:
                 raise ConvergenceError(f"There is no stationary law. {describe(block.failure)}")
-            values = states if is_pilot else request.measure(states)
+            values = states[:, : request.state_size] if is_pilot else request.measure(states)
             counts += request.histogram(values).sum(axis=0)
             values = values if len(columns) == values.shape[1] else values[:, columns]
             together = values.swapaxes(0, 1).reshape(1, len(columns), -1)

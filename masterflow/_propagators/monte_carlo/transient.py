@@ -68,8 +68,10 @@ def _tally(
             products[here] = Moments.of(values[:, :crossed], crossed).products
             followed[here] = values[..., : followed.shape[-1]]
             if block.failure:
-                diverged[here] = (~np.isfinite(states).all(axis=1)).sum(axis=1)
-        values = request.measure(block.rows[: simulator.problem.size])
+                diverged[here] = (~np.isfinite(states[:, : request.state_size]).all(axis=1)).sum(
+                    axis=1
+                )
+        values = request.measure(simulator.seen(block))
         sampled[checked == row] = values[request.kept[looked_at]]
     moments = Moments(count, mean, squares, products, np.array([cubes, fourths]))
     extremes = Extremes.of(sampled, sampled, members)

@@ -1,0 +1,238 @@
+"""Data from finite Markov chains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import pandas as pd
+import scipy
+from numpy.typing import ArrayLike
+
+from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.guards import enforced
+from masterflow._expression.traced import Traced
+from masterflow._expression.tracing import PROBES, Probe, probe
+from masterflow._model.draws import Draws, Table
+from masterflow._model.functions import UserFunction
+from masterflow._model.inputs import as_count, as_reals, as_weights, tolerance_of
+from masterflow._model.labels import (
+    Dimension,
+    aligned,
+    in_order,
+    is_labelled,
+    oriented,
+    permutation,
+    square,
+)
+from masterflow._model.measures import BuiltIn
+from masterflow._model.sampler import SUM_TOLERANCE
+from masterflow._model.sources import Chain, Controlled
+from masterflow._model.tables import distinct
+from masterflow._model.values import brief, read_only
+from masterflow._numerics.arrays import Array, Floats
+
+MAX_CONTROLLED = 2**20  # states; the number of a transition must be exact as a float
+
+
+@within_memory
+def _as_transition(given: Any) -> Any:
+    """A read-only CSR matrix whose rows sum to 1, with no stored zero."""
+    matrix: Any = given if scipy.sparse.issparse(given) else as_reals(given, "transition")
+    if matrix.dtype.kind == "c":
+        raise ModelError("transition must hold probabilities; got complex numbers.")
+    if matrix.ndim != 2 or not matrix.shape[0] == matrix.shape[1] > 0:
+        raise ModelError(f"transition must be a square matrix; got shape {matrix.shape}.")
+    matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if (as_reals(matrix.data, "transition") < 0).any():
+        raise ModelError(f"transition must hold probabilities; got {matrix.data.min()}.")
+    sums = matrix.sum(axis=1)
+    if (wrong := np.flatnonzero(abs(sums - 1) > tolerance_of(given, len(sums)))).size:
+        raise ModelError(
+            f"Each row of transition must sum to 1; row {wrong[0]} sums to {sums[wrong[0]]:.12g}. "
+            "Entry [i, j] is the probability of going from i to j."
+        )
+    matrix.data = read_only(matrix.data / np.repeat(sums, np.diff(matrix.indptr)))
+    return matrix
+
+
+def _as_ends(fields: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(fields, str) or len(names := distinct(fields)) != 2:
+        raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
+    return names
+
+
+def _certainly(state: Any, states: int) -> Array:
+    """The law of a given first state."""
+    if as_count(state, "initial") >= states:
+        raise ModelError(f"initial must be a state below {states}; got {brief(state)}.")
+    return np.asarray(np.arange(states) == state)
+
+
+def _number_of(state: Any, labels: Any) -> Any:
+    """A state that is given by its label, as its number."""
+    if not is_labelled(labels) or not labels.is_unique or not labels.isin([state]).any():
+        return state
+    number = labels.get_loc(state)
+    if state != number and state in range(len(labels)):
+        raise ModelError(
+            f"initial={state} may be the label of state {number}, or the number of the state that "
+            f"is labelled {labels[state]}. Give probabilities, as a Series with those labels."
+        )
+    return number
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class MarkovChain(BuiltIn):
+    """A finite Markov chain. Step n sees the states X(n) and X(n + 1), as integers.
+
+    Parameters
+    ----------
+    transition
+        A dense or sparse matrix; entry [i, j] is the probability of going from i to j. Labelled
+        columns are put in the order of the rows, by which the states are numbered.
+    initial
+        The state X(0), by number or by label, or its probabilities. By default the chain starts in
+        its stationary law.
+    fields
+        The names of X(n) and X(n + 1).
+
+    Examples
+    --------
+    >>> mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]], initial=0).fields
+    ('current', 'following')
+    """
+
+    transition: Any
+    initial: Floats | None
+    fields: tuple[str, ...]
+    _source: Chain = attrs.field(repr=False)
+
+    @within_memory
+    def __init__(
+        self,
+        transition: Any,
+        *,
+        initial: ArrayLike | None = None,
+        fields: Iterable[str] = ("current", "following"),
+    ) -> None:
+        names = _as_ends(fields)
+        transition = oriented(transition, [names[0], "from"], [names[1], "to"])
+        transition, axis = square(transition, "transition")
+        numbers = (
+            Dimension(None, pd.RangeIndex(len(axis.labels))) if is_labelled(axis.labels) else axis
+        )
+        if permutation(axis.labels, numbers.labels) is not None:  # the labels are the states
+            transition, axis = in_order(transition, numbers, "", ""), numbers
+        matrix = _as_transition(transition)
+        states, law = matrix.shape[0], None
+        vars(self)["_axes"] = (axis,)
+        if initial is not None and np.ndim(initial) == 0:
+            initial = _certainly(_number_of(initial, axis.labels), states)
+        if initial is not None:
+            order = Dimension(None, pd.RangeIndex(states) if axis.labels is None else axis.labels)
+            initial = aligned(initial, "initial", (order,), "transition")
+            law = as_weights(initial, "initial", states, normalised=True)
+        source = Chain(matrix.nnz, transition=matrix, initial=law)
+        if law is None and len(source.classes) > 1:
+            raise ModelError(
+                f"This chain has {len(source.classes)} closed classes of states, so it has no "
+                "single stationary law to start from. Give `initial`: a state, or probabilities."
+            )
+        as_given = matrix if scipy.sparse.issparse(transition) else read_only(matrix.toarray())
+        self.__attrs_init__(as_given, law, names, source)
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        draws.note_fields({self.fields[0]: self._axes})
+        ends = self._source.origins, self._source.transition.indices.astype(np.int64)
+        return Table(dict(zip(self.fields, ends, strict=True))).row(draws(self._source))
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class ControlledChain(BuiltIn):
+    """A finite chain whose transitions depend on the state, as under a policy that is learnt.
+
+    Step n sees X(n) and X(n + 1), as integers, where X(n + 1) is drawn with the state s(n).
+
+    Parameters
+    ----------
+    transition
+        A function of ``current`` and of parts of the state, by name. It returns the probabilities
+        of the following state. A member for which they are none becomes NaN.
+    states
+        Their number.
+    initial
+        The state X(0), or its probabilities.
+    fields
+        The names of X(n) and X(n + 1). The function may take the first in place of ``current``.
+
+    Examples
+    --------
+    >>> def policy(current, w):
+    ...     p = 1 / (1 + np.exp(-w))
+    ...     return np.array([1 - p, p])
+    >>> mf.ControlledChain(policy, states=2).fields
+    ('current', 'following')
+    """
+
+    transition: Callable[..., Any]
+    states: int
+    initial: Floats
+    fields: tuple[str, ...]
+
+    @within_memory
+    def __init__(
+        self,
+        transition: Callable[..., Any],
+        *,
+        states: int,
+        initial: ArrayLike = 0,
+        fields: Iterable[str] = ("current", "following"),
+    ) -> None:
+        UserFunction(transition, "The transition of a ControlledChain")
+        if (states := as_count(states, "states", least=1)) > MAX_CONTROLLED:
+            raise UnsupportedError(f"{states:,} states are past the limit of {MAX_CONTROLLED:,}.")
+        initial = initial if np.ndim(initial) else _certainly(initial, states)
+        initial = aligned(initial, "initial", (Dimension(None, pd.RangeIndex(states)),), "states")
+        law = as_weights(initial, "initial", states, normalised=True)
+        self.__attrs_init__(transition, states, law, _as_ends(fields))
+
+    def _draw(self, draws: Draws) -> dict[str, Traced]:
+        row, parts = (None, []) if draws.state is None else self._row(draws.state)
+        atom = draws(Controlled(self.states**2, initial=self.initial, row=row))
+        draws.feeds[atom.node] = parts
+        current = np.floor((atom + 0.5) * (1 / self.states))
+        # The clip changes nothing, but shows that an index is in range.
+        following = np.clip(atom - self.states * current, 0, self.states - 1)
+        ends = Traced(current, np.int64), Traced(following, np.int64)
+        return dict(zip(self.fields, ends, strict=True))
+
+    def _row(self, state: Mapping[str, Traced]) -> tuple[Program, list[Node]]:
+        """The function, traced; and the parts that it takes."""
+        function = UserFunction(self.transition, f"The transition {brief(self.transition)}")
+        samples = (self.initial.argmax() + np.arange(float(PROBES))) % self.states
+        current = Traced(Node("input", (), Probe(samples.view, atoms=self.states)), np.int64)
+        offered = {**state, "current": current, self.fields[0]: current}
+        try:
+            parts = [x.node for x in function.select(offered).values() if x is not current]
+        except ModelError:
+            if state:
+                raise
+            raise ModelError(
+                f"{function.label} reads the state, so these data exist only in an Ensemble. "
+                "Observe their fields there, with MonteCarlo(paths=1)."
+            ) from None
+        row = function.trace(offered).astype(float)
+        first = probe([row.node])[0][0]
+        is_law = first.shape == (self.states,) and first.min() >= 0
+        if not (is_law and abs(first.sum() - 1) <= SUM_TOLERANCE):
+            raise ModelError(
+                f"{function.label} must return {self.states} probabilities that sum to 1; at the "
+                f"start it gives {brief(first)}."
+            )
+        return Program.of([current.node, *parts], enforced([row.node])), parts

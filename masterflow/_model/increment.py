@@ -1,0 +1,95 @@
+"""A rule and its wrappers, traced on the state and the data."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from masterflow._errors import ModelError
+from masterflow._expression.symbols import symbols_in
+from masterflow._expression.traced import Traced
+from masterflow._model.draws import Draws
+from masterflow._model.functions import LargeIntegers
+from masterflow._model.inputs import as_formulas
+from masterflow._model.labels import dimensions_of
+from masterflow._model.losses import descent
+from masterflow._model.measures import DataMeasure
+from masterflow._model.optimisers import Optimiser
+from masterflow._model.rules import UpdateRule
+from masterflow._model.wrappers import Magnified, Wrapper
+
+Parts = dict[str, Traced]
+
+
+class Increment(NamedTuple):
+    """As functions of the state and of sources."""
+
+    q: Parts
+    datum: Parts  # of a minibatch, the first
+    offered: dict[str, Any]  # the names that a further wrapper may use
+
+
+def trace_increment(rule: UpdateRule, state: Parts, data: DataMeasure, draws: Draws) -> Increment:
+    """Q for the user's parts, and for those that optimisers add."""
+    if shared := [name for name in state if name in data.fields]:
+        raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
+    parameters = rule._bound()
+    for name, value in parameters.items():
+        draws.axes.append((f"the parameter {name!r}", dimensions_of(value)))
+        if symbols_in(value):
+            parameters[name] = draws.constants(as_formulas(value, name))
+
+    def through(stages: int, state: Parts) -> Increment:
+        """After that many stages."""
+        if not stages:
+            draws.state = state
+            return _unwrapped(rule, state, data._draw(draws), parameters)
+        stage = rule._stages[stages - 1]
+        if isinstance(stage, Wrapper):
+            q, datum, offered = through(stages - 1, state)
+            new = Traced(stage.apply(q[stage.part], offered, draws))
+            return Increment(q | {stage.part: new}, datum, offered)
+        if isinstance(stage, Optimiser):
+            q, datum, offered = through(stages - 1, state)
+            for part, x in stage.apply({k: q[k] for k in rule.state}, state, draws).items():
+                q[part] = x if part in rule.state else x - state[part]
+            return Increment(q, datum, offered)
+        if isinstance(stage, Magnified):
+            parts = [part for part in stage.parts if part in state]
+            far = {part: Traced(state[part] * stage.factor) for part in parts}
+            q, datum, offered = through(stages - 1, state | far)
+            near = {part: Traced(q[part] / stage.factor) for part in parts if part in q}
+            return Increment(q | near, datum, offered | state)
+        first = len(draws.nodes)
+        q, datum, _ = through(stages - 1, state)
+        stacks = draws.stacked(first, stage, [*q.values(), *datum.values()])
+        mean = {part: x.sum(axis=0) / stage for part, x in zip(q, stacks, strict=False)}
+        datum = {name: x[0] for name, x in zip(datum, stacks[len(q) :], strict=True)}
+        return Increment(mean, datum, state | parameters)
+
+    found = through(len(rule._stages), state)
+    return found._replace(q={part: found.q[part] for part in state})
+
+
+def _unwrapped(
+    rule: UpdateRule, state: Parts, datum: Parts, parameters: Mapping[str, Any]
+) -> Increment:
+    function, offered = rule._user_function, {**state, **datum, **parameters}
+    own = {name: x for name, x in offered.items() if name not in rule._added}
+    results: dict[Any, Traced] = (
+        descent(function, own, rule.state) if rule._is_loss else function.trace_all(own)
+    )
+    if list(results) == [None] and len(rule.state) == 1:
+        results = {rule.state[0]: results[None]}
+    if set(results) != set(rule.state):
+        given = "no mapping" if None in results else f"the keys {list(results)}"
+        raise ModelError(
+            f"{function.label} must return {{part: Q}} for the parts {list(rule.state)}; it "
+            f"returned {given}."
+        )
+    for part in rule.state:
+        if results[part].shape != state[part].shape:
+            raise ModelError(
+                f"{function.label} returned a Q of shape {results[part].shape} for {part!r}, whose "
+                f"initial value has shape {state[part].shape}. The two must have the same shape."
+            )
+    exact = {name: x for name, x in datum.items() if not isinstance(x, LargeIntegers)}
+    return Increment({k: results[k].astype(float) for k in rule.state}, exact, offered)

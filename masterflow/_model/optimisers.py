@@ -1,0 +1,126 @@
+"""The wrappers that act on all parts together, and may add parts of their own."""
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from masterflow._model.draws import Draws
+from masterflow._model.sources import StepCount
+
+Parts = Mapping[str, Any]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Optimiser(abc.ABC):
+    """A map of Q. For each part w it adds the parts ``w_<memory>``, whose gain is 1."""
+
+    memories: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        """The new Q of each part in ``q``; and the next value of each part that it adds."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The call that made it."""
+
+
+@attrs.frozen(eq=False, slots=False)
+class Clipped(Optimiser):
+    """``Q min(1, norm / |Q|)``."""
+
+    norm: float
+
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        square = sum(np.sum(x * x) for x in q.values())
+        factor = 1 / np.sqrt(np.maximum(square / self.norm / self.norm, 1))  # smooth at Q = 0
+        return {part: factor * x for part, x in q.items()}
+
+    def describe(self) -> str:
+        return f"clipped({self.norm})"
+
+
+@attrs.frozen(eq=False, slots=False)
+class Momentum(Optimiser):
+    """``v' = decay v + Q``."""
+
+    memories = ("velocity",)
+    decay: float
+    nesterov: bool
+
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        new: dict[str, Any] = {}
+        for part, x in q.items():
+            v = new[f"{part}_velocity"] = self.decay * state[f"{part}_velocity"] + x
+            new[part] = x + self.decay * v if self.nesterov else v
+        return new
+
+    def describe(self) -> str:
+        return f"with_momentum({self.decay}{', nesterov=True' * self.nesterov})"
+
+
+@attrs.frozen(eq=False, slots=False)
+class RestingMomentum(Optimiser):
+    """``Q / (1 - decay)``: either kind of momentum, once its velocity has caught up with Q."""
+
+    decay: float
+
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        return {part: x * (1 / (1 - self.decay)) for part, x in q.items()}
+
+    def describe(self) -> str:
+        return f"with_momentum({self.decay})"
+
+
+def _moving_average(old: Any, new: Any, decay: float) -> Any:
+    return decay * old + (1 - decay) * new
+
+
+@attrs.frozen(eq=False, slots=False)
+class RMSProp(Optimiser):
+    """``Q / (sqrt(s') + epsilon)``."""
+
+    memories = ("square",)
+    square_decay: float
+    epsilon: float
+
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        new: dict[str, Any] = {}
+        for part, x in q.items():
+            s = _moving_average(state[f"{part}_square"], x * x, self.square_decay)
+            new |= {part: x / (np.sqrt(s) + self.epsilon), f"{part}_square": s}
+        return new
+
+    def describe(self) -> str:
+        return f"rmsprop({self.square_decay}, epsilon={self.epsilon})"
+
+
+@attrs.frozen(eq=False, slots=False)
+class Adam(Optimiser):
+    """Algorithm 1 of Kingma and Ba (2015)."""
+
+    memories = ("velocity", "square")
+    decay: float
+    square_decay: float
+    epsilon: float
+
+    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
+        count = draws(StepCount(is_datum=False)) + 1
+        first, second = (
+            -1 / np.expm1(count * math.log(d)) if d else 1.0  # 1 / (1 - d**count), with all digits
+            for d in (self.decay, self.square_decay)
+        )
+        new: dict[str, Any] = {}
+        for part, x in q.items():
+            v = _moving_average(state[f"{part}_velocity"], x, self.decay)
+            s = _moving_average(state[f"{part}_square"], x * x, self.square_decay)
+            new |= {f"{part}_velocity": v, f"{part}_square": s}
+            new[part] = first * v / (np.sqrt(second * s) + self.epsilon)
+        return new
+
+    def describe(self) -> str:
+        return f"adam({self.decay}, {self.square_decay}, epsilon={self.epsilon})"

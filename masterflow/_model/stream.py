@@ -1,0 +1,91 @@
+"""The data alone, step after step."""
+
+import functools
+
+import numpy as np
+
+from masterflow._backend.choice import advance_in_numpy, kernel_for
+from masterflow._backend.kernel import Kernel, Leg, Ports, work_of
+from masterflow._backend.streams import padded, seed_streams
+from masterflow._expression.array_batch import evaluate_rows, split_rows
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.traced import Traced
+from masterflow._model.sampler import Sampler
+from masterflow._model.sources import RandomGraph
+from masterflow._numerics.arrays import Array, Floats, pieces
+
+_WORK_AT_ONCE, _DRAWN_AT_ONCE = 2**28, 2**18  # in one leg, so that Ctrl-C is heard
+
+
+class _Stream:
+    """Iterates a program from (recorded values, memory, random numbers) to the first two."""
+
+    def __init__(self, sampler: Sampler, recorded: list[Node], memory: list[Node]) -> None:
+        carried = [Node("input", shape=x.shape) for x in recorded] + [x.now for x in sampler.memory]
+        self.program = Program.of(carried + sampler.inputs, recorded + memory)
+        self.numbers, sizes = sampler.numbers, [x.size for x in carried]
+        counts = self.numbers.normals, self.numbers.uniforms
+        self.ports = Ports(sum(sizes), 0, *counts, sum(sizes[: len(recorded)]))
+        self._kernels: dict[bool, Kernel | None] = {}
+
+    def run(self, rows: Floats, streams: Array, steps: range) -> Floats:
+        """Advance ``rows``, as (member, carried). Returns the records, as (member, step, row)."""
+        count, is_fed = len(rows), bool(self.numbers.quantiles)
+        if (is_few := count < streams.shape[1] // 2) not in self._kernels:
+            self._kernels[is_few] = kernel_for(self.program, self.ports, None, count, is_fed)
+        kernel = self._kernels[is_few]
+        in_numpy = functools.partial(advance_in_numpy, self.program, self.ports)
+        carried = np.array(rows.T, order="F")
+        if kernel and not kernel.by_member:
+            carried = carried.take(np.arange(streams.shape[1]), axis=1, mode="wrap")
+        length = int(_WORK_AT_ONCE / (count * (work_of(self.program) + 1)))
+        length = min(length, _DRAWN_AT_ONCE // (streams.shape[1] * self.ports.draws + 1))
+        records = np.empty((count, len(steps), self.ports.recorded))
+        for piece in pieces(len(steps), max(length, 1)):
+            own = steps[piece]
+            numbers = self.numbers.draw(streams, own) if is_fed or not kernel else streams
+            keep = np.arange(len(own) * bool(self.ports.recorded))
+            leg = Leg(carried, numbers, np.empty((len(own), 0)), own.start, keep)
+            found = kernel.advance(leg) if kernel else in_numpy(leg)
+            if len(keep):
+                records[:, piece] = found[..., :count].transpose(2, 0, 1)
+        rows[:] = carried.T[:count]
+        return records
+
+
+class WarmUp(_Stream):
+    """The steps before step 0, in which only stationary data move."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__(
+            sampler, [], [x.next if x.is_stationary else x.now for x in sampler.memory]
+        )
+        self.steps = sampler.lead
+
+    def __call__(self, memory: Floats, streams: Array) -> None:
+        """In place, on the memory as (member, row)."""
+        self.run(memory, streams, range(self.steps))
+
+
+def first_memory(sampler: Sampler, start: Sampler) -> list[Node]:
+    """That of one sampler before any warm-up, from the random numbers of another."""
+    return [Traced(x.first(start)).astype(float).node for x in sampler.memory]
+
+
+def stretches_of(graph: RandomGraph, members: int, steps: int, seed: int) -> list[Floats]:
+    """Each output of a graph that has no given inputs, as (member, step, ...)."""
+    sampler, start = Sampler(), Sampler()
+    outputs = graph.program.inline(sampler.samples(graph, []))
+    streams, first = seed_streams(seed, 0, padded(members)), first_memory(sampler, start)
+    numbers = start.numbers.draw(streams, range(1))[0].T[:members]
+    memory = evaluate_rows(Program.of(start.inputs, first), numbers)
+    if sampler.lead:
+        WarmUp(sampler)(memory, streams)
+    outputs = sampler.spoiled(outputs)
+    stream = _Stream(sampler, outputs, [x.next for x in sampler.memory])
+    rows = np.hstack([np.zeros((members, stream.ports.recorded)), memory])
+    records = stream.run(rows, streams, range(sampler.lead, sampler.lead + steps))
+    arrays = split_rows(
+        records.reshape(members * steps, stream.ports.recorded), [x.shape for x in outputs]
+    )
+    return [x.reshape(members, steps, *x.shape[1:]) for x in arrays]

@@ -1,0 +1,186 @@
+"""Dependent data in a form that theory can average over.
+
+Signals have no formula for their law, so one long seeded record stands in for them and for what
+feeds them. Other sources stay as they are, and are still integrated. A chain that the state steers
+is averaged exactly, over its stationary law at that state.
+"""
+
+import math
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._backend.kernel import work_of
+from masterflow._errors import UnsupportedError
+from masterflow._expression.arrays import Window, constant, rows, view
+from masterflow._expression.batching import batched
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.structure import degree, non_polynomial_inputs
+from masterflow._expression.traced import Traced
+from masterflow._model.sources import (
+    Chain,
+    Controlled,
+    Cycle,
+    DelayLine,
+    Filter,
+    Finite,
+    RandomGraph,
+    Shuffle,
+    Signal,
+    Source,
+    StepCount,
+    is_dependent,
+)
+from masterflow._model.stream import stretches_of
+from masterflow._model.values import read_only
+
+STRETCHES = 16  # independent ones in a record; their scatter gives its sampling error
+MAX_STEERED = 64  # states; each average solves for their law, once for each transition
+_SEED = 1957
+_STANDARD_ERRORS = 2.5  # with one independent datum in each memory time
+_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 2**12, 2**20, 2**23
+_WORK = 2**23  # of one average over a record, as in `work_of`
+_ONCE = 8  # times as much for an affine rule, which is averaged only once
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Record(Cycle):
+    """`STRETCHES` independent stretches of stationary data, end to end."""
+
+    memory: int  # roughly, the steps that its signals remember
+    period: float  # the steps after which a Trajectory in it repeats; inf if there is none
+
+    @property
+    def error(self) -> float:
+        """Of an average over it, relative to the spread of what is averaged."""
+        return _STANDARD_ERRORS * math.sqrt(self.memory / self.size)
+
+
+def needs_record(graph: RandomGraph) -> bool:
+    """Whether it reads a signal that is fed, or a minibatch from a chain or a trajectory."""
+    return any(
+        isinstance(source, DelayLine | Filter)
+        or (isinstance(source, Chain | Cycle) and math.prod(graph.drawn[k][1]) > 1)
+        for k, source in graph.needed.items()
+    )
+
+
+def why_unaveraged(graph: RandomGraph) -> str:
+    """What keeps the data from having a law that theory can find, if anything does."""
+    dependent = {k: x for k, x in graph.needed.items() if is_dependent(x)}
+    for k, source in dependent.items():
+        if isinstance(source, StepCount):
+            return "Q depends on the step, through a Clock or adam, so it has no one average."
+        if isinstance(source, Chain) and len(source.classes) > 1 and needs_record(graph):
+            return "The chain can end up in several closed classes, so its signals have no one law."
+        if isinstance(source, Controlled) and (len(dependent) > 1 or graph.drawn[k][1]):
+            return (
+                "Theory takes a ControlledChain one datum at a time, with no minibatch, filter, "
+                "delay line or other dependent data."
+            )
+        if isinstance(source, Controlled) and len(source.initial) > MAX_STEERED:
+            return f"Theory takes a ControlledChain of at most {MAX_STEERED} states."
+    return ""
+
+
+def _in_the_long_run(source: Source | Signal) -> Source | Signal:
+    """The same source, which starts in its stationary law."""
+    match source:
+        case DelayLine() | Filter():
+            return attrs.evolve(source, is_stationary=True)
+        case Cycle():
+            return attrs.evolve(source, start=None)
+        case Chain():
+            chain = attrs.evolve(source, initial=None)
+            vars(chain)["stationary"] = source.stationary  # of the class that the start leads to
+            return chain
+    return source
+
+
+def _data_alone(graph: RandomGraph, chosen: list[int], columns: list[int]) -> RandomGraph:
+    """From the chosen sources to the values of some of them."""
+    inputs = graph.program.nodes()[0]
+    drawn = [inputs[graph.given + k] for k in chosen]
+    feeds = {
+        place: Program.of(drawn, graph.feeds[k].inline(inputs))
+        for place, k in enumerate(chosen)
+        if k in graph.feeds
+    }
+    sources = tuple(_in_the_long_run(graph.sources[k]) for k in chosen)
+    return RandomGraph(
+        Program.of(drawn, [inputs[graph.given + k] for k in columns]), sources, feeds
+    )
+
+
+def _affordable_rows(graph: RandomGraph, width: int) -> int:
+    program, state = graph.program, set(range(graph.given))
+    is_affine = not state & non_polynomial_inputs(program) and degree(program, state) <= 1
+    work = _WORK * (_ONCE if is_affine else 1) * (not program.calls)
+    most = min(work / (work_of(program) + width), _MOST_NUMBERS / width)
+    return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
+
+
+def recorded(graph: RandomGraph) -> RandomGraph:
+    """The same function of stationary data, with at most one source in place of all signals."""
+    if reason := why_unaveraged(graph):
+        raise UnsupportedError(reason)
+    if not needs_record(graph):
+        return graph
+    needed = graph.needed
+    own = {k for k, x in needed.items() if is_dependent(x) and not isinstance(x, Shuffle)}
+    chosen = sorted(own.union(*(graph.read_by(graph.feeds[k]) for k in own & set(graph.feeds))))
+    columns = sorted(graph.read_by(graph.program).intersection(chosen))
+    data = _data_alone(graph, chosen, columns)
+    width = data.program.sizes[1]
+    unfed = [(x, math.prod(shape)) for x, shape in data.drawn if not isinstance(x, Signal)]
+    period = max((x.size / n for x, n in unfed if isinstance(x, Cycle | Shuffle)), default=math.inf)
+    match unfed:
+        case [(Cycle(size=size), n)] if math.gcd(size, n) == 1 and size * width <= _MOST_NUMBERS:
+            record, stretches = Cycle(size), 1  # one lap holds all that can happen
+        case _:
+            memory = sum(
+                source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
+                for k, source in enumerate(data.sources)
+                if isinstance(source, DelayLine | Filter)
+            )
+            size, stretches = _affordable_rows(graph, width), STRETCHES
+            record = Record(size, memory=max(math.ceil(memory), 1), period=period)
+    tables = stretches_of(data, stretches, size // stretches, _SEED)
+    inputs, row = graph.program.nodes()[0], Node("input")
+    values = list(inputs)
+    for k, table in zip(columns, tables, strict=True):
+        values[graph.given + k] = rows(read_only(table.reshape(size, *table.shape[2:])), row)
+    free = [k for k in needed if k not in chosen]
+    kept = [*inputs[: graph.given], *(inputs[graph.given + k] for k in free), row]
+    program = Program.of(kept, graph.program.inline(values))
+    return RandomGraph(program, (*(needed[k] for k in free), record))
+
+
+def transition_matrix(graph: RandomGraph, k: int, inputs: list[Node]) -> Any:
+    """That of the controlled chain which is source k, traced on the graph's inputs."""
+    chain, current = graph.sources[k], Node("input")
+    assert isinstance(chain, Controlled)
+    assert chain.row
+    row = chain.row.inline([current, *graph.feeds[k].inline(inputs)])
+    states = len(chain.initial)
+    matrix: Any = Traced(*batched(row, {current: constant(np.arange(states))}, states))
+    return matrix / matrix.sum(axis=1, keepdims=True)
+
+
+def weighted(graph: RandomGraph) -> RandomGraph:
+    """With all transitions of a controlled chain alike, and their true chances in the outputs.
+
+    Only the mean of the outputs stays right, with its derivatives.
+    """
+    for k, chain in graph.needed.items():
+        if isinstance(chain, Controlled):
+            inputs, states = graph.program.nodes()[0], len(chain.initial)
+            matrix = transition_matrix(graph, k, inputs)
+            law = np.linalg.solve((np.eye(states) - matrix + 1).T, np.ones(states))
+            chances = (chain.size * law[:, None] * matrix).reshape(-1).node
+            weight = view(chances, (), Window(0, (), ((chain.size, 1),)), inputs[graph.given + k])
+            outputs = [x * weight for x in graph.program.inline(inputs)]
+            sources = tuple(Finite(x.size) if x is chain else x for x in graph.sources)
+            return RandomGraph(Program.of(inputs, outputs), sources)
+    return graph

@@ -1,0 +1,114 @@
+"""From the declared pieces of a model to its `Problem`."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from masterflow._errors import ModelError
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.symbols import symbols_in
+from masterflow._expression.traced import Traced
+from masterflow._expression.tracing import PROBES, Probe, probe
+from masterflow._model.distributions import Distribution
+from masterflow._model.draws import Draws
+from masterflow._model.increment import trace_increment
+from masterflow._model.labels import Dimensions, require_one_order
+from masterflow._model.layout import Layout
+from masterflow._model.measures import DataMeasure
+from masterflow._model.projection import Box
+from masterflow._model.rules import UpdateRule
+from masterflow._model.schedules import Averaging, Constant, Schedule
+from masterflow._model.sources import RandomGraph, Shuffle, is_dependent
+from masterflow._numerics.arrays import Floats
+from masterflow._problem.problem import Average, Problem
+
+
+def _state_input(start: Traced, rng: np.random.Generator) -> Traced:
+    """An input whose samples are starts, and points near them: w = 0 alone would check little."""
+    samples = probe([start.node])[0].copy()
+    moved = samples[PROBES // 2 :]
+    moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
+    return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
+
+
+def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
+    low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
+    for part, box in boxes.items():
+        own = box._aligned(layout.axes.get(part, ()))
+        try:
+            layout.split(low)[part][...], layout.split(high)[part][...] = own.low, own.high
+        except ValueError:
+            raise ModelError(
+                f"{box!r} does not fit {part!r}, which has shape {layout.shapes[part]}. Give "
+                "bounds of that shape, or numbers."
+            ) from None
+    return low, high
+
+
+def trace_problem(
+    rule: UpdateRule,
+    data: DataMeasure,
+    schedules: Mapping[str, Schedule],
+    initial: Mapping[str, Floats | Distribution],
+    boxes: Mapping[str, Box],
+    averages: tuple[Average, ...],
+    axes: Mapping[str, Dimensions],
+) -> Problem:
+    """Trace a model, and so check that its pieces fit."""
+    start_draws, rng = Draws(), np.random.default_rng(0)
+    start = {
+        part: x._draw(start_draws) * 1.0 if isinstance(x, Distribution) else Traced(x)
+        for part, x in initial.items()
+    }
+    start |= {name: Traced(np.zeros(start[part].shape)) for name, part in rule._added.items()}
+    declared = list(start)
+    start |= {average.name: start[average.part] for average in averages}
+    state = {part: _state_input(value, rng) for part, value in start.items()}
+    labelled = [(f"the part {part!r}", x) for part, x in axes.items()]
+    labelled += [
+        (f"the start of {k!r}", x._axes) for k, x in initial.items() if isinstance(x, Distribution)
+    ]
+    checks: dict[object, Callable[[], str]] = {}
+    symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
+
+    def trace(rule: UpdateRule) -> tuple[RandomGraph, list[Node], dict[str, Traced]]:
+        own, draws = {part: state[part] for part in declared}, Draws()
+        q, datum, _ = trace_increment(rule, own, data, draws)
+        q |= {average.name: state[average.part] - state[average.name] for average in averages}
+        symbols.update(draws.symbols)
+        labelled.extend(draws.axes)
+        checks.update(draws.checks)
+        return draws.graph(parts, q.values()), parts + draws.nodes, datum
+
+    parts = [x.node for x in state.values()]
+    increment, inputs, datum = trace(rule)
+    require_one_order(labelled)
+    layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))
+    single, batch = rule._unbatched()
+    if any(is_dependent(x) and not isinstance(x, Shuffle) for x in increment.needed.values()):
+        batch = 1
+    all_schedules = [*schedules.values(), *[Constant(1)] * len(rule._added)]
+    all_schedules += [Averaging(average.start, average.decay) for average in averages]
+    rest = data, schedules, initial, boxes, averages, axes
+    low, high = _walls(layout, boxes)
+    return Problem(
+        layout=layout,
+        schedules=tuple(all_schedules),
+        averages=averages,
+        added=tuple(rule._added),
+        momentum=rule._momentum,
+        overdamped=functools.partial(trace_problem, rule._overdamped(), *rest),
+        fields={name: x.dtype for name, x in datum.items()},
+        datum_graph=Program.of(inputs, [x.node for x in datum.values()]),
+        start_graph=start_draws.graph([], start.values()),
+        increment_graph=increment,
+        summand_graph=trace(single)[0] if batch > 1 else increment,
+        batch=batch,
+        low=low,
+        high=high,
+        state=state,
+        symbols=symbols,
+        checks=tuple(checks.values()),
+        probes=tuple(x.payload for x in inputs),
+    )
