@@ -104,15 +104,15 @@ class History:
         own = next(k for k, x in enumerate(function.sources) if x is self.source)
         sources = (Finite(1) if x is self.source else x for x in function.sources)
         free = attrs.evolve(function, sources=tuple(sources))
-        most = 2 ** int(math.log2(np.clip(self._samples / len(rows), 4, _MOST_NODES)))
+        most = 2 ** int(math.log2(np.clip(self._samples / len(rows), 2, _MOST_NODES)))
         if exact := exact_nodes(free, 2, most):
             nodes, weights = np.repeat(exact.nodes[:, None], len(rows), axis=1), exact.weights
-        else:  # each row has its own, so that their errors average out
-            most //= 2
-            count = 2 ** math.ceil(math.log2(len(rows) * most))
-            nodes = sobol_nodes(free, 2 * count, stretch=False).nodes[:, :count]
-            order = np.random.default_rng(0).permutation(count // most)[: len(rows)]
-            nodes, weights = nodes.reshape(len(nodes), -1, most)[:, order], np.full(most, 1 / most)
+        else:  # each row has its own, with their mirror images, so that errors average out
+            count = 2 ** math.ceil(math.log2(len(rows)))
+            nodes = sobol_nodes(free, count * most, stretch=False).nodes
+            nodes = np.concatenate(np.split(nodes.reshape(len(nodes), 2 * count, -1), 2, 1), 2)
+            nodes = nodes[:, np.random.default_rng(0).permutation(count)[: len(rows)]]
+            weights = np.full(most, 1 / most)
         nodes[own] = rows[:, None]
         return nodes, weights
 
@@ -200,34 +200,52 @@ class History:
         share = 2 * math.sqrt(min(step, relaxation) / period)
         return min(share, 2.0) * (math.exp(-step / relaxation) if is_whole else 1.0)
 
-    def force(self, point: Floats, gains: Floats, rates: Floats) -> Floats:
-        """``E[dQ/ds h]``, and the same for any further outputs; by differences."""
-        (past, _, means), step_map = self._pushes(point, gains), np.eye(len(point)) + rates
-        moved = past.summed(means, step_map, past.lags(means, step_map, FOR_EVER)[0])
+    def _force(self, point: Floats, past: Tape | Transitions, moved: Floats) -> Floats:
+        """``E[dQ/ds h]``, by differences."""
         up, down = (self._values(point, side * moved) @ self._nodes[1] for side in (1, -1))
-        if isinstance(self.source, Controlled) and isinstance(past, Transitions):
-            # The move changes which transition is taken, and with it all later data.
-            later = past.later(self._values(point) @ self._nodes[1])
-            states = len(past.law)
-            for side, values in ((1, up), (-1, down)):
-                points = point + side * moved[:, ::states].T
-                matrices = evaluate_rows(self._matrix, points).reshape(states, states, states)
-                chances = past.law[:, None] * matrices[range(states), range(states)]
-                values[:] = (values + later) * chances.ravel()
-            return np.asarray((up - down).sum(axis=1) / 2)
-        return np.asarray((up - down) @ past.chances / 2)
+        if not (isinstance(self.source, Controlled) and isinstance(past, Transitions)):
+            return np.asarray((up - down) @ past.chances / 2)
+        # The move changes which transition is taken, and with it all later data.
+        later, states = past.later(self._values(point) @ self._nodes[1]), len(past.law)
+        for side, values in ((1, up), (-1, down)):
+            matrices = evaluate_rows(self._matrix, point + side * moved[:, ::states].T)
+            rows = matrices.reshape(states, states, states)[range(states), range(states)]
+            values[:] = (values + later) * (past.law[:, None] * rows).ravel()
+        return np.asarray((up - down).sum(axis=1) / 2)
+
+    def force(self, point: Floats, gains: Floats, rates: Floats, step: int = FOR_EVER) -> Floats:
+        """``E[dQ/ds h]`` at a step, and the same for any further outputs."""
+        (past, _, means), step_map = self._pushes(point, gains), np.eye(len(point)) + rates
+        moved = past.summed(means, step_map, past.lags(means, step_map, step)[0])
+        return self._force(point, past, moved)
 
     def defect(
         self, mean: Floats, offsets: Floats, gains: Floats, rates: Floats
     ) -> tuple[Floats, Floats]:
         """What the lags add to the shift and the spread of a `Defect`, for probes about a mean."""
-        points = mean + np.vstack([0 * mean, offsets])
-        forces = gains * np.array([self.force(x, gains, rates) for x in points])
-        lagged = []
-        for point in points:
-            past, _, means = self._pushes(point, gains)
-            step_map = np.eye(len(mean)) + rates
-            moved = past.summed(means, step_map, past.lags(means, step_map, FOR_EVER)[0])
-            lagged.append(step_map @ moved @ (means * past.chances).T)
-        half = np.mean(lagged[1:], axis=0) - lagged[0] + forces[1:].T @ offsets / len(offsets)
+        points, step_map = mean + np.vstack([0 * mean, offsets]), np.eye(len(mean)) + rates
+        pushes = [self._pushes(x, gains) for x in points]
+        lags = max(past.lags(means, step_map, FOR_EVER)[0] for past, _, means in pushes[:2])
+        forces, noises = [], []
+        for point, (past, _, means) in zip(points, pushes, strict=True):
+            moved = past.summed(means, step_map, lags)
+            forces.append(gains * self._force(point, past, moved))
+            noises.append(step_map @ moved @ (means * past.chances).T)
+        pull = np.transpose(forces[1:]) @ offsets / len(offsets)
+        half = np.mean(noises[1:], axis=0) - noises[0] + pull
         return forces[0], half + half.T
+
+    def memory(self, point: Floats) -> float:
+        """Roughly, the steps in which the data forget by a factor e."""
+        past = self._past(point)
+        if isinstance(past, Transitions):
+            second = abs(np.linalg.eigvals(past.matrix - past.law)).max()
+            return float(1 / max(1 - second, 1e-12))
+        values = self._values(point) @ self._nodes[1]
+        return past.window(values - values.mean(axis=1, keepdims=True)) / 4
+
+    def phases(self, point: Floats, gains: Floats) -> tuple[Floats, Floats]:
+        """The mean of e for each row, as (component, row); and its covariance about those."""
+        past, e, means = self._pushes(point, gains)
+        rest = (e - means[..., None]) * np.sqrt(past.chances[:, None])
+        return means, np.tensordot(rest * self._nodes[1], rest, ([1, 2], [1, 2]))

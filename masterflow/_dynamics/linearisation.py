@@ -33,7 +33,9 @@ class Linearisation:
 
     def __init__(self, problem: Problem, near: Floats) -> None:
         self.problem, self.field = problem, MeanField(problem, near, derivatives=1)
-        self.first, self.second = self.field.average, average(problem.summand, 2, near[None])
+        self.first = self.second = self.field.average
+        if not has_history(problem):  # then the noise comes from a `History`
+            self.second = average(problem.summand, 2, near[None])
 
     def refine(self, points: Floats) -> bool:
         """Fit the integration rules to these points; returns whether one changed."""
@@ -106,7 +108,7 @@ class Linearisation:
         if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
             return 0.0
         nodes, weights = self.second.choice.quadrature
-        if len(weights) * jacobian.size > _MOST_SLOPES / (1 + 15 * has_history(self.problem)):
+        if len(weights) * jacobian.size > _MOST_SLOPES or self.second is self.first:
             count = 2 ** max((_MOST_SLOPES // jacobian.size).bit_length() - 1, 4)
             nodes, weights = sobol_nodes(self.problem.summand, min(count, 2**12))
         slopes = np.empty((len(weights), *jacobian.shape))

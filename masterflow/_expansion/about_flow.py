@@ -12,7 +12,12 @@ from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import UnsupportedError
-from masterflow._expansion.coloured import ALONG_A_PATH, sampling_errors, stationary_errors
+from masterflow._expansion.coloured import (
+    ALONG_A_PATH,
+    sampling_errors,
+    start_memory,
+    stationary_errors,
+)
 from masterflow._expansion.next_term import (
     MARGIN,
     Correction,
@@ -22,7 +27,6 @@ from masterflow._expansion.next_term import (
     with_rival_basin,
 )
 from masterflow._expansion.truncation import MAX_COMPONENTS
-from masterflow._model.sources import Cycle
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import between, checkpoints
 from masterflow._problem import Feature, Law, Request, Uncertainty, features
@@ -87,10 +91,9 @@ class _Flow:
             if request.verb == "stationary":
                 sampling = np.array([stationary_errors(rates[-1], coloured[-1])[0]] * 2)
             else:
-                sampling = sampling_errors(problem, steps, rates, list(coloured))[0]
-                sources = problem.increment_graph.needed.values()
-                if any(isinstance(x, Cycle) and x.start is not None for x in sources):
-                    sampling += _UNLUCKY * np.sqrt(abs(covariances.diagonal(0, 1, 2)))
+                memory = start_memory(problem.increment_graph, self.history, states[0])
+                sampling = sampling_errors(steps, rates, list(coloured), memory)[0]
+                sampling *= _UNLUCKY if memory == FOR_EVER else 1
             lags += np.copysign(sampling / MARGIN, lags)
         errors = []
         for state, covariance, lag, *rest in zip(

@@ -1,46 +1,53 @@
 """The Gaussian along the mean path for data with a `History`, and what their sampling costs it."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import scipy
 
-from masterflow._dynamics.history import History, Noise
+from masterflow._dynamics.history import FOR_EVER, History, Noise
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.next_term import piled_up
-from masterflow._model.sources import is_stationary
+from masterflow._expansion.recursions import CovarianceRecursion, MomentRecursion
+from masterflow._model.sources import Cycle, RandomGraph, is_stationary
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import checkpoints
-from masterflow._problem import Problem
+from masterflow._numerics.series.edgeworth import Edgeworth
 
 FOR_ANSWERS, ALONG_A_PATH = 2**23, 2**19  # numbers that a `History` may evaluate at one state
 _KNOTS, _FIRST_STEPS = 30, 5
-_SETTLED = 64  # the step at which the memory of the data is read
+_MOST_PHASES, _CALL = 3e7, 1_000  # numbers in all steps; those that one step costs anyway
+_NUMBERS_AT_ONCE = 2**20
 _FAINT = 1e-30  # stands in for a gain of 0, and for the share of no noise
 
 
+def start_memory(graph: RandomGraph, history: History, start: Floats) -> float:
+    """The steps for which the data of a graph are not yet stationary."""
+    sources = graph.needed.values()
+    if any(isinstance(x, Cycle) and x.start is not None for x in sources):
+        return FOR_EVER
+    return 0.0 if all(map(is_stationary, sources)) else history.memory(start)
+
+
 def sampling_errors(
-    problem: Problem, steps: Integers, rates: Floats, noises: list[Noise], *more: Floats
+    steps: Integers, rates: Floats, noises: list[Noise], memory: float, *more: Floats
 ) -> tuple[Floats, Floats]:
     """Of the means and the variances at these steps, from the errors of each one's noise.
 
-    ``more`` are further errors of those noises, each as (step, component, component).
+    Data that are not stationary for a ``memory`` of some steps give a push as large as their noise
+    in that time. ``more`` are further errors of the noises, as (step, component, component).
     """
-    errors = np.array([x.errors for x in noises])
-    kicks = np.zeros(rates.shape)
-    if not all(map(is_stationary, problem.increment_graph.needed.values())):
-        # Until data forget their own start, they push as hard as over one memory time.
-        late = noises[min(int(np.searchsorted(steps, _SETTLED)), len(steps) - 1)]
-        ratios = late.covariance.diagonal() / np.where(late.instant > 0, late.instant, np.inf)
-        kicks[0] = late.covariance * max(ratios.max(), 1) / max(np.diff(steps[:2]).sum(), 1)
-    errors = np.concatenate([errors, np.stack([*more, kicks], axis=1)], axis=1)
-    means, covariances = piled_up(
-        steps, rates, np.array([x.drift_errors.T for x in noises]), errors
-    )
-    variances = covariances.diagonal(0, 2, 3)
-    return np.sqrt((means**2).sum(axis=2) + abs(variances[:, -1])), np.hypot.reduce(
-        variances, axis=1
-    )
+    covariances = np.array([x.covariance for x in noises])
+    late = covariances[min(int(np.searchsorted(steps, 2 * memory)), len(steps) - 1)]
+    pushes = late * np.exp(-steps / (memory or 1))[:, None, None] * bool(memory)
+    errors = np.concatenate([[x.errors for x in noises], np.stack([*more, pushes], axis=1)], axis=1)
+    means, spreads = piled_up(steps, rates, np.array([x.drift_errors.T for x in noises]), errors)
+    variances = spreads.diagonal(0, 2, 3)
+    mean = np.sqrt((means**2).sum(axis=2) + abs(variances[:, -1]))
+    return mean, np.hypot.reduce(variances, axis=1)
 
 
 def stationary_errors(rates: Floats, noise: Noise) -> tuple[Floats, Floats]:
@@ -50,10 +57,13 @@ def stationary_errors(rates: Floats, noise: Noise) -> tuple[Floats, Floats]:
     return np.hypot.reduce(means, axis=1), np.hypot.reduce(variances)
 
 
-class NoiseAlongPath:
-    """The covariance that each step adds, interpolated between some steps of the mean path."""
+class ColouredRecursion(CovarianceRecursion):
+    """With the noise of a `History`. It is dear, so it is interpolated between some knots."""
 
-    def __init__(self, model: Linearisation, start: Floats, checked: Integers) -> None:
+    def __init__(
+        self, model: Linearisation, start: Floats, covariance: Floats, checked: Integers
+    ) -> None:
+        super().__init__(model, covariance)
         problem, last = model.problem, int(checked[-1])
         first = np.arange(min(_FIRST_STEPS, last) + 1)
         knots = np.union1d(np.union1d(checked, checkpoints(checked[-1:], _KNOTS)), first)
@@ -62,50 +72,100 @@ class NoiseAlongPath:
         for begin, _, path in mean_path(model, start, last, 2**15):
             here = (knots >= begin) & (knots < begin + len(path))
             states[here] = path[knots[here] - begin]
-        history = History(problem.recorded_graph, ALONG_A_PATH)
         gains = problem.gains(np.minimum(knots, max(last - 1, 0)))[:, problem.layout.owners]
-        gains = np.maximum(gains, _FAINT)
-        rates, self._noises = [], []
+        gains, self._first = np.maximum(gains, _FAINT), start
+        self._history = History(problem.recorded_graph, ALONG_A_PATH)
+        jacobians, self._noises = [], []
         for n, state, gain in zip(knots.tolist(), states, gains, strict=True):
-            if not np.isfinite(own := gain[:, None] * model.field.slope_beside(state)).all():
+            with np.errstate(all="ignore"):
+                if not np.isfinite(jacobian := model.field.slope_beside(state)).all():
+                    break
+                noise = self._history.noise(state, gain, gain[:, None] * jacobian, n)
+            if not np.isfinite(noise.covariance).all():
                 break
-            if not np.isfinite((noise := history.noise(state, gain, own, n)).covariance).all():
-                break
-            rates.append(own)
+            jacobians.append(jacobian)
             self._noises.append(noise)
-        self.problem, self.knots, self._rates = problem, knots[: len(rates)], np.array(rates)
-        self._gains = gains[: len(rates)]
+        self._knots, self._gains = knots[: len(jacobians)], gains[: len(jacobians)]
+        self._jacobians = np.array(jacobians)
 
-    def _interpolated(self, steps: Integers, known: Integers | slice = slice(None)) -> Floats:
-        """Per squared gain. The noise may fall by decades, so its size goes by the logarithm."""
-        gains, knots = self._gains[known], self.knots[known]
+    def _curve(self, known: Integers) -> Callable[[Integers], Floats]:
+        """From steps to J and the noise. That may fall by decades, so its size goes by the log."""
+        gains, knots = self._gains[known], self._knots[known]
         instant = np.array([x.instant for x in self._noises])[known] / gains**2
         widths = np.sqrt(np.maximum(instant, _FAINT * instant.max(axis=0) + 1e-150))
         units = (widths * gains)[:, :, None] * (widths * gains)[:, None]
         shapes = np.array([x.covariance for x in self._noises])[known] / units
+        values = np.concatenate([self._jacobians[known], shapes, np.log(widths)[:, None]], axis=1)
+        if len(knots) == 1:
+            knots, values = np.append(knots, knots + 1), values.repeat(2, axis=0)
+        spline = scipy.interpolate.PchipInterpolator(np.log1p(knots), values, extrapolate=False)
 
-        def through(values: Floats) -> Floats:
-            if len(knots) == 1:
-                return values[np.zeros(len(steps), int)]
-            curve = scipy.interpolate.PchipInterpolator(np.log1p(knots), values, extrapolate=False)
-            return np.asarray(curve(np.log1p(steps)))
+        def curve(steps: Integers) -> Floats:
+            jacobian, shape, size = np.split(spline(np.log1p(steps)), [gains.shape[1], -1], axis=1)
+            return np.array([jacobian, np.exp(size).mT * shape * np.exp(size)])
 
-        widths = np.exp(through(np.log(widths)))
-        return np.asarray(widths[:, :, None] * through(shapes) * widths[:, None])
+        return curve
 
-    def __call__(self, steps: Integers) -> Floats:
-        """Per squared gain, as (step, component, component); NaN once the path has blown up."""
-        size = self.problem.size
-        return (
-            self._interpolated(steps) if self._noises else np.full((len(steps), size, size), np.nan)
-        )
+    @functools.cached_property
+    def _through_all(self) -> Callable[[Integers], Floats]:
+        return self._curve(np.arange(len(self._knots)))
+
+    def coefficients(self, first: int, path: Floats) -> Floats:
+        if not self._noises:
+            return np.full((2, len(path), *self.start.shape), np.nan)
+        return self._through_all(first + np.arange(len(path)))
 
     def errors(self, steps: Integers) -> tuple[Floats, Floats]:
-        """Of the means and the variances, at steps that are among the knots."""
-        count = len(self.knots)
+        if not (count := len(self._knots)):
+            return np.zeros((len(steps), len(self.start))), np.zeros((len(steps), len(self.start)))
+        gains, knots = self._gains, self._knots
         half = np.union1d(np.arange(0, count, 2), [*range(min(_FIRST_STEPS, count)), count - 1])
-        gap = self._interpolated(self.knots, half) - self._interpolated(self.knots)
-        gap *= self._gains[:, :, None] * self._gains[:, None] / 2
-        found = sampling_errors(self.problem, self.knots, self._rates, self._noises, gap)
-        rows = np.minimum(np.searchsorted(self.knots, steps), count - 1)
+        gap = (self._curve(half)(knots) - self._through_all(knots))[1]
+        gap *= gains[:, :, None] * gains[:, None] / 2
+        rates = gains[:, :, None] * self._jacobians
+        memory = start_memory(self.model.problem.increment_graph, self._history, self._first)
+        found = sampling_errors(knots, rates, self._noises, memory, gap)
+        rows = np.minimum(np.searchsorted(knots, steps), count - 1)
         return found[0][rows], found[1][rows]
+
+
+class PhaseRecursion(MomentRecursion):
+    """For a short Trajectory: ``v <- (I + aJ) v + e``, for the members at each of its rows.
+
+    What is carried is v, as (component, row); then the covariance that other noise adds.
+    """
+
+    def __init__(self, model: Linearisation, covariance: Floats, rows: int) -> None:
+        self.model, self.average, self.rows = model, model.first, rows
+        self.start = np.hstack([np.zeros((len(covariance), rows)), covariance])
+        self.chunk = _NUMBERS_AT_ONCE // self.start.size
+        self._history = History(model.problem.recorded_graph, FOR_ANSWERS)
+
+    def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
+        states = np.empty((len(path), *state.shape))
+        for gain, point, jacobian, new in zip(
+            gains, path, self.model.jacobian(path), states, strict=True
+        ):
+            moved = state + gain[:, None] * jacobian @ state
+            pushes, noise = self._history.phases(point, gain)
+            new[:, : self.rows] = np.roll(moved[:, : self.rows] + pushes, 1, axis=1)
+            spread = moved[:, self.rows :]
+            new[:, self.rows :] = spread + spread @ (gain * jacobian.T) + noise
+            state = new
+        return states
+
+    def laws(self, centres: Floats, carried: Floats) -> tuple[Edgeworth, Floats]:
+        v, rest = np.split(carried, [self.rows], axis=2)
+        return Edgeworth(centres.copy(), v @ v.mT / self.rows + rest), np.ones((len(centres), 1))
+
+
+def recursion_for(
+    model: Linearisation, start: Floats, covariance: Floats, checked: Integers
+) -> MomentRecursion:
+    """The one that suits data with a `History`, up to the last of the steps that are checked."""
+    for source in model.problem.recorded_graph.needed.values():
+        if type(source) is Cycle:
+            numbers = (source.size + _CALL) * len(start) * checked[-1]
+            if numbers <= _MOST_PHASES and source.size * len(start) <= FOR_ANSWERS:
+                return PhaseRecursion(model, covariance, source.size)
+    return ColouredRecursion(model, start, covariance, checked)

@@ -4,40 +4,43 @@ At the lowest order the state is independent of the datum that it is about to us
 data the next order is not, and that enters the uncertainty.
 """
 
-import contextlib
+import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 
 from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._backend.kernel import work_of
-from masterflow._dynamics.history import History
+from masterflow._dynamics.history import FOR_EVER, History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
-from masterflow._expansion.coloured import ALONG_A_PATH
+from masterflow._expansion.coloured import ALONG_A_PATH, start_memory
 from masterflow._expansion.next_term import MARGIN, square_root
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._expression.graph import Node, Program, new_inputs
-from masterflow._model.sources import Gaussian, RandomGraph, Shuffle, is_dependent
+from masterflow._model.sources import Gaussian, RandomGraph, is_dependent
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._numerics.paths import between, checkpoints
 from masterflow._problem import Law, Problem, RandomMap, Request, Uncertainty
-from masterflow._problem.long_run import recorded, weighted
+from masterflow._problem.law import ROUNDING
+from masterflow._problem.long_run import Record, recorded, weighted
 
 _WORK = 5e8  # for all rows, as in `work_of`
-_FEWEST, _MOST, _PROBED = 2**10, 2**17, 2**11  # samples for one row
+_FEWEST, _MOST, _PROBED = 2**10, 2**19, 2**11  # samples for one row
 _SCRAMBLES, _STUDENT = 8, 2.36  # Student's 95% point for so many
 _CHECKED = 16  # rows
+_UNSETTLED = 3.0  # standard deviations by which data that are not yet stationary may be off
 
 
 class _Average:
     """Of a graph's outputs, over its data and a Gaussian state."""
 
     def __init__(self, graph: RandomGraph, size: int, is_spread: bool, rows: int) -> None:
-        function, self.size = RandomMap.of(weighted(graph)), size
+        function, self.size, self.is_spread = RandomMap.of(weighted(graph)), size, is_spread
         self.pointwise = attrs.evolve(function, sources=(Gaussian(),) * size + function.sources)
         # For the choice of nodes: once they are mixed, each z may be in every component.
         z, data = new_inputs(size), new_inputs(len(function.sources))
@@ -66,8 +69,10 @@ class _Average:
             :, 0
         ]
 
-    def __call__(self, means: Floats, roots: list[Floats | None]) -> tuple[Floats, Floats]:
+    def __call__(self, law: Law) -> tuple[Floats, Floats]:
         """The average at each row, and its error."""
+        means, covariances = law.mean[:, : self.size], law.covariance if self.is_spread else None
+        roots = [None] * len(means) if covariances is None else map(square_root, covariances)
         nodes = np.hstack([x.nodes for x in self.scrambles])
         weights, count = np.array([x.weights for x in self.scrambles]), len(self.scrambles)
         each = np.array(
@@ -79,19 +84,22 @@ class _Average:
         return each.mean(axis=2), _STUDENT * each.std(axis=2) / math.sqrt(max(count - 1, 1))
 
 
-def _graphs(problem: Problem, request: Request) -> tuple[RandomGraph, RandomGraph, RandomGraph]:
-    """On one record: the observables; their squares; and Q followed by the observables."""
+def _with_observables(problem: Problem, request: Request) -> RandomGraph:
+    """Q, followed by the observables that read the data."""
     graph = problem.increment_graph
-    inputs, parts = graph.program.nodes()[0], graph.given
+    inputs = graph.program.nodes()[0]
     assert request.fields
-    observed = request.graph.inline(inputs[:parts] + request.fields.inline(inputs))
-    observed = [x for x, reads in zip(observed, request.reads_data, strict=True) if reads]
-    outputs = graph.program.inline(inputs) + observed
-    joint = recorded(attrs.evolve(graph, program=Program.of(inputs, outputs)))
+    observed = request.graph.inline(inputs[: graph.given] + request.fields.inline(inputs))
+    outputs = [*graph.program.inline(inputs), *itertools.compress(observed, request.reads_data)]
+    return attrs.evolve(graph, program=Program.of(inputs, outputs))
+
+
+def _powers(joint: RandomGraph) -> list[RandomGraph]:
+    """The observables alone, and their squares."""
     inputs = joint.program.nodes()[0]
-    observed = joint.program.inline(inputs)[parts:]
-    first, second = (Program.of(inputs, x) for x in (observed, [x * x for x in observed]))
-    return attrs.evolve(joint, program=first), attrs.evolve(joint, program=second), joint
+    observed = joint.program.inline(inputs)[joint.given :]
+    both = observed, [x * x for x in observed]
+    return [attrs.evolve(joint, program=Program.of(inputs, x)) for x in both]
 
 
 def _from_the_state(averages: list[_Average], law: Law, rows: Integers, size: int) -> Floats:
@@ -123,25 +131,25 @@ def _from_the_state(averages: list[_Average], law: Law, rows: Integers, size: in
 
 
 def _from_the_past(
-    problem: Problem, joint: RandomGraph, law: Law, steps: Integers, rows: Integers
-) -> Floats:
-    """What the state's memory of dependent data adds to the means, as (row, component)."""
+    problem: Problem, graph: RandomGraph, joint: RandomGraph, steps: Integers, states: Floats
+) -> tuple[Floats, float]:
+    """What the state's memory of dependent data adds to the means, as (row, component).
+
+    Then the steps for which the data are not yet stationary. ``joint`` is the graph, recorded.
+    """
     size, outputs = problem.size, joint.program.sizes[1] - problem.size
-    if not any(is_dependent(x) for x in problem.increment_graph.needed.values()):
-        return np.zeros((len(rows), outputs))
-    with contextlib.suppress(UnsupportedError):
-        if not any(isinstance(x, Shuffle) for x in joint.needed.values()):
-            history, field = (
-                History(joint, ALONG_A_PATH // 4),
-                MeanField(problem, law.mean[0, :size]),
-            )
-            forces = []
-            for step, state in zip(steps[rows].tolist(), law.mean[rows, :size], strict=True):
-                gains = problem.gains_at(max(step - 1, 0)) * (step > 0)
-                rates = np.nan_to_num(gains[:, None] * field.slope_beside(state))
-                forces.append(history.force(state, gains, rates)[size:])
-            return MARGIN * np.abs(forces)
-    return np.full((len(rows), outputs), np.nan)
+    if not any(map(is_dependent, graph.needed.values())):
+        return np.zeros((len(steps), outputs)), 0.0
+    try:
+        history, field = History(joint, ALONG_A_PATH // 4), MeanField(problem, states[0])
+        forces = []
+        for step, state in zip(steps.tolist(), states, strict=True):
+            gains = problem.gains_at(0 if step == FOR_EVER else max(step - 1, 0))
+            rates = np.nan_to_num(gains[:, None] * field.slope_beside(state))
+            forces.append(history.force(state, gains, rates, step)[size:])
+        return MARGIN * np.abs(forces), start_memory(graph, history, states[0])
+    except UnsupportedError:  # only the cross-check can tell
+        return np.full((len(steps), outputs), np.nan), 0.0
 
 
 @np.errstate(all="ignore")
@@ -154,55 +162,44 @@ def with_data_observables(
             "Theory gives no bins beside an observable that reads the data.",
             "Ask for the two in separate calls.",
         )
-    *graphs, joint = _graphs(problem, request)
-    law = solve(
-        problem, attrs.evolve(request.without_data, covariance=request.covariance or is_spread)
-    )
-    size, (alive,) = problem.size, np.nonzero(law.diverged == 0)
-    owners = request.quantities.owners - len(problem.state)
-    columns = np.flatnonzero((owners >= 0) & np.array(request.reads_data)[owners.clip(0)])
-    figures, errors = np.full((2, 2, request.rows, len(columns)), np.nan)
+    joint = recorded(graph := _with_observables(problem, request))
+    plain = attrs.evolve(request.without_data, covariance=request.covariance or is_spread)
+    law, size = solve(problem, plain), problem.size
+    (alive,), owners = np.nonzero(law.diverged == 0), request.quantities.owners
+    columns = np.array([False] * len(problem.state) + request.reads_data)[owners]
+    figures, errors = np.full((2, request.rows, 2, columns.sum()), np.nan)
     if len(alive):
-        averages = [_Average(x, size, is_spread, len(alive)) for x in graphs]
-        roots = [
-            square_root(law.covariance[k]) if is_spread and law.covariance is not None else None
-            for k in alive
-        ]
-        (mean, error), (square, wide) = (x(law.mean[alive, :size], roots) for x in averages)
+        averages = [_Average(x, size, is_spread, len(alive)) for x in _powers(joint)]
+        (mean, error), (square, wide) = (x(law.rows(alive)) for x in averages)
         variance = np.maximum(square - mean**2, 0)
-        figures[:, alive] = mean, variance
-        if law.uncertainty and size <= MAX_COMPONENTS:
-            steps = np.ones(1, int) if request.steps is None else request.steps
-            rows = alive[checkpoints(np.array([len(alive) - 1]), _CHECKED)]
-            found = _from_the_state(averages, law, rows, size)
-            past = _from_the_past(problem, joint, law, steps, rows)
-            width = np.sqrt(figures[1])
-            found += np.stack([past, 2 * past * width[rows]], axis=1)
-            # As shares of the figures, which may fall by decades between the rows.
-            scales = np.stack([width, width**2], axis=1) + 1e-300
-            shares = between(alive, rows, found / scales[rows])
-            found = np.where(shares < 1, shares * scales[alive], between(alive, rows, found))
-            sampled = (
-                max(getattr(x, "error", 0.0) for x in joint.needed.values())
-                if joint.needed
-                else 0.0
-            )
-            found += sampled * scales[alive] * [[1], [3]] + 1e-12 * np.stack(
-                [abs(mean), square], axis=1
-            )
-            errors[:, alive] = found[:, 0] + error, found[:, 1] + wide + 2 * abs(mean) * error
+        figures[alive] = np.stack([mean, variance], axis=1)
+    if len(alive) and law.uncertainty and size <= MAX_COMPONENTS:
+        steps = np.array([FOR_EVER]) if request.steps is None else request.steps
+        rows = alive[checkpoints(np.array([len(alive) - 1]), _CHECKED)]
+        past, memory = _from_the_past(problem, graph, joint, steps[rows], law.mean[rows, :size])
+        width = np.sqrt(figures[:, 1])
+        found = _from_the_state(averages, law, rows, size)
+        found += np.stack([past, 2 * past * width[rows]], axis=1)
+        # As shares of the figures, which may fall by decades between the rows.
+        scales = np.stack([width, width**2], axis=1) + 1e-300
+        shares = between(alive, rows, found / scales[rows])
+        found = np.where(shares < 1, shares * scales[alive], between(alive, rows, found))
+        scales = scales[alive] * [[1], [2]]
+        if memory and request.steps is not None:
+            found += _UNSETTLED * np.exp(-steps[alive] / memory)[:, None, None] * scales
+        share = sum(x.error for x in joint.needed.values() if isinstance(x, Record))
+        sampling = np.stack([error, np.hypot(wide, 2 * mean * error)], axis=1)
+        rounding = ROUNDING * np.stack([abs(mean), square], axis=1)
+        errors[alive] = found + np.hypot(sampling, share * scales) + rounding
 
-    def filled(values: Floats, own: Floats) -> Floats:
-        values = values.copy()
-        values[:, columns] = own
-        return values
+    def filled(moments: Any, own: Floats) -> dict[str, Any]:
+        mean, variance = moments.mean.copy(), moments.variance.copy()
+        mean[:, columns], variance[:, columns] = own.swapaxes(0, 1)
+        return {"mean": mean, "variance": variance}
 
-    if own := law.uncertainty:
-        own = Uncertainty(filled(own.mean, errors[0]), filled(own.variance, errors[1]))
     return attrs.evolve(
         law,
-        mean=filled(law.mean, figures[0]),
-        variance=filled(law.variance, figures[1]),
+        **filled(law, figures),
         covariance=law.covariance if request.covariance else None,
-        uncertainty=own,
+        uncertainty=Uncertainty(**filled(law.uncertainty, errors)) if law.uncertainty else None,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.paths import along, recur
@@ -11,6 +12,9 @@ from masterflow._problem import followed
 
 _PLAIN_STEPS = 64
 _MOST_COMPONENTS = 8  # with more, Newton's Jacobians cost more than they save
+_BENT = (
+    1e-3  # the share of a drift that may be nonlinear in one stride; a tenth of it stays as error
+)
 _RELAXATIONS = 2.0  # in one window, so that a decaying path keeps its relative accuracy
 
 
@@ -23,14 +27,49 @@ def mean_path(
     """
     problem, state = model.problem, start
     chunk = 2 ** (min(max(chunk, 1), 2**15).bit_length() - 1)
-    for piece in followed(last, 2**15 if problem.size <= _MOST_COMPONENTS else chunk, "mean path"):
+    advance, length = _advance, 2**15 if problem.size <= _MOST_COMPONENTS else chunk
+    if has_history(problem):
+        advance, length = _in_strides, min(2**22 // problem.size**2 + 1, 2**15)
+    for piece in followed(last, length, "mean path"):
         gains = problem.gains(np.arange(piece.start, piece.stop))[:, problem.layout.owners]
         with np.errstate(all="ignore"):
-            path = np.vstack([state, _advance(model, state, gains)])
+            path = np.vstack([state, advance(model, state, gains)])
         for own in pieces(len(gains), chunk):
             yield piece.start + own.start, gains[own], path[own.start : own.stop + 1]
         if not np.isfinite(state := path[-1]).all():
             return
+
+
+def _in_strides(model: Linearisation, state: Floats, gains: Floats) -> Floats:
+    """As `_advance`, where each average is dear: in strides along which the drift is nearly linear.
+
+    What is not linear at the far end of a stride is taken to grow as the square of the distance.
+    """
+    path, done, length = np.full(gains.shape, np.nan), 0, len(gains)
+    floor = _BENT * model.first.mean(state[None], absolute=True)[0]
+    while done < len(gains) and np.isfinite(state).all():
+        drift, jacobian = model.first.mean(state[None])[0], model.field.slope_beside(state)
+        while True:
+            own = gains[done : done + length]
+            maps = np.eye(len(state)) + own[:, :, None] * np.nan_to_num(jacobian)
+            moves = recur(maps, 0 * state, own * drift)
+            if len(own) == 1:
+                share = 0.0
+                break
+            reach = (abs(moves[:-1]) / (abs(moves).max(axis=0) + 1e-300)).max(axis=1) ** 2
+            far = moves[reach.argmax()]
+            bend = model.first.mean((state + far)[None])[0] - drift - jacobian @ far
+            allowed = _BENT * (abs(drift) + abs(jacobian) @ abs(far) + floor) + 1e-300
+            if (share := np.nan_to_num(abs(bend) / allowed, nan=1e4).max()) <= 1:
+                weights = np.append(0, reach / (reach.max() or 1))
+                moves += recur(maps, 0 * state, own * bend * weights[:, None])
+                break
+            length = max(int(len(own) * max(0.7 / np.sqrt(share), 0.1)), 1)
+        path[done : done + len(own)] = state + moves
+        done += len(own)
+        state, length = path[done - 1], int(len(own) * min(0.8 / np.sqrt(share + 1e-9), 4))
+        length = max(length, 1)
+    return path
 
 
 def _advance(model: Linearisation, state: Floats, gains: Floats) -> Floats:

@@ -25,7 +25,7 @@ from masterflow._problem import Law, Request, Uncertainty
 MARGIN = 1.5  # on the leading term, for the roughness of its probes and the terms beyond
 _MARGIN_OF_MEANS = 1.2  # their terms beyond are counted separately
 _PROBES, _OBSERVED_PROBES, _UNTRACED_PROBES = 32, 1024, 128
-_RECORDED, _RECORDED_PROBES = 2**13, 8  # numbers that a `History` evaluates at a probe; probes
+_RECORDED = 2**13  # numbers that a `History` evaluates at a probe
 _NEAR = 0.1  # the share of a probe's distance at which the linear part is read
 _WORK = 2e8  # operations on single samples, for all the probes along a path
 _FEWEST_CHECKED, _MOST_CHECKED = 6, 36
@@ -87,8 +87,9 @@ class Probes:
         samples = self._samples(np.zeros((1, self.problem.size)))[1].size
         samples += field.average.size * field.average.is_split
         work = 2 * _PROBES * samples * operations + 10 * self.problem.size**3
-        most = _MOST_CHECKED // 3 if with_history else _MOST_CHECKED
-        self.affordable = int(np.clip(_WORK / work, _FEWEST_CHECKED, most))
+        # A History's noise may fall by decades along the path, which few steps would not follow.
+        fewest = _MOST_CHECKED // 2 if with_history else _FEWEST_CHECKED
+        self.affordable = int(np.clip(_WORK / work, fewest, _MOST_CHECKED))
 
     def moments(self, points: Floats, gains: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """At each point, the mean and covariance of a step; its third and fourth cumulants."""
@@ -124,7 +125,8 @@ class Probes:
         has_width = variance > 1e-20 * (mean**2 + _TINY / 1e-30)
         rates = gains[:, None] * self.field.slope_beside(mean)
         if self.history and np.isfinite(rates).all():
-            lagged = self.history.defect(mean, offsets(covariance, _RECORDED_PROBES), gains, rates)
+            count = min(4 << (len(mean) - 1).bit_length(), _PROBES)  # enough to match the covariance
+            lagged = self.history.defect(mean, offsets(covariance, count), gains, rates)
             shift, spread = shift + lagged[0], spread + lagged[1]
         return Defect(
             rates=rates,

@@ -9,9 +9,8 @@ import scipy
 from masterflow._averaging import Driver, Expectation, JumpMoments
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expansion.closure import Closure
-from masterflow._expansion.coloured import NoiseAlongPath
 from masterflow._expansion.truncation import Truncation
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import along, recur
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth
@@ -40,25 +39,30 @@ class MomentRecursion(abc.ABC):
         """Fit its own quadrature to these points; returns whether that changed."""
         return False
 
+    def errors(self, steps: Integers) -> tuple[Floats, Floats] | None:
+        """Of the means and the variances, where its coefficients are only estimates."""
+        return None
+
 
 class CovarianceRecursion(MomentRecursion):
-    """``S <- (I + aJ) S (I + aJ)' + a^2 Cov Q``. A ``noise`` takes the place of Cov Q."""
+    """``S <- (I + aJ) S (I + aJ)' + a^2 Cov Q``."""
 
-    def __init__(
-        self, model: Linearisation, covariance: Floats, noise: NoiseAlongPath | None = None
-    ) -> None:
-        self.model, self.start, self.average, self.noise = model, covariance, model.second, noise
+    def __init__(self, model: Linearisation, covariance: Floats) -> None:
+        self.model, self.start, self.average = model, covariance, model.second
         self.chunk = _NUMBERS_AT_ONCE // (4 * covariance.size)
 
     def _coefficients(self, points: Floats) -> Floats:
-        jacobian = self.model.jacobian(points)
-        both = jacobian, jacobian if self.noise else self.model.diffusion(points)
+        both = self.model.jacobian(points), self.model.diffusion(points)
         return np.hstack(both).reshape(len(points), -1)
+
+    def coefficients(self, first: int, path: Floats) -> Floats:
+        """J and Cov Q at the steps from ``first`` on, as (2, step, component, component)."""
+        d = path.shape[1]
+        return np.asarray(along(path, self._coefficients).reshape(-1, 2, d, d).swapaxes(0, 1))
 
     def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
         d = len(state)
-        jacobian, noise = along(path, self._coefficients).reshape(-1, 2, d, d).swapaxes(0, 1)
-        noise = self.noise(first + np.arange(len(path))) if self.noise else noise
+        jacobian, noise = self.coefficients(first, path)
         maps = np.eye(d) + gains[:, :, None] * jacobian
         states = gains[:, :, None] * noise * gains[:, None, :]
         if d <= 3:

@@ -10,7 +10,7 @@ from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
-from masterflow._expansion.coloured import NoiseAlongPath
+from masterflow._expansion.coloured import recursion_for
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed, piled_up
 from masterflow._expansion.readout import read_out
@@ -34,8 +34,13 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     known = np.union1d(steps, checked)
     degree = truncation.closure_degree(problem, request)
     closure = ClosureRecursion(model, mean, degree, truncation) if degree else None
-    noise = NoiseAlongPath(model, mean, checked) if probes.history else None
-    recursion = closure or CovarianceRecursion(model, covariance, noise)
+
+    def gaussian(covariance: Floats) -> MomentRecursion:
+        if probes.history:
+            return recursion_for(model, mean, covariance, checked)
+        return CovarianceRecursion(model, covariance)
+
+    recursion = closure or gaussian(covariance)
     centres, carried = _carry(recursion, model, mean, known)
     if any([model.refine(centres), recursion.refine(centres)]):
         centres, carried = _carry(recursion, model, mean, known)
@@ -59,7 +64,8 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     if is_finite.all() and shape.needs_density(request, truncation):
         found += shape.check_memory(model, law.mean[-1], last)
         if (excess := shape.start_excess(problem, mean, covariance)).any():
-            _, own = _carry(CovarianceRecursion(model, 0 * covariance, noise), model, mean, steps)
+            from_a_point = gaussian(0 * covariance)
+            own = from_a_point.laws(*_carry(from_a_point, model, mean, steps))[0].covariance
             found += shape.check_start(request, excess, own, law.covariance[rows])
     error = max(model.error, recursion.average.error)
     answer = read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
@@ -68,7 +74,7 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
         return answer
     order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
     there = law.rows(np.searchsorted(known, checked))
-    errors = _errors(probes, request, truncation, order, checked, there, noise)
+    errors = _errors(probes, request, truncation, order, checked, there, recursion.errors(checked))
     return answer.uncertain_by(
         remainder.along_steps(answer, steps, checked, *errors),
         Uncertainty.relative(answer, error + 2 * remainder.next_term(sizes[rows])[:, None]),
@@ -83,7 +89,7 @@ def _errors(
     order: int,
     steps: Integers,
     law: Edgeworth,
-    noise: NoiseAlongPath | None,
+    estimated: tuple[Floats, Floats] | None,
 ) -> tuple[Floats, Floats]:
     """At these steps, the errors as (step, statistic, component), and the rough variances."""
     problem = probes.problem
@@ -96,8 +102,8 @@ def _errors(
     if probes.crosses_corner(law.mean[-1], law.covariance[-1]):
         order = 0
     corrections = map(Correction, law.mean, law.covariance, shifts, spreads, defects)
-    if noise:
-        corrections = map(Correction.widened, corrections, *noise.errors(steps))
+    if estimated:
+        corrections = map(Correction.widened, corrections, *estimated)
     shape_order = min(order, truncation.cumulants - 2)
     errors = np.array(
         [remainder.series_uncertainty(request, x, order, shape_order) for x in corrections]

@@ -196,7 +196,7 @@ class Sampler:
     def _walk(
         self, law: Floats, is_steady: bool, shape: Shape, move: Callable[[Node, Node], list[Node]]
     ) -> Any:
-        """``move`` takes a chain's state and a uniform number to a transition and the next state."""
+        """``move`` takes a chain's state and a uniform to a transition and the next state."""
         current = now = Node("input")
         transitions = []
         for u in _in_turn(Traced(self._uniform(shape)).reshape(-1), "a chain"):

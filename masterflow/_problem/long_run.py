@@ -1,8 +1,8 @@
 """Dependent data in a form that theory can average over.
 
 Signals have no formula for their law, so one long seeded record stands in for them and for what
-feeds them. Other sources stay as they are, and are still integrated. A chain that the state steers
-is averaged exactly, over its stationary law at that state.
+feeds them. Noise that is only added, or that blurs a jump, is still integrated. A chain that the
+state steers is averaged exactly, over its stationary law at that state.
 """
 
 import math
@@ -16,15 +16,19 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import Window, constant, rows, view
 from masterflow._expression.batching import batched
 from masterflow._expression.graph import Node, Program
-from masterflow._expression.structure import degree, non_polynomial_inputs
+from masterflow._expression.operations import Form
+from masterflow._expression.structure import degree, inputs_through, non_polynomial_inputs
 from masterflow._expression.traced import Traced
 from masterflow._model.sources import (
     Chain,
+    Continuous,
     Controlled,
     Cycle,
     DelayLine,
     Filter,
     Finite,
+    Flat,
+    Gaussian,
     RandomGraph,
     Shuffle,
     Signal,
@@ -113,9 +117,12 @@ def _data_alone(graph: RandomGraph, chosen: list[int], columns: list[int]) -> Ra
     )
 
 
+def _is_affine(program: Program, inputs: set[int]) -> bool:
+    return not inputs & non_polynomial_inputs(program) and degree(program, inputs) <= 1
+
+
 def _affordable_rows(graph: RandomGraph, width: int) -> int:
-    program, state = graph.program, set(range(graph.given))
-    is_affine = not state & non_polynomial_inputs(program) and degree(program, state) <= 1
+    program, is_affine = graph.program, _is_affine(graph.program, set(range(graph.given)))
     work = _WORK * (_ONCE if is_affine else 1) * (not program.calls)
     most = min(work / (work_of(program) + width), _MOST_NUMBERS / width)
     return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
@@ -127,9 +134,16 @@ def recorded(graph: RandomGraph) -> RandomGraph:
         raise UnsupportedError(reason)
     if not needs_record(graph):
         return graph
-    needed = graph.needed
-    own = {k for k, x in needed.items() if is_dependent(x) and not isinstance(x, Shuffle)}
-    chosen = sorted(own.union(*(graph.read_by(graph.feeds[k]) for k in own & set(graph.feeds))))
+    needed, blurring = graph.needed, inputs_through(graph.program, Form.JUMP)
+    fed = set().union(*(graph.read_by(graph.feeds[k]) for k in needed if k in graph.feeds))
+    unread = [k for k, x in needed.items() if isinstance(x, Continuous) and k not in fed]
+    has_jump = not blurring.isdisjoint(range(graph.given))
+    free = [k for k in unread if has_jump and graph.given + k in blurring]
+    is_split = bool(free)
+    for k in unread:  # one node gives their mean, so long as the outputs stay affine in them all
+        if isinstance(needed[k], Gaussian | Flat) and not is_split:
+            free += [k] * _is_affine(graph.program, {graph.given + j for j in (*free, k)})
+    chosen = [k for k in needed if k not in free]
     columns = sorted(graph.read_by(graph.program).intersection(chosen))
     data = _data_alone(graph, chosen, columns)
     width = data.program.sizes[1]
@@ -144,14 +158,16 @@ def recorded(graph: RandomGraph) -> RandomGraph:
                 for k, source in enumerate(data.sources)
                 if isinstance(source, DelayLine | Filter)
             )
-            size, stretches = _affordable_rows(graph, width), STRETCHES
+            size, stretches = (
+                _FEWEST_ROWS if is_split else _affordable_rows(graph, width),
+                STRETCHES,
+            )
             record = Record(size, memory=max(math.ceil(memory), 1), period=period)
     tables = stretches_of(data, stretches, size // stretches, _SEED)
     inputs, row = graph.program.nodes()[0], Node("input")
     values = list(inputs)
     for k, table in zip(columns, tables, strict=True):
         values[graph.given + k] = rows(read_only(table.reshape(size, *table.shape[2:])), row)
-    free = [k for k in needed if k not in chosen]
     kept = [*inputs[: graph.given], *(inputs[graph.given + k] for k in free), row]
     program = Program.of(kept, graph.program.inline(values))
     return RandomGraph(program, (*(needed[k] for k in free), record))

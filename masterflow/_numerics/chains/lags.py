@@ -68,14 +68,15 @@ class Tape(_Sequence):
         """Those that are worth their sampling error; and whether the tape is too short for them."""
         if not e.any():
             return 0, False
-        window, longest = self._window(e), max(self.length // 4, 1)
+        window, longest = self.window(e), max(self.length // 4, 1)
         if self.stretches == 1 and most > window and abs(np.linalg.eigvals(step)).max() < 1 - 1e-12:
             return 2**50, False  # a period has no sampling error
         return min(window, longest, most), min(window, most) > longest
 
-    def _window(self, e: Floats) -> int:
+    def window(self, e: Floats) -> int:
         """Twice as far as the last octave of lags in which the correlations add up to something."""
-        e = e[e.any(axis=1)]
+        if not len(e := e[e.any(axis=1)]):
+            return 2 * self.memory
         e = e / abs(e).max(axis=1, keepdims=True)
         if len(e) > _WATCHED:
             e = np.random.default_rng(0).normal(size=(_WATCHED, len(e))) @ e
