@@ -8,7 +8,7 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
-from masterflow._propagators.monte_carlo import programs
+from masterflow._backend import choice
 
 matplotlib.use("Agg")
 # For the workers of `pytest -n`, which start later: their BLAS threads would fight for the cores.
@@ -49,5 +49,5 @@ def _warnings_point_at_the_caller(monkeypatch):
 @pytest.fixture(params=["lanes", "loops"])
 def kernel(request, monkeypatch):
     """Runs a test on each kernel, whatever the size of its model."""
-    monkeypatch.setattr(programs, "_FEW_MEMBERS", 0 if request.param == "lanes" else 10**9)
-    monkeypatch.setattr(programs, "_SHORT", 10**9)
+    monkeypatch.setattr(choice, "_FEW_MEMBERS", 0 if request.param == "lanes" else 10**9)
+    monkeypatch.setattr(choice, "_SHORT", 10**9)

@@ -105,6 +105,8 @@ class Expectation:
 
     def _affine(self) -> tuple[Floats, Floats] | None:
         """The mean at 0 and its Jacobian, where that is all, and a pass over a record is dear."""
+        if self.is_split:
+            return None
         function, quadrature = self.function, self.choice.quadrature
         if self._line is None or self._line[0] is not quadrature:
             self._line = quadrature, None

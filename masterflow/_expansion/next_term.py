@@ -125,7 +125,9 @@ class Probes:
         has_width = variance > 1e-20 * (mean**2 + _TINY / 1e-30)
         rates = gains[:, None] * self.field.slope_beside(mean)
         if self.history and np.isfinite(rates).all():
-            count = min(4 << (len(mean) - 1).bit_length(), _PROBES)  # enough to match the covariance
+            count = min(
+                4 << (len(mean) - 1).bit_length(), _PROBES
+            )  # enough to match the covariance
             lagged = self.history.defect(mean, offsets(covariance, count), gains, rates)
             shift, spread = shift + lagged[0], spread + lagged[1]
         return Defect(

@@ -70,7 +70,7 @@ class CovarianceRecursion(MomentRecursion):
             return recur(both, state.ravel(), states.reshape(-1, d * d)).reshape(-1, d, d)
         for matrix, new in zip(maps, states, strict=True):
             state = np.add(new, matrix @ state @ matrix.T, out=new)
-        return states
+        return np.asarray(states)
 
     def laws(self, centres: Floats, carried: Floats) -> tuple[Edgeworth, Floats]:
         return Edgeworth(centres.copy(), carried), np.ones((len(centres), 1))

@@ -8,8 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import masterflow as mf
-from masterflow._backend import code_cache, streams
-from masterflow._propagators.monte_carlo import programs
+from masterflow._backend import choice, code_cache, streams
 from support import coin, model_of, paths, relaxation, scalar_lms, simulation
 
 
@@ -138,7 +137,7 @@ def test_an_index_out_of_range_is_a_nan_on_both_kernels(rule, monkeypatch):
     )
     model, found = model_of(rule, data, 0.1, np.ones(STATES)), []
     for fewest in (0, 10**6):
-        monkeypatch.setattr(programs, "_FEW_MEMBERS", fewest)
+        monkeypatch.setattr(choice, "_FEW_MEMBERS", fewest)
         with pytest.warns(mf.AccuracyWarning, match="indexes out of range"):
             found.append(paths(model, 200, members=256))
     assert_array_equal(

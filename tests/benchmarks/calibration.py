@@ -1,10 +1,11 @@
 """Are the uncertainties honest? Random models, against a plain NumPy simulation.
 
-    OMP_NUM_THREADS=1 python tests/benchmarks/calibration.py [--models 500] [--seed 0]
+    OMP_NUM_THREADS=1 python tests/benchmarks/calibration.py [--models 500] [--seed 0] [--signals]
 
 An answer is one propagator's result for one model, and is judged by its worst figure. Errors are
 counted only as far as they pass three standard errors of the reference. An answer that takes over
-20 s of processor time is cut off, and counted apart.
+20 s of processor time is cut off, and counted apart. With --signals the data are filtered, recorded
+or controlled, and the momentum is the built-in one.
 """
 
 import argparse
@@ -16,11 +17,13 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import scipy
 
 import masterflow as mf
 
 RULES = ["affine", "lms", "cubic", "saturating", "sign", "double well"]
 SIZES = {1: 0.5, 2: 0.14, 3: 0.1, 5: 0.1, 10: 0.1, 30: 0.06}
+PARTS = "w", "v", "w_velocity"
 NUMBERS = 4e7  # member-steps times weights, in one reference
 LONGEST = 20  # seconds for one answer
 
@@ -158,13 +161,77 @@ class Case:
         return model.stationary(propagator)
 
 
+class Signals(Case):
+    """The same rules, on data with a history."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        rng = self.rng
+        self.data = rng.choice(["filtered", "recorded", "controlled"], p=[0.5, 0.25, 0.25])
+        self.noise = "markov" if self.data == "controlled" else rng.choice(["gaussian", "skewed"])
+        self.verb, self.wall = rng.choice(["evolve", "stationary"]), -np.inf
+        self.decay = rng.uniform(0.3, 0.9) * (rng.random() < 0.3)
+        self.rate = self.rate if rng.random() < 0.3 else np.exp(rng.uniform(-6.5, -3.5))
+        self.gain = self.rate * (1 - self.decay)
+        self.steps = np.unique(np.ceil(np.array([0.3, 1, 4]) / self.rate)).astype(int)
+        self.pole = rng.uniform(-0.6, 0.9)
+        self.filter = {"b": [np.sqrt(1 - self.pole**2)], "a": [1, -self.pole]}
+        white = rng.normal(size=(2, self.size, rng.choice([40, 1000, 30_000])))
+        self.tape = scipy.signal.lfilter(**self.filter, x=white)
+
+    def leaving(self, current, w):
+        return (1 - self.stay) * (1 + 0.8 * np.tanh(w[0]) * (2 * current - 1))
+
+    def row(self, current, w):
+        up = np.where(current, 1 - self.leaving(current, w), self.leaving(current, w))
+        return np.array([1 - up, up])
+
+    def model(self):
+        normal, steady = mf.Normal(mean=np.zeros(self.size)), mf.Discrete([0])
+        if self.data == "controlled":
+            data = mf.Independent(mf.ControlledChain(self.row, states=2), z=normal, x=normal)
+        elif self.data == "recorded":
+            tape = mf.Trajectory({"z": self.tape[0].T, "x": self.tape[1].T})
+            data = mf.Independent(tape, current=steady)
+        else:
+            data = mf.Independent(e=normal, u=mf.Normal(), current=steady)
+            data = data.filtered("e", **self.filter, name="z").filtered(
+                "u", **self.filter, name="c"
+            )
+            data = data.delay_line("c", taps=self.size, name="x")
+        rule = mf.rule(lambda w, z, x, current: self.q(w, z, x, current))
+        rule = rule.with_momentum(self.decay) if self.decay else rule
+        return mf.Ensemble(rule, data, self.gain, initial=self.start)
+
+    def states(self, members, steps):
+        rng, w = self.rng, np.repeat(self.start[:, None], members, axis=1)
+        v, current, (b,) = 0 * w, np.zeros(members, int), self.filter["b"]
+        z, x = rng.normal(size=(2, *w.shape))
+        for k in range(1, self.size):
+            x[k] = self.pole * x[k - 1] + b * x[k]
+        row = rng.integers(self.tape.shape[2], size=members)
+        for n in range(steps):
+            if self.data == "recorded":
+                z, x = self.tape.take(row + n, axis=2, mode="wrap")
+            elif self.data == "controlled":
+                z, x = rng.normal(size=(2, *w.shape))
+            else:
+                z = self.pole * z + b * rng.normal(size=w.shape)
+                x = np.vstack([self.pole * x[0] + b * rng.normal(size=members), x[:-1]])
+            v = self.decay * v + self.q(w, z, x, current)
+            if self.data == "controlled":
+                current = current ^ (rng.random(members) < self.leaving(current, w))
+            w = w + self.gain * v
+            yield np.vstack([w, v]) if self.decay else w
+
+
 def methods(case):
     found = {
         "MonteCarlo": mf.MonteCarlo(seed=int(case.std * 1e6), threads=1, progress=False),
         "FluidLimit": mf.FluidLimit(),
         "PerturbativeOU": mf.PerturbativeOU(),
     }
-    if case.size <= 2:  # higher orders and grids take long with more weights
+    if case.size <= 2 and type(case) is Case:  # higher orders and grids take long with more weights
         found |= {
             "PerturbativeOU(order=2)": mf.PerturbativeOU(order=2),
             "KramersMoyal": mf.KramersMoyal(),
@@ -190,7 +257,7 @@ def judge(result, reference):
         else:
             got, stated = (
                 np.concatenate(
-                    [result[key] for x in "wv" if (key := f"{x}_{name}{end}") in result], -1
+                    [result[key] for x in PARTS if (key := f"{x}_{name}{end}") in result], -1
                 )
                 for end in ("", "_uncertainty")
             )
@@ -224,9 +291,9 @@ def cut_off(*_):
     raise CutOff
 
 
-def trial(seed, numbers=NUMBERS, longest=0):
+def trial(seed, numbers=NUMBERS, longest=0, kind=Case):
     """One row for each answer about one model."""
-    case, rows = Case(seed), []
+    case, rows = kind(seed), []
     if not (reference := case.reference(numbers)):
         return []
     for name, propagator in methods(case).items():
@@ -281,11 +348,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--signals", action="store_true")
     parser.add_argument("--save", help="a CSV file for all the answers, and the refusals")
     options, rows, done = parser.parse_args(), [], 0
     with ProcessPoolExecutor(2, None, signal.signal, (signal.SIGPROF, cut_off)) as pool:
         seeds = [(options.seed, k) for k in range(2 * options.models)]
-        for own in pool.map(partial(trial, longest=LONGEST), seeds):
+        kind = Signals if options.signals else Case
+        for own in pool.map(partial(trial, longest=LONGEST, kind=kind), seeds):
             rows += own
             if options.save:
                 pd.DataFrame(rows).to_csv(options.save)

@@ -84,6 +84,50 @@ double network(int members, int steps, const double x[][784], const double y[][1
     return sum / members;
 }
 
+double adam(int members, int steps, const double x[][64], const double y[][10],
+            const double *first_start, const double *second_start) {
+    enum { SIZE = 64 * 64 + 64 * 10 };
+    static double w[SIZE] ALIGNED, q[SIZE] ALIGNED, mean[SIZE] ALIGNED, square[SIZE] ALIGNED;
+    static double hidden[32][64] ALIGNED, delta[32][64] ALIGNED, error[32][10] ALIGNED;
+    double *second = w + 64 * 64, sum = 0; /* by rows of 64, so that loops run along those */
+    FOR(member, members) {
+        Streams streams;
+        seed(&streams, member);
+        memcpy(w, first_start, 64 * 64 * sizeof *w);
+        FOR(j, 64) FOR(k, 10) second[64 * k + j] = second_start[10 * j + k];
+        memset(mean, 0, sizeof mean), memset(square, 0, sizeof square);
+        FOR(n, steps) {
+            int rows[32];
+            FOR(b, 32) {
+                rows[b] = 1797 * unit(next(&streams, 0));
+                double field[64] = {0}, total = 0;
+                FOR(i, 64) FOR(j, 64) field[j] += x[rows[b]][i] * w[64 * i + j];
+                FOR(j, 64) hidden[b][j] = 1 - 2 / (exp(2 * field[j]) + 1);
+                FOR(k, 10) error[b][k] = product(hidden[b], second + 64 * k, 64);
+                FOR(k, 10) error[b][k] = exp(error[b][k]), total += error[b][k];
+                FOR(k, 10) error[b][k] = (y[rows[b]][k] - error[b][k] / total) / 32;
+                double back[64] = {0};
+                FOR(k, 10) FOR(j, 64) back[j] += error[b][k] * second[64 * k + j];
+                FOR(j, 64) delta[b][j] = back[j] * (1 - hidden[b][j] * hidden[b][j]);
+            }
+            FOR(i, 74) {
+                double row[64] = {0};
+                if (i < 64) FOR(b, 32) FOR(j, 64) row[j] += x[rows[b]][i] * delta[b][j];
+                else FOR(b, 32) FOR(j, 64) row[j] += error[b][i - 64] * hidden[b][j];
+                memcpy(q + 64 * i, row, sizeof row);
+            }
+            double gain = 0.001 / (1 - pow(0.9, n + 1)), scale = 1 / (1 - pow(0.999, n + 1));
+            FOR(i, SIZE) {
+                mean[i] = 0.9 * mean[i] + 0.1 * q[i];
+                square[i] = 0.999 * square[i] + 0.001 * q[i] * q[i];
+                w[i] += gain * mean[i] / (sqrt(scale * square[i]) + 1e-8);
+            }
+        }
+        sum += product(w, w, 64 * 64);
+    }
+    return sum / members;
+}
+
 double rls(int members, int steps) {
     double sum = 0, x[2][64] ALIGNED, noise[2 * LANES] ALIGNED;
     FOR(member, members) {

@@ -88,6 +88,19 @@ def race(name, library):
     )
 
 
+def in_a_line():
+    for name, make in WORKLOADS.items():
+        if (work := make()).in_a_line:
+            runs = [
+                partial(timed, ours, model(), work.members, work.steps)
+                for model in (work.model, work.in_a_line)
+            ]
+            found = np.array([[run() for run in runs] for _ in range(2 * ROUNDS)])
+            (by_hand, declared), checksums = found.min(axis=0).T
+            np.testing.assert_allclose(*checksums, rtol=0.05)
+            print(f"{name}, {work.in_a_line.__name__}: {declared / by_hand:.2f} times as long")
+
+
 def sweep():
     for size in (1, 3, 10, 30, 100, 300, 1000, 10_000, 100_000):
         work, sizes = wide_lms(size, 0.2 / size), (max(30_000 // size, 8), 1000)
@@ -115,9 +128,9 @@ def threads():
 if __name__ == "__main__":
     os.environ["MASTERFLOW_CACHE"] = ""  # so that a first call compiles
     warnings.simplefilter("ignore", mf.AccuracyWarning)
-    others = {x.__name__: x for x in (memory, sweep, threads)}
+    others = {x.__name__: x for x in (memory, in_a_line, sweep, threads)}
     print("| Workload | Members x steps | Ours, ns | NumPy | JAX | C | First, s | Fixed, ms |")
     with tempfile.TemporaryDirectory() as scratch:
         library = compile_c(scratch, "large_models")
-        for name in sys.argv[1:] or ["memory", *WORKLOADS, "sweep", "threads"]:
+        for name in sys.argv[1:] or ["memory", *WORKLOADS, "in_a_line", "sweep", "threads"]:
             others[name]() if name in others else race(name, library)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 import masterflow as mf
 
@@ -20,6 +21,7 @@ class Workload(NamedTuple):
     members: int
     steps: int
     tables: tuple = ()  # for C
+    in_a_line: Callable | None = None  # the same model, from a loss or from signals
 
 
 def labelled_table(rows, columns, classes):
@@ -63,6 +65,10 @@ def batch_logistic():
     return Workload(model, step, (np.zeros(30),), 256, 569, 256, 2000, (inputs, labels))
 
 
+def cross_entropy(w, v, x, y):
+    return -y @ scipy.special.log_softmax(np.tanh(x @ w) @ v)
+
+
 def network():
     inputs, labels = labelled_table(2000, 784, 10)
     start = weights(784, 32), weights(32, 10)
@@ -85,7 +91,37 @@ def network():
         error = 0.01 * (xp.asarray(labels)[rows] - odds / odds.sum(axis=-1, keepdims=True))
         return w + x.mT @ (error @ v.mT * (1 - hidden**2)), v + hidden.mT @ error
 
-    return Workload(model, step, start, 1, 2000, 32, 2000, (inputs, labels, *start))
+    def from_its_loss():
+        return model().replace(rule=mf.gradient_descent(cross_entropy, state=("w", "v")))
+
+    return Workload(model, step, start, 1, 2000, 32, 2000, (inputs, labels, *start), from_its_loss)
+
+
+def adam():
+    inputs, labels = labelled_table(1797, 64, 10)
+    first, second = weights(64, 64), weights(64, 10)
+
+    def model():
+        rule = mf.gradient_descent(cross_entropy, state=("w", "v")).minibatch(32).adam()
+        data = mf.Empirical({"x": inputs, "y": labels})
+        return mf.Ensemble(rule, data, 0.001, initial={"w": first, "v": second})
+
+    def step(xp, w, v, *memory):
+        *averages, count, rows = memory
+        x = xp.asarray(inputs)[rows]
+        hidden = xp.tanh(x @ w)
+        odds = xp.exp(hidden @ v)
+        error = (xp.asarray(labels)[rows] - odds / odds.sum(axis=-1, keepdims=True)) / 32
+        q = x.mT @ (error @ v.mT * (1 - hidden**2)), hidden.mT @ error
+        means = [0.9 * old + 0.1 * new for old, new in zip(averages[:2], q, strict=True)]
+        squares = [0.999 * old + 0.001 * new**2 for old, new in zip(averages[2:], q, strict=True)]
+        gain, scale = 0.001 / (1 - 0.9**count), 1 / (1 - 0.999**count)
+        parts = zip((w, v), means, squares, strict=True)
+        moved = (part + gain * mean / (xp.sqrt(scale * s) + 1e-8) for part, mean, s in parts)
+        return *moved, *means, *squares, count + 1
+
+    start = first, second, *[0 * first, 0 * second] * 2, np.ones((1, 1))
+    return Workload(model, step, start, 32, 1797, 32, 1000, (inputs, labels, first, second))
 
 
 def rls():
@@ -130,7 +166,12 @@ def nlms():
         size = 0.5 * (xp.vecdot(1 - w, x) + z[..., 1]) / (1 + xp.vecdot(x, x))
         return w + size[..., None] * x, x
 
-    return Workload(model, step, (*start.values(),), 2, 0, 64, 20_000)
+    def from_signals():
+        data = mf.Independent(u=mf.Normal(), noise=mf.Normal()).filtered("u", a=[1, -0.9], name="c")
+        rule = mf.rule(lambda w, x, noise: ((1 - w) @ x + noise) / (1 + x @ x) * x)
+        return mf.Ensemble(rule, data.delay_line("c", taps=1024, name="x"), 0.5, initial=start["w"])
+
+    return Workload(model, step, (*start.values(),), 2, 0, 64, 20_000, (), from_signals)
 
 
-WORKLOADS = {x.__name__: x for x in (wide_lms, batch_logistic, network, rls, nlms)}
+WORKLOADS = {x.__name__: x for x in (wide_lms, batch_logistic, network, adam, rls, nlms)}

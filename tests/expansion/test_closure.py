@@ -199,7 +199,7 @@ def test_limits_and_recorded_data():
     with pytest.raises(mf.UnsupportedError, match="past the limit"):
         last(model_of(lambda w, x: x - np.tanh(w), coin([-1, 1]), initial=np.zeros(30)), 4, 1)
     with pytest.raises(mf.UnsupportedError, match="recorded order"):
-        last(relaxation(mf.Trajectory({"x": [1, 2]})), 0, 1)
+        last(relaxation(mf.Trajectory({"x": [1, 2]})), 1, 1)
 
 
 def switching(slopes, gain, stay=0.98, start=None):

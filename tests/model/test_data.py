@@ -6,7 +6,7 @@ import scipy.stats
 import xarray as xr
 
 import masterflow as mf
-from support import assert_mean, assert_within_errors, model_of, paths, relaxation, simulation
+from support import assert_mean, assert_within_errors, paths, relaxation, simulation
 
 
 def samples(data, count=20_000, shape=()):
@@ -175,10 +175,6 @@ def test_probabilities_typed_to_twelve_digits_are_accepted():
         (lambda: mf.Empirical({"x": [0.5, 0]}).derive(y=lambda x: 1 / x), "inf for row 1"),
         (lambda: mf.Independent(x=mf.Normal()).derive(y=lambda z: z), r"'z'.*\['x'\]"),
         (lambda: mf.Independent(x=mf.Normal()).derive(x=lambda x: x), "twice"),
-        (
-            lambda: model_of(mf.rule(lambda w, x: x).minibatch(2), mf.Trajectory({"x": [1, 2]})),
-            "independent",
-        ),
     ],
 )
 def test_bad_data_are_explained(build, message):

@@ -125,7 +125,7 @@ class Falling(mf.Schedule):
             lambda: model_of(lambda w: w, gain=Falling()).evolve(simulation(), steps=9),
             r"\(3\).*-0.5",
         ),
-        (lambda: heavy_ball().replace(schedule=0.1), r"Constant\(0.1\)"),
+        (lambda: heavy_ball().replace(schedule="fast"), r"PowerLaw\(0.1\)"),
         (lambda: heavy_ball().replace(data=mf.Normal()), "DataMeasure"),
         (lambda: heavy_ball().replace(initial=np.nan), "initial must be finite"),
         (lambda: heavy_ball().replace(projection=mf.Box(low=[0, 0])), "does not fit"),

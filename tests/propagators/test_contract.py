@@ -129,7 +129,7 @@ def test_stationary_needs_constant_gains(propagator, model):
 
 
 def test_a_refusal_lists_every_reason():
-    model = relaxation(mf.Trajectory({"x": [1, 2]}), projection=mf.Box(low=0))
+    model = relaxation(mf.Reshuffled({"x": [1, 2]}), projection=mf.Box(low=0))
     with pytest.raises(mf.UnsupportedError, match="MonteCarlo") as refusal:
         model.first_passage(mf.PerturbativeOU(), leaves={"w": (0, 1)})
     assert len(refusal.value.reasons) == 3

@@ -155,6 +155,73 @@ class Splitting(Markov):
         Plain.step(self, n, z + self.current, rng)
 
 
+class Filtered(Plain):
+    feature, row = Feature.FILTERED_DATA, "`filtered`, `delay_line`"
+
+    def model(self):
+        data = self.noise.filtered("z", b=[0.9, 0.2], name="y")
+        return super().model(mf.rule(lambda w, y, z: self.q(w, y)), data)
+
+    def start(self, rng):
+        super().start(rng)
+        self.earlier = rng.normal(size=MEMBERS)
+
+    def step(self, n, z, rng):
+        super().step(n, 0.9 * z + 0.2 * self.earlier, rng)
+        self.earlier = z
+
+
+class Steered(Markov):
+    feature, row = Feature.CONTROLLED_DATA, "`ControlledChain`"
+
+    def rising(self, current, w):
+        return 0.3 + 0.1 * current + 0.1 * np.tanh(w - 1)
+
+    def model(self):
+        def transition(current, w):
+            return np.array([1 - self.rising(current, w), self.rising(current, w)])
+
+        return super().model(mf.ControlledChain(transition, states=2, initial=[2 / 3, 1 / 3]))
+
+    def step(self, n, z, rng):
+        following = 1 * (rng.random(MEMBERS) < self.rising(self.current, self.w))
+        Plain.step(self, n, z + self.current, rng)
+        self.current = following
+
+
+class Shuffled(Markov):
+    feature, row = Feature.RESHUFFLED_DATA, "`Reshuffled`"
+
+    def model(self):
+        return super().model(mf.Reshuffled({"current": TAPE}))
+
+    def step(self, n, z, rng):
+        self.place = self.place if n % 3 else rng.integers(3, size=MEMBERS)
+        Plain.step(self, n, z + (self.place == n % 3), rng)
+
+
+class Clocked(Plain):
+    feature, row = Feature.CLOCK, "`Clock`"
+
+    def model(self):
+        rule = mf.rule(lambda w, z, n: self.q(w, z + (n > 9)))
+        return super().model(rule, mf.Independent(self.noise, mf.Clock()))
+
+    def step(self, n, z, rng):
+        super().step(n, z + (n > 9), rng)
+
+
+class Adaptive(Plain):
+    feature, row = Feature.ADAPTIVE_STEP, "`rmsprop`, `adam`"
+
+    def model(self):
+        return super().model(mf.rule(self.q).rmsprop())
+
+    def step(self, n, z, rng):
+        self.s = 0.9 * getattr(self, "s", 0) + 0.1 * (q := self.q(self.w, z)) ** 2
+        self.w = self.w + GAIN * q / (np.sqrt(self.s) + 1e-8)
+
+
 class Projected(Plain):
     feature, row = Feature.PROJECTION, "Projection"
 
@@ -206,6 +273,7 @@ class OwnMeasure(Plain):
 
 CASES = [Plain, Varying, Pair, GainPerPart, Fast, Averaged, Markov, Recorded, TwoChains, Splitting]
 CASES += [Projected, RandomStart, Jump, Branch, OwnMeasure]
+CASES += (BEYOND := [Filtered, Steered, Shuffled, Clocked, Adaptive])
 SQUASHES = [np.positive, np.sign]  # a density, and a lattice
 
 
@@ -213,11 +281,11 @@ SMOOTH = {Plain, Varying, Pair, GainPerPart, OwnMeasure}
 # What each method must answer, from its mathematics. It must refuse the rest.
 TREATS = {
     "MonteCarlo": set(CASES),
-    "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected},
-    "PerturbativeOU": SMOOTH | {Fast, Averaged, Markov, RandomStart},
-    "ExactPiecewise": set(CASES) - {Averaged, TwoChains},
+    "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected, *BEYOND[:3]},
+    "PerturbativeOU": SMOOTH | {Fast, Averaged, Markov, Recorded, RandomStart, Filtered, Steered},
+    "ExactPiecewise": set(CASES) - {Averaged, TwoChains, *BEYOND},
     "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
-    "MasterEquation": set(CASES) - {Averaged, TwoChains},
+    "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND},
     "Langevin": SMOOTH | {Averaged, RandomStart},
 }
 LACKS = {
@@ -232,8 +300,13 @@ def must_answer(verb, case, name):
     needs_constant_gain = verb == "stationary" or (verb == "first_passage" and name != "MonteCarlo")
     if case not in TREATS[name] or verb in LACKS.get(name, ()):
         return set()
-    if needs_constant_gain and case in (Varying, Averaged):
+    if (needs_constant_gain and case in (Varying, Averaged)) or (verb, case) == (
+        "stationary",
+        Clocked,
+    ):
         return set()
+    if name != "MonteCarlo" and case in (Filtered, Steered):  # no free noise blurs their jump
+        return {np.positive}
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
     only = {"ExactPiecewise": {np.sign}, "MasterEquation": {np.positive}}
     return only[name] if name in only and case is not Branch else set(SQUASHES)

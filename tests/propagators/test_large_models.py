@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import masterflow as mf
-from masterflow._propagators.monte_carlo import programs
+from masterflow._backend import choice
 from support import NO_DATA, model_of, paths, simulation
 
 pytestmark = pytest.mark.filterwarnings("ignore:A few members")
@@ -55,7 +55,7 @@ def everything():
 def test_both_kernels_follow_the_same_members(verb, asked, monkeypatch):
     runs = []
     for few in (0, 10**9):
-        monkeypatch.setattr(programs, "_FEW_MEMBERS", few)
+        monkeypatch.setattr(choice, "_FEW_MEMBERS", few)
         runs.append(getattr(everything(), verb)(simulation(37), **asked))
     xr.testing.assert_allclose(*runs, rtol=1e-7, atol=1e-12)
 
@@ -186,8 +186,8 @@ def test_a_lone_member_draws_what_it_draws_in_a_crowd(size, monkeypatch):
     )
     runs = []
     for few in (0, 10**9):
-        monkeypatch.setattr(programs, "_FEW_MEMBERS", few)
-        monkeypatch.setattr(programs, "_SHORT", 10**9)
+        monkeypatch.setattr(choice, "_FEW_MEMBERS", few)
+        monkeypatch.setattr(choice, "_SHORT", 10**9)
         runs.append(model.evolve(simulation(2, paths=2), steps=[1, 4, 5, 600]).w_paths)
     assert_array_equal(*runs)
 
