@@ -39,7 +39,7 @@ class Drafts:
         """One of several may fail: that is for its own run to report."""
         for propagator in self.propagators:
             with contextlib.suppress(*[MasterflowError] * (len(self.propagators) > 1)):
-                if not propagator._reasons_to_refuse(problem, request):
+                if not propagator._refusals(problem, request):
                     draft = attrs.evolve(request, wants_extent=True)
                     self.laws[id(propagator)] = _solve(propagator, problem, draft)
 

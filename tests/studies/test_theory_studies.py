@@ -1,10 +1,12 @@
 import annealing
 import basin_hopping
+import equaliser
 import flat_minimum
 import lms_equilibrium
 import manhattan_learning
 import numpy as np
 import optimal_gain
+import optimisers
 import pytest
 import safe_step_size
 import td_learning
@@ -23,6 +25,8 @@ from support import assert_within_errors
         (flat_minimum, {"members": 200, "gains": (0.01, 0.005)}),
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
+        (equaliser, {"members": 200, "echoes": (0.22,)}),
+        (optimisers, {"members": 3, "epochs": 5}),
     ],
 )
 def test_a_study_prints_and_draws(study, size, tmp_path, capsys):
