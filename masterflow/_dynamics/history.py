@@ -244,6 +244,15 @@ class History:
         values = self._values(point) @ self._nodes[1]
         return past.window(values - values.mean(axis=1, keepdims=True)) / 4
 
+    def imbalance(self, start: Floats) -> float:
+        """The most, in standard deviations, by which the first data can be off their long run."""
+        if not isinstance(source := self.source, Controlled):
+            return 1.0
+        past = self._past(start)
+        assert isinstance(past, Transitions)
+        chi_square = np.sum((source.initial - past.law) ** 2 / (past.law + 1e-300))
+        return min(math.sqrt(chi_square), 1.0)
+
     def phases(self, point: Floats, gains: Floats) -> tuple[Floats, Floats]:
         """The mean of e for each row, as (component, row); and its covariance about those."""
         past, e, means = self._pushes(point, gains)

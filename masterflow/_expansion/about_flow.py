@@ -92,7 +92,8 @@ class _Flow:
                 sampling = np.array([stationary_errors(rates[-1], coloured[-1])[0]] * 2)
             else:
                 memory = start_memory(problem.increment_graph, self.history, states[0])
-                sampling = sampling_errors(steps, rates, list(coloured), memory)[0]
+                share = self.history.imbalance(states[0])
+                sampling = sampling_errors(steps, rates, list(coloured), memory, share)[0]
                 sampling *= _UNLUCKY if memory == FOR_EVER else 1
             lags += np.copysign(sampling / MARGIN, lags)
         errors = []

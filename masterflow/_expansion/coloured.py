@@ -33,20 +33,20 @@ def start_memory(graph: RandomGraph, history: History, start: Floats) -> float:
 
 
 def sampling_errors(
-    steps: Integers, rates: Floats, noises: list[Noise], memory: float, *more: Floats
+    steps: Integers, rates: Floats, noises: list[Noise], memory: float, share: float, *more: Floats
 ) -> tuple[Floats, Floats]:
     """Of the means and the variances at these steps, from the errors of each one's noise.
 
-    Data that are not stationary for a ``memory`` of some steps give a push as large as their noise
-    in that time. ``more`` are further errors of the noises, as (step, component, component).
+    Data that are not stationary for a ``memory`` of some steps give a push of a ``share`` of their
+    noise in that time. ``more`` are further errors of the noises, as (step, component, component).
     """
     covariances = np.array([x.covariance for x in noises])
     late = covariances[min(int(np.searchsorted(steps, 2 * memory)), len(steps) - 1)]
-    pushes = late * np.exp(-steps / (memory or 1))[:, None, None] * bool(memory)
+    pushes = late * np.exp(-steps / (memory or 1))[:, None, None] * bool(memory) * share
     errors = np.concatenate([[x.errors for x in noises], np.stack([*more, pushes], axis=1)], axis=1)
     means, spreads = piled_up(steps, rates, np.array([x.drift_errors.T for x in noises]), errors)
     variances = spreads.diagonal(0, 2, 3)
-    mean = np.sqrt((means**2).sum(axis=2) + abs(variances[:, -1]))
+    mean = np.sqrt((means**2).sum(axis=2) + share * abs(variances[:, -1]))
     return mean, np.hypot.reduce(variances, axis=1)
 
 
@@ -124,7 +124,8 @@ class ColouredRecursion(CovarianceRecursion):
         gap *= gains[:, :, None] * gains[:, None] / 2
         rates = gains[:, :, None] * self._jacobians
         memory = start_memory(self.model.problem.increment_graph, self._history, self._first)
-        found = sampling_errors(knots, rates, self._noises, memory, gap)
+        share = self._history.imbalance(self._first)
+        found = sampling_errors(knots, rates, self._noises, memory, share, gap)
         rows = np.minimum(np.searchsorted(knots, steps), count - 1)
         return found[0][rows], found[1][rows]
 

@@ -25,6 +25,7 @@ from masterflow._problem import (
     Propagator,
     Request,
     Uncertainty,
+    features,
 )
 
 MAX_SOLVER_STEPS = 200_000
@@ -70,6 +71,12 @@ class FluidLimit(Propagator):
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         problem = problem.overdamped() if problem.momentum else problem
         reasons = super()._reasons_to_refuse(problem, request)
+        is_steered = not reasons and Feature.CONTROLLED_DATA in features(problem)
+        if is_steered and (True, True) in problem.summand.tests:
+            reasons.append(
+                "Beside a ControlledChain, a rule that jumps with the state is averaged over fixed "
+                "samples. Its mean is then a staircase, which the ODE cannot follow."
+            )
         size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
         if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
             reasons.append(

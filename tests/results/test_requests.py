@@ -46,7 +46,7 @@ def test_steps_come_out_in_order_and_once(steps):
         ({"observe": {"w_0": lambda w: w[0]}}, "names both"),
         ({"observe": {"passage": lambda w: w}}, "two things"),
         ({"observe": {"step": lambda w: w[0]}, "bins": {"step": 3}}, "two things"),
-        ({"observe": {"error": lambda w, x: w - x}}, r"'x'.*\['w'\]"),
+        ({"observe": {"error": lambda w, y: w - y}}, r"'y'.*'w'.*'x'"),
         ({"observe": {"error": 3}}, "must be a function"),
         ({"propagator": mf.MonteCarlo}, r"MonteCarlo\(\)"),
     ],

@@ -25,7 +25,7 @@ from support import assert_within_errors
         (flat_minimum, {"members": 200, "gains": (0.01, 0.005)}),
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
-        (equaliser, {"members": 200, "echoes": (0.22,)}),
+        (equaliser, {"echoes": (0.22,)}),
         (optimisers, {"members": 3, "epochs": 5}),
     ],
 )
