@@ -54,7 +54,7 @@ class Linearisation:
     def jacobian(self, points: Floats) -> Floats:
         """J at each point."""
         is_differenced = self.problem.summand.is_opaque and not self.first.is_split
-        if is_differenced and self.first.choice.is_sampled:
+        if is_differenced and self.first.choice.is_sampled and not self.first.sums:
             raise UnsupportedError(
                 "The rule cannot be traced, and its average over the continuous data converges so "
                 "slowly that it may not be smooth."

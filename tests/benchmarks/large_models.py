@@ -110,11 +110,16 @@ def sweep():
 
 
 def memory():
-    model = wide_lms(10**6, 1e-7).model()
-    for members, steps in [(8, 10), (32, 10), (8, 100)]:
-        seconds, _ = timed(ours, model, members, steps)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(f"A million weights, {members} x {steps}: {seconds:.1f} s, peak so far {peak:.0f} MB")
+    def report(name, model, sizes):
+        for members, steps in sizes:
+            seconds, _ = timed(ours, model, members, steps)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(f"{name}, {members} x {steps}: {seconds:.1f} s, peak so far {peak:.0f} MB")
+
+    rows = mf.Reshuffled({"x": np.linspace(0, 1, 10**6)})
+    relaxing = mf.Ensemble(mf.rule(lambda w, x: x - w), rows, 0.1, initial=[0])
+    report("A million reshuffled rows", relaxing, [(100, 10), (10**6, 10)])
+    report("A million weights", wide_lms(10**6, 1e-7).model(), [(8, 10), (32, 10), (8, 100)])
 
 
 def threads():

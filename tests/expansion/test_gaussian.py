@@ -200,3 +200,18 @@ def test_warnings_where_the_gaussian_is_wrong():
     with warns("inf or NaN by step"):
         run = model_of(lambda w: w**2, NO_DATA, 1, 1).evolve(OU, steps=20)
     assert run.diverged.values.tolist() == run.w_mean.isnull().values.tolist()
+
+
+def test_a_smooth_rule_with_linear_algebra_may_be_sampled():
+    """Q = tanh(sum of x) - w, through a solve. The sum of the data has variance 1."""
+    data = mf.Independent(x=mf.Normal(mean=np.zeros(16), std=0.25))
+
+    @mf.rule
+    def rule(w, x):
+        matrix = np.eye(2) + np.outer(w, w)
+        return np.linalg.solve(matrix, matrix @ (np.tanh(x.sum() + 1e-9 * w) - w))
+
+    result = mf.Ensemble(rule, data, 0.01, initial=[0, 0]).stationary(mf.PerturbativeOU())
+    exact = scipy.stats.norm.expect(lambda x: np.tanh(x) ** 2) * 0.01 / 2
+    assert np.all(abs(result.w_variance - exact) <= result.w_variance_uncertainty)
+    np.testing.assert_allclose(result.w_variance, exact, rtol=0.01)
