@@ -27,7 +27,7 @@ from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._numerics.paths import between, checkpoints
 from masterflow._problem import Law, Problem, RandomMap, Request, Uncertainty
 from masterflow._problem.law import ROUNDING
-from masterflow._problem.long_run import Record, recorded, weighted
+from masterflow._problem.long_run import Record, weighted
 
 _WORK = 5e8  # for all rows, as in `work_of`
 _FEWEST, _MOST, _PROBED = 2**10, 2**19, 2**11  # samples for one row
@@ -162,7 +162,7 @@ def with_data_observables(
             "Theory gives no bins beside an observable that reads the data.",
             "Ask for the two in separate calls.",
         )
-    joint = recorded(graph := _with_observables(problem, request))
+    joint = problem.recorded(graph := _with_observables(problem, request))
     plain = attrs.evolve(request.without_data, covariance=request.covariance or is_spread)
     law, size = solve(problem, plain), problem.size
     (alive,), owners = np.nonzero(law.diverged == 0), request.quantities.owners

@@ -27,6 +27,17 @@ def _power_slopes(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return b * power(a, lowered), y * apply("log", apply("maximum", a, math.ulp(0.0)))
 
 
+def _is_sum_of_squares(node: Node) -> bool:
+    """Or a multiple of one."""
+    terms = [x for x in node.operands if not x.is_number]
+    if node.name == "multiply" and len(terms) == 2:
+        return terms[0] is terms[1]
+    is_linear = node.name in ("add", "multiply", "view", "reduce")
+    is_linear |= node.name == "divide" and node.operands[1].is_number
+    return is_linear and all(map(_is_sum_of_squares, terms))
+
+
+_BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the root of any positive float
 _GAUSS = 2 / math.sqrt(math.pi)
 # From the result and the operands to the derivative by each operand. Any other operation is flat.
 SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
@@ -139,6 +150,8 @@ def _of_write(node: Node, g: Node) -> tuple[Node, Node]:
 def _backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
     """From the gradient by a node to those by its first operands; None for one that has none."""
     name, operands, zero = node.name, node.operands, as_node(0.0)
+    if name == "sqrt" and not math.isnan(tie) and _is_sum_of_squares(*operands):
+        return [_times(g, 0.5 / (node + _BELOW_ANY_ROOT))]  # so a norm has the gradient 0 at 0
     if name in SLOPES:
         return [_times(g, slope) for slope in SLOPES[name](node, *operands)]
     if name == "where":

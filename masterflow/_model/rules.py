@@ -322,11 +322,12 @@ class UpdateRule(Declared):
     def _unbatched(self) -> tuple[UpdateRule, int]:
         """A rule and a count, such that this rule is the mean of that many independent copies."""
         stages, size = list(self._stages), 1
+        linear = wrappers.Preconditioned | optimisers.Momentum | optimisers.RestingMomentum
         for k, stage in reversed(list(enumerate(stages))):
             if isinstance(stage, int):
                 size *= stage
                 del stages[k]
-            elif not isinstance(stage, wrappers.Preconditioned | optimisers.Momentum):
+            elif not isinstance(stage, linear):
                 break  # only these commute with a mean
         return self._with(_stages=tuple(stages)), size
 

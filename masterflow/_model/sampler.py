@@ -160,7 +160,7 @@ class Sampler:
         def first(start: Sampler) -> Any:
             if cycle.start is None:
                 return start(Finite(size))
-            steps = Traced(start(Finite(size))) if self.any_phase else 0
+            steps = Traced(start(Finite(size))) if self.any_phase or cycle.is_settled else 0
             return _divided(cycle.start + count * steps, size)[1]
 
         def later(offsets: Any) -> Any:

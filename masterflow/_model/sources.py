@@ -80,6 +80,7 @@ class Cycle(Finite):
     """The atoms in turn, from a given start or a random one."""
 
     start: int | None = attrs.field(default=None, kw_only=True)
+    is_settled: bool = attrs.field(default=False, kw_only=True)  # any number of steps past it
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -177,7 +178,7 @@ def is_stationary(source: Source | Signal) -> bool:
     """Whether it has the same law at every step."""
     match source:
         case Cycle():
-            return source.start is None
+            return source.start is None or source.is_settled
         case Chain():
             return source.initial is None
         case DelayLine() | Filter():

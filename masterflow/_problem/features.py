@@ -56,7 +56,7 @@ BEYOND_A_CHAIN = (
 def features(problem: Problem) -> set[Feature]:
     """The features that a model has."""
     graph = problem.increment_graph
-    sources, is_filtered = graph.needed.values(), needs_record(graph)
+    sources, is_filtered = graph.needed.values(), problem.batch == 1 and needs_record(graph)
 
     def count(kind: Any) -> int:
         return sum(isinstance(x, kind) for x in sources)

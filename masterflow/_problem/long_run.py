@@ -38,6 +38,7 @@ from masterflow._model.sources import (
 )
 from masterflow._model.stream import stretches_of
 from masterflow._model.values import read_only
+from masterflow._problem.record_error import record_error
 
 STRETCHES = 16  # independent ones in a record; their scatter gives its sampling error
 MAX_STEERED = 64  # states; each average solves for their law, once for each transition
@@ -54,18 +55,14 @@ class Record(Cycle):
 
     memory: int  # roughly, the steps that its signals remember
     period: float  # the steps after which a Trajectory in it repeats; inf if there is none
-
-    @property
-    def error(self) -> float:
-        """Of an average over it, relative to the spread of what is averaged."""
-        return _STANDARD_ERRORS * math.sqrt(self.memory / self.size)
+    error: float  # of an average over it, relative to the spread of what is averaged
 
 
 def needs_record(graph: RandomGraph) -> bool:
-    """Whether it reads a signal that is fed, or a minibatch from a chain or a trajectory."""
+    """Whether it reads a signal that is fed, or a minibatch of dependent data."""
     return any(
         isinstance(source, DelayLine | Filter)
-        or (isinstance(source, Chain | Cycle) and math.prod(graph.drawn[k][1]) > 1)
+        or (isinstance(source, Chain | Cycle | Shuffle) and math.prod(graph.drawn[k][1]) > 1)
         for k, source in graph.needed.items()
     )
 
@@ -73,6 +70,9 @@ def needs_record(graph: RandomGraph) -> bool:
 def why_unaveraged(graph: RandomGraph) -> str:
     """What keeps the data from having a law that theory can find, if anything does."""
     dependent = {k: x for k, x in graph.needed.items() if is_dependent(x)}
+    sizes = [x.size for x in dependent.values() if isinstance(x, Cycle) and x.start is not None]
+    if math.lcm(*sizes) < math.prod(sizes):
+        return "Trajectories with set starts keep in step. Join them into one table."
     for k, source in dependent.items():
         if isinstance(source, StepCount):
             return "Q depends on the step, through a Clock or adam, so it has no one average."
@@ -94,7 +94,7 @@ def _in_the_long_run(source: Source | Signal) -> Source | Signal:
         case DelayLine() | Filter():
             return attrs.evolve(source, is_stationary=True)
         case Cycle():
-            return attrs.evolve(source, start=None)
+            return attrs.evolve(source, is_settled=True)
         case Chain():
             chain = attrs.evolve(source, initial=None)
             vars(chain)["stationary"] = source.stationary  # of the class that the start leads to
@@ -102,8 +102,10 @@ def _in_the_long_run(source: Source | Signal) -> Source | Signal:
     return source
 
 
-def _data_alone(graph: RandomGraph, chosen: list[int], columns: list[int]) -> RandomGraph:
-    """From the chosen sources to the values of some of them."""
+def _data_alone(
+    graph: RandomGraph, chosen: list[int], columns: list[int], watched: list[int]
+) -> RandomGraph:
+    """From the chosen sources to the values of some of them, and one value of each watched one."""
     inputs = graph.program.nodes()[0]
     drawn = [inputs[graph.given + k] for k in chosen]
     feeds = {
@@ -112,9 +114,9 @@ def _data_alone(graph: RandomGraph, chosen: list[int], columns: list[int]) -> Ra
         if k in graph.feeds
     }
     sources = tuple(_in_the_long_run(graph.sources[k]) for k in chosen)
-    return RandomGraph(
-        Program.of(drawn, [inputs[graph.given + k] for k in columns]), sources, feeds
-    )
+    outputs = [inputs[graph.given + k] for k in columns]
+    outputs += [Traced(inputs[graph.given + k]).reshape(-1)[0].node for k in watched]
+    return RandomGraph(Program.of(drawn, outputs), sources, feeds)
 
 
 def _is_affine(program: Program, inputs: set[int]) -> bool:
@@ -126,6 +128,14 @@ def _affordable_rows(graph: RandomGraph, width: int) -> int:
     work = _WORK * (_ONCE if is_affine else 1) * (not program.calls)
     most = min(work / (work_of(program) + width), _MOST_NUMBERS / width)
     return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
+
+
+def _lap(unfed: list[tuple[Source, int]]) -> int:
+    """For sources and their data in a step: the steps that hold all that can happen, or 0."""
+    match unfed:
+        case [(Cycle(size=size, start=start), n)] if start is not None or math.gcd(size, n) == 1:
+            return size // math.gcd(size, n)
+    return 0
 
 
 def recorded(graph: RandomGraph) -> RandomGraph:
@@ -145,25 +155,27 @@ def recorded(graph: RandomGraph) -> RandomGraph:
             free += [k] * _is_affine(graph.program, {graph.given + j for j in (*free, k)})
     chosen = [k for k in needed if k not in free]
     columns = sorted(graph.read_by(graph.program).intersection(chosen))
-    data = _data_alone(graph, chosen, columns)
-    width = data.program.sizes[1]
+    watched = [k for k in chosen if not isinstance(needed[k], Signal)]
+    data = _data_alone(graph, chosen, columns, watched)
+    width = data.program.sizes[1] - len(watched)
     unfed = [(x, math.prod(shape)) for x, shape in data.drawn if not isinstance(x, Signal)]
-    period = max((x.size / n for x, n in unfed if isinstance(x, Cycle | Shuffle)), default=math.inf)
-    match unfed:
-        case [(Cycle(size=size), n)] if math.gcd(size, n) == 1 and size * width <= _MOST_NUMBERS:
-            record, stretches = Cycle(size), 1  # one lap holds all that can happen
-        case _:
-            memory = sum(
-                source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
-                for k, source in enumerate(data.sources)
-                if isinstance(source, DelayLine | Filter)
-            )
-            size, stretches = (
-                _FEWEST_ROWS if is_split else _affordable_rows(graph, width),
-                STRETCHES,
-            )
-            record = Record(size, memory=max(math.ceil(memory), 1), period=period)
-    tables = stretches_of(data, stretches, size // stretches, _SEED)
+    if (size := _lap(unfed)) and size * width <= _MOST_NUMBERS:
+        record, tables = Cycle(size), stretches_of(data, 1, size, _SEED)[: len(columns)]
+    else:
+        size = _FEWEST_ROWS if is_split else _affordable_rows(graph, width)
+        tables = stretches_of(data, STRETCHES, size // STRETCHES, _SEED)
+        memory = sum(
+            source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
+            for k, source in enumerate(data.sources)
+            if isinstance(source, DelayLine | Filter)
+        )
+        memory = max(math.ceil(memory), 1)
+        errors = [_STANDARD_ERRORS * math.sqrt(memory / size)]
+        errors += [record_error(graph, k, tables.pop()) for k in reversed(watched)]
+        periods = [x.size / n for x, n in unfed if isinstance(x, Cycle | Shuffle)]
+        record = Record(
+            size, memory=memory, period=max(periods, default=math.inf), error=max(errors)
+        )
     inputs, row = graph.program.nodes()[0], Node("input")
     values = list(inputs)
     for k, table in zip(columns, tables, strict=True):

@@ -96,7 +96,12 @@ class Problem:
     @functools.cached_property
     def recorded_graph(self) -> RandomGraph:
         """`increment_graph`, with a long record in place of any signals."""
-        return recorded(self.increment_graph)
+        return self.recorded(self.increment_graph)
+
+    def recorded(self, graph: RandomGraph) -> RandomGraph:
+        """That or a wider graph. A mean of reshuffled rows is the table's, and needs no record."""
+        is_plain = self.batch > 1 and graph.needed.keys() == self.increment_graph.needed.keys()
+        return graph if is_plain else recorded(graph)
 
     def datum(self) -> dict[str, Traced]:
         """The fields, to trace further functions on."""

@@ -231,3 +231,65 @@ def test_an_observable_of_independent_data_is_exact():
 def test_the_rest_is_refused_by_name(ask, message):
     with pytest.raises(mf.UnsupportedError, match=message):
         ask(mf.Ensemble(RELAX, COLOURED, 0.01, initial=0))
+
+
+def test_a_reshuffled_minibatch_has_no_row_twice():
+    """Half the batches hold the 20, so they pull by 0.5, and the others by -w."""
+    rule, data = RELAX.minibatch(5).clipped(0.5), mf.Reshuffled({"x": [20.0] + [0] * 9})
+    result = mf.Ensemble(rule, data, 0.002, initial=0).evolve(FLUID, steps=[500])
+    assert_covered(result, "w_mean", 0.5 * -np.expm1(-0.5), within=0.01)
+
+
+def test_a_mean_of_reshuffled_rows_needs_no_record():
+    data = mf.Reshuffled({"x": (x := np.random.default_rng(0).exponential(size=50_001))})
+    model = mf.Ensemble(RELAX.minibatch(7).with_momentum(), data, 1e-4, initial=0)
+    np.testing.assert_allclose(model.stationary(FLUID).w_mean, x.mean(), rtol=1e-9)
+
+
+@pytest.mark.parametrize("start", [0, 3])
+def test_a_set_start_fixes_the_minibatches(start):
+    x = np.random.default_rng(0).exponential(2, size=40)
+    batches = np.roll(x, -start).reshape(-1, 10).mean(axis=1)
+    true = scipy.optimize.brentq(lambda w: np.clip(batches - w, -0.3, 0.3).mean(), 0, 5)
+    rule, data = RELAX.minibatch(10).clipped(0.3), mf.Trajectory({"x": x}, start=start)
+    assert_covered(
+        mf.Ensemble(rule, data, 0.002, initial=0).stationary(FLUID), "w_mean", true, 1e-3
+    )
+
+
+def test_members_that_never_see_the_same_minibatches():
+    data = mf.Trajectory({"x": np.tile([1.0, -1], 50_000)})
+    model = mf.Ensemble(RELAX.minibatch(2), data, 0.01, initial=0)
+    assert_covered(model.stationary(FLUID, observe={"first": lambda x: x}), "first_mean", 0)
+
+
+SLOW = mf.MarkovChain([[1 - 1e-8, 1e-8], [99e-8, 1 - 99e-8]]).derive(u=lambda current: current)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SLOW,
+        mf.Independent(u=mf.Discrete([0, 1e4], probabilities=[1 - 1e-8, 1e-8])),
+        mf.Independent(u=scipy.stats.cauchy()),
+        mf.Independent(u=scipy.stats.t(2)),
+    ],
+)
+def test_a_record_that_misses_what_matters_is_refused(data):
+    model = mf.Ensemble(RELAX, data.filtered("u", b=[1, 0.5], name="x"), 0.01, initial=0)
+    with pytest.raises(mf.UnsupportedError, match="lacks"):
+        model.stationary(OU)
+    assert np.isfinite(model.evolve(simulation(2), steps=[1]).w_mean).all()
+
+
+def test_trajectories_in_step_are_refused():
+    data = mf.Independent(*(mf.Trajectory({name: [1.0, -1]}, start=0) for name in "xy"))
+    model = mf.Ensemble(mf.rule(lambda w, x, y: x * y - w), data, 0.01, initial=0)
+    with pytest.raises(mf.UnsupportedError, match="in step"):
+        model.stationary(FLUID)
+
+
+def test_a_record_that_is_constant():
+    data = mf.Independent(u=mf.Discrete([1.0])).filtered("u", b=[0, 1], name="x")
+    result = mf.Ensemble(RELAX, data, 0.1, initial=0).evolve(OU, steps=[10])
+    assert_covered(result, "w_mean", 1 - 0.9**10, within=1e-9)

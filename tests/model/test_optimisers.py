@@ -237,3 +237,12 @@ def test_a_moving_average_has_a_stationary_law(propagator):
     law = model.averaged(decay=0.8).stationary(propagator)
     true = 1 / 19 * 0.2 / 1.8 * (1 + 0.72) / (1 - 0.72)
     assert abs(law.w_average_variance - true) <= 2 * law.w_average_variance_uncertainty
+
+
+@pytest.mark.parametrize(
+    "size", [np.linalg.norm, np.std, lambda w: np.sqrt(w @ w), lambda w: np.sqrt(np.mean(w**2))]
+)
+def test_a_norm_has_the_gradient_0_at_0(size):
+    for power in (1, 2):
+        rule = mf.gradient_descent(lambda w, power=power: size(w) ** power - w.sum())
+        assert rule(w=np.zeros(3)).tolist() == [1, 1, 1]

@@ -140,7 +140,7 @@ def sobol(
     if stretch:
         u, weights = _stretched(u)
     nodes = np.array([quantile(row) for quantile, row in zip(quantiles, u, strict=True)])
-    return Quadrature(nodes, weights / weights.sum())
+    return Quadrature(nodes.reshape(u.shape), weights / weights.sum())
 
 
 def _stretched(u: Floats) -> tuple[Floats, Floats]:

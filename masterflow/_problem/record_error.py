@@ -1,0 +1,76 @@
+"""How well a record stands for its data. It may miss rare events, and a slow chain's states."""
+
+import math
+
+import numpy as np
+
+from masterflow._backend.kernel import work_of
+from masterflow._errors import UnsupportedError
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.graph import Program
+from masterflow._model.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_sinh
+
+_MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
+_NODES, _WORK = 100, 2**25
+_STUDENT = 2.13  # for 16 stretches
+
+
+def _effects(graph: RandomGraph, program: Program, k: int, values: Floats) -> Floats:
+    """The outputs as (value, output), where source k takes these values and all else is held."""
+    rng = np.random.default_rng(0)
+    held = [rng.uniform(0.2, 0.8, math.prod(x)) for x in program.shapes[: program.inputs]]
+    for j, source in enumerate(graph.sources, graph.given):
+        held[j] = held[j] if isinstance(source, Signal) else source.quantile(held[j])
+    held = [np.tile(x, (values.size, 1)) for x in held]
+    held[graph.given + k][:] = values.reshape(-1, 1)
+    return evaluate_rows(program, np.hstack(held))
+
+
+def _scatter(effects: Floats) -> float:
+    """For (stretch, step, output): the largest error of a mean or mean square, over the spread."""
+    errors = [0.0]
+    for x in (effects, effects**2):
+        spread, means = x.std(axis=(0, 1)), x.mean(axis=1)
+        varies = spread > 1e-9 * abs(means).max(axis=0)
+        errors += [*means.std(axis=0, ddof=1)[varies] / spread[varies]]
+    return _STUDENT * max(errors) / math.sqrt(len(effects))
+
+
+def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
+    """The largest share of a variance that the draws lack."""
+    (nodes,), weights = law
+    order = np.argsort(nodes)
+    nearest = np.interp(drawn.ravel(), nodes[order], np.arange(len(order))).round().astype(int)
+    seen = np.bincount(order[nearest], minlength=len(order)) / drawn.size
+    true, own = (x @ (effects - x @ effects) ** 2 for x in (weights, seen))
+    varies = (true > 1e-18 * (weights @ effects) ** 2) & np.isfinite(own)
+    return float(np.max(1 - own / true, where=varies, initial=0.0))
+
+
+@np.errstate(all="ignore")
+def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
+    """The relative error that the draws of source k bring, given as (stretch, step)."""
+    source, inputs, errors = graph.sources[k], graph.program.nodes()[0], [0.0]
+    traced = [x for x in (graph.program, *graph.feeds.values()) if not x.calls]
+    program = Program.of(inputs, [output for x in traced for output in x.inline(inputs)])
+    most = int(_WORK / (work_of(program) + program.sizes[0]))
+    if isinstance(source, Chain | Cycle):  # how long these remember is not known
+        steps = np.random.default_rng(0).permutation(drawn.shape[1])[: max(most // len(drawn), 64)]
+        effects = _effects(graph, program, k, drawn[:, steps])
+        errors.append(_scatter(effects.reshape(len(drawn), len(steps), program.sizes[1])))
+    if isinstance(source, Continuous):
+        law = tanh_sinh(source.quantile, source.upper_quantile, _NODES)
+    else:
+        assert isinstance(source, Finite)
+        law = atoms(source.probabilities)
+    if len(law.weights) <= most and not isinstance(source, Cycle):
+        if (share := _missed(law, _effects(graph, program, k, law.nodes), drawn)) > _MOST_MISSED:
+            raise UnsupportedError(
+                f"Theory averages these data over a record of {drawn.size:,} steps, which lacks "
+                f"{share:.0%} of their variance: they have rare events, a heavy tail or a slow "
+                "chain."
+            )
+        errors.append(share)
+    return max(errors)
