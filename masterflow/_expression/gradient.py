@@ -27,14 +27,17 @@ def _power_slopes(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return b * power(a, lowered), y * apply("log", apply("maximum", a, math.ulp(0.0)))
 
 
-def _is_sum_of_squares(node: Node) -> bool:
+def _is_sum_of_squares(total: Node) -> bool:
     """Or a multiple of one."""
-    terms = [x for x in node.operands if not x.is_number]
-    if node.name == "multiply" and len(terms) == 2:
-        return terms[0] is terms[1]
-    is_linear = node.name in ("add", "multiply", "view", "reduce")
-    is_linear |= node.name == "divide" and node.operands[1].is_number
-    return is_linear and all(map(_is_sum_of_squares, terms))
+    found: set[Node] = set()
+    for node in walk([total]):
+        terms = [x for x in node.operands if not x.is_number]
+        is_linear = node.name in ("add", "multiply", "view", "reduce")
+        is_linear |= node.name == "divide" and node.operands[1].is_number
+        is_product = node.name == "multiply" and len(terms) == 2
+        if terms[0] is terms[1] if is_product else is_linear and found.issuperset(terms):
+            found.add(node)
+    return total in found
 
 
 _BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the root of any positive float

@@ -21,6 +21,7 @@ from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Constant, Schedule
 from masterflow._model.sources import RandomGraph, Shuffle, is_dependent
 from masterflow._numerics.arrays import Floats
+from masterflow._problem.long_run import needs_record
 from masterflow._problem.problem import Average, Problem
 
 
@@ -88,6 +89,9 @@ def trace_problem(
     single, batch = rule._unbatched()
     if any(is_dependent(x) and not isinstance(x, Shuffle) for x in increment.needed.values()):
         batch = 1
+    summand = trace(single)[0] if batch > 1 else increment
+    if needs_record(summand):  # a minibatch of reshuffled rows is left in each copy
+        summand, batch = increment, 1
     all_schedules = [*schedules.values(), *[Constant(1)] * len(rule._added)]
     all_schedules += [Averaging(average.start, average.decay) for average in averages]
     rest = data, schedules, initial, boxes, averages, axes
@@ -103,7 +107,7 @@ def trace_problem(
         datum_graph=Program.of(inputs, [x.node for x in datum.values()]),
         start_graph=start_draws.graph([], start.values()),
         increment_graph=increment,
-        summand_graph=trace(single)[0] if batch > 1 else increment,
+        summand_graph=summand,
         batch=batch,
         low=low,
         high=high,

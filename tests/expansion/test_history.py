@@ -233,9 +233,11 @@ def test_the_rest_is_refused_by_name(ask, message):
         ask(mf.Ensemble(RELAX, COLOURED, 0.01, initial=0))
 
 
-def test_a_reshuffled_minibatch_has_no_row_twice():
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_reshuffled_minibatch_has_no_row_twice(batches):
     """Half the batches hold the 20, so they pull by 0.5, and the others by -w."""
     rule, data = RELAX.minibatch(5).clipped(0.5), mf.Reshuffled({"x": [20.0] + [0] * 9})
+    rule = rule.minibatch(batches) if batches > 1 else rule
     result = mf.Ensemble(rule, data, 0.002, initial=0).evolve(FLUID, steps=[500])
     assert_covered(result, "w_mean", 0.5 * -np.expm1(-0.5), within=0.01)
 
