@@ -22,13 +22,14 @@ from masterflow._model.sources import Chain, Controlled, Cycle, Finite, Flat, Ra
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.chains.lags import Tape, Transitions
 from masterflow._problem import Problem, RandomMap
-from masterflow._problem.long_run import STRETCHES, Record, transition_matrix
+from masterflow._problem.long_run import Record, transition_matrix
+from masterflow._problem.record_error import STRETCHES, STUDENT
 
 MAX_DENSE = 2_000  # states of a chain
 FOR_EVER = 2**50  # steps
 _MOST_NODES = 2**12  # of the independent sources, for one datum
 # Standard errors. That of a noise is lower, since `Correction` puts a margin on it.
-_OF_A_DRIFT, _OF_A_NOISE = 2.13, 1.5
+_OF_A_DRIFT, _OF_A_NOISE = STUDENT, 1.5
 
 
 class Noise(NamedTuple):

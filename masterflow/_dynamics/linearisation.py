@@ -53,13 +53,14 @@ class Linearisation:
 
     def jacobian(self, points: Floats) -> Floats:
         """J at each point."""
-        is_differenced = self.problem.summand.is_opaque and not self.first.is_split
-        if is_differenced and self.first.choice.is_sampled and not self.first.sums:
+        first = self.first
+        is_differenced = self.problem.summand.is_opaque and not (first.is_split or first.sums)
+        if is_differenced and first.choice.is_sampled:
             raise UnsupportedError(
                 "The rule cannot be traced, and its average over the continuous data converges so "
                 "slowly that it may not be smooth."
             )
-        return self.first.jacobian(points)
+        return first.jacobian(points)
 
     def diffusion(self, points: Floats, *, diagonal: bool = False) -> Floats:
         """D at each point."""

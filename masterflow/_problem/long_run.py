@@ -38,9 +38,8 @@ from masterflow._model.sources import (
 )
 from masterflow._model.stream import stretches_of
 from masterflow._model.values import read_only
-from masterflow._problem.record_error import record_error
+from masterflow._problem.record_error import STRETCHES, record_error
 
-STRETCHES = 16  # independent ones in a record; their scatter gives its sampling error
 MAX_STEERED = 64  # states; each average solves for their law, once for each transition
 _SEED = 1957
 _STANDARD_ERRORS = 2.5  # with one independent datum in each memory time
@@ -56,6 +55,19 @@ class Record(Cycle):
     memory: int  # roughly, the steps that its signals remember
     period: float  # the steps after which a Trajectory in it repeats; inf if there is none
     error: float  # of an average over it, relative to the spread of what is averaged
+
+    @classmethod
+    def of(cls, data: RandomGraph, size: int, measured: list[float]) -> "Record":
+        """Its error is what the memory of its signals implies, or any larger one measured."""
+        memory = sum(
+            source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
+            for k, source in enumerate(data.sources)
+            if isinstance(source, DelayLine | Filter)
+        )
+        memory = max(math.ceil(memory), 1)
+        periods = [x.size / math.prod(n) for x, n in data.drawn if isinstance(x, Cycle | Shuffle)]
+        error = max([_STANDARD_ERRORS * math.sqrt(memory / size), *measured])
+        return cls(size, memory=memory, period=max(periods, default=math.inf), error=error)
 
 
 def needs_record(graph: RandomGraph) -> bool:
@@ -130,9 +142,9 @@ def _affordable_rows(graph: RandomGraph, width: int) -> int:
     return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
 
 
-def _lap(unfed: list[tuple[Source, int]]) -> int:
-    """For sources and their data in a step: the steps that hold all that can happen, or 0."""
-    match unfed:
+def _lap(data: RandomGraph) -> int:
+    """The steps that hold all that can happen, if a Trajectory is all that is random; or 0."""
+    match [(x, math.prod(shape)) for x, shape in data.drawn if not isinstance(x, Signal)]:
         case [(Cycle(size=size, start=start), n)] if start is not None or math.gcd(size, n) == 1:
             return size // math.gcd(size, n)
     return 0
@@ -158,24 +170,14 @@ def recorded(graph: RandomGraph) -> RandomGraph:
     watched = [k for k in chosen if not isinstance(needed[k], Signal)]
     data = _data_alone(graph, chosen, columns, watched)
     width = data.program.sizes[1] - len(watched)
-    unfed = [(x, math.prod(shape)) for x, shape in data.drawn if not isinstance(x, Signal)]
-    if (size := _lap(unfed)) and size * width <= _MOST_NUMBERS:
+    if (size := _lap(data)) and size * width <= _MOST_NUMBERS:
         record, tables = Cycle(size), stretches_of(data, 1, size, _SEED)[: len(columns)]
     else:
         size = _FEWEST_ROWS if is_split else _affordable_rows(graph, width)
         tables = stretches_of(data, STRETCHES, size // STRETCHES, _SEED)
-        memory = sum(
-            source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
-            for k, source in enumerate(data.sources)
-            if isinstance(source, DelayLine | Filter)
-        )
-        memory = max(math.ceil(memory), 1)
-        errors = [_STANDARD_ERRORS * math.sqrt(memory / size)]
-        errors += [record_error(graph, k, tables.pop()) for k in reversed(watched)]
-        periods = [x.size / n for x, n in unfed if isinstance(x, Cycle | Shuffle)]
-        record = Record(
-            size, memory=memory, period=max(periods, default=math.inf), error=max(errors)
-        )
+        tables, draws = tables[: len(columns)], tables[len(columns) :]
+        measured = [record_error(graph, *x) for x in zip(watched, draws, strict=True)]
+        record = Record.of(data, size, measured)
     inputs, row = graph.program.nodes()[0], Node("input")
     values = list(inputs)
     for k, table in zip(columns, tables, strict=True):

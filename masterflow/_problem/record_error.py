@@ -14,7 +14,7 @@ from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_si
 
 _MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
 _NODES, _WORK = 100, 2**25
-_STUDENT = 2.13  # for 16 stretches
+STRETCHES, STUDENT = 16, 2.13  # independent ones in a record; Student's 95% point for so many
 
 
 def _effects(graph: RandomGraph, program: Program, k: int, values: Floats) -> Floats:
@@ -35,7 +35,7 @@ def _scatter(effects: Floats) -> float:
         spread, means = x.std(axis=(0, 1)), x.mean(axis=1)
         varies = spread > 1e-9 * abs(means).max(axis=0)
         errors += [*means.std(axis=0, ddof=1)[varies] / spread[varies]]
-    return _STUDENT * max(errors) / math.sqrt(len(effects))
+    return STUDENT * max(errors) / math.sqrt(len(effects))
 
 
 def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
