@@ -16,6 +16,7 @@ nav:
       - models.md
       - inputs.md
       - propagators.md
+      - moments.md
       - series.md
       - lattice.md
       - grids.md

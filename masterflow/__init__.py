@@ -35,6 +35,7 @@ from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, gradient_descent, rule
 from masterflow._model.schedules import Constant, Cosine, PowerLaw, Schedule, Staircase
 from masterflow._problem import Propagator
+from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
 from masterflow._propagators.kramers_moyal import KramersMoyal
@@ -61,6 +62,7 @@ __all__ = [
     "Distribution",
     "Empirical",
     "Ensemble",
+    "ExactMoments",
     "ExactPiecewise",
     "FluidLimit",
     "Independent",

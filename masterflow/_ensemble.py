@@ -431,10 +431,9 @@ class Ensemble(Declared):
                 raise UnsupportedError(reasons)
             law, request = binned_law(propagator, problem, request, bins)
         law, name = judged(propagator, problem, request, law), type(propagator).__name__
-        law = law if propagator._samples else law.narrowed(request)
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
-        return to_dataset(law, problem, request, naming, run)
+        return to_dataset(law.narrowed(request), problem, request, naming, run)
 
 
 def _why_unsteady(problem: Problem, request: Request) -> str:

@@ -12,7 +12,7 @@ from masterflow._averaging.jump_moments import (
     raw_moments,
     require_one_law,
 )
-from masterflow._averaging.markov import Driver, shuffled
+from masterflow._averaging.markov import Driver, as_chain, shuffled
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._averaging.routes import (
     average,

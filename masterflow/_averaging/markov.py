@@ -10,7 +10,8 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import RandomMap
 
 
-def _as_chain(source: Chain | Cycle) -> Chain:
+def as_chain(source: Chain | Cycle) -> Chain:
+    """A trajectory is a chain that goes round its rows."""
     if isinstance(source, Chain):
         return source
     rows = np.arange(source.size)
@@ -37,7 +38,7 @@ class Driver:
     def of(cls, function: RandomMap) -> "Driver":
         """For a map that uses at most one chain."""
         chains = {
-            k: _as_chain(x) for k, x in function.finite.items() if isinstance(x, Chain | Cycle)
+            k: as_chain(x) for k, x in function.finite.items() if isinstance(x, Chain | Cycle)
         }
         inputs, transition = new_inputs(function.program.inputs), Node("input")
         given = [transition if k in chains else node for k, node in enumerate(inputs)]

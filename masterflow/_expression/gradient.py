@@ -13,7 +13,7 @@ from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.products import solve
 from masterflow._expression.refusal import Untraceable
 from masterflow._expression.traced import Traced
-from masterflow._expression.ufuncs import power
+from masterflow._expression.ufuncs import is_sum_of_squares, power
 
 
 def _step(x: Node, corner: float) -> Node:
@@ -25,19 +25,6 @@ def _power_slopes(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     """The forms that hold at a = 0 too."""
     lowered = apply("where", apply("equal", b, 0.0), 1.0, b - 1.0)
     return b * power(a, lowered), y * apply("log", apply("maximum", a, math.ulp(0.0)))
-
-
-def _is_sum_of_squares(total: Node) -> bool:
-    """Or a multiple of one."""
-    found: set[Node] = set()
-    for node in walk([total]):
-        terms = [x for x in node.operands if not x.is_number]
-        is_linear = node.name in ("add", "multiply", "view", "reduce")
-        is_linear |= node.name == "divide" and node.operands[1].is_number
-        is_product = node.name == "multiply" and len(terms) == 2
-        if terms[0] is terms[1] if is_product else is_linear and found.issuperset(terms):
-            found.add(node)
-    return total in found
 
 
 _BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the root of any positive float
@@ -153,7 +140,7 @@ def _of_write(node: Node, g: Node) -> tuple[Node, Node]:
 def _backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
     """From the gradient by a node to those by its first operands; None for one that has none."""
     name, operands, zero = node.name, node.operands, as_node(0.0)
-    if name == "sqrt" and not math.isnan(tie) and _is_sum_of_squares(*operands):
+    if name == "sqrt" and not math.isnan(tie) and is_sum_of_squares(*operands):
         return [_times(g, 0.5 / (node + _BELOW_ANY_ROOT))]  # so a norm has the gradient 0 at 0
     if name in SLOPES:
         return [_times(g, slope) for slope in SLOPES[name](node, *operands)]

@@ -4,10 +4,30 @@ import functools
 import math
 from collections.abc import Callable
 
-from masterflow._expression.graph import Node, apply, as_node
+from masterflow._expression.graph import Node, apply, as_node, walk
 from masterflow._expression.operations import OPERATIONS
 
 _LARGEST_EXPANDED_POWER = 64
+
+
+def is_sum_of_squares(total: Node) -> bool:
+    """Or a multiple of one."""
+    found: set[Node] = set()
+    for node in walk([total]):
+        terms = [x for x in node.operands if not x.is_number]
+        is_linear = node.name in ("add", "multiply", "view", "reduce")
+        is_linear |= node.name == "divide" and node.operands[1].is_number
+        is_product = node.name == "multiply" and len(terms) == 2
+        if terms[0] is terms[1] if is_product else is_linear and found.issuperset(terms):
+            found.add(node)
+    return total in found
+
+
+def _square(x: Node) -> Node:
+    """That of a norm or of an absolute value is a polynomial, and should look like one."""
+    if x.name == "sqrt" and is_sum_of_squares(*x.operands):
+        return x.operands[0]
+    return _square(*x.operands) if x.name == "absolute" else x * x
 
 
 def power(base: Node, exponent: Node) -> Node:
@@ -22,7 +42,7 @@ def power(base: Node, exponent: Node) -> Node:
         return 1.0 / power(base, as_node(-p)) if p else as_node(1.0)
     result = base
     for bit in bin(int(p))[3:]:
-        result = result * result * base if bit == "1" else result * result
+        result = _square(result) * base if bit == "1" else _square(result)
     return result
 
 
@@ -48,7 +68,7 @@ UFUNCS |= {
     "float_power": power,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
-    "square": lambda x: x * x,
+    "square": _square,
     "reciprocal": lambda x: 1.0 / x,
     "fabs": UFUNCS["absolute"],
     "ceil": lambda x: -apply("floor", -x),

@@ -1,6 +1,7 @@
 """The features of a model that decide which methods can treat it."""
 
 import enum
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -53,13 +54,16 @@ BEYOND_A_CHAIN = (
 )
 
 
-def features(problem: Problem) -> set[Feature]:
-    """The features that a model has."""
+def features(problem: Problem, among: Collection[Feature] = tuple(Feature)) -> set[Feature]:
+    """The features that a model has. Some take long to find, so only those asked for are."""
     graph = problem.increment_graph
     sources, is_filtered = graph.needed.values(), problem.batch == 1 and needs_record(graph)
 
     def count(kind: Any) -> int:
         return sum(isinstance(x, kind) for x in sources)
+
+    def jumps() -> bool:
+        return not why_unaveraged(graph) and (True, False) in problem.summand.tests
 
     present = {
         Feature.SEVERAL_COMPONENTS: problem.size > 1,
@@ -71,8 +75,8 @@ def features(problem: Problem) -> set[Feature]:
         Feature.SEVERAL_CHAINS: count(Chain | Cycle) > 1 and not is_filtered,
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
         Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
-        Feature.RANDOM_START: problem.start.used,
-        Feature.JUMP: not why_unaveraged(graph) and (True, False) in problem.summand.tests,
+        Feature.RANDOM_START: Feature.RANDOM_START in among and problem.start.used,
+        Feature.JUMP: Feature.JUMP in among and jumps(),
         Feature.BRANCH: any(call.branches_on_state for call in graph.program.calls),
         Feature.FILTERED_DATA: is_filtered,
         Feature.CONTROLLED_DATA: count(Controlled),
@@ -80,4 +84,4 @@ def features(problem: Problem) -> set[Feature]:
         Feature.CLOCK: count(StepCount),
         Feature.ADAPTIVE_STEP: any(part.endswith("_square") for part in problem.added),
     }
-    return {feature for feature, is_present in present.items() if is_present}
+    return {feature for feature in among if present[feature]}

@@ -65,7 +65,8 @@ class Uncertainty:
         """The distances between two answers to one request."""
 
         def distance(a: Any, b: Any) -> Any:
-            return np.nan_to_num(np.where(a == b, 0.0, abs(a - b)), nan=np.inf, posinf=np.inf)
+            is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+            return np.nan_to_num(np.where(is_same, 0.0, abs(a - b)), nan=np.inf, posinf=np.inf)
 
         times = (x.passage.mean if x.passage else 0.0 for x in (first, second))
         spreads = distance(first.variance, second.variance)
@@ -106,6 +107,7 @@ class Law:
     passage: Passage | None = None
     uncertainty: Uncertainty | None = None
     relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
+    resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
     ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
     histogram: Callable[[Request], tuple[Floats, list[Diagnostic]]] | None = None
@@ -120,7 +122,7 @@ class Law:
 
     def narrowed(self, request: Request) -> "Law":
         """With only the kept components."""
-        if request.columns is None:
+        if self.mean.shape[1] == len(request.kept):
             return self
         kept, crossed, errors = request.kept, request.kept[: request.crossed], self.uncertainty
         own = {x: getattr(self, x) for x in ("mean", "variance", "mean_stderr", "paths")}

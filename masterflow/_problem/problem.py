@@ -12,6 +12,7 @@ from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import constant, elementwise
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
+from masterflow._expression.text import formula
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
@@ -70,6 +71,7 @@ class Problem:
     start_graph: RandomGraph  # sources -> s(0)
     increment_graph: RandomGraph  # parts, sources -> Q of each part
     summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
+    summand_datum: Program  # as `datum_graph`, from the inputs of that copy
     batch: int
     low: Floats
     high: Floats
@@ -109,6 +111,11 @@ class Problem:
         inputs = [Node("input", (), *x) for x in zip(self.probes, shapes, strict=False)]
         nodes = zip(self.fields.items(), self.datum_graph.inline(inputs), strict=True)
         return {name: Traced(node, dtype) for (name, dtype), node in nodes}
+
+    def formula(self, node: Node, inputs: list[Node]) -> str:
+        """A function of inputs like those of Q, as text in the user's names."""
+        fields = zip(self.fields, self.datum_graph.inline(inputs), strict=True)
+        return formula(node, dict(zip(self.state, inputs, strict=False)) | dict(fields))
 
     def fields_program(self, names: Iterable[str]) -> Program:
         """`datum_graph` for some of the fields."""

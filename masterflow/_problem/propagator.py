@@ -41,6 +41,7 @@ class Propagator(Declared):
 
     _most_components: ClassVar[float] = math.inf
     _samples: ClassVar[bool] = False  # then its uncertainty is noise, which is no cause to warn
+    _narrows: ClassVar[bool] = False  # its laws hold only the components that are kept
     _ignores_noise: ClassVar[bool] = False  # by design, so that only its path is judged
 
     def _require_size(self, components: int) -> None:
@@ -65,7 +66,7 @@ class Propagator(Declared):
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
-        name, unsupported = type(self).__name__, features(problem).difference(self.features)
+        name, unsupported = type(self).__name__, features(problem, set(Feature) - self.features)
         reasons = [f"{name} cannot treat {x.value}." for x in Feature if x in unsupported]
         is_written = request.verb != "first_passage" and hasattr(self, request.verb)
         if request.verb not in self._verbs and not is_written:

@@ -82,6 +82,7 @@ class Request:
     quantities: Layout
     graph: Program  # parts, the fields that are read -> observables
     fields: Program | None = None  # parts, the model's sources -> those fields
+    field_names: tuple[str, ...] = ()
     steps: Integers | None = None  # increasing
     covariance: bool = False
     axes: tuple[Axis, ...] = ()
@@ -110,7 +111,7 @@ class Request:
         pairs = zip(self.graph.inline(inputs), self.reads_data, strict=True)
         outputs = [constant(np.zeros(x.shape)) if reads else x for x, reads in pairs]
         graph = Program.of(inputs[: -len(self.fields.outputs)], outputs)
-        return attrs.evolve(self, graph=graph, fields=None)
+        return attrs.evolve(self, graph=graph, fields=None, field_names=())
 
     @property
     def state_size(self) -> int:

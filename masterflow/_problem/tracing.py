@@ -89,9 +89,13 @@ def trace_problem(
     single, batch = rule._unbatched()
     if any(is_dependent(x) and not isinstance(x, Shuffle) for x in increment.needed.values()):
         batch = 1
-    summand = trace(single)[0] if batch > 1 else increment
+    whole = increment, Program.of(inputs, [x.node for x in datum.values()])
+    summand, summand_datum = whole
+    if batch > 1:
+        summand, own_inputs, own = trace(single)
+        summand_datum = Program.of(own_inputs, [x.node for x in own.values()])
     if needs_record(summand):  # a minibatch of reshuffled rows is left in each copy
-        summand, batch = increment, 1
+        (summand, summand_datum), batch = whole, 1
     all_schedules = [*schedules.values(), *[Constant(1)] * len(rule._added)]
     all_schedules += [Averaging(average.start, average.decay) for average in averages]
     rest = data, schedules, initial, boxes, averages, axes
@@ -104,10 +108,11 @@ def trace_problem(
         momentum=rule._momentum,
         overdamped=functools.partial(trace_problem, rule._overdamped(), *rest),
         fields={name: x.dtype for name, x in datum.items()},
-        datum_graph=Program.of(inputs, [x.node for x in datum.values()]),
+        datum_graph=whole[1],
         start_graph=start_draws.graph([], start.values()),
         increment_graph=increment,
         summand_graph=summand,
+        summand_datum=summand_datum,
         batch=batch,
         low=low,
         high=high,

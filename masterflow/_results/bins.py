@@ -121,7 +121,7 @@ def binned_law(
         else:
             edges[name] = _as_edges(name, value)
     cells = math.prod([*counts.values(), *(len(x) - 1 for x in edges.values())]) * bool(bins)
-    held = request if propagator._samples else attrs.evolve(request, columns=None)
+    held = request if propagator._narrows else attrs.evolve(request, columns=None)
     require_room(request.rows * (len(held.kept) + cells + held.crossed**2))
     if counts:
         drafts.solve(problem, attrs.evolve(request, columns=np.unique([*components.values()])))

@@ -111,6 +111,8 @@ def _passage_variables(passage: Passage, uncertainty: float) -> dict[str, Entry]
 
 
 def _check_observables(law: Law, request: Request) -> Iterator[Diagnostic]:
+    if {"mean_square_unstable", "overflow"} & {x.code for x in law.diagnostics}:
+        return
     is_finite = np.isfinite(law.mean)
     is_sound = np.asarray(is_finite[:, request.kept < request.state_size].all(axis=1))
     if request.columns is not None:  # the parts that would show a failure may be missing

@@ -3,21 +3,31 @@
 import numpy as np
 
 from masterflow._dynamics.mean_field import start_point
-from masterflow._numerics.arrays import Floats
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import TOLERATED, Diagnostic, Law, Problem, Request, Uncertainty
 
-_ROUNDING = 1e-7  # a spread below this share of a quantity's size may be rounding
 _OVERSHOOTS = 30  # a diffusion does not resolve one step at an exit, and does not claim to
+
+
+def _columns(request: Request, law: Law) -> Integers:
+    """The components that a law holds: all, or just those that are kept."""
+    return request.kept if law.mean.shape[1] == len(request.kept) else np.arange(law.mean.shape[1])
 
 
 @np.errstate(all="ignore")
 def least_spread(problem: Problem, request: Request, law: Law) -> Floats:
     """For each component, a floor under its standard deviation."""
-    start, last = start_point(problem), np.nan_to_num(law.mean[-1, : problem.size])
-    near = request.measure(np.column_stack([start, last + problem.typical_step]))
-    values = abs(np.vstack([near.T, law.mean]))
+    columns, start = _columns(request, law), start_point(problem)
+    last, is_part = start.copy(), columns < problem.size
+    last[columns[is_part]] = np.nan_to_num(law.mean[-1, is_part])
+    near = np.array([start, last + problem.typical_step])
+    if request.fields:
+        data = np.hstack([x.values[:2].reshape(2, -1) for x in problem.probes])
+        near = np.hstack([near, evaluate_rows(request.fields, data)])
+    values = abs(np.vstack([request.measure(near.T)[columns].T, law.mean]))
     largest: Floats = values.max(axis=0, where=np.isfinite(values), initial=0.0)
-    return _ROUNDING * largest + 1e-150
+    return law.resolution * largest + 1e-150
 
 
 @np.errstate(all="ignore")
@@ -25,9 +35,11 @@ def check_uncertainty(
     problem: Problem, request: Request, law: Law, own: Uncertainty | None, ignores_noise: bool
 ) -> list[Diagnostic]:
     """Whether an uncertainty passes a tenth of its scale. ``own`` is the method's estimate."""
-    if not (errors := law.uncertainty):
+    if not (errors := law.uncertainty) or not law.mean.size:
         return []
-    size, variance = problem.size, abs(errors.variance if ignores_noise else law.variance)
+    columns = _columns(request, law)
+    size = int(np.searchsorted(columns, problem.size))
+    variance = abs(errors.variance if ignores_noise else law.variance)
     variance = np.maximum(
         np.nan_to_num(variance, posinf=0), least_spread(problem, request, law) ** 2
     )
@@ -41,12 +53,12 @@ def check_uncertainty(
         "variance": (law.variance, errors.variance, variance),
     }
     if ignores_noise:
-        path = np.vstack([start_point(problem), law.mean[:, :size]])
+        path = np.vstack([start_point(problem)[columns[:size]], law.mean[:, :size]])
         reach = np.maximum(spread[:, :size], np.fmax.reduce(path) - np.fmin.reduce(path))
         figures = {"mean": (law.mean[:, :size], errors.mean[:, :size], reach)}
     candidates = []
     for name, (values, error, scale) in figures.items():
-        is_shown = np.isfinite(values) & np.isin(np.arange(values.shape[1]), request.kept)
+        is_shown = np.isfinite(values) & np.isin(columns[: values.shape[1]], request.kept)
         shares = np.where(is_shown, np.nan_to_num(error / scale), 0.0)
         row, k = np.unravel_index(shares.argmax(), shares.shape)
         when = (
@@ -54,7 +66,7 @@ def check_uncertainty(
             if request.verb == "evolve" and request.steps is not None
             else ""
         )
-        subject = f"The {name} of {request.quantities.label(int(k))}{when}"
+        subject = f"The {name} of {request.quantities.label(int(columns[k]))}{when}"
         candidates.append((shares[row, k], subject, values[row, k], error[row, k]))
     if law.passage and np.isfinite(time := law.passage.mean):
         share = np.nan_to_num(errors.passage / max(time, 1.0))

@@ -1,6 +1,6 @@
 """States at which a tool looks at a model."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import xarray as xr
@@ -13,11 +13,11 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Feature, Problem, features
 
 
-def problem_of(model: Any, tool: str, refused: Iterable[Feature] = BEYOND_A_CHAIN) -> Problem:
+def problem_of(model: Any, tool: str, refused: Collection[Feature] = BEYOND_A_CHAIN) -> Problem:
     """A model, traced, if it has none of the features that a tool refuses."""
     if not isinstance(model, Ensemble):
         raise ModelError(f"model must be an Ensemble; got {brief(model)}.")
-    present = features(problem := model._numeric_problem())
+    present = features(problem := model._numeric_problem(), refused)
     if reasons := [
         f"{tool} cannot treat {x.value}." for x in dict.fromkeys(refused) if x in present
     ]:

@@ -15,20 +15,43 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, within_memory
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.structure import inputs_through
+from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
+from masterflow._model.rules import one_part
 from masterflow._model.sources import Continuous
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Floats
-from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem
+from masterflow._moments.affine_rule import AffineRule, why_open
+from masterflow._moments.growth import Growth, growth_of
+from masterflow._moments.relaxation import NEUTRAL
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
 from masterflow._results.record import record
 from masterflow.analysis._field import declared, relative_gains
+from masterflow.analysis._points import problem_of
 
 _REFUSED = (*ROUGH, *BEYOND_A_CHAIN, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
-_NEUTRAL = 1e-11  # growth below this is rounding, along a continuum of fixed points
+_ONLY_AFFINE = (Feature.FILTERED_DATA, Feature.SEVERAL_CHAINS)
+_FEW_COMPONENTS = 32
 
 
-def _linearised(model: Ensemble, tool: str) -> tuple[Problem, Floats, list[Diagnostic]]:
-    """The problem, where to linearise it, and the caveat if that is not exact."""
+def _linearised(
+    model: Ensemble, tool: str, is_whole: bool = False
+) -> tuple[Problem, Floats, list[Diagnostic]]:
+    """The problem, where to linearise it, and the caveat if that is not exact.
+
+    For a whole moment, an affine rule may have any size, and more kinds of data.
+    """
+    if is_whole and isinstance(model, Ensemble):
+        refused = set(_REFUSED) - {*_ONLY_AFFINE, Feature.JUMP}
+        problem = problem_of(
+            model._unaveraged() if model._averages else model,
+            tool,
+            [x for x in Feature if x in refused],
+        )
+        if not any(why_open(problem)):
+            return problem, np.zeros(problem.size), problem.check()
     problem = declared(model, tool, _REFUSED)
     if state_degree(problem.summand) <= 1:
         return problem, np.zeros(problem.size), problem.check()
@@ -73,22 +96,59 @@ def _power_of_tail(source: Continuous) -> float:
     return float(far) if 0 < far < 1.2 * near else np.inf
 
 
-@within_memory
-def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
-    """The constant gain up to which a moment of the state stays bounded.
+def _varied(problem: Problem, part: str | None) -> tuple[Floats, Floats, list[Diagnostic]]:
+    """By part, the gains are ``fixed + gain * speeds``."""
+    parts, first = list(problem.state), problem.gains(np.zeros(1, int))[0]
+    if part is not None:
+        speeds = 1.0 * (np.array(parts) == part)
+        return first * (1 - speeds), speeds, []
+    is_fast = np.array(problem.fast) & (not all(problem.fast))
+    speeds = relative_gains(problem)[[x.start for x in problem.layout.slices.values()]] * ~is_fast
+    message = (
+        f"The gains of all parts were scaled together, in their first proportions. The limit is "
+        f"that of {parts[is_fast.argmin()]!r}. To vary one gain alone, give `part`."
+    )
+    is_uneven = len(set(speeds[~is_fast])) > 1
+    return 1.0 * is_fast, speeds, [Diagnostic("scaled_together", message)] * is_uneven
 
-    It is exact for a rule that is affine in the state, with independent or Markov data. For any
-    other it describes the linearisation at the fixed point, with a warning. It is 0 if no gain is
-    stable. Whether added noise has that moment is not asked.
+
+def _growth(problem: Problem, point: Floats, degree: int) -> tuple[Growth, list[Diagnostic]]:
+    """Of the moments of one degree, from the gains by part. It is positive if they grow."""
+    rule = AffineRule.of(problem)
+    if not _is_opaque(problem) and (degree <= 2 or rule.has_signals):
+        return growth_of(rule, point, degree)
+    for x in features(problem, _ONLY_AFFINE):
+        raise UnsupportedError(f"With {x.value}, ask for 'mean' or the moment 2.")
+    moments = PolynomialGrowth(problem, point, degree)
+    caveats = [*moments.average.check("the powers of Q over the data")]
+    return lambda gains: moments(gains[problem.layout.owners]), caveats
+
+
+def _is_opaque(problem: Problem) -> bool:
+    """Whether the state passes through a function that was not traced."""
+    graph = problem.summand_graph
+    return any(k < graph.given for k in inputs_through(graph.program, None))
+
+
+@within_memory
+def stability_limit(model: Ensemble, *, moment: Any = 2, part: str | None = None) -> xr.DataArray:
+    """The constant gain, or learning rate, up to which a moment of the state stays bounded.
+
+    It is exact for a rule that is affine in the state, from the equations of `ExactMoments`. For
+    any other it describes the linearisation at the fixed point, with a warning. It is 0 if no gain
+    is stable. Whether added noise has that moment is not asked.
 
     Parameters
     ----------
     model
-        The gain is that of the first part that is not fast. Fast parts keep gain 1, and the others
-        keep their proportions.
+        With independent data, Markov data or a short delay line.
     moment
         ``"mean"`` for the recursion of the mean, or an even number. With one component, any number
         k for ``E |w|**k``, or 0 for almost sure stability.
+    part
+        The part whose gain varies, while the others keep their first gains. By default the limit
+        is that of the first part that is not fast: fast parts keep gain 1, and the others keep
+        their proportions, with a warning if those differ.
 
     Examples
     --------
@@ -100,25 +160,23 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
     if isinstance(moment, str) and moment != "mean":
         raise ModelError(f"moment must be 'mean' or a number, at least 0; got {moment!r}.")
     power = 1.0 if moment == "mean" else as_real(moment, "moment")
-    problem, point, found = _linearised(model, "stability_limit")
-    is_fast, speeds = np.array(problem.fast)[problem.layout.owners], relative_gains(problem)
-    is_fast &= not is_fast.all()
-    jacobian = MeanField(problem, point, 1).jacobian(point)
-    units = natural_units(jacobian)
-    slope = abs((jacobian * units / units[:, None])[~is_fast]).max()
-    start = 0.05 / (slope or 1.0)
-    is_even = power and not power % 2 and not problem.summand.is_opaque
-    if moment == "mean" or is_even:
-        moments = PolynomialGrowth(problem, point, int(power))
-        caveats = [*moments.average.check("the powers of Q over the data")]
+    is_whole = moment == "mean" or (power > 0 and not power % 2)
+    problem, point, found = _linearised(model, "stability_limit", is_whole)
+    fixed, speeds, caveats = _varied(problem, part and one_part(part, model.rule.state))
+    found, start = found + caveats, 0.05 / (_largest_slope(problem, point, speeds > 0) or 1.0)
+    if moment == "mean" or (is_whole and not _is_opaque(problem)):
+        moments, caveats = _growth(problem, point, int(power))
 
         def growth_at(gain: float) -> float:
-            return moments(np.where(is_fast, 1.0, gain * speeds))
+            return moments(fixed + gain * speeds)
 
-        limit = first_root(lambda gain: growth_at(gain) - _NEUTRAL, start, 2, 1e9 * start)
-        if limit < np.inf and growth_at(limit / 2) > _NEUTRAL / 100:  # it grew all along
-            limit = 0.0
-    elif problem.size == 1:
+        own = float(problem.gains(np.zeros(1, int))[0] @ speeds)
+        if part and growth_at(start) > NEUTRAL >= growth_at(own):  # it must keep up with another
+            start = own
+        limit = first_root(lambda gain: growth_at(gain) - NEUTRAL, start, 2, 1e9 * start)
+        if limit < np.inf and not part and growth_at(limit / 2) > NEUTRAL / 100:
+            limit = 0.0  # it grew all along
+    elif problem.size == 1 and not features(problem, _ONLY_AFFINE):
         growth, ratio = ScalarGrowth(problem, point), 2 if power >= 1 else 1.15
 
         def root(level: int) -> float:
@@ -130,8 +188,24 @@ def stability_limit(model: Ensemble, *, moment: Any = 2) -> xr.DataArray:
             f"With {problem.size} components, the moment {moment} has no exact limit.",
             "Ask for 'mean' or, if the rule can be traced, an even moment; or use MonteCarlo.",
         )
-    long_name = f"largest gain that is stable in the moment {moment}"
+    long_name = f"largest gain{f' of {part}' * bool(part)} that is stable in the moment {moment}"
     return _result("stability_limit", limit, long_name, found + caveats)
+
+
+def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
+    """About how strongly the parts whose gains vary pull, in natural units."""
+    is_varied = is_varied[problem.layout.owners]
+    if problem.size <= _FEW_COMPONENTS and not features(problem, _ONLY_AFFINE):
+        jacobian = MeanField(problem, point, 1).jacobian(point)
+        units = natural_units(jacobian)
+        return float(abs((jacobian * units / units[:, None])[is_varied]).max())
+    data = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
+    moved, step = data.copy(), 1e-3 * np.sin(1.0 + np.arange(problem.size))
+    data[:, : problem.size], moved[:, : problem.size] = point, point + step
+    before, after = (evaluate_rows(problem.increment_graph.program, x) for x in (data, moved))
+    return float(
+        np.nanmean(np.linalg.norm((after - before)[:, is_varied], axis=1)) / np.linalg.norm(step)
+    )
 
 
 @within_memory

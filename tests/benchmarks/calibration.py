@@ -230,6 +230,7 @@ def methods(case):
         "MonteCarlo": mf.MonteCarlo(seed=int(case.std * 1e6), threads=1, progress=False),
         "FluidLimit": mf.FluidLimit(),
         "PerturbativeOU": mf.PerturbativeOU(),
+        "ExactMoments": mf.ExactMoments(),
     }
     if case.size <= 2 and type(case) is Case:  # higher orders and grids take long with more weights
         found |= {

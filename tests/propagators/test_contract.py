@@ -9,7 +9,8 @@ import xarray as xr
 import masterflow as mf
 from support import NO_DATA, approximate, heavy_ball, model_of, relaxation, signed, simulation
 
-THEORIES = [mf.FluidLimit(), mf.PerturbativeOU()]
+EXACT = mf.ExactMoments()
+THEORIES = [mf.FluidLimit(), mf.PerturbativeOU(), EXACT]
 WINDOWED = [
     mf.ExactPiecewise(),
     mf.KramersMoyal(diffusion="central", cells=100),
@@ -31,6 +32,10 @@ def suited(model, propagator):
     return signed(model) if isinstance(propagator, mf.ExactPiecewise) else model
 
 
+def bins_for(propagator, **bins):
+    return None if propagator is EXACT else bins
+
+
 def matrix_model(propagator, gain=0.05):
     """Two components, as a grid allows. Either way the mean of Q is TARGET - M."""
     if isinstance(propagator, mf.ExactPiecewise):
@@ -50,8 +55,9 @@ def test_every_built_in_propagator_is_here():
 @each
 def test_schema_of_evolve(propagator):
     observe = {"sums": lambda M: M.sum(axis=0), "one": lambda: 1}
+    bins = bins_for(propagator, M_1_0=5)
     run = matrix_model(propagator).evolve(
-        propagator, steps=[20, 0], observe=observe, bins={"M_1_0": 5}, covariance=True
+        propagator, steps=[20, 0], observe=observe, bins=bins, covariance=True
     )
     assert run.M_mean.dims == run.M_variance.dims == ("step", "row", "column")
     assert run.sums_mean.dims == ("step", "sums_dim_0")
@@ -73,10 +79,12 @@ def test_schema_of_evolve(propagator):
         atol=4 * float(run.get("M_mean_stderr", np.zeros(1)).max()),
     )
     np.testing.assert_allclose(run.one_mean, 1)
-    np.testing.assert_allclose(run.probability.sum("M_1_0") + run.outside, 1)
-    np.testing.assert_allclose(run.density * (run.M_1_0_upper - run.M_1_0_lower), run.probability)
-    assert run.outside.max() < 1e-3
     assert not run.diverged.any()
+    if bins:
+        widths = run.M_1_0_upper - run.M_1_0_lower
+        np.testing.assert_allclose(run.probability.sum("M_1_0") + run.outside, 1)
+        np.testing.assert_allclose(run.density * widths, run.probability)
+        assert run.outside.max() < 1e-3
 
 
 @each
@@ -145,7 +153,7 @@ def test_ode_time_follows_the_first_part_that_is_not_fast():
 @pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
 def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
     saved = matrix_model(propagator).evolve(
-        propagator, steps=[20], bins={"M_0_0": 4}, covariance=True
+        propagator, steps=[20], bins=bins_for(propagator, M_0_0=4), covariance=True
     )
     saved.to_netcdf(tmp_path / "run.nc", engine=engine)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc", engine=engine), saved)

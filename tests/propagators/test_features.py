@@ -18,6 +18,7 @@ PROPAGATORS = {
     "MonteCarlo": simulation(),
     "FluidLimit": mf.FluidLimit(),
     "PerturbativeOU": mf.PerturbativeOU(),
+    "ExactMoments": mf.ExactMoments(),
     "ExactPiecewise": mf.ExactPiecewise(),
     "KramersMoyal": mf.KramersMoyal(diffusion="central"),
     "MasterEquation": mf.MasterEquation(),
@@ -283,6 +284,7 @@ TREATS = {
     "MonteCarlo": set(CASES),
     "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected, *BEYOND[:3]},
     "PerturbativeOU": SMOOTH | {Fast, Averaged, Markov, Recorded, RandomStart, Filtered, Steered},
+    "ExactMoments": set(CASES) - {Projected, Jump, Branch, *BEYOND[1:]},
     "ExactPiecewise": set(CASES) - {Averaged, TwoChains, *BEYOND},
     "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
     "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND},
@@ -291,6 +293,7 @@ TREATS = {
 LACKS = {
     "FluidLimit": {"first_passage"},
     "PerturbativeOU": {"first_passage"},
+    "ExactMoments": {"first_passage"},
     "Langevin": {"stationary", "first_passage"},
 }
 
@@ -308,7 +311,11 @@ def must_answer(verb, case, name):
     if name != "MonteCarlo" and case in (Filtered, Steered):  # no free noise blurs their jump
         return {np.positive}
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
-    only = {"ExactPiecewise": {np.sign}, "MasterEquation": {np.positive}}
+    only = {
+        "ExactPiecewise": {np.sign},
+        "MasterEquation": {np.positive},
+        "ExactMoments": {np.positive},
+    }
     return only[name] if name in only and case is not Branch else set(SQUASHES)
 
 

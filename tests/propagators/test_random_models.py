@@ -9,7 +9,7 @@ from support import approximate, assert_mean, assert_within_errors, model_of, si
 STEPS = [1, 6, 40]
 
 
-def random_model(seed, gain, size, is_markov):
+def random_model(seed, gain, size, is_markov, squash=np.tanh):
     """Q = b + z - A w - c tanh(w), where a state of the data chooses b and the size of A."""
     rng = np.random.default_rng(seed)
     matrix = np.diag(rng.uniform(0.8, 1.5, size)) + rng.uniform(-0.3, 0.3, (size, size))
@@ -21,7 +21,7 @@ def random_model(seed, gain, size, is_markov):
     )
 
     def rule(w, current, z, *, shifts, scales, bend):
-        return shifts[current] + z - scales[current] * (matrix @ w) - bend * np.tanh(w)
+        return shifts[current] + z - scales[current] * (matrix @ w) - bend * squash(w)
 
     shifts, scales = rng.uniform(-0.5, 1, (3, size)), rng.uniform(0.7, 1.3, 3)
     bound = mf.rule(rule).bind(shifts=shifts, scales=scales, bend=rng.uniform(0, 0.5))
@@ -48,6 +48,14 @@ def test_a_smooth_rule(seed):
         run = model.evolve(propagator, steps=STEPS[-1:]).isel(step=0)
         np.testing.assert_allclose(run.w_mean, true.w_mean[-1], atol=bias, rtol=0)
         np.testing.assert_allclose(run.w_variance, true.w_variance[-1], rtol=spread)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_affine_rule_at_a_large_gain(seed):
+    affine = random_model(seed, 0.5, 1, seed % 2 == 1, squash=np.positive)
+    exact, grid = (affine.evolve(x, steps=STEPS) for x in (mf.ExactMoments(), mf.MasterEquation()))
+    np.testing.assert_allclose(exact.w_mean, grid.w_mean, atol=1e-5)
+    np.testing.assert_allclose(exact.w_variance, grid.w_variance, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(8))

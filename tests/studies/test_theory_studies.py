@@ -7,6 +7,7 @@ import manhattan_learning
 import numpy as np
 import optimal_gain
 import optimisers
+import power_laws
 import pytest
 import safe_step_size
 import td_learning
@@ -26,6 +27,7 @@ from support import assert_within_errors
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
+        (power_laws, {"size": 100, "steps": 300, "members": 20}),
         (optimisers, {"members": 3, "epochs": 5}),
     ],
 )

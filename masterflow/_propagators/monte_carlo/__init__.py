@@ -76,7 +76,7 @@ class MonteCarlo(Propagator):
     executor: Executor | None = attrs.field(default=None, eq=False, repr=False)
     progress: bool | None = None
 
-    _samples = True
+    _samples = _narrows = True
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     features = frozenset(Feature)
 

@@ -1,0 +1,1 @@
+"""The equations that means and covariances obey exactly, when a rule is affine in the state."""

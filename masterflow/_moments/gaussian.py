@@ -1,0 +1,273 @@
+"""The moment equations for Gaussian data that enter through a few inner products.
+
+With z standard normal, and a 1 appended to both z and s,
+
+    Q = A s + sum over the fields r of (U[r] z) (z . V[r] s).
+
+With ``W[r, q] = U[r] V[q]``, M = E s s', and c[r] and p[r] the last column of U[r] and the last row
+of V[r], Isserlis's theorem gives
+
+    E Q = (A + sum of W[r, r]) s,
+    Cov Q = sum of W[r, q] M W[q, r]' + U[r] U[q]' tr(V[r] M V[q]') - 2 c[r] c[q]' p[r] M p[q].
+
+In the eigenbasis of the input's covariance these matrices usually fall into one small block for
+each mode. The diagonal blocks of M then close on themselves, at a cost linear in the dimension.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._expression import arrays
+from masterflow._expression.affine import (
+    HUGE,
+    affine_map,
+    degrees,
+    exceeds,
+    filled,
+    substituted,
+)
+from masterflow._expression.gradient import gradient
+from masterflow._expression.graph import Node, rebuilt
+from masterflow._expression.inner_products import along, fields_of, size_of, varying_axes
+from masterflow._moments.affine_rule import AffineRule
+from masterflow._moments.atoms import Moves
+from masterflow._moments.entries import BlockEntries, Entries
+from masterflow._moments.equations import Equations, Moments
+from masterflow._moments.gaussian_data import MAX_FIELDS, as_gaussian
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.matrices import (
+    Matrix,
+    block_labels,
+    dense,
+    fastest,
+    product,
+    sparse,
+    stacked,
+)
+
+_FEW_COMPONENTS = 32  # these are carried whole, and never rotated
+_ROTATION_ERROR = 1e-13  # an entry below this share of the largest is rounding
+
+
+def _with_seeds(
+    q: list[Node], state: list[Node], normals: list[Node]
+) -> tuple[list[Node], list[Node]]:
+    """Of two random factors without the state, such as ``y * x``, the smaller is a field too."""
+    moving, random, seeds = degrees(q, state), degrees(q, normals), list[Node]()
+
+    def change(node: Node, copy: Node) -> Node:
+        if node.name != "multiply" or moving[node] or not all(random[x] for x in node.operands):
+            return copy
+        cores = [(along(x, axes := sorted(varying_axes(x))), axes) for x in copy.operands]
+        core, axes = cores[k := int(cores[1][0].size < cores[0][0].size)]
+        seeds.append(core * 1.0)
+        return arrays.placed(seeds[-1], node.shape, axes) * copy.operands[1 - k]
+
+    return rebuilt(q, change), seeds
+
+
+def rotated(matrix: Matrix, left: Matrix, right: Matrix) -> Any:
+    """``left' matrix right``, less its rounding. Any further row and column stay as they are."""
+    rows, columns = left.shape[0], right.shape[0]
+    left, right = (
+        scipy.sparse.block_diag([x, scipy.sparse.eye_array(n - x.shape[0])])
+        for x, n in zip((left, right), matrix.shape, strict=True)
+    )
+    new = product(product(left.T, matrix), right).tocoo()
+    is_inner = (new.row < rows) & (new.col < columns)
+    least = _ROTATION_ERROR * abs(new.data).max(where=is_inner, initial=0.0)
+    new.data[is_inner & (abs(new.data) < least)] = 0.0
+    return sparse(new)
+
+
+def _on_each(nodes: Sequence[Node], basis: Floats, axis: int) -> Any:
+    """A basis for one axis of each array that has such an axis, by preference this one."""
+    blocks = []
+    for node in nodes:
+        fitting = [k for k in range(-len(node.shape), 0) if node.shape[k] == len(basis)]
+        k = axis if axis in fitting else max(fitting, default=None)
+        after = math.prod(node.shape[k:]) // len(basis) if k else node.size
+        own = scipy.sparse.kron(
+            basis if k else np.ones((1, 1)), scipy.sparse.eye_array(after), "csr"
+        )
+        blocks.append(
+            scipy.sparse.kron(scipy.sparse.eye_array(node.size // own.shape[0]), own, "csr")
+        )
+    return sparse(scipy.sparse.block_diag(blocks))
+
+
+@attrs.frozen(eq=False)
+class GaussianRule:
+    """The matrices."""
+
+    plain: Any
+    directions: list[Any]
+    fields: list[Any]
+    batch: int
+    basis: Any = None
+
+    @classmethod
+    def of(cls, rule: AffineRule) -> "GaussianRule | None":
+        """None if the rule has another form."""
+        if rule.chains or not (found := as_gaussian(rule.q, rule.read_by(rule.q), 1)):
+            return None
+        state, normals = rule.state, found[1] or [Node("input")]
+        q, seeds = _with_seeds(found[0], state, normals)
+        fields = fields_of(q, state + seeds, normals)
+        free = [Node("input", shape=x.shape) for x in fields]
+        cut = substituted(q, dict(zip(fields, free, strict=True)))
+        if size_of(fields) > MAX_FIELDS or exceeds(1, fields + cut, normals):
+            return None
+        if exceeds(1, cut, state + free):
+            return None
+        origin, none, calm = ({x: filled(x, 0.0) for x in own} for own in (state, free, normals))
+        rest, size, count = substituted(cut, origin | none), size_of(state), size_of(normals)
+        one = scipy.sparse.csr_array(([1.0], ([count], [size])), (count + 1, size + 1))
+        pairs = [
+            (
+                product(
+                    affine_map(rest, normals),
+                    scipy.sparse.diags_array(1.0 * (np.arange(count + 1) < count)),
+                ),
+                one,
+            )
+        ]
+        for field, stand_in in zip(fields, free, strict=True):
+            constants = affine_map(substituted([field], origin), normals)
+            for k, unit in enumerate(np.eye(field.size).reshape(field.size, *field.shape)):
+                pushed = substituted(cut, origin | none | {stand_in: arrays.constant(HUGE * unit)})
+                direction = [(a - b) / HUGE for a, b in zip(pushed, rest, strict=True)]
+                slope = substituted(gradient([field], [arrays.constant(unit)], state), origin)
+                own = scipy.sparse.vstack([affine_map(slope, normals), constants[[k]]]).T
+                pairs.append((affine_map(direction, normals), sparse(own)))
+        directions, forms = _merged(pairs)
+        plain = affine_map(substituted(cut, none | calm), state)
+        return cls(plain, directions, forms, rule.problem.batch)._in_eigenbasis(state, normals)
+
+    def _in_eigenbasis(self, state: list[Node], normals: list[Node]) -> "GaussianRule":
+        """Rotated by the singular vectors of the first dense direction, if that empties it."""
+        parts, sources = (np.cumsum([0, *(x.size for x in own)]) for own in (state, normals))
+        for matrix, part, source in itertools.product(
+            self.directions, range(len(state)), range(len(normals))
+        ):
+            block = matrix[parts[part] : parts[part + 1], sources[source] : sources[source + 1]]
+            rows, columns = map(np.unique, block.nonzero())
+            if len(rows) > _FEW_COMPONENTS and block.nnz > 1.5 * max(len(rows), len(columns)):
+                break
+        else:
+            return self
+        places = np.unravel_index(rows, state[part].shape)
+        axis = int(np.argmax([np.ptp(x) for x in places])) - len(places)
+        left, _, right = np.linalg.svd(dense(block[rows][:, columns]))
+        basis, inner = _on_each(state, left, axis), _on_each(normals, right.T, -1)
+        directions = [rotated(x, basis, inner) for x in self.directions]
+        fields = [rotated(x, inner, basis) for x in self.fields]
+        if 2 * sum(x.nnz for x in directions + fields) > sum(
+            x.nnz for x in self.directions + self.fields
+        ):
+            return self
+        return GaussianRule(
+            rotated(self.plain, basis, basis), directions, fields, self.batch, basis
+        )
+
+
+def _merged(pairs: list[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    """One field for each direction, so that ``y x - (w.x) x`` cancels before it is squared."""
+    directions: list[Any] = []
+    fields: list[Any] = []
+    for direction, field in (x for x in pairs if x[0].nnz and x[1].nnz):
+        direction.sort_indices()
+        for k, known in enumerate(directions):
+            ratio = direction.data[0] / known.data[0]
+            if (direction.astype(bool) != known.astype(bool)).nnz == 0 and (
+                np.allclose(direction.data, ratio * known.data, rtol=1e-15, atol=0)
+            ):
+                fields[k] = fields[k] + ratio * field
+                break
+        else:
+            directions.append(direction)
+            fields.append(field)
+    return directions, fields
+
+
+class GaussianEquations(Equations):
+    """They carry the entries that some quadratic forms need; or, without forms, all."""
+
+    def __init__(self, rule: GaussianRule, forms: Sequence[Matrix] | None) -> None:
+        self.moves, self.basis, size = Moves.of({}), rule.basis, rule.plain.shape[0]
+        u, v = rule.directions, rule.fields
+        self._pairs = pairs = list(itertools.product(range(len(u)), repeat=2))
+        images = {(r, q): product(u[r], v[q][:, :size]) for r, q in pairs}
+        traces = {(r, q): product(v[r][:, :size].T, v[q][:, :size]) for r, q in pairs}
+        self.slope = sum((images[r, r] for r in range(len(u))), rule.plain[:, :size])
+        self.entries = entries = _entries([self.slope, *images.values(), *traces.values()], forms)
+        self._pull = entries.sandwich([(self.slope, None)])
+        crossed = [(images[r, q] / rule.batch, images[q, r]) for r, q in pairs if images[r, q].nnz]
+        self._twice = entries.sandwich(
+            [(self.slope, self.slope), *(x for x in crossed if x[1].nnz)]
+        )
+        # Each remaining term is a fixed matrix, times a number that the moments give.
+        shapes, numbers = [], []
+        for r, q in pairs:
+            shapes += [product(u[r], u[q].T), -2 * product(u[r][:, [-1]], u[q][:, [-1]].T)]
+            numbers += [traces[r, q], product(v[r][[-1], :size].T, v[q][[-1], :size])]
+        self._used = [k for k, x in enumerate(shapes) if x.nnz]
+        self._shapes, self._numbers = (
+            fastest(stacked((entries.of(own[k])[None] for k in self._used), len(entries)))
+            for own in (shapes, numbers)
+        )
+        self._shapes = self._shapes / rule.batch
+        self._gains: Floats | None = None
+        self._plain, self._batch = fastest(rule.plain), rule.batch
+        self._directions, self._fields = ([*map(fastest, own)] for own in (u, v))
+
+    def drift(self, first: Floats, gains: Floats) -> Floats:
+        return np.asarray(gains * (self.slope @ first[0]))[None]
+
+    def _factors(self, gains: Floats) -> tuple[Floats, Floats]:
+        """For each entry: twice the gain of its row, and the product of its two gains."""
+        if gains is not self._gains:
+            outer, self._gains = self.entries.outer, gains
+            self._products = outer(gains, np.full(len(gains), 2.0)), outer(gains, gains)
+        return self._products
+
+    def _shaped(self, numbers: Floats) -> Floats:
+        is_single = len(numbers) == 1 and isinstance(self._shapes, np.ndarray)  # BLAS is slow at it
+        return np.asarray(numbers[0] * self._shapes[0] if is_single else numbers @ self._shapes)
+
+    def spread(self, second: Floats, gains: Floats) -> Floats:
+        once, twice = self._factors(gains)
+        whole = self._twice(second)
+        whole += self._shaped(self._numbers @ second[0])
+        whole *= twice
+        whole += self._pull(second) * once
+        return self.entries.symmetric(whole)
+
+    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
+        point, outer = np.append(now.mean, 1.0), self.entries.outer
+        fields = [x @ point for x in self._fields]
+        images = {(r, q): self._directions[r] @ fields[q] for r, q in self._pairs}
+        change = gains * sum((images[r, r] for r in range(len(fields))), self._plain @ point)
+        numbers = np.ravel(
+            [(fields[r] @ fields[q], fields[r][-1] * fields[q][-1]) for r, q in self._pairs]
+        )
+        source = self._shaped(numbers[self._used])
+        for r, q in self._pairs:
+            source += outer(images[r, q] / self._batch, images[q, r])
+        source *= self._factors(gains)[1]
+        return change[None], (source if follows else source + outer(change, change))[None]
+
+
+def _entries(matrices: list[Matrix], forms: Sequence[Matrix] | None) -> Entries:
+    size = matrices[0].shape[0]
+    if forms is None or size <= _FEW_COMPONENTS:
+        return Entries(size)
+    labels = block_labels(*matrices, *forms)
+    is_cheaper = np.sum(np.bincount(labels) ** 4.0) < min(size**3 / 8, 1e8)
+    return BlockEntries(size, labels) if is_cheaper else Entries(size)

@@ -1,0 +1,150 @@
+"""Whether moments stay bounded, and where they settle."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import scipy
+
+from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._expression.affine import HUGE
+from masterflow._moments.entries import Map
+from masterflow._moments.equations import Equations, Moments
+from masterflow._numerics.arrays import Floats
+from masterflow._numerics.matrices import fastest, log_radius, slowest_rate
+
+# A solve is damped by this share of the slowest rate. A direction that nothing moves then keeps its
+# start, and its rounding grows by no more than the inverse.
+BESIDE_NEUTRAL, NEGLIGIBLE = 1e-4, 1e-11
+NEUTRAL = 1e-11  # growth in a step below this is rounding, along a continuum of fixed points
+MAX_MEANS = 2_000  # unknowns whose eigenvalues are found
+_SOLVED, _USABLE = 1e-12, 1e-6  # relative residuals
+_KRYLOV_LENGTHS, _KRYLOV_NUMBERS = (20, 60, 300, 300), 2**26
+
+
+def damping_for(rate: float, has_neutral: bool) -> float:
+    """For the solves that lead to a stationary law."""
+    return rate * (BESIDE_NEUTRAL if has_neutral else NEGLIGIBLE)
+
+
+class Relaxation:
+    """The equations at constant gains."""
+
+    def __init__(self, equations: Equations, gains: Floats) -> None:
+        self.equations, self.gains = equations, gains
+        self.change = fastest(scipy.sparse.diags_array(gains) @ equations.slope)
+        self.rate, self.has_neutral = slowest_rate(self.change)
+
+    def _sum_over_steps(self, degree: int) -> Map:
+        """The damped sum of all later images under the mean slope, by Smith's doubling."""
+        moves, entries, levels = self.equations.moves, self.equations.entries, []
+        change, mixing, steps = self.change, fastest(moves.transition.T), 1.0
+        damping = self.rate * (1e-2 if self.has_neutral else 1e-5)  # or it would amplify rounding
+        while damping * steps < 10:
+            whole = change + fastest(scipy.sparse.eye_array(entries.size))
+            if not 1e-3 < abs(whole).max() < 1e6:
+                break
+            sandwich = entries.sandwich([(whole, whole)]) if degree == 2 else None
+            levels.append((np.exp(-damping * steps) * mixing, whole, sandwich))
+            change, mixing, steps = (
+                2 * change + change @ change,
+                fastest(mixing @ mixing),
+                2 * steps,
+            )
+
+        def apply(total: Floats) -> Floats:
+            for mixing, whole, sandwich in levels:
+                total = total + mixing @ (sandwich(total) if sandwich else (whole @ total.T).T)
+            return entries.symmetric(total) if degree == 2 else total
+
+        return apply
+
+    def solver(self, degree: int, damping: float) -> Callable[[Floats, Floats | float], Floats]:
+        """From b, and the sizes of x, to the x with ``damping x - change(x) = b``."""
+        equations, precondition = self.equations, self._sum_over_steps(degree)
+        change = equations.spread if degree == 2 else equations.drift
+
+        def solve(source: Floats, sizes: Floats | float) -> Floats:
+            def apply(flat: Floats) -> Floats:
+                x = flat.reshape(source.shape) * sizes
+                return (precondition(damping * x - change(x, self.gains)) / sizes).ravel()
+
+            goal, count = (precondition(source) / sizes).ravel(), source.size
+            if not (unit := abs(goal).max()):
+                return np.zeros(source.shape)
+            operator = scipy.sparse.linalg.LinearOperator((count, count), apply, dtype=float)
+            x, goal = np.zeros(count), goal / unit
+            for length in _KRYLOV_LENGTHS:
+                restart = min(length, _KRYLOV_NUMBERS // count + 5)
+                x, _ = scipy.sparse.linalg.gmres(
+                    operator, goal, x, rtol=_SOLVED, restart=restart, maxiter=1
+                )
+                if (residual := abs(apply(x) - goal).max() / (1 + abs(x).max())) < 10 * _SOLVED:
+                    break
+            if not residual < _USABLE:
+                raise ConvergenceError("The linear equations for the moments could not be solved.")
+            return np.asarray(unit * x.reshape(source.shape) * sizes)
+
+        return solve
+
+    def mean_growth(self) -> float:
+        """The logarithm of the factor by which the mean grows in a step."""
+        moves, size = self.equations.moves, self.equations.entries.size
+        if moves.states == 1:
+            return log_radius(self.change)
+        is_kept = np.repeat(moves.long_run > 0, size)
+        if (count := is_kept.sum()) > MAX_MEANS:
+            raise UnsupportedError(
+                f"The components times the states of the chain are {count:,}. The growth of the "
+                f"mean is found for at most {MAX_MEANS:,}."
+            )
+        units = (np.arange(len(is_kept)) == k for k in np.flatnonzero(is_kept))
+        images = [self.equations.drift(1.0 * x.reshape(-1, size), self.gains) for x in units]
+        return log_radius(np.reshape(images, (len(images), -1))[:, is_kept].T)
+
+    def square_growth(self) -> float:
+        """Negative if the second moments stay bounded, and continuous through that limit.
+
+        By Lyapunov's theorem they do if the stationary response to a positive source is positive.
+        The source is ``E[slope slope']``, which leaves out the directions that nothing moves.
+        """
+        equations, entries, rate = self.equations, self.equations.entries, self.rate
+        if (
+            equations.moves.states == 1
+            and (growth := self.mean_growth()) > 1e3 * NEGLIGIBLE * rate + 1e-15
+        ):
+            return 2 * growth / rate
+        units = entries.of(scipy.sparse.eye_array(entries.size, format="csr"))
+        source = equations.spread(np.outer(equations.moves.long_run, units), HUGE * self.gains)
+        source = source / HUGE / HUGE
+        if not (total := entries.diagonal(source).sum()) > 0:
+            return -1.0
+        solve = self.solver(2, max(NEGLIGIBLE * rate, 1e-15 * (equations.moves.states > 1)))
+        response = solve(source, 1.0)
+        sizes = np.sqrt(abs(entries.diagonal(response)).sum(axis=0))
+        sizes = entries.outer(*[np.maximum(sizes, 1e-4 * sizes.max())] * 2)
+        least = min(np.linalg.eigvalsh(x).min() for x in entries.blocks(response / sizes))
+        growth = total / abs(entries.diagonal(response)).sum() / rate
+        return float(growth if least < -_USABLE else -growth)
+
+    def towards_rest(self, start: Moments, with_second: bool) -> Iterator[Moments]:
+        """Implicit steps, each far longer than the time in which the moments relax."""
+        equations, entries = self.equations, self.equations.entries
+        damping = damping_for(self.rate, self.has_neutral)
+        shares = equations.moves.long_run
+        now = Moments(start.mean, shares, start.first, np.outer(shares, start.second.sum(axis=0)))
+        solve_first, solve_second = (self.solver(k, damping) for k in (1, 1 + with_second))
+        sizes: Floats | float = 1.0
+        while True:
+            first = now.first + solve_first(equations.forcing(now, self.gains, False)[0], 1.0)
+            shift, second = first.sum(axis=0), now.second
+            first -= np.outer(shares, shift)
+            # The moments before this step, about the new mean.
+            crossed = entries.outer(np.outer(shares, shift / 2) - now.first, shift[None])
+            now = Moments(now.mean + shift, shares, first, second)
+            if with_second:
+                source = equations.forcing(now, self.gains, False)[1]
+                source += 2 * damping * entries.symmetric(crossed)
+                second = second + solve_second(source + equations.spread(second, self.gains), sizes)
+                spread = np.sqrt(abs(entries.diagonal(second).sum(axis=0)))
+                sizes = entries.outer(*[np.maximum(spread, 1e-4 * spread.max() or 1.0)] * 2)
+            yield (now := now._replace(second=second))

@@ -1,0 +1,186 @@
+"""The moment equations for data that are a list of atoms, independent or on a Markov chain.
+
+For atom k, ``Q = A s + U[k]' V[k] s + b[k]``, where V[k] has one row for each field. So a step of
+least squares on n rows costs n d**2.
+"""
+
+from typing import Any
+
+import attrs
+import numpy as np
+import scipy
+
+from masterflow._errors import UnsupportedError
+from masterflow._expression.affine import HUGE, reverse_program, substituted
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.inner_products import fields_of, size_of
+from masterflow._moments.affine_rule import AffineRule
+from masterflow._moments.atoms import Atoms, require_entries
+from masterflow._moments.entries import Entries
+from masterflow._moments.equations import Equations, Moments
+from masterflow._numerics.arrays import Floats, Integers, padded, pieces
+
+
+@attrs.frozen(eq=False)
+class _Terms:
+    """Those of the atoms."""
+
+    move: Integers
+    weights: Floats
+    directions: Floats  # U, as (atom, field, component)
+    fields: Floats  # V, likewise
+    offsets: Floats  # b
+
+    def compressed(self) -> "_Terms":
+        """Fewer atoms, whose slope and offset have the same two moments for each move."""
+        (count, rank, size), moves = self.fields.shape, self.move[-1] + 1
+        width = size * (size + 1)
+        if 4 * width * size * moves > count * rank or (self.weights <= 0).any():
+            return self
+        flat = np.hstack([(self.directions.mT @ self.fields).reshape(count, -1), self.offsets])
+        flat, weights = flat.reshape(moves, -1, width), self.weights.reshape(moves, 1, -1)
+        totals = weights.sum(axis=2, keepdims=True)
+        mean = weights / totals @ flat
+        root: Any = np.linalg.qr(np.sqrt(weights / totals).mT * (flat - mean), mode="r")
+        root *= np.sqrt(half := root.shape[1])
+        flat = np.concatenate([mean + root, mean - root], axis=1).reshape(-1, width)
+        slopes = flat[:, :-size].reshape(-1, size, size)
+        move = np.repeat(np.arange(moves), 2 * half)
+        identities = np.broadcast_to(np.eye(size), slopes.shape)
+        return _Terms(move, totals.ravel()[move] / (2 * half), identities, slopes, flat[:, -size:])
+
+
+def _read(rule: AffineRule, atoms: Atoms) -> tuple[Floats, _Terms]:
+    """A, and the terms of the atoms."""
+    size, data = size_of(rule.state), atoms.values
+    fields = fields_of(rule.q, rule.state, atoms.inputs)
+    fields = fields if size_of(fields) <= size else list(dict.fromkeys(rule.q))
+    free, rank = [Node("input", shape=x.shape) for x in fields], size_of(fields)
+    require_entries(len(atoms) * max(rank, 1) * size, "The slopes of the rule over the data")
+    cut = substituted(rule.q, dict(zip(fields, free, strict=True)))
+    outer = Program.of([*rule.state, *free, *atoms.inputs], cut)
+
+    def at(program: Program, given: Floats, rows: Floats = data) -> Floats:
+        result = np.empty((len(rows), size))
+        for own in pieces(len(rows), 2**20 // (len(given) + data.shape[1])):
+            inputs = np.hstack([np.tile(given, (len(rows[own]), 1)), rows[own]])
+            result[own] = evaluate_rows(program, inputs)
+        return result
+
+    rest = at(outer, np.zeros(size + rank))
+    probes = np.hstack([HUGE * np.eye(size, size + rank), np.tile(data[0], (size, 1))])
+    plain = (evaluate_rows(outer, probes) - rest[0]).T / HUGE
+    directions, slopes = np.empty((2, len(atoms), rank, size))
+    reverse = reverse_program(fields, rule.state, *atoms.inputs)
+    for k, unit in enumerate(np.eye(rank)):
+        directions[:, k] = (at(outer, np.append(np.zeros(size), HUGE * unit)) - rest) / HUGE
+        slopes[:, k] = at(reverse, unit)
+    offsets = at(Program.of([*rule.state, *atoms.inputs], rule.q), np.zeros(size))
+    if not all(np.isfinite(x).all() for x in (plain, directions, slopes, offsets)):
+        raise UnsupportedError("Q is inf or NaN for some data, so the state has no moments.")
+    return plain, _Terms(atoms.move, atoms.weights, directions, slopes, offsets)
+
+
+class _Groups:
+    """The atoms that leave each state of the chain, or reach it."""
+
+    def __init__(self, states: Integers, count: int) -> None:
+        order, self._count = np.argsort(states, kind="stable"), count
+        table = padded(states[order], order, count, -1).astype(int)
+        self._table, self._is_real = table, (table >= 0)[:, :, None, None]
+        self._back = np.argsort(table.ravel())[-len(states) :]
+
+    def gathered(self, values: Floats) -> Floats:
+        """From (atom, row, column) to (state, row of any atom, column), with zeros to fill up."""
+        own = values if self._count == 1 else values[self._table] * self._is_real
+        return own.reshape(self._count, -1, values.shape[-1])
+
+    def scattered(self, values: Floats, shape: tuple[int, ...]) -> Floats:
+        """And back."""
+        own = values.reshape(self._table.size, *shape[1:])
+        return own if self._count == 1 else own[self._back]
+
+
+class TableEquations(Equations):
+    """For Markov data they are those of a jump linear system (Hu and Syed, 2019)."""
+
+    def __init__(self, rule: AffineRule, atoms: Atoms) -> None:
+        self.moves, self._batch = atoms.moves, rule.problem.batch
+        states, size = self.moves.states, size_of(rule.state)
+        require_entries(states * size**2, "The covariances, one for each state of the data,")
+        self.entries = Entries(size)
+        self._plain, terms = _read(rule, atoms)
+        self._terms = terms = terms.compressed()
+        self._origins, targets = self.moves.origins[terms.move], self.moves.targets[terms.move]
+        self._leaving, self._reaching = _Groups(self._origins, states), _Groups(targets, states)
+        self._sum: Any = scipy.sparse.csr_array(
+            (terms.weights, (targets, np.arange(len(targets)))), (states, len(targets))
+        )
+        self._sum = self._sum.toarray() if states == 1 else self._sum
+        self._fields = self._leaving.gathered(terms.fields)
+        self._weighted = self._reaching.gathered(terms.directions * terms.weights[:, None, None]).mT
+        shares = (self.moves.long_run[self._origins] * terms.weights)[:, None, None]
+        pairs = (shares * terms.directions, terms.fields)
+        self.slope = self._plain + np.tensordot(*pairs, axes=([0, 1], [0, 1]))
+
+    def _mixed(self, values: Floats) -> Floats:
+        """As (state, ...), carried along the chain."""
+        if self.moves.states == 1:
+            return values
+        flat = self.moves.transition.T @ values.reshape(len(values), -1)
+        return np.asarray(flat.reshape(values.shape))
+
+    def _pushes(self, vectors: Floats) -> Floats:
+        """Each atom's slope, times the vector of the state that it leaves, or a single one."""
+        if vectors.ndim == 1:
+            fields, plain = self._terms.fields @ vectors, self._plain @ vectors
+        else:
+            shape = *self._terms.fields.shape[:2], 1
+            fields = self._leaving.scattered(self._fields @ vectors[:, :, None], shape)[..., 0]
+            plain = (vectors @ self._plain.T)[self._origins]
+        pushes: Floats = np.einsum("kf,kfc->kc", fields, self._terms.directions)
+        pushes += plain
+        return pushes
+
+    def drift(self, first: Floats, gains: Floats) -> Floats:
+        return np.asarray(self._mixed(first) - first + gains * (self._sum @ self._pushes(first)))
+
+    def spread(self, second: Floats, gains: Floats) -> Floats:
+        terms, (squares,) = self._terms, self.entries.blocks(second)
+        mixed = self._mixed(squares)
+        pull = self._plain @ mixed  # E[slope S]
+        twice = pull @ self._plain.T  # E[slope S slope']
+        if terms.fields.size:
+            seen = self._leaving.scattered(self._fields @ squares, terms.fields.shape)
+            if self.moves.states == 1:
+                random = self.slope @ squares - pull
+            else:
+                random = self._weighted @ self._reaching.gathered(seen)
+            if terms.fields.shape[1] == 1:
+                images = np.vecdot(seen, terms.fields)[..., None] * terms.directions
+            else:
+                images = seen @ terms.fields.mT @ terms.directions
+            crossed = random @ self._plain.T
+            twice += crossed + crossed.mT + self._weighted @ self._reaching.gathered(images)
+            pull += random
+        if self._batch > 1:
+            twice = (twice + (self._batch - 1) * self.slope @ squares @ self.slope.T) / self._batch
+        half = gains[:, None] * (pull + twice * (gains / 2))
+        return np.asarray((mixed - squares + half + half.mT).reshape(second.shape))
+
+    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
+        q = self._pushes(now.mean)
+        q += self._terms.offsets
+        if self.moves.states == 1:
+            q -= (mean := self._sum @ q)
+            source = (q.T * self._sum) @ q / self._batch + (0 if follows else mean.T * mean)
+            return gains * mean, (source * gains * gains[:, None]).reshape(1, -1)
+        jumps, shares = gains * q, now.shares[self._origins, None]
+        change = self._sum @ (shares * jumps) + self.drift(now.first, gains)
+        jumps -= (now.first + change).sum(axis=0) if follows else 0
+        partners = shares * jumps / 2 + now.first[self._origins] + gains * self._pushes(now.first)
+        pair = partners * self._terms.weights[:, None], jumps
+        left, right = (self._reaching.gathered(x[:, None]) for x in pair)
+        half = left.mT @ right
+        return change, (half + half.mT).reshape(now.second.shape)

@@ -1,0 +1,100 @@
+"""Matrices that are sparse where that pays, and the diagonal blocks into which they fall."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._numerics.arrays import Floats, Integers
+
+Matrix = Any  # a NumPy array, or a sparse one
+MAX_ENTRIES = 30_000_000
+_FEW_ENTRIES, _FILLED = 4_096, 0.05  # so small or so full a matrix is faster dense
+_MOST_DENSE = 500  # rows of a sparse block whose eigenvalues are all found
+_NULL = 1e-13  # a singular value below this share of the largest is rounding
+
+
+def dense(matrix: Matrix) -> Floats:
+    """As a NumPy array."""
+    return np.asarray(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix)
+
+
+def sparse(matrix: Matrix) -> Any:
+    """By rows, and with no stored zero."""
+    own = scipy.sparse.csr_array(matrix)
+    own.eliminate_zeros()
+    return own
+
+
+def fastest(matrix: Matrix) -> Matrix:
+    """In the form whose products are quickest."""
+    size = matrix.shape[0] * matrix.shape[1]
+    count = matrix.nnz if scipy.sparse.issparse(matrix) else np.count_nonzero(matrix)
+    return dense(matrix) if size <= _FEW_ENTRIES or count > _FILLED * size else sparse(matrix)
+
+
+def product(a: Matrix, b: Matrix) -> Any:
+    """Sparse; refused if it would be too large."""
+    a, b = sparse(a), sparse(b)
+    terms = np.bincount(a.indices, minlength=a.shape[1]) @ np.diff(b.indptr).astype(float)
+    if min(terms, a.shape[0] * b.shape[1]) > MAX_ENTRIES:
+        raise UnsupportedError(
+            f"This needs a dense matrix of {a.shape[0]:,} by {b.shape[1]:,}, past the limit of "
+            f"{MAX_ENTRIES:,} entries."
+        )
+    return sparse(fastest(a) @ fastest(b))
+
+
+def block_labels(*matrices: Matrix) -> Integers:
+    """The number of each component's block, in the finest partition that all matrices keep."""
+    pattern = sum(abs(sparse(x)) for x in matrices)
+    return np.asarray(scipy.sparse.csgraph.connected_components(pattern, directed=False)[1], int)
+
+
+def blocks_of(matrix: Matrix) -> Iterator[Floats]:
+    """Its diagonal blocks, in one stack for each size."""
+    labels = block_labels(matrix)
+    sizes, order = np.bincount(labels)[labels], np.argsort(labels, kind="stable")
+    for size in np.unique(sizes):
+        members = order[sizes[order] == size].reshape(-1, size)
+        rows, columns = np.broadcast_arrays(members[:, :, None], members[:, None, :])
+        yield dense(matrix[rows.ravel(), columns.ravel()]).reshape(rows.shape)
+
+
+def log_radius(change: Matrix) -> float:
+    """The logarithm of the spectral radius of ``I + change``, with all digits of a small change."""
+    if not scipy.sparse.issparse(change) or np.bincount(block_labels(change)).max() <= _MOST_DENSE:
+        rates = np.concatenate([np.linalg.eigvals(x).ravel() for x in blocks_of(change)])
+    else:
+        whole, start = change + scipy.sparse.eye_array(change.shape[0]), np.ones(change.shape[0])
+        try:
+            rates = scipy.sparse.linalg.eigs(whole, 4, v0=start, ncv=80, maxiter=300)[0] - 1
+        except scipy.sparse.linalg.ArpackNoConvergence:
+            raise ConvergenceError("The largest eigenvalue of a step could not be found.") from None
+    return float(np.log1p(max(np.max(2 * rates.real + abs(rates) ** 2), 1e-16 - 1)) / 2)
+
+
+def slowest_rate(change: Matrix) -> tuple[float, bool]:
+    """About the least singular value that is not 0, and whether any is 0, whatever the units."""
+    longest, is_singular = 0.0, False
+    for blocks in blocks_of(change):
+        rows, columns = np.ones((2, *blocks.shape[:2]))
+        for _ in range(8):  # Ruiz's equilibration
+            own = abs(blocks) * rows[:, :, None] * columns[:, None, :]
+            rows, columns = (
+                x / np.sqrt(np.where(largest > 0, largest, 1.0))
+                for x, largest in ((rows, own.max(axis=2)), (columns, own.max(axis=1)))
+            )
+        left, values, right = np.linalg.svd(blocks * rows[:, :, None] * columns[:, None, :])
+        is_null = values <= _NULL * values[:, :1]
+        inverse = (right.mT / np.where(is_null, np.inf, values)[:, None]) @ left.mT
+        longest = max(longest, abs(inverse * columns[:, :, None] * rows[:, None]).sum(axis=2).max())
+        is_singular |= bool(is_null.any())
+    return 1 / max(longest, 1.0), is_singular
+
+
+def stacked(rows: Iterable[Matrix], width: int) -> Any:
+    """Sparse rows one below another, of which there may be none."""
+    return scipy.sparse.vstack([scipy.sparse.csr_array((0, width)), *map(sparse, rows)], "csr")

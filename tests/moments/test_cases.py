@@ -1,0 +1,215 @@
+"""`ExactMoments` on models whose answers are known."""
+
+import numpy as np
+import pytest
+import scipy
+
+import masterflow as mf
+from masterflow.analysis import diagnostics, stability_limit
+from support import (
+    NO_DATA,
+    baird,
+    heavy_ball,
+    model_of,
+    plasticity,
+    relaxation,
+    scalar_lms,
+    temporal_difference,
+    warns,
+)
+
+EXACT = mf.ExactMoments()
+SQUARE = {"square": lambda w: w @ w}
+SPECTRUM = np.arange(1, 1001) ** -1.5
+
+
+def error_rule(w, x, e):
+    return (e - w @ x) * x
+
+
+def white(size, gain, rule=error_rule):
+    data = mf.Independent(x=mf.Normal(std=np.ones(size)), e=mf.Normal())
+    return model_of(rule, data, gain, np.zeros(size))
+
+
+def delay_line(taps, gain):
+    data = mf.Independent(u=mf.Normal(), e=mf.Normal()).delay_line("u", taps=taps, name="x")
+    return model_of(error_rule, data, gain, np.zeros(taps))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "gain", "risks"),
+    [
+        (lambda x: x, 0.2, [0.6197936870669, 0.0756208973630]),
+        (lambda x: x.minibatch(8).with_momentum(0.9), 0.05, [0.3554327526709, 0.0273208090622]),
+    ],
+)
+def test_a_power_law_spectrum(wrap, gain, risks):
+    data = mf.Independent(x=mf.Normal(std=np.sqrt(SPECTRUM)), e=mf.Normal(std=0.1))
+    model = model_of(wrap(mf.rule(error_rule)), data, gain, np.ones(1000))
+    observe = {"risk": lambda w: SPECTRUM @ w**2, "loss": lambda w, x, e: (e - w @ x) ** 2}
+    run = model.evolve(EXACT, steps=[100, 10_000], observe=observe, keep=())
+    np.testing.assert_allclose(run.risk_mean, risks, rtol=1e-9)
+    np.testing.assert_allclose(run.loss_mean, np.add(risks, 0.01), rtol=1e-9)
+    assert run.risk_variance.isnull().all()
+    assert diagnostics(run).code.tolist() == ["variance_left_out"]
+
+
+@pytest.mark.parametrize(
+    ("taps", "gain", "square"),
+    [
+        (2, 0.1, 0.124157450906),
+        (2, 0.2, 0.331715210356),
+        (2, 0.3, 0.849947218220),
+        (3, 0.1, 0.197811791307),
+        (4, 0.05, 0.117019274444),
+    ],
+)
+def test_delay_lines(taps, gain, square):
+    law = delay_line(taps, gain).stationary(EXACT, observe=SQUARE)
+    late = delay_line(taps, gain).evolve(EXACT, steps=[2000])
+    np.testing.assert_allclose([law.square_mean, late.w_variance.sum()], square, rtol=1e-9)
+    if taps == 2:  # the fourth moment is infinite at 0.3
+        assert np.isinf(law.square_variance) == (gain > stability_limit(delay_line(2, 1), moment=4))
+
+
+def test_the_limit_of_a_delay_line():
+    assert stability_limit(delay_line(2, 0.1)) == pytest.approx(0.4023199381, rel=1e-9)
+    with warns("grows without bound"):
+        law = delay_line(2, 0.41).stationary(EXACT, observe=SQUARE)
+    assert np.isinf([*law.w_variance, law.square_mean]).all()
+    np.testing.assert_allclose(law.w_mean, 0, atol=1e-12)
+
+
+def test_the_limit_of_one_part():
+    model = heavy_ball().replace(schedule={"w": 0.1, "v": 0.999})
+    assert stability_limit(model, part="w") == pytest.approx(3.8, rel=0.01)
+    with warns("scaled together"):
+        assert stability_limit(model) == pytest.approx(0.2, rel=0.05)
+    with pytest.raises(mf.ModelError, match="part"):
+        stability_limit(model, part="u")
+
+
+def test_limits_with_hundreds_of_weights():
+    assert stability_limit(white(400, 0.1)) == pytest.approx(2 / 402, rel=1e-9)
+    assert stability_limit(white(400, 0.1), moment="mean") == pytest.approx(2)
+    rows = scipy.linalg.hadamard(128)[:, :100]  # |x|^2 is 100 in every row
+    table = mf.Empirical({"x": rows, "e": np.ones(128)})
+    assert stability_limit(model_of(error_rule, table, 0.1, np.zeros(100))) == pytest.approx(0.02)
+
+
+def test_baird():
+    mean = baird().evolve(EXACT, steps=[1000]).w_mean[0]
+    np.testing.assert_allclose(mean, [*[114.4337] * 6, 6.85, 335.0012], atol=5e-5)
+    with warns("mean of the state"):
+        law = baird().stationary(EXACT)
+    assert np.isinf(law.w_variance).all()
+    assert law.w_mean.isnull().all()
+
+
+def test_q_learning_over_a_million_steps():
+    def square(g):
+        model = model_of(lambda w, x: x + 0.9 * w - w, gain=mf.PowerLaw(g, offset=g))
+        return model.evolve(EXACT, steps=[10**6]).w_variance.item()
+
+    assert square(1) == pytest.approx(0.125225, abs=5e-7)
+    assert 1e6 * square(10) == pytest.approx(100, rel=1e-3)
+
+
+def test_temporal_differences():
+    model = temporal_difference(mf.PowerLaw(1 / 1.275, offset=20))
+    run = model.evolve(EXACT, steps=[10**6])
+    assert 1e6 * run.w_variance.item() == pytest.approx(3.4919, rel=1e-3)
+    for gain, bias in [(0.01, 0.0190), (0.1, 0.1488)]:
+        law = temporal_difference(gain).stationary(EXACT)
+        assert law.w_mean - 20 / 51 == pytest.approx(bias, abs=5e-5)
+
+
+def test_closed_forms():
+    assert heavy_ball().stationary(EXACT).w_variance == pytest.approx(19 / 37, rel=1e-12)
+    assert plasticity().stationary(EXACT).w_variance == pytest.approx(2 / 19, rel=1e-12)
+    assert white(30, 0.02).stationary(EXACT).w_variance.sum() == pytest.approx(15 / 34, rel=1e-12)
+    data = mf.Independent(x=mf.Normal(std=np.sqrt([1, 2])), y=mf.Normal())
+    law = model_of(mf.rules.lms, data, 0.1, [0, 0]).stationary(EXACT)
+    assert law.w_variance.values @ [1, 2] == pytest.approx(13 / 59, rel=1e-12)
+    law = relaxation().stationary(EXACT, observe={"square": lambda w: w**2})
+    assert law.square_variance == pytest.approx(2 / 19**2, rel=1e-10)
+
+
+def test_normalised_lms():
+    def normalised(w, x, e):
+        return error_rule(w, x, e) / (x @ x)
+
+    law = white(5, 0.5, normalised).stationary(EXACT, observe=SQUARE)
+    assert abs(law.square_mean - 5 / 9) < law.square_mean_uncertainty < 0.01
+    with warns("may be infinite"):
+        white(2, 0.5, normalised).stationary(EXACT)
+
+
+def test_digits_survive_a_far_target_and_a_tiny_gain():
+    far = relaxation(mf.Independent(x=mf.Normal(mean=1e8)), 0.5)
+    assert far.stationary(EXACT).w_variance == pytest.approx(1 / 3, rel=1e-9)
+    assert far.evolve(EXACT, steps=[1]).w_variance == pytest.approx(1 / 4, rel=1e-9)
+    data = white(40, 1).data.derive(y=lambda x, e: x @ np.full(40, 1e8) + e)
+    apart = model_of(lambda w, x, y: y * x - (w @ x) * x, data, 0.01, np.zeros(40))
+    assert apart.stationary(EXACT).w_variance.sum() == pytest.approx(0.4 / 1.58, rel=1e-6)
+    rule = mf.rule(lambda w, x: x - w).with_momentum(0.9)
+    slow = model_of(rule, white(5, 1).data, 3e-10, np.zeros(5)).stationary(EXACT)
+    np.testing.assert_allclose(slow.w_variance / 3e-10, 5, rtol=1e-7)
+
+
+def test_a_direction_that_nothing_moves_keeps_its_start():
+    rng = np.random.default_rng(0)
+    rows, targets = rng.normal(size=(4, 9)), rng.normal(size=4)
+    start = mf.Normal(mean=rng.normal(size=9), std=0.5)
+    model = model_of(mf.rules.lms, mf.Empirical({"x": rows, "y": targets}), 0.05, start)
+    law, across = model.stationary(EXACT), np.eye(9) - np.linalg.pinv(rows) @ rows
+    np.testing.assert_allclose(
+        law.w_mean, np.linalg.pinv(rows) @ targets + across @ start.mean, 1e-8
+    )
+    np.testing.assert_allclose(law.covariance, across / 4, atol=1e-9)
+
+
+def test_what_grows_without_bound_is_inf():
+    with warns("second moment"):
+        law = scalar_lms(0.25).stationary(EXACT, observe={"square": lambda v: v**2})
+    assert (law.v_mean, law.v_variance, law.square_mean) == (0, np.inf, np.inf)
+    data = mf.Independent(x=mf.Normal(std=[3, 1]), e=mf.Normal())
+    with warns("second moment"):
+        law = model_of(lambda w, x, e: x * (e - x * w), data, 0.1, [1, 1]).stationary(EXACT)
+    np.testing.assert_allclose(law.w_variance, [np.inf, 0.1 / 1.7])
+    with warns("second moment"):
+        law = model_of(lambda w, x: np.array([x, x - w[1]]), initial=[2, 0]).stationary(EXACT)
+    np.testing.assert_allclose([law.w_mean, law.w_variance], [[2, 0], [np.inf, 1 / 19]], atol=1e-9)
+    with warns("too large for a floating"):
+        scalar_lms(1).evolve(EXACT, steps=[10, 1000])
+    with pytest.raises(mf.ConvergenceError, match="no fixed point"):
+        model_of(lambda w: 1.0, NO_DATA).stationary(EXACT)
+
+
+AR = mf.Independent(u=mf.Normal(), e=mf.Normal()).filtered("u", a=[1, -0.5], name="x")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "reason"),
+    [
+        (model_of(lambda w, x: x - np.tanh(2 * w)), {}, r"term tanh\(2 \* w\) of the rule"),
+        (model_of(lambda w, x: x - w**3), {}, r"term w \* w of the rule"),
+        (white(3, 0.1, lambda w, x, e: np.sign(e - w @ x) * x), {}, r"sign\(e - sum\(w \* x\)\)"),
+        (
+            relaxation(),
+            {"observe": {"size": lambda w: abs(w)}},
+            r"abs\(w\) of the observable 'size'",
+        ),
+        (relaxation(), {"bins": {"w": 5}}, "no bins"),
+        (relaxation(), {"bins": {"w": [0, 1]}}, "no bins"),
+        (relaxation(projection=mf.Box(low=0)), {}, "projection"),
+        (model_of(lambda w, x, e: (e - w * x) * x, AR), {}, r"term w \* x, a recursive filter"),
+        (model_of(lambda w, x, e: e - w * np.cos(x), AR), {}, r"cos\(x\) is no polynomial"),
+        (delay_line(16, 0.01), {}, "more than 10,000 moments"),
+        (delay_line(500, 0.001), {}, "more than 10,000 moments"),
+    ],
+)
+def test_refusals_name_the_cause(model, options, reason):
+    with pytest.raises(mf.UnsupportedError, match=reason):
+        model.evolve(EXACT, steps=5, **options)
