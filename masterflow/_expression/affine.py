@@ -79,19 +79,24 @@ def affine_map(outputs: Sequence[Node], inputs: Sequence[Node]) -> Any:
     """The sparse matrix ``[J, b]`` of outputs that are ``J inputs + b``.
 
     Most rows of a large map read one entry of each input. Probes whose entries are 1, and their own
-    positions, show its weight and its place. Rows that fail a random probe are found one by one.
+    positions, show its weight and its place. Any other entry differs from that place in some bit,
+    so a probe for each bit shows it, however small it is. Such rows are found one by one.
     """
     program, rng = Program.of(inputs, outputs), np.random.default_rng(0)
     width, height = program.sizes
     offset = evaluate_rows(program, np.zeros((1, width)))[0]
-    start, is_plain, entries = 0, np.ones(height, bool), []
+    start, is_plain = 0, np.ones(height, bool)
+    entries: list[tuple[Any, ...]] = []
     for size in (x.size for x in inputs):
-        probes = np.zeros((3, width))
-        probes[:, start : start + size] = np.ones(size), np.arange(size), 1 + rng.random(size)
-        weight, moment, check = (evaluate_rows(program, HUGE * probes) - offset) / HUGE
-        place = start + np.nan_to_num(moment / weight).clip(0, size - 1).round().astype(int)
-        is_plain &= abs(check - weight * probes[2, place]) <= 1e-14 * abs(check)
-        entries.append((weight, np.arange(height), place))
+        probes, own, places = np.zeros((2, width)), slice(start, start + size), np.arange(size)
+        probes[:, own] = np.ones(size), places
+        weight, moment = (evaluate_rows(program, HUGE * probes) - offset) / HUGE
+        place = np.nan_to_num(moment / weight).clip(0, size - 1).round().astype(int)
+        for bit in range((size - 1).bit_length()):
+            probes[:, own] = (1 + rng.random(size)) * (places >> bit & 1 != [[0], [1]])
+            others = evaluate_rows(program, HUGE * probes)[place >> bit & 1, np.arange(height)]
+            is_plain &= others == offset
+        entries.append((weight, np.arange(height), start + place))
         start += size
     entries = [tuple(x[is_plain] for x in own) for own in entries]
     if len(others := np.flatnonzero(~is_plain)) * width > MAX_ENTRIES:
@@ -102,10 +107,10 @@ def affine_map(outputs: Sequence[Node], inputs: Sequence[Node]) -> Any:
     reverse = reverse_program(outputs, inputs) if len(others) else program
     for piece in pieces(len(others), 2**21 // (height + width)):
         rows = evaluate_rows(reverse, 1.0 * (others[piece, None] == np.arange(height)))
-        own, place = np.nonzero(rows)
-        entries.append((rows[own, place], others[piece][own], place))
+        row, place = np.nonzero(rows)
+        entries.append((rows[row, place], others[piece][row], place))
     entries.append((offset, np.arange(height), np.full(height, width)))
-    values, *places = map(np.concatenate, zip(*entries, strict=True))
-    matrix = scipy.sparse.csr_array((values, tuple(places)), (height, width + 1))
+    values, row, column = (np.concatenate(x) for x in zip(*entries, strict=True))
+    matrix = scipy.sparse.csr_array((values, (row, column)), (height, width + 1))
     matrix.eliminate_zeros()
     return matrix

@@ -65,7 +65,7 @@ def _summed(factors: list[Node], shape: tuple[int, ...], axes: tuple[int, ...]) 
     total = arrays.reduce("add", terms, map(own.index, axes))
     places = (kept.index(k) for k in own if k not in axes)
     total = arrays.placed(total, tuple(shape[k] for k in kept), places)
-    return product([total, *(along(x, kept) for x in factors if x not in inside)])
+    return as_node(product([total, *(along(x, kept) for x in factors if x not in inside)]))
 
 
 def factored(outputs: Sequence[Node]) -> list[Node]:

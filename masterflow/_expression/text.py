@@ -57,7 +57,7 @@ def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
 def formula(node: Node, names: Mapping[str, Node]) -> str:
     """With the names of some nodes. Shapes are left out, and so are the depths of a long term."""
     kinds = _kinds([node, *names.values()])
-    named = {kinds[x]: name for name, x in reversed(names.items())}
+    named = {kinds[x]: name for name, x in reversed(list(names.items()))}
     terms: dict[Node, tuple[str, int]] = {}
     for x in walk([node]):
         operands = [terms[k] for k in x.operands]

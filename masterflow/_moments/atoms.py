@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -54,7 +55,8 @@ class Moves:
     def of(cls, chains: dict[Node, Chain | Cycle]) -> "Moves":
         """An array of one chain holds consecutive transitions."""
         origins = targets = np.zeros(1, int)
-        chances, values, initial = np.ones(1), np.zeros((1, 0)), np.ones(1)
+        chances, values = np.ones(1), np.zeros((1, 0))
+        initial: Any = np.ones(1)
         for node, source in chains.items():
             matrix, law = (chain := as_chain(source)).transition, chain.initial
             _require_moves(len(origins) * chain.size)

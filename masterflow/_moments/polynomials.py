@@ -67,7 +67,7 @@ def _expanded(outputs: Sequence[Node], known: dict[Node, Polynomial]) -> list[Po
             case "constant":
                 known[node] = plus({}, {0: float(node.payload)})
             case "add" | "subtract":
-                known[node] = plus(*own, 1.0 if node.name == "add" else -1.0)
+                known[node] = plus(own[0], own[1], 1.0 if node.name == "add" else -1.0)
             case "negative":
                 known[node] = plus({}, own[0], -1.0)
             case "multiply":

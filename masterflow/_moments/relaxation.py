@@ -10,7 +10,7 @@ from masterflow._expression.affine import HUGE
 from masterflow._moments.entries import Map
 from masterflow._moments.equations import Equations, Moments
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.matrices import fastest, log_radius, slowest_rate
+from masterflow._numerics.matrices import Matrix, fastest, log_radius, slowest_rate
 
 # A solve is damped by this share of the slowest rate. A direction that nothing moves then keeps its
 # start, and its rounding grows by no more than the inverse.
@@ -32,7 +32,30 @@ class Relaxation:
     def __init__(self, equations: Equations, gains: Floats) -> None:
         self.equations, self.gains = equations, gains
         self.change = fastest(scipy.sparse.diags_array(gains) @ equations.slope)
-        self.rate, self.has_neutral = slowest_rate(self.change)
+        self.units = self._natural_units()
+        self.rate, self.has_neutral = slowest_rate(self._balanced(self.change))
+
+    def _squared_pull(self, squares: Floats) -> Floats:
+        """``E[A diag(squares) A']``, for the random slope A of a step."""
+        equations = self.equations
+        diagonal = equations.entries.of(scipy.sparse.diags_array(squares, format="csr"))
+        pull = equations.spread(np.outer(equations.moves.long_run, diagonal), HUGE * self.gains)
+        return np.asarray(pull / HUGE / HUGE)
+
+    def _natural_units(self) -> Floats:
+        """Those in which no component pulls on another far more strongly than any on itself."""
+        entries = self.equations.entries
+        squares, most = np.ones(entries.size), 1e4 * abs(self.change.diagonal()).max() ** 2
+        for _ in range(8 * bool(most)):
+            needed = entries.diagonal(self._squared_pull(squares)).sum(axis=0) / most
+            if np.ptp(np.log(np.maximum(needed / squares, 1))) < 1:
+                break
+            squares = np.maximum(squares, needed)
+        return np.sqrt(squares)
+
+    def _balanced(self, matrix: Matrix) -> Matrix:
+        scale = scipy.sparse.diags_array
+        return scale(1 / self.units) @ matrix @ scale(self.units)
 
     def _sum_over_steps(self, degree: int) -> Map:
         """The damped sum of all later images under the mean slope, by Smith's doubling."""
@@ -41,7 +64,7 @@ class Relaxation:
         damping = self.rate * (1e-2 if self.has_neutral else 1e-5)  # or it would amplify rounding
         while damping * steps < 10:
             whole = change + fastest(scipy.sparse.eye_array(entries.size))
-            if not 1e-3 < abs(whole).max() < 1e6:
+            if not 1e-3 < abs(self._balanced(whole)).max() < 1e6:
                 break
             sandwich = entries.sandwich([(whole, whole)]) if degree == 2 else None
             levels.append((np.exp(-damping * steps) * mixing, whole, sandwich))
@@ -58,12 +81,12 @@ class Relaxation:
 
         return apply
 
-    def solver(self, degree: int, damping: float) -> Callable[[Floats, Floats | float], Floats]:
+    def solver(self, degree: int, damping: float) -> Callable[[Floats, Floats], Floats]:
         """From b, and the sizes of x, to the x with ``damping x - change(x) = b``."""
         equations, precondition = self.equations, self._sum_over_steps(degree)
         change = equations.spread if degree == 2 else equations.drift
 
-        def solve(source: Floats, sizes: Floats | float) -> Floats:
+        def solve(source: Floats, sizes: Floats) -> Floats:
             def apply(flat: Floats) -> Floats:
                 x = flat.reshape(source.shape) * sizes
                 return (precondition(damping * x - change(x, self.gains)) / sizes).ravel()
@@ -113,13 +136,11 @@ class Relaxation:
             and (growth := self.mean_growth()) > 1e3 * NEGLIGIBLE * rate + 1e-15
         ):
             return 2 * growth / rate
-        units = entries.of(scipy.sparse.eye_array(entries.size, format="csr"))
-        source = equations.spread(np.outer(equations.moves.long_run, units), HUGE * self.gains)
-        source = source / HUGE / HUGE
-        if not (total := entries.diagonal(source).sum()) > 0:
+        source, units = self._squared_pull(self.units**2), entries.outer(self.units, self.units)
+        if not (total := entries.diagonal(source / units).sum()) > 0:
             return -1.0
         solve = self.solver(2, max(NEGLIGIBLE * rate, 1e-15 * (equations.moves.states > 1)))
-        response = solve(source, 1.0)
+        response = solve(source, units) / units
         sizes = np.sqrt(abs(entries.diagonal(response)).sum(axis=0))
         sizes = entries.outer(*[np.maximum(sizes, 1e-4 * sizes.max())] * 2)
         least = min(np.linalg.eigvalsh(x).min() for x in entries.blocks(response / sizes))
@@ -133,9 +154,10 @@ class Relaxation:
         shares = equations.moves.long_run
         now = Moments(start.mean, shares, start.first, np.outer(shares, start.second.sum(axis=0)))
         solve_first, solve_second = (self.solver(k, damping) for k in (1, 1 + with_second))
-        sizes: Floats | float = 1.0
+        sizes = entries.outer(self.units, self.units)
         while True:
-            first = now.first + solve_first(equations.forcing(now, self.gains, False)[0], 1.0)
+            pushed = equations.forcing(now, self.gains, False)[0]
+            first = now.first + solve_first(pushed, self.units)
             shift, second = first.sum(axis=0), now.second
             first -= np.outer(shares, shift)
             # The moments before this step, about the new mean.
@@ -145,6 +167,7 @@ class Relaxation:
                 source = equations.forcing(now, self.gains, False)[1]
                 source += 2 * damping * entries.symmetric(crossed)
                 second = second + solve_second(source + equations.spread(second, self.gains), sizes)
-                spread = np.sqrt(abs(entries.diagonal(second).sum(axis=0)))
-                sizes = entries.outer(*[np.maximum(spread, 1e-4 * spread.max() or 1.0)] * 2)
+                spread = np.sqrt(abs(entries.diagonal(second).sum(axis=0))) / self.units
+                spread = self.units * np.maximum(spread, 1e-4 * spread.max() or 1.0)
+                sizes = entries.outer(spread, spread)
             yield (now := now._replace(second=second))

@@ -16,9 +16,13 @@ _MOST_DENSE = 500  # rows of a sparse block whose eigenvalues are all found
 _NULL = 1e-13  # a singular value below this share of the largest is rounding
 
 
+def _is_sparse(matrix: Matrix) -> bool:
+    return scipy.sparse.issparse(matrix)
+
+
 def dense(matrix: Matrix) -> Floats:
     """As a NumPy array."""
-    return np.asarray(matrix.toarray() if scipy.sparse.issparse(matrix) else matrix)
+    return np.asarray(matrix.toarray() if _is_sparse(matrix) else matrix)
 
 
 def sparse(matrix: Matrix) -> Any:
@@ -31,7 +35,7 @@ def sparse(matrix: Matrix) -> Any:
 def fastest(matrix: Matrix) -> Matrix:
     """In the form whose products are quickest."""
     size = matrix.shape[0] * matrix.shape[1]
-    count = matrix.nnz if scipy.sparse.issparse(matrix) else np.count_nonzero(matrix)
+    count = matrix.nnz if _is_sparse(matrix) else np.count_nonzero(matrix)
     return dense(matrix) if size <= _FEW_ENTRIES or count > _FILLED * size else sparse(matrix)
 
 
@@ -49,7 +53,7 @@ def product(a: Matrix, b: Matrix) -> Any:
 
 def block_labels(*matrices: Matrix) -> Integers:
     """The number of each component's block, in the finest partition that all matrices keep."""
-    pattern = sum(abs(sparse(x)) for x in matrices)
+    pattern: Matrix = sum(abs(sparse(x)) for x in matrices)
     return np.asarray(scipy.sparse.csgraph.connected_components(pattern, directed=False)[1], int)
 
 
@@ -65,7 +69,7 @@ def blocks_of(matrix: Matrix) -> Iterator[Floats]:
 
 def log_radius(change: Matrix) -> float:
     """The logarithm of the spectral radius of ``I + change``, with all digits of a small change."""
-    if not scipy.sparse.issparse(change) or np.bincount(block_labels(change)).max() <= _MOST_DENSE:
+    if not _is_sparse(change) or np.bincount(block_labels(change)).max() <= _MOST_DENSE:
         rates = np.concatenate([np.linalg.eigvals(x).ravel() for x in blocks_of(change)])
     else:
         whole, start = change + scipy.sparse.eye_array(change.shape[0]), np.ones(change.shape[0])
@@ -73,7 +77,7 @@ def log_radius(change: Matrix) -> float:
             rates = scipy.sparse.linalg.eigs(whole, 4, v0=start, ncv=80, maxiter=300)[0] - 1
         except scipy.sparse.linalg.ArpackNoConvergence:
             raise ConvergenceError("The largest eigenvalue of a step could not be found.") from None
-    return float(np.log1p(max(np.max(2 * rates.real + abs(rates) ** 2), 1e-16 - 1)) / 2)
+    return float(np.log1p(max(np.max(2 * rates.real + np.abs(rates) ** 2), 1e-16 - 1)) / 2)
 
 
 def slowest_rate(change: Matrix) -> tuple[float, bool]:

@@ -95,3 +95,19 @@ def test_grids_follow_the_units(method):
     )
     for expected, found in zip(plain, scaled, strict=True):
         np.testing.assert_allclose(found, expected, atol=5e-3 * abs(expected).max().item())
+
+
+@pytest.mark.parametrize("gain", [0.1, 0.25])
+@pytest.mark.parametrize("mean", [0, 0.5])
+def test_exact_moments_follow_the_units(gain, mean):
+    """With a mean of 0, only the noise couples the components."""
+
+    def answer(units):
+        rule = mf.rule(lambda w, x, y: units * x * (y - x @ (w / units)))
+        rows = mean + np.array([[a, b, 1.5 * c] for a in (-1, 1) for b in (-1, 1) for c in (-1, 1)])
+        data = mf.Independent(x=mf.Discrete(rows), y=mf.Discrete([0, 1]))
+        model = model_of(rule, data, gain, units)
+        variance = model.stationary(mf.ExactMoments()).w_variance / units**2
+        return [*variance.values, mf.analysis.stability_limit(model).item()]
+
+    np.testing.assert_allclose(answer(np.array([1e-6, 1e6, 1])), answer(np.ones(3)), rtol=1e-8)

@@ -25,7 +25,7 @@ class Rest(NamedTuple, Generic[State]):
 
 def settle(states: Iterable[State], read: Callable[[State], tuple[Floats, Floats]]) -> Rest[State]:
     """``read`` gives the means and the variances."""
-    earlier, peak = np.inf, 0.0
+    earlier, peak = np.full((2, 1), np.inf), 0.0
     for before, last in itertools.islice(itertools.pairwise(states), _MOST_STEPS):
         (mean, variance), old = read(last), read(before)
         peak = max(peak, abs(mean).max(), abs(old[0]).max())
