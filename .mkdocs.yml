@@ -17,6 +17,7 @@ nav:
       - inputs.md
       - propagators.md
       - moments.md
+      - overlaps.md
       - series.md
       - lattice.md
       - grids.md

@@ -42,6 +42,7 @@ from masterflow._propagators.kramers_moyal import KramersMoyal
 from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
+from masterflow._strategies.order_parameters import OrderParameters
 from masterflow._sweep import sweep
 from masterflow._version import __version__ as __version__
 
@@ -74,6 +75,7 @@ __all__ = [
     "MonteCarlo",
     "MultivariateNormal",
     "Normal",
+    "OrderParameters",
     "PerformanceWarning",
     "PerturbativeOU",
     "PowerLaw",

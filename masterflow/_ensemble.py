@@ -410,11 +410,12 @@ class Ensemble(Declared):
         steps = as_steps(steps) if steps is not None or verb == "evolve" else None
         rows = len(steps) if verb == "evolve" else 1
         kept = as_kept(keep, self._sizes)
-        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE:
+        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE and not propagator._reduces:
             propagator._require_size(size)
             size = sum(self._sizes[part] for part in kept)
             require_room(rows * size * (1 + size * bool(covariance)))
         problem, naming = self._numeric_problem(), self._naming()
+        kept = propagator._reported(problem) if keep is None else kept
         request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
         for schedule in problem.schedules:
             schedule._require(0 if request.steps is None else int(request.steps[-1]))

@@ -1,7 +1,7 @@
 """Choose the quadrature by which the outputs of a random map are averaged over its sources.
 
 Finite sources are summed, and sources that enter polynomially are integrated exactly. The others
-get a tensor grid that is refined until it converges or, failing that, Sobol points.
+get a tensor grid that is refined until it converges or, failing that, a lattice or Sobol points.
 """
 
 import functools
@@ -31,6 +31,8 @@ _MOST_EXACT_NODES, _MOST_GRID_NODES, _MOST_NUMBERS = 2**20, 2**17, 2**26
 # Odd and even counts alternate, or a jump near the centre would look the same on every grid.
 _GRID_COUNTS = (6, 9, 14, 21, 32, 49, 74, 111, 166, 251, 376, 565, 848, 1273)
 _SOBOL_COUNTS, _SCRAMBLES = (2**11, 2**13, 2**15), 4
+_LATTICES = range(4, 9)  # the dimensions in which a lattice beats both grids and Sobol points
+_Sampler = Callable[[int, int], Quadrature | None]  # from a count and a seed
 _MOST_SAMPLED = 2**22  # numbers in one scramble, past the smallest
 MOST_SOURCES = 5_500  # the sparse grid for quadratics has two nodes for each, and must fit
 
@@ -71,7 +73,7 @@ class AdaptiveQuadrature:
             best = None
         if best and best.error < GOOD_FOR_SOBOL / 10:
             return best
-        sampled = self._refine_sobol(points)
+        sampled = self._refine_lattice(points) or self._refine_sobol(points)
         return best if best and best.error < sampled.error else sampled
 
     @functools.cached_property
@@ -212,7 +214,7 @@ class AdaptiveQuadrature:
         quadrature = quadratures.sobol(quantiles, count, seed, stretch=stretch and len(used) <= 3)
         return self._for_all_sources(quadrature, list(used))
 
-    def _samplers(self) -> Iterator[Callable[[int, int], Quadrature | None]]:
+    def _samplers(self) -> Iterator[_Sampler]:
         """Sobol points for the sources that need them, if the others are few enough to sum."""
         exact_part, rest = self._exact_part(100), [self.function.used[k] for k in self._groups[2]]
         if exact_part is None or len(exact_part.weights) > 8 or not rest:
@@ -227,19 +229,49 @@ class AdaptiveQuadrature:
                 exact_part, [quadratures.spherical_sobol(len(rest), count, seed)]
             )
 
+    def _scrambled(self, sampler: _Sampler, count: int, points: Floats) -> Choice:
+        parts = [part for seed in range(_SCRAMBLES) if (part := sampler(count, seed))]
+        moments, scales = zip(*(self._moments(x, points) for x in parts), strict=True)
+        with np.errstate(invalid="ignore", over="ignore"):
+            scatter = np.std(moments, axis=0, ddof=1) / math.sqrt(_SCRAMBLES)
+        error = relative(scatter, np.mean(scales, axis=0))
+        return Choice(quadratures.pooled(parts), error, is_sampled=True)
+
+    def _refine_lattice(self, points: Floats) -> Choice | None:
+        """For a smooth function of several normal numbers."""
+        rest, exact_part, choice = self._groups[2], self._exact_part(100), None
+        is_normal = all(isinstance(self.function.used[k], Gaussian) for k in rest)
+        if (
+            len(rest) not in _LATTICES
+            or not is_normal
+            or not exact_part
+            or exact_part.weights.size > 8
+        ):
+            return None
+
+        def sampler(count: int, seed: int) -> Quadrature | None:
+            return self._combine(exact_part, [quadratures.normal_lattice(len(rest), count, seed)])
+
+        for count in _SOBOL_COUNTS:
+            before, choice = choice, self._scrambled(sampler, count, points)
+            if choice.error < GOOD_FOR_SOBOL / 10 or (before and choice.error > before.error / 3):
+                break
+        return choice if choice and choice.error < GOOD_FOR_SOBOL else None
+
+    def rougher(self, choice: Choice, most: int) -> Quadrature:
+        """One of its scrambles; or the finest grid with at most so many nodes."""
+        nodes, weights = choice.quadrature
+        if choice.is_sampled:
+            own = slice(len(weights) // _SCRAMBLES)
+            return Quadrature(nodes[:, own], weights[own] / weights[own].sum())
+        grids = itertools.takewhile(lambda x: len(x.weights) <= most, self._grids())
+        return [choice.quadrature, *grids][-1]
+
     def _refine_sobol(self, points: Floats) -> Choice:
         choices, sources = [], len(self.function.sources)
         counts = [n for k, n in enumerate(_SOBOL_COUNTS) if not k or n * sources <= _MOST_SAMPLED]
         for count, sampler in itertools.product(counts, self._samplers()):
-            parts = [part for seed in range(_SCRAMBLES) if (part := sampler(count, seed))]
-            moments, scales = zip(
-                *(self._moments(quadrature, points) for quadrature in parts), strict=True
-            )
-            with np.errstate(invalid="ignore", over="ignore"):
-                scatter = np.std(moments, axis=0, ddof=1) / math.sqrt(_SCRAMBLES)
-            error = relative(scatter, np.mean(scales, axis=0))
-            choice = Choice(quadratures.pooled(parts), error, is_sampled=True)
-            if error < GOOD_FOR_SOBOL:
+            if (choice := self._scrambled(sampler, count, points)).error < GOOD_FOR_SOBOL:
                 return choice
             choices += [choice] * (count == counts[-1])
         return min(choices, key=lambda choice: choice.error)

@@ -15,7 +15,7 @@ from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, RandomMap
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
-_FEW_VARIABLES = 32
+_FEW_VARIABLES, _ROUGH_NODES = 32, 2**14
 _LONG = 2**11  # rows of a record; and the most variables whose Jacobian is worth keeping
 _PATIENT_CALLS = 5_000_000  # of a Python function, in one average
 
@@ -35,6 +35,7 @@ class Expectation:
 
     is_split = False  # whether only the averages have derivatives
     _has_warned = False
+    _rough: "tuple[object, Expectation] | None" = None  # for this choice
     _sums: ArraySums | None = None
     _line: tuple[object, tuple[Floats, Floats] | None] | None = None
 
@@ -84,6 +85,16 @@ class Expectation:
         other = copy.copy(self)
         other.choice = attrs.evolve(self.choice, quadrature=self._search.sample(count))
         return other
+
+    def rougher(self) -> "Expectation":
+        """A cheaper average, good to about a percent; or this one, if it is cheap or exact."""
+        if self.size <= _ROUGH_NODES or not self.error:
+            return self
+        if self._rough is None or self._rough[0] is not self.choice:
+            other, own = copy.copy(self), self._search.rougher(self.choice, _ROUGH_NODES)
+            other.choice = attrs.evolve(self.choice, quadrature=own)
+            other._rough, self._rough = (other.choice, other), (self.choice, other)
+        return self._rough[1]
 
     def _blocks(self, points: int, width: int) -> Iterator[tuple[slice, Floats, Floats]]:
         """Slices of the points, each with the nodes and weights in pieces."""

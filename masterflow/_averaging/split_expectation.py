@@ -81,6 +81,9 @@ class SplitExpectation(Expectation):
         before = vars(self).pop("_level", None)
         return any(changed) or (before is not None and before[0] != self._level[0])
 
+    def rougher(self) -> "SplitExpectation":
+        return self
+
     def _samples(
         self, points: Floats, level: int, width: int
     ) -> Iterator[tuple[slice, Floats, Floats]]:

@@ -53,7 +53,7 @@ class Linearisation:
 
     def jacobian(self, points: Floats) -> Floats:
         """J at each point."""
-        first = self.first
+        first = self.field.rough.average
         is_differenced = self.problem.summand.is_opaque and not (first.is_split or first.sums)
         if is_differenced and first.choice.is_sampled:
             raise UnsupportedError(
@@ -64,7 +64,8 @@ class Linearisation:
 
     def diffusion(self, points: Floats, *, diagonal: bool = False) -> Floats:
         """D at each point."""
-        return self.second.covariance(points, diagonal=diagonal) / self.problem.batch
+        second = self.second.rougher() if self.problem.is_reduced else self.second
+        return second.covariance(points, diagonal=diagonal) / self.problem.batch
 
     def check_mean_square(
         self,

@@ -1,6 +1,7 @@
 """The mean field f(s) = E Q(s, x): its flow, and the point at which that comes to rest."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,6 +48,24 @@ class MeanField:
                 "NaN for some datum there. Guard its divisions and logarithms."
             )
 
+    @property
+    def rough(self) -> "MeanField":
+        """For slopes and for estimates of an error, in a chain of overlaps."""
+        if not self.problem.is_reduced:
+            return self
+        other = copy.copy(self)
+        other.average = self.average.rougher()
+        return other
+
+    def bias(self, state: Floats) -> Floats:
+        """An error of the drift, of the kind and size that its quadrature makes."""
+        if (rough := self.rough.average) is self.average:
+            return np.zeros(len(state))
+        point = self.clip(state)[None]
+        gap = (rough.mean(point) - self.average.mean(point))[0]
+        size = np.max(abs(gap) / (rough.mean(point, absolute=True)[0] + 1e-300))
+        return np.asarray(gap * min(3 * self.average.error / (size + 1e-300), 1))
+
     @functools.cached_property
     def sizes(self) -> Floats:
         """A typical size of each component: that of its start, or of what Q adds in unit time."""
@@ -85,7 +104,7 @@ class MeanField:
 
     def jacobian(self, state: Floats) -> Floats:
         """That of f, at the nearest state inside the walls. It is NaN at a corner."""
-        return np.asarray(self.average.jacobian(self.clip(state)[None])[0])
+        return np.asarray(self.rough.average.jacobian(self.clip(state)[None])[0])
 
     def slope_beside(self, state: Floats) -> Floats:
         """As `jacobian`, but at a corner that of one side, which will do for a search."""
@@ -98,14 +117,21 @@ class MeanField:
         return jacobian
 
     def flow(
-        self, start: Floats, speeds: Callable[[float], Floats], end: float, rtol: float, atol: float
+        self,
+        start: Floats,
+        speeds: Callable[[float], Floats],
+        end: float,
+        rtol: float,
+        atol: float,
+        pinned: Callable[[float, Floats], Floats] = lambda _, state: state,
     ) -> Iterator[Any]:
-        """Solve ``ds/dt = speeds(t) * f(s)``, and yield the solver after each of its steps."""
+        """Solve ``ds/dt = speeds(t) * f(pinned(t, s))``; yield the solver after each step."""
 
         def velocity(time: float, state: Floats) -> Floats:
-            return speeds(time) * self.drift(state, held)
+            return speeds(time) * self.drift(pinned(time, state), held)
 
         def slope(time: float, state: Floats) -> Floats:
+            state = pinned(time, state)
             is_held = held.any(axis=0) & (self.drift(state, held) == 0)
             rates = np.where(is_held, 0.0, speeds(time))
             return np.asarray(np.nan_to_num(rates[:, None] * self.slope_beside(state)))
@@ -122,6 +148,9 @@ class MeanField:
             methods = [functools.partial(method, jac=slope) for method in methods]
         if self.average.sums and self.average.choice.is_sampled:  # more would follow the noise
             rtol = max(rtol, self.average.error / 1000)
+        if self.problem.is_reduced:  # an overlap that is 0 by symmetry starts as rounding
+            floor = np.maximum(floor, 1e-14 * self.sizes)
+            rtol = max(rtol, min(self.average.error / 10, 1e-5), 1e-7)
         for method in methods:
             begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
             held = self.problem.touches(state)

@@ -28,7 +28,7 @@ from masterflow._expansion.next_term import (
 )
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.paths import between, checkpoints
+from masterflow._numerics.paths import between
 from masterflow._problem import Feature, Law, Request, Uncertainty, features
 
 _UNLUCKY = 2.0  # standard deviations by which all members stray, if they read the same record
@@ -37,8 +37,8 @@ _UNLUCKY = 2.0  # standard deviations by which all members stray, if they read t
 class _Flow:
     """A model along its flow, at a few steps."""
 
-    def __init__(self, field: MeanField) -> None:
-        self.field, problem = field, field.problem
+    def __init__(self, field: MeanField, spread: Floats | None) -> None:
+        self.field, self.spread, problem = field, spread, field.problem
         is_markov = Feature.MARKOV_DATA in features(problem)
         is_coloured = has_history(problem) or (is_markov and bool(problem.momentum))
         self.problem, self.probes = problem, Probes(field, with_history=is_coloured)
@@ -81,7 +81,7 @@ class _Flow:
         following = [None] * len(steps) if following is None else following
         *found, coloured = zip(*map(self.step, states, gains, following), strict=True)
         rates, lags, noises = map(np.array, found)
-        lags, covariances = piled_up(steps, rates, lags, noises)
+        lags, covariances = piled_up(steps, rates, lags, noises, self.spread)
         if request.verb == "stationary":
             covariances[0] = covariances[1]
         defects = [*map(self.probes.defect, states, covariances, gains)]
@@ -121,14 +121,21 @@ class _Flow:
 
 @np.errstate(all="ignore")
 def with_ignored_noise(
-    law: Law, field: MeanField, request: Request, path: Callable[[Integers], Floats]
+    law: Law,
+    field: MeanField,
+    request: Request,
+    path: Callable[[Integers], Floats],
+    spread: Floats | None,
 ) -> Law:
-    """The flow's answer with its uncertainty. ``path`` gives its states at other steps."""
+    """The flow's answer with its uncertainty.
+
+    ``path`` gives its states at other steps, and ``spread`` is the covariance of the start.
+    """
     problem, steps = field.problem, request.steps
     if problem.size > MAX_COMPONENTS or Feature.SEVERAL_CHAINS in features(problem):
         return law
     try:
-        flow = _Flow(field)
+        flow = _Flow(field, spread)
         if steps is None:
             state = law.mean[0, : problem.size]
             errors, rates = flow.errors(request, np.array([0, FOR_EVER]), np.array([state, state]))
@@ -136,7 +143,7 @@ def with_ignored_noise(
                 Uncertainty(*errors[1, :, None])
             )
             return with_rival_basin(law, request, flow.probes, state)
-        checked = checkpoints(steps, flow.probes.affordable // (2 if flow.model else 1))
+        checked = flow.probes.checkpoints(steps, 2 if flow.model else 1)
         if problem.momentum and steps[-1]:  # the last row repeats the step before it
             leaving = np.minimum(checked, steps[-1] - 1)
             states = path(known := np.unique([checked, leaving, leaving + 1]))

@@ -20,6 +20,7 @@ from masterflow._expression.switches import continued
 from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature import quadratures
+from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Law, Request, Uncertainty
 
 MARGIN = 1.5  # on the leading term, for the roughness of its probes and the terms beyond
@@ -91,6 +92,12 @@ class Probes:
         fewest = _MOST_CHECKED // 2 if with_history else _FEWEST_CHECKED
         self.affordable = int(np.clip(_WORK / work, fewest, _MOST_CHECKED))
 
+    def checkpoints(self, steps: Integers, share: int = 1) -> Integers:
+        """As many as it can afford, or a share of them; and some around each turn of a gain."""
+        turns = self.problem.turns(int(steps[-1]))[1:-1][:_MOST_CHECKED]
+        near = np.add.outer(turns, [-2, -1, 0, 1, 4, 16]).clip(0, steps[-1])
+        return np.union1d(checkpoints(steps, self.affordable // share), near)
+
     def moments(self, points: Floats, gains: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """At each point, the mean and covariance of a step; its third and fourth cumulants."""
         q, weights = self._samples(points)
@@ -123,6 +130,7 @@ class Probes:
         fourth = 6 * (v**2 - variance) * local + 4 * v * thirds[1:] + fourths[1:]
         fourth += 4 * v * (v**2 - 3 * variance) * rest
         has_width = variance > 1e-20 * (mean**2 + _TINY / 1e-30)
+        has_width[len(mean) - len(self.problem.carried) :] = False
         rates = gains[:, None] * self.field.slope_beside(mean)
         if self.history and np.isfinite(rates).all():
             count = min(
@@ -130,6 +138,7 @@ class Probes:
             )  # enough to match the covariance
             lagged = self.history.defect(mean, offsets(covariance, count), gains, rates)
             shift, spread = shift + lagged[0], spread + lagged[1]
+        shift = shift + gains * self.field.bias(mean)
         return Defect(
             rates=rates,
             drift=drifts[0],
@@ -152,14 +161,17 @@ class Probes:
 
 
 def piled_up(
-    steps: Integers, rates: Floats, shifts: Floats, noises: Floats
+    steps: Integers, rates: Floats, shifts: Floats, noises: Floats, first: Floats | None = None
 ) -> tuple[Floats, Floats]:
-    """``m <- M m + shift`` and ``S <- M S M' + noise``, from 0, with ``M = 1 + rates``.
+    """``m <- M m + shift`` and ``S <- M S M' + noise``, with ``M = 1 + rates``.
+
+    They start from 0, or S from ``first``.
 
     The coefficients are given at the steps, and their mean is used in between. Long stretches are
     crossed by doubling. ``noises`` may have further axes after the first.
     """
     means, covariances = np.zeros(shifts.shape), np.zeros(noises.shape)
+    covariances[0] = 0.0 if first is None else first
     for k, count in enumerate(np.diff(steps).tolist()):
         late = (count - 1) / (2 * count)  # the last of these steps starts before the next row
         rate, shift, noise = (x[k] + late * (x[k + 1] - x[k]) for x in (rates, shifts, noises))

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import scipy
@@ -11,7 +12,7 @@ from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.paths import along, recur
+from masterflow._numerics.paths import along, recur, roughly_along
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth
 
@@ -22,6 +23,7 @@ _OVERFLOWN = 1e200
 class MomentRecursion(abc.ABC):
     """A linear recursion whose coefficients depend on the path."""
 
+    model: Linearisation
     start: Floats
     chunk: int  # the steps that fit in memory at once
     average: Expectation  # of the highest powers of Q that it needs
@@ -34,6 +36,13 @@ class MomentRecursion(abc.ABC):
     @abc.abstractmethod
     def laws(self, centres: Floats, carried: Floats) -> tuple[Edgeworth, Floats]:
         """The laws, and the relative sizes of the last terms in their moments, as (row, term)."""
+
+    def _along(self, path: Floats, function: Callable[[Floats], Floats]) -> Floats:
+        return (
+            roughly_along(path, function)
+            if self.model.problem.is_reduced
+            else along(path, function)
+        )
 
     def refine(self, points: Floats) -> bool:
         """Fit its own quadrature to these points; returns whether that changed."""
@@ -58,7 +67,7 @@ class CovarianceRecursion(MomentRecursion):
     def coefficients(self, first: int, path: Floats) -> Floats:
         """J and Cov Q at the steps from ``first`` on, as (2, step, component, component)."""
         d = path.shape[1]
-        return np.asarray(along(path, self._coefficients).reshape(-1, 2, d, d).swapaxes(0, 1))
+        return np.asarray(self._along(path, self._coefficients).reshape(-1, 2, d, d).swapaxes(0, 1))
 
     def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
         d = len(state)
@@ -126,7 +135,7 @@ class ClosureRecursion(MomentRecursion):
 
     def advance(self, state: Floats, first: int, gains: Floats, path: Floats) -> Floats:
         chain, states, size = self.driver.chain, self.driver.states, self.closure.size
-        coefficients = along(path, self._coefficients).reshape(len(path), chain.size, -1)
+        coefficients = self._along(path, self._coefficients).reshape(len(path), chain.size, -1)
         steps = self._steps(coefficients, gains)
         if states > 1:
             maps = np.zeros((len(path), states, states, size, size))

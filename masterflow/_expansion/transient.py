@@ -18,7 +18,6 @@ from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursi
 from masterflow._expansion.truncation import Truncation
 from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.paths import checkpoints
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 
@@ -30,7 +29,7 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     mean, covariance = start_moments(problem)
     model, last = Linearisation(problem, mean), int(steps[-1])
     probes = Probes(model.field, with_history=has_history(problem))
-    checked = checkpoints(steps, probes.affordable)
+    checked = probes.checkpoints(steps)
     known = np.union1d(steps, checked)
     degree = truncation.closure_degree(problem, request)
     closure = ClosureRecursion(model, mean, degree, truncation) if degree else None

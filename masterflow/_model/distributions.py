@@ -28,8 +28,10 @@ from masterflow._model.labels import (
 from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._model.values import Declared, brief, packed, read_only
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.matrices import spikes_of
 
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
+_ISOTROPIC = 8  # from so many on, a covariance that is white but for a few spikes is seen as such
 _MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
 
 
@@ -126,6 +128,8 @@ class MultivariateNormal(Distribution):
                 "give shapes (d,) and (d, d)."
             )
         vars(self)["_root"] = read_only(self._factor())
+        is_large = shape[0] >= _ISOTROPIC and not symbols_in(self.covariance)
+        vars(self)["_spikes"] = spikes_of(self.covariance) if is_large else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -153,7 +157,16 @@ class MultivariateNormal(Distribution):
         return np.asarray(scale[:, None] * np.tril(lower)[np.argsort(order), :rank])
 
     def _draw(self, draws: Draws) -> Traced:
-        factor = vars(self)["_root"]
+        factor, spikes = vars(self)["_root"], vars(self)["_spikes"]
+        if spikes:  # the symmetric root, which is quicker, and shows that the rest is white
+            (level, left, right), z = spikes, draws(Gaussian(), self.shape)
+            if np.count_nonzero(self.covariance) == np.count_nonzero(self.covariance.diagonal()):
+                own = z * np.sqrt(self.covariance.diagonal())
+            else:
+                values, turn = np.linalg.eigh(right.T @ left)
+                excess, axes = np.sqrt(np.maximum(level + values, 0)) - level**0.5, left @ turn
+                own = level**0.5 * z + (axes * excess) @ (z @ axes)
+            return Traced(own + draws.constants(self.mean))
         z = draws(Gaussian(), factor.shape[1:])
         if len(factor) > _FEW_COMPONENTS:
             is_diagonal = np.count_nonzero(factor, axis=1).max() == 1

@@ -105,6 +105,8 @@ class Sampler:
                 return self._normals[-1]
             case Flat():
                 return self._uniform(shape)
+            case Continuous() if source.from_normal:
+                return source.from_normal(Traced(self(Gaussian(), shape)))
             case Continuous():
                 first = self.numbers.uniforms
                 own = slice(first, first + math.prod(shape))

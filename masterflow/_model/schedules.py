@@ -246,6 +246,21 @@ class Averaging(_Vectorised):
         return np.where(follows, 1.0, 1 - self.decay)
 
 
+@attrs.frozen(slots=False, repr=False)
+class Changes(_Vectorised):
+    """With Q = 1, a part that holds the gain of another schedule, up to its ``last`` step."""
+
+    held: Schedule
+    last: int
+
+    def values(self, steps: Integers) -> Floats:
+        """Those of the part."""
+        return self.held._gains(np.minimum(steps, self.last))
+
+    def __call__(self, step: Any) -> Any:
+        return self.values(step + 1) - self.values(step)
+
+
 def as_schedule(value: Any, name: str) -> Schedule:
     """From a number, a function of the step or an array of gains."""
     if isinstance(value, Schedule):

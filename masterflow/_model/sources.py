@@ -31,6 +31,7 @@ class Continuous:
     below: Callable[[Floats], Floats]
     above: Callable[[Floats], Floats]
     has_density: bool = True
+    from_normal: Callable[[Any], Any] | None = None  # a sample, in operations that compile
 
 
 def _normal_quantile(u: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Whether moments stay bounded, and where they settle."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import scipy
@@ -16,8 +17,10 @@ from masterflow._numerics.matrices import Matrix, fastest, log_radius, slowest_r
 # start, and its rounding grows by no more than the inverse.
 BESIDE_NEUTRAL, NEGLIGIBLE = 1e-4, 1e-11
 NEUTRAL = 1e-11  # growth in a step below this is rounding, along a continuum of fixed points
-MAX_MEANS = 2_000  # unknowns whose eigenvalues are found
+MAX_MEANS = 2_000  # unknowns whose matrix is written out
 _SOLVED, _USABLE = 1e-12, 1e-6  # relative residuals
+_BESIDE_STILL = 1e-9  # the slowest growth that shows beside a direction that nothing moves
+_FEW_UNKNOWNS = 100  # these are found by elimination
 _KRYLOV_LENGTHS, _KRYLOV_NUMBERS = (20, 60, 300, 300), 2**26
 
 
@@ -34,6 +37,12 @@ class Relaxation:
         self.change = fastest(scipy.sparse.diags_array(gains) @ equations.slope)
         self.units = self._natural_units()
         self.rate, self.has_neutral = slowest_rate(self._balanced(self.change))
+
+    @property
+    def rounding(self) -> float:
+        """What it can add to a variance in a step `towards_rest`, over the squared mean."""
+        pull = abs(self._balanced(self.change)).sum(axis=1).max()
+        return float(1e-14 * pull**2 / damping_for(self.rate, True) * self.has_neutral)
 
     def _squared_pull(self, squares: Floats) -> Floats:
         """``E[A diag(squares) A']``, for the random slope A of a step."""
@@ -57,11 +66,10 @@ class Relaxation:
         scale = scipy.sparse.diags_array
         return scale(1 / self.units) @ matrix @ scale(self.units)
 
-    def _sum_over_steps(self, degree: int) -> Map:
+    def _sum_over_steps(self, degree: int, damping: float) -> Map:
         """The damped sum of all later images under the mean slope, by Smith's doubling."""
         moves, entries, levels = self.equations.moves, self.equations.entries, []
         change, mixing, steps = self.change, fastest(moves.transition.T), 1.0
-        damping = self.rate * (1e-2 if self.has_neutral else 1e-5)  # or it would amplify rounding
         while damping * steps < 10:
             whole = change + fastest(scipy.sparse.eye_array(entries.size))
             if not 1e-3 < abs(self._balanced(whole)).max() < 1e6:
@@ -83,7 +91,8 @@ class Relaxation:
 
     def solver(self, degree: int, damping: float) -> Callable[[Floats, Floats], Floats]:
         """From b, and the sizes of x, to the x with ``damping x - change(x) = b``."""
-        equations, precondition = self.equations, self._sum_over_steps(degree)
+        share = 1e-2 if self.has_neutral else 1e-5  # or it would amplify rounding
+        equations, precondition = self.equations, self._sum_over_steps(degree, share * self.rate)
         change = equations.spread if degree == 2 else equations.drift
 
         def solve(source: Floats, sizes: Floats) -> Floats:
@@ -103,9 +112,12 @@ class Relaxation:
                 )
                 if (residual := abs(apply(x) - goal).max() / (1 + abs(x).max())) < 10 * _SOLVED:
                     break
-            if not residual < _USABLE:
-                raise ConvergenceError("The linear equations for the moments could not be solved.")
-            return np.asarray(unit * x.reshape(source.shape) * sizes)
+            if residual < _USABLE:
+                return np.asarray(unit * x.reshape(source.shape) * sizes)
+            if count > MAX_MEANS:
+                raise _unsolved()
+            projected: Map = equations.entries.symmetric if degree == 2 else np.asarray
+            return _directly(lambda x: damping * x - change(x, self.gains), source, projected)
 
         return solve
 
@@ -127,25 +139,57 @@ class Relaxation:
     def square_growth(self) -> float:
         """Negative if the second moments stay bounded, and continuous through that limit.
 
-        By Lyapunov's theorem they do if the stationary response to a positive source is positive.
-        The source is ``E[slope slope']``, which leaves out the directions that nothing moves.
+        By Lyapunov's theorem they grow more slowly than a damping just if the damped response to a
+        positive definite source is positive definite. Any such source will do, so a rough solve
+        decides it. The damping is tiny, and lets a direction that nothing moves count as stable.
         """
         equations, entries, rate = self.equations, self.equations.entries, self.rate
-        if (
-            equations.moves.states == 1
-            and (growth := self.mean_growth()) > 1e3 * NEGLIGIBLE * rate + 1e-15
-        ):
+        is_chain, is_visited = equations.moves.states > 1, equations.moves.long_run > 0
+        if not is_chain and (growth := self.mean_growth()) > 1e3 * NEGLIGIBLE * rate + 1e-15:
             return 2 * growth / rate
-        source, units = self._squared_pull(self.units**2), entries.outer(self.units, self.units)
-        if not (total := entries.diagonal(source / units).sum()) > 0:
+        source = np.outer(
+            is_visited, entries.of(scipy.sparse.eye_array(entries.size, format="csr"))
+        )
+        units = entries.outer(self.units, self.units)
+        if not (speed := abs(equations.spread(source * units, self.gains) / units).max()):
             return -1.0
-        solve = self.solver(2, max(NEGLIGIBLE * rate, 1e-15 * (equations.moves.states > 1)))
-        response = solve(source, units) / units
-        sizes = np.sqrt(abs(entries.diagonal(response)).sum(axis=0))
-        sizes = entries.outer(*[np.maximum(sizes, 1e-4 * sizes.max())] * 2)
-        least = min(np.linalg.eigvalsh(x).min() for x in entries.blocks(response / sizes))
-        growth = total / abs(entries.diagonal(response)).sum() / rate
-        return float(growth if least < -_USABLE else -growth)
+        least = _BESIDE_STILL if self.has_neutral or rate < _BESIDE_STILL else 1e-14
+        least *= max(speed, abs(self.change.diagonal()).max(), 0.1 * is_chain)
+
+        def spectrum(x: Floats) -> Floats:
+            return np.hstack([np.linalg.eigvalsh(y).ravel() for y in entries.blocks(x[is_visited])])
+
+        for damping in (least, 100 * least):  # the first may meet a rate of growth
+            for response, residual in self._responses(source, damping):
+                rounding = 1e-14 * abs(values := speed * spectrum(response)).max()
+                if abs(spectrum(residual)).max() < 0.5 + 100 * rounding:
+                    is_growing = values.min() < -rounding
+                    return float(NEUTRAL - 1 / values.min() if is_growing else -1 / values.max())
+        raise _unsolved()
+
+    def _responses(self, source: Floats, damping: float) -> Iterator[tuple[Floats, Floats]]:
+        """Ever dearer stationary second moments in natural units, each with its residual."""
+        entries, summed = self.equations.entries, self._sum_over_steps(2, damping)
+        units, count, y = entries.outer(self.units, self.units), source.size, np.zeros(source.size)
+
+        def apply(x: Floats) -> Floats:
+            return damping * x - self.equations.spread(x * units, self.gains) / units
+
+        def precondition(flat: Floats) -> Floats:
+            return summed(flat.reshape(source.shape) * units) / units
+
+        operator = scipy.sparse.linalg.LinearOperator(
+            (count, count), lambda flat: apply(precondition(flat)).ravel(), dtype=float
+        )
+        for length in _KRYLOV_LENGTHS * (count > _FEW_UNKNOWNS):
+            restart = min(length, _KRYLOV_NUMBERS // count + 5)
+            y, _ = scipy.sparse.linalg.gmres(
+                operator, source.ravel(), y, rtol=0, atol=1e-2, restart=restart, maxiter=1
+            )
+            if np.isfinite(x := precondition(y)).all():
+                yield x, apply(x) - source
+        if count <= MAX_MEANS:
+            yield (x := _directly(apply, source, entries.symmetric)), apply(x) - source
 
     def towards_rest(self, start: Moments, with_second: bool) -> Iterator[Moments]:
         """Implicit steps, each far longer than the time in which the moments relax."""
@@ -171,3 +215,19 @@ class Relaxation:
                 spread = self.units * np.maximum(spread, 1e-4 * spread.max() or 1.0)
                 sizes = entries.outer(spread, spread)
             yield (now := now._replace(second=second))
+
+
+def _directly(apply: Map, source: Floats, projected: Map) -> Floats:
+    """By elimination, within the range of a projection."""
+    units: Any = np.eye(source.size).reshape(-1, *source.shape)
+    matrix = np.reshape([apply(own := projected(x)) + (x - own) for x in units], (source.size, -1))
+    factors = scipy.linalg.lapack.dgetrf(matrix.T)[:2]  # at a limit it may be singular
+    factors[0][np.diag(factors[0].diagonal() == 0)] = 1e-17 * abs(matrix).max()
+    return projected(scipy.linalg.lu_solve(factors, source.ravel()).reshape(source.shape))
+
+
+def _unsolved() -> ConvergenceError:
+    return ConvergenceError(
+        "The linear equations for the moments are too large and ill-conditioned to solve. "
+        "Standardise the inputs, or use evolve."
+    )

@@ -13,6 +13,7 @@ Matrix = Any  # a NumPy array, or a sparse one
 MAX_ENTRIES = 30_000_000
 _FEW_ENTRIES, _FILLED = 4_096, 0.05  # so small or so full a matrix is faster dense
 _MOST_DENSE = 500  # rows of a sparse block whose eigenvalues are all found
+_MOST_SPIKES = 16
 _NULL = 1e-13  # a singular value below this share of the largest is rounding
 
 
@@ -97,6 +98,27 @@ def slowest_rate(change: Matrix) -> tuple[float, bool]:
         longest = max(longest, abs(inverse * columns[:, :, None] * rows[:, None]).sum(axis=2).max())
         is_singular |= bool(is_null.any())
     return 1 / max(longest, 1.0), is_singular
+
+
+def most_spikes(size: int) -> int:
+    """The rank that still counts as low."""
+    return min(size // 4, _MOST_SPIKES)
+
+
+def spikes_of(matrix: Floats) -> tuple[float, Floats, Floats] | None:
+    """c, U and V with ``matrix = c I + U V'``, where U has a few orthonormal columns; or None."""
+    most = most_spikes(len(matrix))
+    corner = matrix[: 2 * most + 1, : 2 * most + 1]  # most of its eigenvalues are c too
+    rest = matrix - (level := float(np.median(np.linalg.eigvals(corner).real))) * np.eye(
+        len(matrix)
+    )
+    images = rest @ np.random.default_rng(0).normal(size=(len(matrix), 2 * most + 1))
+    basis = np.linalg.svd(images, full_matrices=False)[0]
+    left, sizes, right = np.linalg.svd(basis.T @ rest, full_matrices=False)
+    rounding = 1e-12 * abs(level)
+    rank = min(int(np.sum(sizes > rounding * len(matrix) ** 0.5)), most)
+    left, right = basis @ left[:, :rank], right[:rank].T * sizes[:rank]
+    return (level, left, right) if abs(rest - left @ right.T).max() < rounding else None
 
 
 def stacked(rows: Iterable[Matrix], width: int) -> Any:

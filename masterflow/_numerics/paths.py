@@ -66,6 +66,26 @@ def along(path: Floats, function: Callable[[Floats], Floats], noise: float = 0.0
     return np.vstack([along(x, function, noise) for x in (path[:half], path[half:])])
 
 
+def roughly_along(path: Floats, function: Callable[[Floats], Floats]) -> Floats:
+    """As `along`, for a dear function: from parabolas, where a line would be good to 1%."""
+    value = functools.cache(lambda step: function(path[step : step + 1])[0])
+
+    def piece(first: int, last: int) -> Floats:
+        if last - first < 3:
+            return np.array([*map(value, range(first, last + 1))])
+        knots = [first, (first + last) // 2, last]
+        values = np.array([*map(value, knots)])
+        share = (knots[1] - first) / (last - first)
+        for own in (path[knots], values):
+            bend, size = abs(own[1] - own[0] - share * (own[2] - own[0])), abs(own).max(axis=0)
+            if (bend > 1e-2 * size + 1e-4 * size.max()).any():
+                return np.vstack([piece(*knots[:2])[:-1], piece(*knots[1:])])
+        places = np.vander(np.linspace(0, 1, last - first + 1), 3)
+        return np.asarray(places @ np.linalg.inv(np.vander([0, share, 1])) @ values)
+
+    return piece(0, len(path) - 1)
+
+
 def checkpoints(steps: Integers, count: int) -> Integers:
     """About so many steps from 0 to the last, early ones and late ones; with the given, if few."""
     last = int(steps[-1])

@@ -17,7 +17,7 @@ from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
 from masterflow._model.optimisers import Momentum
-from masterflow._model.schedules import Schedule, constant_rate
+from masterflow._model.schedules import Changes, Schedule, constant_rate
 from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
@@ -79,6 +79,7 @@ class Problem:
     probes: tuple[Probe, ...]  # for the inputs of Q
     symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
     checks: tuple[Callable[[], str], ...]  # each complains if a derived field is out of date
+    is_reduced: bool = False  # a chain of overlaps: its start is narrow, and its averages are dear
 
     @functools.cached_property
     def start(self) -> RandomMap:
@@ -231,6 +232,20 @@ class Problem:
             sums = total + np.cumsum(self.gains(steps), axis=0)
             yield steps + 1, sums
             total = sums[-1]
+
+    @property
+    def carried(self) -> list[Changes]:
+        """The schedules of the last parts, if those hold gains."""
+        return [x for x in self.schedules if isinstance(x, Changes)]
+
+    def turns(self, last: int) -> Integers:
+        """The first and last steps, and those by which such a gain has changed much."""
+        if not (self.carried and last):
+            return np.unique([0, last])
+        gains = np.array([x.values(np.arange(last + 1)) for x in self.carried])
+        sizes = np.log(gains + 1e-3 * gains.max(axis=1, keepdims=True) + 1e-300)
+        stages = np.floor(np.cumsum(abs(np.diff(sizes)).max(axis=0)))
+        return np.union1d(np.flatnonzero(np.diff(stages, prepend=0)) + 1, [0, last])
 
     def ode_time(self, steps: Integers) -> Floats:
         """The summed gain of the first part that is not fast, before each of the sorted steps."""

@@ -42,6 +42,7 @@ class Propagator(Declared):
     _most_components: ClassVar[float] = math.inf
     _samples: ClassVar[bool] = False  # then its uncertainty is noise, which is no cause to warn
     _narrows: ClassVar[bool] = False  # its laws hold only the components that are kept
+    _reduces: ClassVar[bool] = False  # it may leave parts out, as `_reported` says
     _ignores_noise: ClassVar[bool] = False  # by design, so that only its path is judged
 
     def _require_size(self, components: int) -> None:
@@ -52,6 +53,10 @@ class Propagator(Declared):
                 f"{type(self).__name__}.",
                 "MonteCarlo takes any size.",
             )
+
+    def _reported(self, problem: Problem) -> list[str]:
+        """The parts that are kept by default."""
+        return list(problem.state)
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         """As `_reasons_to_refuse`, for a request whose observables may read the data."""

@@ -25,7 +25,7 @@ from masterflow._problem.long_run import needs_record
 from masterflow._problem.problem import Average, Problem
 
 
-def _state_input(start: Traced, rng: np.random.Generator) -> Traced:
+def state_input(start: Traced, rng: np.random.Generator) -> Traced:
     """An input whose samples are starts, and points near them: w = 0 alone would check little."""
     samples = probe([start.node])[0].copy()
     moved = samples[PROBES // 2 :]
@@ -65,7 +65,7 @@ def trace_problem(
     start |= {name: Traced(np.zeros(start[part].shape)) for name, part in rule._added.items()}
     declared = list(start)
     start |= {average.name: start[average.part] for average in averages}
-    state = {part: _state_input(value, rng) for part, value in start.items()}
+    state = {part: state_input(value, rng) for part, value in start.items()}
     labelled = [(f"the part {part!r}", x) for part, x in axes.items()]
     labelled += [
         (f"the start of {k!r}", x._axes) for k, x in initial.items() if isinstance(x, Distribution)

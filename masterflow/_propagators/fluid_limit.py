@@ -2,18 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import attrs
 import numpy as np
 import scipy
 
 from masterflow._dynamics.history import FOR_EVER
+from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
-from masterflow._errors import ConvergenceError
+from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expansion.about_flow import with_ignored_noise
 from masterflow._expansion.data_observables import with_data_observables
+from masterflow._expression.arrays import constant
+from masterflow._expression.graph import Program
 from masterflow._model.inputs import as_flag, as_real
+from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import along
 from masterflow._problem import (
@@ -29,6 +35,7 @@ from masterflow._problem import (
 )
 
 MAX_SOLVER_STEPS = 200_000
+_MOST_STAGES = 1_000
 MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known
 
 
@@ -70,7 +77,7 @@ class FluidLimit(Propagator):
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         problem = problem.overdamped() if problem.momentum else problem
-        reasons = super()._reasons_to_refuse(problem, request)
+        reasons = super()._reasons_to_refuse(_from_its_mean(problem), request)
         is_steered = not reasons and Feature.CONTROLLED_DATA in features(problem)
         if is_steered and (True, True) in problem.summand.tests:
             reasons.append(
@@ -78,6 +85,7 @@ class FluidLimit(Propagator):
                 "samples. Its mean is then a staircase, which the ODE cannot follow."
             )
         size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
+        size //= problem.size if problem.is_reduced else 1  # only its gains are tabulated
         if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
             reasons.append(
                 f"With averages or several varying gains, FluidLimit follows every step: "
@@ -93,13 +101,16 @@ class FluidLimit(Propagator):
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.fields:
             return with_data_observables(self._solve, problem, request, is_spread=False)
+        spread = start_moments(problem)[1] if problem.is_reduced else None
+        problem = _from_its_mean(problem)
         start, slow = start_point(problem), problem.overdamped() if problem.momentum else problem
         whole = MeanField(problem, start)
         field = MeanField(slow, start_point(slow)) if problem.momentum else whole
         tolerances = max(self.rtol, 1e-13), self.atol
 
-        def path(steps: Integers, rtol: float = tolerances[0]) -> Floats:
-            return _with_velocity(whole, _path(field, steps, rtol, self.atol), steps)
+        def path(steps: Integers, is_rough: bool = False) -> Floats:
+            own, rtol = (field.rough, max(self.rtol, 1e-5)) if is_rough else (field, tolerances[0])
+            return _with_velocity(whole, _path(own, steps, rtol, self.atol), steps)
 
         if request.steps is None:
             rest = field.rest(start_point(slow), slow.gains_at(0), *tolerances)
@@ -131,11 +142,20 @@ class FluidLimit(Propagator):
         )
         law = law.masked().noting(*found, quadrature_error=field.average.error)
         law = with_ignored_noise(
-            law, whole, request, functools.partial(path, rtol=max(self.rtol, 1e-5))
+            law, whole, request, functools.partial(path, is_rough=True), spread
         )
         moved = abs(law.mean - request.measure(start[:, None]).T)
-        solver = np.minimum(10 * (tolerances[0] * abs(law.mean) + self.atol), moved)
+        loosest = max(tolerances[0], 1e-5 * (problem.is_reduced and request.steps is not None))
+        solver = np.minimum(10 * (loosest * abs(law.mean) + self.atol), moved)
         return law.uncertain_by(Uncertainty(solver, 0 * solver)) if law.uncertainty else law
+
+
+def _from_its_mean(problem: Problem) -> Problem:
+    """Overlaps hardly vary at a random start. Their spread counts as noise that the ODE ignores."""
+    if not (problem.is_reduced and problem.start_graph.sources):
+        return problem
+    parts = problem.layout.split(start_moments(problem)[0]).values()
+    return attrs.evolve(problem, start_graph=RandomGraph(Program.of([], map(constant, parts)), ()))
 
 
 def _has_several_clocks(problem: Problem) -> bool:
@@ -178,26 +198,58 @@ def _with_velocity(field: MeanField, slow: Floats, steps: Integers) -> Floats:
     return np.where(problem.is_added, drift * (1 - decay ** steps[:, None]) / (1 - decay), states)
 
 
+def _with_carried_gains(
+    field: MeanField, steps: Integers, rtol: float, atol: float
+) -> Iterator[tuple[float, Any]]:
+    """The flow, in units of the constant gain, where other parts hold gains that vary.
+
+    It starts afresh whenever one has changed much, or the solver might step over a pulse.
+    """
+    problem, every = field.problem, np.arange(steps[-1] + 1)
+    gains, ends = [x.values(every) for x in problem.carried], problem.turns(steps[-1])
+    rate, state, count = problem.gains_at(0)[0], start_point(problem), len(gains)
+    if len(ends) > _MOST_STAGES:
+        raise UnsupportedError("The gain changes too often for an ODE.", "Use MonteCarlo.")
+    speeds, middles = np.append(np.ones(problem.size - count), np.zeros(count)), every + 0.5
+    for first, last in itertools.pairwise(ends):
+
+        def pinned(time: float, state: Floats, own: slice = slice(first, last)) -> Floats:
+            step = own.start + time / rate
+            return np.append(state[:-count], [np.interp(step, middles[own], x[own]) for x in gains])
+
+        for solver in field.flow(
+            state, lambda _: speeds, rate * (last - first), rtol, atol, pinned
+        ):
+            yield rate * first, solver
+        state = solver.y
+
+
 def _path(field: MeanField, steps: Integers, rtol: float, atol: float) -> Floats:
     """The state at the steps, as (step, component); NaN after a blow-up."""
     problem, start = field.problem, start_point(field.problem)
     known = np.arange(steps[-1] + 1) if problem.averages else steps
-    times, speeds = _clock(problem, known)
+    if carried := problem.carried:
+        times = problem.gains_at(0)[0] * known
+        flow = _with_carried_gains(field, steps, rtol, atol)
+    else:
+        times, speeds = _clock(problem, known)
+        flow = ((0.0, x) for x in field.flow(start, speeds, times[-1], rtol, atol))
     states = np.full((len(known), problem.size), np.nan)
     done = np.searchsorted(times, 0.0, side="right")
     states[:done] = start
     with contextlib.suppress(BlowUp):
-        flow = field.flow(start, speeds, times[-1], rtol, atol) if times[-1] else ()
-        for count, solver in enumerate(flow):
+        for count, (began, solver) in enumerate(flow if times[-1] else ()):
             if count > MAX_SOLVER_STEPS:
                 raise ConvergenceError(
                     f"After {MAX_SOLVER_STEPS:,} steps the ODE solver has only reached time "
                     f"{solver.t:.6g} of {times[-1]:.6g}. The drift may be discontinuous. Loosen "
                     "rtol and atol."
                 )
-            if (reached := np.searchsorted(times, solver.t, side="right")) > done:
-                states[done:reached] = field.clip(solver.dense_output()(times[done:reached]).T)
-                done = reached
+            if (reached := np.searchsorted(times, began + solver.t, side="right")) > done:
+                own = solver.dense_output()(times[done:reached] - began)
+                states[done:reached], done = field.clip(own.T), reached
+    for k, schedule in enumerate(carried, -len(carried)):
+        states[:, k] = schedule.values(known)
     # An average is a sum over steps, not a flow: its first gain is 1, however small the others.
     for average in problem.averages:
         part, mean = (states[:, problem.layout.slices[x]] for x in (average.part, average.name))

@@ -11,7 +11,7 @@ import numpy as np
 from masterflow._errors import MasterflowError, ModelError
 from masterflow._model.inputs import as_count, as_reals
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import (
     Axis,
     Extent,
@@ -67,14 +67,16 @@ def _solve(propagator: Propagator, problem: Problem, request: Request) -> Law:
     return solve_by_points(propagator, problem, request)
 
 
-def _extent(drafts: Iterable[Law], size: int) -> Extent:
+def _extent(drafts: Iterable[Law], size: int, binned: Integers) -> Extent:
     """The union of the laws' ranges."""
     extents = [Extent(*np.full((2, size), np.nan))]
     for law in drafts:
         with np.errstate(invalid="ignore"):
             reach = _REACH * np.sqrt(law.variance)
             low, high = np.fmin.reduce(law.mean - reach), np.fmax.reduce(law.mean + reach)
-        extents.append(law.extent or Extent(low, high))
+        ends = np.full((2, size), np.nan)
+        ends[:, binned if len(low) < size else slice(None)] = low, high
+        extents.append(law.extent or Extent(*ends))
     return Extent.union(extents)
 
 
@@ -124,8 +126,9 @@ def binned_law(
     held = request if propagator._narrows else attrs.evolve(request, columns=None)
     require_room(request.rows * (len(held.kept) + cells + held.crossed**2))
     if counts:
-        drafts.solve(problem, attrs.evolve(request, columns=np.unique([*components.values()])))
-        extent = _extent(drafts.laws.values(), request.quantities.size)
+        binned = np.unique([*components.values()])
+        drafts.solve(problem, attrs.evolve(request, columns=binned))
+        extent = _extent(drafts.laws.values(), request.quantities.size, binned)
         edges |= {name: _spread_out(extent, components[name], n) for name, n in counts.items()}
     axes = (Axis(name, k, edges[name], _typical_step(problem, k)) for name, k in components.items())
     request = attrs.evolve(request, axes=tuple(axes))

@@ -53,7 +53,9 @@ def check_uncertainty(
         "variance": (law.variance, errors.variance, variance),
     }
     if ignores_noise:
-        path = np.vstack([start_point(problem)[columns[:size]], law.mean[:, :size]])
+        size = size if size == problem.size else len(columns)  # observables stand for the rest
+        start = request.measure(start_point(problem)[:, None])[columns[:size], 0]
+        path = np.vstack([start, law.mean[:, :size]])
         reach = np.maximum(spread[:, :size], np.fmax.reduce(path) - np.fmin.reduce(path))
         figures = {"mean": (law.mean[:, :size], errors.mean[:, :size], reach)}
     candidates = []

@@ -1,5 +1,6 @@
 import annealing
 import basin_hopping
+import committee
 import equaliser
 import flat_minimum
 import lms_equilibrium
@@ -28,6 +29,7 @@ from support import assert_within_errors
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
         (power_laws, {"size": 100, "steps": 300, "members": 20}),
+        (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (optimisers, {"members": 3, "epochs": 5}),
     ],
 )

@@ -160,6 +160,31 @@ def spherical_sobol(dimension: int, count: int, seed: int) -> Quadrature:
     return Quadrature(np.hstack([z, -z]), np.tile(weights, 2) / (2 * weights.sum()))
 
 
+@functools.lru_cache(maxsize=64)
+def _generator(dimension: int, count: int) -> tuple[int, ...]:
+    """Of a rank-1 lattice, component by component (Sloan and Reztsov), among a few candidates."""
+    if dimension == 1:
+        return (1,)
+    u, places = np.arange(count) / count, np.arange(count)
+    kernel, known = 1 + 6 * (u * u - u + 1 / 6), _generator(dimension - 1, count)
+    product = np.prod([kernel[places * k % count] for k in known], axis=0)
+    candidates = 2 * np.random.default_rng(0).integers(1, count // 4, 200) + 1
+    return *known, int(min(candidates, key=lambda k: product @ kernel[places * k % count]))
+
+
+def normal_lattice(dimension: int, count: int, seed: int) -> Quadrature:
+    """A shifted lattice for a standard normal vector, drawn wider than that.
+
+    The weights then vanish at the faces of the cube, so a smooth integrand is periodic, and the
+    error falls far faster than with Sobol points.
+    """
+    shift, width = np.random.default_rng(seed).random((dimension, 1)), 1 + 2.8 / dimension
+    u = (np.outer(_generator(dimension, count), np.arange(count)) / count + shift) % 1
+    z = width * scipy.special.ndtri(u)
+    weights = np.exp(-np.sum(z * z, axis=0) * (1 - width**-2) / 2)
+    return Quadrature(z, weights / weights.sum())
+
+
 def pooled(parts: Sequence[Quadrature]) -> Quadrature:
     """The mean of several parts for the same variables."""
     weights = np.concatenate([quadrature.weights for quadrature in parts]) / len(parts)

@@ -88,7 +88,9 @@ class ExactMoments(Propagator):
             with contextlib.suppress(UnsupportedError):
                 law = by_monomials(rule, moves, request, _FEW_MOMENTS)
         law = with_fourth_moments(law or by_matrices(rule, moves, request), rule, moves, request)
-        return attrs.evolve(law, resolution=_RESOLUTION).noting(*_check_range(law, request))
+        return attrs.evolve(law, resolution=max(law.resolution, _RESOLUTION)).noting(
+            *_check_range(law, request)
+        )
 
 
 def _check_range(law: Law, request: Request) -> list[Diagnostic]:

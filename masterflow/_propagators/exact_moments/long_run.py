@@ -23,8 +23,13 @@ class Rest(NamedTuple, Generic[State]):
     is_growing: Array
 
 
-def settle(states: Iterable[State], read: Callable[[State], tuple[Floats, Floats]]) -> Rest[State]:
-    """``read`` gives the means and the variances."""
+def settle(
+    states: Iterable[State],
+    read: Callable[[State], tuple[Floats, Floats]],
+    is_free: Array,
+    rounding: float = 0.0,
+) -> Rest[State]:
+    """``read`` gives the means and the variances. The mean of a free component's Q is constant."""
     earlier, peak = np.full((2, 1), np.inf), 0.0
     for before, last in itertools.islice(itertools.pairwise(states), _MOST_STEPS):
         (mean, variance), old = read(last), read(before)
@@ -36,7 +41,9 @@ def settle(states: Iterable[State], read: Callable[[State], tuple[Floats, Floats
         if is_stalled.all():
             break
         earlier = changes
-    drifts, grows = shares > _MOVING
+    # Where nothing restores a component, each step adds the same, and rounding adds nothing.
+    is_steady = is_free & (changes > 0.99 * earlier) & (shares > _SETTLED)
+    drifts, grows = (shares > _MOVING) & (changes > [[0], [rounding * peak**2]]) | is_steady
     if drifts.any():
         raise ConvergenceError("The mean drifts for ever: there is no fixed point. Use evolve.")
     return Rest(last, before, grows)

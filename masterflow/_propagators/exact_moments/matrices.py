@@ -134,19 +134,27 @@ def _stationary(problem: Problem, equations: Equations, start: Moments, readout:
     def read(now: Moments) -> tuple[Floats, Floats]:
         return now.mean, entries.diagonal(now.second).sum(axis=0)
 
+    is_free = abs(whole.change).sum(axis=1) == 0
     is_stable = (
         np.full(len(gains), True)
         if whole.square_growth() < 0
         else _stable_components(equations, gains)
     )
     last, before, is_growing = settle(
-        Relaxation(equations, gains * is_stable).towards_rest(start, True), read
+        Relaxation(equations, gains * is_stable).towards_rest(start, True),
+        read,
+        is_free,
+        whole.rounding,
     )
     is_lost, has_mean = is_growing | ~is_stable, bool(is_stable.all())
     if not has_mean:
         with contextlib.suppress(UnsupportedError):
             has_mean = whole.mean_growth() < NEUTRAL
-        means = settle(whole.towards_rest(start, False), read)[:2] if has_mean else (last, before)
+        means = (
+            settle(whole.towards_rest(start, False), read, is_free)[:2]
+            if has_mean
+            else (last, before)
+        )
         last, before = (
             x._replace(second=own.second) for x, own in zip(means, (last, before), strict=True)
         )
@@ -156,6 +164,7 @@ def _stationary(problem: Problem, equations: Equations, start: Moments, readout:
         Uncertainty.between(law, both.rows(slice(1, 2)))
     )
     law = readout.with_rounding(law, np.ones(1) / whole.rate)
+    law = attrs.evolve(law, resolution=min(30 * whole.rounding**0.5, 1e-3))
     return (
         readout.without(law, is_lost, has_mean).noting(unbounded(has_mean))
         if is_lost.any()

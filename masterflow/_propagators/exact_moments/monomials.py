@@ -63,7 +63,9 @@ def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int]:
         values = readout @ now
         return values[:size] + system.step.origin, values[squares] * (top > 1)
 
-    last, before, is_growing = settle(system.towards_rest(gains, top), read)
+    slopes = (readout @ system.change(gains))[:size][:, system.degrees > 0]
+    is_free = abs(slopes).sum(axis=1) == 0
+    last, before, is_growing = settle(system.towards_rest(gains, top), read, is_free)
     errors = abs(readout @ (last - before)) + EPSILON * abs(readout) @ abs(last)
     return (readout @ last)[None], errors[None], 1 if is_growing.any() else top
 

@@ -1,0 +1,108 @@
+"""Another method, run on the chain of overlaps."""
+
+import contextlib
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ModelError, UnsupportedError
+from masterflow._model.values import brief
+from masterflow._overlaps.chain import chain_of
+from masterflow._overlaps.symmetry import Symmetry
+from masterflow._problem import Extent, Feature, Law, Problem, Propagator, Request
+from masterflow._propagators.fluid_limit import FluidLimit
+from masterflow._propagators.perturbative_ou import PerturbativeOU
+from masterflow._strategies.cross_check import cross_checked
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class OrderParameters(Propagator):
+    """The law of the overlaps, for a rule that sees N white Gaussian inputs through inner products.
+
+    The overlaps of the weights with one another and with constant vectors, such as a teacher's,
+    are a small Markov chain at every N. It is derived from the rule, so no gain need be small, and
+    no cost grows with N. The result holds the observables and the small parts of the state.
+
+    Parameters
+    ----------
+    method
+        What is run on that chain. `FluidLimit` gives the ODE of Saad and Solla, `PerturbativeOU`
+        the fluctuations about it, and `MonteCarlo` the exact law at this N.
+
+    Raises
+    ------
+    UnsupportedError
+        From a verb, if the rule, the data or an observable changes when the inputs are rotated.
+        The message quotes the term.
+
+    References
+    ----------
+    D. Saad and S. A. Solla, On-line learning in soft committee machines, Physical Review E 52,
+    4225 (1995).
+
+    Examples
+    --------
+    >>> teacher = np.ones(10_000) / 100
+    >>> data = mf.Independent(x=mf.Normal(std=np.ones(10_000))).derive(y=lambda x: teacher @ x)
+    >>> model = mf.Ensemble(mf.rules.lms, data, 1e-4, initial=np.zeros(10_000))
+    >>> error = {"error": lambda w: (w - teacher) @ (w - teacher)}
+    >>> run = model.evolve(mf.OrderParameters(), steps=[10_000], observe=error)
+    >>> round(run.error_mean.item(), 3)  # exp(-1), where the plain mean ODE gives exp(-2)
+    0.368
+    """
+
+    method: Propagator = FluidLimit()  # noqa: RUF009  (it is frozen)
+
+    _narrows = _reduces = True
+    features = frozenset(Feature) - {Feature.BRANCH, Feature.ADAPTIVE_STEP}
+
+    def __attrs_post_init__(self) -> None:
+        method = self.method
+        is_sampler = isinstance(method, Propagator) and method._samples and not method._reduces
+        if not is_sampler and not isinstance(method, FluidLimit | PerturbativeOU):
+            raise ModelError(
+                f"method must be FluidLimit(), PerturbativeOU(), MonteCarlo() or Splitting(); got "
+                f"{brief(method)}."
+            )
+        if getattr(method, "about", None) is not None:
+            raise ModelError(
+                "OrderParameters cannot take `about`, which is a state of the whole model. Start "
+                "the model near that state instead."
+            )
+        vars(self).update({x: getattr(method, x) for x in ("_verbs", "_samples", "_ignores_noise")})
+
+    def _reported(self, problem: Problem) -> list[str]:
+        with contextlib.suppress(UnsupportedError):
+            large = Symmetry.of(problem).large
+            return [part for part in problem.state if part not in large]
+        return []
+
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        try:
+            chain = chain_of(problem, request, self._samples)
+        except UnsupportedError as refusal:
+            return [str(refusal)]
+        reasons = self.method._refusals(chain.problem, chain.request)
+        is_large = chain.places[: problem.size] < 0
+        if (chain.places[request.kept] < 0).any():
+            reasons.append("OrderParameters cannot keep a large part. Leave it out of `keep`.")
+        elif not len(request.kept) and not request.leaves:
+            reasons.append(
+                "OrderParameters leaves out the large parts, so there is nothing to report. Give "
+                "observables, such as observe={'Q': lambda w: w @ w.T}."
+            )
+        if np.isfinite([problem.low, problem.high])[:, is_large].any():
+            reasons.append("A Box on a large part changes when the inputs are rotated.")
+        return reasons
+
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        chain = chain_of(problem, request, self._samples)
+        law = self.method._solve(chain.problem, chain.request)
+        if law.histogram and request.axes:
+            law = law.binned(chain.request)
+        if getattr(self.method, "cross_check", False) and not request.wants_extent:
+            exact = chain_of(problem, request, is_sampled=True)
+            law = cross_checked(exact.problem, exact.request, law)
+        extent = law.extent and Extent(law.extent.low[chain.places], law.extent.high[chain.places])
+        law = attrs.evolve(law, extent=extent, histogram=None)
+        return law.narrowed(chain.request).noting(components=chain.problem.size)

@@ -1,0 +1,357 @@
+"""`OrderParameters` against full simulations and closed forms, and what it must refuse."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+import scipy
+import xarray as xr
+from scipy.special import erf
+
+import masterflow as mf
+from masterflow._overlaps.white import chi_square
+from support import simulation, warns
+
+N = 20
+RNG = np.random.default_rng(0)
+TEACHERS = RNG.normal(size=(2, N)) / N**0.5
+B = TEACHERS[0] / np.linalg.norm(TEACHERS[0])
+START = RNG.normal(size=(3, N)) / N**0.5
+WHITE = mf.Normal(std=np.ones(N))
+INPUT = mf.Independent(x=WHITE)
+LABELLED = mf.Independent(x=WHITE, e=mf.Normal(std=0.3)).derive(y=lambda x, e: B @ x + e)
+OVERLAPS = {"Q": lambda w: w @ w.T, "R": lambda w: w @ TEACHERS.T}
+FLUID, GAUSSIAN = mf.OrderParameters(), mf.OrderParameters(mf.PerturbativeOU())
+
+
+def committee(size):
+    teacher = np.eye(2, size)
+
+    def loss(w, x):
+        return (np.sum(erf(w @ x / 2**0.5)) - np.sum(erf(teacher @ x / 2**0.5))) ** 2 / 2
+
+    start = np.pad([[0.1, 0, 0.5, 0], [0, 0.02, 0, 0.4]], [(0, 0), (0, size - 4)])
+    data = mf.Independent(x=mf.Normal(std=np.ones(size)))
+    model = mf.Ensemble(mf.gradient_descent(loss), data, 1 / size, initial=start)
+    return model, {"loss": loss, "Q": OVERLAPS["Q"], "R": lambda w: w @ teacher.T}
+
+
+def case(rule, data=LABELLED, gain=0.5 / N, initial=START[0], observe=OVERLAPS, **options):
+    rule = rule if isinstance(rule, mf.UpdateRule) else mf.rule(rule)
+    return mf.Ensemble(rule, data, gain, initial=initial, **options), observe
+
+
+def network(w, v, b, x):
+    return (v @ np.maximum(w @ x + b, 0) - np.maximum(TEACHERS @ x, 0).sum()) ** 2 / 2
+
+
+def oja(w, x):
+    return (w @ x) * (x - (w @ x) * w)
+
+
+def sanger(w, x):
+    y = w @ x
+    return np.outer(y, x) - np.tril(np.outer(y, y)) @ w
+
+
+def perceptron(w, x):
+    return np.where((y := np.sign(B @ x)) * (w @ x) <= 0, y, 0) * x
+
+
+def by_units(w, x, y):
+    return (sum(np.tanh(w[k] @ x) for k in range(3)) - y) ** 2 / 2 + 0.1 * np.sum(w**2)
+
+
+def normalised(w, x):
+    new = w + (w @ x) * x / N
+    return new / np.linalg.norm(new) - w
+
+
+SPIKED = np.eye(N) + 2 * np.outer(B, B)
+SPIKE = mf.Independent(z=WHITE, s=mf.Normal()).derive(x=lambda z, s: z + 1.5 * s * B)
+CLASSES = mf.Independent(z=WHITE, k=mf.Discrete([0, 1])).derive(
+    x=lambda z, k: z + np.where(k, *TEACHERS), y=lambda k: 2 * k - 1
+)
+SMALL = mf.Normal(std=np.full(N, N**-0.5))
+LMS = mf.rules.lms
+CASES = {
+    "committee": committee(N),
+    "ReLU network": case(
+        mf.gradient_descent(network, state=("w", "v", "b")),
+        INPUT,
+        {"w": 0.5 / N, "v": 0.2 / N, "b": 0.1 / N},
+        {"w": START, "v": mf.Normal(mean=np.full(3, 0.5), std=0.1), "b": np.zeros(3)},
+        projection={"v": mf.Box(high=0.7)},
+    ),
+    "perceptron from zero": case(perceptron, INPUT, initial=np.zeros(N)),
+    "phase retrieval": case(
+        mf.gradient_descent(lambda w, x: ((w @ x) ** 2 - (B @ x) ** 2) ** 2 / 4),
+        INPUT,
+        0.02 / N,
+        SMALL,
+    ),
+    "Oja, a spike": case(oja, SPIKE, 0.1 / N),
+    "Oja, a covariance": case(
+        oja,
+        mf.Independent(x=mf.MultivariateNormal(mean=0, covariance=SPIKED)),
+        0.1 / N,
+        observe={"captured": lambda w: w @ SPIKED @ w},
+    ),
+    "Sanger, one wide input": case(
+        sanger,
+        mf.Independent(x=mf.Normal(std=np.append(2, np.ones(N - 1)))),
+        0.1 / N,
+        START[:2],
+        {"Q": OVERLAPS["Q"], "first": lambda w: w[:, 0]},
+    ),
+    "on the sphere": case(normalised, SPIKE, 1),
+    "class means": case(
+        mf.gradient_descent(lambda w, x, y: np.logaddexp(0, -y * (w @ x))), CLASSES
+    ),
+    "unit by unit": case(mf.gradient_descent(by_units), initial=START),
+    "equal units": case(mf.gradient_descent(by_units), initial=START[[0, 0, 1]]),
+    "columns": case(
+        lambda w, x, y: np.outer(x, y - x @ w), initial=START.T, observe={"Q": lambda w: w.T @ w}
+    ),
+    "NLMS": case(LMS.scaled(lambda x: 1 / (x @ x)), gain=0.5),
+    "a minibatch": case(LMS.scaled(lambda x: 1 / (x @ x)).minibatch(4), gain=1.5),
+    "a minibatch of N": case(LMS.minibatch(N), gain=0.5),
+    "momentum": case(LMS.minibatch(2).with_momentum(0.7), gain=0.2 / N),
+    "clipped": case(LMS.clipped(2.0)),
+    "Langevin": case(LMS.with_noise(mf.Normal())),
+    "a schedule": case(LMS, gain=mf.Cosine(1 / N, steps=50, warmup=10)),
+    "a uniform start": case(LMS, initial=mf.Uniform(low=np.zeros(N), high=0.3)),
+    "a start about a point": case(LMS, initial=mf.Normal(mean=START[1], std=0.1)),
+    "an offset": case(
+        LMS,
+        mf.Independent(x=mf.Normal(mean=np.full(N, 0.2))).derive(y=lambda x: x[0] + x[3]),
+        observe={"mean": lambda w: w.mean(), "far": lambda w: np.sum((w - 0.1) ** 2)},
+    ),
+    "a switching teacher": case(
+        mf.rule(lambda w, x, current, *, t: (t[current] - w) @ x * x).bind(t=TEACHERS),
+        mf.Independent(mf.MarkovChain([[0.9, 0.1], [0.2, 0.8]]), x=WHITE),
+    ),
+    "coloured noise": case(
+        lambda w, x, y: (y - w @ x) * x,
+        mf.Independent(x=WHITE, e=mf.Normal()).filtered("e", a=[1, -0.5], name="y"),
+    ),
+    "an average": (
+        case(LMS)[0].averaged(start=5),
+        {"gap": lambda w_average: (w_average - B) @ (w_average - B)},
+    ),
+}
+
+
+def assert_alike(reduced, full):
+    names = [x for x in reduced.data_vars if f"{x}_uncertainty" in reduced]
+    assert names
+    for name in names:
+        error = np.hypot(*(x[f"{name}_uncertainty"] for x in (reduced, full))) / 2
+        assert (abs(reduced[name] - full[name]) <= 4.5 * error + 1e-12).all(), name
+        spread = np.sqrt(full.get(name.replace("_mean", "_variance")))
+        assert error.max() <= 0.1 * np.maximum(abs(full[name]), spread * name.endswith("n")).max()
+
+
+@pytest.mark.filterwarnings("ignore:.*heavy_tail]$")
+@pytest.mark.parametrize("name", CASES)
+def test_the_reduced_chain_has_the_law_of_the_full_one(name):
+    model, observe = CASES[name]
+    methods = {
+        "full": simulation(20_000),
+        "reduced": mf.OrderParameters(simulation(20_000, seed=1)),
+    }
+    both = mf.compare(model.evolve, methods, steps=[0, 1, 10, 100], observe=observe)
+    reduced = both.sel(propagator="reduced")
+    reduced = reduced.drop_vars([k for k, x in reduced.data_vars.items() if x.isnull().all()])
+    assert "w_mean" not in reduced
+    assert ("v_mean" in reduced) == (name == "ReLU network")
+    assert_alike(reduced, both.sel(propagator="full"))
+
+
+def test_the_ode_of_saad_and_solla():
+    model, observe = committee(10_000)
+    run = model.evolve(FLUID, steps=[50_000, 200_000, 600_000], observe=observe)
+    found = [run.loss_mean, run.Q_mean[:, 0, 0], run.R_mean[:, 0, 0]]
+    expected = [
+        [0.02462545, 0.01964951, 0.004575165],
+        [0.5257941, 0.5136594, 0.7136262],
+        [0.4834075, 0.5286122, 0.8213249],
+    ]
+    np.testing.assert_allclose(found, expected, rtol=5e-3)
+
+
+def lms(size, gain, **options):
+    teacher = np.full(size, size**-0.5)
+    data = mf.Independent(x=mf.Normal(std=np.ones(size)), e=mf.Normal(std=0.5))
+    data = data.derive(y=lambda x, e: teacher @ x + e)
+    model = mf.Ensemble(
+        options.pop("rule", LMS), data, gain, **{"initial": np.zeros(size), **options}
+    )
+    return model, {"error": lambda w: (w - teacher) @ (w - teacher), "R": lambda w: w @ teacher}
+
+
+PULSE = np.where(abs(np.arange(900) - 650) < 50, 1 / 300, 0.0)
+
+
+@pytest.mark.parametrize("method", [FLUID, GAUSSIAN], ids=["ODE", "Gaussian"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gain": 1 / 300},
+        {"gain": mf.PowerLaw(1.5, offset=450)},
+        {"gain": PULSE},
+        {"gain": 0.02, "rule": LMS.minibatch(100)},
+        {"gain": 0.4 / 300, "rule": LMS.with_momentum(0.5)},
+        {"gain": 1 / 300, "initial": mf.Normal(std=np.full(300, 0.05))},
+    ],
+    ids=["plain", "annealed", "pulse", "minibatch", "momentum", "random start"],
+)
+def test_theory_is_within_its_uncertainty_of_the_exact_moments(method, options):
+    model, observe = lms(300, **options)
+    square = {"square": lambda w: observe["R"](w) ** 2}
+    with warnings.catch_warnings():
+        if "momentum" in repr(model):  # the square of the velocity is far from Gaussian
+            warnings.filterwarnings("ignore", "The variance of error.*uncertain]")
+        run = model.evolve(method, steps=[0, 300, 900], observe=observe)
+    exact = model.evolve(mf.ExactMoments(), steps=run.step, observe=observe | square, keep=())
+    exact["R_variance"] = exact.square_mean - exact.R_mean**2
+    for name in ("error_mean", "R_mean") + ("R_variance",) * (method is GAUSSIAN):
+        np.testing.assert_allclose(run[name], exact[name], rtol=0.03, atol=1e-12)
+        assert (abs(run[name] - exact[name]) <= run[f"{name}_uncertainty"] + 1e-12).all(), name
+
+
+@pytest.mark.parametrize("method", [FLUID, GAUSSIAN, mf.OrderParameters(simulation(500))])
+def test_the_stationary_error_of_lms(method):
+    model, observe = lms(200, 1 / 200)
+    law = model.stationary(method, observe=observe, bins={"R": 8})
+    assert abs(law.error_mean - 0.25 / (2 - 202 / 200)) <= 2 * law.error_mean_uncertainty < 0.01
+    assert law.probability.sum() > 0.99
+
+
+def test_the_fluctuations_of_a_committee():
+    model, observe = committee(500)
+    request = {"steps": [500], "observe": {"R": observe["R"]}}
+    theory, sampled = (
+        model.evolve(x, **request) for x in (GAUSSIAN, mf.OrderParameters(simulation(8000)))
+    )
+    np.testing.assert_allclose(theory.R_variance, sampled.R_variance, rtol=0.1)
+
+
+def test_the_perceptron_has_an_ode():
+    model, observe = CASES["perceptron from zero"]
+    model = model.replace(initial=START[0])
+    request = {"steps": [60], "observe": observe}
+    run = model.evolve(mf.OrderParameters(mf.FluidLimit(cross_check=False)), **request)
+    sampled = model.evolve(simulation(20_000), **request)
+    assert (abs(run.R_mean - sampled.R_mean) < run.R_mean_uncertainty + 0.002).all()
+    assert run.R_mean_uncertainty.max() < 0.05
+
+
+def test_the_ode_warns_that_it_stays_on_a_saddle():
+    model, _ = CASES["Oja, a spike"]
+    with warns("uncertain"):
+        run = model.replace(initial=SMALL).evolve(
+            FLUID, steps=[1000], observe={"m": lambda w: (w @ B) ** 2}
+        )
+    assert run.m_mean < 1e-6 < 0.5 < run.m_mean_uncertainty
+
+
+def test_a_first_passage_paths_and_the_covariance_of_small_parts(tmp_path):
+    model, _ = CASES["ReLU network"]
+    reduced = mf.OrderParameters(simulation(paths=2, seed=1))
+    linear, observe = lms(N, 0.02)
+    request = {"observe": observe, "leaves": {"R": (-1, 0.5)}, "steps": [999]}
+    assert_alike(*(linear.first_passage(x, **request) for x in (reduced, simulation())))
+    run = model.evolve(reduced, steps=[9], covariance=True, bins={"v_0": 5})
+    assert run.component.values.tolist() == ["v_0", "v_1", "v_2", "b_0", "b_1", "b_2"]
+    np.testing.assert_allclose(run.covariance[0].values.diagonal()[3:], run.b_variance[0])
+    assert run.v_paths.shape == (1, 2, 3)
+    assert json.loads(run.runs)[0]["components"] == 6 + 6 + 6
+    run.to_netcdf(tmp_path / "run.nc", engine="h5netcdf")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc"), run)
+
+
+def test_a_sweep_over_the_size():
+    def error(size):
+        model, observe = lms(size, 1 / size)
+        return model.stationary(FLUID, observe=observe)
+
+    found = mf.sweep(error, {"size": [100, 100_000]})
+    gap = abs(found.error_mean - 0.25 / (1 - 2 / found["size"]))
+    assert (gap < found.error_mean_uncertainty).all()
+    assert (found.error_mean_uncertainty < 1 / found["size"]).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (case(LMS.signed()), r"sign\(.*not linear"),
+        (case(lambda w, x, y: (y - w @ x) * x - w**3), "entry by entry"),
+        (case(lambda w, x, y: (y - w @ x) * x * w), "entry by entry"),
+        (case(lambda w, x, y: (y - w @ x) * x[::-1]), "order"),
+        (case(lambda w, x, y: (y - w @ x) * np.roll(x, 1)), "entries"),
+        (case(lambda w, x, y: (y - w @ x) * np.cumsum(x)), "mixes"),
+        (case(lambda w, x, y: (y - w @ x) * x * x.max()), "no inner product"),
+        (case(LMS.adam()), "entry"),
+        (case(LMS.random_coordinate()), "rotated"),
+        (case(LMS.preconditioned(np.eye(N) + np.tri(N))), "rotated"),
+        (case(oja, mf.Independent(x=mf.Normal(std=np.linspace(1, 2, N)))), "entry by entry"),
+        (case(oja, mf.Independent(x=mf.Uniform(low=-np.ones(N)))), "normal numbers"),
+        (case(oja, mf.Empirical({"x": START})), "no white Gaussian input"),
+        (case(oja, mf.Independent(u=mf.Normal()).delay_line("u", taps=N, name="x")), "normal"),
+        (case(LMS, projection=mf.Box(low=0)), "Box"),
+        (case(LMS, observe={"first": lambda w: w[0]}), "single entries"),
+        (case(LMS, observe={"l1": lambda w: abs(w).sum()}), r"abs\(w\)"),
+        (case(LMS, observe={"all": lambda w: 2 * w}), "entry for each input"),
+        (case(LMS, observe={}), "nothing to report"),
+        (case(mf.gradient_descent(by_units), initial=START[[0, 0, 1]] + 1e-8 * START), "apart"),
+        (case(LMS, mf.Independent(x=mf.Normal(), y=mf.Normal()), initial=0, observe={}), "many"),
+    ],
+)
+def test_what_does_not_reduce_is_refused(model, message):
+    with pytest.raises(mf.UnsupportedError, match=message):
+        model[0].evolve(FLUID, steps=5, observe=model[1])
+
+
+@pytest.mark.parametrize(
+    "asked", [{"keep": ["w"]}, {"bins": {"w_0": 4}}, {"bins": {"w_0": [0, 1]}}]
+)
+def test_a_large_part_is_not_reported(asked):
+    with pytest.raises(mf.UnsupportedError, match="large part"):
+        CASES["NLMS"][0].evolve(FLUID, steps=5, observe=OVERLAPS, **asked)
+
+
+def test_only_some_methods_run_on_the_chain():
+    with pytest.raises(mf.ModelError, match="FluidLimit"):
+        mf.OrderParameters(mf.ExactMoments())
+
+
+@pytest.mark.parametrize("freedom", [5, 15, 10**5])
+def test_a_chi_square_from_a_normal_number(freedom):
+    z, law = np.linspace(0, 7, 99), scipy.stats.chi2(freedom)
+    for side, quantile in ((-1, law.ppf), (1, law.isf)):
+        expected = quantile(scipy.special.ndtr(-z))
+        np.testing.assert_allclose(chi_square(freedom).from_normal(side * z), expected, rtol=1e-9)
+
+
+def random_network(seed):
+    """Units, activation, minibatch, decay and noise are all drawn."""
+    rng = np.random.default_rng(seed)
+    units, batch, decay = rng.integers(1, 4), rng.choice([1, 1, 3]), rng.uniform(0, 0.2)
+    activation = [np.tanh, np.sin, abs, scipy.special.expit][seed % 4]
+    heights = rng.uniform(-1, 1, units) / units**0.5
+
+    def loss(w, x, y):
+        return (heights @ activation(w @ x) - y) ** 2 / 2 + decay * np.sum(w**2)
+
+    rule = mf.gradient_descent(loss).minibatch(batch)
+    return case(rule, gain=rng.uniform(0.1, 0.5) / N, initial=START[:units])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_network(seed):
+    model, observe = random_network(seed)
+    request = {"steps": [5, 60], "observe": observe, "keep": ()}
+    reduced = model.evolve(mf.OrderParameters(simulation(10_000, seed=1)), **request)
+    assert_alike(reduced, model.evolve(simulation(10_000), **request))
