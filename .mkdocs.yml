@@ -18,6 +18,7 @@ nav:
       - propagators.md
       - moments.md
       - overlaps.md
+      - splitting.md
       - series.md
       - lattice.md
       - grids.md

@@ -43,6 +43,7 @@ from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._strategies.order_parameters import OrderParameters
+from masterflow._strategies.splitting import Splitting
 from masterflow._sweep import sweep
 from masterflow._version import __version__ as __version__
 
@@ -82,6 +83,7 @@ __all__ = [
     "Propagator",
     "Reshuffled",
     "Schedule",
+    "Splitting",
     "Staircase",
     "Trajectory",
     "Uniform",

@@ -114,6 +114,7 @@ class Probes:
     def defect(self, mean: Floats, covariance: Floats, gains: Floats) -> Defect:
         """At one Gaussian."""
         v = offsets(covariance)
+        v[:, len(mean) - len(self.problem.carried) :] = 0  # a gain varies by rounding alone
         points = self.field.clip(mean + np.vstack([0 * mean, v, _NEAR * v]))
         drifts, noises, thirds, fourths = self.moments(points[: 1 + len(v)], gains)
         near = self.moments(points[1 + len(v) :], gains)[0]
@@ -130,7 +131,6 @@ class Probes:
         fourth = 6 * (v**2 - variance) * local + 4 * v * thirds[1:] + fourths[1:]
         fourth += 4 * v * (v**2 - 3 * variance) * rest
         has_width = variance > 1e-20 * (mean**2 + _TINY / 1e-30)
-        has_width[len(mean) - len(self.problem.carried) :] = False
         rates = gains[:, None] * self.field.slope_beside(mean)
         if self.history and np.isfinite(rates).all():
             count = min(

@@ -153,6 +153,12 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def as_seed(value: Any, name: str) -> int | None:
+    """A whole number or None. A NumPy Generator gives one."""
+    is_generator = isinstance(value, np.random.Generator)
+    return int(value.integers(2**53)) if is_generator else as_optional_count(value, name)
+
+
 def as_optional_count(value: Any, name: str, *, least: int = 0) -> int | None:
     """As `as_count`, but None will do."""
     return None if value is None else as_count(value, name, least=least)

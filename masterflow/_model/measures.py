@@ -26,6 +26,7 @@ from masterflow._model.inputs import (
     as_count,
     as_optional_count,
     as_reals,
+    as_seed,
 )
 from masterflow._model.labels import (
     Dimensions,
@@ -192,7 +193,7 @@ class DataMeasure(Declared, abc.ABC):
         >>> mf.Trajectory({"x": [5, 6, 7]}, start=0).sample(4).x.values
         array([5, 6, 7, 5])
         """
-        steps, seed = as_count(steps, "steps"), as_optional_count(seed, "seed")
+        steps, seed = as_count(steps, "steps"), as_seed(seed, "seed")
         seed = int(np.random.default_rng().integers(2**31)) if seed is None else seed
         fields = self._draw(draws := Draws(state={}))
         if draws.symbols:

@@ -7,10 +7,12 @@ import numpy as np
 from masterflow._averaging import has_lattice
 from masterflow._errors import MasterflowError
 from masterflow._problem import Law, Problem, Propagator, Request
+from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.master_equation.scheme import LONGEST
 from masterflow._strategies.cross_check import rough_passage_time
+from masterflow._strategies.splitting import Splitting
 
 _SIMULATED = 1e8  # steps; a thousand members take some minutes for these
 _NO_MOMENTS = {"diverged", "mean_square_unstable", "heavy_tail", "missing_moment"}
@@ -45,10 +47,14 @@ def advice(
     if law and _NO_MOMENTS & {x.code for x in law.diagnostics}:
         return "MonteCarlo, with evolve and bins, shows what becomes of the members."
     steps, names = _steps_needed(problem, request, law), []
+    if not request.is_binned and not ExactMoments()._refusals(problem, request):
+        names.append("ExactMoments")
     if _can(ExactPiecewise(), problem, request):
         names.append("ExactPiecewise")
     if _can(MasterEquation(), problem, request) and not steps > LONGEST:
         names.append("MasterEquation" + f" (up to {LONGEST:.0e} steps)" * bool(np.isnan(steps)))
+    if not steps <= _SIMULATED and not Splitting()._refusals(problem, request):
+        names.append("Splitting")
     if steps <= _SIMULATED:
         names.append(
             "MonteCarlo" + " (with `steps`)" * (request.steps is None and bool(request.leaves))

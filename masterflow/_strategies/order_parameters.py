@@ -64,10 +64,10 @@ class OrderParameters(Propagator):
                 f"method must be FluidLimit(), PerturbativeOU(), MonteCarlo() or Splitting(); got "
                 f"{brief(method)}."
             )
-        if getattr(method, "about", None) is not None:
+        for name in (x for x in ("about", "score") if getattr(method, x, None) is not None):
             raise ModelError(
-                "OrderParameters cannot take `about`, which is a state of the whole model. Start "
-                "the model near that state instead."
+                f"OrderParameters cannot take `{name}`, which concerns the state of the whole "
+                "model. Leave it out."
             )
         vars(self).update({x: getattr(method, x) for x in ("_verbs", "_samples", "_ignores_noise")})
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from masterflow._backend.jit import WIDTH
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._model.inputs import as_count, as_optional_count
+from masterflow._model.inputs import as_count, as_optional_count, as_seed
 from masterflow._model.schedules import Schedule
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -49,7 +49,7 @@ class Run:
                 f"schedule must be a Schedule, such as PowerLaw(20, offset=100); got "
                 f"{brief(self.schedule)}."
             )
-        self.seed = np.random.SeedSequence(as_optional_count(self.seed, "seed")).entropy
+        self.seed = np.random.SeedSequence(as_seed(self.seed, "seed")).entropy
         self.rng = np.random.default_rng(self.seed)
 
     def note(self, code: str, message: str) -> None:

@@ -50,7 +50,7 @@ def test_every_built_in_propagator_is_here():
     public = [getattr(mf, name) for name in mf.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, mf.Propagator)}
     # These need models of their own, and meet the contract in their own tests.
-    assert kinds - {mf.Propagator, mf.OrderParameters} == set(map(type, ALL))
+    assert kinds - {mf.Propagator, mf.OrderParameters, mf.Splitting} == set(map(type, ALL))
 
 
 @each

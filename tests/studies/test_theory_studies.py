@@ -11,6 +11,7 @@ import optimisers
 import power_laws
 import pytest
 import safe_step_size
+import sharp_and_flat
 import td_learning
 
 from support import assert_within_errors
@@ -30,6 +31,7 @@ from support import assert_within_errors
         (equaliser, {"echoes": (0.22,)}),
         (power_laws, {"size": 100, "steps": 300, "members": 20}),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
+        (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
         (optimisers, {"members": 3, "epochs": 5}),
     ],
 )

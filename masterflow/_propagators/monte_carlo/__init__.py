@@ -2,12 +2,13 @@
 
 import os
 from concurrent.futures import Executor
+from typing import cast
 
 import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, PerformanceWarning, warn
-from masterflow._model.inputs import as_count, as_optional_count
+from masterflow._model.inputs import as_count, as_optional_count, as_seed
 from masterflow._model.values import packed
 from masterflow._problem import (
     MAX_RECORDED,
@@ -34,8 +35,48 @@ _LEVELS = (0, 0.025, 0.975, 1)  # the quantiles of that run
 _UNCOMPILED = Diagnostic("uncompiled", "The rule or an observable ran uncompiled.", is_quiet=True)
 
 
+class Sampling(Propagator):
+    """A method with a seed, which shares its work among threads or an executor."""
+
+    seed: int | np.random.Generator | None
+    threads: int | None
+    executor: Executor | None
+    progress: bool | None
+
+    _samples = _narrows = True
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_seed, "seed")
+        self._convert(as_optional_count, "threads", least=1)
+        self._convert(as_executor, "executor")
+
+    def __getstate__(self) -> bytes:
+        return packed({name: x for name, x in vars(self).items() if name != "executor"})
+
+    def __setstate__(self, state: bytes) -> None:
+        super().__setstate__(state)
+        vars(self)["executor"] = None
+
+    def _entropy(self) -> int:
+        """The seed, or a fresh one."""
+        return cast("int", np.random.SeedSequence(as_seed(self.seed, "seed")).entropy)
+
+    def _check_speed(self, simulator: Simulator) -> list[Diagnostic]:
+        """It warns now, since that is of no use after the wait."""
+        if (cause := simulator.why_slow()) and not simulator.request.wants_extent:
+            warn(f"{cause} [{type(self).__name__}: uncompiled]", PerformanceWarning)
+        return [_UNCOMPILED] * bool(cause)
+
+    def _workers(self, simulator: Simulator, result_bytes: int) -> Workers:
+        # Python functions gain nothing from threads, and need not be safe in them.
+        threads = self.threads or (1 if is_in_task() else os.cpu_count() or 1)
+        threads = 1 if simulator.calls_python else threads
+        executor = None if is_in_task() else self.executor  # a task must not wait for its own pool
+        return Workers(threads, executor, self.progress, result_bytes, type(self).__name__)
+
+
 @attrs.frozen(slots=False, repr=False, kw_only=True)
-class MonteCarlo(Propagator):
+class MonteCarlo(Sampling):
     """Simulate independent members of the ensemble. It treats every model.
 
     Each member has its own random stream, so on one machine the result depends on the seed alone.
@@ -45,7 +86,8 @@ class MonteCarlo(Propagator):
     members
         The number of independent runs.
     seed
-        A whole number. By default one is drawn, and recorded in the result's ``runs`` attribute.
+        A whole number, or a NumPy Generator from which one is drawn now. By default a fresh one is
+        drawn for each run. It is recorded in the result's ``runs`` attribute.
     paths
         The number of members whose own values are kept, as ``q_paths``.
     burn_in
@@ -69,32 +111,23 @@ class MonteCarlo(Propagator):
     """
 
     members: int = 1000
-    seed: int | None = None
+    seed: int | np.random.Generator | None = None
     paths: int = 0
     burn_in: int | None = None
     threads: int | None = None
     executor: Executor | None = attrs.field(default=None, eq=False, repr=False)
     progress: bool | None = None
 
-    _samples = _narrows = True
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     features = frozenset(Feature)
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "members", least=1)
         self._convert(as_count, "paths")
-        self._convert(as_optional_count, "seed", "burn_in")
-        self._convert(as_optional_count, "threads", least=1)
-        self._convert(as_executor, "executor")
+        self._convert(as_optional_count, "burn_in")
+        super().__attrs_post_init__()
         if self.paths > self.members:
             raise ModelError(f"paths must not exceed members ({self.members}); got {self.paths}.")
-
-    def __getstate__(self) -> bytes:
-        return packed({name: x for name, x in vars(self).items() if name != "executor"})
-
-    def __setstate__(self, state: bytes) -> None:
-        super().__setstate__(state)
-        vars(self)["executor"] = None
 
     def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         reasons = []
@@ -118,18 +151,10 @@ class MonteCarlo(Propagator):
         return self._simulate(problem, request)
 
     def _simulate(self, problem: Problem, request: Request) -> Law:
-        seed = np.random.SeedSequence(self.seed).entropy
-        assert isinstance(seed, int)
-        simulator = Simulator(problem, request, seed, self.members)
-        slow = [_UNCOMPILED] if (cause := simulator.why_slow()) else []
-        if slow and not request.wants_extent:  # now, since it is of no use after the wait
-            warn(f"{cause} [MonteCarlo: uncompiled]", PerformanceWarning)
-        # Python functions gain nothing from threads, and need not be safe in them.
-        threads = self.threads or (1 if is_in_task() else os.cpu_count() or 1)
-        threads = 1 if simulator.calls_python else threads
-        executor = None if is_in_task() else self.executor  # a task must not wait for its own pool
+        simulator = Simulator(problem, request, seed := self._entropy(), self.members)
+        slow = self._check_speed(simulator)
         numbers = request.rows * (2 * len(request.kept) + request.slots + request.crossed**2)
-        with Workers(threads, executor, self.progress, 8 * numbers) as workers:
+        with self._workers(simulator, 8 * numbers) as workers:
             if request.verb == "stationary":
                 law = stationary(simulator, workers, self.members, self.paths, self.burn_in)
             else:

@@ -19,7 +19,7 @@ from masterflow._backend.tiles import SUMS, moments_by_tile
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
-from masterflow._propagators.monte_carlo.programs import programs_of
+from masterflow._propagators.monte_carlo.programs import Programs, programs_of
 from masterflow._propagators.monte_carlo.readout import readout
 
 _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
@@ -64,9 +64,16 @@ class Block:
 class Simulator:
     """One model with one seed, for an ensemble of about so many members."""
 
-    def __init__(self, problem: Problem, request: Request, seed: int, members: int = 1000) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        request: Request,
+        seed: int,
+        members: int = 1000,
+        programs: Programs | None = None,
+    ) -> None:
         self.problem, self.request, self.seed = problem, request, seed
-        self._programs = programs = programs_of(problem, request)
+        self._programs = programs = programs or programs_of(problem, request)
         self._program, self._ports, self._numbers = programs.step, programs.ports, programs.numbers
         # Random numbers have been drawn for so many steps before step 0.
         self.lead = (programs.warm_up.steps if programs.warm_up else 0) + bool(request.fields)

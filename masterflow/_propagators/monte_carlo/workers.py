@@ -28,12 +28,17 @@ class Workers:
     """A context in which `map` runs work. Leaving it, by Ctrl-C too, stops that work."""
 
     def __init__(
-        self, threads: int, executor: Executor | None, progress: bool | None, result_bytes: int
+        self,
+        threads: int,
+        executor: Executor | None,
+        progress: bool | None,
+        result_bytes: int,
+        label: str = "",
     ) -> None:
         self._threads, self._executor, self._result_bytes = threads, executor, result_bytes
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._cleanup = contextlib.ExitStack()
-        self._bar = self._cleanup.enter_context(progress_bar("MonteCarlo", "updates", progress))
+        self._bar = self._cleanup.enter_context(progress_bar(label, "updates", progress))
         self._pool = self._cleanup.enter_context(ThreadPoolExecutor(threads))
 
     def __enter__(self) -> "Workers":
@@ -43,10 +48,12 @@ class Workers:
         self._stop.set()
         self._cleanup.close()
 
-    def _tick(self, updates: int) -> None:
+    def tick(self, updates: int) -> None:
+        """Work is done. It may be more than was foreseen."""
         if self._stop.is_set():
             raise CancelledError
         with self._lock:
+            self._bar.total = max(self._bar.total, self._bar.n + updates)
             self._bar.update(updates)
 
     def map(
@@ -57,7 +64,7 @@ class Workers:
         if updates > _SURELY_SLOW and not self._bar.disable:
             self._bar.delay = 0
             self._bar.refresh()
-        task = functools.partial(_quietly, work, (lambda _: None) if self._executor else self._tick)
+        task = functools.partial(_quietly, work, (lambda _: None) if self._executor else self.tick)
         if self._executor:
             tasks = as_finished(self._executor, task, items, result_bytes=self._result_bytes)
         elif self._threads > 1:
@@ -69,7 +76,7 @@ class Workers:
         for position, future in self._cleanup.enter_context(contextlib.closing(tasks)):
             early[position] = future
             if self._executor:
-                self._tick(updates // len(items))
+                self.tick(updates // len(items))
             while turn in early:
                 yield outcome(early.pop(turn))
                 turn += 1

@@ -1,0 +1,183 @@
+"""The whole search for a rare exit: the well, the levels, the replicas and the scouts."""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from masterflow._errors import ConvergenceError
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._propagators.monte_carlo.passage import first_passage
+from masterflow._propagators.monte_carlo.simulator import Simulator
+from masterflow._propagators.monte_carlo.workers import Workers
+from masterflow._strategies.splitting.excursions import Excursions, Score
+from masterflow._strategies.splitting.ladder import Ladder, Rates
+from masterflow._strategies.splitting.replicas import REPLICAS, Replicas
+from masterflow._strategies.splitting.scores import Route, any_exit, routes, scouts
+from masterflow._strategies.splitting.well import Well, settled
+
+LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
+_NEGLIGIBLE = 1e-3  # the share of the exits for which a bound gets no levels
+_TELLING = 0.05  # what happens at this share of the rate of exits is reported
+_PILOTS, _SCOUTS = 512, 128  # members
+_COMMON = 300  # times in which the well forgets; an exit that comes sooner is simply waited for
+_DIRECT = 4  # times the members, for that
+
+
+@attrs.frozen(eq=False)
+class Search:
+    """For one request."""
+
+    problem: Problem
+    request: Request
+    members: int
+    seed: int
+    workers: Workers
+    rng: np.random.Generator
+
+    def _excursions(self, score: Score) -> Excursions:
+        return Excursions(self.problem, self.request, score, self.seed, self.members)
+
+    def law(self, score: Score | None) -> Law:
+        """With the user's score, or the nearness to the bounds."""
+        plain = self._excursions(
+            score or (lambda inputs: self.request.components(inputs, [0])[0].node)
+        )
+        first = REPLICAS * self.members
+        own = slice(first, first + max(2 * self.members, 2 * _PILOTS))
+        well = settled(plain, own, self.rng, self.workers.tick)
+        if well.block is None or well.lifetime < _COMMON * well.forgetting:
+            return self._waited_for(well)
+        states = plain.seen(well.block)
+        ways = [Route(score, any_exit)] if score else routes(self.problem, self.request, states)
+        ladders, exits = self._ladders(ways, well)
+        origin = self.request.narrowed(self.request.measure(exits)).mean(axis=1)
+        replicas = Replicas(ladders, self.members, self.seed, origin)
+        stages = sum(len(x.levels) + 10 for x in ladders)
+        updates = REPLICAS * self.members * stages * well.forgetting
+        found = list(self.workers.map(replicas, range(REPLICAS), updates))
+        if not (rate := np.mean([x.late[0] for x in found])):
+            raise ConvergenceError("No replica got out. Raise `members`, or give a better `score`.")
+        total = Rates(
+            exits=float(rate),
+            trap=next((x.rates.trap for x in found if x.rates.trap is not None), None),
+        )
+        total.trapped, total.diverged = np.mean(
+            [[x.rates.trapped, x.rates.diverged] for x in found], axis=0
+        )
+        self._require_one_well(total)
+        ends = np.array([x.extremes for x in found])
+        usual = np.array([ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)])
+        law = replicas.law(found, self.request.steps)
+        if not all(np.isfinite(x.early).all() for x in found):
+            total.diverged = np.inf
+        checks = [
+            *self._check_ends(total, total.exits),
+            *self._scouted(well, states, total.exits, usual),
+        ]
+        if not well.is_settled:
+            message = "Some components never settle. The time holds only if they do not affect it."
+            checks.append(Diagnostic("still_drifting", message))
+        return law.noting(
+            *{x.code: x for x in checks}.values(), levels=[len(x.levels) for x in ladders]
+        )
+
+    def _waited_for(self, well: Well) -> Law:
+        """An exit that is not rare needs no splitting."""
+        asked, horizon = self.request.steps, int(50 * (well.lifetime + 2 * well.forgetting))
+        steps = (
+            np.array([horizon]) if asked is None else np.append(np.minimum(asked, horizon), horizon)
+        )
+        members = _DIRECT * self.members
+        simulator = Simulator(
+            self.problem, attrs.evolve(self.request, steps=steps), self.seed, members
+        )
+        law = first_passage(simulator, self.workers, members, 0)
+        assert law.passage
+        assert law.passage.survival is not None
+        if law.passage.survival[-1] > 0:
+            raise ConvergenceError(
+                f"Most members soon leave, but {law.passage.survival[-1]:.2%} are still inside "
+                f"after {horizon:,} steps. A well holds them, and may rule the mean time. Start in "
+                "that well, or use MonteCarlo for the survival curve."
+            )
+        survival = None if asked is None else law.passage.survival[:-1]
+        diverged = law.diverged[-1:] if asked is None else law.diverged[:-1]
+        passage = attrs.evolve(law.passage, survival=survival)
+        return attrs.evolve(law, passage=passage, diverged=diverged).noting(levels=[])
+
+    def _explored(self, route: Route, well: Well, count: int, least: float) -> tuple[Ladder, Rates]:
+        assert well.block
+        ladder = Ladder(self._excursions(route.score), route.credited, well.forgetting)
+        some = well.block.select(np.arange(min(4 * count, len(well.block.members))))
+        return ladder.explored(some, count, least, self.rng, self.workers.tick)
+
+    def _ladders(self, ways: list[Route], well: Well) -> tuple[list[Ladder], Floats]:
+        """Those that lead out often enough to matter; and some states at the exit."""
+        found, total = [], Rates()
+        for route in ways:
+            least = max(LEAST_RATE, _NEGLIGIBLE * total.exits)
+            ladder, rates = self._explored(route, well, _PILOTS, least)
+            total.exits, total.trapped = total.exits + rates.exits, total.trapped + rates.trapped
+            total.trap = total.trap if rates.trap is None else rates.trap
+            found += [(ladder, rates)] * bool(rates.exits)
+        self._require_one_well(total)
+        if not found:
+            raise ConvergenceError(
+                "No member gets out. The exit is out of reach, takes over "
+                f"{1 / LEAST_RATE:.0e} steps, or comes in one rare jump; or the score does not "
+                "rise on the way to it."
+            )
+        kept = [x for x, rates in found if rates.exits > _NEGLIGIBLE * total.exits]
+        return kept, np.hstack([x.states for _, x in found if x.states is not None])
+
+    def _require_one_well(self, rates: Rates) -> None:
+        if rates.trapped > _TELLING * rates.exits and rates.trap is not None:
+            raise ConvergenceError(
+                f"On the way out, members are trapped near {self._place(rates.trap)}: the box "
+                "holds a second well. Bound one well at a time."
+            )
+
+    def _place(self, state: Floats) -> str:
+        return brief(np.array([float(f"{x:.3g}") for x in state[: self.problem.size]]))
+
+    def _check_ends(self, rates: Rates, exits: float) -> Iterator[Diagnostic]:
+        if rates.trapped > _TELLING * exits and rates.trap is not None:
+            yield Diagnostic(
+                "several_basins",
+                f"Before they leave, members can fall into a second well, near "
+                f"{self._place(rates.trap)}, or drift off. The time leaves that out.",
+            )
+        if rates.diverged > _TELLING * exits:
+            yield Diagnostic(
+                "diverged",
+                "Before they leave, members can become inf or NaN. The time leaves that out.",
+            )
+
+    def _scouted(
+        self, well: Well, states: Floats, exits: float, usual: Floats
+    ) -> Iterator[Diagnostic]:
+        """Split along other scores, as far as anything is about as likely as the exit."""
+        margin, size = (usual[1] - usual[0])[:, None] / 4, self.problem.size
+        for score in scouts(self.problem, states):
+            for count in (_SCOUTS, 8 * _SCOUTS):  # a few may be lucky
+                rates = self._explored(Route(score, any_exit), well, count, _TELLING * exits)[1]
+                yield from self._check_ends(rates, exits)
+                if rates.states is None:
+                    break
+                is_new = (rates.states < usual[:1].T - margin) | (
+                    rates.states > usual[1:].T + margin
+                )
+                elsewhere = rates.exits * is_new[:size].any(axis=0).mean()
+                if rates.exits < 3 * exits and elsewhere < 2 * _TELLING * exits:
+                    break
+            else:
+                assert rates.states is not None
+                yield Diagnostic(
+                    "poor_score",
+                    f"A search in another direction found a way out that the score misses, near "
+                    f"{self._place(np.median(rates.states, axis=1))}, in about "
+                    f"{1 / rates.exits:.1g} steps. Give a `score` that rises along both.",
+                )
