@@ -11,10 +11,23 @@ validation:
   anchors: warn
 nav:
   - Home: index.md
-  - tutorial.md
-  - Using it:
+  - Learning it:
+      - tutorial.md
+      - recipes.md
+      - choosing.md
+      - glossary.md
+      - studies.md
+  - Describing an algorithm:
       - models.md
       - inputs.md
+      - extending.md
+  - Reading the answers:
+      - results.md
+      - uncertainty.md
+      - diagnostics.md
+      - analysis.md
+      - parallel.md
+  - The methods:
       - propagators.md
       - moments.md
       - overlaps.md
@@ -22,17 +35,11 @@ nav:
       - series.md
       - lattice.md
       - grids.md
-      - analysis.md
+  - Eigenvectors:
       - spectral.md
-      - results.md
-      - uncertainty.md
-      - diagnostics.md
-      - parallel.md
-      - extending.md
-  - studies.md
+      - oja.md
   - Background:
       - mathematics.md
-      - oja.md
       - performance.md
       - architecture.md
   - api.md

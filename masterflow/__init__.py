@@ -42,6 +42,7 @@ from masterflow._propagators.kramers_moyal import KramersMoyal
 from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
+from masterflow._strategies.auto import Auto
 from masterflow._strategies.order_parameters import OrderParameters
 from masterflow._strategies.splitting import Splitting
 from masterflow._sweep import sweep
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccuracyWarning",
+    "Auto",
     "Box",
     "Clock",
     "Constant",
@@ -99,9 +101,14 @@ __all__ = [
     "spectral",
     "sweep",
 ]
+_LAZY = ("plot", "spectral", "symbolic")  # what these need takes long to load
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("plot", "spectral", "symbolic"):  # what these need takes long to load
+    if name in _LAZY:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

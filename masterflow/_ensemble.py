@@ -21,8 +21,9 @@ from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
-from masterflow._model.schedules import as_schedule
+from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.sources import StepCount
+from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
 from masterflow._problem import (
     Average,
@@ -37,8 +38,12 @@ from masterflow._results.arguments import Observables, as_kept, as_mapping, as_s
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
+from masterflow._results.text import recursion
+from masterflow._strategies.auto import Auto
 from masterflow._strategies.verdict import advising, judged
+from masterflow._tasks import watched
 
+_AUTO = Auto()
 _QUICK_TO_TRACE = 500  # components; a smaller model is traced first, and refused with all reasons
 
 
@@ -83,7 +88,7 @@ def _per_part(
     return MappingProxyType({part: each(x, f"{name}[{part!r}]") for part, x in given.items()})
 
 
-@attrs.frozen(slots=False, eq=False, repr=False)
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
 class Ensemble(Declared):
     """The law of ``s(n + 1) = project(s(n) + gain(n) * Q(s(n), x(n)))``, with n from 0.
 
@@ -97,8 +102,8 @@ class Ensemble(Declared):
     data
         The law of x.
     schedule
-        The gain: a number, a function of the step n, an array that is indexed by n, or a
-        `Schedule`.
+        The gain, or learning rate: a number, a function of the step n, an array that is indexed by
+        n, or a `Schedule`.
     initial
         The state at step 0: an array, which sets the shape, or a distribution.
     projection
@@ -126,6 +131,21 @@ class Ensemble(Declared):
     _averages: tuple[Average, ...] = attrs.field(default=(), init=False, repr=False)
     _given_start: Any = attrs.field(default=None, init=False, repr=False)  # with its labels
     _sizes: dict[str, int] = attrs.field(factory=dict, init=False, repr=False)
+
+    def __init__(
+        self,
+        rule: UpdateRule,
+        data: DataMeasure,
+        schedule: PerPart[Schedule | Callable[[int], float] | ArrayLike],
+        *,
+        initial: PerPart[ArrayLike | Distribution | SciPyDistribution],
+        projection: PerPart[Box | None] = None,
+        dims: PerPart[Iterable[str] | None] = None,
+        coords: Mapping[str, Iterable[object]] | None = None,
+    ) -> None:
+        self.__attrs_init__(
+            rule, data, schedule, initial=initial, projection=projection, dims=dims, coords=coords
+        )
 
     @within_memory
     def __attrs_post_init__(self) -> None:
@@ -167,6 +187,12 @@ class Ensemble(Declared):
             for x in self._averages
         )
         return super().__repr__() + "".join(averaged)
+
+    def __str__(self) -> str:
+        return recursion(self._problem(), self.data, self._by_part("initial", every=True))
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self))
 
     def _by_part(self, name: str, *, every: bool) -> dict[str, Any]:
         value, parts = getattr(self, name), self.rule.state
@@ -297,7 +323,7 @@ class Ensemble(Declared):
 
     def evolve(
         self,
-        propagator: Propagator,
+        propagator: Propagator = _AUTO,
         *,
         steps: ArrayLike,
         observe: Observables | None = None,
@@ -310,7 +336,7 @@ class Ensemble(Declared):
         Parameters
         ----------
         propagator
-            The method.
+            The method. By default `Auto` chooses one.
         steps
             A count n, for the steps 0 to n; or a sequence, for just those, in increasing order.
         observe
@@ -325,6 +351,22 @@ class Ensemble(Declared):
             The parts whose moments are recorded. By default all are, and ``()`` leaves only the
             observables. Bins, bounds and observables may still read every part.
 
+        Returns
+        -------
+        xarray.Dataset
+            For each part and observable q, ``q_mean``, ``q_variance`` and their uncertainties,
+            along ``step``.
+
+        Raises
+        ------
+        UnsupportedError
+            If the method cannot treat the model. It gives every reason.
+
+        Warns
+        -----
+        AccuracyWarning
+            If members diverge, or a figure is uncertain. `analysis.diagnostics` lists the caveats.
+
         Examples
         --------
         >>> data = mf.Independent(x=mf.Normal(mean=1))
@@ -337,7 +379,7 @@ class Ensemble(Declared):
 
     def stationary(
         self,
-        propagator: Propagator,
+        propagator: Propagator = _AUTO,
         *,
         observe: Observables | None = None,
         bins: Mapping[str, ArrayLike] | None = None,
@@ -353,6 +395,23 @@ class Ensemble(Declared):
         propagator, observe, bins, covariance, keep
             As for `evolve`.
 
+        Returns
+        -------
+        xarray.Dataset
+            As from `evolve`, without ``step``.
+
+        Raises
+        ------
+        UnsupportedError
+            If the method cannot treat the model. It gives every reason.
+        ConvergenceError
+            If there is no stationary law.
+
+        Warns
+        -----
+        AccuracyWarning
+            If members diverge, or a figure is uncertain. `analysis.diagnostics` lists the caveats.
+
         Examples
         --------
         >>> data = mf.Independent(x=mf.Normal(mean=3))
@@ -364,7 +423,7 @@ class Ensemble(Declared):
 
     def first_passage(
         self,
-        propagator: Propagator,
+        propagator: Propagator = _AUTO,
         *,
         leaves: Mapping[str, tuple[float, float]],
         steps: ArrayLike | None = None,
@@ -384,6 +443,24 @@ class Ensemble(Declared):
         propagator, observe, keep
             As for `evolve`.
 
+        Returns
+        -------
+        xarray.Dataset
+            ``passage_mean`` with its uncertainty, ``passage_variance``, the moments at the exit,
+            and ``survival`` at any steps.
+
+        Raises
+        ------
+        UnsupportedError
+            If the method cannot treat the model. It gives every reason.
+        ConvergenceError
+            If the exit cannot be reached.
+
+        Warns
+        -----
+        AccuracyWarning
+            If members diverge, or a figure is uncertain. `analysis.diagnostics` lists the caveats.
+
         Examples
         --------
         >>> climb = mf.rule(lambda w: 1.0)
@@ -394,7 +471,7 @@ class Ensemble(Declared):
         """
         return self._answer(propagator, "first_passage", observe, None, False, keep, steps, leaves)
 
-    @within_memory
+    @watched
     def _answer(
         self,
         propagator: Propagator,

@@ -1,19 +1,31 @@
-"""Run a function on any `concurrent.futures.Executor`, with its lambdas and its warnings."""
+"""Run a function on any `concurrent.futures.Executor`, with its lambdas and its warnings.
 
+Long work shows its progress.
+"""
+
+import contextlib
 import functools
+import math
 import pickle
+import sys
+import threading
+import time
 import uuid
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tqdm import tqdm
 
-from masterflow._errors import HELD, ModelError, warn
+from masterflow._errors import HELD, ModelError, warn, within_memory
 from masterflow._model.values import brief, packed
 
 _MOST_TASKS, _FEWEST_TASKS, _BYTES_UNDER_WAY = 1024, 4, 2**29
 _SECONDS_BEFORE_BAR = 2.0
+_BARS: list[str] = []  # those that are open, shown or not
+_CLOCK = threading.Lock()  # held by the call that counts the seconds
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def is_in_task() -> bool:
@@ -31,18 +43,62 @@ def as_executor(value: Any, name: str) -> Any:
     return value
 
 
-def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> Any:
-    """By default it appears once the wait is long, and never from inside a task."""
-    return tqdm(
+def _is_watched() -> bool:
+    """Whether output goes to a terminal or a notebook, and not to a log."""
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> Iterator[Any]:
+    """By default it appears once the wait is long. A log gets its first and last line, if asked."""
+    bar = tqdm(
         desc=label,
         total=total,
         unit=f" {unit}",
         unit_scale=not total,
-        mininterval=1.0,
+        mininterval=1.0 if _is_watched() else math.inf,
+        maxinterval=math.inf,
         leave=bool(shown),
-        disable=is_in_task() if shown is None else not shown,
+        disable=is_in_task() or not _is_watched() if shown is None else not shown,
         delay=0 if shown else _SECONDS_BEFORE_BAR,
     )
+    _BARS.append(label)
+    try:
+        with bar:
+            yield bar
+    finally:
+        _BARS.remove(label)
+
+
+def _count_seconds(done: threading.Event) -> None:
+    start, width = time.monotonic(), 0
+    while not done.wait(1.0):
+        if not _BARS and (seconds := time.monotonic() - start) > _SECONDS_BEFORE_BAR:
+            width = sys.stderr.write(f"\rmasterflow: working, {seconds:.0f} s")
+            sys.stderr.flush()
+    sys.stderr.write(f"\r{'':{width}}\r" * bool(width))
+
+
+def watched(function: Callable[P, T]) -> Callable[P, T]:
+    """A verb or a tool. Work that has no bar of its own still shows that it is under way."""
+    function = within_memory(function)
+
+    @functools.wraps(function)
+    def shown(*arguments: P.args, **named: P.kwargs) -> T:
+        if is_in_task() or not _is_watched() or not _CLOCK.acquire(blocking=False):
+            return function(*arguments, **named)
+        clock = threading.Thread(
+            target=_count_seconds, args=[done := threading.Event()], daemon=True
+        )
+        try:
+            clock.start()
+            return function(*arguments, **named)
+        finally:
+            done.set()
+            _CLOCK.release()
+            clock.join()
+
+    return shown
 
 
 class _Parcel:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -23,13 +23,19 @@ from masterflow.analysis._jumps import jump_moments
 
 __all__ = ["densities", "learning_curve", "phase_portrait"]
 
-_MOST_CURVES, _MOST_STEPS = 40, 6
-_DASHES: tuple[Any, ...] = ("-", "--", "-.", ":")  # laws that agree would hide one another
+_MOST_CURVES, _MOST_STEPS, _MOST_PATHS = 40, 6, 20
+# Laws that agree would hide one another.
+_DASHES: tuple[Any, ...] = ("-", "--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)))
 
 
-def _curves(
-    result: xr.Dataset, name: str, along: Sequence[Hashable]
-) -> Iterator[tuple[str, xr.Dataset]]:
+class _Curve(NamedTuple):
+    label: str
+    method: str  # the two halves of the label
+    others: str
+    values: xr.Dataset
+
+
+def _curves(result: xr.Dataset, name: str, along: Sequence[Hashable]) -> Iterator[_Curve]:
     """Each slice of a variable across its other dimensions, labelled, unless it is all NaN."""
     dims = [dim for dim in result[name].dims if dim not in along]
     if (count := np.prod([result.sizes[dim] for dim in dims])) > _MOST_CURVES:
@@ -40,12 +46,13 @@ def _curves(
     for index in itertools.product(*(range(result.sizes[dim]) for dim in dims)):
         own = result.isel(dict(zip(dims, index, strict=True)))
         values = {dim: result[dim].values[k] for dim, k in zip(dims, index, strict=True)}
-        words = [x if isinstance(x, str) else f"{dim} = {brief(x)}" for dim, x in values.items()]
+        words = {k: x if isinstance(x, str) else f"{k} = {brief(x)}" for k, x in values.items()}
         if own[name].notnull().any():
-            label = ", ".join(words) or str(
-                own.propagator.values if "propagator" in own.coords else name
+            alone = own.propagator.values if "propagator" in own.coords else name
+            label, method = ", ".join(words.values()) or alone, words.pop("propagator", "")
+            yield _Curve(
+                _literal(label), _literal(method), _literal(", ".join(words.values())), own
             )
-            yield _literal(label), own
 
 
 def _literal(text: object) -> str:
@@ -57,11 +64,45 @@ def _axes(ax: Axes | None) -> Axes:
     return ax or plt.subplots(layout="constrained")[1]
 
 
-def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None) -> Axes:
+def _in_decibels(values: Any) -> Any:
+    return 10 * np.log10(values.where(values > 0))
+
+
+def _legend(ax: Axes, colours: list[str], methods: list[str]) -> None:
+    """With both colours and line styles, it explains each once."""
+    if len(colours) > 1 and len(methods) > 1:
+        keys = [Line2D([], [], color=_colour(x, colours), label=x) for x in colours]
+        keys += [
+            Line2D([], [], color="0.3", linestyle=_dashes(x, methods), label=x) for x in methods
+        ]
+    else:
+        keys = [x for x in ax.get_lines() if not str(x.get_label()).startswith("_")]
+    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
+    ax.legend(handles=keys, ncols=1 + len(keys) // 21, **(beside if len(keys) > 7 else {}))
+
+
+def _colour(key: str, keys: list[str]) -> Any:
+    k = keys.index(key)
+    return f"C{k}" if len(keys) <= 10 else plt.get_cmap("viridis")(0.9 * k / len(keys))
+
+
+def _dashes(key: str, keys: list[str]) -> Any:
+    return _DASHES[keys.index(key) % len(_DASHES)]
+
+
+def learning_curve(
+    result: xr.Dataset,
+    quantity: str,
+    *,
+    decibels: bool = False,
+    log_steps: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the mean of a quantity against the step, with its uncertainty as a band.
 
-    There is one curve for each propagator, component and swept value. The scale is logarithmic if
-    the means are positive and span more than a decade.
+    Each component and swept value has one colour, and each propagator one line style. Sample paths
+    are drawn faintly, where the result has them. The scale is logarithmic if the means are positive
+    and span more than a decade.
 
     Parameters
     ----------
@@ -69,8 +110,21 @@ def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None)
         From `Ensemble.evolve`, perhaps through `compare` or `sweep`.
     quantity
         The name of a part or an observable.
+    decibels
+        Whether to draw ``10 log10`` of it, as for a squared error.
+    log_steps
+        Whether the steps are on a logarithmic axis, which leaves out step 0.
     ax
         By default, the axes of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Raises
+    ------
+    ModelError
+        If the quantity has no curve, or more than 40; or, for decibels, a negative mean.
 
     Examples
     --------
@@ -87,20 +141,42 @@ def learning_curve(result: xr.Dataset, quantity: str, *, ax: Axes | None = None)
             f"quantity must have a mean at each step, as in a result of evolve; got {quantity!r}, "
             f"and this result has {curves}."
         )
+    if decibels and (least := float(result[name].min())) < 0:
+        raise ModelError(
+            f"Decibels need a quantity that is not negative; the mean of {quantity} reaches "
+            f"{least:.3g}. Observe its square."
+        )
+    result = result.isel(step=result.step.values > 0) if log_steps else result
     slices, ax = list(_curves(result, name, ["step"])), _axes(ax)
-    for dashes, (label, own) in zip(itertools.cycle(_DASHES), slices):
-        (line,) = ax.plot(own.step, own[name], dashes, label=label)
+    shown = _in_decibels if decibels else lambda x: x
+    methods = list(dict.fromkeys(x.method for x in slices))
+    colours = list(dict.fromkeys(x.others for x in slices))
+    for label, method, others, own in slices:
+        colour = _colour(others, colours) if len(colours) > 1 else _colour(method, methods)
+        ax.plot(
+            own.step,
+            shown(own[name]),
+            linestyle=_dashes(method, methods),
+            color=colour,
+            label=label,
+        )
         # A result that was stored without uncertainties may have standard errors.
         band = own.get(f"{name}_uncertainty", 2 * own.get(f"{name}_stderr", np.nan))
         if np.isfinite(band).any():
-            low, high = own[name] - band, own[name] + band
-            ax.fill_between(own.step, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
-    if 0 < 10 * result[name].min() < result[name].max():
+            low = np.maximum(own[name] - band, own[name] / 10) if decibels else own[name] - band
+            ends = shown(low), shown(own[name] + band)
+            ax.fill_between(own.step, *ends, color=colour, alpha=0.25, linewidth=0)
+        if (paths := own.get(f"{quantity}_paths")) is not None and paths.notnull().any():
+            paths = shown(paths.isel(member=slice(_MOST_PATHS)).transpose("step", "member"))
+            ax.plot(own.step, paths, color=colour, alpha=0.3, linewidth=0.5, zorder=1)
+    if not decibels and 0 < 10 * result[name].min() < result[name].max():
         ax.set_yscale("log")
         ax.set_ylim(bottom=float(result[name].min()) / 2)  # a band may reach down to 0
-    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}"))
+    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}" + ", dB" * decibels))
+    if log_steps:
+        ax.set_xscale("log")
     if slices:
-        ax.legend()
+        _legend(ax, colours, methods)
     return ax
 
 
@@ -116,6 +192,10 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax
         By default, the axes of a new figure.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal())
@@ -130,11 +210,11 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         rows = np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:]
         result = result.isel(step=rows.round().astype(int))
     slices, ax = list(_curves(result, "density", binned)), _axes(ax)
-    for number, (dashes, (label, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
+    for number, (dashes, (label, *_, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
         if len(binned) == 1:
             ax.plot(own[binned[0]], own.density, dashes, label=label)
             continue
-        levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0][1].density.max()) or 1.0)
+        levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0].values.density.max()) or 1.0)
         heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
         ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=dashes)
         ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
@@ -157,6 +237,10 @@ def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | Non
         For each component, ``(low, high)``.
     ax
         By default, the axes of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------

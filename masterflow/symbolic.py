@@ -21,6 +21,7 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expansion.formulas import exact_jump_moments, normal_form
 from masterflow._model.inputs import as_count
+from masterflow._model.types import States
 from masterflow._numerics.arrays import Array
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import cumulant_terms
@@ -59,7 +60,7 @@ class _Series:
 
 
 def cumulant_series(
-    model: Ensemble, *, order: int, about: Any = None
+    model: Ensemble, *, order: int, about: States | None = None
 ) -> dict[tuple[str, ...], Any]:
     """The stationary cumulants, as `PerturbativeOU` has them at this order.
 
@@ -100,7 +101,7 @@ def cumulant_series(
     return cumulants
 
 
-def density_series(model: Ensemble, *, order: int, about: Any = None) -> Any:
+def density_series(model: Ensemble, *, order: int, about: States | None = None) -> Any:
     """The stationary density: a Gaussian times a series of Hermite polynomials.
 
     Parameters

@@ -49,7 +49,7 @@ def main(
     """Print the times, and draw them against the gain and the batch size."""
     figure, axes = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained", sharey=True)
     scans = [[(gain, 1) for gain in gains], [(gains[0], batch) for batch in batches]]
-    rows = {}
+    rows: dict[tuple[object, ...], list[float]] = {}
     for ax, scan, places in zip(axes, scans, (1 / np.array(gains), batches), strict=True):
         for name, curvature in CURVATURES.items():
             rows |= {(name, *x): escape(curvature, *x, members) for x in scan}

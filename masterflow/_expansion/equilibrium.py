@@ -31,8 +31,9 @@ from masterflow._expansion.next_term import (
     piled_up,
     with_rival_basin,
 )
+from masterflow._expansion.observables import observables
 from masterflow._expansion.quartic import quartic_law
-from masterflow._expansion.readout import observables, read_out
+from masterflow._expansion.readout import read_out
 from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series import polynomials as poly

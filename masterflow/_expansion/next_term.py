@@ -15,7 +15,7 @@ from masterflow._averaging import few_nodes, state_degree, weighted_samples
 from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import ConvergenceError
-from masterflow._expansion.readout import observables
+from masterflow._expansion.observables import observables
 from masterflow._expression.switches import continued
 from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats, Integers

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from masterflow._expansion.next_term import Correction
-from masterflow._expansion.readout import observables
+from masterflow._expansion.observables import observables
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import between
 from masterflow._problem import TOLERATED, Diagnostic, Law, Request, Uncertainty

@@ -11,7 +11,7 @@ from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._errors import UnsupportedError
 from masterflow._expansion.mean_path import mean_path
-from masterflow._expansion.readout import observables
+from masterflow._expansion.observables import observables
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.series.edgeworth import Edgeworth

@@ -5,7 +5,7 @@ import attrs
 from masterflow._averaging import Driver, coefficient_count, state_degree
 from masterflow._dynamics.history import has_history
 from masterflow._expansion.closure import term_count
-from masterflow._expansion.readout import cumulants_needed
+from masterflow._expansion.observables import cumulants_needed
 from masterflow._model.sources import Cycle
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed

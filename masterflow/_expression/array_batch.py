@@ -16,6 +16,7 @@ from masterflow._expression.arrays import Window
 from masterflow._expression.graph import Program, Shape
 from masterflow._expression.operations import OPERATIONS
 from masterflow._numerics.arrays import Floats, pieces
+from masterflow._numerics.work import spend
 
 _NUMBERS_AT_ONCE = 2**21  # in the largest array
 _LARGE = 2**14  # numbers in a product that is worth the search for a matrix product
@@ -143,6 +144,7 @@ def _largest(program: Program) -> int:
 
 def evaluate_arrays(program: Program, inputs: list[Floats]) -> list[Floats]:
     """The outputs, for inputs whose first axis has one length, or the length 1."""
+    spend(5 * len(program.instructions), max(map(len, inputs), default=1) * max(program.sizes) / 10)
     values: list[Any] = list(inputs)
     with np.errstate(all="ignore"):  # callers look for inf and NaN, and say what they mean
         for position, (name, operands, payload) in program.body():

@@ -9,6 +9,7 @@ import numpy as np
 from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.work import spend
 
 
 def perform(instruction: Instruction, operands: list[Any]) -> Any:
@@ -47,6 +48,7 @@ def run(
 
 def evaluate(program: Program, inputs: Sequence[Any] | Array, shape: tuple[int, ...]) -> Floats:
     """The outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
+    spend(len(program.instructions), math.prod(shape))
     outputs = np.empty((len(program.outputs), *shape))
     for row, value in enumerate(run(program, inputs, perform)):
         outputs[row] = value

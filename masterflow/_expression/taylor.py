@@ -1,6 +1,7 @@
 """The Taylor reader: all derivatives of a program up to some order, to rounding error."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series.taylor_arithmetic import Monomials, Series, value_of
+from masterflow._numerics.work import spend
 
 _NUDGE = 2.0**-40  # of a component's size: past rounding, but far within any curvature
 _DIRECTIONS = 3  # one alone would miss the corner of abs(u * v)
@@ -94,6 +96,10 @@ def expand(
     coefficients are those of the branch that the sample is on. Exactly on one, or where the chain
     rule meets inf times 0, each is its limit from all sides, or NaN if the sides disagree.
     """
+    spend(
+        10 * len(program.instructions),
+        samples * math.comb(basis.variables + basis.order, basis.order) * basis.order / 4,
+    )
     slopes = np.eye(basis.variables) if direction is None else direction
     coefficients, is_tied = _branch_series(program, inputs, basis, samples, slopes)
     is_finite = np.isfinite(coefficients)

@@ -32,6 +32,7 @@ from masterflow._model.measures import BuiltIn
 from masterflow._model.sampler import SUM_TOLERANCE
 from masterflow._model.sources import Chain, Controlled
 from masterflow._model.tables import distinct
+from masterflow._model.types import MatrixLike
 from masterflow._model.values import brief, read_only
 from masterflow._numerics.arrays import Array, Floats
 
@@ -116,7 +117,7 @@ class MarkovChain(BuiltIn):
     @within_memory
     def __init__(
         self,
-        transition: Any,
+        transition: MatrixLike,
         *,
         initial: ArrayLike | None = None,
         fields: Iterable[str] = ("current", "following"),

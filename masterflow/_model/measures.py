@@ -37,6 +37,7 @@ from masterflow._model.sources import Cycle, DelayLine, Filter, Shuffle, StepCou
 from masterflow._model.stream import stretches_of
 from masterflow._model.tables import as_table, distinct
 from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
+from masterflow._model.types import SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
 
@@ -260,7 +261,9 @@ class Independent(BuiltIn):
     distributions: Mapping[str, Distribution]
     fields: tuple[str, ...]
 
-    def __init__(self, /, *measures: DataMeasure, **distributions: Any) -> None:
+    def __init__(
+        self, /, *measures: DataMeasure, **distributions: Distribution | SciPyDistribution
+    ) -> None:
         for measure in measures:
             if not isinstance(measure, DataMeasure):
                 raise ModelError(
@@ -302,7 +305,7 @@ class Empirical(BuiltIn):
     weights: Floats | None
     fields: tuple[str, ...] = attrs.field(repr=False)
 
-    def __init__(self, table: Any, *, weights: ArrayLike | None = None) -> None:
+    def __init__(self, table: TableLike, *, weights: ArrayLike | None = None) -> None:
         columns, chances, vars(self)["_labels"] = as_table(table, weights)
         self.__attrs_init__(columns, chances, tuple(columns))
 
@@ -333,7 +336,7 @@ class Trajectory(BuiltIn):
     fields: tuple[str, ...] = attrs.field(repr=False)
     start: int | None = None
 
-    def __init__(self, table: Any, *, start: int | None = None) -> None:
+    def __init__(self, table: TableLike, *, start: int | None = None) -> None:
         columns, _, vars(self)["_labels"] = as_table(table)
         start, rows = as_optional_count(start, "start"), len(next(iter(columns.values())))
         if start is not None and start >= rows:
@@ -367,7 +370,7 @@ class Reshuffled(BuiltIn):
     table: Mapping[str, Array]
     fields: tuple[str, ...] = attrs.field(repr=False)
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: TableLike) -> None:
         columns, _, vars(self)["_labels"] = as_table(table)
         self.__attrs_init__(columns, tuple(columns))
 

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.symbols import symbols_in
 from masterflow._model import optimisers, wrappers
-from masterflow._model.distributions import as_distribution
+from masterflow._model.distributions import Distribution, as_distribution
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import (
     as_count,
@@ -31,6 +31,7 @@ from masterflow._model.inputs import (
 )
 from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
+from masterflow._model.types import SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords
 
 MAX_BATCH = 2**16
@@ -201,7 +202,9 @@ class UpdateRule(Declared):
             )
         return self._wrap(wrappers.Preconditioned, part, gains, (axis,))
 
-    def with_noise(self, distribution: Any, *, part: str | None = None) -> UpdateRule:
+    def with_noise(
+        self, distribution: Distribution | SciPyDistribution, *, part: str | None = None
+    ) -> UpdateRule:
         """Add noise to Q. A scalar distribution is drawn for each component separately.
 
         Examples
@@ -391,7 +394,7 @@ def rule(
 ) -> Callable[[Callable[..., Any]], UpdateRule]: ...
 def rule(
     function: Callable[..., Any] | None = None, /, *, state: Iterable[str] | None = None
-) -> Any:
+) -> UpdateRule | Callable[[Callable[..., Any]], UpdateRule]:
     """Declare Q, as plain NumPy for one member of the ensemble and one datum.
 
     Parameters
@@ -426,7 +429,7 @@ def gradient_descent(
 ) -> Callable[[Callable[..., Any]], UpdateRule]: ...
 def gradient_descent(
     loss: Callable[..., Any] | None = None, /, *, state: Iterable[str] | None = None
-) -> Any:
+) -> UpdateRule | Callable[[Callable[..., Any]], UpdateRule]:
     """Declare ``Q = -d loss / d state``, from a loss in plain NumPy for one member and one datum.
 
     The derivative is exact. At a corner, as of ``abs`` or ``maximum``, both sides count equally.

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -30,7 +30,7 @@ class Schedule(Declared, abc.ABC):
     """
 
     @abc.abstractmethod
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: int) -> float:
         """The gain that takes the state from ``step`` to ``step + 1``."""
 
     def _gains(self, steps: Integers) -> Floats:
@@ -48,7 +48,7 @@ class _Vectorised(Schedule):
     def _gains(self, steps: Integers) -> Floats:
         if type(self).__module__ != __name__:  # a user's subclass makes no such promise
             return super()._gains(steps)
-        return np.asarray(self(steps), float)
+        return np.asarray(self(cast("int", steps)), float)
 
 
 @attrs.frozen(slots=False, repr=False)

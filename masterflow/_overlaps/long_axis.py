@@ -11,7 +11,7 @@ from masterflow._expression.graph import Node, Shape, walk
 
 
 class Asymmetry(Exception):
-    """A node that changes when the inputs are rotated. ``why`` completes "The term ..."."""
+    """A node that changes when the inputs are rotated. ``why`` follows "which"."""
 
     def __init__(self, node: Node, why: str) -> None:
         self.node, self.why = node, why
@@ -49,6 +49,8 @@ class LongAxis:
                     self._assign(target, place, pair[1])
 
     def _assign(self, target: Node, place: Place, culprit: Node) -> None:
+        if target.shape[place.axis] % (self.size * place.inner):
+            raise Asymmetry(culprit, "joins or splits the entries")
         if self.places.setdefault(target, place) != place:
             raise Asymmetry(culprit, "runs along the inputs twice, as a matrix between them does")
 

@@ -99,8 +99,9 @@ class Symmetry:
         except Asymmetry as found:
             term = self.problem.formula(found.node, self.inputs)
             raise UnsupportedError(
-                f"The model changes when its inputs are rotated: the term {term} {found.why}. "
-                "Order parameters need white Gaussian inputs, seen only through inner products."
+                f"OrderParameters cannot reduce the term {term}, which {found.why}. It needs "
+                "white Gaussian inputs, seen only through inner products, so that they may be "
+                "rotated. Give each unit a row, and a bias a part of its own."
             ) from None
 
     @functools.cached_property

@@ -108,6 +108,7 @@ class Law:
     uncertainty: Uncertainty | None = None
     relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
     resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
+    work: float = 0.0  # of a simulation whose length was not known, as in `costs`
     ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
     histogram: Callable[[Request], tuple[Floats, list[Diagnostic]]] | None = None

@@ -78,6 +78,14 @@ class Propagator(Declared):
             reasons.append(f"{name} has no {request.verb}.")
         return reasons
 
+    def _cost(self, problem: Problem, request: Request) -> float:
+        """Roughly the seconds that `_solve` takes on one core."""
+        return math.inf
+
+    def _yield(self, request: Request) -> float:
+        """Of a sampler: roughly the independent samples that each of its members is worth."""
+        return 1.0
+
     def _solve(self, problem: Problem, request: Request) -> Law:
         """The answer to a request that it has no reason to refuse."""
         raise NotImplementedError

@@ -33,6 +33,7 @@ from masterflow._problem import (
     Uncertainty,
     features,
 )
+from masterflow._problem.costs import average_cost
 
 MAX_SOLVER_STEPS = 200_000
 _MOST_STAGES = 1_000
@@ -97,6 +98,9 @@ class FluidLimit(Propagator):
                 f"{problem.size:,}. Its evolve takes any number."
             )
         return reasons
+
+    def _cost(self, problem: Problem, request: Request) -> float:
+        return 0.2 + 500 * average_cost(problem, 1)
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.fields:

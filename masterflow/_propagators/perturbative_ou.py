@@ -1,18 +1,23 @@
 """The expansion about the mean path in powers of the gain."""
 
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import attrs
+import numpy as np
 
+from masterflow._dynamics.history import has_history
 from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
 from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
-from masterflow._problem import Feature, Law, Problem, Propagator, Request
+from masterflow._model.types import States
+from masterflow._problem import Feature, Law, Problem, Propagator, Request, Uncertainty
+from masterflow._problem.costs import average_cost, last_step
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
@@ -44,6 +49,10 @@ class PerturbativeOU(Propagator):
     cross_check
         Whether a small simulation checks the answer. It can only widen the uncertainty.
 
+    References
+    ----------
+    T. K. Leen, Exact and perturbation solutions for the ensemble dynamics (1998), section 4.
+
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal())
@@ -55,7 +64,7 @@ class PerturbativeOU(Propagator):
     """
 
     order: int = 0
-    about: Any = None
+    about: States | None = None
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
@@ -76,10 +85,37 @@ class PerturbativeOU(Propagator):
     def _observes_data(self) -> bool:
         return not self.order
 
+    def _cost(self, problem: Problem, request: Request) -> float:
+        size, steps = problem.size, last_step(request)
+        terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
+        points = 30 + min(steps, 1000 if size <= 8 or problem.is_reduced else steps)
+        averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
+        history = 3 * has_history(problem)
+        return (
+            0.2
+            + self.order / 4
+            + history
+            + points * averages
+            + (steps + 100) * (1e-6 + 3e-8 * terms)
+        )
+
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.fields:
             return with_data_observables(self._solve, problem, request, is_spread=True)
         truncation = Truncation.of(self.order, request)
         if request.verb == "stationary":
-            return equilibrium(problem, request, truncation, self.about)
-        return transient(problem, request, truncation)
+            return _with_unseen_tails(
+                equilibrium(problem, request, truncation, self.about), problem
+            )
+        return _with_unseen_tails(transient(problem, request, truncation), problem)
+
+
+@np.errstate(all="ignore")
+def _with_unseen_tails(law: Law, problem: Problem) -> Law:
+    """An observable that varies only far out gets no error from the probes, which stay near."""
+    if not law.uncertainty:
+        return law
+    shares, size = np.nan_to_num(law.uncertainty.variance / law.variance, nan=np.inf), problem.size
+    is_unseen = (shares < 1e-7) & (shares[:, :size].min(axis=1, keepdims=True) > 1e-4)
+    errors = (np.where(is_unseen, 3 * abs(x), 0.0) for x in (law.mean, law.variance))
+    return law.uncertain_by(Uncertainty(next(errors), next(errors))) if is_unseen.any() else law

@@ -20,8 +20,9 @@ from masterflow._expansion.remainder import along_steps
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
+from masterflow._problem.costs import PYTHON_CALL
 from masterflow._propagators.monte_carlo.passage import follow
-from masterflow._propagators.monte_carlo.simulator import PYTHON_CALL, Block, Simulator
+from masterflow._propagators.monte_carlo.simulator import Block, Simulator
 from masterflow._propagators.monte_carlo.transient import evolve
 from masterflow._propagators.monte_carlo.windows import Halves
 from masterflow._propagators.monte_carlo.workers import Workers

@@ -95,6 +95,13 @@ class OrderParameters(Propagator):
             reasons.append("A Box on a large part changes when the inputs are rotated.")
         return reasons
 
+    def _cost(self, problem: Problem, request: Request) -> float:
+        chain = chain_of(problem, request, self._samples)
+        return self.method._cost(chain.problem, chain.request)
+
+    def _yield(self, request: Request) -> float:
+        return self.method._yield(request)
+
     def _solve(self, problem: Problem, request: Request) -> Law:
         chain = chain_of(problem, request, self._samples)
         law = self.method._solve(chain.problem, chain.request)

@@ -1,5 +1,7 @@
 """The scale against which each figure is judged, and the one warning about uncertainty."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from masterflow._dynamics.mean_field import start_point
@@ -30,13 +32,40 @@ def least_spread(problem: Problem, request: Request, law: Law) -> Floats:
     return law.resolution * largest + 1e-150
 
 
-@np.errstate(all="ignore")
+class Figure(NamedTuple):
+    """One number of a result. ``share`` is its uncertainty over its scale."""
+
+    share: float
+    subject: str
+    value: float
+    error: float
+
+    def __str__(self) -> str:
+        amount = f"{self.error:.2g}" if np.isfinite(self.error) else "any amount"
+        return f"{self.subject}, {self.value:.4g}, may be off by {amount}."
+
+
 def check_uncertainty(
     problem: Problem, request: Request, law: Law, own: Uncertainty | None, ignores_noise: bool
 ) -> list[Diagnostic]:
     """Whether an uncertainty passes a tenth of its scale. ``own`` is the method's estimate."""
-    if not (errors := law.uncertainty) or not law.mean.size:
-        return []
+    worst = worst_figure(problem, request, law, own, ignores_noise)
+    return [Diagnostic("uncertain", str(worst))] * bool(worst.share > TOLERATED)
+
+
+@np.errstate(all="ignore")
+def worst_figure(
+    problem: Problem,
+    request: Request,
+    law: Law,
+    own: Uncertainty | None = None,
+    ignores_noise: bool = False,
+    is_strict: bool = False,
+) -> Figure:
+    """If it is strict, a figure with no estimate counts as the worst, as a censored time does."""
+    unknown = np.inf if is_strict else 0.0
+    if not (errors := law.uncertainty):
+        return Figure(unknown, "The answer", np.nan, np.nan)
     columns = _columns(request, law)
     size = int(np.searchsorted(columns, problem.size))
     variance = abs(errors.variance if ignores_noise else law.variance)
@@ -58,10 +87,10 @@ def check_uncertainty(
         path = np.vstack([start, law.mean[:, :size]])
         reach = np.maximum(spread[:, :size], np.fmax.reduce(path) - np.fmin.reduce(path))
         figures = {"mean": (law.mean[:, :size], errors.mean[:, :size], reach)}
-    candidates = []
-    for name, (values, error, scale) in figures.items():
+    candidates = [Figure(0.0, "", 0.0, 0.0)]
+    for name, (values, error, scale) in figures.items() if law.mean.size else ():
         is_shown = np.isfinite(values) & np.isin(columns[: values.shape[1]], request.kept)
-        shares = np.where(is_shown, np.nan_to_num(error / scale), 0.0)
+        shares = np.where(is_shown, np.nan_to_num(error / scale, nan=unknown), 0.0)
         row, k = np.unravel_index(shares.argmax(), shares.shape)
         when = (
             f" at step {request.steps[row]}"
@@ -69,11 +98,8 @@ def check_uncertainty(
             else ""
         )
         subject = f"The {name} of {request.quantities.label(int(columns[k]))}{when}"
-        candidates.append((shares[row, k], subject, values[row, k], error[row, k]))
-    if law.passage and np.isfinite(time := law.passage.mean):
-        share = np.nan_to_num(errors.passage / max(time, 1.0))
-        candidates.append((share, "The mean passage time", time, errors.passage))
-    share, subject, value, error = max(candidates)
-    verdict = f"may be off by {error:.2g}" if np.isfinite(error) else "may be off by any amount"
-    warning = Diagnostic("uncertain", f"{subject}, {value:.4g}, {verdict}.")
-    return [warning] if share > TOLERATED else []
+        candidates.append(Figure(shares[row, k], subject, values[row, k], error[row, k]))
+    if law.passage and not np.isinf(time := law.passage.mean):
+        share = np.nan_to_num(errors.passage / np.maximum(time, 1.0), nan=unknown)
+        candidates.append(Figure(share, "The mean passage time", time, errors.passage))
+    return max(candidates)

@@ -1,7 +1,6 @@
 """The late behaviour about a stable fixed point (Leen 1998, section 4.2)."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import scipy
@@ -14,14 +13,16 @@ from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError, within_memory
+from masterflow._errors import UnsupportedError
 from masterflow._model.schedules import PowerLaw, constant_rate
 from masterflow._model.sources import is_dependent
+from masterflow._model.types import States
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._tasks import watched
 from masterflow.analysis._field import declared, location_error, overdamped
 from masterflow.analysis._long_run import LongRun
 
@@ -128,8 +129,8 @@ def _time_scales(
     return decay, covariance, gains[0] / (2 * _slowest(scaled))
 
 
-@within_memory
-def asymptotics(model: Ensemble, *, about: Any = None) -> xr.Dataset:
+@watched
+def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
     """How fast a model converges under the gain ``rate / n**p``, and with what spread.
 
     J is the Jacobian of the mean of Q at the fixed point, and D the covariance of Q, summed over

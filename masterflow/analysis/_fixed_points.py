@@ -11,11 +11,13 @@ from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, within_memory
+from masterflow._errors import ConvergenceError
 from masterflow._model.states import as_states
+from masterflow._model.types import States
 from masterflow._numerics.arrays import Floats
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._tasks import watched
 from masterflow.analysis._field import declared, location_error, overdamped, relative_gains
 from masterflow.analysis._points import at_points
 
@@ -38,8 +40,8 @@ def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
     return np.array(guesses)
 
 
-@within_memory
-def fixed_points(model: Ensemble, *, guesses: Any = None) -> xr.Dataset:
+@watched
+def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Dataset:
     """The zeros of the mean of Q that a search finds, with their stability under the mean ODE.
 
     A direction in which the Jacobian vanishes is probed. If fixed points go on along it, it is a

@@ -1,23 +1,23 @@
 """The law of one step, at given states."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 from masterflow._averaging import JumpLaw, raw_moments, require_one_law, why_not_finite
 from masterflow._ensemble import Ensemble
-from masterflow._errors import UnsupportedError, within_memory
+from masterflow._errors import UnsupportedError
 from masterflow._model.inputs import as_count
 from masterflow._model.states import as_states
+from masterflow._model.types import States
 from masterflow._problem import Diagnostic, require_room
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._tasks import watched
 from masterflow.analysis._points import at_points, problem_of
 
 
-@within_memory
-def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
+@watched
+def jump_moments(model: Ensemble, *, points: States, order: int = 2) -> xr.Dataset:
     """The raw moments of Q over the data, ``E Q``, ``E Q Q'``, ..., without the gain.
 
     Dependent data are averaged over their stationary law, one step at a time.
@@ -59,8 +59,8 @@ def jump_moments(model: Ensemble, *, points: Any, order: int = 2) -> xr.Dataset:
     )
 
 
-@within_memory
-def jump_probabilities(model: Ensemble, *, points: Any) -> xr.Dataset:
+@watched
+def jump_probabilities(model: Ensemble, *, points: States) -> xr.Dataset:
     """The values q_i that Q takes, and their probabilities f_i(w) (Leen 1998, section 3).
 
     Dependent data are averaged over their stationary law, one step at a time.

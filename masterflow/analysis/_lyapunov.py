@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from masterflow._averaging import average
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError, within_memory
+from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import nudged
-from masterflow._model.distributions import as_distribution, is_distribution
+from masterflow._model.distributions import Distribution, as_distribution, is_distribution
 from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import require_one_order
 from masterflow._model.states import as_states
+from masterflow._model.types import PerPart
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem, RandomMap
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import at_points
 
@@ -116,9 +119,13 @@ def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
     return np.asarray(points[danger.argmax()])
 
 
-@within_memory
+@watched
 def lyapunov_check(
-    model: Ensemble, function: Callable[..., Any], *, points: Any, discrete: bool = False
+    model: Ensemble,
+    function: Callable[..., Any],
+    *,
+    points: PerPart[ArrayLike | Distribution],
+    discrete: bool = False,
 ) -> xr.Dataset:
     """Look for a state, other than the origin, where ``V > 0`` and ``drift < 0`` do not both hold.
 

@@ -46,7 +46,11 @@ def _fit(x: Floats, values: Floats, window: Floats | None, is_power: bool) -> Fl
 
 @np.errstate(all="ignore")
 def convergence_rate(
-    values: xr.DataArray, *, law: str = "power", dim: str = "step", window: Any = None
+    values: xr.DataArray,
+    *,
+    law: str = "power",
+    dim: str = "step",
+    window: tuple[float, float] | None = None,
 ) -> xr.Dataset:
     """Fit ``prefactor * n**-decay``, or ``prefactor * exp(-decay * n)``, to a curve.
 

@@ -1,7 +1,6 @@
 """How large the gain may be, and how heavy a tail it makes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,7 +12,7 @@ from masterflow._dynamics.lyapunov import natural_units
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, ModelError, UnsupportedError, within_memory
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.structure import inputs_through
@@ -28,6 +27,7 @@ from masterflow._moments.relaxation import NEUTRAL
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
 from masterflow._results.record import record
+from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import problem_of
 
@@ -130,8 +130,10 @@ def _is_opaque(problem: Problem) -> bool:
     return any(k < graph.given for k in inputs_through(graph.program, None))
 
 
-@within_memory
-def stability_limit(model: Ensemble, *, moment: Any = 2, part: str | None = None) -> xr.DataArray:
+@watched
+def stability_limit(
+    model: Ensemble, *, moment: float | str = 2, part: str | None = None
+) -> xr.DataArray:
     """The constant gain, or learning rate, up to which a moment of the state stays bounded.
 
     It is exact for a rule that is affine in the state, from the equations of `ExactMoments`. For
@@ -149,6 +151,21 @@ def stability_limit(model: Ensemble, *, moment: Any = 2, part: str | None = None
         The part whose gain varies, while the others keep their first gains. By default the limit
         is that of the first part that is not fast: fast parts keep gain 1, and the others keep
         their proportions, with a warning if those differ.
+
+    Returns
+    -------
+    xarray.DataArray
+        One number; inf if every gain is stable.
+
+    Raises
+    ------
+    UnsupportedError
+        If single steps have no linearisation, or the moment has no exact limit.
+
+    Warns
+    -----
+    AccuracyWarning
+        If the answer describes a linearisation, or an average did not converge.
 
     Examples
     --------
@@ -208,7 +225,7 @@ def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
     )
 
 
-@within_memory
+@watched
 def tail_index(model: Ensemble) -> xr.DataArray:
     """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten's theorem).
 
@@ -219,6 +236,21 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     model
         With one component and a constant gain. If the rule is not affine in the state, the answer
         describes its linearisation, with a warning.
+
+    Returns
+    -------
+    xarray.DataArray
+        One number.
+
+    Raises
+    ------
+    ConvergenceError
+        If there is no stationary law at this gain.
+
+    Warns
+    -----
+    AccuracyWarning
+        If the answer describes a linearisation, or an average did not converge.
 
     Examples
     --------

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError, within_memory
+from masterflow._errors import ModelError
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._model.draws import Draws
 from masterflow._model.inputs import as_reals
@@ -18,8 +19,10 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.schedules import Schedule
 from masterflow._model.sources import Controlled, Finite, Signal
 from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
+from masterflow._model.types import TableLike
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
+from masterflow._tasks import watched
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 from masterflow.spectral._report import mode_variables, report
 
@@ -28,9 +31,9 @@ _BATCH = 256  # rows in one product
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 2**19, 2**24
 
 
-@within_memory
+@watched
 def principal_components(
-    data: Any,
+    data: ArrayLike | TableLike | DataMeasure,
     *,
     modes: int,
     steps: int | None = None,
@@ -76,6 +79,7 @@ def principal_components(
             f"{(found.values < floor).argmax()}. Rescale them.",
         )
     if is_sample:
+        assert isinstance(data, DataMeasure)
         found = _checked_afresh(found, _Covariance(_draw(data, run)[0], None), run)
     variables = mode_variables("feature", found.values.clip(0), found.vectors, found.residuals)
     coords = {"feature": features, "mode": np.arange(run.modes)}

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import scipy
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from masterflow._errors import within_memory
 from masterflow._model.chains import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
+from masterflow._tasks import watched
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
 from masterflow.spectral._oja import Modes, Run
 from masterflow.spectral._report import mode_variables, report
@@ -21,9 +22,9 @@ _SYMMETRISED = (
 )
 
 
-@within_memory
+@watched
 def markov_spectrum(
-    chain: Any,
+    chain: MarkovChain | ArrayLike,
     *,
     modes: int,
     steps: int | None = None,
@@ -56,8 +57,9 @@ def markov_spectrum(
     array([1. , 0.7])
     """
     run = Run(modes, steps, schedule, seed)
-    find = _of_chain if isinstance(chain, MarkovChain) else _of_trajectories
-    found, states = find(chain, run)
+    found, states = (
+        _of_chain(chain, run) if isinstance(chain, MarkovChain) else _of_trajectories(chain, run)
+    )
     variables = mode_variables("state", 1 + found.values, found.vectors, found.residuals)
     shift = found.values[: run.modes]  # eigenvalue - 1
     with np.errstate(divide="ignore"):

@@ -8,12 +8,14 @@ import pandas as pd
 import scipy
 import xarray as xr
 
-from masterflow._errors import ModelError, within_memory
+from masterflow._errors import ModelError
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import dimensions_of, square
 from masterflow._model.schedules import Schedule
+from masterflow._model.types import Graph, MatrixLike
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._tasks import watched
 from masterflow.spectral._oja import Modes, Run
 from masterflow.spectral._report import mode_variables, report, with_fixed_sign
 from masterflow.spectral._walk import walk_modes
@@ -21,9 +23,9 @@ from masterflow.spectral._walk import walk_modes
 _RESTARTS = 10
 
 
-@within_memory
+@watched
 def graph_partition(
-    adjacency: Any,
+    adjacency: MatrixLike | Graph,
     *,
     modes: int = 2,
     steps: int | None = None,

@@ -1,14 +1,15 @@
 """The risk-sensitive cost of a Markov chain, and its large deviations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.chains import MarkovChain
 from masterflow._model.inputs import as_array, as_reals
 from masterflow._model.labels import Dimension, aligned, dimensions_of, is_labelled
@@ -17,6 +18,7 @@ from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.structure import reachable
 from masterflow._results.dataset import Entry
+from masterflow._tasks import watched
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
 from masterflow.spectral._oja import Run, leading_modes
 from masterflow.spectral._perron import perron
@@ -26,12 +28,12 @@ from masterflow.spectral._walk import Walk
 MAX_EXPONENT = 500  # of theta times the range of the cost; exp overflows a little past it
 
 
-@within_memory
+@watched
 def risk_sensitive_cost(
-    chain: Any,
-    cost: Any,
+    chain: MarkovChain | ArrayLike,
+    cost: ArrayLike | Mapping[Hashable, float] | Callable[..., float],
     *,
-    theta: Any,
+    theta: ArrayLike,
     steps: int | None = None,
     schedule: Schedule | None = None,
     seed: int | None = None,

@@ -275,6 +275,7 @@ def judge(result, reference):
     is_measured = np.isfinite(sure) & (error > 5 * stderr + 1e-6)
     return {
         "warned": warned,
+        "sure": sure.max(),
         "far": sure.max() > 0.15,
         "near": bool(np.all(error < 0.05)),
         "covered": float(covered),

@@ -294,6 +294,13 @@ def test_a_sweep_over_the_size():
         (case(lambda w, x, y: (y - w @ x) * np.cumsum(x)), "mixes"),
         (case(lambda w, x, y: (y - w @ x) * x * x.max()), "no inner product"),
         (case(LMS.adam()), "entry"),
+        (
+            case(
+                oja,
+                mf.Independent(z=mf.Normal(std=np.ones(N - 1))).derive(x=lambda z: np.append(z, 1)),
+            ),
+            "joins",
+        ),
         (case(LMS.random_coordinate()), "rotated"),
         (case(LMS.preconditioned(np.eye(N) + np.tri(N))), "rotated"),
         (case(oja, mf.Independent(x=mf.Normal(std=np.linspace(1, 2, N)))), "entry by entry"),
@@ -355,3 +362,9 @@ def test_a_random_network(seed):
     request = {"steps": [5, 60], "observe": observe, "keep": ()}
     reduced = model.evolve(mf.OrderParameters(simulation(10_000, seed=1)), **request)
     assert_alike(reduced, model.evolve(simulation(10_000), **request))
+
+
+def test_the_gaussian_warns_of_an_observable_that_lives_in_its_tail():
+    model, observe = lms(40, 0.5 / 40)
+    with warns("variance of rare"):
+        model.evolve(GAUSSIAN, steps=[160], observe={"rare": lambda w: observe["R"](w) < 0.55})

@@ -16,7 +16,7 @@ WINDOWED = [
     mf.KramersMoyal(diffusion="central", cells=100),
     mf.MasterEquation(),
 ]
-ALL = [simulation(), *THEORIES, *WINDOWED]
+ALL = [simulation(), mf.Auto(rtol=0.03), *THEORIES, *WINDOWED]
 TARGET = np.array([[0.5], [-0.25]])
 
 

@@ -66,7 +66,9 @@ def test_all_figures_agree_with_the_master_equation(tmp_path):
     """The start is near the top, so some leave at once. Both bounds matter."""
     model = model_of(lambda w, x: w - w**3 + 0.7 * x, initial=-0.15)
     request = {"leaves": {"w": (-1.42, 0)}, "steps": [0, 3, 30, 10**5, 10**6]}
-    result, exact = (model.first_passage(x, **request) for x in (splitting(), mf.MasterEquation()))
+    result, exact = (
+        model.first_passage(x, **request) for x in (splitting(4000), mf.MasterEquation())
+    )
     assert len(json.loads(result.runs)[0]["levels"]) == 2
     for name in ("passage_mean", "w_mean", "w_variance"):
         assert_within_errors(result[name], exact[name], result[f"{name}_uncertainty"] / 2)

@@ -10,6 +10,7 @@ import scipy
 
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.elimination import Elimination
+from masterflow._numerics.work import spend
 
 _MOST_EVENTS = 400  # of the fastest state, up to which they are taken one by one
 _TERMS, _SPAN = 8, 2.0
@@ -23,6 +24,7 @@ class Relaxation:
         self.rates, self.places, self.out = rates, places, rates.sum(axis=1)
         self.fastest = float(self.out.max()) or 1.0
         self.step = first_step or 8 / self.fastest  # of the implicit method
+        self._time, self._repeats = 0.0, 0
         self._resolvent = functools.lru_cache(maxsize=4)(self._factorise)
 
     @functools.cached_property
@@ -35,6 +37,7 @@ class Relaxation:
         mean = self.fastest * time
         counts = np.arange(int(mean + 7 * math.sqrt(mean) + 10))
         weights = np.exp(counts * math.log(mean) - mean - scipy.special.gammaln(counts + 1))
+        spend(3 * len(counts), len(mass))
         total = np.zeros(len(mass))
         for weight in weights:
             if weight > 1e-16:
@@ -65,8 +68,11 @@ class Relaxation:
 
     def advance(self, mass: Floats, time: float) -> Floats:
         """The mass after some time."""
+        self._repeats, self._time = self._repeats + 1 if time == self._time else 0, time
+        # A factorisation pays once the same time is asked for again and again.
+        most = _MOST_EVENTS * (len(self.places) ** 3 if self._repeats < 8 else 0.25)
         while time > 0 and mass.any():
-            if self.fastest * time <= _MOST_EVENTS * len(self.places) ** 3:
+            if self.fastest * time <= most:
                 mass, time = self._uniformised(mass, time), 0.0
             else:
                 step = min(self.step, time)

@@ -9,6 +9,7 @@ from masterflow._errors import UnsupportedError
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.atoms import Moves
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
+from masterflow._problem.costs import last_step
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
@@ -69,6 +70,14 @@ class ExactMoments(Propagator):
         reasons += ["ExactMoments has no first_passage."] * (request.verb not in self._verbs)
         reasons += ["ExactMoments gives moments, and no bins."] * request.is_binned
         return [*reasons, *why_open(problem, request)]
+
+    def _cost(self, problem: Problem, request: Request) -> float:
+        steps = min(
+            last_step(request),
+            _LONG_RUN if problem.size <= _FEW_COMPONENTS and problem.is_steady else np.inf,
+        )
+        entries = problem.size * (problem.size if request.covariance else 1)
+        return float(0.02 + (steps + 100) * (3e-5 + 2e-8 * entries))
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import numpy as np
 
 from masterflow._averaging import Driver, JumpLaw, why_not_finite
 from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._model.types import Bounds
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
 from masterflow._problem import (
@@ -25,6 +25,7 @@ from masterflow._problem import (
     limits,
     require_within,
 )
+from masterflow._problem.costs import last_step
 from masterflow._propagators.exact_piecewise.long_run import LongRun
 from masterflow._propagators.exact_piecewise.readout import read_out
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
@@ -50,6 +51,10 @@ class ExactPiecewise(Propagator):
         A window, as ``{"w": (low, high)}``. A move out of it is not made, and counts in
         ``leaked``. Where no bound is given, the window grows until that mass is negligible.
 
+    References
+    ----------
+    T. K. Leen, Exact and perturbation solutions for the ensemble dynamics (1998), section 3.
+
     Examples
     --------
     >>> rule = mf.rule(lambda w, x: x - w).signed()
@@ -59,7 +64,7 @@ class ExactPiecewise(Propagator):
     '4.83e+36'
     """
 
-    bounds: Any = None
+    bounds: Bounds | None = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = MAX_COMPONENTS
@@ -84,6 +89,9 @@ class ExactPiecewise(Propagator):
                 "by a simple factor such as 1/2, as in a Staircase."
             )
         return reasons
+
+    def _cost(self, problem: Problem, request: Request) -> float:
+        return 0.05 * 25.0 ** (problem.size - 1) * (1 + min(last_step(request), 10**5) / 3000)
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         bounds = limits(self.bounds, problem.layout)

@@ -1,6 +1,6 @@
 """The Kramers-Moyal expansion of the master equation, cut off after some jump moment."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import attrs
 
@@ -11,6 +11,7 @@ from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
 from masterflow._model.inputs import as_count, as_flag
+from masterflow._model.types import Bounds, PerPart
 from masterflow._problem import (
     Feature,
     Law,
@@ -21,6 +22,7 @@ from masterflow._problem import (
     features,
     limits,
 )
+from masterflow._problem.costs import average_cost
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
 from masterflow._propagators.kramers_moyal.neglected import with_neglected
@@ -53,6 +55,10 @@ class KramersMoyal(Propagator):
     cross_check
         Whether a small simulation checks the answer. It can only widen the uncertainty.
 
+    References
+    ----------
+    T. K. Leen, Exact and perturbation solutions for the ensemble dynamics (1998), section 4.
+
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal(std=2), y=mf.Normal())
@@ -62,8 +68,8 @@ class KramersMoyal(Propagator):
     """
 
     order: int = 2
-    bounds: Any = None
-    cells: Any = None
+    bounds: Bounds | None = None
+    cells: PerPart[int] | Sequence[int] | None = None
     diffusion: str = "raw"
     cross_check: bool = True
 
@@ -101,6 +107,10 @@ class KramersMoyal(Propagator):
         if request.verb == "first_passage":
             return [*reasons, f"{name} has no first_passage."]
         return reasons or self._truncation(request).reasons_to_refuse(name, problem, request)
+
+    def _cost(self, problem: Problem, request: Request) -> float:
+        stepping = 1 if request.steps is None else 3
+        return (1.5 + 400 * average_cost(problem)) * 8.0 ** (problem.size - 1) * stepping
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if self.order > 2 and request.verb == "stationary":

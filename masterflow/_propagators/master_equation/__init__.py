@@ -1,12 +1,13 @@
 """The master equation itself, for a state that moves continuously."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import attrs
 
 from masterflow._averaging import has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
+from masterflow._model.types import Bounds, PerPart
 from masterflow._problem import (
     BEYOND_A_CHAIN,
     Feature,
@@ -17,6 +18,7 @@ from masterflow._problem import (
     as_bounds,
     limits,
 )
+from masterflow._problem.costs import average_cost, last_step
 from masterflow._propagators.master_equation.scheme import Master
 
 
@@ -35,6 +37,10 @@ class MasterEquation(Propagator):
     cells
         The cells along each axis. By default the grid is refined until it converges.
 
+    References
+    ----------
+    T. K. Leen, Exact and perturbation solutions for the ensemble dynamics (1998), section 2.
+
     Examples
     --------
     >>> data = mf.Independent(x=mf.Normal())
@@ -43,8 +49,8 @@ class MasterEquation(Propagator):
     1.0
     """
 
-    bounds: Any = None
-    cells: Any = None
+    bounds: Bounds | None = None
+    cells: PerPart[int] | Sequence[int] | None = None
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = 2
@@ -62,6 +68,16 @@ class MasterEquation(Propagator):
             reasons.append("The state moves on a lattice, so the law has no density.")
         return reasons + settings.reasons_to_refuse(
             "MasterEquation", Master, self.cells, problem, request
+        )
+
+    def _cost(self, problem: Problem, request: Request) -> float:
+        stepping = (
+            1 + 3 * bool(request.leaves) + (0 if problem.is_steady else last_step(request) / 100)
+        )
+        return (
+            (0.8 + 400 * average_cost(problem) * problem.batch)
+            * 25.0 ** (problem.size - 1)
+            * stepping
         )
 
     def _solve(self, problem: Problem, request: Request) -> Law:

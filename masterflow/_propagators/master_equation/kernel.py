@@ -22,6 +22,7 @@ from masterflow._grids.reader import Reader
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, mesh, power_sums, products_at
+from masterflow._numerics.work import spend
 from masterflow._problem import Problem, RandomMap, Request
 
 _RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
@@ -116,6 +117,7 @@ class Kernel:
                     f"Q is NaN for some datum at {brief(state)}, on the grid.",
                     "Keep the grid away with bounds.",
                 )
+            spend(30 * size**2, len(owner))
             ends = np.clip(free, problem.low[:, None], problem.high[:, None])
             stays = weights * values[size] if self.request.leaves else weights
             is_held = np.stack([ends < self.open_ends[0], ends > self.open_ends[1]], axis=1)

@@ -7,6 +7,7 @@ from typing import cast
 import attrs
 import numpy as np
 
+from masterflow._backend.kernel import work_of
 from masterflow._errors import ModelError, PerformanceWarning, warn
 from masterflow._model.inputs import as_count, as_optional_count, as_seed
 from masterflow._model.values import packed
@@ -20,6 +21,7 @@ from masterflow._problem import (
     Propagator,
     Request,
 )
+from masterflow._problem.costs import ADDITION, PYTHON_CALL, last_step, step_cost
 from masterflow._problem.problem import MAX_FOLLOWED
 from masterflow._propagators.monte_carlo.passage import first_passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
@@ -144,6 +146,18 @@ class MonteCarlo(Sampling):
             )
         return reasons
 
+    def _cost(self, problem: Problem, request: Request) -> float:
+        slowest = min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0)
+        steps = 100 / slowest + 300 if request.verb == "stationary" else last_step(request) + 10
+        observing = ADDITION * (
+            work_of(request.graph) + 5 * (len(request.kept) + request.crossed**2)
+        )
+        observing += ADDITION * PYTHON_CALL * len(request.graph.calls)
+        return float(self.members * (steps * step_cost(problem) + request.rows * observing))
+
+    def _yield(self, request: Request) -> float:
+        return 20.0 if request.verb == "stationary" else 1.0
+
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.wants_extent:  # members are binned as they go, so the edges must come first
             with np.errstate(all="ignore"):
@@ -160,6 +174,9 @@ class MonteCarlo(Sampling):
             else:
                 verb = evolve if request.verb == "evolve" else first_passage
                 law = verb(simulator, workers, self.members, self.paths)
+        updates = workers.done if request.verb == "stationary" else 0.0
+        updates = np.nan_to_num(self.members * law.passage.mean) if law.passage else updates
+        law = attrs.evolve(law, work=float(ADDITION * simulator.cost * updates))
         return law.noting(*slow, seed=seed, compiled=simulator.is_compiled)
 
     def _scout(self, problem: Problem, request: Request) -> Law:

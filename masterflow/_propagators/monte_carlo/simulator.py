@@ -19,6 +19,7 @@ from masterflow._backend.tiles import SUMS, moments_by_tile
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
+from masterflow._problem.costs import DRAW, PYTHON_CALL
 from masterflow._propagators.monte_carlo.programs import Programs, programs_of
 from masterflow._propagators.monte_carlo.readout import readout
 
@@ -26,7 +27,7 @@ _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in on
 _BLOCK = 2**21  # numbers that the members of a block carry
 _FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
 # Costs in compiled additions, as measured side by side.
-_DRAW, _UNCOMPILED, _QUANTILE, PYTHON_CALL = 20, 100, 5_000, 100_000
+_UNCOMPILED, _QUANTILE = 100, 5_000
 _NONE = np.zeros(0, np.int64)
 
 
@@ -105,7 +106,7 @@ class Simulator:
             for k, x in self._program.body()
             if x.name == "call"
         )
-        return work + _DRAW * self._ports.draws + _QUANTILE * quantiles + PYTHON_CALL * calls + 1
+        return work + DRAW * self._ports.draws + _QUANTILE * quantiles + PYTHON_CALL * calls + 1
 
     def why_slow(self) -> str:
         """What keeps this run from the speed of the kernel, if anything does."""

@@ -37,6 +37,7 @@ class Workers:
     ) -> None:
         self._threads, self._executor, self._result_bytes = threads, executor, result_bytes
         self._stop, self._lock = threading.Event(), threading.Lock()
+        self.done = 0  # member-steps
         self._cleanup = contextlib.ExitStack()
         self._bar = self._cleanup.enter_context(progress_bar(label, "updates", progress))
         self._pool = self._cleanup.enter_context(ThreadPoolExecutor(threads))
@@ -53,6 +54,7 @@ class Workers:
         if self._stop.is_set():
             raise CancelledError
         with self._lock:
+            self.done += updates
             self._bar.total = max(self._bar.total, self._bar.n + updates)
             self._bar.update(updates)
 

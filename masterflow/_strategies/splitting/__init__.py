@@ -14,6 +14,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
 from masterflow._model.sources import Cycle
 from masterflow._problem import Feature, Law, Problem, Request
+from masterflow._problem.costs import ADDITION, step_cost
 from masterflow._propagators.monte_carlo import Sampling
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._strategies.splitting.excursions import Score
@@ -104,6 +105,13 @@ class Splitting(Sampling):
         program = Program.of(problem.state_nodes, enforced([(1.0 * value).reshape(()).node]))
         return lambda inputs: program.inline(inputs[: program.inputs])[0]
 
+    def _cost(self, problem: Problem, request: Request) -> float:
+        slowest = min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0)
+        return float(self.members * 2_000 / slowest * step_cost(problem))
+
+    def _yield(self, request: Request) -> float:
+        return 4.0
+
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:
         seed, score = self._entropy(), self._traced_score(problem)
@@ -113,4 +121,5 @@ class Splitting(Sampling):
             search = Search(
                 problem, request, self.members, seed, workers, np.random.default_rng([seed, 0])
             )
-            return search.law(score).noting(*slow, seed=seed, compiled=simulator.is_compiled)
+            law = search.law(score).noting(*slow, seed=seed, compiled=simulator.is_compiled)
+        return attrs.evolve(law, work=ADDITION * (1.5 * simulator.cost + 60) * search.updates(law))

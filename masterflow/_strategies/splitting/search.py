@@ -84,6 +84,12 @@ class Search:
             *{x.code: x for x in checks}.values(), levels=[len(x.levels) for x in ladders]
         )
 
+    def updates(self, law: Law) -> float:
+        """The member-steps that an answer took."""
+        assert law.passage
+        waited = _DIRECT * self.members * np.nan_to_num(law.passage.mean)
+        return float(self.workers.done if law.details["levels"] else waited)
+
     def _waited_for(self, well: Well) -> Law:
         """An exit that is not rare needs no splitting."""
         asked, horizon = self.request.steps, int(50 * (well.lifetime + 2 * well.forgetting))

@@ -1,0 +1,43 @@
+"""What users may pass, as the public signatures name it."""
+
+from collections.abc import Mapping
+from typing import Protocol, TypeAlias, TypeVar
+
+from numpy.typing import ArrayLike
+
+T = TypeVar("T")
+
+
+class Sparse(Protocol):
+    """A SciPy sparse array or matrix."""
+
+    def tocsr(self) -> object:
+        """By rows."""
+
+
+class Graph(Protocol):
+    """A networkx graph."""
+
+    def is_directed(self) -> bool:
+        """Whether its edges have a direction."""
+
+
+class SciPyDistribution(Protocol):
+    """A univariate one from `scipy.stats`."""
+
+    def support(self) -> object:
+        """Its ends."""
+
+
+class Columns(Protocol):
+    """A DataFrame or a Dataset."""
+
+    def keys(self) -> object:
+        """The names of its columns."""
+
+
+PerPart: TypeAlias = T | Mapping[str, T]
+States: TypeAlias = PerPart[ArrayLike]
+TableLike: TypeAlias = Mapping[str, ArrayLike] | Columns
+MatrixLike: TypeAlias = ArrayLike | Sparse
+Bounds: TypeAlias = Mapping[str, tuple[float, float]]
