@@ -212,11 +212,11 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     slices, ax = list(_curves(result, "density", binned)), _axes(ax)
     for number, (dashes, (label, *_, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
         if len(binned) == 1:
-            ax.plot(own[binned[0]], own.density, dashes, label=label)
+            ax.plot(own[binned[0]], own.density, linestyle=dashes, label=label)
             continue
         levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0].values.density.max()) or 1.0)
         heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
-        ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=dashes)
+        ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=[dashes])
         ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
     ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
     if slices:

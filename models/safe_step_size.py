@@ -12,7 +12,12 @@ import numpy as np
 
 import masterflow as mf
 
-SENSES = {"fourth moment": 4, "mean square": 2, "mean recursion": "mean", "almost sure": 0}
+SENSES: dict[str, float | str] = {
+    "fourth moment": 4,
+    "mean square": 2,
+    "mean recursion": "mean",
+    "almost sure": 0,
+}
 
 
 def build(rate: float = 0.1) -> mf.Ensemble:

@@ -138,11 +138,17 @@ class _Search:
             law = cross_checked(self.problem, self.request, law)
         answer = _Answer(method, law, worst_figure(self.problem, self.request, law, is_strict=True))
         self.spent += (cost := law.work or cost)
+        # With a heavy tail, more members do not help.
+        is_stalled = any(
+            4 * _members(x.method) < _members(method) and 0.8 * x.worst.share < answer.worst.share
+            for x in self.answers
+            if _is_kin(x.method, method)
+        )
         self.answers.append(answer)
         codes = "".join(f", {x}" for x in sorted(answer.warnings))
         self.tried.append(f"{_name(method)}: {answer.worst.share:.2g} of its scale{codes}")
         growth = (answer.worst.share / 2 / self.precision) ** 2
-        if method._samples and 1 < growth < math.inf:
+        if method._samples and 1 < growth < math.inf and not is_stalled:
             # A small run gives a noisy guess, so a long one is reached in stages.
             larger = _resized(method, min(1.3 * growth, 40) * _members(method))
             self.queue.append((cost * _members(larger) / _members(method), larger))
@@ -233,7 +239,7 @@ class Auto(Propagator):
         ]
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        search = _Search(problem, request, 1.0 if request.wants_extent else self.rtol)
+        search = _Search(problem, request, 0.1 if request.wants_extent else self.rtol)
         for method in self._methods(request):
             search.offer(method)
         if request.wants_extent:  # a range for the bins needs no accuracy
@@ -241,8 +247,9 @@ class Auto(Propagator):
         method, law, worst = search.best()
         if worst.share > self.rtol and not _FACTS & {x.code for x in law.diagnostics}:
             message = (
-                f"{worst} That is short of rtol={self.rtol:g}, and the best that half a minute's "
-                f"work gives, from {_name(method)}. Raise rtol, or give that method more."
+                f"{worst} That is short of rtol={self.rtol:g}, and the best that was found in "
+                f"half a minute's work or less, by {_name(method)}. Raise rtol, or run that method "
+                "with more."
             )
             law = law.noting(Diagnostic("uncertain", message))
         return law.narrowed(request).noting(chosen=_name(method), tried=search.tried)

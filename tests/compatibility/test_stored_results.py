@@ -29,7 +29,7 @@ def test_a_stored_comparison_is_analysed_and_drawn():
     assert 0 < distance.sel(propagator="MonteCarlo", step=10) < 0.03
     fit = mf.analysis.convergence_rate(run.w_mean[1], law="exponential", window=(0, 10))
     assert fit.decay == pytest.approx(-np.log(0.9))
-    assert len(mf.plot.learning_curve(run, "square").lines) == 2
+    assert len(mf.plot.learning_curve(run, "square").get_legend().get_texts()) == 2
     assert mf.plot.densities(run.sel(step=10)).has_data()
 
     edges, methods = np.linspace(-1, 1.5, 11), [simulation(paths=2), mf.PerturbativeOU()]

@@ -67,7 +67,7 @@ def test_a_diffusion_does_not_know_that_the_steps_explode():
 
 @pytest.mark.parametrize(
     ("std", "true", "advice"),
-    [(1, 4168.939283, "MasterEquation or MonteCarlo"), (0.45, 1.358717e12, "no other method")],
+    [(1, 4168.939283, "MasterEquation or MonteCarlo"), (0.45, 1.358717e12, "Splitting")],
 )
 def test_escape_times(std, true, advice):
     with warns(f"mean passage time.*{advice}"):
@@ -75,7 +75,7 @@ def test_escape_times(std, true, advice):
 
 
 def test_a_refusal_names_no_method_that_is_far_off():
-    with pytest.raises(mf.UnsupportedError, match="no other method") as refusal:
+    with pytest.raises(mf.UnsupportedError, match="Splitting can") as refusal:
         escape(0.45, mf.MasterEquation())
     assert "KramersMoyal" not in str(refusal.value)
     with pytest.raises(mf.UnsupportedError, match="ExactPiecewise or MonteCarlo can"):

@@ -37,6 +37,15 @@ _LEVELS = (0, 0.025, 0.975, 1)  # the quantiles of that run
 _UNCOMPILED = Diagnostic("uncompiled", "The rule or an observable ran uncompiled.", is_quiet=True)
 
 
+def _looking(request: Request) -> float:
+    """The seconds spent on observing one member. `stationary` does that in NumPy, many times."""
+    once = work_of(request.graph) + 5 * (len(request.kept) + request.crossed**2)
+    calls = PYTHON_CALL * len(request.graph.calls)
+    if request.verb == "stationary":
+        return 400 * ADDITION * (10 * once + 100 * request.graph.sizes[0] + calls)
+    return request.rows * ADDITION * (once + calls)
+
+
 class Sampling(Propagator):
     """A method with a seed, which shares its work among threads or an executor."""
 
@@ -149,11 +158,7 @@ class MonteCarlo(Sampling):
     def _cost(self, problem: Problem, request: Request) -> float:
         slowest = min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0)
         steps = 100 / slowest + 300 if request.verb == "stationary" else last_step(request) + 10
-        observing = ADDITION * (
-            work_of(request.graph) + 5 * (len(request.kept) + request.crossed**2)
-        )
-        observing += ADDITION * PYTHON_CALL * len(request.graph.calls)
-        return float(self.members * (steps * step_cost(problem) + request.rows * observing))
+        return float(self.members * (steps * step_cost(problem) + _looking(request)))
 
     def _yield(self, request: Request) -> float:
         return 20.0 if request.verb == "stationary" else 1.0
@@ -174,9 +179,11 @@ class MonteCarlo(Sampling):
             else:
                 verb = evolve if request.verb == "evolve" else first_passage
                 law = verb(simulator, workers, self.members, self.paths)
-        updates = workers.done if request.verb == "stationary" else 0.0
-        updates = np.nan_to_num(self.members * law.passage.mean) if law.passage else updates
-        law = attrs.evolve(law, work=float(ADDITION * simulator.cost * updates))
+        steps = np.nan_to_num(law.passage.mean) if law.passage else workers.done / self.members
+        work = (
+            steps * ADDITION * simulator.cost + _looking(request) if request.verb != "evolve" else 0
+        )
+        law = attrs.evolve(law, work=float(self.members * work))
         return law.noting(*slow, seed=seed, compiled=simulator.is_compiled)
 
     def _scout(self, problem: Problem, request: Request) -> Law:
