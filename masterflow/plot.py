@@ -68,22 +68,14 @@ def _in_decibels(values: Any) -> Any:
     return 10 * np.log10(values.where(values > 0))
 
 
-def _legend(ax: Axes, colours: list[str], methods: list[str]) -> None:
+def _legend(ax: Axes, palette: Mapping[str, Any], methods: list[str]) -> None:
     """With both colours and line styles, it explains each once."""
-    if len(colours) > 1 and len(methods) > 1:
-        keys = [Line2D([], [], color=_colour(x, colours), label=x) for x in colours]
-        keys += [
-            Line2D([], [], color="0.3", linestyle=_dashes(x, methods), label=x) for x in methods
-        ]
-    else:
-        keys = [x for x in ax.get_lines() if not str(x.get_label()).startswith("_")]
+    keys = ax.get_legend_handles_labels()[0]
+    if palette and len(methods) > 1:
+        keys = [Line2D([], [], color=x, label=name) for name, x in palette.items()]
+        keys += [Line2D([], [], c="0.3", linestyle=_dashes(x, methods), label=x) for x in methods]
     beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
     ax.legend(handles=keys, ncols=1 + len(keys) // 21, **(beside if len(keys) > 7 else {}))
-
-
-def _colour(key: str, keys: list[str]) -> Any:
-    k = keys.index(key)
-    return f"C{k}" if len(keys) <= 10 else plt.get_cmap("viridis")(0.9 * k / len(keys))
 
 
 def _dashes(key: str, keys: list[str]) -> Any:
@@ -151,15 +143,13 @@ def learning_curve(
     shown = _in_decibels if decibels else lambda x: x
     methods = list(dict.fromkeys(x.method for x in slices))
     colours = list(dict.fromkeys(x.others for x in slices))
+    shades = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(colours)))
+    palette = dict(zip(colours, shades, strict=True)) if len(colours) > 10 else {}
     for label, method, others, own in slices:
-        colour = _colour(others, colours) if len(colours) > 1 else _colour(method, methods)
-        ax.plot(
-            own.step,
-            shown(own[name]),
-            linestyle=_dashes(method, methods),
-            color=colour,
-            label=label,
-        )
+        key = others if len(colours) > 1 else method
+        style = {"linestyle": _dashes(method, methods), "color": palette.get(key)}
+        (line,) = ax.plot(own.step, shown(own[name]), label=label, **style)
+        colour = palette[key] = line.get_color()
         # A result that was stored without uncertainties may have standard errors.
         band = own.get(f"{name}_uncertainty", 2 * own.get(f"{name}_stderr", np.nan))
         if np.isfinite(band).any():
@@ -176,7 +166,7 @@ def learning_curve(
     if log_steps:
         ax.set_xscale("log")
     if slices:
-        _legend(ax, colours, methods)
+        _legend(ax, palette if len(colours) > 1 else {}, methods)
     return ax
 
 

@@ -19,6 +19,7 @@ from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.series import fitting
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.polynomials import Polynomial
+from masterflow._numerics.work import spend
 from masterflow._problem import Diagnostic, Feature, Problem, RandomMap, features, require_room
 
 _NUMBERS_AT_ONCE = 2**21
@@ -147,6 +148,8 @@ def _add_powers(
     The last factor of each product and the sum over the nodes are one matrix product.
     """
     points, outputs, nodes, _ = series[0].shape
+    terms = sum(form.shape[-1] for form in series.values())
+    spend(1, points * nodes * terms * sum(x[0].size for x in moments) / 10)
     columns = {n: form.swapaxes(1, 2).reshape(points, nodes, -1) for n, form in series.items()}
     power = {0: np.broadcast_to(weights, (points, nodes))[:, None, :, None]}
     for k, highest in enumerate(derivatives, 1):

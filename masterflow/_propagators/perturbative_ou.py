@@ -8,11 +8,13 @@ from typing import Any
 import attrs
 import numpy as np
 
+from masterflow._backend.kernel import work_of
 from masterflow._dynamics.history import has_history
 from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
+from masterflow._expression.affine import exceeds
 from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.types import States
@@ -90,11 +92,14 @@ class PerturbativeOU(Propagator):
         terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
         points = 30 + min(steps, 1000 if size <= 8 or problem.is_reduced else steps)
         averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
-        history = 3 * has_history(problem)
+        extras = 3.0 * has_history(problem)
+        needs_nodes = exceeds(4, request.graph.inline(inputs := request.graph.nodes()[0]), inputs)
+        samples = needs_nodes * (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
+        extras += 1e-9 * samples * work_of(request.graph)
         return (
             0.2
             + self.order / 4
-            + history
+            + extras
             + points * averages
             + (steps + 100) * (1e-6 + 3e-8 * terms)
         )

@@ -24,6 +24,8 @@ def _steps_needed(problem: Problem, request: Request, law: Law | None) -> float:
         return float(request.steps[-1])
     if law and law.passage and law.uncertainty:
         return float(law.passage.mean + np.nan_to_num(law.uncertainty.passage, posinf=0))
+    if law and "slow_mixing" in {x.code for x in law.diagnostics}:
+        return np.inf
     if request.verb == "stationary":
         return 100 * float(np.nan_to_num(law.relaxation if law else 0.0))
     time = rough_passage_time(problem, request)

@@ -20,6 +20,7 @@ from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._strategies.cross_check import cross_checked
 from masterflow._strategies.order_parameters import OrderParameters
+from masterflow._strategies.other_wells import check_other_wells
 from masterflow._strategies.scales import Figure, worst_figure
 from masterflow._strategies.splitting import Splitting
 
@@ -136,6 +137,9 @@ class _Search:
             return _Answer(method, attrs.evolve(law, diagnostics=()), Figure(0.0, "", 0.0, 0.0))
         if getattr(method, "cross_check", False):
             law = cross_checked(self.problem, self.request, law)
+        is_local = isinstance(method, MonteCarlo | PerturbativeOU | FluidLimit)
+        if is_local and self.request.verb == "stationary":
+            law = law.noting(*check_other_wells(self.problem, self.request, law))
         answer = _Answer(method, law, worst_figure(self.problem, self.request, law, is_strict=True))
         self.spent += (cost := law.work or cost)
         # With a heavy tail, more members do not help.
@@ -146,7 +150,7 @@ class _Search:
         )
         self.answers.append(answer)
         codes = "".join(f", {x}" for x in sorted(answer.warnings))
-        self.tried.append(f"{_name(method)}: {answer.worst.share:.2g} of its scale{codes}")
+        self.tried.append(f"{_name(method)}: relative uncertainty {answer.worst.share:.2g}{codes}")
         growth = (answer.worst.share / 2 / self.precision) ** 2
         if method._samples and 1 < growth < math.inf and not is_stalled:
             # A small run gives a noisy guess, so a long one is reached in stages.

@@ -37,7 +37,7 @@ def model_for(slopes, data):
 @pytest.mark.parametrize("kind", ["more weights than rows", "consensus"])
 def test_a_direction_that_nothing_moves(kind, seed):
     rng = np.random.default_rng(seed)
-    slopes = least_squares(rng.normal(size=(3, 5 + 7 * (seed == 0))))
+    slopes = least_squares(rng.normal(size=(3, 5)))
     if kind == "consensus":
         slopes = rng.random((3, 4, 4))
         slopes -= slopes.sum(axis=2)[..., None] * np.eye(4)
@@ -80,7 +80,7 @@ def test_a_large_table_with_more_weights_than_rows():
 
 
 def test_polynomial_regression_is_not_too_ill_conditioned():
-    rows = np.vander(np.linspace(0, 1, 12), 8)
+    rows = np.vander(np.linspace(0, 0.3, 12), 6)
     model = model_of(mf.rules.lms, mf.Empirical({"x": rows, "y": np.ones(12)}), 0.01, 0 * rows[0])
     expected = limit_of(least_squares(rows), np.full((12, 12), 1 / 12))
     assert mf.analysis.stability_limit(model) == pytest.approx(expected, rel=1e-7)

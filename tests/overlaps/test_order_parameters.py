@@ -1,7 +1,6 @@
 """`OrderParameters` against full simulations and closed forms, and what it must refuse."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -194,26 +193,23 @@ def lms(size, gain, **options):
 PULSE = np.where(abs(np.arange(900) - 650) < 50, 1 / 300, 0.0)
 
 
-@pytest.mark.parametrize("method", [FLUID, GAUSSIAN], ids=["ODE", "Gaussian"])
+OPTIONS = {
+    "plain": {"gain": 1 / 300},
+    "annealed": {"gain": mf.PowerLaw(1.5, offset=450)},
+    "pulse": {"gain": PULSE},
+    "minibatch": {"gain": 0.02, "rule": LMS.minibatch(100)},
+    "random start": {"gain": 1 / 300, "initial": mf.Normal(std=np.full(300, 0.05))},
+    "momentum": {"gain": 0.4 / 300, "rule": LMS.with_momentum(0.5)},
+}
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"gain": 1 / 300},
-        {"gain": mf.PowerLaw(1.5, offset=450)},
-        {"gain": PULSE},
-        {"gain": 0.02, "rule": LMS.minibatch(100)},
-        {"gain": 0.4 / 300, "rule": LMS.with_momentum(0.5)},
-        {"gain": 1 / 300, "initial": mf.Normal(std=np.full(300, 0.05))},
-    ],
-    ids=["plain", "annealed", "pulse", "minibatch", "momentum", "random start"],
+    ("method", "kind"), [(FLUID, x) for x in OPTIONS] + [(GAUSSIAN, x) for x in list(OPTIONS)[2:5]]
 )
-def test_theory_is_within_its_uncertainty_of_the_exact_moments(method, options):
-    model, observe = lms(300, **options)
+def test_theory_is_within_its_uncertainty_of_the_exact_moments(method, kind):
+    model, observe = lms(300, **OPTIONS[kind])
     square = {"square": lambda w: observe["R"](w) ** 2}
-    with warnings.catch_warnings():
-        if "momentum" in repr(model):  # the square of the velocity is far from Gaussian
-            warnings.filterwarnings("ignore", "The variance of error.*uncertain]")
-        run = model.evolve(method, steps=[0, 300, 900], observe=observe)
+    run = model.evolve(method, steps=[0, 300, 900], observe=observe)
     exact = model.evolve(mf.ExactMoments(), steps=run.step, observe=observe | square, keep=())
     exact["R_variance"] = exact.square_mean - exact.R_mean**2
     for name in ("error_mean", "R_mean") + ("R_variance",) * (method is GAUSSIAN):

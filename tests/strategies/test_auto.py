@@ -80,7 +80,7 @@ def test_order_parameters_where_the_weights_are_not_wanted():
 def test_bins_go_to_a_method_that_takes_them():
     law = relaxation().stationary(bins={"w": 20})
     assert "ExactMoments" not in chosen(law)
-    assert law.probability.sum() == pytest.approx(1, abs=1e-3)
+    assert law.outside < 2 / 1025  # the range of 1,024 members would miss as much, on average
 
 
 def test_it_warns_when_it_falls_short(monkeypatch):
@@ -110,3 +110,13 @@ def test_a_generator_is_a_seed():
     first, second = (mf.MonteCarlo(seed=np.random.default_rng(5)) for _ in range(2))
     assert first == second != mf.MonteCarlo(seed=np.random.default_rng(6))
     assert mf.Auto(seed=np.random.default_rng(5)).seed == first.seed
+
+
+def test_a_well_that_simulation_never_visits_is_reported():
+    data = mf.Independent(x=mf.Normal(std=np.full(3, 0.5)))
+    with warns("can also rest near"):
+        model_of(lambda w, x: w - w**3 + x, data, 0.1, -np.ones(3)).stationary(mf.Auto(rtol=0.1))
+    law = model_of(lambda w, x: np.tanh(x - w), data, 0.02, np.zeros(3)).stationary(
+        mf.Auto(rtol=0.1)
+    )
+    assert mf.analysis.diagnostics(law).empty

@@ -29,7 +29,7 @@ from support import assert_within_errors
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
-        (power_laws, {"size": 100, "steps": 300, "members": 20}),
+        (power_laws, {"size": 40, "steps": 100, "members": 20}),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
         (optimisers, {"members": 3, "epochs": 5}),

@@ -64,6 +64,8 @@ class Relaxation:
         for coefficient in scipy.special.eval_laguerre(np.arange(1, _TERMS), _SPAN):
             term = term - resolvent(term)
             total = total + coefficient * term
+            if abs(term).sum() < _TOLERANCE / 1000:  # only slow modes are left
+                break
         return total, float(abs(term).sum())
 
     def advance(self, mass: Floats, time: float) -> Floats:

@@ -129,10 +129,10 @@ class Replicas:
 def _check_spread(rates: Floats) -> Iterator[Diagnostic]:
     """With a poor score their law is very skewed, and their mean tends to be low."""
     shares = rates / rates.sum()
-    if (effective := 1 / np.sum(shares**2)) < len(rates) / 2:
+    if (effective := 1 / np.sum(shares**2)) < 0.7 * len(rates):
         yield Diagnostic(
             "poor_score",
             f"About {effective:.0f} of the {len(rates)} replicas carry the estimate, so the time "
-            "may be too long by more than its uncertainty. Give a `score` that follows the way "
-            "out more closely, or raise `members`.",
+            "may be too long by more than its uncertainty. Raise `members`; or, unless the exit "
+            "comes in a few large jumps, give a `score` that follows the way out more closely.",
         )
