@@ -24,7 +24,7 @@ from masterflow._strategies.other_wells import check_other_wells
 from masterflow._strategies.scales import Figure, worst_figure
 from masterflow._strategies.splitting import Splitting
 
-_BUDGET = 40.0  # seconds of one core, as `costs` counts them
+_BUDGET = 60.0  # seconds of one core, as `costs` counts them; a simulation has two or more
 _PILOT = 1.0  # for the first run of a sampler, which shows how many members it needs
 _LONGEST = 600.0  # for the only method that can answer
 _FEWEST, _TELLING, _MOST = 32, 500, 10**8  # members
@@ -143,7 +143,8 @@ class _Search:
         answer = _Answer(method, law, worst_figure(self.problem, self.request, law, is_strict=True))
         self.spent += (cost := law.work or cost)
         # With a heavy tail, more members do not help.
-        is_stalled = any(
+        is_stalled = answer.worst.share > 1.5 and _members(method) > 10**4
+        is_stalled |= any(
             4 * _members(x.method) < _members(method) and 0.8 * x.worst.share < answer.worst.share
             for x in self.answers
             if _is_kin(x.method, method)
@@ -151,8 +152,8 @@ class _Search:
         self.answers.append(answer)
         codes = "".join(f", {x}" for x in sorted(answer.warnings))
         self.tried.append(f"{_name(method)}: relative uncertainty {answer.worst.share:.2g}{codes}")
-        growth = (answer.worst.share / 2 / self.precision) ** 2
-        if method._samples and 1 < growth < math.inf and not is_stalled:
+        growth = (min(answer.worst.share, 1e9) / 2 / self.precision) ** 2
+        if method._samples and growth > 1 and answer.worst.share < 1e9 and not is_stalled:
             # A small run gives a noisy guess, so a long one is reached in stages.
             larger = _resized(method, min(1.3 * growth, 40) * _members(method))
             self.queue.append((cost * _members(larger) / _members(method), larger))

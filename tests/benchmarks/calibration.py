@@ -231,6 +231,7 @@ def methods(case):
         "FluidLimit": mf.FluidLimit(),
         "PerturbativeOU": mf.PerturbativeOU(),
         "ExactMoments": mf.ExactMoments(),
+        "Splitting": mf.Splitting(seed=int(case.std * 1e6), threads=1, progress=False),
     }
     if case.size <= 2 and type(case) is Case:  # higher orders and grids take long with more weights
         found |= {
@@ -266,9 +267,12 @@ def judge(result, reference):
         figures.append(np.reshape([abs(got - true), stderr, stated], (3, -1)) / np.ravel(scale))
     error, stderr, stated = np.hstack(figures)
     sure = np.nan_to_num(error - 3 * stderr, nan=np.inf, posinf=np.inf)
-    warned = not mf.analysis.diagnostics(result).empty
+    warned = not mf.analysis.diagnostics(result).query("code != 'variance_left_out'").empty
     is_covered = ~(stated + 1e-6 < sure)
-    if result.propagator == "MonteCarlo":  # two standard errors are a claim about each figure
+    if result.propagator in (
+        "MonteCarlo",
+        "Splitting",
+    ):  # two standard errors are a claim about each figure
         covered = is_covered.mean()
     else:  # where the reference diverged there is no error to cover, and a warning must do
         covered = is_covered.all() or (warned and np.isinf(sure).any())

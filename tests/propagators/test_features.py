@@ -22,6 +22,7 @@ PROPAGATORS = {
     "ExactPiecewise": mf.ExactPiecewise(),
     "KramersMoyal": mf.KramersMoyal(diffusion="central"),
     "MasterEquation": mf.MasterEquation(),
+    "Splitting": mf.Splitting(members=250, seed=0),
     "Langevin": EXTENSIONS["Langevin"](particles=1000),
 }
 GAIN, STEPS, MEMBERS = 1 / 16, 24, 50_000
@@ -288,12 +289,14 @@ TREATS = {
     "ExactPiecewise": set(CASES) - {Averaged, TwoChains, *BEYOND},
     "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
     "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND},
+    "Splitting": set(CASES) - {Splitting, Shuffled, Clocked},
     "Langevin": SMOOTH | {Averaged, RandomStart},
 }
 LACKS = {
     "FluidLimit": {"first_passage"},
     "PerturbativeOU": {"first_passage"},
     "ExactMoments": {"first_passage"},
+    "Splitting": {"evolve", "stationary"},
     "Langevin": {"stationary", "first_passage"},
 }
 
@@ -308,7 +311,10 @@ def must_answer(verb, case, name):
         Clocked,
     ):
         return set()
-    if name != "MonteCarlo" and case in (Filtered, Steered):  # no free noise blurs their jump
+    if not PROPAGATORS[name]._samples and case in (
+        Filtered,
+        Steered,
+    ):  # no free noise blurs their jump
         return {np.positive}
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
     only = {
@@ -343,7 +349,7 @@ def looped(case, squash, steps):
 def members(name, verb, case):
     if name == "MonteCarlo":
         return 300 if case is Branch else 2000 if verb == "stationary" else 20_000
-    return getattr(PROPAGATORS[name], "particles", np.inf)
+    return 1000 if name == "Splitting" else getattr(PROPAGATORS[name], "particles", np.inf)
 
 
 @functools.cache

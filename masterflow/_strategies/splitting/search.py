@@ -21,7 +21,7 @@ from masterflow._strategies.splitting.well import Well, settled
 LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
 _NEGLIGIBLE = 1e-3  # the share of the exits for which a bound gets no levels
 _TELLING = 0.05  # what happens at this share of the rate of exits is reported
-_PILOTS, _SCOUTS = 512, 128  # members
+_PILOTS, _SCOUTS = 512, 384  # members
 _COMMON = 300  # times in which the well forgets; an exit that comes sooner is simply waited for
 _DIRECT = 4  # times the members, for that
 
@@ -87,7 +87,7 @@ class Search:
     def updates(self, law: Law) -> float:
         """The member-steps that an answer took."""
         assert law.passage
-        waited = _DIRECT * self.members * np.nan_to_num(law.passage.mean)
+        waited = _DIRECT * self.members * np.nan_to_num(law.passage.mean) / 2  # no score is kept
         return float(self.workers.done if law.details["levels"] else waited)
 
     def _waited_for(self, well: Well) -> Law:
@@ -168,7 +168,7 @@ class Search:
         """Split along other scores, as far as anything is about as likely as the exit."""
         margin, size = (usual[1] - usual[0])[:, None] / 4, self.problem.size
         for score in scouts(self.problem, states):
-            for count in (_SCOUTS, 8 * _SCOUTS):  # a few may be lucky
+            for count in (_SCOUTS, 4 * _SCOUTS):  # a few may be lucky
                 rates = self._explored(Route(score, any_exit), well, count, _TELLING * exits)[1]
                 yield from self._check_ends(rates, exits)
                 if rates.states is None:
