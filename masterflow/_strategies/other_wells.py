@@ -20,7 +20,8 @@ def check_other_wells(problem: Problem, request: Request, law: Law) -> Iterator[
     """Members are put far from the stationary law. Those that do not come back have found one."""
     program, size = problem.increment_graph.program, problem.size
     inputs = program.nodes()[0]
-    if not exceeds(1, program.inline(inputs), inputs[: len(problem.state)]):
+    is_affine = not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
+    if is_affine or not problem.increment_graph.needed:  # one well, or no noise to leave it by
         return
     bare = attrs.evolve(request, axes=(), covariance=False, columns=None)
     simulator, rng = Simulator(problem, bare, 0), np.random.default_rng(0)

@@ -120,3 +120,5 @@ def test_a_well_that_simulation_never_visits_is_reported():
         mf.Auto(rtol=0.1)
     )
     assert mf.analysis.diagnostics(law).empty
+    still = model_of(lambda w: np.cos(w), mf.Independent()).stationary()
+    assert still.w_mean == pytest.approx(np.pi / 2)
