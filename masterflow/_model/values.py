@@ -106,6 +106,11 @@ def brief(value: Any) -> str:
     return getattr(value, "__name__", None) or reprlib.repr(value)
 
 
+def roughly(numbers: Array) -> str:
+    """As `brief`, to three digits."""
+    return brief(np.array([float(f"{x:.3g}") for x in numbers]))
+
+
 def read_only(array: Any) -> Array:
     """A copy that cannot be written to."""
     copy = np.array(array, order="C")

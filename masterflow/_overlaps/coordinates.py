@@ -74,11 +74,8 @@ class Coordinates:
         self._read([node])
         if self._long[node].degree > 1:
             raise Asymmetry(node, "multiplies two vectors entry by entry")
-        outer, inner = self.axis.around(node)
-        return {
-            block: Traced(x).reshape(outer, -1, inner).swapaxes(1, 2).reshape(outer * inner, -1)
-            for block, x in self._lifted(node, node, 1).items()
-        }
+        blocks = self._lifted(node, node, 1).items()
+        return {block: self.axis.rows(node, Traced(x)) for block, x in blocks}
 
     def number(self, node: Node) -> Node:
         """A node without the long axis."""
@@ -175,9 +172,7 @@ class Coordinates:
         """A node with the long axis."""
         name, operands, axis = node.name, node.operands, self.axis.places[node].axis
         if name == "constant":
-            outer, inner = self.axis.around(node)
-            rows = node.payload.reshape(outer, -1, inner).swapaxes(1, 2)
-            self.give(node, self._of_constants(rows.reshape(outer * inner, -1)))
+            self.give(node, self._of_constants(self.axis.rows(node, node.payload)))
             return self._long[node]
         mixed = {"concatenate": node.payload, "scan": len(node.shape) - 1}.get(name)
         if axis == (len(node.shape) - 2 if name == "solve" else mixed):

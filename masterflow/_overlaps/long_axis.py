@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,6 +108,11 @@ class LongAxis:
         """A node is (outer, long, inner), in C order."""
         inner = self.places[node].stride(node.shape)
         return node.size // (inner * self.size), inner
+
+    def rows(self, node: Node, values: Any) -> Any:
+        """The vectors in values that lie as a node does, as (vector, entry or coordinate)."""
+        outer, inner = self.around(node)
+        return values.reshape(outer, -1, inner).swapaxes(1, 2).reshape(outer * inner, -1)
 
     def window(self, whole: Node, window: Window, part: Node, length: int) -> Window:
         """A window that sweeps the long axis, when that has another length."""

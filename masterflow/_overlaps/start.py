@@ -45,10 +45,7 @@ def start_of(symmetry: Symmetry, draws: Draws) -> dict[str, Traced]:
             return small | packed(symmetry, overlaps, gram)
     drawn = [draws(source, node.shape).node for node, source in sources.items()]  # type: ignore[arg-type]
     whole = dict(zip(symmetry.state, map(Traced, graph.program.inline(drawn)), strict=True))
-    rows = []
-    for name in symmetry.large:
-        outer, inner = symmetry.axis.around(symmetry.state[name])
-        rows.append(whole.pop(name).reshape(outer, size, inner).mT.reshape(-1, size))
+    rows = [symmetry.axis.rows(symmetry.state[x], whole.pop(x)) for x in symmetry.large]
     overlaps = (vectors := np.concatenate(rows)) @ basis.T
     rest = vectors - overlaps @ basis
     return whole | packed(symmetry, overlaps, rest @ rest.T)
@@ -58,9 +55,8 @@ def require_resolved(symmetry: Symmetry) -> None:
     """A Gram matrix squares small differences, and these may decide when a plateau ends."""
     problem, rows = symmetry.problem, []
     for name in (x for x in symmetry.large if x not in [a.name for a in problem.averages]):
-        outer, inner = symmetry.axis.around(symmetry.state[name])
-        start = probe([problem.state[name].node])[0][0].reshape(outer, -1, inner)
-        rows.append(start.mT.reshape(outer * inner, -1))
+        start = probe([problem.state[name].node])[0][0]
+        rows.append(symmetry.axis.rows(symmetry.state[name], start))
     vectors = np.vstack(rows)
     rest = vectors - vectors @ symmetry.basis.T @ symmetry.basis
     pivots = abs(np.linalg.qr(rest.T).R.diagonal())

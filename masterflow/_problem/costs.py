@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from masterflow._backend.kernel import work_of
 from masterflow._model.sources import Finite
 from masterflow._problem.problem import Problem
@@ -30,6 +32,11 @@ def average_cost(problem: Problem, power: int = 2) -> float:
     nodes = min(atoms * plain * 40.0 ** min(smooth, 4), max(_MOST_NODES, min(atoms, 2**22)))
     nodes *= 20 if (True, True) in function.tests else 1  # it is split at each jump
     return nodes * (_IN_NUMPY * work_of(program) + ADDITION * PYTHON_CALL * len(program.calls))
+
+
+def slowest_gain(problem: Problem) -> float:
+    """The least first gain that is not 0. It sets the time to relax."""
+    return float(min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0))
 
 
 def last_step(request: Request) -> int:

@@ -41,8 +41,12 @@ class _Answer(NamedTuple):
         return {x.code for x in self.law.diagnostics if not x.is_quiet}
 
 
+def _inner(method: Propagator) -> Propagator:
+    return method.method if isinstance(method, OrderParameters) else method
+
+
 def _members(method: Propagator) -> int:
-    return int(getattr(getattr(method, "method", method), "members", 0))
+    return int(getattr(_inner(method), "members", 0))
 
 
 def _resized(method: Propagator, members: float) -> Propagator:
@@ -142,25 +146,30 @@ class _Search:
             law = law.noting(*check_other_wells(self.problem, self.request, law))
         answer = _Answer(method, law, worst_figure(self.problem, self.request, law, is_strict=True))
         self.spent += (cost := law.work or cost)
-        # With a heavy tail, more members do not help.
-        is_stalled = answer.worst.share > 1.5 and _members(method) > 10**4
-        is_stalled |= any(
-            4 * _members(x.method) < _members(method) and 0.8 * x.worst.share < answer.worst.share
-            for x in self.answers
-            if _is_kin(x.method, method)
-        )
+        if method._samples:
+            self._offer_more_members(answer, cost)
         self.answers.append(answer)
         codes = "".join(f", {x}" for x in sorted(answer.warnings))
         self.tried.append(f"{_name(method)}: relative uncertainty {answer.worst.share:.2g}{codes}")
-        growth = (min(answer.worst.share, 1e9) / 2 / self.precision) ** 2
-        if method._samples and growth > 1 and answer.worst.share < 1e9 and not is_stalled:
-            # A small run gives a noisy guess, so a long one is reached in stages.
-            larger = _resized(method, min(1.3 * growth, 40) * _members(method))
-            self.queue.append((cost * _members(larger) / _members(method), larger))
         return answer
 
+    def _offer_more_members(self, answer: _Answer, cost: float) -> None:
+        """If it needs them, and they would help. With a heavy tail they do not."""
+        method, members, share = answer.method, _members(answer.method), answer.worst.share
+        is_stalled = any(
+            4 * _members(x.method) < members and 0.8 * x.worst.share < share
+            for x in self.answers
+            if _is_kin(x.method, method)
+        )
+        if is_stalled or share >= 1e9 or (share > 1.5 and members > 10**4):
+            return
+        if (growth := (share / 2 / self.precision) ** 2) > 1:
+            # A small run gives a noisy guess, so a long one is reached in stages.
+            larger = _resized(method, min(1.3 * growth, 40) * members)
+            self.queue.append((cost * _members(larger) / members, larger))
+
     def _is_enough(self, answer: _Answer) -> bool:
-        inner = getattr(answer.method, "method", answer.method)
+        inner = _inner(answer.method)
         if answer.warnings & _FACTS and not hasattr(inner, "cross_check"):
             return answer.worst.share <= self.rtol or inner._samples
         goal = 2.2 * self.precision if inner._samples else self.rtol
@@ -182,7 +191,7 @@ class _Search:
 
 
 def _is_kin(one: Propagator, other: Propagator) -> bool:
-    return _name(one).partition("(members")[0] == _name(other).partition("(members")[0]
+    return type(one) is type(other) and type(_inner(one)) is type(_inner(other))
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from masterflow._expression.affine import exceeds
-from masterflow._model.values import brief
+from masterflow._model.values import roughly
 from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._propagators.monte_carlo.simulator import Simulator
 
@@ -43,7 +43,7 @@ def check_other_wells(problem: Problem, request: Request, law: Law) -> Iterator[
     unit = spread + 1e-6 * abs(centre).max() + 1e-300
     before, after = (np.max(abs(x - centre) / unit, axis=0) for x in (early, late))
     if (stays := (after > _FAR) & (abs(after - before) < 0.1 * after)).any():
-        place = brief(np.array([float(f"{x:.3g}") for x in late[:, stays.argmax()]]))
+        place = roughly(late[:, stays.argmax()])
         yield Diagnostic(
             "several_basins",
             f"The state can also rest near {place}. This is the law of the well that the start "

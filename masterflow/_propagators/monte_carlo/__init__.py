@@ -21,7 +21,7 @@ from masterflow._problem import (
     Propagator,
     Request,
 )
-from masterflow._problem.costs import ADDITION, PYTHON_CALL, last_step, step_cost
+from masterflow._problem.costs import ADDITION, PYTHON_CALL, last_step, slowest_gain, step_cost
 from masterflow._problem.problem import MAX_FOLLOWED
 from masterflow._propagators.monte_carlo.passage import first_passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
@@ -156,7 +156,7 @@ class MonteCarlo(Sampling):
         return reasons
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        slowest = min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0)
+        slowest = slowest_gain(problem)
         steps = 100 / slowest + 300 if request.verb == "stationary" else last_step(request) + 10
         return float(self.members * (steps * step_cost(problem) + _looking(request)))
 

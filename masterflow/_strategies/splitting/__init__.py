@@ -14,7 +14,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
 from masterflow._model.sources import Cycle
 from masterflow._problem import Feature, Law, Problem, Request
-from masterflow._problem.costs import ADDITION, step_cost
+from masterflow._problem.costs import ADDITION, slowest_gain, step_cost
 from masterflow._propagators.monte_carlo import Sampling
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._strategies.splitting.excursions import Score
@@ -106,8 +106,7 @@ class Splitting(Sampling):
         return lambda inputs: program.inline(inputs[: program.inputs])[0]
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        slowest = min((x for x in problem.gains(np.zeros(1, int))[0] if x), default=1.0)
-        return float(self.members * 2_000 / slowest * step_cost(problem))
+        return float(self.members * 2_000 / slowest_gain(problem) * step_cost(problem))
 
     def _yield(self, request: Request) -> float:
         return 4.0

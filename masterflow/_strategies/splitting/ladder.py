@@ -38,6 +38,13 @@ class Rates:
     states: Floats | None = None  # at the exit, as (component, member)
     trap: Floats | None = None
 
+    def add(self, other: "Rates") -> None:
+        """Count those of another way out too. The first trap that was found stays."""
+        self.exits += other.exits
+        self.trapped += other.trapped
+        self.diverged += other.diverged
+        self.trap = other.trap if self.trap is None else self.trap
+
 
 def _evenly(weights: Array, count: int, rng: np.random.Generator) -> Integers:
     """Systematic resampling: the units that are drawn, among all those of the weights."""

@@ -69,19 +69,12 @@ class Replicas:
         for ladder in self.ladders if stays.any() else ():
             well = block.select(np.resize(np.flatnonzero(stays), self.members))
             found = ladder.rates(well, rng, tick)
-            total.trapped, total.diverged = (
-                total.trapped + found.trapped,
-                total.diverged + found.diverged,
-            )
-            total.trap = total.trap if found.trap is None else found.trap
+            total.add(found)
             if found.states is not None:
                 late += self._sums(found.states, found.exits / found.states.shape[1])
                 total.duration += found.exits * found.duration
-                both = (
-                    np.vstack([extremes[0], found.states.T]),
-                    np.vstack([extremes[1], found.states.T]),
-                )
-                extremes = np.array([both[0].min(axis=0), both[1].max(axis=0)])
+                extremes[0] = np.minimum(extremes[0], found.states.min(axis=1))
+                extremes[1] = np.maximum(extremes[1], found.states.max(axis=1))
         return Replica(np.where(stays, np.inf, block.rows[CLOCK]), early, late, total, extremes)
 
     def _figures(self, sums: Floats) -> Floats:

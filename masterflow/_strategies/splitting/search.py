@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ConvergenceError
-from masterflow._model.values import brief
+from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._propagators.monte_carlo.passage import first_passage
@@ -126,8 +126,7 @@ class Search:
         for route in ways:
             least = max(LEAST_RATE, _NEGLIGIBLE * total.exits)
             ladder, rates = self._explored(route, well, _PILOTS, least)
-            total.exits, total.trapped = total.exits + rates.exits, total.trapped + rates.trapped
-            total.trap = total.trap if rates.trap is None else rates.trap
+            total.add(rates)
             found += [(ladder, rates)] * bool(rates.exits)
         self._require_one_well(total)
         if not found:
@@ -147,7 +146,7 @@ class Search:
             )
 
     def _place(self, state: Floats) -> str:
-        return brief(np.array([float(f"{x:.3g}") for x in state[: self.problem.size]]))
+        return roughly(state[: self.problem.size])
 
     def _check_ends(self, rates: Rates, exits: float) -> Iterator[Diagnostic]:
         if rates.trapped > _TELLING * exits and rates.trap is not None:
