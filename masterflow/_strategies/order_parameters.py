@@ -11,6 +11,7 @@ from masterflow._overlaps.chain import chain_of
 from masterflow._overlaps.symmetry import Symmetry
 from masterflow._problem import Extent, Feature, Law, Problem, Propagator, Request
 from masterflow._propagators.fluid_limit import FluidLimit
+from masterflow._propagators.monte_carlo import Sampling
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._strategies.cross_check import cross_checked
 
@@ -21,13 +22,13 @@ class OrderParameters(Propagator):
 
     The overlaps of the weights with one another and with constant vectors, such as a teacher's,
     are a small Markov chain at every N. It is derived from the rule, so no gain need be small, and
-    no cost grows with N. The result holds the observables and the small parts of the state.
+    a step costs the same at any N. The result holds the observables and the small parts.
 
     Parameters
     ----------
     method
         What is run on that chain. `FluidLimit` gives the ODE of Saad and Solla, `PerturbativeOU`
-        the fluctuations about it, and `MonteCarlo` the exact law at this N.
+        the fluctuations about it, and `MonteCarlo` or `Splitting` the exact law at this N.
 
     Raises
     ------
@@ -58,8 +59,7 @@ class OrderParameters(Propagator):
 
     def __attrs_post_init__(self) -> None:
         method = self.method
-        is_sampler = isinstance(method, Propagator) and method._samples and not method._reduces
-        if not is_sampler and not isinstance(method, FluidLimit | PerturbativeOU):
+        if not isinstance(method, FluidLimit | PerturbativeOU | Sampling):
             raise ModelError(
                 f"method must be FluidLimit(), PerturbativeOU(), MonteCarlo() or Splitting(); got "
                 f"{brief(method)}."

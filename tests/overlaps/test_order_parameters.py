@@ -325,9 +325,10 @@ def test_a_large_part_is_not_reported(asked):
         CASES["NLMS"][0].evolve(FLUID, steps=5, observe=OVERLAPS, **asked)
 
 
-def test_only_some_methods_run_on_the_chain():
+@pytest.mark.parametrize("method", [mf.ExactMoments(), mf.Auto()])
+def test_only_some_methods_run_on_the_chain(method):
     with pytest.raises(mf.ModelError, match="FluidLimit"):
-        mf.OrderParameters(mf.ExactMoments())
+        mf.OrderParameters(method)
 
 
 @pytest.mark.parametrize("freedom", [5, 15, 10**5])
