@@ -19,7 +19,7 @@ def compare(
     /,
     *,
     unsupported: str = "raise",
-    **request: Any,
+    **request: object,
 ) -> xr.Dataset:
     """Run one verb of a model with several propagators, on the same bins.
 
@@ -56,8 +56,8 @@ def compare(
     # A function other than a verb might put another question to each propagator.
     is_verb = isinstance(getattr(method, "__self__", None), Ensemble)
     drafts = Drafts(tuple(labelled.values()), is_reusable=is_verb)
-    if isinstance(request.get("bins"), Mapping):
-        request["bins"] = {name: SharedBins(x, drafts) for name, x in request["bins"].items()}
+    if isinstance(bins := request.get("bins"), Mapping):
+        request["bins"] = {name: SharedBins(x, drafts) for name, x in bins.items()}
     results: dict[str, xr.Dataset] = {}
     reasons: list[str] = []
     for label, propagator in labelled.items():

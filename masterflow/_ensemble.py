@@ -189,7 +189,8 @@ class Ensemble(Declared):
         return super().__repr__() + "".join(averaged)
 
     def __str__(self) -> str:
-        return recursion(self._problem(), self.data, self._by_part("initial", every=True))
+        initial = self._by_part("initial", every=True)
+        return recursion(self._problem(), self.rule, self.data, initial)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(str(self))
@@ -238,7 +239,7 @@ class Ensemble(Declared):
             self.__attrs_post_init__()
         return self
 
-    def replace(self, **changes: Any) -> Ensemble:
+    def replace(self, **changes: object) -> Ensemble:
         """A model with some arguments changed. Averaged parts stay.
 
         Examples
@@ -250,7 +251,10 @@ class Ensemble(Declared):
         """
         known = [field.name for field in attrs.fields(Ensemble) if field.init]
         if not set(changes) <= set(known):
-            raise ModelError(f"replace takes the arguments {known}; got {keywords(changes)}.")
+            raise ModelError(
+                f"replace takes the arguments {known}; got {keywords(changes)}. The gain, or "
+                "learning rate, is `schedule`."
+            )
         return self._unaveraged(**changes)._with_averages(self._averages)
 
     def _unaveraged(self, **changes: Any) -> Ensemble:

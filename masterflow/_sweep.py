@@ -25,13 +25,13 @@ _MOST_NAMED = 20  # failed points
 
 
 def sweep(
-    function: Callable[..., Any],
-    parameters: Mapping[str, Iterable[Any]],
+    function: Callable[..., xr.Dataset | xr.DataArray | float],
+    parameters: Mapping[str, Iterable[object]],
     /,
     *,
     executor: Executor | None = None,
     progress: bool | None = None,
-) -> Any:
+) -> xr.Dataset | xr.DataArray:
     """Call a function at each point of the outer product of some parameters.
 
     Gains and other numbers are inputs of the compiled kernel, so a sweep over them compiles once.
@@ -136,11 +136,11 @@ def _calls(
             yield k, functools.partial(outcome, future, _place(points[k]))
 
 
-def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> Any:
+def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> xr.Dataset | xr.DataArray:
     count = math.prod(map(len, grid.values()))
     is_partial = len(results) < count
     blank = results[min(results)].where(False).drop_attrs(deep=False) if is_partial else None
-    parts = [results.get(k, blank) for k in range(count)]
+    parts: list[xr.Dataset | xr.DataArray] = [results.get(k, blank) for k in range(count)]
     for name, values in reversed(list(grid.items())):
         labels, size = _labels(values), len(values)
         parts = [join(parts[k : k + size], name, labels) for k in range(0, len(parts), size)]

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
+from masterflow._model.types import Bounds
 from masterflow._model.values import brief
 from masterflow._numerics.cubature.splines import mesh
 from masterflow._problem import Feature, as_bounds, limits
@@ -214,7 +215,7 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def phase_portrait(model: Ensemble, *, bounds: Mapping[str, Any], ax: Axes | None = None) -> Axes:
+def phase_portrait(model: Ensemble, *, bounds: Bounds, ax: Axes | None = None) -> Axes:
     """Draw the mean flow, with stable fixed points filled and the others open.
 
     One component gives the drift as a curve, and two give stream lines.

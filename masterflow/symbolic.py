@@ -61,7 +61,7 @@ class _Series:
 
 def cumulant_series(
     model: Ensemble, *, order: int, about: States | None = None
-) -> dict[tuple[str, ...], Any]:
+) -> dict[tuple[str, ...], sympy.Expr]:
     """The stationary cumulants, as `PerturbativeOU` has them at this order.
 
     Parameters
@@ -101,7 +101,7 @@ def cumulant_series(
     return cumulants
 
 
-def density_series(model: Ensemble, *, order: int, about: States | None = None) -> Any:
+def density_series(model: Ensemble, *, order: int, about: States | None = None) -> sympy.Expr:
     """The stationary density: a Gaussian times a series of Hermite polynomials.
 
     Parameters

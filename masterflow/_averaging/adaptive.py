@@ -94,13 +94,21 @@ class AdaptiveQuadrature:
         return self._combine(self._exact_part(0), [])
 
     def _exact_part(self, count: int) -> Quadrature | None:
-        """The finite and the polynomial sources. SciPy's get their moments from ``count`` nodes."""
-        _, polynomial, _ = self._groups
-        used, degree_in = self.function.used, self.function.degree
+        """The finite and the polynomial sources."""
+        used = self.function.used
         sums = [quadratures.atoms(x.probabilities) for x in used.values() if isinstance(x, Finite)]
         sizes = [len(quadrature.weights) for quadrature in sums]
         most = min(self.most, _MOST_NUMBERS // (len(used) + 1))
         most = max(most, 4 * max(sizes, default=0))
+        _, grid = self.polynomial_part(count, most // math.prod(sizes))
+        return quadratures.tensor([*sums, grid]) if grid and math.prod(sizes) <= most else None
+
+    def polynomial_part(self, count: int, most: int) -> tuple[list[int], Quadrature | None]:
+        """The sources that enter polynomially, and exact nodes for them, if so few are enough.
+
+        SciPy's distributions get their moments from ``count`` nodes.
+        """
+        polynomial, used, degree_in = self._groups[1], self.function.used, self.function.degree
         sparse_levels = range(self.power * degree_in(set(polynomial)) // 2 + 1)
         lines = []
         for k in polynomial:
@@ -111,8 +119,7 @@ class AdaptiveQuadrature:
                 lines.append([quadratures.matching_moments(fine, degree) for degree in degrees])
             else:
                 lines.append([self._line(k, degree // 2 + 1) for degree in degrees])
-        grid = quadratures.exact_to_degree(lines, most // math.prod(sizes))
-        return quadratures.tensor([*sums, grid]) if grid and math.prod(sizes) <= most else None
+        return polynomial, quadratures.exact_to_degree(lines, most)
 
     def _line(self, k: int, count: int) -> Quadrature:
         source = self.function.used[k]

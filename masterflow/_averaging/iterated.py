@@ -217,8 +217,8 @@ class IteratedQuadrature:
                 u = _sobol(self.dimensions, level)[read.index(integral), numbers]
                 samples.rows[axis : axis + 2] = u, 1 - u
             elif integral.is_read:
-                places, weights = quadratures.unit_tanh_sinh(_COUNTS[level])
-                samples = times(samples, weights, axis, places)
+                places = quadratures.unit_tanh_sinh(_COUNTS[level])
+                samples = times(samples, [axis, axis + 1], places)
             with np.errstate(all="ignore"):
                 samples = integral.split(samples, axis, _COUNTS[level])
         return samples
@@ -253,9 +253,9 @@ def _sobol(dimensions: int, level: int) -> Floats:
     return quadratures.sobol([np.asarray] * dimensions, _SOBOL_COUNTS[level], seed=level).nodes
 
 
-def times(samples: Samples, weights: Floats, first: int, nodes: Array) -> Samples:
-    """Each sample with each node, which fills the rows from ``first`` on."""
-    count = len(samples.owner)
+def times(samples: Samples, rows: list[int], quadrature: quadratures.Quadrature) -> Samples:
+    """Each sample with each node, which fills these rows."""
+    count, (nodes, weights) = len(samples.owner), quadrature
     samples = samples.take(np.arange(count).repeat(len(weights)), np.tile(weights, count))
-    samples.rows[first : first + len(nodes)] = np.tile(nodes, count)
+    samples.rows[rows] = np.tile(nodes, count)
     return samples

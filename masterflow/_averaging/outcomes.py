@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from masterflow._averaging.adaptive import AdaptiveQuadrature
 from masterflow._averaging.iterated import IteratedQuadrature, Samples, times
 from masterflow._averaging.orthants import Orthants
 from masterflow._errors import UnsupportedError
@@ -27,32 +28,40 @@ MAX_OUTCOMES = 2**22  # samples for one point
 MAX_NUMBERS = 2**25  # in the first, coarsest set of them; it is copied several times
 _MOST_CASES = 256
 _NUMBERS_AT_ONCE = 2**21
+_FEW_NODES = 13  # for all the polynomial sources; the coarsest level spends so many on each
+_NODES_FOR_MOMENTS = 100  # as `AdaptiveQuadrature` takes beside Sobol points
 
 
 class _Case:
     """The map once the sources that select among its branches are drawn."""
 
-    def __init__(self, function: RandomMap, known: dict[int, int]) -> None:
+    def __init__(self, function: RandomMap, known: dict[int, int], power: int | None) -> None:
         self.program = in_sign_form(specialised(function.program, known), function.continuous)
-        used = structure.used_inputs(self.program)
-        self.finite = {k: x for k, x in function.finite.items() if k in used}
+        used, sources = structure.used_inputs(self.program), function.continuous
+        finite = ((k, x) for k, x in function.finite.items() if k in used)
+        self.sums = [([k], quadratures.atoms(x.probabilities)) for k, x in finite]
+        if power:
+            search = AdaptiveQuadrature(function, power)
+            polynomial, grid = search.polynomial_part(_NODES_FOR_MOMENTS, _FEW_NODES)
+            if polynomial and grid:
+                self.sums.append((polynomial, grid))
+                sources = {k: x for k, x in sources.items() if k not in polynomial}
         self.chance = math.prod(function.finite[k].probabilities[i] for k, i in known.items())
-        self.orthants = Orthants.of(self.program, function.continuous)
+        self.orthants = Orthants.of(self.program, sources)
         reduced = self.orthants.general if self.orthants else None
-        self.iterated = reduced or IteratedQuadrature(self.program, function.continuous)
+        self.iterated = reduced or IteratedQuadrature(self.program, sources)
 
     def size(self, level: int) -> int:
         is_closed = self.orthants and self.orthants.count <= 3 and not level
         nodes = self.iterated.branches if is_closed else self.iterated.nodes(level)
-        return math.prod(x.size for x in self.finite.values()) * nodes
+        return math.prod(len(x.weights) for _, x in self.sums) * nodes
 
     def outcomes(self, points: Floats, level: int) -> Samples:
         rows = np.zeros((self.program.inputs, len(points)))
         rows[: points.shape[1]] = points.T
         samples = Samples(np.arange(len(points)), rows, np.full(len(points), self.chance, float))
-        for k, source in self.finite.items():
-            atoms = quadratures.atoms(source.probabilities)
-            samples = times(samples, atoms.weights, k, atoms.nodes)
+        for sources, quadrature in self.sums:
+            samples = times(samples, sources, quadrature)
         if self.orthants:
             return self.orthants.outcomes(samples, level)
         samples = self.iterated.expand(samples, level)
@@ -60,12 +69,15 @@ class _Case:
 
 
 class Outcomes:
-    """The weighted values of a map. Quadratures come in levels, from 0, of growing accuracy."""
+    """The weighted values of a map. Quadratures come in levels, from 0, of growing accuracy.
 
-    def __init__(self, function: RandomMap) -> None:
+    With a ``power`` they serve only for moments up to that one, and so need fewer nodes.
+    """
+
+    def __init__(self, function: RandomMap, power: int | None = None) -> None:
         self.function, selectors = function, _selectors(function)
         atoms = itertools.product(*(range(source.size) for source in selectors.values()))
-        self._cases = [_Case(function, dict(zip(selectors, x, strict=True))) for x in atoms]
+        self._cases = [_Case(function, dict(zip(selectors, x, strict=True)), power) for x in atoms]
         self._width = function.program.inputs + len(function.program.outputs) + 4
         self.branches = max(case.iterated.branches for case in self._cases)
         self.is_sampled = any(case.iterated.is_sampled for case in self._cases)

@@ -88,7 +88,7 @@ def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Float
 
 
 def weighted_samples(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:
-    """For the estimate of an error: a few samples at each point, which reach into the tails.
+    """For the estimate of an error: a few samples at each point, good for four moments.
 
     The function gives values as (point, output, sample), and weights as (point, sample).
     """
@@ -96,8 +96,11 @@ def weighted_samples(function: RandomMap) -> Callable[[Floats], tuple[Floats, Fl
     levels = []
     if len(function.continuous) <= _FEW_SOURCES:
         with contextlib.suppress(UnsupportedError):
-            outcomes = Outcomes(function)
+            outcomes = Outcomes(function, 4)
             levels = [k for k in range(min(outcomes.levels, 3)) if outcomes.size(k) <= most]
+            # Fixed samples of a jump flip one by one, which looks like a large change of the noise.
+            if not levels and (True, True) in function.tests and outcomes.size(0) <= 8 * most:
+                levels = [0]
     fixed = None if levels else sobol_nodes(function, most)
 
     def samples(points: Floats) -> tuple[Floats, Floats]:

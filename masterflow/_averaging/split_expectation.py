@@ -1,5 +1,6 @@
 """Averages of a map that jumps or bends where the state meets continuous data."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from masterflow._numerics.arrays import Floats, padded
 from masterflow._problem import RandomMap
 
 _FEW_BRANCHES = 8  # with more, outputs are cheaper one or two at a time
+_ROUGH_NODES = 2**11  # with two sources, enough for about 1e-5
 
 
 class SplitExpectation(Expectation):
@@ -25,12 +27,16 @@ class SplitExpectation(Expectation):
     def __init__(self, function: RandomMap, power: int, points: Floats) -> None:
         self.function, self.power, self._points = function, power, points
         require_moments(function, power, points)
-        self._outcomes = Outcomes(function)
+        self._outcomes = Outcomes(function, power)
         self._part = functools.cache(self._of_outputs)
         self._parts: list[SplitExpectation] = []
         # The branches multiply, but a mean needs just one output, and a covariance two.
-        outputs = len(function.program.outputs)
-        self._is_apart = outputs > 2 and self._outcomes.branches > _FEW_BRANCHES
+        outputs, branches = range(len(function.program.outputs)), self._outcomes.branches
+        self._is_apart = (
+            len(outputs) > 2
+            and branches > _FEW_BRANCHES
+            and all(self._part(k)._outcomes.branches < branches for k in outputs)
+        )
 
     def _of_outputs(self, *outputs: int) -> "SplitExpectation":
         inputs, nodes = self.function.program.nodes()
@@ -61,7 +67,7 @@ class SplitExpectation(Expectation):
         with np.errstate(all="ignore"):
             for _, values, weights in self._samples(points, level, 0):
                 powers = values ** np.arange(1, self.power + 1)[:, None, None, None]
-                sums.append([np.vecdot(powers, weights), np.vecdot(abs(powers), weights)])
+                sums.append([np.vecdot(powers, weights), np.vecdot(abs(powers), abs(weights))])
         return np.concatenate(sums, axis=-1)
 
     @property
@@ -71,18 +77,22 @@ class SplitExpectation(Expectation):
     @property
     def error(self) -> float:
         own = [self._level[1]] if "_level" in vars(self) or not self._is_apart else []
-        return max(own + [part.error for part in self._parts], default=0.0)
+        return max(own + [part.error for part in self._parts if self._is_apart], default=0.0)
 
     def refine(self, points: Floats) -> bool:
         if not len(some := self._spread(points)):
             return False
         self._points = np.vstack([self._points, some])
-        changed = [x.refine(some) for x in self._parts]
+        changed = [x.refine(some) for x in self._parts if self._is_apart]
         before = vars(self).pop("_level", None)
         return any(changed) or (before is not None and before[0] != self._level[0])
 
     def rougher(self) -> "SplitExpectation":
-        return self
+        if self.size <= 10 * _ROUGH_NODES or self._is_apart or not self._level[0]:
+            return self
+        other, levels = copy.copy(self), range(1, self._level[0] + 1)
+        other._level = sum(self._outcomes.size(k) <= _ROUGH_NODES for k in levels), self._level[1]
+        return other
 
     def _samples(
         self, points: Floats, level: int, width: int

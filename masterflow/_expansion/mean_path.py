@@ -58,9 +58,11 @@ def _in_strides(model: Linearisation, state: Floats, gains: Floats) -> Floats:
                 break
             reach = (abs(moves[:-1]) / (abs(moves).max(axis=0) + 1e-300)).max(axis=1) ** 2
             far = moves[reach.argmax()]
-            bend = model.first.mean((state + far)[None])[0] - drift - jacobian @ far
+            # Halfway too: where the line comes to rest, a drift that has died out agrees with it.
+            ends = np.array([far, far / 2])
+            bend, midway = model.first.mean(state + ends) - drift - ends @ jacobian.T
             allowed = _BENT * (abs(drift) + abs(jacobian) @ abs(far) + floor) + 1e-300
-            if (share := np.nan_to_num(abs(bend) / allowed, nan=1e4).max()) <= 1:
+            if (share := np.nan_to_num(np.abs([bend, midway]) / allowed, nan=1e4).max()) <= 1:
                 weights = np.append(0, reach / (reach.max() or 1))
                 moves += recur(maps, 0 * state, own * bend * weights[:, None])
                 break

@@ -108,7 +108,7 @@ class Probes:
         third = np.vecdot(weighted, squares)
         fourth = np.vecdot(weighted * q, squares) - 3 * covariance.diagonal(0, 1, 2) ** 2
         if self.field.average.is_split:  # a few samples of a jump do not show its small changes
-            mean = self.field.average.mean(points)
+            mean = self.field.rough.average.mean(points)
         return gains * mean, covariance / batch, third / batch**2, fourth / batch**3
 
     def defect(self, mean: Floats, covariance: Floats, gains: Floats) -> Defect:

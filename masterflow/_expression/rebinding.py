@@ -1,7 +1,7 @@
 """Functions that turn their argument into a plain array, and so never ask a traced one.
 
 While it is traced, a user's function runs as a copy in which their names mean ours. Nothing that
-another thread can see is changed.
+another thread can see is changed. In the same way a datum may index an array that it names.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from masterflow._expression import functions
-from masterflow._expression.traced import as_traced, has_traced
+from masterflow._expression.traced import Parameter, as_traced, has_traced
 
 
 def _asarray(a: Any, dtype: Any = None) -> Any:
@@ -64,18 +64,19 @@ def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
     def rebind(value: Any) -> Any:
         if id(value) in known:
             return known[id(value)]
+        if type(value) is np.ndarray:
+            return value.view(Parameter)
         if isinstance(value, types.ModuleType):
             is_ours = value.__name__ in ("numpy", "scipy", "scipy.special")
             return _Module(value, rebind) if is_ours else value
         if not isinstance(value, types.FunctionType) or "-packages" in value.__code__.co_filename:
             return value
         space, cells = dict(value.__globals__), [types.CellType() for _ in value.__closure__ or ()]
-        copy = types.FunctionType(value.__code__, space, None, value.__defaults__, tuple(cells))
-        copy.__kwdefaults__, copy.__dict__, known[id(value)] = (
-            value.__kwdefaults__,
-            vars(value),
-            copy,
-        )
+        copy = types.FunctionType(value.__code__, space, closure=tuple(cells))
+        copy.__kwdefaults__ = value.__kwdefaults__
+        copy.__dict__ = vars(value)
+        known[id(value)] = copy
+        copy.__defaults__ = tuple(map(rebind, value.__defaults__ or ()))
         space.update({name: rebind(space[name]) for name in _names(value.__code__) & set(space)})
         for new, old in zip(cells, value.__closure__ or (), strict=True):
             if old != types.CellType():  # it has a value

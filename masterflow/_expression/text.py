@@ -1,4 +1,4 @@
-"""A graph as a formula, for messages."""
+"""A graph as a formula, for messages and for printing a model."""
 
 import itertools
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 from masterflow._expression.graph import Node, walk
 
 _LONGEST = 120  # characters in one term
-_SUM, _PRODUCT, _ATOM = range(3)  # how tightly a term binds
+_SUM, _PRODUCT, _POWER, _ATOM = range(4)  # how tightly a term binds
 _INFIX = {
     "add": ("+", _SUM),
     "subtract": ("-", _SUM),
@@ -45,6 +45,11 @@ def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
         return operands[0]
     if name == "negative":
         return f"-{tight(0, _PRODUCT)}", _SUM
+    for k in (0, 1) if name in ("add", "multiply") else ():
+        if operands[k][0] == ("0" if name == "add" else "1"):
+            return operands[1 - k]
+    if name == "multiply" and node.operands[0] is node.operands[1]:
+        return f"{tight(0, _ATOM)}**2", _POWER
     if name in _INFIX:
         sign, level = _INFIX[name]
         return f"{tight(0, level)} {sign} {tight(1, level + (sign in '-/'))}", level

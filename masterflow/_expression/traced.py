@@ -204,8 +204,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __index__(self) -> int:
         refuse(
-            "a datum as the bound of a slice, as a shift, or as an index into a global array or "
-            "list; index the state or a parameter, as in w[i + np.arange(3)], or use derive"
+            "a datum as the bound of a slice, as a shift, or as an index into a list or into an "
+            "array that is made there; index the state, a parameter or a global NumPy array, as in "
+            "w[i + np.arange(3)], or use derive"
         )
 
     def __array__(self, *_: Any, **__: Any) -> Array:
@@ -265,7 +266,10 @@ def _index(entry: Any) -> list[Any]:
 
 
 class Parameter(np.ndarray[Any, Any]):
-    """A rule's array parameter while it is traced: a plain array that a datum can index."""
+    """A constant array while a function is traced: a plain array that a datum can index."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, is_scalar: bool = False, /) -> Any:
+        return array[()] if is_scalar else array.view(Parameter)  # a sum stays a number
 
     def __getitem__(self, key: Any) -> Any:
         return Traced(np.asarray(self))[key] if has_traced(key) else super().__getitem__(key)

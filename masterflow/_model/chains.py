@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ from masterflow._model.measures import BuiltIn
 from masterflow._model.sampler import SUM_TOLERANCE
 from masterflow._model.sources import Chain, Controlled
 from masterflow._model.tables import distinct
-from masterflow._model.types import MatrixLike
+from masterflow._model.types import Formula, MatrixLike
 from masterflow._model.values import brief, read_only
 from masterflow._numerics.arrays import Array, Floats
 
@@ -181,7 +181,7 @@ class ControlledChain(BuiltIn):
     ('current', 'following')
     """
 
-    transition: Callable[..., Any]
+    transition: Formula
     states: int
     initial: Floats
     fields: tuple[str, ...]
@@ -189,7 +189,7 @@ class ControlledChain(BuiltIn):
     @within_memory
     def __init__(
         self,
-        transition: Callable[..., Any],
+        transition: Formula,
         *,
         states: int,
         initial: ArrayLike = 0,

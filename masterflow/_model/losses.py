@@ -14,6 +14,7 @@ from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import probe, stand_in_for
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_numbers
+from masterflow._model.types import States
 
 
 def descent(
@@ -45,7 +46,7 @@ def descent_at(
     given: Mapping[str, Any],
     parts: tuple[str, ...],
     parameters: Collection[str],
-) -> Any:
+) -> States:
     """Q for one sample, as a rule returns it. Inside another rule, the arguments may be traced."""
     arrays = {
         name: x if isinstance(x, Traced) else Traced(as_numbers(x, name, infinite=True))

@@ -7,7 +7,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 import attrs
 import numpy as np
@@ -37,7 +36,7 @@ from masterflow._model.sources import Cycle, DelayLine, Filter, Shuffle, StepCou
 from masterflow._model.stream import stretches_of
 from masterflow._model.tables import as_table, distinct
 from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
-from masterflow._model.types import SciPyDistribution, TableLike
+from masterflow._model.types import Formula, SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
 
@@ -79,7 +78,7 @@ class DataMeasure(Declared, abc.ABC):
         """One datum, as a function of sources."""
         return self._definition()._draw(draws)
 
-    def derive(self, **functions: Callable[..., Any]) -> DataMeasure:
+    def derive(self, **functions: Formula) -> DataMeasure:
         """Add fields that are functions of the others.
 
         On finite data a function is tabulated once, so it may be any Python at no cost in speed.

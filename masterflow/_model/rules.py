@@ -31,7 +31,7 @@ from masterflow._model.inputs import (
 )
 from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
-from masterflow._model.types import SciPyDistribution
+from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
 MAX_BATCH = 2**16
@@ -64,14 +64,14 @@ class UpdateRule(Declared):
     rule(lms).signed().random_coordinate()
     """
 
-    function: Callable[..., Any]
+    function: Formula
     state: tuple[str, ...]
     parameters: Mapping[str, Any]
     # An int is a minibatch.
     _stages: tuple[wrappers.Wrapper | optimisers.Optimiser | wrappers.Magnified | int, ...]
     _is_loss = False  # then Q is minus the gradient of `function`
 
-    def __init__(self, function: Callable[..., Any], *, state: Iterable[str] | None = None) -> None:
+    def __init__(self, function: Formula, *, state: Iterable[str] | None = None) -> None:
         arguments = UserFunction(function, "A rule").arguments()
         names = [name for name, x in arguments.items() if x.kind is not x.KEYWORD_ONLY]
         parts = tuple(names[:1] if state is None else [state] if isinstance(state, str) else state)
@@ -101,7 +101,7 @@ class UpdateRule(Declared):
                 text += f".{method}({', '.join(given)})"
         return text
 
-    def __call__(self, /, **arguments: Any) -> Any:
+    def __call__(self, /, **arguments: object) -> States:
         """Q for one sample, before any wrapper, with the bound parameters.
 
         Parameters
@@ -140,7 +140,7 @@ class UpdateRule(Declared):
         arguments = self._user_function.arguments().items()
         return {name: x.default for name, x in arguments if x.kind is x.KEYWORD_ONLY}
 
-    def bind(self, /, **parameters: Any) -> UpdateRule:
+    def bind(self, /, **parameters: object) -> UpdateRule:
         """Give values to the rule's keyword-only arguments.
 
         Parameters
@@ -173,7 +173,7 @@ class UpdateRule(Declared):
         """
         return self._wrap(wrappers.Signed, part)
 
-    def scaled(self, function: Callable[..., Any], *, part: str | None = None) -> UpdateRule:
+    def scaled(self, function: Formula, *, part: str | None = None) -> UpdateRule:
         """Multiply Q by a number that depends on the state, the datum or the parameters.
 
         Examples
@@ -387,14 +387,14 @@ def _as_parameter(value: Any, name: str) -> Any:
 
 
 @overload
-def rule(function: Callable[..., Any], /, *, state: Iterable[str] | None = None) -> UpdateRule: ...
+def rule(function: Formula, /, *, state: Iterable[str] | None = None) -> UpdateRule: ...
 @overload
 def rule(
     function: None = None, /, *, state: Iterable[str] | None = None
-) -> Callable[[Callable[..., Any]], UpdateRule]: ...
+) -> Callable[[Formula], UpdateRule]: ...
 def rule(
-    function: Callable[..., Any] | None = None, /, *, state: Iterable[str] | None = None
-) -> UpdateRule | Callable[[Callable[..., Any]], UpdateRule]:
+    function: Formula | None = None, /, *, state: Iterable[str] | None = None
+) -> UpdateRule | Callable[[Formula], UpdateRule]:
     """Declare Q, as plain NumPy for one member of the ensemble and one datum.
 
     Parameters
@@ -420,16 +420,14 @@ def rule(
 
 
 @overload
-def gradient_descent(
-    loss: Callable[..., Any], /, *, state: Iterable[str] | None = None
-) -> UpdateRule: ...
+def gradient_descent(loss: Formula, /, *, state: Iterable[str] | None = None) -> UpdateRule: ...
 @overload
 def gradient_descent(
     loss: None = None, /, *, state: Iterable[str] | None = None
-) -> Callable[[Callable[..., Any]], UpdateRule]: ...
+) -> Callable[[Formula], UpdateRule]: ...
 def gradient_descent(
-    loss: Callable[..., Any] | None = None, /, *, state: Iterable[str] | None = None
-) -> UpdateRule | Callable[[Callable[..., Any]], UpdateRule]:
+    loss: Formula | None = None, /, *, state: Iterable[str] | None = None
+) -> UpdateRule | Callable[[Formula], UpdateRule]:
     """Declare ``Q = -d loss / d state``, from a loss in plain NumPy for one member and one datum.
 
     The derivative is exact. At a corner, as of ``abs`` or ``maximum``, both sides count equally.

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -12,7 +12,9 @@ from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._model.inputs import as_array, as_count, as_real, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.values import Declared, brief
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
+
+_OneOrMany = TypeVar("_OneOrMany", float, Array)
 
 
 class Schedule(Declared, abc.ABC):
@@ -40,6 +42,11 @@ class Schedule(Declared, abc.ABC):
 
     def _require(self, steps: int) -> None:
         """Refuse a run that would outlast the schedule."""
+
+
+def _like(step: _OneOrMany, gain: Any) -> _OneOrMany:
+    """A plain number for one step."""
+    return cast("_OneOrMany", gain if np.ndim(step) else np.asarray(gain).item())
 
 
 class _Vectorised(Schedule):
@@ -77,9 +84,9 @@ class Constant(_Vectorised):
             return np.full(len(steps), stand_in(self.rate))
         return super()._gains(steps)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
-        return np.full(np.shape(step), self.rate) if np.ndim(step) else self.rate
+        return _like(step, np.full(np.shape(step), self.rate))
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -107,10 +114,10 @@ class PowerLaw(_Vectorised):
         self._convert(as_real, "rate", "exponent")
         self._convert(as_real, "offset", positive=True)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
         gain = self.rate / np.add(step, self.offset) ** self.exponent
-        return gain if np.ndim(step) else float(gain)
+        return _like(step, gain)
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -140,13 +147,13 @@ class Staircase(_Vectorised):
         self._convert(as_real, "rate", "factor")
         self._convert(as_count, "every", least=1)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
         with np.errstate(over="ignore"):
             gain = self.rate * self.factor ** np.floor_divide(step, self.every)
         if not np.isfinite(gain).all():
             raise ModelError(f"{self!r} overflows by step {np.max(step)}; use a factor below 1.")
-        return gain if np.ndim(step) else float(gain)
+        return _like(step, gain)
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -184,13 +191,13 @@ class Cosine(_Vectorised):
                 f"{self.steps}."
             )
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
         n = np.asarray(step, float)
         done = np.minimum((n - self.warmup) / (self.steps - self.warmup), 1)
         falling = self.final + (self.rate - self.final) * (1 + np.cos(np.pi * done)) / 2
         gain = np.where(n < self.warmup, self.rate * (n + 1) / max(self.warmup, 1), falling)
-        return gain if np.ndim(step) else float(gain)
+        return _like(step, gain)
 
 
 @attrs.frozen(slots=False, repr=False)

@@ -1,6 +1,6 @@
 """What users may pass, as the public signatures name it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
@@ -38,6 +38,7 @@ class Columns(Protocol):
 
 PerPart: TypeAlias = T | Mapping[str, T]
 States: TypeAlias = PerPart[ArrayLike]
+Formula: TypeAlias = Callable[..., States]  # its arguments are parts and fields, by name
 TableLike: TypeAlias = Mapping[str, ArrayLike] | Columns
 MatrixLike: TypeAlias = ArrayLike | Sparse
 Bounds: TypeAlias = Mapping[str, tuple[float, float]]

@@ -75,7 +75,10 @@ def why_open(problem: Problem, request: Request | None = None) -> Iterator[str]:
     graph = problem.increment_graph
     inputs = graph.program.nodes()[0]
     state = inputs[: graph.given]
-    if (term := first_above(1, graph.program.inline(inputs), state)) is not None:
+    term = first_above(1, graph.program.inline(inputs), state)
+    if term is not None and term.name == "call":
+        yield f"{term.payload.why_uncompiled} So its moment equations cannot be read."
+    elif term is not None:
         yield (
             f"The moment equations do not close: the term {problem.formula(term, inputs)} of the "
             "rule is not affine in the state."

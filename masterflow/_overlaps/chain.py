@@ -39,13 +39,22 @@ from masterflow._problem import Problem, Request
 from masterflow._problem.tracing import state_input
 
 
-def _factor(gram: Any) -> Any:
-    """Cholesky's. A null pivot gives a null column, so zero and equal vectors stay exactly so."""
+def _factor(gram: Any, is_sampled: bool) -> Any:
+    """Cholesky's, where a pivot that is only rounding gives a null column.
+
+    Theory needs that to happen smoothly. A simulation needs equal units to keep equal bits, since
+    on a plateau any difference grows.
+    """
     rest, columns = gram, []
     for k in range(len(gram)):
-        null = np.sqrt((NULL * gram[k, k]) ** 2 + 1e-120)
-        square = (np.maximum(rest[0, 0], 0) / null) ** 2
-        column = rest[:, 0] * (square / (1 + square) / np.sqrt(null * np.sqrt(1 + square)))
+        if is_sampled:
+            is_left = np.diagonal(rest) > NULL * np.diagonal(gram)[k:]
+            pivot = np.where(is_left[0], rest[0, 0], np.inf)
+            column = np.where(is_left, rest[:, 0], 0) * (1 / np.sqrt(pivot))
+        else:
+            null = np.sqrt((NULL * gram[k, k]) ** 2 + 1e-120)
+            square = (np.maximum(rest[0, 0], 0) / null) ** 2
+            column = rest[:, 0] * (square / (1 + square) / np.sqrt(null * np.sqrt(1 + square)))
         rest = rest[1:, 1:] - np.outer(column[1:], column[1:])
         columns.append(np.concatenate([np.zeros(k), column]))
     return np.stack(columns, axis=1)
@@ -125,7 +134,7 @@ def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Chain:
     schedules, state, speeds = _with_gains(problem, request, start)
     lower, rows = np.tri(sum(symmetry.large.values()), dtype=int), rows_of(symmetry.large)
     lower[np.tril_indices(len(lower))] = np.arange(state[RESIDUAL].size)
-    factor = _factor(gram := state[RESIDUAL][np.maximum(lower, lower.T)])
+    factor = _factor(gram := state[RESIDUAL][np.maximum(lower, lower.T)], is_sampled)
 
     # Theory needs two data of a minibatch of B: the mean of D D' is that of
     # D_1 D_1' / B + D_1 D_2' (1 - 1 / B), and at a small gain its noise is that of the other terms.

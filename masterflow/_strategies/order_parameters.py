@@ -104,7 +104,11 @@ class OrderParameters(Propagator):
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         chain = chain_of(problem, request, self._samples)
-        law = self.method._solve(chain.problem, chain.request)
+        try:
+            law = self.method._solve(chain.problem, chain.request)
+        except UnsupportedError as refusal:  # its own remedy may need `about` or `score`
+            remedy = "Use MonteCarlo." if self._samples else "Use OrderParameters(MonteCarlo())."
+            raise UnsupportedError(refusal.reasons, remedy) from None
         if law.histogram and request.axes:
             law = law.binned(chain.request)
         if getattr(self.method, "cross_check", False) and not request.wants_extent:

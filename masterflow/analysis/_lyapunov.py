@@ -1,7 +1,6 @@
 """A search for points at which a Lyapunov function fails."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import require_one_order
 from masterflow._model.states import as_states
-from masterflow._model.types import PerPart
+from masterflow._model.types import Formula, PerPart
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem, RandomMap
 from masterflow._results.dataset import entry
@@ -54,7 +53,7 @@ class _Candidate:
     """V and its drift."""
 
     def __init__(
-        self, problem: Problem, function: Callable[..., Any], points: Floats, is_discrete: bool
+        self, problem: Problem, function: Formula, points: Floats, is_discrete: bool
     ) -> None:
         traced = UserFunction(function, "The Lyapunov function").trace(problem.state)
         if traced.size != 1:
@@ -122,7 +121,7 @@ def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
 @watched
 def lyapunov_check(
     model: Ensemble,
-    function: Callable[..., Any],
+    function: Formula,
     *,
     points: PerPart[ArrayLike | Distribution],
     discrete: bool = False,

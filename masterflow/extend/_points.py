@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
 from masterflow._model.inputs import as_weights
@@ -32,8 +33,8 @@ class Points:
     [0.25, 0.75]
     """
 
-    states: Any
-    probabilities: Any = attrs.field(default=None, kw_only=True)
+    states: ArrayLike
+    probabilities: ArrayLike | None = attrs.field(default=None, kw_only=True)
 
 
 def _read(points: Any, request: Request, name: str) -> Law:

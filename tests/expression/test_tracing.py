@@ -179,6 +179,29 @@ def test_a_rule_that_draws_its_own_numbers_is_rejected():
         model_of(lambda w: rng.normal() - w)
 
 
+FEATURES = np.array([1.0, 2.0])
+
+
+def test_a_datum_may_index_an_array_that_the_rule_names():
+    """TD(0), with a global, a closure and a default. ExactMoments reads only what is traced."""
+    reward, names = np.array([1, 0]), {3.0: 0.5}
+
+    def value(w, state, features=FEATURES):
+        return features[state] * w
+
+    def td(w, current, following):
+        discount = names[FEATURES.sum()]  # a sum is still a number, which can be hashed
+        error = reward[current] + discount * value(w, following) - value(w, current)
+        return error * FEATURES[current]
+
+    model = model_of(td, mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]]), 0.1)
+    bias = model.stationary(mf.ExactMoments()).w_mean - 0.5 / 1.275
+    assert bias == pytest.approx(0.1488, abs=5e-5)
+    reward = [1, 0]
+    with pytest.raises(mf.UnsupportedError, match=r"uncompiled because of .* a list"):
+        model.stationary(mf.ExactMoments())
+
+
 def test_a_changed_global_is_followed():
     target = [1.0]
     model = model_of(lambda w: target[0] - w, gain=1)

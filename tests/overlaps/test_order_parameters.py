@@ -168,6 +168,17 @@ def test_the_reduced_chain_has_the_law_of_the_full_one(name):
     assert_alike(reduced, both.sel(propagator="full"))
 
 
+@pytest.mark.parametrize("rows", [[3, 3], [0, 0], [0, 1, 0], [0, 1, 1, 0]])
+def test_equal_units_stay_equal_although_their_plateau_is_unstable(rows):
+    sgd = mf.gradient_descent(
+        lambda w, x: (np.tanh(w @ x).sum() - np.tanh(2 * TEACHERS @ x).sum()) ** 2 / 2
+    )
+    model = mf.Ensemble(sgd, INPUT, 0.5 / N, initial=np.vstack([START, 0 * B])[rows])
+    gap = {"gap": lambda w: (w[0] - w[-1]) @ (w[0] - w[-1])}
+    run = model.evolve(mf.OrderParameters(simulation(64)), steps=[3000 * N], observe=gap)
+    assert run.gap_mean == 0
+
+
 def test_the_ode_of_saad_and_solla():
     model, observe = committee(10_000)
     run = model.evolve(FLUID, steps=[50_000, 200_000, 600_000], observe=observe)
@@ -234,14 +245,32 @@ def test_the_fluctuations_of_a_committee():
     np.testing.assert_allclose(theory.R_variance, sampled.R_variance, rtol=0.1)
 
 
-def test_the_perceptron_has_an_ode():
-    model, observe = CASES["perceptron from zero"]
-    model = model.replace(initial=START[0])
-    request = {"steps": [60], "observe": observe}
-    run = model.evolve(mf.OrderParameters(mf.FluidLimit(cross_check=False)), **request)
-    sampled = model.evolve(simulation(20_000), **request)
-    assert (abs(run.R_mean - sampled.R_mean) < run.R_mean_uncertainty + 0.002).all()
-    assert run.R_mean_uncertainty.max() < 0.05
+@pytest.mark.parametrize("method", [mf.FluidLimit, mf.PerturbativeOU])
+def test_the_perceptron_follows_its_textbook_ode(method):
+    """Its drift vanishes at the teacher, to which no stride of the mean path may jump."""
+
+    def drift(_, overlaps):
+        r, q = overlaps
+        cosine, density = r / q**0.5, (2 * np.pi) ** -0.5
+        return (1 - cosine) * density, 2 * (r - q**0.5) * density + np.arccos(cosine) / np.pi
+
+    size = 1000
+    teacher, start = np.eye(2, size)
+    rule = mf.rule(lambda w, x: (np.sign(teacher @ x) - np.sign(w @ x)) / 2 * x)
+    data = mf.Independent(x=mf.Normal(std=np.ones(size)))
+    run = mf.Ensemble(rule, data, 1 / size, initial=start).evolve(
+        mf.OrderParameters(method(cross_check=False)),
+        steps=[size, 20 * size],
+        observe={"R": lambda w: w @ teacher, "Q": lambda w: w @ w},
+    )
+    ode = scipy.integrate.solve_ivp(drift, (0, 20), [0, 1], t_eval=[1, 20], rtol=1e-9, atol=1e-12)
+    np.testing.assert_allclose([run.R_mean, run.Q_mean], ode.y, rtol=1 / size)
+
+
+def test_a_refusal_on_the_chain_names_a_remedy_that_exists():
+    model = CASES["Oja, a spike"][0].replace(initial=SMALL)
+    with pytest.raises(mf.UnsupportedError, match=r"Use OrderParameters\(MonteCarlo\(\)\)\.$"):
+        model.stationary(GAUSSIAN, observe={"m": lambda w: w @ B})
 
 
 def test_the_ode_warns_that_it_stays_on_a_saddle():

@@ -64,9 +64,9 @@ def test_each_part_has_its_own_clock(second):
 
 def test_markov_data_are_averaged_over_their_stationary_law():
     chain = mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]])
-    phi, reward = np.array([1, 2]), np.array([1, 0])
+    phi, reward = [1, 2], [1, 0]
 
-    def td(w, current, following):  # global arrays: not traced
+    def td(w, current, following):  # lists: not traced
         return (reward[current] + (0.5 * phi[following] - phi[current]) * w) * phi[current]
 
     assert model_of(td, chain).stationary(ODE).w_mean == pytest.approx(0.5 / 1.275, rel=1e-9)

@@ -1,8 +1,6 @@
 """Multilevel splitting, for exits that are too rare to wait for."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any
 
 import attrs
 import numpy as np
@@ -13,6 +11,7 @@ from masterflow._expression.guards import enforced
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
 from masterflow._model.sources import Cycle
+from masterflow._model.types import Formula
 from masterflow._problem import Feature, Law, Problem, Request
 from masterflow._problem.costs import ADDITION, slowest_gain, step_cost
 from masterflow._propagators.monte_carlo import Sampling
@@ -69,7 +68,7 @@ class Splitting(Sampling):
 
     members: int = 1000
     seed: int | np.random.Generator | None = None
-    score: Callable[..., Any] | None = None
+    score: Formula | None = None
     threads: int | None = None
     executor: Executor | None = attrs.field(default=None, eq=False, repr=False)
     progress: bool | None = None
