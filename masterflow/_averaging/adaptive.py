@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
+import scipy
 
 from masterflow._averaging.iterated import IteratedQuadrature, Samples
 from masterflow._errors import UnsupportedError
@@ -74,7 +75,9 @@ class AdaptiveQuadrature:
         if best and best.error < GOOD_FOR_SOBOL / 10:
             return best
         sampled = self._refine_lattice(points) or self._refine_sobol(points)
-        return best if best and best.error < sampled.error else sampled
+        if best and best.error < sampled.error:
+            return best
+        return self._in_the_tails(sampled, points) or sampled
 
     @functools.cached_property
     def _groups(self) -> tuple[list[int], list[int], list[int]]:
@@ -264,6 +267,25 @@ class AdaptiveQuadrature:
             if choice.error < GOOD_FOR_SOBOL / 10 or (before and choice.error > before.error / 3):
                 break
         return choice if choice and choice.error < GOOD_FOR_SOBOL else None
+
+    def _in_the_tails(self, choice: Choice, points: Floats) -> Choice | None:
+        """Normal numbers that are drawn wider, if they find a branch that the choice never took."""
+        function = self.function
+        wide = [k - function.given for k in self._groups[2] if type(function.used[k]) is Gaussian]
+        if not wide or not any(reads_data for _, reads_data in function.tests):
+            return None
+        width = 1 + 2 / math.sqrt(len(wide))  # the weights then cost a factor of 5 to 50 in samples
+
+        def sampler(count: int, seed: int) -> Quadrature:
+            nodes, weights = self.sample(count, seed, stretch=False)
+            exponents = np.sum(nodes[wide] ** 2, axis=0) * (1 - width**2) / 2
+            nodes[wide] *= width
+            return Quadrature(nodes, scipy.special.softmax(exponents + np.log(weights)))
+
+        other = self._scrambled(sampler, len(choice.quadrature.weights) // _SCRAMBLES, points)
+        (own, _), (seen, scale) = (self._moments(x.quadrature, points) for x in (choice, other))
+        noise = 5 * (choice.error + other.error) * (choice.error > CONVERGED)  # or none varied
+        return other if relative(own - seen, scale) > noise + CONVERGED else None
 
     def rougher(self, choice: Choice, most: int) -> Quadrature:
         """One of its scrambles; or the finest grid with at most so many nodes."""

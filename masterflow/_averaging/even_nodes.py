@@ -24,11 +24,11 @@ _REACH, _FEWEST, _GOLDEN = 7.0, 12, (5**0.5 - 1) / 2
 _SAMPLES_AT_ONCE = 2**14
 
 
-def _even(sources: list[Continuous], count: int) -> quadratures.Quadrature:
+def _even(sources: list[Continuous], count: int, reach: float) -> quadratures.Quadrature:
     """A grid of normal scores without its far corners. It is sheared, so that no two rows align."""
-    z = np.linspace(-_REACH, _REACH, count)
+    z = np.linspace(-reach, reach, count)
     place = np.indices([count] * len(sources)).reshape(len(sources), -1)
-    place = place[:, (z[place] ** 2).sum(axis=0) <= _REACH**2 + len(sources)]
+    place = place[:, (z[place] ** 2).sum(axis=0) <= reach**2 + len(sources)]
     scores = z[place] + (z[1] - z[0]) * (((place.cumsum(axis=0) - place) * _GOLDEN + 0.5) % 1 - 0.5)
     nodes = [
         np.where(x < 0, source.quantile(tail), source.upper_quantile(tail))
@@ -41,7 +41,8 @@ def _even(sources: list[Continuous], count: int) -> quadratures.Quadrature:
 class EvenNodes:
     """For a map, at most ``count`` nodes a source and about ``budget`` in all."""
 
-    def __init__(self, function: RandomMap, count: int, budget: int) -> None:
+    def __init__(self, function: RandomMap, count: int, budget: int, reach: float = _REACH) -> None:
+        self._reach = reach
         self.function, self.outcomes, sources = function, Outcomes(function), function.continuous
         levels = range(self.outcomes.levels)
         most = min(budget, self.outcomes.size(0) * (count / _FEWEST) ** min(len(sources), 2))
@@ -64,7 +65,7 @@ class EvenNodes:
         if self.is_sampled:
             return sobol_nodes(function, self.size)
         lines = [quadratures.atoms(x.probabilities) for x in function.finite.values()]
-        grid = quadratures.tensor([*lines, _even([*sources.values()], self.count)])
+        grid = quadratures.tensor([*lines, _even([*sources.values()], self.count, self._reach)])
         nodes = np.zeros((len(function.sources), len(grid.weights)))
         nodes[np.array([*function.finite, *sources]) - function.given] = grid.nodes
         return quadratures.Quadrature(nodes, grid.weights)
@@ -88,6 +89,15 @@ class EvenNodes:
         )
         (own, scale), (others, _) = self._moments(points), other._moments(points)
         return relative(own - others, scale)
+
+    def beyond_reach(self, points: Floats) -> float:
+        """The share of the mean square that lies past the last nodes, as in a power-law tail."""
+        sources = self.function.continuous.values()
+        if self.is_split or not any(type(x) is Continuous for x in sources):
+            return 0.0
+        other = EvenNodes(self.function, 2 * self.count, 4 * self.size, 2 * _REACH)
+        (own, scale), (others, _) = self._moments(points), other._moments(points)
+        return relative(own[1] - others[1], scale[1])
 
     @np.errstate(all="ignore")
     def _moments(self, points: Floats) -> Floats:

@@ -87,8 +87,10 @@ def rough_moments(function: RandomMap) -> Callable[[Floats], tuple[Floats, Float
     return moments
 
 
-def weighted_samples(function: RandomMap) -> Callable[[Floats], tuple[Floats, Floats]]:
-    """For the estimate of an error: a few samples at each point, good for four moments.
+def weighted_samples(
+    function: RandomMap, power: int | None = None
+) -> Callable[[Floats], tuple[Floats, Floats]]:
+    """For the estimate of an error: a few samples, for moments up to a power or for the tails too.
 
     The function gives values as (point, output, sample), and weights as (point, sample).
     """
@@ -96,7 +98,7 @@ def weighted_samples(function: RandomMap) -> Callable[[Floats], tuple[Floats, Fl
     levels = []
     if len(function.continuous) <= _FEW_SOURCES:
         with contextlib.suppress(UnsupportedError):
-            outcomes = Outcomes(function, 4)
+            outcomes = Outcomes(function, power)
             levels = [k for k in range(min(outcomes.levels, 3)) if outcomes.size(k) <= most]
             # Fixed samples of a jump flip one by one, which looks like a large change of the noise.
             if not levels and (True, True) in function.tests and outcomes.size(0) <= 8 * most:

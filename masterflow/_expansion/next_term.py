@@ -82,7 +82,7 @@ class Probes:
     def __init__(self, field: MeanField, *, with_history: bool = False) -> None:
         self.field, self.problem, function = field, field.problem, field.problem.summand
         self.history = History(self.problem.recorded_graph, _RECORDED) if with_history else None
-        self._samples = self.history.samples if self.history else weighted_samples(function)
+        self._samples = self.history.samples if self.history else weighted_samples(function, 4)
         self.is_affine = state_degree(function) <= 1
         operations = len(function.program.instructions) + 1000 * len(function.program.calls)
         samples = self._samples(np.zeros((1, self.problem.size)))[1].size

@@ -18,8 +18,11 @@ import scipy
 
 from masterflow._expression.graph import Program, Shape
 from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.chains.mixing import mixing_time
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
+
+_MOST_SQUARED = 400  # states of a chain whose powers are found in under a second
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -129,6 +132,15 @@ class Chain(Finite):
         """The share of the time that each transition takes in the long run."""
         return np.asarray(self.stationary[self.origins] * self.transition.data)
 
+    def memory(self, tolerance: float, *, from_its_start: bool = False) -> int:
+        """The data after which it has forgotten any state, or its start; 0 if it is too large."""
+        states = self.transition.shape[0]
+        starts = self.initial if from_its_start else np.ones(states)
+        if starts is None or states > _MOST_SQUARED:
+            return 0
+        laws = starts[None] if from_its_start else np.eye(states)
+        return mixing_time(self.transition.toarray(), laws, tolerance)
+
 
 @attrs.frozen(eq=False)
 class StepCount:
@@ -219,6 +231,19 @@ class RandomGraph:
             if k in found:
                 found |= self.read_by(self.feeds[k])
         return {k: self.sources[k] for k in sorted(found)}
+
+    @property
+    def memory(self) -> int:
+        """The data after which its chains, records and filters have mostly forgotten the past."""
+        sources = self.needed.values()
+        fading = [x.memory(0.1) for x in sources if isinstance(x, Chain | DelayLine | Filter)]
+        return max([0, *fading, *(x.size for x in sources if isinstance(x, Cycle))])
+
+    @functools.cached_property
+    def settling(self) -> int:
+        """The data after which chains with a set start are within 0.1% of their long-run law."""
+        chains = (x for x in self.needed.values() if isinstance(x, Chain))
+        return max((x.memory(1e-3, from_its_start=True) for x in chains), default=0)
 
     @property
     def flat_sources(self) -> tuple[Source, ...]:

@@ -12,11 +12,12 @@ of V[r], Isserlis's theorem gives
 
 In the eigenbasis of the input's covariance these matrices usually fall into one small block for
 each mode. The diagonal blocks of M then close on themselves, at a cost linear in the dimension.
+A label that is no polynomial adds a term of low rank to Cov Q; see `teachers`.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -33,13 +34,14 @@ from masterflow._expression.affine import (
     substituted,
 )
 from masterflow._expression.gradient import gradient
-from masterflow._expression.graph import Node, rebuilt
+from masterflow._expression.graph import Node, as_node, rebuilt
 from masterflow._expression.inner_products import along, fields_of, size_of, varying_axes
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Moves
 from masterflow._moments.entries import BlockEntries, Entries
 from masterflow._moments.equations import Equations, Moments
 from masterflow._moments.gaussian_data import MAX_FIELDS, as_gaussian
+from masterflow._moments.teachers import Teacher, linearised_teacher
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.matrices import (
     Matrix,
@@ -111,11 +113,27 @@ class GaussianRule:
     fields: list[Any]
     batch: int
     basis: Any = None
+    teacher: Teacher | None = None
+    coordinates: Any = None  # those of the teacher and a 1, as rows along z
 
     @classmethod
     def of(cls, rule: AffineRule) -> "GaussianRule | None":
         """None if the rule has another form."""
-        if rule.chains or not (found := as_gaussian(rule.q, rule.read_by(rule.q), 1)):
+        if rule.chains:
+            return None
+        if found := cls._of(rule, rule.q, sources := rule.read_by(rule.q), None):
+            return found
+        if not (teacher := linearised_teacher(rule.q, rule.state, sources)):
+            return None
+        if exceeds(1, teacher.outputs, [*rule.state, teacher.coordinates[-1]]):
+            return None  # a label multiplies the state
+        return cls._of(rule, teacher.outputs, teacher.sources, teacher)
+
+    @classmethod
+    def _of(
+        cls, rule: AffineRule, q: list[Node], sources: Mapping[Node, Any], teacher: Teacher | None
+    ) -> "GaussianRule | None":
+        if not (found := as_gaussian(q, sources, 1)):
             return None
         state, normals = rule.state, found[1] or [Node("input")]
         q, seeds = _with_seeds(found[0], state, normals)
@@ -148,7 +166,9 @@ class GaussianRule:
                 pairs.append((affine_map(direction, normals), sparse(own)))
         directions, forms = _merged(pairs)
         plain = affine_map(substituted(cut, none | calm), state)
-        return cls(plain, directions, forms, rule.problem.batch)._in_eigenbasis(state, normals)
+        along_z = affine_map([*teacher.coordinates, as_node(1.0)], normals) if teacher else None
+        whole = cls(plain, directions, forms, rule.problem.batch, None, teacher, along_z)
+        return whole._in_eigenbasis(state, normals)
 
     def _in_eigenbasis(self, state: list[Node], normals: list[Node]) -> "GaussianRule":
         """Rotated by the singular vectors of the first dense direction, if that empties it."""
@@ -172,9 +192,9 @@ class GaussianRule:
             x.nnz for x in self.directions + self.fields
         ):
             return self
-        return GaussianRule(
-            rotated(self.plain, basis, basis), directions, fields, self.batch, basis
-        )
+        plain, along_z = rotated(self.plain, basis, basis), self.coordinates
+        along_z = along_z @ scipy.sparse.block_diag([inner, [[1.0]]]) if self.teacher else None
+        return GaussianRule(plain, directions, fields, self.batch, basis, self.teacher, along_z)
 
 
 def _merged(pairs: list[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
@@ -226,6 +246,10 @@ class GaussianEquations(Equations):
         self._gains: Floats | None = None
         self._plain, self._batch = fastest(rule.plain), rule.batch
         self._directions, self._fields = ([*map(fastest, own)] for own in (u, v))
+        self._teacher = rule.teacher
+        if rule.teacher:
+            self._coordinates = dense(rule.coordinates)
+            self._along = np.vstack([(x @ self._coordinates.T).T for x in u])
 
     def drift(self, first: Floats, gains: Floats) -> Floats:
         return np.asarray(gains * (self.slope @ first[0]))[None]
@@ -260,6 +284,10 @@ class GaussianEquations(Equations):
         source = self._shaped(numbers[self._used])
         for r, q in self._pairs:
             source += outer(images[r, q] / self._batch, images[q, r])
+        if self._teacher:
+            seen = np.array(fields) @ self._coordinates.T
+            mixing = np.einsum("abcd,rb,qd->raqc", self._teacher.excess, seen, seen) / self._batch
+            source += sum(map(outer, self._along, mixing.reshape(seen.size, -1) @ self._along))
         source *= self._factors(gains)[1]
         return change[None], (source if follows else source + outer(change, change))[None]
 

@@ -18,6 +18,7 @@ from masterflow._expression.traced import Traced
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Atoms, Moves, require_entries
 from masterflow._moments.gaussian_data import as_gaussian, gaussian_mean
+from masterflow._moments.teachers import Teacher, linearised_teacher
 from masterflow._numerics.arrays import Floats
 
 MAX_FORMS = 2_500  # entries of quadratic observables, times the states of a chain that they read
@@ -29,14 +30,14 @@ class Observable:
 
     node: Node
     slopes: list[Any]  # for each of those, [F, g], where its gradient is F s + g; none if needless
-    atoms: Atoms | None
+    atoms: Atoms | Teacher | None  # whichever has the nodes of its average
 
     @classmethod
     def of(
         cls, node: Node, rule: AffineRule, moves: Moves, near: Floats, part: int | None
     ) -> "Observable":
         """Averaged over the data that it reads."""
-        mean, atoms = _over_gaussians(node, rule), None
+        mean, atoms = _over_gaussians(node, rule)
         if mean is None:
             atoms = Atoms.of(
                 rule, moves if rule.chains.keys() & inputs_of([node]) else None, [node], 1, near
@@ -58,11 +59,20 @@ class Observable:
         return cls(mean, slopes, atoms)
 
 
-def _over_gaussians(node: Node, rule: AffineRule) -> Node | None:
+def _over_gaussians(node: Node, rule: AffineRule) -> tuple[Node | None, Atoms | Teacher | None]:
     if not (sources := rule.read_by([node])):
-        return node
-    found = as_gaussian([node], sources, 2) if size_of(sources) > 1 and not node.shape else None
-    return gaussian_mean(found[0][0], found[1]) if found else None
+        return node, None
+    if size_of(sources) == 1 or node.shape:
+        return None, None
+
+    def mean(outputs: list[Node], sources: dict[Node, Any]) -> Node | None:
+        found = as_gaussian(outputs, sources, 2)
+        return gaussian_mean(found[0][0], found[1]) if found else None
+
+    if (plain := mean([node], sources)) is not None:
+        return plain, None
+    teacher = linearised_teacher([node], rule.state, sources)
+    return mean(teacher.outputs, teacher.sources) if teacher else None, teacher
 
 
 def _over_atoms(node: Node, atoms: Atoms) -> Node:

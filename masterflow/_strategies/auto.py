@@ -161,7 +161,8 @@ class _Search:
             for x in self.answers
             if _is_kin(x.method, method)
         )
-        if is_stalled or share >= 1e9 or (share > 1.5 and members > 10**4):
+        is_heavy = share > 0.5 and "heavy_tail" in answer.warnings and members >= _TELLING
+        if is_stalled or is_heavy or share >= 1e9 or (share > 1.5 and members > 10**4):
             return
         if (growth := (share / 2 / self.precision) ** 2) > 1:
             # A small run gives a noisy guess, so a long one is reached in stages.
@@ -260,10 +261,14 @@ class Auto(Propagator):
             return attrs.evolve(search.best().law, histogram=None)
         method, law, worst = search.best()
         if worst.share > self.rtol and not _FACTS & {x.code for x in law.diagnostics}:
+            means = law.uncertainty and attrs.evolve(
+                law.uncertainty, variance=np.zeros(law.variance.shape)
+            )
+            mean = worst_figure(problem, request, attrs.evolve(law, uncertainty=means))
+            short = dict.fromkeys(str(x) for x in (mean, worst) if x.share > self.rtol)
             message = (
-                f"{worst} That is short of rtol={self.rtol:g}, and the best that was found in "
-                f"half a minute's work or less, by {_name(method)}. Raise rtol, or run that method "
-                "with more."
+                f"{' '.join(short)} That is short of rtol={self.rtol:g}, and the best that Auto "
+                f"found, by {_name(method)}. Raise rtol, or run that method with more."
             )
             law = law.noting(Diagnostic("uncertain", message))
         return law.narrowed(request).noting(chosen=_name(method), tried=search.tried)

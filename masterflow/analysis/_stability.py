@@ -101,7 +101,14 @@ def _varied(problem: Problem, part: str | None) -> tuple[Floats, Floats, list[Di
     parts, first = list(problem.state), problem.gains(np.zeros(1, int))[0]
     if part is not None:
         speeds = 1.0 * (np.array(parts) == part)
-        return first * (1 - speeds), speeds, []
+        held = zip(parts, problem.rates, speeds, first, strict=False)
+        messages = (
+            f"The gain of {name!r} varies, and was held at its first value, {gain:.4g}. The limit "
+            "may be lower at another. Give it a constant gain to ask about that one."
+            for name, rate, speed, gain in held
+            if rate is None and not speed
+        )
+        return first * (1 - speeds), speeds, [Diagnostic("gain_held", x) for x in messages]
     is_fast = np.array(problem.fast) & (not all(problem.fast))
     speeds = relative_gains(problem)[[x.start for x in problem.layout.slices.values()]] * ~is_fast
     message = (
@@ -116,7 +123,11 @@ def _growth(problem: Problem, point: Floats, degree: int) -> tuple[Growth, list[
     """Of the moments of one degree, from the gains by part. It is positive if they grow."""
     rule = AffineRule.of(problem)
     if not _is_opaque(problem) and (degree <= 2 or rule.has_signals):
-        return growth_of(rule, point, degree)
+        try:
+            return growth_of(rule, point, degree)
+        except UnsupportedError as refusal:
+            remedy = "Sweep the gain with MonteCarlo, and see where the variance takes off."
+            raise UnsupportedError(refusal.reasons, refusal.args[1] or remedy) from None
     for x in features(problem, _ONLY_AFFINE):
         raise UnsupportedError(f"With {x.value}, ask for 'mean' or the moment 2.")
     moments = PolynomialGrowth(problem, point, degree)
@@ -148,9 +159,9 @@ def stability_limit(
         ``"mean"`` for the recursion of the mean, or an even number. With one component, any number
         k for ``E |w|**k``, or 0 for almost sure stability.
     part
-        The part whose gain varies, while the others keep their first gains. By default the limit
-        is that of the first part that is not fast: fast parts keep gain 1, and the others keep
-        their proportions, with a warning if those differ.
+        The part whose gain varies, while the others keep their first gains, with a warning if
+        those change later. By default the limit is that of the first part that is not fast: fast
+        parts keep gain 1, and the others keep their proportions, with a warning if those differ.
 
     Returns
     -------

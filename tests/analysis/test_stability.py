@@ -23,6 +23,7 @@ from support import (
     scalar_lms,
     signed,
     temporal_difference,
+    warns,
 )
 
 W, M = np.diag([4.0, 3, 2, 1]), np.array([[1.0, 2], [0, 1], [-1, 1], [2, 0]])
@@ -180,3 +181,10 @@ def test_phase_portraits():
     assert mf.plot.phase_portrait(signed(relaxation(coin([0, 1]))), bounds={"w": (-1, 2)}).lines
     with pytest.raises(mf.ModelError, match="finite bounds"):
         mf.plot.phase_portrait(heavy_ball(), bounds={"w": (0, 1)})
+
+
+def test_a_gain_that_is_held_at_the_start_of_its_warm_up_warns():
+    rule = mf.rule(lambda w, b: {"w": b - w, "b": -w - b}, state=("w", "b"))
+    gains = {"w": 0.1, "b": mf.Cosine(0.5, steps=100, warmup=10)}
+    with warns("held at its first value, 0.05"):
+        mf.analysis.stability_limit(mf.Ensemble(rule, mf.Independent(), gains, initial=0), part="w")

@@ -110,7 +110,7 @@ def swallowing(w, x):
         (lambda w, x: scipy.special.j0(x - w), "j0"),
         (lambda w, x: scipy.stats.norm.cdf(x - w), "norm.cdf"),
         (lambda w, x: np.linalg.eigvalsh(np.outer(x, x)) - w, "eigvalsh"),
-        (lambda w, i: TABLE[i] - w, "parameter.*derive"),
+        (lambda w, i: TABLE.tolist()[i] - w, "parameter.*derive"),
         (lambda w, x: x - w if isinstance(w, np.ndarray) else x, "other numbers"),
         (lambda w, x: w * np.sum(x[x > 0]), "mask"),
         (lambda w, x: np.cumsum([x[0] > 9, x[1] > 9, x[2] > 9]) - w, "truth values in a list"),

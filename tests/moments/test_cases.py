@@ -173,7 +173,8 @@ def test_a_direction_that_nothing_moves_keeps_its_start():
 def test_what_grows_without_bound_is_inf():
     with warns("second moment"):
         law = scalar_lms(0.25).stationary(EXACT, observe={"square": lambda v: v**2})
-    assert (law.v_mean, law.v_variance, law.square_mean) == (0, np.inf, np.inf)
+    assert abs(law.v_mean) < np.finfo(float).eps  # the rounding of E x e depends on the processor
+    assert law.v_variance == law.square_mean == np.inf
     data = mf.Independent(x=mf.Normal(std=[3, 1]), e=mf.Normal())
     with warns("second moment"):
         law = model_of(lambda w, x, e: x * (e - x * w), data, 0.1, [1, 1]).stationary(EXACT)
@@ -194,7 +195,7 @@ AR = mf.Independent(u=mf.Normal(), e=mf.Normal()).filtered("u", a=[1, -0.5], nam
     ("model", "options", "reason"),
     [
         (model_of(lambda w, x: x - np.tanh(2 * w)), {}, r"term tanh\(2 \* w\) of the rule"),
-        (model_of(lambda w, x: x - w**3), {}, r"term w \* w of the rule"),
+        (model_of(lambda w, x: x - w**3), {}, r"term w\*\*2 of the rule"),
         (white(3, 0.1, lambda w, x, e: np.sign(e - w @ x) * x), {}, r"sign\(e - sum\(w \* x\)\)"),
         (
             relaxation(),
@@ -213,3 +214,23 @@ AR = mf.Independent(u=mf.Normal(), e=mf.Normal()).filtered("u", a=[1, -0.5], nam
 def test_refusals_name_the_cause(model, options, reason):
     with pytest.raises(mf.UnsupportedError, match=reason):
         model.evolve(EXACT, steps=5, **options)
+
+
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_an_observable_that_is_blind_to_a_diffusing_direction_stays_finite(is_filtered):
+    data = mf.Independent(u=mf.Normal(std=np.ones(2)))
+    data = data.filtered("u", b=[0, 1], name="x") if is_filtered else data.derive(x=lambda u: u)
+    consensus = model_of(lambda w, x: x + w[::-1] - w, data, 0.1, np.zeros(2))
+    observe = {"gap": lambda w: w[0] - w[1], "square": lambda w: (w[0] - w[1]) ** 2}
+    with warns("without bound"):
+        law = consensus.stationary(mf.ExactMoments(), observe=observe | {"all": lambda w: w @ w})
+    np.testing.assert_allclose([law.gap_variance, law.square_mean], 1 / 18, rtol=1e-6)
+    assert not np.isinf(law.square_variance)
+    assert np.isinf([law.all_mean, *law.w_variance]).all()
+
+
+def test_a_branch_that_no_ordinary_node_takes_is_found():
+    data, chance = mf.Independent(x=mf.Normal(std=np.ones(4))), scipy.stats.chi2(4).sf(32)
+    with warns("did not converge"):
+        law = model_of(lambda w, x: (x @ x > 32) - w, data).stationary(mf.ExactMoments())
+    assert abs(law.w_mean - chance) < law.w_mean_uncertainty < chance / 2

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy
 import scipy.stats
 
 import masterflow as mf
@@ -221,3 +222,9 @@ def test_finitely_many_jumps_that_lie_on_no_lattice():
     x, y = np.random.default_rng(0).normal(size=(2, 200))
     model = model_of(lambda w, x, y: np.sign(y - w * x) * x, mf.Empirical({"x": x, "y": y}), 0.05)
     assert_mean(model.stationary(simulation()), "w", model.stationary(TRUE).w_mean.item())
+
+
+def test_the_tail_past_the_last_node_enters_the_uncertainty():
+    with warns("variance of w"):
+        law = relaxation(mf.Independent(x=scipy.stats.t(2.2))).stationary(mf.MasterEquation())
+    assert abs(law.w_variance - 11 / 19) < law.w_variance_uncertainty < 0.2

@@ -8,6 +8,7 @@ import xarray as xr
 import masterflow as mf
 from support import (
     NO_DATA,
+    NOISE,
     assert_mean,
     assert_within_errors,
     coin,
@@ -149,3 +150,38 @@ def test_no_law_for_a_walk_or_a_drift(function, monkeypatch):
 def test_threads_do_not_change_the_bits():
     one, two = (relaxation().stationary(simulation(700, threads=n), bins={"w": 9}) for n in (1, 2))
     xr.testing.assert_equal(one, two)
+
+
+def regimes(chance):
+    chain = mf.MarkovChain([[1 - chance, chance], [chance, 1 - chance]], initial=0)
+    return model_of(
+        lambda w, x, current: x + current / 10 - w, mf.Independent(chain, x=mf.Normal())
+    )
+
+
+def test_the_burn_in_outlasts_the_start_of_a_slow_chain():
+    assert_mean(regimes(2e-5).stationary(simulation(128)), "w", 0.05)
+    with warns("forget its start"):
+        regimes(1e-9).stationary(simulation(128))
+
+
+@pytest.mark.parametrize("gain", [0.02, 0.025, 0.035])
+def test_bursts_that_last_many_steps_count_as_a_heavy_tail(gain):
+    data = NOISE.filtered("x", a=[1, -0.7], name="u").delay_line("u", taps=16, name="v")
+    model = model_of(lambda w, v: (0.1 - w @ v) * v, data, gain, np.zeros(16))
+    with warns("gain may be too large"):
+        model.stationary(simulation(500), observe={"e": lambda w, v: (w @ v) ** 2}, keep=())
+
+
+@pytest.mark.parametrize("steps", [None, [100]])
+def test_an_impulse_that_no_member_meets_warns_if_it_matters(steps):
+    def ask(size):
+        impulse = mf.Discrete([1, size], probabilities=[1 - 1e-9, 1e-9])
+        model = model_of(lambda w, x, k: k * x - w, mf.Independent(x=mf.Normal(), k=impulse))
+        return (
+            model.evolve(simulation(100), steps=steps) if steps else model.stationary(simulation())
+        )
+
+    assert ask(100).w_variance.item() < 0.1
+    with warns("too seldom"):
+        ask(1e5)

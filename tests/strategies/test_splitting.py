@@ -15,6 +15,7 @@ from support import (
     assert_within_errors,
     clipped_well,
     model_of,
+    scalar_lms,
     simulation,
     warns,
 )
@@ -247,3 +248,27 @@ def test_a_bad_score_and_another_verb():
         model.first_passage(splitting(score=lambda w: w), **request)
     with pytest.raises(mf.UnsupportedError, match="Splitting has no evolve"):
         model.evolve(splitting(), steps=1)
+
+
+def switching_noise(chance, initial=None):
+    chain = mf.MarkovChain([[1 - chance, chance], [chance, 1 - chance]], initial=initial)
+    data = mf.Independent(chain, x=mf.Normal())
+    return model_of(lambda w, x, current: x * (1 + 0.4 * current) - w, data)
+
+
+def test_regimes_that_outlast_the_exit_are_not_averaged():
+    model, leaves = switching_noise(5e-5), {"w": (-np.inf, 1.15)}
+    exact = model.first_passage(mf.MasterEquation(), leaves=leaves)
+    assert_same_time(model.first_passage(splitting(300), leaves=leaves), exact)
+
+
+@pytest.mark.parametrize(("initial", "bound"), [(None, 1.5), (0, 2.5)])
+def test_regimes_that_are_too_slow_to_wait_for_warn(initial, bound):
+    with warns("data remember"):
+        switching_noise(1e-8, initial).first_passage(splitting(200), leaves={"w": (-np.inf, bound)})
+
+
+def test_a_state_that_swings_from_side_to_side_on_its_way_out():
+    model, leaves = scalar_lms(0.5, input_std=1.0), {"v": (-25, 25)}
+    waited = model.first_passage(simulation(1000), leaves=leaves, steps=[10**7])
+    assert_same_time(model.first_passage(splitting(300), leaves=leaves), waited)

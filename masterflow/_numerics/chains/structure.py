@@ -1,4 +1,4 @@
-"""Finite probability laws and Markov chains: alias tablesand closed classes."""
+"""Finite probability laws and Markov chains: alias tables and closed classes."""
 
 from typing import Any
 

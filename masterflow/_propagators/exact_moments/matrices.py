@@ -39,7 +39,8 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
 
     def solve(part: int | None) -> tuple[Law, list[Nodes]]:
         observables = Observables(rule, moves, near, part)
-        used = [x.nodes for x in (atoms, *(own.atoms for own in observables.items)) if x]
+        averages = [gaussian.teacher if gaussian else atoms, *(x.atoms for x in observables.items)]
+        used = [x.nodes for x in averages if x]
         if gaussian:
             basis, slopes = gaussian.basis, observables.slopes
             forms = [
@@ -150,8 +151,10 @@ def _stationary(problem: Problem, equations: Equations, start: Moments, readout:
     if not has_mean:
         with contextlib.suppress(UnsupportedError):
             has_mean = whole.mean_growth() < NEUTRAL
+        # The noise of one step is the scale beside which a change of the mean is only rounding.
+        scaled = start._replace(second=equations.step(start, gains).second)
         means = (
-            settle(whole.towards_rest(start, False), read, is_free)[:2]
+            settle(whole.towards_rest(scaled, False), read, is_free)[:2]
             if has_mean
             else (last, before)
         )
@@ -160,13 +163,11 @@ def _stationary(problem: Problem, equations: Equations, start: Moments, readout:
         )
     both = readout.law([last, before], np.ones(2))
     law = both.rows(slice(0, 1))
-    law = attrs.evolve(law, uncertainty=None).uncertain_by(
-        Uncertainty.between(law, both.rows(slice(1, 2)))
-    )
+    change = Uncertainty.between(law, both.rows(slice(1, 2)))
+    law = attrs.evolve(law, uncertainty=None).uncertain_by(change)
     law = readout.with_rounding(law, np.ones(1) / whole.rate)
     law = attrs.evolve(law, resolution=min(30 * whole.rounding**0.5, 1e-3))
-    return (
-        readout.without(law, is_lost, has_mean).noting(unbounded(has_mean))
-        if is_lost.any()
-        else law
-    )
+    if not is_lost.any():
+        return law
+    seen = change if is_stable.all() else None  # unstable components were left where they began
+    return readout.without(law, is_lost, has_mean, seen).noting(unbounded(has_mean))

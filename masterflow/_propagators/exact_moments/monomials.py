@@ -16,7 +16,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._numerics.matrices import slowest_rate
 from masterflow._problem import Diagnostic, Law, Request, Uncertainty
 from masterflow._propagators.exact_moments.long_run import settle, unbounded, unknown_rest
-from masterflow._propagators.exact_moments.readout import EPSILON, with_quadrature_errors
+from masterflow._propagators.exact_moments.readout import CALM, EPSILON, with_quadrature_errors
 
 _FEW_COMPONENTS, _FEW_MOMENTS = 4, 500  # for which fourth moments are cheap
 _EXACT = 1e-9
@@ -36,10 +36,11 @@ def _centred(rule: AffineRule, moves: Moves, request: Request, most: int) -> Pol
     )
 
 
-def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int]:
-    """The wanted means and their errors, and the highest degree in which they are finite.
+def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int, bool]:
+    """The wanted means and their errors, and the highest degree in which all are finite.
 
-    They begin with the state and its products.
+    They begin with the state and its products. Last comes whether the state only diffuses, so that
+    the errors show which of them grow.
     """
     problem, readout = system.step.problem, system.readout
     top, size = int(system.degrees.max()), problem.size
@@ -47,7 +48,7 @@ def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int]:
         rows = np.array(
             [(readout @ x, abs(readout) @ abs(x)) for x in system.evolve(request.steps)]
         )
-        return rows[:, 0], EPSILON * np.sqrt(1.0 + request.steps[:, None]) * rows[:, 1], top
+        return rows[:, 0], EPSILON * np.sqrt(1.0 + request.steps[:, None]) * rows[:, 1], top, False
     gains, moves = problem.gains(np.zeros(1, int))[0], system.step.moves
     is_settled = np.allclose(moves.initial, moves.long_run, 0, 1e-14) and all(
         system.step.is_stationary
@@ -56,7 +57,8 @@ def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int]:
         raise unknown_rest()
     top = next((k - 1 for k in range(1, top + 1) if system.growth(gains, k) > NEUTRAL), top)
     if not top:
-        return (readout @ system.start(is_settled=True))[None], np.zeros((1, readout.shape[0])), 0
+        values = (readout @ system.start(is_settled=True))[None]
+        return values, np.zeros(values.shape), 0, False
     squares = size + np.flatnonzero(np.equal(*np.triu_indices(size)))
 
     def read(now: Floats) -> tuple[Floats, Floats]:
@@ -67,7 +69,8 @@ def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int]:
     is_free = abs(slopes).sum(axis=1) == 0
     last, before, is_growing = settle(system.towards_rest(gains, top), read, is_free)
     errors = abs(readout @ (last - before)) + EPSILON * abs(readout) @ abs(last)
-    return (readout @ last)[None], errors[None], 1 if is_growing.any() else top
+    is_diffusing = bool(is_growing.any())
+    return (readout @ last)[None], errors[None], 1 if is_diffusing else top, is_diffusing
 
 
 def by_monomials(
@@ -85,11 +88,16 @@ def by_monomials(
     system = Hierarchy(step, [*itertools.chain(*wanted)], most)
     if most < MAX_MOMENTS and any(x.error > _EXACT for x in step.quadratures):
         raise UnsupportedError("An average over the data is not exact.")
-    values, errors, top = _solved(system, request)
+    values, errors, top, is_diffusing = _solved(system, request)
     degrees = np.array([step.degree(x) for x in itertools.chain(*wanted)])
     lost = np.where(degrees == 2, np.sign(system.readout @ system.white()) * np.inf, np.nan)
     lost[len(lost) - len(squares) :] = np.inf
     ends, (rows, columns) = np.cumsum([*map(len, wanted)])[:-1], np.triu_indices(size)
+    if is_diffusing:  # an observable may be blind to that
+        is_calm = (errors <= CALM * abs(values))[0] & (np.arange(len(lost)) >= ends[1])
+        quadratic = ends[1] + np.array(squared, int)
+        lost[ends[2] :][is_calm[quadratic] & (degrees[quadratic] == 2)] = np.nan
+        lost[is_calm] = values[0, is_calm]
     first, products, observed, raw = np.split(np.where(degrees > top, lost, values), ends, axis=1)
     covariance, known = np.empty((len(values), size, size)), np.nan_to_num(first)
     products = products - known[:, rows] * known[:, columns]

@@ -17,6 +17,7 @@ from masterflow._problem import Law, Request, Uncertainty
 
 EPSILON = 1e-15  # the rounding of a few operations
 _NUMBERS_AT_ONCE = 2**18
+CALM = 1e-7  # a diffusing figure changes by over 1e-2 in a step towards rest, and rounding by 1e-9
 _AMPLIFIED = 10  # from the error of a converged quadrature to that of the answer
 
 
@@ -122,8 +123,11 @@ class Readout:
             variance[:, own] += (share + EPSILON) * size[:, own] ** 2
         return law.uncertain_by(Uncertainty(share * (size + spread), variance))
 
-    def without(self, law: Law, is_lost: Array, has_mean: bool) -> Law:
-        """With inf for the second moments of some components, and for all that reads them."""
+    def without(self, law: Law, is_lost: Array, has_mean: bool, change: Uncertainty | None) -> Law:
+        """With inf for the second moments of some components, and for all that reads them.
+
+        The last ``change`` of the law clears an observable that is blind to the growing direction.
+        """
         own, count = self._observables, len(self._parts)
         is_lost = is_lost | (self._basis is not None)
         added, reads = np.zeros((2, own.width))
@@ -147,6 +151,13 @@ class Readout:
             np.where(np.isinf(spread), np.inf, law.variance + spread),
             law.covariance,
         )
+        if change:
+            is_calm = change.mean <= CALM * abs(law.mean)
+            mean = np.where(is_calm, law.mean, mean)
+            is_calm = np.where(
+                np.isnan(law.variance), is_calm, change.variance <= CALM * law.variance
+            )
+            variance[:, count:] = np.where(is_calm, law.variance, variance)[:, count:]
         if covariance is not None:
             covariance = np.where(
                 np.isinf(spread[:count] + spread[:count, None]), np.nan, covariance

@@ -18,7 +18,7 @@ from masterflow._grids.reader import Solution, has_rough_observable
 from masterflow._grids.refinement import Plan, Scheme
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stepping import Powers
-from masterflow._problem import Diagnostic, Law, Passage
+from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
 from masterflow._propagators.master_equation.kernel import Kernel, Step, with_exit
 
 LONGEST = 1e10  # steps; rounding errors grow in proportion
@@ -90,8 +90,12 @@ class Master(Scheme):
             )
             law = law.noting(Diagnostic("slow_mixing", message))
         # The nodes are refined with the grid, so its check covers them too.
-        points = self.driver.paired(self.basins.typical, 8)
-        return law.noting(quadrature_error=self.nodes(domain).error(points))
+        points, nodes = self.driver.paired(self.basins.typical, 8), self.nodes(domain)
+        is_held = self.request.leaves or np.isfinite([self.problem.low, self.problem.high]).all()
+        if not is_held and (share := nodes.beyond_reach(points)):
+            missed = np.nan_to_num(2 * share * law.variance, posinf=np.inf)
+            law = law.uncertain_by(Uncertainty(np.zeros(missed.shape), missed))
+        return law.noting(quadrature_error=nodes.error(points))
 
     def require(self, law: Law) -> None:
         if law.passage and not 0 <= law.passage.mean <= LONGEST:

@@ -19,7 +19,7 @@ from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
 from masterflow._propagators.monte_carlo.simulator import Block, Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
+from masterflow._propagators.monte_carlo.tails import Extremes, check_atoms, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, describe
 from masterflow._propagators.monte_carlo.windows import SHORTEST, Halves, window
 from masterflow._propagators.monte_carlo.workers import Tick, Workers
@@ -58,6 +58,12 @@ def stationary(
         else:
             start, found = burn_in, []
             length = SHORTEST * 2 ** math.ceil(math.log2(max(burn_in / (2 * SHORTEST), 1)))
+        # Members that all sit in one regime of a slow chain look perfectly settled.
+        if (settling := simulator.problem.increment_graph.settling) > start:
+            if burn_in is None and settling <= 4 * _longest(simulator):
+                start, length = settling, max(length, SHORTEST * (settling // SHORTEST // 8))
+            else:
+                found.append(_unsettled(start, settling))
         # A few members are too few to judge by. And a variance about their own mean lacks the
         # variance of that mean, so they make up for their number with time.
         is_few = members < _ENOUGH
@@ -69,9 +75,12 @@ def stationary(
         if not is_few:
             found += [x for x in _check_windows(summary.halves, start) if x not in found]
     tally, moments = summary.tally, summary.tally.moments
-    found += check_tails(request, tally.extremes, moments.mean, moments.variance, moments.count)
     with np.errstate(all="ignore"):
         law, errors = tally.law(request, moments.count), summary.averages.stderr[:, None]
+    found += check_tails(
+        request, tally.extremes, moments.mean, moments.variance, moments.count, errors[1]
+    )
+    found += check_atoms(simulator.problem, 2 * length * members)
     law = attrs.evolve(law, mean_stderr=errors[0], uncertainty=2 * Uncertainty(*errors))
     return law.noting(*found, burn_in=start, averaged_steps=2 * length)
 
@@ -85,6 +94,18 @@ def _check_windows(halves: Halves, start: int) -> Iterator[Diagnostic]:
         )
     if halves.remembers(0.6):
         yield _remembering(start)
+
+
+def _longest(simulator: Simulator) -> int:
+    return LONGEST if simulator.is_compiled else LONGEST_UNCOMPILED
+
+
+def _unsettled(start: int, settling: int) -> Diagnostic:
+    return Diagnostic(
+        "still_drifting",
+        f"The chain of the data needs about {settling:,} steps to forget its start, and the "
+        f"burn-in had {start:,}. Leave out its `initial`, or give MonteCarlo a longer burn_in.",
+    )
 
 
 def _remembering(start: int) -> Diagnostic:
@@ -118,7 +139,7 @@ def _choose_burn_in(
         if not drifts and not halves.remembers(0.25):
             return start, length, []
         quiet_rounds = 0 if drifts else quiet_rounds + 1
-        is_last = length >= (LONGEST if simulator.is_compiled else LONGEST_UNCOMPILED)
+        is_last = length >= _longest(simulator)
         if quiet_rounds > _PATIENCE or (is_last and not drifts):
             return start, length, [_remembering(start)]
         if is_last and halves.change < 0.05:

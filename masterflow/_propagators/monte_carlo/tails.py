@@ -9,12 +9,18 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
+from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.tracing import PROBES
+from masterflow._model.sources import Finite
 from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._problem import Diagnostic, Request
+from masterflow._problem import TOLERATED, Diagnostic, Problem, Request
 
 _WATCHED = 256  # components of one quantity; they share the noise that makes a tail heavy
 _KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a normal 15
 _CARRIED = 0.02  # the sum of the squared shares that single samples have in a variance
+_CARRIED_BY_MEMBERS = 0.1  # the same for their time averages, since a burst lasts many steps
+_ONE_BURST = 0.5  # the same, if one member has most of the variance
+_SEEN, _TRIED = 3, 16  # draws of an atom that would show it; rare atoms on which Q is tried
 
 
 def _largest(values: Floats, count: int) -> Floats:
@@ -40,7 +46,9 @@ class Extremes:
         lowest = np.concatenate([self.lowest, other.lowest], axis=-1)
         return Extremes(_largest(highest, self.keep), -_largest(-lowest, self.keep), self.keep)
 
-    def dominate(self, mean: Floats, variance: Floats, samples: int, needed: Floats) -> Array:
+    def dominate(
+        self, mean: Floats, variance: Floats, samples: int, needed: Floats, carried: Floats
+    ) -> Array:
         """Whether they dominate, and thin out too slowly for moment ``needed`` to be finite.
 
         Hill's estimate of the index k in ``P(abs(q) > r) ~ r**-k`` is one over the mean logarithm
@@ -57,12 +65,14 @@ class Extremes:
         # Among a time average's many samples they are so rare that light tails give them nothing.
         are_rare = self.keep < 1e-3 * samples
         is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(self.keep)) < needed
+        is_heavy |= carried > _ONE_BURST  # it holds all the extremes, so they look alike
         if self.keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
             is_heavy &= top[..., -1] > 1.1 * top[..., -10]
         is_above_rounding = np.sqrt(variance) > 1e-12 * abs(mean)
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.
         few = np.maximum(3.0 if are_rare else _KURTOSIS, _CARRIED * samples * (needed <= 2))
-        return np.asarray((kurtosis > few) & is_heavy & is_above_rounding | np.isinf(variance))
+        are_few = (kurtosis > few) | (carried > _CARRIED_BY_MEMBERS)
+        return np.asarray(are_few & is_heavy & is_above_rounding | np.isinf(variance))
 
 
 def watched(request: Request, most: int = _WATCHED) -> Integers:
@@ -74,21 +84,63 @@ def watched(request: Request, most: int = _WATCHED) -> Integers:
 
 
 def check_tails(
-    request: Request, extremes: Extremes, mean: Floats, variance: Floats, samples: int
+    request: Request,
+    extremes: Extremes,
+    mean: Floats,
+    variance: Floats,
+    samples: int,
+    scatter: Floats | float = 0.0,
 ) -> Iterator[Diagnostic]:
     """Whether the variance of the state, or the mean of an observable, has no standard error.
 
-    The extremes are those of the `watched` components.
+    The extremes are those of the `watched` components. ``scatter`` is the standard error of a
+    variance that is a time average.
     """
     heavy = np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
     own = watched(request)
     needed = np.where(request.kept[own] < request.state_size, 4.0, 2.0)
-    heavy[:, own] |= extremes.dominate(mean[:, own], variance[:, own], samples, needed)
+    with np.errstate(all="ignore"):
+        overflowed = np.isnan(scatter) & np.isinf((variance * samples) ** 2)
+        carried = np.where(overflowed, 1.0, scatter / variance)[:, own] ** 2
+    heavy[:, own] |= extremes.dominate(mean[:, own], variance[:, own], samples, needed, carried)
     if names := [request.quantities.label(k) for k in request.kept[heavy.any(axis=0)][:7]]:
         listed = ", ".join(names[:6] + ["..."] * (len(names) > 6))
         yield Diagnostic(
             "heavy_tail",
             f"A few members dominate the moments of {listed}: the tail is heavy, and the true "
             "variance or fourth moment may be infinite. Do not trust the variances and standard "
-            "errors. Probabilities from `bins` remain sound.",
+            "errors. Probabilities from `bins` remain sound. If the data have no such tail, the "
+            "gain may be too large.",
         )
+
+
+@np.errstate(all="ignore")
+def check_atoms(problem: Problem, updates: float) -> Iterator[Diagnostic]:
+    """Whether data that hardly ever come in so many updates would add a tenth to the noise."""
+    graph, unseen = problem.increment_graph, []
+    for k, source in graph.needed.items():
+        if isinstance(source, Finite) and (weights := source.weights) is not None:
+            first = sum(map(math.prod, graph.program.shapes[: graph.given + k]))
+            columns = first + np.arange(math.prod(graph.drawn[k][1]))
+            draws = weights * len(columns) * updates
+            if 0 < draws[draws < _SEEN].sum() <= _SEEN:
+                unseen.append((columns, weights, np.flatnonzero((draws > 0) & (draws < _SEEN))))
+    if not unseen:
+        return
+    usual = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
+    usual[:, : problem.size] = usual[0, : problem.size]
+    for columns, weights, rare in unseen:  # probes take all atoms alike
+        own = usual[:, columns]
+        usual[:, columns] = np.where(np.isin(own, rare), weights.argmax(), own)
+    for columns, weights, rare in unseen:
+        tried = rare[np.unique(np.linspace(0, len(rare) - 1, _TRIED).astype(int))]
+        odd, chance = np.tile(usual, (len(tried), 1)), weights[rare].sum()
+        odd[:, columns[0]] = tried.repeat(PROBES)
+        before, after = (np.sum(evaluate_rows(graph.program, x) ** 2, axis=1) for x in (usual, odd))
+        added = np.average(after, weights=weights[tried].repeat(PROBES)) - before.mean()
+        if chance * len(columns) * added > TOLERATED * before.mean():
+            yield Diagnostic(
+                "rare_data",
+                f"Some data come with a chance of {chance:.2g}, too seldom for this ensemble, but "
+                "make such large steps that they add to the variances. Raise `members`.",
+            )

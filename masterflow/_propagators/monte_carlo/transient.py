@@ -8,8 +8,9 @@ import numpy as np
 from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Law
+from masterflow._problem.costs import last_step, slowest_gain
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
+from masterflow._propagators.monte_carlo.tails import Extremes, check_atoms, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, divergence
 from masterflow._propagators.monte_carlo.workers import Tick, Workers
 
@@ -31,6 +32,8 @@ def evolve(simulator: Simulator, workers: Workers, members: int, paths: int) -> 
     if tally.failure:
         law = law.noting(divergence(tally.failure, law.diverged[-1]))
     moments = law.mean[checked], law.variance[checked]
+    remembered = min(last_step(request), 1 / slowest_gain(simulator.problem))
+    law = law.noting(*check_atoms(simulator.problem, members * remembered)) if remembered else law
     return law.noting(*check_tails(request, tally.extremes, *moments, members))
 
 

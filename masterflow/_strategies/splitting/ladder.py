@@ -24,6 +24,7 @@ _KEPT = 1 / 3  # the share that passes each level; near the least work for a giv
 _FIRST = 0.85  # the quantile of the score that is the first level
 _PATIENCE = 200  # times in which the well forgets; an excursion that is longer is trapped
 _MOST_TRIES = 2**17  # members at a level that none has passed
+_MOST_LEVELS = 3_000  # ten times as many as the rarest exit needs, if each keeps a third
 _MANY = 2.0**52
 
 
@@ -136,12 +137,13 @@ class Ladder:
         ladder = attrs.evolve(self, bottom=bottom + fuzz, levels=tuple(levels))
         rate, entrances = ladder._entrances(well, count, rng, tick)
         is_alive, tries = np.ones(count, bool), count
-        while entrances:
+        while entrances and len(levels) < _MOST_LEVELS:
             block = own.branched(
                 entrances, np.flatnonzero(is_alive)[_evenly(is_alive, tries, rng)], rng
             )
             peaks = own.climbed(block, np.inf, patience, tick).rows[PEAK]
-            higher = np.unique(peaks[peaks > block.rows[SCORE].min() + fuzz])
+            inside = block.rows[SCORE, block.rows[INSIDE] != 0]  # others may have left far below
+            higher = np.unique(peaks[peaks > min(inside, default=levels[-1]) + fuzz])
             if not len(higher):
                 if (tries := 16 * tries) > _MOST_TRIES or tries * len(block.rows) > 2**25:
                     break

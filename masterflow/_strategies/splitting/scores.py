@@ -27,10 +27,10 @@ def any_exit(states: Floats) -> Array:
     return np.ones(states.shape[1], bool)
 
 
-def routes(problem: Problem, request: Request, well: Floats) -> list[Route]:
-    """One for each bound, the nearest first: a joint score would follow just one of them.
+def routes(problem: Problem, request: Request, well: Floats) -> list[list[Route]]:
+    """Sets to try in turn. First one for each of a few bounds: a joint score follows just one.
 
-    With many bounds, there is one for all.
+    Then one for all, which serves a state that swings from side to side as it grows.
     """
     values = request.measure(well)
     faces = [
@@ -59,12 +59,12 @@ def routes(problem: Problem, request: Request, well: Floats) -> list[Route]:
         )
 
     order = np.argsort(-values[components].std(axis=1) / abs(gaps), kind="stable")
-    if len(order) > _FEW_FACES:
-        return [Route(functools.partial(nearness, order), any_exit)]
-    return [
+    apart = [
         Route(functools.partial(nearness, np.array([k])), functools.partial(is_through, k))
         for k in order
     ]
+    joint = [Route(functools.partial(nearness, order), any_exit)]
+    return [apart, joint] if 1 < len(order) <= _FEW_FACES else [joint]
 
 
 def scouts(problem: Problem, well: Floats) -> Iterator[Score]:

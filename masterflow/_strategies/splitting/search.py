@@ -1,5 +1,6 @@
 """The whole search for a rare exit: the well, the levels, the replicas and the scouts."""
 
+import contextlib
 from collections.abc import Iterator
 
 import attrs
@@ -12,11 +13,11 @@ from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._propagators.monte_carlo.passage import first_passage
 from masterflow._propagators.monte_carlo.simulator import Simulator
 from masterflow._propagators.monte_carlo.workers import Workers
-from masterflow._strategies.splitting.excursions import Excursions, Score
+from masterflow._strategies.splitting.excursions import INSIDE, Excursions, Score
 from masterflow._strategies.splitting.ladder import Ladder, Rates
 from masterflow._strategies.splitting.replicas import REPLICAS, Replicas
 from masterflow._strategies.splitting.scores import Route, any_exit, routes, scouts
-from masterflow._strategies.splitting.well import Well, settled
+from masterflow._strategies.splitting.well import Well, free, settled
 
 LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
 _NEGLIGIBLE = 1e-3  # the share of the exits for which a bound gets no levels
@@ -24,6 +25,9 @@ _TELLING = 0.05  # what happens at this share of the rate of exits is reported
 _PILOTS, _SCOUTS = 512, 384  # members
 _COMMON = 300  # times in which the well forgets; an exit that comes sooner is simply waited for
 _DIRECT = 4  # times the members, for that
+_MENDED_BY_WAITING = ("poor_score", "slow_mixing")
+_WAITING_WORK = 2e11  # in the units of `Simulator.cost`: about ten seconds on two cores
+_SEEN_EXITS = 5  # that tell the time to a factor of two
 
 
 @attrs.frozen(eq=False)
@@ -51,8 +55,33 @@ class Search:
         if well.block is None or well.lifetime < _COMMON * well.forgetting:
             return self._waited_for(well)
         states = plain.seen(well.block)
-        ways = [Route(score, any_exit)] if score else routes(self.problem, self.request, states)
-        ladders, exits = self._ladders(ways, well)
+        ways = [[Route(score, any_exit)]] if score else routes(self.problem, self.request, states)
+        climbs = next(filter(None, (self._ladders(x, well) for x in ways)), None)
+        law = self._split(*climbs, well, states) if climbs else None
+        is_doubtful = not law or any(x.code in _MENDED_BY_WAITING for x in law.diagnostics)
+        if is_doubtful and (lifetime := self._affordable_wait(plain, well)):
+            with contextlib.suppress(ConvergenceError):
+                return self._waited_for(attrs.evolve(well, lifetime=lifetime))
+        if not law:
+            raise ConvergenceError(
+                "No member gets out. The exit is out of reach, takes over "
+                f"{1 / LEAST_RATE:.0e} steps, or comes in one rare jump; or the score does not "
+                "rise on the way to it."
+            )
+        return law
+
+    def _affordable_wait(self, plain: Excursions, well: Well) -> float | None:
+        """Roughly the mean time, if plain simulation can follow all members for so long."""
+        assert well.block
+        longest = _WAITING_WORK / (plain.simulator.cost * _DIRECT * self.members)
+        count, graph = len(well.block.members), self.problem.increment_graph
+        steps = int(2 * _SEEN_EXITS * longest / count) + 1
+        exits = np.sum(free(plain, well.block, steps, self.workers.tick).rows[INSIDE] == 0)
+        lifetime = count * steps / max(exits, 1) + graph.memory / 2
+        return lifetime if exits >= _SEEN_EXITS and lifetime <= longest else None
+
+    def _split(self, ladders: list[Ladder], exits: Floats, well: Well, states: Floats) -> Law:
+        """The estimate of the replicas, with its checks."""
         origin = self.request.narrowed(self.request.measure(exits)).mean(axis=1)
         replicas = Replicas(ladders, self.members, self.seed, origin)
         stages = sum(len(x.levels) + 10 for x in ladders)
@@ -76,6 +105,7 @@ class Search:
         checks = [
             *self._check_ends(total, total.exits),
             *self._scouted(well, states, total.exits, usual),
+            *self._check_data(total.exits, replicas.settling),
         ]
         if not well.is_settled:
             message = "Some components never settle. The time holds only if they do not affect it."
@@ -120,8 +150,8 @@ class Search:
         some = well.block.select(np.arange(min(4 * count, len(well.block.members))))
         return ladder.explored(some, count, least, self.rng, self.workers.tick)
 
-    def _ladders(self, ways: list[Route], well: Well) -> tuple[list[Ladder], Floats]:
-        """Those that lead out often enough to matter; and some states at the exit."""
+    def _ladders(self, ways: list[Route], well: Well) -> tuple[list[Ladder], Floats] | None:
+        """Those that lead out often enough to matter, if any; and some states at the exit."""
         found, total = [], Rates()
         for route in ways:
             least = max(LEAST_RATE, _NEGLIGIBLE * total.exits)
@@ -130,11 +160,7 @@ class Search:
             found += [(ladder, rates)] * bool(rates.exits)
         self._require_one_well(total)
         if not found:
-            raise ConvergenceError(
-                "No member gets out. The exit is out of reach, takes over "
-                f"{1 / LEAST_RATE:.0e} steps, or comes in one rare jump; or the score does not "
-                "rise on the way to it."
-            )
+            return None
         kept = [x for x, rates in found if rates.exits > _NEGLIGIBLE * total.exits]
         return kept, np.hstack([x.states for _, x in found if x.states is not None])
 
@@ -159,6 +185,18 @@ class Search:
             yield Diagnostic(
                 "diverged",
                 "Before they leave, members can become inf or NaN. The time leaves that out.",
+            )
+
+    def _check_data(self, rate: float, settling: int) -> Iterator[Diagnostic]:
+        """The rate is a mean over the regimes of the data, which must change before the exit."""
+        graph = self.problem.increment_graph
+        if (memory := graph.memory) > settling and (
+            memory * rate > _TELLING or graph.settling > settling
+        ):
+            yield Diagnostic(
+                "slow_mixing",
+                f"The data remember their state for about {memory:,} steps. The time takes no "
+                "account of that, and holds only if their regimes are alike. Use MonteCarlo.",
             )
 
     def _scouted(
