@@ -77,6 +77,7 @@ ANSWERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The rule is not affine")
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("name", ANSWERS)

@@ -178,7 +178,11 @@ def test_about_chooses_the_well():
         ),
         (model_of(lambda w, x: np.sign(-x * x * w), initial=1), "not smooth"),
         (model_of(lambda w, x: 1.0 if x > w else -1.0), "Python `if`"),
-        (model_of(lambda w, x: math.copysign(1, x - w) - w), "not be smooth|not smooth"),
+        pytest.param(
+            model_of(lambda w, x: math.copysign(1, x - w) - w),
+            "not be smooth|not smooth",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_refusals_say_why(model, cause):

@@ -43,6 +43,7 @@ def test_simulation_of_an_equaliser(equaliser):
     assert_within_errors(run.error_mean, CURVE, np.hypot(run.error_mean_stderr, CURVE_ERROR))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("theory", [mf.PerturbativeOU(), mf.FluidLimit()])
 def test_theory_of_an_equaliser_learns_and_warns(equaliser, theory):
     with warns("may be off"):

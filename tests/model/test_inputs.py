@@ -11,7 +11,7 @@ import scipy
 import xarray as xr
 
 import masterflow as mf
-from support import NO_DATA, coin, model_of, paths, relaxation, simulation
+from support import NO_DATA, coin, model_of, paths, relaxation, simulation, warns
 
 P = pd.DataFrame([[0.9, 0.1], [0.2, 0.8]], ["a", "b"], ["a", "b"])
 COPY = mf.rule(lambda w, x: x - w)
@@ -126,7 +126,7 @@ def test_integers_do_not_wrap(k, function, expected):
 
 def test_a_rare_overflow_in_a_rule_is_caught():
     data = coin([2, 60000], [0.99, 0.01])
-    with pytest.warns(mf.PerformanceWarning):
+    with warns("too seldom"), pytest.warns(mf.PerformanceWarning):
         values = paths(model_of(lambda w, x: float(x**4) - w, data, 1), 100)
     assert values.min() == 0
     assert values.max() == 1.296e19

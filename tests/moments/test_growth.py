@@ -67,6 +67,7 @@ def test_a_chain_that_cycles(rows, stay):
         assert np.isinf(model.replace(schedule=1.05 * expected).stationary(EXACT).w_variance).all()
 
 
+@pytest.mark.slow
 def test_a_large_table_with_more_weights_than_rows():
     """A rotation into the span of the rows leaves a model with no such direction."""
     rows = np.random.default_rng(0).normal(size=(20, 50))

@@ -168,6 +168,7 @@ OBSERVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_small_models(seed):
     model = small_model(seed)

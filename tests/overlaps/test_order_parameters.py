@@ -214,6 +214,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "kind"), [(FLUID, x) for x in OPTIONS] + [(GAUSSIAN, x) for x in list(OPTIONS)[2:5]]
 )
@@ -236,6 +237,7 @@ def test_the_stationary_error_of_lms(method):
     assert law.probability.sum() > 0.99
 
 
+@pytest.mark.slow
 def test_the_fluctuations_of_a_committee():
     model, observe = committee(500)
     request = {"steps": [500], "observe": {"R": observe["R"]}}
@@ -245,6 +247,7 @@ def test_the_fluctuations_of_a_committee():
     np.testing.assert_allclose(theory.R_variance, sampled.R_variance, rtol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [mf.FluidLimit, mf.PerturbativeOU])
 def test_the_perceptron_follows_its_textbook_ode(method):
     """Its drift vanishes at the teacher, to which no stride of the mean path may jump."""

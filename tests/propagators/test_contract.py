@@ -151,13 +151,13 @@ def test_ode_time_follows_the_first_part_that_is_not_fast():
 
 
 @each
-@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
-def test_results_round_trip_through_netcdf(propagator, engine, tmp_path):
+def test_results_round_trip_through_netcdf(propagator, tmp_path):
     saved = matrix_model(propagator).evolve(
         propagator, steps=[20], bins=bins_for(propagator, M_0_0=4), covariance=True
     )
-    saved.to_netcdf(tmp_path / "run.nc", engine=engine)
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc", engine=engine), saved)
+    for engine in ("scipy", "h5netcdf"):
+        saved.to_netcdf(path := tmp_path / f"{engine}.nc", engine=engine)
+        xr.testing.assert_identical(xr.load_dataset(path, engine=engine), saved)
 
 
 @among(WINDOWED)

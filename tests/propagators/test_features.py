@@ -13,6 +13,7 @@ import masterflow as mf
 from masterflow._problem.features import Feature
 from support import ROOT, manual, simulation
 
+pytestmark = pytest.mark.slow
 EXTENSIONS = manual("extending.md", "model = ")
 PROPAGATORS = {
     "MonteCarlo": simulation(),

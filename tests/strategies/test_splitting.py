@@ -112,6 +112,7 @@ def with_memory(kind):
     }[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["momentum and a chain", "a filter", "a record", "a wall and a minibatch"]
 )
@@ -202,6 +203,7 @@ def test_any_workers_give_the_same_bits():
         xr.testing.assert_equal(other, first)
 
 
+@pytest.mark.slow
 def test_a_sweep_and_order_parameters():
     def escape(size):
         teacher, data = (

@@ -147,6 +147,7 @@ def test_cross_check_is_true_or_false():
         mf.FluidLimit(cross_check="no")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 4, 8, 11, 14, 19, 28, 34])
 def test_a_slice_of_the_campaign(seed):
     answers = calibration.answered(calibration.trial((0, seed), numbers=4e6))

@@ -17,6 +17,7 @@ import td_learning
 from support import assert_within_errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("study", "size"),
     [
