@@ -15,10 +15,11 @@ each mode. The diagonal blocks of M then close on themselves, at a cost linear i
 A label that is no polynomial adds a term of low rank to Cov Q; see `teachers`.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -38,7 +39,7 @@ from masterflow._expression.graph import Node, as_node, rebuilt
 from masterflow._expression.inner_products import along, fields_of, size_of, varying_axes
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Moves
-from masterflow._moments.entries import BlockEntries, Entries
+from masterflow._moments.entries import BlockEntries, Entries, Map
 from masterflow._moments.equations import Equations, Moments
 from masterflow._moments.gaussian_data import MAX_FIELDS, as_gaussian
 from masterflow._moments.teachers import Teacher, linearised_teacher
@@ -48,6 +49,7 @@ from masterflow._numerics.matrices import (
     block_labels,
     dense,
     fastest,
+    multiplier,
     product,
     sparse,
     stacked,
@@ -216,6 +218,14 @@ def _merged(pairs: list[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
     return directions, fields
 
 
+class _Factors(NamedTuple):
+    """What depends on the gains alone."""
+
+    gain: Any
+    noise: Any  # for each entry, the product of its two gains over the batch
+    pulled: Map  # the change of a covariance, but for the terms that are fixed matrices
+
+
 class GaussianEquations(Equations):
     """They carry the entries that some quadratic forms need; or, without forms, all."""
 
@@ -242,10 +252,12 @@ class GaussianEquations(Equations):
             fastest(stacked((entries.of(own[k])[None] for k in self._used), len(entries)))
             for own in (shapes, numbers)
         )
-        self._shapes = self._shapes / rule.batch
         self._gains: Floats | None = None
-        self._plain, self._batch = fastest(rule.plain), rule.batch
-        self._directions, self._fields = ([*map(fastest, own)] for own in (u, v))
+        self._plain, self._batch = (
+            [multiplier(rule.plain)] * bool(rule.plain.nnz or not u),
+            rule.batch,
+        )
+        self._directions, self._fields = ([*map(multiplier, own)] for own in (u, v))
         self._teacher = rule.teacher
         if rule.teacher:
             self._coordinates = dense(rule.coordinates)
@@ -254,42 +266,68 @@ class GaussianEquations(Equations):
     def drift(self, first: Floats, gains: Floats) -> Floats:
         return np.asarray(gains * (self.slope @ first[0]))[None]
 
-    def _factors(self, gains: Floats) -> tuple[Floats, Floats]:
-        """For each entry: twice the gain of its row, and the product of its two gains."""
+    def _factors(self, gains: Floats) -> _Factors:
+        """Single numbers where they can be: a large step is bound by the arrays that it reads."""
         if gains is not self._gains:
-            outer, self._gains = self.entries.outer, gains
-            self._products = outer(gains, np.full(len(gains), 2.0)), outer(gains, gains)
-        return self._products
+            outer, self._gains, gain = self.entries.outer, gains, gains[0]
+            once, twice = 2 * gain, gain**2
+            if (gains != gain).any():
+                gain, once, twice = (
+                    gains,
+                    outer(gains, np.full(len(gains), 2.0)),
+                    outer(gains, gains),
+                )
+
+            def pulled(second: Floats) -> Floats:
+                return np.asarray(self._twice(second) * twice + self._pull(second) * once)
+
+            own: Map = pulled
+            if len(self.entries) == len(gains):  # each variance feeds only itself
+                own = functools.partial(np.multiply, pulled(np.ones(len(gains))))
+            self._held = _Factors(gain, twice / self._batch, own)
+        return self._held
 
     def _shaped(self, numbers: Floats) -> Floats:
         is_single = len(numbers) == 1 and isinstance(self._shapes, np.ndarray)  # BLAS is slow at it
         return np.asarray(numbers[0] * self._shapes[0] if is_single else numbers @ self._shapes)
 
     def spread(self, second: Floats, gains: Floats) -> Floats:
-        once, twice = self._factors(gains)
-        whole = self._twice(second)
-        whole += self._shaped(self._numbers @ second[0])
-        whole *= twice
-        whole += self._pull(second) * once
-        return self.entries.symmetric(whole)
+        own = self._factors(gains)
+        shaped = self._shaped(self._numbers @ second[0])
+        return self.entries.symmetric(own.pulled(second) + shaped * own.noise)
 
-    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
-        point, outer = np.append(now.mean, 1.0), self.entries.outer
-        fields = [x @ point for x in self._fields]
-        images = {(r, q): self._directions[r] @ fields[q] for r, q in self._pairs}
-        change = gains * sum((images[r, r] for r in range(len(fields))), self._plain @ point)
+    def _pushed(self, mean: Floats, own: _Factors, added: Floats | float) -> tuple[Floats, Floats]:
+        """The mean step and its covariance, with the numbers that the spread adds."""
+        point, outer = np.append(mean, 1.0), self.entries.outer
+        fields = [x(point) for x in self._fields]
         numbers = np.ravel(
             [(fields[r] @ fields[q], fields[r][-1] * fields[q][-1]) for r, q in self._pairs]
         )
-        source = self._shaped(numbers[self._used])
+        images = {(r, q): self._directions[r](fields[q]) for r, q in self._pairs}
+        terms = [images[r, r] for r in range(len(fields))] + [x(point) for x in self._plain]
+        change = own.gain * sum(terms[1:], terms[0])
+        source = self._shaped(numbers[self._used] + added)
         for r, q in self._pairs:
-            source += outer(images[r, q] / self._batch, images[q, r])
+            source += outer(images[r, q], images[q, r])
         if self._teacher:
             seen = np.array(fields) @ self._coordinates.T
-            mixing = np.einsum("abcd,rb,qd->raqc", self._teacher.excess, seen, seen) / self._batch
+            mixing = np.einsum("abcd,rb,qd->raqc", self._teacher.excess, seen, seen)
             source += sum(map(outer, self._along, mixing.reshape(seen.size, -1) @ self._along))
-        source *= self._factors(gains)[1]
-        return change[None], (source if follows else source + outer(change, change))[None]
+        source *= own.noise
+        return change, source
+
+    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
+        change, source = self._pushed(now.mean, self._factors(gains), 0.0)
+        source += 0 if follows else self.entries.outer(change, change)
+        return change[None], source[None]
+
+    def step(self, now: Moments, gains: Floats) -> Moments:
+        own, second = self._factors(gains), now.second[0]
+        mean, source = self._pushed(now.mean, own, self._numbers @ second)
+        mean += now.mean
+        source += own.pulled(second)
+        source += second
+        return now._replace(mean=mean, second=self.entries.symmetric(source)[None])
 
 
 def _entries(matrices: list[Matrix], forms: Sequence[Matrix] | None) -> Entries:

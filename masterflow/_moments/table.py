@@ -21,6 +21,8 @@ from masterflow._moments.entries import Entries
 from masterflow._moments.equations import Equations, Moments
 from masterflow._numerics.arrays import Floats, Integers, padded, pieces
 
+_MANY_NUMBERS = 4_096  # in a table whose passes cost more than their calls
+
 
 @attrs.frozen(eq=False)
 class _Terms:
@@ -31,6 +33,15 @@ class _Terms:
     directions: Floats  # U, as (atom, field, component)
     fields: Floats  # V, likewise
     offsets: Floats  # b
+
+    @np.errstate(all="ignore")
+    def targets(self) -> Floats | None:
+        """The numbers c with ``b = c U``, as in least squares, if there are many atoms."""
+        if self.directions.shape[1] != 1 or self.offsets.size < _MANY_NUMBERS:
+            return None
+        u, b = self.directions[:, 0], self.offsets
+        c = np.nan_to_num(np.vecdot(u, b) / np.vecdot(u, u))
+        return c if np.allclose(c[:, None] * u, b, 2e-15, 0) else None
 
     def compressed(self) -> "_Terms":
         """Fewer atoms, whose slope and offset have the same two moments for each move."""
@@ -123,6 +134,7 @@ class TableEquations(Equations):
         shares = (self.moves.long_run[self._origins] * terms.weights)[:, None, None]
         pairs = (shares * terms.directions, terms.fields)
         self.slope = self._plain + np.tensordot(*pairs, axes=([0, 1], [0, 1]))
+        self._targets = terms.targets() if states == 1 else None
 
     def _mixed(self, values: Floats) -> Floats:
         """As (state, ...), carried along the chain."""
@@ -146,7 +158,18 @@ class TableEquations(Equations):
     def drift(self, first: Floats, gains: Floats) -> Floats:
         return np.asarray(self._mixed(first) - first + gains * (self._sum @ self._pushes(first)))
 
-    def spread(self, second: Floats, gains: Floats) -> Floats:
+    def step(self, now: Moments, gains: Floats) -> Moments:
+        """With ``Q = A s + r U``, the squared residuals r share the products of the spread."""
+        if self._targets is None:
+            return super().step(now, gains)
+        residuals = self._fields[0] @ now.mean + self._targets
+        random = gains * (self._weighted[0] @ residuals)
+        second = self.spread(now.second, gains, residuals[:, None] ** 2)
+        second -= np.outer(random / self._batch, random).ravel()
+        mean = now.mean + (random + gains * (self._plain @ now.mean))
+        return now._replace(mean=mean, second=now.second + second)
+
+    def spread(self, second: Floats, gains: Floats, added: Floats | float = 0.0) -> Floats:
         terms, (squares,) = self._terms, self.entries.blocks(second)
         mixed = self._mixed(squares)
         pull = self._plain @ mixed  # E[slope S]
@@ -158,7 +181,7 @@ class TableEquations(Equations):
             else:
                 random = self._weighted @ self._reaching.gathered(seen)
             if terms.fields.shape[1] == 1:
-                images = np.vecdot(seen, terms.fields)[..., None] * terms.directions
+                images = (np.vecdot(seen, terms.fields) + added)[..., None] * terms.directions
             else:
                 images = seen @ terms.fields.mT @ terms.directions
             crossed = random @ self._plain.T

@@ -1,6 +1,6 @@
 """Matrices that are sparse where that pays, and the diagonal blocks into which they fall."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,22 @@ def fastest(matrix: Matrix) -> Matrix:
     size = matrix.shape[0] * matrix.shape[1]
     count = matrix.nnz if _is_sparse(matrix) else np.count_nonzero(matrix)
     return dense(matrix) if size <= _FEW_ENTRIES or count > _FILLED * size else sparse(matrix)
+
+
+def multiplier(matrix: Matrix) -> Callable[[Floats], Floats]:
+    """Its product with a vector. A diagonal one takes a single pass."""
+    own, count = fastest(matrix), min(matrix.shape)
+    if not _is_sparse(own) or not np.array_equal(*own.nonzero()):
+        return lambda vector: np.asarray(own @ vector)
+    diagonal = own.diagonal()
+
+    def apply(vector: Floats) -> Floats:
+        image = np.empty(own.shape[0])
+        np.multiply(diagonal, vector[:count], out=image[:count])
+        image[count:] = 0.0
+        return image
+
+    return apply
 
 
 def product(a: Matrix, b: Matrix) -> Any:

@@ -234,3 +234,21 @@ def test_a_branch_that_no_ordinary_node_takes_is_found():
     with warns("did not converge"):
         law = model_of(lambda w, x: (x @ x > 32) - w, data).stationary(mf.ExactMoments())
     assert abs(law.w_mean - chance) < law.w_mean_uncertainty < chance / 2
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_long_table_follows_the_recursion_of_its_raw_moments(batch):
+    rng, gain = np.random.default_rng(0), 0.03
+    x, y = rng.normal(size=(400, 12)) + 0.3, rng.normal(size=400) + 1
+    x[0] = 0
+    rule = mf.rule(lambda w, x, y: (y - w @ x) * x - w / 5).minibatch(batch)
+    run = model_of(rule, mf.Empirical({"x": x, "y": y}), gain, np.ones(12)).evolve(
+        EXACT, steps=[20], covariance=True
+    )
+    slopes, raw = np.zeros((400, 13, 13)), np.ones((13, 13))  # of (w, 1)
+    slopes[:, :12] = x[:, :, None] * np.column_stack([-x, y])[:, None] - np.eye(12, 13) / 5
+    step, noise = np.eye(13) + gain * slopes.mean(axis=0), gain * (slopes - slopes.mean(axis=0))
+    for _ in range(20):
+        raw = step @ raw @ step.T + (noise @ raw @ noise.mT).mean(axis=0) / batch
+    np.testing.assert_allclose(run.w_mean[0], mean := raw[:12, 12], rtol=1e-12)
+    np.testing.assert_allclose(run.covariance[0], raw[:12, :12] - np.outer(mean, mean), atol=1e-13)

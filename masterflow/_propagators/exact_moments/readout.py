@@ -16,7 +16,7 @@ from masterflow._numerics.matrices import Matrix, fastest, product, stacked
 from masterflow._problem import Law, Request, Uncertainty
 
 EPSILON = 1e-15  # the rounding of a few operations
-_NUMBERS_AT_ONCE = 2**18
+_NUMBERS_AT_ONCE = 2**16  # they stay in the cache
 CALM = 1e-7  # a diffusing figure changes by over 1e-2 in a step towards rest, and rounding by 1e-9
 _AMPLIFIED = 10  # from the error of a converged quadrature to that of the answer
 
@@ -93,7 +93,9 @@ class Readout:
         """With one row for each."""
         own, rows, pieces = self._observables, map(self._row, moments), []
         while piece := list(itertools.islice(rows, _NUMBERS_AT_ONCE // self._entries.size + 1)):
-            means, shares, added, variances, covariance = map(np.array, zip(*piece, strict=True))
+            means, shares, added, variances, covariance = (
+                np.array(x) if len(x) > 1 else x[0][None] for x in zip(*piece, strict=True)
+            )
             means = means if self._basis is None else (self._basis @ means.T).T
             observed = own.at_means(means, shares) + added
             for k, squares in own.squares.items():
