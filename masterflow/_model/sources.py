@@ -135,10 +135,9 @@ class Chain(Finite):
     def memory(self, tolerance: float, *, from_its_start: bool = False) -> int:
         """The data after which it has forgotten any state, or its start; 0 if it is too large."""
         states = self.transition.shape[0]
-        starts = self.initial if from_its_start else np.ones(states)
-        if starts is None or states > _MOST_SQUARED:
+        if states > _MOST_SQUARED or (from_its_start and self.initial is None):
             return 0
-        laws = starts[None] if from_its_start else np.eye(states)
+        laws = np.array([self.initial]) if from_its_start else np.eye(states)
         return mixing_time(self.transition.toarray(), laws, tolerance)
 
 
@@ -232,7 +231,7 @@ class RandomGraph:
                 found |= self.read_by(self.feeds[k])
         return {k: self.sources[k] for k in sorted(found)}
 
-    @property
+    @functools.cached_property
     def memory(self) -> int:
         """The data after which its chains, records and filters have mostly forgotten the past."""
         sources = self.needed.values()

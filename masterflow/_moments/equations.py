@@ -3,8 +3,6 @@
 import abc
 from typing import NamedTuple
 
-import numpy as np
-
 from masterflow._moments.atoms import Moves
 from masterflow._moments.entries import Entries
 from masterflow._numerics.arrays import Floats
@@ -40,19 +38,9 @@ class Equations(abc.ABC):
         """The same for second moments."""
 
     @abc.abstractmethod
-    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
-        """The whole change of the first moments, and what lower moments add to the second.
+    def forcing(self, now: Moments, gains: Floats) -> tuple[Floats, Floats]:
+        """The whole change of the first moments, and what lower moments add to the second."""
 
-        With ``follows``, the new second moments are taken about the new mean.
-        """
-
+    @abc.abstractmethod
     def step(self, now: Moments, gains: Floats) -> Moments:
-        """One step of the algorithm."""
-        change, source = self.forcing(now, gains, follows=True)
-        source += self.spread(now.second, gains)
-        source += now.second
-        if self.moves.states == 1:
-            return Moments(now.mean + change[0], now.shares, now.first, source)
-        shares, shift = now.shares @ self.moves.transition, (now.first + change).sum(axis=0)
-        first = now.first + change - np.outer(shares, shift)
-        return Moments(now.mean + shift, shares, first, source)
+        """One step of the algorithm. The new second moments are taken about the new mean."""

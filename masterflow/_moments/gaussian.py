@@ -252,11 +252,9 @@ class GaussianEquations(Equations):
             fastest(stacked((entries.of(own[k])[None] for k in self._used), len(entries)))
             for own in (shapes, numbers)
         )
-        self._gains: Floats | None = None
-        self._plain, self._batch = (
-            [multiplier(rule.plain)] * bool(rule.plain.nnz or not u),
-            rule.batch,
-        )
+        self._last: tuple[Floats, _Factors] | None = None
+        self._batch = rule.batch
+        self._plain = multiplier(rule.plain) if rule.plain.nnz or not u else None
         self._directions, self._fields = ([*map(multiplier, own)] for own in (u, v))
         self._teacher = rule.teacher
         if rule.teacher:
@@ -268,24 +266,20 @@ class GaussianEquations(Equations):
 
     def _factors(self, gains: Floats) -> _Factors:
         """Single numbers where they can be: a large step is bound by the arrays that it reads."""
-        if gains is not self._gains:
-            outer, self._gains, gain = self.entries.outer, gains, gains[0]
-            once, twice = 2 * gain, gain**2
-            if (gains != gain).any():
-                gain, once, twice = (
-                    gains,
-                    outer(gains, np.full(len(gains), 2.0)),
-                    outer(gains, gains),
-                )
+        if self._last and self._last[0] is gains:
+            return self._last[1]
+        gain, once, twice = gains[0], 2 * gains[0], gains[0] ** 2
+        if (gains != gain).any():
+            outer, gain = self.entries.outer, gains
+            once, twice = outer(gains, np.full(len(gains), 2.0)), outer(gains, gains)
+        pulled: Map = functools.partial(self._pulled, once, twice)
+        if len(self.entries) == len(gains):  # each variance feeds only itself
+            pulled = functools.partial(np.multiply, pulled(np.ones(len(gains))))
+        self._last = gains, _Factors(gain, twice / self._batch, pulled)
+        return self._last[1]
 
-            def pulled(second: Floats) -> Floats:
-                return np.asarray(self._twice(second) * twice + self._pull(second) * once)
-
-            own: Map = pulled
-            if len(self.entries) == len(gains):  # each variance feeds only itself
-                own = functools.partial(np.multiply, pulled(np.ones(len(gains))))
-            self._held = _Factors(gain, twice / self._batch, own)
-        return self._held
+    def _pulled(self, once: Any, twice: Any, second: Floats) -> Floats:
+        return np.asarray(self._twice(second) * twice + self._pull(second) * once)
 
     def _shaped(self, numbers: Floats) -> Floats:
         is_single = len(numbers) == 1 and isinstance(self._shapes, np.ndarray)  # BLAS is slow at it
@@ -304,7 +298,9 @@ class GaussianEquations(Equations):
             [(fields[r] @ fields[q], fields[r][-1] * fields[q][-1]) for r, q in self._pairs]
         )
         images = {(r, q): self._directions[r](fields[q]) for r, q in self._pairs}
-        terms = [images[r, r] for r in range(len(fields))] + [x(point) for x in self._plain]
+        terms = [images[r, r] for r in range(len(fields))]
+        if self._plain:
+            terms.append(self._plain(point))
         change = own.gain * sum(terms[1:], terms[0])
         source = self._shaped(numbers[self._used] + added)
         for r, q in self._pairs:
@@ -316,10 +312,9 @@ class GaussianEquations(Equations):
         source *= own.noise
         return change, source
 
-    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
+    def forcing(self, now: Moments, gains: Floats) -> tuple[Floats, Floats]:
         change, source = self._pushed(now.mean, self._factors(gains), 0.0)
-        source += 0 if follows else self.entries.outer(change, change)
-        return change[None], source[None]
+        return change[None], (source + self.entries.outer(change, change))[None]
 
     def step(self, now: Moments, gains: Floats) -> Moments:
         own, second = self._factors(gains), now.second[0]

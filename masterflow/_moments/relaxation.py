@@ -200,7 +200,7 @@ class Relaxation:
         solve_first, solve_second = (self.solver(k, damping) for k in (1, 1 + with_second))
         sizes = entries.outer(self.units, self.units)
         while True:
-            pushed = equations.forcing(now, self.gains, False)[0]
+            pushed = equations.forcing(now, self.gains)[0]
             first = now.first + solve_first(pushed, self.units)
             shift, second = first.sum(axis=0), now.second
             first -= np.outer(shares, shift)
@@ -208,7 +208,7 @@ class Relaxation:
             crossed = entries.outer(np.outer(shares, shift / 2) - now.first, shift[None])
             now = Moments(now.mean + shift, shares, first, second)
             if with_second:
-                source = equations.forcing(now, self.gains, False)[1]
+                source = equations.forcing(now, self.gains)[1]
                 source += 2 * damping * entries.symmetric(crossed)
                 second = second + solve_second(source + equations.spread(second, self.gains), sizes)
                 spread = np.sqrt(abs(entries.diagonal(second).sum(axis=0))) / self.units

@@ -159,9 +159,19 @@ class TableEquations(Equations):
         return np.asarray(self._mixed(first) - first + gains * (self._sum @ self._pushes(first)))
 
     def step(self, now: Moments, gains: Floats) -> Moments:
+        if self._targets is not None:
+            return self._step_by_residuals(now, gains)
+        change, source = self.forcing(now, gains, follows=True)
+        source += self.spread(now.second, gains)
+        source += now.second
+        if self.moves.states == 1:
+            return Moments(now.mean + change[0], now.shares, now.first, source)
+        shares, shift = now.shares @ self.moves.transition, (now.first + change).sum(axis=0)
+        first = now.first + change - np.outer(shares, shift)
+        return Moments(now.mean + shift, shares, first, source)
+
+    def _step_by_residuals(self, now: Moments, gains: Floats) -> Moments:
         """With ``Q = A s + r U``, the squared residuals r share the products of the spread."""
-        if self._targets is None:
-            return super().step(now, gains)
         residuals = self._fields[0] @ now.mean + self._targets
         random = gains * (self._weighted[0] @ residuals)
         second = self.spread(now.second, gains, residuals[:, None] ** 2)
@@ -192,7 +202,8 @@ class TableEquations(Equations):
         half = gains[:, None] * (pull + twice * (gains / 2))
         return np.asarray((mixed - squares + half + half.mT).reshape(second.shape))
 
-    def forcing(self, now: Moments, gains: Floats, follows: bool) -> tuple[Floats, Floats]:
+    def forcing(self, now: Moments, gains: Floats, follows: bool = False) -> tuple[Floats, Floats]:
+        """With ``follows``, the new second moments are taken about the new mean."""
         q = self._pushes(now.mean)
         q += self._terms.offsets
         if self.moves.states == 1:

@@ -5,7 +5,6 @@ r of unit covariance and uncorrelated with u. Normal numbers in place of r then 
 moments. The third and fourth differ only within (u, r, 1), by a small tensor.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 import scipy
 
 from masterflow._expression.affine import affine_map, degrees, substituted
-from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.array_batch import evaluate_rows, split_rows
 from masterflow._expression.graph import Node, Program, inputs_of, walk
 from masterflow._expression.inner_products import bottlenecks, in_order, size_of
 from masterflow._expression.traced import Traced
@@ -47,8 +46,8 @@ def _joined(nodes: Sequence[Node]) -> Any:
 
 
 def _replacing(nodes: Sequence[Node], flat: Any) -> dict[Node, Node]:
-    ends = itertools.pairwise(np.cumsum([0, *(x.size for x in nodes)]).tolist())
-    return {x: flat[a:b].reshape(x.shape).node for x, (a, b) in zip(nodes, ends, strict=True)}
+    parts: Any = split_rows(flat[None], [x.shape for x in nodes])
+    return {x: part[0].node for x, part in zip(nodes, parts, strict=True)}
 
 
 def linearised_teacher(
@@ -101,10 +100,8 @@ def linearised_teacher(
     excess = (squares.T * weights @ squares).reshape(true.shape[1:] * 4)
     excess -= _gaussian_moments(true.shape[1] - 1)
 
-    ends = itertools.pairwise(np.cumsum([0, *(x.size for x in normals)]).tolist())
-    along: Any = sum(
-        basis[a:b].T @ Traced(x).reshape(-1) for x, (a, b) in zip(normals, ends, strict=True)
-    )
+    blocks = split_rows(basis.T, [(x.size,) for x in normals])
+    along: Any = sum(rows @ Traced(x).reshape(-1) for rows, x in zip(blocks, normals, strict=True))
     r = Traced(Node("input", shape=widths.shape))
     label = line[:-1].T @ along + sizes[:, None] * axes * widths @ r + line[-1]
     kept = {node: x for node, x in sources.items() if node not in own} | {r.node: Gaussian()}

@@ -151,13 +151,11 @@ def _stationary(problem: Problem, equations: Equations, start: Moments, readout:
     if not has_mean:
         with contextlib.suppress(UnsupportedError):
             has_mean = whole.mean_growth() < NEUTRAL
-        # The noise of one step is the scale beside which a change of the mean is only rounding.
-        scaled = start._replace(second=equations.step(start, gains).second)
-        means = (
-            settle(whole.towards_rest(scaled, False), read, is_free)[:2]
-            if has_mean
-            else (last, before)
-        )
+        means = last, before
+        if has_mean:
+            # The noise of one step is the scale beside which a change of the mean is only rounding.
+            scaled = start._replace(second=equations.step(start, gains).second)
+            means = settle(whole.towards_rest(scaled, False), read, is_free)[:2]
         last, before = (
             x._replace(second=own.second) for x, own in zip(means, (last, before), strict=True)
         )

@@ -18,8 +18,9 @@ from masterflow._backend.moments import Moments
 from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
+from masterflow._propagators.monte_carlo.rare_data import check_atoms
 from masterflow._propagators.monte_carlo.simulator import Block, Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_atoms, check_tails, watched
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, describe
 from masterflow._propagators.monte_carlo.windows import SHORTEST, Halves, window
 from masterflow._propagators.monte_carlo.workers import Tick, Workers

@@ -9,8 +9,9 @@ from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Law
 from masterflow._problem.costs import last_step, slowest_gain
+from masterflow._propagators.monte_carlo.rare_data import check_atoms
 from masterflow._propagators.monte_carlo.simulator import Simulator
-from masterflow._propagators.monte_carlo.tails import Extremes, check_atoms, check_tails, watched
+from masterflow._propagators.monte_carlo.tails import Extremes, check_tails, watched
 from masterflow._propagators.monte_carlo.tally import Tally, divergence
 from masterflow._propagators.monte_carlo.workers import Tick, Workers
 
