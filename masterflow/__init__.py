@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from masterflow import analysis, extend, rules
+from masterflow._accuracy import Auto
 from masterflow._compare import compare
 from masterflow._ensemble import Ensemble
 from masterflow._errors import (
@@ -34,6 +35,7 @@ from masterflow._model.measures import (
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, gradient_descent, rule
 from masterflow._model.schedules import Constant, Cosine, PowerLaw, Schedule, Staircase
+from masterflow._order_parameters import OrderParameters
 from masterflow._problem import Propagator
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
@@ -42,9 +44,7 @@ from masterflow._propagators.kramers_moyal import KramersMoyal
 from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
-from masterflow._strategies.auto import Auto
-from masterflow._strategies.order_parameters import OrderParameters
-from masterflow._strategies.splitting import Splitting
+from masterflow._propagators.splitting import Splitting
 from masterflow._sweep import sweep
 from masterflow._version import __version__ as __version__
 

@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from masterflow._accuracy import Auto, advising
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._model.distributions import Distribution, as_distribution, is_distribution
@@ -31,7 +32,6 @@ from masterflow._problem import (
     Propagator,
     Request,
     Verb,
-    require_room,
     trace_problem,
 )
 from masterflow._results.arguments import Observables, as_kept, as_mapping, as_steps, parse_request
@@ -39,8 +39,6 @@ from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
 from masterflow._results.text import recursion
-from masterflow._strategies.auto import Auto
-from masterflow._strategies.verdict import advising, judged
 from masterflow._tasks import watched
 
 _AUTO = Auto()
@@ -491,13 +489,13 @@ class Ensemble(Declared):
         steps = as_steps(steps) if steps is not None or verb == "evolve" else None
         rows = len(steps) if verb == "evolve" else 1
         kept = as_kept(keep, self._sizes)
-        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE and not propagator._reduces:
-            propagator._require_size(size)
-            size = sum(self._sizes[part] for part in kept)
-            require_room(rows * size * (1 + size * bool(covariance)))
+        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE:
+            recorded = sum(self._sizes[part] for part in kept)
+            propagator._require_size(size, rows * recorded * (1 + recorded * bool(covariance)))
         problem, naming = self._numeric_problem(), self._naming()
         kept = propagator._reported(problem) if keep is None else kept
         request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
+        request = attrs.evolve(request, names_parts=keep is not None)
         for schedule in problem.schedules:
             schedule._require(0 if request.steps is None else int(request.steps[-1]))
         bins = as_mapping(bins, "bins", "{'w': 80}")
@@ -512,10 +510,10 @@ class Ensemble(Declared):
             if reasons:
                 raise UnsupportedError(reasons)
             law, request = binned_law(propagator, problem, request, bins)
-        law, name = judged(propagator, problem, request, law), type(propagator).__name__
+        name = type(propagator).__name__
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
-        return to_dataset(law.narrowed(request), problem, request, naming, run)
+        return to_dataset(law, problem, request, naming, run)
 
 
 def _why_unsteady(problem: Problem, request: Request) -> str:

@@ -16,6 +16,7 @@ from masterflow._averaging.markov import Driver, as_chain, shuffled
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._averaging.routes import (
     average,
+    average_cost,
     exact_nodes,
     few_nodes,
     rough_moments,

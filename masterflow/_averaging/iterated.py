@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import in_numpy, spend
 from masterflow._expression import structure
 from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program, apply
@@ -141,6 +142,7 @@ class _Integral:
     def split(self, samples: Samples, axis: int, count: int) -> Samples:
         """One sample for each piece. Rows ``axis`` and the next hold its place u and ``1 - u``."""
         ends = self._breaks(samples.rows, count)
+        spend(in_numpy(200, 0) + in_numpy(50, ends.size))
         below, above = self.source.below(ends), self.source.above(ends)
         mass = np.where(below[:, :-1] > 0.5, -np.diff(above), np.diff(below))
         is_sliver = np.diff(ends) < _ROUNDING * np.minimum(abs(ends[:, :-1]), abs(ends[:, 1:]))

@@ -13,13 +13,13 @@ import numpy as np
 
 from masterflow._averaging.expectation import state_degree
 from masterflow._averaging.routes import average
+from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.series import fitting
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.polynomials import Polynomial
-from masterflow._numerics.work import spend
 from masterflow._problem import Diagnostic, Feature, Problem, RandomMap, features, require_room
 
 _NUMBERS_AT_ONCE = 2**21
@@ -149,7 +149,7 @@ def _add_powers(
     """
     points, outputs, nodes, _ = series[0].shape
     terms = sum(form.shape[-1] for form in series.values())
-    spend(1, points * nodes * terms * sum(x[0].size for x in moments) / 10)
+    spend(in_numpy(1, points * nodes * terms * sum(x[0].size for x in moments) / 10))
     columns = {n: form.swapaxes(1, 2).reshape(points, nodes, -1) for n, form in series.items()}
     power = {0: np.broadcast_to(weights, (points, nodes))[:, None, :, None]}
     for k, highest in enumerate(derivatives, 1):

@@ -11,17 +11,20 @@ from masterflow._averaging.expectation import Expectation
 from masterflow._averaging.iterated import Samples
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._averaging.split_expectation import SplitExpectation
+from masterflow._backend.kernel import work_of
+from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.operations import Form
 from masterflow._expression.scalars import Whole, whole_of
 from masterflow._expression.switches import in_sign_form, switches
-from masterflow._model.sources import Continuous
+from masterflow._model.sources import Continuous, Finite
 from masterflow._numerics.arrays import Floats, ranks
 from masterflow._numerics.cubature.quadratures import Quadrature
-from masterflow._problem import RandomMap
+from masterflow._problem import Problem, RandomMap
 
 _FEW_SOURCES = 3  # past this, splitting at mere corners costs more than Sobol points
+_MOST_NODES = 2**17  # of a sampled average
 _ROUGH_NODES, _ROUGH_UNTRACED_NODES = 512, 64  # enough to find a well and its width
 
 
@@ -118,3 +121,23 @@ def weighted_samples(
         return values, weights / weights.sum(axis=1, keepdims=True)
 
     return samples
+
+
+def average_cost(problem: Problem, power: int = 2) -> float:
+    """Roughly, of one average of a power of Q. This is quick at any size of model."""
+    graph, program = problem.summand_graph, problem.summand_graph.program
+    curved = structure.non_polynomial_inputs(program)
+    atoms, plain, smooth = 1.0, 0, 0
+    for k, source in graph.needed.items():
+        count = math.prod(graph.drawn[k][1])
+        if isinstance(source, Finite):
+            atoms *= float(source.size) ** min(count, 4)
+        elif graph.given + k in curved:
+            smooth += count
+        else:
+            plain += count
+    nodes = atoms * (2.0 * plain + 1) ** min(power, 4) * 40.0 ** min(smooth, 4)
+    nodes = min(nodes, max(_MOST_NODES, min(atoms, 2**22)))
+    if smooth and structure.inputs_through(program, Form.JUMP) & set(range(graph.given)):
+        nodes *= 20  # it is split at each jump
+    return nodes * (NUMPY_ENTRY * work_of(program) + PYTHON_CALL * len(program.calls))

@@ -15,11 +15,13 @@ import numpy as np
 
 from masterflow._backend.jit import MachineCode, aligned_zeros
 from masterflow._backend.moments import Moments
+from masterflow._cost import CACHE_MISS
 from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats, Integers
 
 _COMPILING = threading.Lock()
+_CACHE = 2**23  # bytes
 _DEAR = 20  # additions that take as long as a quotient, an exponential or a scattered load
 
 
@@ -50,7 +52,7 @@ class Leg(NamedTuple):
 
 
 def work_of(program: Program) -> float:
-    """In compiled additions, of which ten take about a nanosecond."""
+    """The additions that would take as long in machine code."""
     total = 0.0
     for position, (name, operands, payload) in program.body():
         shape = program.shapes[position]
@@ -73,7 +75,8 @@ class Kernel(abc.ABC):
     """
 
     by_member: ClassVar[bool]  # whether a member's values lie side by side, and none is padding
-    cost: float  # of one member's step, as in `work_of`
+    cost: float  # of one member's step, in seconds
+    compile_cost: float  # whether or not the code is in a cache, so that counted work repeats
     _design: Any  # all that the machine code depends on
 
     def __init__(self) -> None:
@@ -85,6 +88,11 @@ class Kernel(abc.ABC):
         if not any(table is x for x in self._tables):
             self._tables.append(table)
         return next(k for k, x in enumerate(self._tables) if x is table)
+
+    @property
+    def _misses(self) -> float:
+        """The cost of fetching one row of each table that is too large for the cache."""
+        return CACHE_MISS * sum(x.nbytes > _CACHE for x in self._tables)
 
     def _without_numbers(self, program: Program) -> tuple[Instruction, ...]:
         """Each constant's payload becomes its position among the numbers, or the tables."""

@@ -14,6 +14,7 @@ from masterflow._backend.moments import Moments
 from masterflow._backend.stages import TILE, Blueprint, Column, stage_routines
 from masterflow._backend.streams import STREAM_ROWS, draw_routine
 from masterflow._backend.tiles import SUMS, copy_routine, count_routine, moments_of, sum_routine
+from masterflow._cost import ADDITION
 from masterflow._expression.graph import Instruction, Program
 from masterflow._numerics.arrays import Floats, Integers
 
@@ -109,7 +110,10 @@ class LaneKernel(Kernel):
             slot, *values = readout.outputs
             direct = ports.recorded * (values[: ports.recorded] == list(range(ports.recorded)))
             reader = self._blueprint(readout, ports.recorded, 0, (slot, *values[direct:]))
-        self._design, self.cost = _Design(ports, step, reader, direct, is_fed), work_of(program)
+        self._design = _Design(ports, step, reader, direct, is_fed)
+        self.cost = ADDITION * (work_of(program) + 5) + self._misses
+        scalars = len(program.instructions) + (len(readout.instructions) if readout else 0)
+        self.compile_cost = 0.06 + 3e-4 * scalars
 
     def _blueprint(
         self, program: Program, carried: int, gains: int, outputs: tuple[int, ...]

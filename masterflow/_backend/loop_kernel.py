@@ -28,6 +28,7 @@ from masterflow._backend.lowering import lowered
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.passes import Workspace, compute
 from masterflow._backend.streams import STREAM_ROWS, member_routine
+from masterflow._cost import ADDITION
 from masterflow._expression.graph import Instruction, Program, Shape
 from masterflow._numerics.arrays import Floats, Integers
 
@@ -177,10 +178,13 @@ class LoopKernel(Kernel):
         step = lowered(program, len(program.outputs))
         reader = self._form(lowered(readout, 0)) if readout else None
         self._read = readout.sizes[1] if readout else 0
-        self.cost = work_of(step) + _LATENCY * len(step.instructions)
+        work = work_of(step) + _LATENCY * len(step.instructions)
         # A short step of a Markov chain mostly waits for memory. Several members can wait at once.
-        waits = ports.carried > ports.recorded and self.cost < _SHORT_STEP
+        waits = ports.carried > ports.recorded and work < _SHORT_STEP
         self._design = _Design(ports, self._form(step), reader, is_fed, _ABREAST if waits else 1)
+        self.cost = ADDITION * work + self._misses
+        nodes = len(step.instructions) + (len(readout.instructions) if readout else 0)
+        self.compile_cost = 0.1 + 1e-3 * nodes
 
     def _form(self, program: Program) -> _Form:
         return program.inputs, self._without_numbers(program), program.outputs, program.shapes

@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import exact_nodes, sobol_nodes
+from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._errors import UnsupportedError
 from masterflow._expression.array_batch import evaluate_rows
@@ -155,6 +156,7 @@ class History:
     def _pushes(self, point: Floats, gains: Floats) -> tuple[Tape | Transitions, Floats, Floats]:
         """The past; e for each row and node; and its mean over the nodes."""
         past, q = self._past(point), self._values(point)[: len(point)]
+        spend(in_numpy(120, 0) + in_numpy(10, q.size))
         means = q @ self._nodes[1]
         drift = means @ past.chances
         e, mean = q - drift[:, None, None], means - drift[:, None]

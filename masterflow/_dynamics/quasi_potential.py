@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import rough_moments, shuffled
+from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Problem, Request
 
@@ -69,6 +70,7 @@ class QuasiPotential:
 
     def _drift(self, points: Floats) -> tuple[Floats, Floats]:
         """The mean and mean square of a step, in strides, less what pushes into a wall."""
+        spend(in_numpy(100, points.size))
         with np.errstate(all="ignore"):
             mean, square = self.field(points)
             mean = self.problem.projected(np.nan_to_num(mean, posinf=1e150, neginf=-1e150), points)

@@ -81,7 +81,7 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
                     f"{truncation.jumps or truncation.order}.",
                     "Use PerturbativeOU().",
                 ) from None
-            law = attrs.evolve(law, ignores_start=about is not None)
+            law = attrs.evolve(law, ignores_start=about is not None, sees_one_well=True)
             return law.noting(*model.check_averages(), quadrature_error=model.error)
         raise
     series = Edgeworth(point[None], covariance[None])
@@ -111,7 +111,9 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     )
     error += 0.0 if exact_law else 2 * remainder.next_term(_term_sizes(series)).item()
     law = law.uncertain_by(Uncertainty(*errors[:, None]), Uncertainty.relative(law, error))
-    law = attrs.evolve(law, relaxation=relaxation_time(rates), ignores_start=about is not None)
+    law = attrs.evolve(
+        law, relaxation=relaxation_time(rates), ignores_start=about is not None, sees_one_well=True
+    )
     if about is None:
         law = with_rival_basin(law, request, probes, point)
     return (

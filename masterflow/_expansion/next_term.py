@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import few_nodes, state_degree, weighted_samples
+from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import ConvergenceError
@@ -101,6 +102,7 @@ class Probes:
     def moments(self, points: Floats, gains: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """At each point, the mean and covariance of a step; its third and fourth cumulants."""
         q, weights = self._samples(points)
+        spend(in_numpy(150, 0) + in_numpy(8, q.size))
         mean = np.vecdot(q, weights[:, None])
         q, batch = gains[:, None] * (q - mean[..., None]), self.problem.batch
         weighted = q * weights[:, None]

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._cost import NUMPY_ENTRY, PRODUCT, in_numpy, spend
 from masterflow._expression.arrays import Window
 from masterflow._expression.graph import Program, Shape
-from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Floats, pieces
-from masterflow._numerics.work import spend
 
 _NUMBERS_AT_ONCE = 2**21  # in the largest array
 _LARGE = 2**14  # numbers in a product that is worth the search for a matrix product
@@ -132,6 +132,17 @@ def _perform(name: str, payload: Any, shape: Shape, values: list[Any], shapes: l
     return _stacked(getattr(np.linalg, name), *full)
 
 
+def _cost(name: str, operands: list[Any], result: Any) -> float:
+    """Of one instruction."""
+    if isinstance(result, _Product) or name == "constant" or (name == "view" and not operands[1:]):
+        return 0.0
+    if name == "reduce" and isinstance(operands[0], _Product):
+        return PRODUCT * np.broadcast(*operands[0]).size + in_numpy(30, 0)
+    is_smooth = name in OPERATIONS and OPERATIONS[name].form is Form.SMOOTH
+    entries = np.size(_plain(operands[0]) if name == "reduce" else result)
+    return float(NUMPY_ENTRY * entries * (4 if is_smooth else 1))
+
+
 def _largest(program: Program) -> int:
     """The most numbers that one sample puts in an array."""
     own = (
@@ -144,12 +155,13 @@ def _largest(program: Program) -> int:
 
 def evaluate_arrays(program: Program, inputs: list[Floats]) -> list[Floats]:
     """The outputs, for inputs whose first axis has one length, or the length 1."""
-    spend(5 * len(program.instructions), max(map(len, inputs), default=1) * max(program.sizes) / 10)
+    spend(in_numpy(4 * len(program.instructions), 0))
     values: list[Any] = list(inputs)
     with np.errstate(all="ignore"):  # callers look for inf and NaN, and say what they mean
         for position, (name, operands, payload) in program.body():
             own, shapes = ([x[k] for k in operands] for x in (values, program.shapes))
             values.append(_perform(name, payload, program.shapes[position], own, shapes))
+            spend(_cost(name, own, values[-1]))
             for k in operands:
                 if program.last_use[k] == position:
                     values[k] = None

@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._cost import NUMPY_CALL, NUMPY_ENTRY, spend
 from masterflow._expression.graph import Instruction, Program
-from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.work import spend
+
+_MANY = 1_000  # numbers, which cost more than the call that handles them
 
 
 def perform(instruction: Instruction, operands: list[Any]) -> Any:
     """One instruction, on arrays that broadcast."""
     name, _, payload = instruction
     if operation := OPERATIONS.get(name):
-        return operation.numpy(*operands)
+        result = operation.numpy(*operands)
+        if (size := getattr(result, "size", 0)) > _MANY:
+            spend(NUMPY_ENTRY * size * (4 if operation.form is Form.SMOOTH else 1))
+        return result
     if name == "constant":
         return np.float64(payload)
     if name == "lookup":
@@ -48,8 +53,8 @@ def run(
 
 def evaluate(program: Program, inputs: Sequence[Any] | Array, shape: tuple[int, ...]) -> Floats:
     """The outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
-    spend(len(program.instructions), math.prod(shape))
     outputs = np.empty((len(program.outputs), *shape))
     for row, value in enumerate(run(program, inputs, perform)):
         outputs[row] = value
+    spend(NUMPY_CALL * 3 * len(program.instructions) + NUMPY_ENTRY * outputs.size)
     return outputs

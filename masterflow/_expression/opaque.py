@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from numpy.ma import MaskedArray
 
+from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import ModelError
 from masterflow._expression.integers import overflowing
 from masterflow._numerics.arrays import Array, Floats
@@ -66,6 +67,7 @@ class Opaque:
         """From arguments to results, as (sample, scalar). A member that has diverged gives NaN."""
         finite = np.isfinite(rows[:, self.from_state]).all(axis=1)
         table = np.full((len(rows), sum(map(math.prod, self.results.values()))), np.nan)
+        spend(PYTHON_CALL * finite.sum())
         if finite.any():
             table[finite] = self._stack(self._call_each(rows[finite]))
         return table

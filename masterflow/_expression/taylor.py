@@ -1,18 +1,17 @@
 """The Taylor reader: all derivatives of a program up to some order, to rounding error."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from masterflow._cost import in_numpy, spend
 from masterflow._expression.batch import perform, run
 from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series.taylor_arithmetic import Monomials, Series, value_of
-from masterflow._numerics.work import spend
 
 _NUDGE = 2.0**-40  # of a component's size: past rounding, but far within any curvature
 _DIRECTIONS = 3  # one alone would miss the corner of abs(u * v)
@@ -40,7 +39,10 @@ def _branch_series(
             if operation and operation.form in (Form.KINK, Form.JUMP):
                 is_tied[...] |= _is_tied(instruction, values)
             if operation and operation.taylor:
-                return operation.taylor(*operands)
+                series = operation.taylor(*operands)
+                passes = basis.order * (6 if operation.form is Form.SMOOTH else 1.5)
+                spend(in_numpy(10, 0) + in_numpy(passes, samples * basis.count))
+                return series
         return perform(instruction, values)
 
     values = list(inputs)
@@ -96,10 +98,6 @@ def expand(
     coefficients are those of the branch that the sample is on. Exactly on one, or where the chain
     rule meets inf times 0, each is its limit from all sides, or NaN if the sides disagree.
     """
-    spend(
-        10 * len(program.instructions),
-        samples * math.comb(basis.variables + basis.order, basis.order) * basis.order / 4,
-    )
     slopes = np.eye(basis.variables) if direction is None else direction
     coefficients, is_tied = _branch_series(program, inputs, basis, samples, slopes)
     is_finite = np.isfinite(coefficients)

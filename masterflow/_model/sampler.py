@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from masterflow._backend.streams import draw
+from masterflow._cost import DRAW, QUANTILE
 from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import Window, reshape, rows, view
 from masterflow._expression.graph import Node, Shape, apply, rebuilt
@@ -48,6 +49,12 @@ class RandomNumbers:
     uniforms: int = 0
     # SciPy's quantile functions cannot be compiled. They are applied to these uniforms first.
     quantiles: list[tuple[slice, Callable[[Floats], Floats]]] = attrs.Factory(list)
+
+    @property
+    def cost(self) -> float:
+        """Of drawing them for one member."""
+        fed = sum(own.stop - own.start for own, _ in self.quantiles)
+        return DRAW * (self.normals + self.uniforms / 2) + QUANTILE * fed
 
     def draw(self, streams: Array, steps: range) -> Floats:
         """The random inputs of a program, as (step, row, member)."""

@@ -16,6 +16,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import counted_apart
 from masterflow._expression.graph import Program, Shape
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.chains.mixing import mixing_time
@@ -124,7 +125,8 @@ class Chain(Finite):
         """The stationary law of the states, if there is one closed class."""
         (states,) = self.classes
         law = np.zeros(self.transition.shape[0])
-        law[states] = stationary_law(self.transition[states][:, states])
+        with counted_apart():  # a second call finds it done, and must count the same
+            law[states] = stationary_law(self.transition[states][:, states])
         return law
 
     @functools.cached_property

@@ -7,6 +7,7 @@ import numpy as np
 from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.kernel import Kernel, Leg, Ports, work_of
 from masterflow._backend.streams import padded, seed_streams
+from masterflow._cost import in_numpy, spend
 from masterflow._expression.array_batch import evaluate_rows, split_rows
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.traced import Traced
@@ -17,7 +18,7 @@ from masterflow._numerics.arrays import Array, Floats, pieces
 _WORK_AT_ONCE, _DRAWN_AT_ONCE = 2**28, 2**18  # in one leg, so that Ctrl-C is heard
 
 
-class _Stream:
+class Stream:
     """Iterates a program from (recorded values, memory, random numbers) to the first two."""
 
     def __init__(self, sampler: Sampler, recorded: list[Node], memory: list[Node]) -> None:
@@ -34,7 +35,9 @@ class _Stream:
         if (is_few := count < streams.shape[1] // 2) not in self._kernels:
             self._kernels[is_few] = kernel_for(self.program, self.ports, None, count, is_fed)
         kernel = self._kernels[is_few]
-        in_numpy = functools.partial(advance_in_numpy, self.program, self.ports)
+        uncompiled = functools.partial(advance_in_numpy, self.program, self.ports)
+        each = self.numbers.cost + (kernel.cost if kernel else 0.0)
+        spend(count * len(steps) * each + in_numpy(40, 0) + in_numpy(4, rows.size))
         carried = np.array(rows.T, order="F")
         if kernel and not kernel.by_member:
             carried = carried.take(np.arange(streams.shape[1]), axis=1, mode="wrap")
@@ -46,14 +49,14 @@ class _Stream:
             numbers = self.numbers.draw(streams, own) if is_fed or not kernel else streams
             keep = np.arange(len(own) * bool(self.ports.recorded))
             leg = Leg(carried, numbers, np.empty((len(own), 0)), own.start, keep)
-            found = kernel.advance(leg) if kernel else in_numpy(leg)
+            found = kernel.advance(leg) if kernel else uncompiled(leg)
             if len(keep):
                 records[:, piece] = found[..., :count].transpose(2, 0, 1)
         rows[:] = carried.T[:count]
         return records
 
 
-class WarmUp(_Stream):
+class WarmUp(Stream):
     """The steps before step 0, in which only stationary data move."""
 
     def __init__(self, sampler: Sampler) -> None:
@@ -82,7 +85,7 @@ def stretches_of(graph: RandomGraph, members: int, steps: int, seed: int) -> lis
     if sampler.lead:
         WarmUp(sampler)(memory, streams)
     outputs = sampler.spoiled(outputs)
-    stream = _Stream(sampler, outputs, [x.next for x in sampler.memory])
+    stream = Stream(sampler, outputs, [x.next for x in sampler.memory])
     rows = np.hstack([np.zeros((members, stream.ports.recorded)), memory])
     records = stream.run(rows, streams, range(sampler.lead, sampler.lead + steps))
     arrays = split_rows(

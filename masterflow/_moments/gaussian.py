@@ -25,6 +25,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import in_numpy, spend
 from masterflow._expression import arrays
 from masterflow._expression.affine import (
     HUGE,
@@ -254,6 +255,7 @@ class GaussianEquations(Equations):
         )
         self._last: tuple[Floats, _Factors] | None = None
         self._batch = rule.batch
+        self._cost = in_numpy(25, 0) + in_numpy(8 * len(pairs), len(entries))  # of a step
         self._plain = multiplier(rule.plain) if rule.plain.nnz or not u else None
         self._directions, self._fields = ([*map(multiplier, own)] for own in (u, v))
         self._teacher = rule.teacher
@@ -286,6 +288,7 @@ class GaussianEquations(Equations):
         return np.asarray(numbers[0] * self._shapes[0] if is_single else numbers @ self._shapes)
 
     def spread(self, second: Floats, gains: Floats) -> Floats:
+        spend(self._cost)
         own = self._factors(gains)
         shaped = self._shaped(self._numbers @ second[0])
         return self.entries.symmetric(own.pulled(second) + shaped * own.noise)
@@ -317,6 +320,7 @@ class GaussianEquations(Equations):
         return change[None], (source + self.entries.outer(change, change))[None]
 
     def step(self, now: Moments, gains: Floats) -> Moments:
+        spend(self._cost)
         own, second = self._factors(gains), now.second[0]
         mean, source = self._pushed(now.mean, own, self._numbers @ second)
         mean += now.mean

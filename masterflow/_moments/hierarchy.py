@@ -4,6 +4,7 @@ That is the method of Douglas and Pan (1995) for delay lines, whose taps are cor
 weights. It gives one explicit matrix, so it also serves fourth moments and very long runs.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import PRODUCT, PYTHON_CALL, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import degrees
 from masterflow._expression.array_batch import evaluate_rows
@@ -29,12 +31,20 @@ from masterflow._moments.polynomials import (
 )
 from masterflow._moments.relaxation import damping_for
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.matrices import dense, fastest, log_radius, slowest_rate, sparse
+from masterflow._numerics.matrices import (
+    dense,
+    factorised,
+    fastest,
+    log_radius,
+    slowest_rate,
+    sparse,
+)
 from masterflow._problem.problem import followed
 
 MAX_MOMENTS = 10_000  # monomials times the states of a chain
 _TERMS_PER_MOMENT = 200  # products that the search may take, for each moment that it may have
 _HIGHEST_POWER = 48
+_LAST_BITS = 2.0**-51
 _MULTIPLIED, _SQUARED = 24, 400  # the most moments for which steps are composed as matrices
 
 
@@ -92,6 +102,14 @@ class Hierarchy:
             self._terms[gain] = self._terms.get(gain, 0) + own
         self.degrees: Integers = np.repeat([step.degree([x]) for x in self.monomials], self.states)
 
+    def nudged(self) -> "Hierarchy":
+        """The same equations, with each entry moved in its last bits."""
+        other, rng = copy.copy(self), np.random.default_rng(0)
+        other._terms = {gain: x.copy() for gain, x in self._terms.items()}
+        for matrix in other._terms.values():
+            matrix.data *= 1 + _LAST_BITS * rng.choice([-1, 1], matrix.nnz)
+        return other
+
     def _blamed(self) -> UnsupportedError | None:
         """If the state is multiplied by signals, and a recursive filter is among them."""
         rule = self.step.rule
@@ -130,6 +148,7 @@ class Hierarchy:
 
     def _times(self, a: Polynomial, b: Polynomial) -> Polynomial:
         self._work += len(a) * len(b)
+        spend(PYTHON_CALL * (2 + len(a) * len(b) / 10))
         require_moments(self._work // _TERMS_PER_MOMENT, self._most)
         return times(a, b)
 
@@ -229,12 +248,10 @@ class Hierarchy:
         change, now = self.change(gains), self.start(is_settled=True)
         own = np.flatnonzero((self.degrees > 0) & (self.degrees <= degree))
         damping, rows = damping_for(*slowest_rate(self.block(gains, 1))), change[own]
-        factors = scipy.sparse.linalg.splu(
-            (damping * scipy.sparse.eye_array(len(own)) - rows[:, own]).tocsc()
-        )
+        solve = factorised(damping * scipy.sparse.eye_array(len(own)) - rows[:, own])
         while True:
             now = now.copy()
-            now[own] += factors.solve(rows @ now)
+            now[own] += solve(rows @ now)
             yield now
 
     def evolve(self, steps: Integers) -> Iterator[Floats]:
@@ -243,7 +260,9 @@ class Hierarchy:
         if problem.is_steady and count <= _SQUARED:
             doubled = [dense(self.change(problem.gains(np.zeros(1, int))[0]))]
             for gap in np.diff(steps, prepend=0).tolist():
+                spend(in_numpy(6 + 2 * gap.bit_count(), count**2 / 8))
                 while len(doubled) < gap.bit_length():
+                    spend(PRODUCT * count**3)
                     doubled.append(2 * doubled[-1] + doubled[-1] @ doubled[-1])
                 for k in (k for k in range(gap.bit_length()) if gap >> k & 1):
                     now = now + doubled[k] @ now
@@ -254,6 +273,8 @@ class Hierarchy:
             yield now
         for piece in followed(int(steps[-1]), 2**12, "ExactMoments"):
             factors = self._factors(problem.gains(np.arange(piece.start, piece.stop)))
+            each = PRODUCT * 4 * count**3 if count <= _MULTIPLIED else in_numpy(5, terms.size / 4)
+            spend(len(factors) * each)
             ends = steps[(steps > piece.start) & (steps < piece.stop)]
             for end, own in zip(
                 [*ends, piece.stop], np.split(factors, ends - piece.start), strict=True

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import PRODUCT, in_numpy, spend
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expression.affine import HUGE
 from masterflow._moments.entries import Map
@@ -83,6 +84,7 @@ class Relaxation:
             )
 
         def apply(total: Floats) -> Floats:
+            spend(len(levels) * (in_numpy(12, total.size) + PRODUCT * total.size * entries.size))
             for mixing, whole, sandwich in levels:
                 total = total + mixing @ (sandwich(total) if sandwich else (whole @ total.T).T)
             return entries.symmetric(total) if degree == 2 else total

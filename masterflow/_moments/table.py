@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import HUGE, reverse_program, substituted
 from masterflow._expression.array_batch import evaluate_rows
@@ -49,6 +50,7 @@ class _Terms:
         width = size * (size + 1)
         if 4 * width * size * moves > count * rank or (self.weights <= 0).any():
             return self
+        spend(in_numpy(6, count * width) + 4 * PRODUCT * count * width**2)
         flat = np.hstack([(self.directions.mT @ self.fields).reshape(count, -1), self.offsets])
         flat, weights = flat.reshape(moves, -1, width), self.weights.reshape(moves, 1, -1)
         totals = weights.sum(axis=2, keepdims=True)
@@ -135,6 +137,8 @@ class TableEquations(Equations):
         pairs = (shares * terms.directions, terms.fields)
         self.slope = self._plain + np.tensordot(*pairs, axes=([0, 1], [0, 1]))
         self._targets = terms.targets() if states == 1 else None
+        numbers = terms.fields.size + states * size**2
+        self._cost = in_numpy(50, 0) + in_numpy(3, numbers) + 3 * PRODUCT * numbers * size
 
     def _mixed(self, values: Floats) -> Floats:
         """As (state, ...), carried along the chain."""
@@ -156,6 +160,7 @@ class TableEquations(Equations):
         return pushes
 
     def drift(self, first: Floats, gains: Floats) -> Floats:
+        spend(self._cost / 4)
         return np.asarray(self._mixed(first) - first + gains * (self._sum @ self._pushes(first)))
 
     def step(self, now: Moments, gains: Floats) -> Moments:
@@ -180,6 +185,7 @@ class TableEquations(Equations):
         return now._replace(mean=mean, second=now.second + second)
 
     def spread(self, second: Floats, gains: Floats, added: Floats | float = 0.0) -> Floats:
+        spend(self._cost)
         terms, (squares,) = self._terms, self.entries.blocks(second)
         mixed = self._mixed(squares)
         pull = self._plain @ mixed  # E[slope S]
@@ -204,6 +210,7 @@ class TableEquations(Equations):
 
     def forcing(self, now: Moments, gains: Floats, follows: bool = False) -> tuple[Floats, Floats]:
         """With ``follows``, the new second moments are taken about the new mean."""
+        spend(self._cost)
         q = self._pushes(now.mean)
         q += self._terms.offsets
         if self.moves.states == 1:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._numerics.arrays import Floats, Integers
 
@@ -19,6 +20,19 @@ _NULL = 1e-13  # a singular value below this share of the largest is rounding
 
 def _is_sparse(matrix: Matrix) -> bool:
     return scipy.sparse.issparse(matrix)
+
+
+def factorised(matrix: Any, *order: Any, **options: Any) -> Callable[[Floats], Floats]:
+    """The solver of a sparse system, by SuperLU with these arguments; its work is counted."""
+    spend(in_numpy(100, matrix.nnz))  # the fill is known only afterwards
+    factors = scipy.sparse.linalg.splu(matrix.tocsc(), *order, **options)
+    spend(NUMPY_ENTRY * factors.nnz * (20 + factors.nnz / matrix.shape[0] / 10))
+
+    def solve(right: Floats) -> Floats:
+        spend(in_numpy(20, 0) + 2 * NUMPY_ENTRY * factors.nnz * right.size / len(right))
+        return np.asarray(factors.solve(right))
+
+    return solve
 
 
 def dense(matrix: Matrix) -> Floats:

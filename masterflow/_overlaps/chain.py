@@ -35,7 +35,7 @@ from masterflow._overlaps.rows import (
 )
 from masterflow._overlaps.start import require_resolved, start_of
 from masterflow._overlaps.symmetry import Symmetry
-from masterflow._problem import Problem, Request
+from masterflow._problem import Extent, Law, Problem, Request
 from masterflow._problem.tracing import state_input
 
 
@@ -75,6 +75,14 @@ class Chain:
     problem: Problem
     request: Request
     places: Integers  # -1 for those of large parts
+
+    def lifted(self, law: Law) -> Law:
+        """From a law of the chain, that of the user's kept components."""
+        if law.histogram and self.request.axes:
+            law = law.binned(self.request)
+        extent = law.extent and Extent(law.extent.low[self.places], law.extent.high[self.places])
+        law = attrs.evolve(law, extent=extent, histogram=None)
+        return law.narrowed(self.request).noting(components=self.problem.size)
 
 
 def _with_gains(
@@ -196,11 +204,13 @@ def _asked(
     """An observable that reads the data becomes a field of its own."""
     fields = {k: x for k, x in observed.items() if not set(inputs_of([x])) <= set(state)}
     read = {name: Node("input", shape=x.shape) for name, x in fields.items()}
+    datum = draws.graph(state, map(Traced, fields.values())) if fields else None
     return attrs.evolve(
         request,
         quantities=quantities,
         graph=Program.of(state + list(read.values()), (observed | read).values()),
         fields=Program.of(state + draws.nodes, fields.values()) if fields else None,
+        lone_datum=datum,
         field_names=tuple(fields),
         columns=places[request.kept][places[request.kept] >= 0],
         axes=_moved(request.axes, places),

@@ -1,6 +1,6 @@
 """What a propagator answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import attrs
@@ -108,10 +108,13 @@ class Law:
     uncertainty: Uncertainty | None = None
     relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
     resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
-    work: float = 0.0  # of a simulation whose length was not known, as in `costs`
+    ignores_noise: bool = False  # by design, so that only its path is judged
+    sees_one_well: bool = False  # a stationary law knows nothing of wells that it does not reach
     ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
     histogram: Callable[[Request], tuple[Floats, list[Diagnostic]]] | None = None
+    # Whether a lattice has sites at a jump of the rule, where a simulation's rounding decides.
+    has_ties: Callable[[], bool] | None = None
     diagnostics: tuple[Diagnostic, ...] = ()
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
 
@@ -119,7 +122,14 @@ class Law:
         """Some of the rows."""
         fields = attrs.asdict(self, recurse=False).items()
         arrays: dict[str, Any] = {k: x[chosen] for k, x in fields if isinstance(x, np.ndarray)}
+        if errors := self.uncertainty:
+            own = errors.mean[chosen], errors.variance[chosen]
+            arrays["uncertainty"] = Uncertainty(*own, errors.passage)
         return attrs.evolve(self, **arrays)
+
+    def has(self, codes: Set[str]) -> bool:
+        """Whether a diagnostic has one of these."""
+        return any(x.code in codes for x in self.diagnostics)
 
     def narrowed(self, request: Request) -> "Law":
         """With only the kept components."""

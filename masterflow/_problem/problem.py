@@ -68,6 +68,7 @@ class Problem:
     overdamped: Callable[[], "Problem"]  # without the velocity, and with Q / (1 - decay)
     fields: dict[str, Any]  # the type of each
     datum_graph: Program  # parts, sources -> the fields; of a minibatch, its first
+    lone_datum: Callable[[Iterable[str]], RandomGraph]  # some fields, outside any minibatch
     start_graph: RandomGraph  # sources -> s(0)
     increment_graph: RandomGraph  # parts, sources -> Q of each part
     summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
@@ -173,6 +174,11 @@ class Problem:
     def is_steady(self) -> bool:
         """Whether all gains are constant, those of averages too."""
         return all(constant_rate(x) is not None for x in self.schedules)
+
+    @functools.cached_property
+    def slowest_gain(self) -> float:
+        """The least first gain that is not 0. It sets the time to relax."""
+        return float(min((x for x in self.gains(np.zeros(1, int))[0] if x), default=1.0))
 
     def gains(self, steps: Integers) -> Floats:
         """The gains, as (step, part)."""

@@ -4,12 +4,14 @@ import math
 from collections.abc import Set
 from typing import ClassVar
 
+import attrs
+
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import Declared
 from masterflow._problem.features import Feature, features
 from masterflow._problem.law import Law
 from masterflow._problem.problem import Problem
-from masterflow._problem.request import Request, Verb
+from masterflow._problem.request import Request, Verb, require_room
 
 
 class Propagator(Declared):
@@ -23,6 +25,9 @@ class Propagator(Declared):
 
     It may raise `UnsupportedError` or `ConvergenceError`, and should give an `AccuracyWarning`
     where it has doubts.
+
+    With an attribute ``cross_check = True`` its answers are checked by a small simulation, which
+    gives them uncertainties.
 
     Attributes
     ----------
@@ -38,53 +43,37 @@ class Propagator(Declared):
 
     features: ClassVar[Set[Feature]] = frozenset()
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
-
     _most_components: ClassVar[float] = math.inf
-    _samples: ClassVar[bool] = False  # then its uncertainty is noise, which is no cause to warn
-    _narrows: ClassVar[bool] = False  # its laws hold only the components that are kept
-    _reduces: ClassVar[bool] = False  # it may leave parts out, as `_reported` says
-    _ignores_noise: ClassVar[bool] = False  # by design, so that only its path is judged
 
-    def _require_size(self, components: int) -> None:
-        """Refuse a large model before it is traced."""
+    def _require_size(self, components: int, recorded: int) -> None:
+        """Refuse a large model, or a result of so many numbers, before the model is traced."""
         if components > self._most_components:
             raise UnsupportedError(
                 f"{components:,} components are past the limit of {self._most_components} for "
                 f"{type(self).__name__}.",
                 "MonteCarlo takes any size.",
             )
+        require_room(recorded)
 
     def _reported(self, problem: Problem) -> list[str]:
         """The parts that are kept by default."""
         return list(problem.state)
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
-        """As `_reasons_to_refuse`, for a request whose observables may read the data."""
-        reasons = self._reasons_to_refuse(problem, request.without_data)
-        if request.fields and not self._observes_data:
-            reasons.append(f"{self!r} cannot treat an observable that reads the data.")
-        return reasons
-
-    @property
-    def _observes_data(self) -> bool:
-        return self._samples
-
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
+        require_room(attrs.evolve(request, columns=None).numbers)  # theory finds all components
         name, unsupported = type(self).__name__, features(problem, set(Feature) - self.features)
         reasons = [f"{name} cannot treat {x.value}." for x in Feature if x in unsupported]
         is_written = request.verb != "first_passage" and hasattr(self, request.verb)
         if request.verb not in self._verbs and not is_written:
             reasons.append(f"{name} has no {request.verb}.")
+        if request.fields:
+            reasons.append(f"{self!r} cannot treat an observable that reads the data.")
         return reasons
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        """Roughly the seconds that `_solve` takes on one core."""
+        """Roughly the seconds that `_solve` takes, or inf. It is quick, even where it refuses."""
         return math.inf
-
-    def _yield(self, request: Request) -> float:
-        """Of a sampler: roughly the independent samples that each of its members is worth."""
-        return 1.0
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         """The answer to a request that it has no reason to refuse."""

@@ -17,6 +17,7 @@ from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
+from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers
 
 Verb = Literal["evolve", "stationary", "first_passage"]
@@ -82,6 +83,7 @@ class Request:
     quantities: Layout
     graph: Program  # parts, the fields that are read -> observables
     fields: Program | None = None  # parts, the model's sources -> those fields
+    lone_datum: RandomGraph | None = None  # the same, from the sources of just one datum
     field_names: tuple[str, ...] = ()
     steps: Integers | None = None  # increasing
     covariance: bool = False
@@ -89,6 +91,7 @@ class Request:
     leaves: tuple[Interval, ...] = ()
     wants_extent: bool = False  # bins will be chosen from the answer
     columns: Integers | None = None  # the components that are wanted, increasing; by default all
+    names_parts: bool = False  # the user chose the kept parts
 
     @functools.cached_property
     def observables(self) -> Program:
@@ -111,7 +114,7 @@ class Request:
         pairs = zip(self.graph.inline(inputs), self.reads_data, strict=True)
         outputs = [constant(np.zeros(x.shape)) if reads else x for x, reads in pairs]
         graph = Program.of(inputs[: -len(self.fields.outputs)], outputs)
-        return attrs.evolve(self, graph=graph, fields=None, field_names=())
+        return attrs.evolve(self, graph=graph, fields=None, lone_datum=None, field_names=())
 
     @property
     def state_size(self) -> int:
@@ -144,6 +147,11 @@ class Request:
         return len(self.steps) if self.verb == "evolve" and self.steps is not None else 1
 
     @property
+    def last_step(self) -> int:
+        """0 if no steps are asked for."""
+        return 0 if self.steps is None else int(self.steps[-1])
+
+    @property
     def is_binned(self) -> bool:
         """Whether there are bins, or will be."""
         return bool(self.axes) or self.wants_extent
@@ -159,6 +167,11 @@ class Request:
         return np.asarray(
             functools.reduce(np.multiply.outer, (np.diff(x.edges) for x in self.axes))
         )
+
+    @property
+    def numbers(self) -> int:
+        """Those in the moments of an answer."""
+        return self.rows * (len(self.kept) + self.crossed**2)
 
     @property
     def slots(self) -> int:

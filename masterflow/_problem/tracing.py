@@ -1,7 +1,7 @@
 """From the declared pieces of a model to its `Problem`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -82,6 +82,11 @@ def trace_problem(
         checks.update(draws.checks)
         return draws.graph(parts, q.values()), parts + draws.nodes, datum
 
+    def lone_datum(names: Iterable[str]) -> RandomGraph:
+        draws = Draws({part: state[part] for part in declared})
+        datum = data._draw(draws)
+        return draws.graph(parts, [datum[name] for name in names])
+
     parts = [x.node for x in state.values()]
     increment, inputs, datum = trace(rule)
     require_one_order(labelled)
@@ -109,6 +114,7 @@ def trace_problem(
         overdamped=functools.partial(trace_problem, rule._overdamped(), *rest),
         fields={name: x.dtype for name, x in datum.items()},
         datum_graph=whole[1],
+        lone_datum=lone_datum,
         start_graph=start_draws.graph([], start.values()),
         increment_graph=increment,
         summand_graph=summand,

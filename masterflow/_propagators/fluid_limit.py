@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._averaging import average_cost
 from masterflow._dynamics.history import FOR_EVER
 from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
@@ -33,7 +34,6 @@ from masterflow._problem import (
     Uncertainty,
     features,
 )
-from masterflow._problem.costs import average_cost
 
 MAX_SOLVER_STEPS = 200_000
 _MOST_STAGES = 1_000
@@ -68,7 +68,6 @@ class FluidLimit(Propagator):
     atol: float = 1e-10
     cross_check: bool = True
 
-    _ignores_noise = _observes_data = True
     _verbs = frozenset({"evolve", "stationary"})
     features = frozenset(Feature).difference(ROUGH, {Feature.FAST_PART, Feature.RANDOM_START})
 
@@ -76,9 +75,9 @@ class FluidLimit(Propagator):
         self._convert(as_real, "rtol", "atol", positive=True)
         self._convert(as_flag, "cross_check")
 
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
         problem = problem.overdamped() if problem.momentum else problem
-        reasons = super()._reasons_to_refuse(_from_its_mean(problem), request)
+        reasons = super()._refusals(_from_its_mean(problem), request.without_data)
         is_steered = not reasons and Feature.CONTROLLED_DATA in features(problem)
         if is_steered and (True, True) in problem.summand.tests:
             reasons.append(
@@ -142,6 +141,8 @@ class FluidLimit(Propagator):
             variance=np.zeros(values.shape[:2]),
             diverged=diverged.astype(float),
             covariance=covariance,
+            ignores_noise=True,
+            sees_one_well=True,
             histogram=lambda binned: (binned.histogram(values).astype(float), []),
         )
         law = law.masked().noting(*found, quadrature_error=field.average.error)
@@ -213,7 +214,7 @@ def _with_carried_gains(
     gains, ends = [x.values(every) for x in problem.carried], problem.turns(steps[-1])
     rate, state, count = problem.gains_at(0)[0], start_point(problem), len(gains)
     if len(ends) > _MOST_STAGES:
-        raise UnsupportedError("The gain changes too often for an ODE.", "Use MonteCarlo.")
+        raise UnsupportedError("The gain changes too often for an ODE.")
     speeds, middles = np.append(np.ones(problem.size - count), np.zeros(count)), every + 0.5
     for first, last in itertools.pairwise(ends):
 

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import numpy as np
 
+from masterflow._averaging import average_cost
 from masterflow._backend.kernel import work_of
-from masterflow._dynamics.history import has_history
 from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
@@ -18,8 +18,7 @@ from masterflow._expression.affine import exceeds
 from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.types import States
-from masterflow._problem import Feature, Law, Problem, Propagator, Request, Uncertainty
-from masterflow._problem.costs import average_cost, last_step
+from masterflow._problem import Feature, Law, Problem, Propagator, Request, Uncertainty, features
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
@@ -78,27 +77,24 @@ class PerturbativeOU(Propagator):
         self._convert(as_flag, "cross_check")
         self._convert(_as_point, "about")
 
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._reasons_to_refuse(problem, request)
-        truncation = Truncation.of(self.order, request)
-        return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, request)
-
-    @property
-    def _observes_data(self) -> bool:
-        return not self.order
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        plain = request.without_data
+        reasons = super()._refusals(problem, request if self.order else plain)
+        truncation = Truncation.of(self.order, plain)
+        return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, plain)
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        size, steps = problem.size, last_step(request)
+        size, steps = problem.size, request.last_step
         terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
         points = 30 + min(steps, 1000 if size <= 8 or problem.is_reduced else steps)
         averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
-        extras = 3.0 * has_history(problem)
+        extras = 0.7 if features(problem, WITH_HISTORY) else 0.0
         needs_nodes = exceeds(4, request.graph.inline(inputs := request.graph.nodes()[0]), inputs)
         samples = needs_nodes * (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
         extras += 1e-9 * samples * work_of(request.graph)
         return (
             0.2
-            + self.order / 4
+            + self.order / 20
             + extras
             + points * averages
             + (steps + 100) * (1e-6 + 3e-8 * terms)

@@ -104,6 +104,7 @@ def parse_request(
         quantities=quantities,
         graph=Program.of(problem.state_nodes + [x.node for x in read.values()], outputs),
         fields=problem.fields_program(read) if read else None,
+        lone_datum=problem.lone_datum(read) if read else None,
         field_names=tuple(read),
         columns=None if is_kept.all() else np.flatnonzero(is_kept[quantities.owners]),
         steps=None if steps is None else as_steps(steps),

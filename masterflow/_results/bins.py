@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from masterflow._accuracy import answer, draft
 from masterflow._errors import MasterflowError, ModelError
 from masterflow._model.inputs import as_count, as_reals
 from masterflow._model.values import brief
@@ -22,7 +23,6 @@ from masterflow._problem import (
     Sublattice,
     require_room,
 )
-from masterflow.extend._points import solve_by_points
 
 _REACH = 4.5  # standard deviations; a Gaussian has 7e-6 of its mass beyond them
 
@@ -40,8 +40,7 @@ class Drafts:
         for propagator in self.propagators:
             with contextlib.suppress(*[MasterflowError] * (len(self.propagators) > 1)):
                 if not propagator._refusals(problem, request):
-                    draft = attrs.evolve(request, wants_extent=True)
-                    self.laws[id(propagator)] = _solve(propagator, problem, draft)
+                    self.laws[id(propagator)] = draft(propagator, problem, request)
 
 
 @attrs.frozen
@@ -59,12 +58,6 @@ def _as_edges(name: str, given: Any) -> Floats:
             f"bins[{name!r}] must be a count, or two or more increasing edges; got {brief(given)}."
         )
     return edges
-
-
-def _solve(propagator: Propagator, problem: Problem, request: Request) -> Law:
-    if request.verb in propagator._verbs:
-        return propagator._solve(problem, request)
-    return solve_by_points(propagator, problem, request)
 
 
 def _extent(drafts: Iterable[Law], size: int, binned: Integers) -> Extent:
@@ -111,7 +104,7 @@ def _typical_step(problem: Problem, component: int) -> float:
 def binned_law(
     propagator: Propagator, problem: Problem, request: Request, bins: Mapping[str, Any]
 ) -> tuple[Law, Request]:
-    """The law, and the request with its axes. A law that placed the bins is not solved again."""
+    """The judged law, and the request with its axes."""
     components = {name: request.quantities.position(name, "bins") for name in bins}
     drafts = Drafts((propagator,))
     counts, edges = {}, {}
@@ -123,8 +116,7 @@ def binned_law(
         else:
             edges[name] = _as_edges(name, value)
     cells = math.prod([*counts.values(), *(len(x) - 1 for x in edges.values())]) * bool(bins)
-    held = request if propagator._narrows else attrs.evolve(request, columns=None)
-    require_room(request.rows * (len(held.kept) + cells + held.crossed**2))
+    require_room(request.numbers + request.rows * cells)
     if counts:
         binned = np.unique([*components.values()])
         drafts.solve(problem, attrs.evolve(request, columns=binned))
@@ -133,6 +125,5 @@ def binned_law(
     axes = (Axis(name, k, edges[name], _typical_step(problem, k)) for name, k in components.items())
     request = attrs.evolve(request, axes=tuple(axes))
     law = drafts.laws.pop(id(propagator), None)
-    if not (law and law.histogram and drafts.is_reusable):
-        law = _solve(propagator, problem, request)
-    return law.binned(request) if bins and law.histogram else law, request
+    is_solved = law and law.histogram and drafts.is_reusable
+    return answer(propagator, problem, request, law if is_solved else None), request

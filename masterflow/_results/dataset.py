@@ -83,7 +83,9 @@ def to_dataset(
     if law.passage:
         variables |= _passage_variables(law.passage, errors.passage)
     found = [*problem.check(), *law.diagnostics, *_check_observables(law, request)]
-    return xr.Dataset(variables, coords, record(request.verb, found, **run | law.details))
+    method = str(law.details.get("chosen", run["propagator"])).partition("(")[0]
+    attributes = record(request.verb, found, **run | law.details) | {"method": method}
+    return xr.Dataset(variables, coords, attributes)
 
 
 def _beside(figure: Floats | float, uncertainty: Floats | float) -> Floats:

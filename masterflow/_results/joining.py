@@ -87,4 +87,6 @@ def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
         for run in runs_of(result)
     ]
     joined = storable(joined)
+    if runs:
+        joined.attrs.pop("method", None)  # it is that of a single run
     return joined.assign_attrs(runs=json.dumps(runs)) if runs else joined

@@ -140,9 +140,7 @@ def test_convergence_without_noise():
 
 @pytest.mark.parametrize("function", [lambda w, x: x, lambda w, x: 1.0])
 def test_no_law_for_a_walk_or_a_drift(function, monkeypatch):
-    monkeypatch.setattr(
-        sys.modules["masterflow._propagators.monte_carlo.stationary"], "LONGEST", 420 * 2**6
-    )
+    monkeypatch.setattr(sys.modules["masterflow._simulation.stationary"], "LONGEST", 420 * 2**6)
     with pytest.raises(mf.ConvergenceError, match="still drifts or spreads"):
         model_of(function).stationary(simulation(300))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.chains.dissection import Level, dissect
@@ -31,6 +32,7 @@ class Trapped(Exception):
 def _one_by_one(moves: Floats, exits: Floats) -> Floats:
     """Gauss and Jordan's elimination of ``[moves, exits, identity]``, with the stack last."""
     size = moves.shape[-1]
+    spend(in_numpy(6 * size, len(moves) * size**2 / 3))
     table = np.zeros((size, 2 * size + 1, len(moves)))
     table[:, :size], table[:, size] = moves.transpose(1, 2, 0), exits.T
     table[:, size + 1 :] = np.eye(size)[..., None]
@@ -59,6 +61,13 @@ def expected_visits(moves: Floats, exits: Floats) -> Floats:
     return visits
 
 
+def _cost(level: Level) -> float:
+    """Of assembling and eliminating its fronts."""
+    fronts, pivots = map(int, level.pivots.shape)
+    entries = fronts * level.width**2
+    return in_numpy(60, 0) + in_numpy(8, entries) + PRODUCT * entries * pivots
+
+
 class Elimination:
     """The factors for sparse ``moves`` among states at ``places``, as (axis, state).
 
@@ -71,6 +80,7 @@ class Elimination:
         rows = np.concatenate([links.row[is_move], leaving], dtype=np.int64)
         columns = np.concatenate([links.col[is_move], np.full(len(leaving), self.count)])
         rates = np.concatenate([links.data[is_move], exits[leaving]])
+        spend(in_numpy(100, len(rows)))
         levels = dissect(rows, columns, places) if self.count else []
         fill = sum(x.pivots.size * (x.width + x.border.shape[1]) for x in levels)
         widest = max((x.width for x in levels), default=0)
@@ -80,6 +90,8 @@ class Elimination:
                 f"of {widest:,} states; the limits are {MAX_FILL:,} and {MAX_FRONT:,}.",
                 "Use narrower bounds.",
             )
+        self._solving = in_numpy(20 * len(levels), 0) + in_numpy(1, fill)
+        spend(sum(_cost(x) for x in levels))
         self._factors: list[tuple[Array, ...]] = []
         passed_on = np.zeros((0, 0, 0))
         with np.errstate(all="ignore"):
@@ -119,6 +131,7 @@ class Elimination:
     @np.errstate(all="ignore")
     def visits(self, start: Floats) -> Floats:
         """The expected time in each state, from the mass ``start``."""
+        spend(self._solving)
         mass = np.append(start, [0.0, 0.0])
         for pivots, border, _, lands, _ in self._factors:
             np.add.at(mass, border.ravel(), (mass[pivots][:, None] @ lands).ravel())

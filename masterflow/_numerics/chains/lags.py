@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats, Integers
 
 _NEGLIGIBLE = 1e-14
@@ -33,6 +34,7 @@ class _Sequence(abc.ABC):
         while lags:
             if back is None or not abs(step).max() > _NEGLIGIBLE:
                 return block
+            spend(in_numpy(12, block.size / 3))
             if lags % 2:
                 total = block + step @ self._earlier(total, back) if total.any() else block
             if lags := lags // 2:
@@ -80,6 +82,7 @@ class Tape(_Sequence):
         e = e / abs(e).max(axis=1, keepdims=True)
         if len(e) > _WATCHED:
             e = np.random.default_rng(0).normal(size=(_WATCHED, len(e))) @ e
+        spend(in_numpy(20, e.size))
         spectra = abs(scipy.fft.rfft(e.reshape(len(e), self.stretches, -1).astype(np.float32))) ** 2
         correlation = scipy.fft.irfft(spectra.mean(axis=1), self.length).astype(float)
         ends = 2 ** np.arange((self.length // 2).bit_length())

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.elimination import Elimination
-from masterflow._numerics.work import spend
+from masterflow._numerics.matrices import factorised
 
 _MOST_EVENTS = 400  # of the fastest state, up to which they are taken one by one
 _TERMS, _SPAN = 8, 2.0
@@ -37,7 +38,7 @@ class Relaxation:
         mean = self.fastest * time
         counts = np.arange(int(mean + 7 * math.sqrt(mean) + 10))
         weights = np.exp(counts * math.log(mean) - mean - scipy.special.gammaln(counts + 1))
-        spend(3 * len(counts), len(mass))
+        spend(in_numpy(6 * len(counts), len(mass)))
         total = np.zeros(len(mass))
         for weight in weights:
             if weight > 1e-16:
@@ -52,10 +53,7 @@ class Relaxation:
             return lambda mass: elimination.visits(mass) / time
         matrix = scipy.sparse.diags_array(1 + time * self.out) - time * self.rates.T
         # The diagonal dominates. Unless SuperLU is told so, it can undo the order and take minutes.
-        solve: Callable[[Floats], Floats] = scipy.sparse.linalg.splu(
-            matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True}
-        ).solve
-        return solve
+        return factorised(matrix, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
 
     def _implicit(self, mass: Floats, time: float) -> tuple[Floats, float]:
         """``exp(time L) = R sum of Laguerre_k(span) (1 - R)^k``, for the resolvent R; its error."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import NUMPY_ENTRY, PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats
 
@@ -28,10 +29,12 @@ class Powers:
         """``matrix**count @ vector``."""
         for k in range(count.bit_length()):
             if k == len(self.known):
+                spend(PRODUCT * len(vector) ** 3 + in_numpy(5, len(vector) ** 2))
                 self.known.append(
                     self._tidy(self.known[-1] @ self.known[-1] if k else self._matrix())
                 )
             if count >> k & 1:
+                spend(in_numpy(1, len(vector) ** 2 / 3))
                 vector = self.known[k] @ vector
         return vector
 
@@ -71,6 +74,7 @@ class Stepper:
         if self._squares(count):
             state = self._powers.apply(state, count)
         else:
+            spend(NUMPY_ENTRY * count * (self._forward.nnz + _CALL))
             for step in range(count):
                 if not step % 64:
                     state[state < _TINY] = 0.0

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats, padded, ranks
 
 MAX_CROSSINGS = 2_000  # of one function
+_SEARCHING = 200  # calls into NumPy in one round of SciPy's searches
 
 
 def crossings(
@@ -22,11 +24,17 @@ def crossings(
     """
     elementwise: Any = importlib.import_module("scipy.optimize.elementwise")  # slow to load
     numbers = np.arange(len(grid))[:, None]
+    spend(in_numpy(20, grid.size))
     change = np.diff(function(grid, numbers))
+
+    def probed(x: Floats, k: Floats) -> Floats:
+        spend(in_numpy(_SEARCHING, x.size))
+        return function(x, k.astype(int))
+
     k, i = np.nonzero((change[:, :-1] * change[:, 1:] <= 0) & (change[:, :-1] != 0))
     if len(k):
         turn = elementwise.find_minimum(
-            lambda x, k, side: side * function(x, k.astype(int)),
+            lambda x, k, side: side * probed(x, k),
             (grid[k, i], grid[k, i + 1], grid[k, i + 2]),
             args=(k, -np.sign(change[k, i])),
         ).x
@@ -50,7 +58,7 @@ def crossings(
     else:
         level = np.where(lowest < 0, -1e-300, 1e-300)
     roots = elementwise.find_root(
-        lambda x, k, level: function(x, k.astype(int)) - level,
+        lambda x, k, level: probed(x, k) - level,
         (grid[k, i], grid[k, i + 1]),
         args=(k, level),
         tolerances={"fatol": 0.0},

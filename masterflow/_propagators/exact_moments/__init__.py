@@ -5,11 +5,13 @@ import contextlib
 import attrs
 import numpy as np
 
+from masterflow._cost import PRODUCT, in_numpy
 from masterflow._errors import UnsupportedError
+from masterflow._model.inputs import as_flag
+from masterflow._model.sources import Finite
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.atoms import Moves
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
-from masterflow._problem.costs import last_step
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
@@ -26,7 +28,7 @@ _LONG_RUN = 30_000  # steps, which take seconds one by one
 _FEW_COMPONENTS, _FEW_MOMENTS = 24, 400  # for which such a run is composed of explicit matrices
 
 
-@attrs.frozen(slots=False, repr=False)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ExactMoments(Propagator):
     """Exact means and covariances, at any gain, for a rule that is affine in the state.
 
@@ -37,6 +39,11 @@ class ExactMoments(Propagator):
 
     Observables may be of degree two in the state. Their variances need fourth moments, which are
     found for a few weights only, and are otherwise NaN. There are no ``bins``.
+
+    Parameters
+    ----------
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     Warns
     -----
@@ -56,9 +63,13 @@ class ExactMoments(Propagator):
     0.441176
     """
 
-    _observes_data = _narrows = True
+    cross_check: bool = True
+
     _verbs = frozenset({"evolve", "stationary"})
     features = frozenset(Feature).difference(_REFUSED, {Feature.JUMP, Feature.BRANCH})
+
+    def __attrs_post_init__(self) -> None:
+        self._convert(as_flag, "cross_check")
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         graph = problem.increment_graph
@@ -72,12 +83,17 @@ class ExactMoments(Propagator):
         return [*reasons, *why_open(problem, request)]
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        steps = min(
-            last_step(request),
-            _LONG_RUN if problem.size <= _FEW_COMPONENTS and problem.is_steady else np.inf,
+        size, graph = problem.size, problem.summand_graph
+        is_composed = size <= _FEW_COMPONENTS and problem.is_steady
+        steps = min(request.last_step, _LONG_RUN if is_composed else np.inf) + 100
+        rows = max((x.size for x in graph.needed.values() if isinstance(x, Finite)), default=0)
+        entries = size * (size if request.covariance or rows else 1)
+        # A long table is compressed first, to a few times size**3 rows.
+        reading = in_numpy(25 * size, rows) + 8 * PRODUCT * size**4 * rows * (rows > 4 * size**3)
+        stepping = (
+            in_numpy(25, 0) + in_numpy(8, entries) + 3 * PRODUCT * entries * min(rows, 4 * size**3)
         )
-        entries = problem.size * (problem.size if request.covariance else 1)
-        return float(0.02 + (steps + 100) * (3e-5 + 2e-8 * entries))
+        return float(0.03 + reading + steps * stepping)
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:

@@ -25,7 +25,7 @@ from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.matrices import product
 from masterflow._problem import Law, Problem, Request, Uncertainty, followed
 from masterflow._propagators.exact_moments.long_run import settle, unbounded, unknown_rest
-from masterflow._propagators.exact_moments.readout import Readout, with_quadrature_errors
+from masterflow._propagators.exact_moments.readout import AMPLIFIED, Readout, with_quadrature_errors
 
 _STUDENT = 3.2  # the two-sided 5% point, for the scatter of four scrambles
 _CHEAP = 200  # components whose whole covariance is carried for the variance of an observable
@@ -36,8 +36,10 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
     """Sampled averages are repeated on their independent parts, whose scatter gives the error."""
     near, gaussian = start_point(rule.problem), GaussianRule.of(rule)
     atoms = None if gaussian else Atoms.of(rule, moves, rule.q, 2, near)
+    is_lopsided = False
 
-    def solve(part: int | None) -> tuple[Law, list[Nodes]]:
+    def solve(part: int | None, nudge: Floats | float = 1.0) -> tuple[Law, list[Nodes]]:
+        nonlocal is_lopsided
         observables = Observables(rule, moves, near, part)
         averages = [gaussian.teacher if gaussian else atoms, *(x.atoms for x in observables.items)]
         used = [x.nodes for x in averages if x]
@@ -55,13 +57,22 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
             assert atoms
             equations = TableEquations(rule, attrs.evolve(atoms, nodes=atoms.nodes.part(part)))
             forms = [x[:, :-1] for x in observables.slopes]
+        slope = equations.slope
+        is_lopsided = (
+            len(near) <= _TRACED_BACK and abs(slope - slope.T).max() > 1e-9 * abs(slope).max()
+        )
         readout = Readout(equations, observables, forms, request)
         start = _start(rule.problem, equations, used)
         if request.steps is None:
-            return _stationary(rule.problem, equations, start, readout), used
-        return readout.law(_evolve(rule.problem, equations, start, request), request.steps), used
+            return _stationary(nudge * rule.problem.gains_at(0), equations, start, readout), used
+        return readout.law(
+            _evolve(rule.problem, equations, start, request, nudge), request.steps
+        ), used
 
     law, used = solve(None)
+    if is_lopsided:  # only such a slope amplifies rounding, which gains moved in the last bit show
+        nudge = 1 + 2.0**-51 * np.resize([1, -1, 2], len(near))
+        law = law.uncertain_by(AMPLIFIED * Uncertainty.between(law, solve(None, nudge)[0]))
     if any(x.is_sampled for x in used):
         gaps = [Uncertainty.between(law, solve(k)[0]) for k in range(SCRAMBLES)]
         means, variances = (
@@ -94,7 +105,7 @@ def _start(problem: Problem, equations: Equations, used: list[Nodes]) -> Moments
 
 
 def _evolve(
-    problem: Problem, equations: Equations, now: Moments, request: Request
+    problem: Problem, equations: Equations, now: Moments, request: Request, nudge: Floats | float
 ) -> Iterator[Moments]:
     assert request.steps is not None
     wanted, held = set(request.steps.tolist()), None
@@ -105,7 +116,7 @@ def _evolve(
             problem.gains(np.arange(piece.start, piece.stop)).tolist(), piece.start + 1
         ):
             if own != held:
-                held, gains = own, np.take(own, problem.layout.owners)
+                held, gains = own, nudge * np.take(own, problem.layout.owners)
             now = equations.step(now, gains)
             if step in wanted:
                 yield now
@@ -126,8 +137,8 @@ def _stable_components(equations: Equations, gains: Floats) -> Array:
     return is_stable
 
 
-def _stationary(problem: Problem, equations: Equations, start: Moments, readout: Readout) -> Law:
-    gains, moves, entries = problem.gains_at(0), equations.moves, equations.entries
+def _stationary(gains: Floats, equations: Equations, start: Moments, readout: Readout) -> Law:
+    moves, entries = equations.moves, equations.entries
     whole = Relaxation(equations, gains)
     if whole.has_neutral and not np.allclose(moves.initial, moves.long_run, 0, 1e-14):
         raise unknown_rest()

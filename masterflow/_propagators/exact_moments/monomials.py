@@ -1,5 +1,6 @@
 """The answer from a hierarchy of monomials: for signals, very long runs and fourth moments."""
 
+import contextlib
 import itertools
 
 import attrs
@@ -16,7 +17,12 @@ from masterflow._numerics.arrays import Floats
 from masterflow._numerics.matrices import slowest_rate
 from masterflow._problem import Diagnostic, Law, Request, Uncertainty
 from masterflow._propagators.exact_moments.long_run import settle, unbounded, unknown_rest
-from masterflow._propagators.exact_moments.readout import CALM, EPSILON, with_quadrature_errors
+from masterflow._propagators.exact_moments.readout import (
+    AMPLIFIED,
+    CALM,
+    EPSILON,
+    with_quadrature_errors,
+)
 
 _FEW_COMPONENTS, _FEW_MOMENTS = 4, 500  # for which fourth moments are cheap
 _EXACT = 1e-9
@@ -73,6 +79,15 @@ def _solved(system: Hierarchy, request: Request) -> tuple[Floats, Floats, int, b
     return (readout @ last)[None], errors[None], 1 if is_diffusing else top, is_diffusing
 
 
+def _rounding(system: Hierarchy, request: Request, values: Floats, top: int) -> Floats:
+    """From a second solve. A filter with poles close together can lose every digit."""
+    with contextlib.suppress(ConvergenceError):
+        again, _, other_top, _ = _solved(system.nudged(), request)
+        if other_top == top:
+            return AMPLIFIED * np.nan_to_num(abs(again - values), posinf=np.inf)
+    return np.full(values.shape, np.inf)
+
+
 def by_monomials(
     rule: AffineRule, moves: Moves, request: Request, most: int = MAX_MOMENTS, degree: int = 2
 ) -> Law:
@@ -89,6 +104,7 @@ def by_monomials(
     if most < MAX_MOMENTS and any(x.error > _EXACT for x in step.quadratures):
         raise UnsupportedError("An average over the data is not exact.")
     values, errors, top, is_diffusing = _solved(system, request)
+    errors = errors + _rounding(system, request, values, top)
     degrees = np.array([step.degree(x) for x in itertools.chain(*wanted)])
     lost = np.where(degrees == 2, np.sign(system.readout @ system.white()) * np.inf, np.nan)
     lost[len(lost) - len(squares) :] = np.inf

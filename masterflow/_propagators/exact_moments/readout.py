@@ -18,12 +18,12 @@ from masterflow._problem import Law, Request, Uncertainty
 EPSILON = 1e-15  # the rounding of a few operations
 _NUMBERS_AT_ONCE = 2**16  # they stay in the cache
 CALM = 1e-7  # a diffusing figure changes by over 1e-2 in a step towards rest, and rounding by 1e-9
-_AMPLIFIED = 10  # from the error of a converged quadrature to that of the answer
+AMPLIFIED = 10  # from one sign of an error, as in a quadrature or a second solve, to a bound
 
 
 def with_quadrature_errors(law: Law, used: Sequence[Nodes]) -> Law:
     """Those that no repetition has shown."""
-    share = _AMPLIFIED * max((x.error for x in used if not x.is_sampled), default=0.0)
+    share = AMPLIFIED * max((x.error for x in used if not x.is_sampled), default=0.0)
     errors = Uncertainty.relative(law, share)
     errors = attrs.evolve(errors, mean=errors.mean + share * np.nan_to_num(abs(law.mean), posinf=0))
     largest = max((x.error for x in used), default=0.0)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from masterflow._averaging import Driver, JumpLaw, why_not_finite
+from masterflow._averaging import Driver, JumpLaw, average_cost, has_lattice, why_not_finite
 from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import simple_fraction
@@ -25,7 +26,6 @@ from masterflow._problem import (
     limits,
     require_within,
 )
-from masterflow._problem.costs import last_step
 from masterflow._propagators.exact_piecewise.long_run import LongRun
 from masterflow._propagators.exact_piecewise.readout import read_out
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
@@ -50,6 +50,8 @@ class ExactPiecewise(Propagator):
     bounds
         A window, as ``{"w": (low, high)}``. A move out of it is not made, and counts in
         ``leaked``. Where no bound is given, the window grows until that mass is negligible.
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     References
     ----------
@@ -65,6 +67,7 @@ class ExactPiecewise(Propagator):
     """
 
     bounds: Bounds | None = None
+    cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = MAX_COMPONENTS
@@ -72,9 +75,10 @@ class ExactPiecewise(Propagator):
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")
+        self._convert(as_flag, "cross_check")
 
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._reasons_to_refuse(problem, request)
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._refusals(problem, request)
         reasons += why_not_finite(problem.increment, "Q")
         reasons += why_not_finite(problem.start, "The start")
         if problem.size > MAX_COMPONENTS:
@@ -91,7 +95,10 @@ class ExactPiecewise(Propagator):
         return reasons
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        return 0.05 * 25.0 ** (problem.size - 1) * (1 + min(last_step(request), 10**5) / 3000)
+        sites = 5.0 ** (problem.size - 1) * (1 + min(request.last_step, 10**5) / 3000)
+        if problem.size > 3 or not has_lattice(problem.increment):  # it may keep to one by chance
+            return 10 * sites
+        return (0.1 + 10 * average_cost(problem)) * sites
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         bounds = limits(self.bounds, problem.layout)
@@ -139,6 +146,7 @@ class _Run:
         self.problem, self.request, self.window = problem, request, window
         self.driver = Driver.of(problem.increment)
         self.law, self.leak, self.sites = JumpLaw(self.driver.function), 0.0, 0
+        self._atoms: Atoms | None = None  # the latest sites
         starts = JumpLaw(problem.start)
         chances = starts.at(np.zeros((1, 0))).tocoo()
         mass = np.outer(chances.data, self.driver.initial)
@@ -160,11 +168,16 @@ class _Run:
         ):
             leaked.append(held)
             self.leak, self.sites = max(self.leak, total), max(self.sites, len(mass))
+            self._atoms = sites.atoms
             yield sites, mass
 
     def answer(self) -> Law:
         verbs = {"evolve": self.evolve, "stationary": self.stationary}
-        return verbs.get(self.request.verb, self.passage)()
+        law = verbs.get(self.request.verb, self.passage)()
+        return attrs.evolve(law, has_ties=self._has_ties)
+
+    def _has_ties(self) -> bool:
+        return bool(self._atoms and self._explorer(0).has_ties(self._atoms))
 
     def evolve(self) -> Law:
         leaked: list[float] = []
@@ -174,6 +187,7 @@ class _Run:
     def stationary(self) -> Law:
         long_run = LongRun(self._explorer(0), self.start, self.window)
         sites, mass, self.leak = long_run.stationary()
+        self._atoms = sites.atoms
         self.sites, leaked = len(mass), (mass @ sites.held).sum(keepdims=True)
         law = read_out(self.request, [(sites, mass)]).noting(*long_run.check(sites))
         return attrs.evolve(law, leaked=leaked)
@@ -181,6 +195,7 @@ class _Run:
     def passage(self) -> Law:
         long_run = LongRun(self._explorer(0), self.start, self.window)
         sites, escape, self.leak = long_run.passage()
+        self._atoms = sites.atoms
         self.sites, leaked, survival = len(sites.is_inside), [self.leak], None
         with np.errstate(invalid="ignore"):
             law = read_out(self.request, [(sites, escape.arrival / escape.arrival.sum())])

@@ -11,6 +11,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import Driver, JumpLaw, continuous_causes
+from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.quasi_potential import QuasiPotential
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
@@ -18,6 +19,7 @@ from masterflow._numerics.arrays import Array, Floats, Integers, pieces, ranks
 from masterflow._numerics.chains.structure import reachable
 from masterflow._numerics.commensurate import is_whole
 from masterflow._problem import Problem, Request
+from masterflow._problem.request import ON_THE_EDGE
 from masterflow._propagators.exact_piecewise.lattice import Line
 
 MAX_SITES, MAX_MOVES = 2_500_000, 12_000_000
@@ -123,6 +125,18 @@ class Explorer:
         site, jump, _, _ = self.moves(start.states, start.memory, rough=True)
         self.learn(jump, start.states[:, site])
 
+    def has_ties(self, atoms: Atoms) -> bool:
+        """Whether Q or an observable jumps right at one of these sites."""
+        size, count = atoms.states.shape
+        nudge = ON_THE_EDGE * self.problem.typical_step * np.sqrt(np.arange(2.0, size + 2))
+        sides = []
+        for states in (atoms.states - nudge[:, None], atoms.states + nudge[:, None]):
+            site, jump, _, chance = self.moves(states, atoms.memory, rough=True)
+            drifts = [np.bincount(site, chance * q[jump], count) for q in self.law.jumps.T]
+            sides.append(np.vstack([drifts, self.request.measure(states)[size:]]))
+        below, above = np.nan_to_num(sides)
+        return bool((1e-5 * abs(above).max(axis=1) < abs(above - below).T).any())
+
     def potential(self) -> QuasiPotential:
         """For the jumps that are known."""
         problem, request = self.problem, self.request
@@ -200,6 +214,7 @@ class _Search:
             return keys, keys, np.zeros(0)
         states = self._states(places)
         site, jump, memory, chance = self.explorer.moves(states, places[-1], rough=rough)
+        spend(in_numpy(400, 0) + in_numpy(40 * d, len(site)))
         jumps = self.explorer.law.jumps * self.explorer.gains
         with np.errstate(invalid="ignore"):
             fits = is_whole(jumps / self.units) & (abs(jumps) <= self.stride * (1 + 1e-9))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from masterflow._averaging import average_cost
 from masterflow._errors import ModelError
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
@@ -22,7 +23,6 @@ from masterflow._problem import (
     features,
     limits,
 )
-from masterflow._problem.costs import average_cost
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
 from masterflow._propagators.kramers_moyal.neglected import with_neglected
@@ -93,8 +93,8 @@ class KramersMoyal(Propagator):
     def _truncation(self, request: Request) -> Truncation:
         return attrs.evolve(Truncation.of(self.order - 2, request), jumps=self.order)
 
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
-        reasons, name = super()._reasons_to_refuse(problem, request), "KramersMoyal"
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        reasons, name = super()._refusals(problem, request), "KramersMoyal"
         if problem.averages:
             reasons.append("An averaged part starts at gain 1, which no diffusion describes.")
         if self.order == 2:
@@ -110,7 +110,7 @@ class KramersMoyal(Propagator):
 
     def _cost(self, problem: Problem, request: Request) -> float:
         stepping = 1 if request.steps is None else 3
-        return (1.5 + 400 * average_cost(problem)) * 8.0 ** (problem.size - 1) * stepping
+        return (0.15 + 400 * average_cost(problem)) * 6.0 ** (problem.size - 1) * stepping
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if self.order > 2 and request.verb == "stationary":

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import state_degree, weighted_samples
+from masterflow._cost import in_numpy, spend
 from masterflow._grids.domain import Domain, End
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.chains.absorption import escape
@@ -104,6 +105,7 @@ class _Corrected(Grid):
         samples = weighted_samples(problem.summand)
         for own in pieces(len(self.points), 512):
             q, weights = samples(self.points[own])
+            spend(in_numpy(100, q.size))
             mean = np.vecdot(q, weights[:, None])[..., None]
             covariance = np.nan_to_num(((q - mean) * weights[:, None]) @ (q - mean).mT)
             units = np.sqrt(covariance.diagonal(0, 1, 2))[..., None] + 1e-150

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import attrs
 
-from masterflow._averaging import has_lattice
+from masterflow._averaging import average_cost, has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
+from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds, PerPart
 from masterflow._problem import (
     BEYOND_A_CHAIN,
@@ -18,7 +19,6 @@ from masterflow._problem import (
     as_bounds,
     limits,
 )
-from masterflow._problem.costs import average_cost, last_step
 from masterflow._propagators.master_equation.scheme import Master
 
 
@@ -36,6 +36,8 @@ class MasterEquation(Propagator):
         A window, as ``{"w": (low, high)}``. By default it is chosen and checked.
     cells
         The cells along each axis. By default the grid is refined until it converges.
+    cross_check
+        Whether a small simulation checks the answer. It can only widen the uncertainty.
 
     References
     ----------
@@ -51,6 +53,7 @@ class MasterEquation(Propagator):
 
     bounds: Bounds | None = None
     cells: PerPart[int] | Sequence[int] | None = None
+    cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = 2
@@ -59,9 +62,10 @@ class MasterEquation(Propagator):
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")
         self._convert(settings.as_cells, "cells")
+        self._convert(as_flag, "cross_check")
 
-    def _reasons_to_refuse(self, problem: Problem, request: Request) -> list[str]:
-        reasons = super()._reasons_to_refuse(problem, request)
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        reasons = super()._refusals(problem, request)
         if problem.averages:
             reasons.append("MasterEquation cannot treat an averaged part.")
         if problem.size <= 2 and has_lattice(problem.increment):
@@ -71,14 +75,11 @@ class MasterEquation(Propagator):
         )
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        stepping = (
-            1 + 3 * bool(request.leaves) + (0 if problem.is_steady else last_step(request) / 100)
-        )
-        return (
-            (0.8 + 400 * average_cost(problem) * problem.batch)
-            * 25.0 ** (problem.size - 1)
-            * stepping
-        )
+        points = 8.0 ** (problem.size - 1) * (1 + 3 * bool(request.leaves))
+        building = (0.15 + 400 * average_cost(problem) * problem.batch) * points
+        if problem.is_steady:  # one weight's steps are composed by squaring
+            return building + 1e-3 * request.last_step * (problem.size > 1)
+        return 10 * building + 1e-3 * request.last_step * points
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         scheme = Master(Basins(problem, request, limits(self.bounds, problem.layout)))

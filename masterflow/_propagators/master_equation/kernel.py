@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import Driver, EvenNodes
+from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.graph import Program
 from masterflow._expression.scalars import in_scalars
@@ -22,7 +23,7 @@ from masterflow._grids.reader import Reader
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, mesh, power_sums, products_at
-from masterflow._numerics.work import spend
+from masterflow._numerics.matrices import factorised
 from masterflow._problem import Problem, RandomMap, Request
 
 _RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
@@ -69,7 +70,7 @@ class Kernel:
     @functools.cached_property
     def coefficients(self) -> Any:
         """The function that solves ``G c = u``."""
-        return scipy.sparse.linalg.splu(self.gram).solve
+        return factorised(self.gram)
 
     def moments(self, states: Floats, mass: Floats) -> Floats:
         """The u of masses on states, with the data's chain at its start."""
@@ -117,7 +118,9 @@ class Kernel:
                     f"Q is NaN for some datum at {brief(state)}, on the grid.",
                     "Keep the grid away with bounds.",
                 )
-            spend(30 * size**2, len(owner))
+            spend(
+                in_numpy(800, 0) + in_numpy(60 * size + 40 * len(self.request.leaves), len(owner))
+            )
             ends = np.clip(free, problem.low[:, None], problem.high[:, None])
             stays = weights * values[size] if self.request.leaves else weights
             is_held = np.stack([ends < self.open_ends[0], ends > self.open_ends[1]], axis=1)
@@ -135,6 +138,7 @@ class Kernel:
         """At these gains. Quantities that leave are measured from ``origin``."""
         chain, (count, size) = self.driver.chain, self.masses.shape
         landed, tallies = self.land(nodes, self.driver.paired(self.points.T), gains, origin)
+        spend(in_numpy(2_000, 0) + in_numpy(30 * self.problem.size, landed.nnz))
         transition = np.tile(np.arange(chain.size), count)
         columns = np.arange(count).repeat(chain.size) + count * chain.origins[transition]
         entries = chain.transition.data[transition], (np.arange(len(columns)), columns)

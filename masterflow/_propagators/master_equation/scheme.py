@@ -11,6 +11,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import Driver, EvenNodes
+from masterflow._cost import PRODUCT, in_numpy, spend
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Domain
@@ -18,6 +19,7 @@ from masterflow._grids.reader import Solution, has_rough_observable
 from masterflow._grids.refinement import Plan, Scheme
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stepping import Powers
+from masterflow._numerics.matrices import factorised
 from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
 from masterflow._propagators.master_equation.kernel import Kernel, Step, with_exit
 
@@ -164,6 +166,7 @@ class _Grid:
         moments, edges = 0 * coefficients, 0 * self.edges
         for knots, weight in blend:
             own = self.step(tuple(np.where(self._never_changes, gains, knots)))
+            spend(in_numpy(25, 0) + in_numpy(1, own.moments.nnz))
             moments += weight * (own.moments @ coefficients)
             edges += weight * (own.edges @ coefficients)
         return self.kernel.coefficients(moments), abs(edges)
@@ -218,9 +221,10 @@ class _Grid:
         """For ``(G - (1 - forgetting) T) c = u``: the visits, summed over all steps."""
         matrix = self.kernel.gram - (1 - forgetting) * self._constant.moments
         if matrix.nnz > 0.08 * matrix.shape[0] ** 2:
+            spend(PRODUCT * matrix.shape[0] ** 3 / 2 + in_numpy(4, matrix.shape[0] ** 2))
             factors = scipy.linalg.lu_factor(matrix.toarray(), overwrite_a=True)
             return functools.partial(scipy.linalg.lu_solve, factors)
-        return scipy.sparse.linalg.splu(matrix.tocsc()).solve
+        return factorised(matrix)
 
     def stationary(self) -> Solution:
         """Abel's mean over time, from the start; and from each other well, which must agree."""

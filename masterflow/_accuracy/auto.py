@@ -1,0 +1,103 @@
+"""The default method."""
+
+import math
+
+import attrs
+import numpy as np
+
+from masterflow._accuracy.goal import Goal
+from masterflow._accuracy.search import Search
+from masterflow._cost import counted
+from masterflow._model.inputs import as_real, as_seed
+from masterflow._problem import TOLERATED, Diagnostic, Feature, Law, Problem, Propagator, Request
+from masterflow._simulation.sampling import entropy
+
+_AIM, _ENOUGH = 0.01, 0.05  # shares of a target's scale
+_USUAL, _LONGEST = 3.0, 30.0  # seconds
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class Auto(Propagator):
+    """The quickest way to what was asked for. It is the default of each verb.
+
+    It takes an exact method if that needs about a second. Otherwise it starts to simulate, and
+    tries a theory only if that is cheaper than the rest of the simulation.
+
+    It works for the *targets*: the means of the observables, and the mean passage time. The means
+    and variances of the parts are targets if ``keep`` names them, or if there is no other. By
+    default it aims at 1%, and stops short of that after 3 s, or as soon after as all targets are
+    within 5%, or after 30 s.
+
+    The result's attribute ``method`` names the choice. Its ``runs`` have the settings under
+    ``chosen``, and all attempts under ``tried``.
+
+    Parameters
+    ----------
+    rtol
+        The aim for the uncertainty of each target, for which it works up to 30 s. It is a share of
+        the target's scale: a variance or a passage time itself, the standard deviation for the mean
+        of a part, and for that of an observable the larger of its size and its standard deviation.
+    seconds
+        When to stop, whatever has been reached. They are counted work on one ordinary core, never
+        the clock, so the same call gives the same answer.
+    seed
+        For any simulation.
+
+    Raises
+    ------
+    UnsupportedError, ConvergenceError
+        From a verb, if no method can answer in time. The message has the reason of each.
+
+    Warns
+    -----
+    AccuracyWarning
+        If a target is worse than ``rtol``, or by default worse than 10%.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, 0.1, initial=0)
+    >>> law = model.stationary()
+    >>> law.method, round(19 * law.w_variance.item(), 9)
+    ('ExactMoments', 1.0)
+    """
+
+    rtol: float | None = None
+    seconds: float | None = None
+    seed: int | np.random.Generator | None = 0
+
+    _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    features = frozenset(Feature)
+
+    def __attrs_post_init__(self) -> None:
+        given = [name for name in ("rtol", "seconds") if getattr(self, name) is not None]
+        self._convert(as_real, *given, positive=True)
+        self._convert(as_seed, "seed")
+
+    def _refusals(self, problem: Problem, request: Request) -> list[str]:
+        return []
+
+    def _goal(self, request: Request) -> Goal:
+        usual = self.seconds or (_LONGEST if self.rtol else _USUAL)
+        longest = self.seconds or _LONGEST
+        if request.wants_extent:  # a range for the bins needs no accuracy
+            return Goal(TOLERATED, min(usual, _USUAL) / 6, math.inf, longest / 3)
+        return Goal(self.rtol or _AIM, usual, self.rtol or _ENOUGH, longest)
+
+    @np.errstate(all="ignore")
+    def _solve(self, problem: Problem, request: Request) -> Law:
+        with counted() as clock:
+            search = Search(problem, request, self._goal(request), entropy(self.seed), clock)
+            best = search.run()
+        law, target = best.law, best.target
+        if request.wants_extent:
+            return attrs.evolve(law, histogram=None)
+        tolerated = self.rtol or TOLERATED
+        if target.share > tolerated and not law.has({"uncertain", "censored", "diverged"}):
+            message = (
+                f"{target} That is short of rtol={tolerated:g}, and the best that Auto found in "
+                f"its time, by {best.name}. Give it more `seconds`, or run that method with more."
+            )
+            law = law.noting(Diagnostic("uncertain", message))
+        work, budget = round(clock.spent, 3), round(search.budget, 3)
+        return law.noting(chosen=best.name, tried=search.tried, work=work, budget=budget)

@@ -1,0 +1,215 @@
+"""An answer that was not sampled, beside the pilot. Its figures never change, only their errors.
+
+At a small gain a series knows its own error, and simulation is dear. At a large gain, or far from
+equilibrium, its next term misleads, but members forget quickly and simulation is cheap.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from masterflow._accuracy.gaps import ONCE_REFUTED, Evidence, gaps, other_gaps, threshold
+from masterflow._accuracy.other_wells import is_affine
+from masterflow._accuracy.pilot import FEWEST, Pilot
+from masterflow._accuracy.scales import Scales
+from masterflow._errors import MasterflowError
+from masterflow._expansion.remainder import along_steps
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._problem import TOLERATED, Diagnostic, Law, Uncertainty
+from masterflow._simulation.passage import Exits
+from masterflow._simulation.rare_data import may_miss_data
+from masterflow._simulation.sample import Sample
+from masterflow._simulation.stationary import Diverged, TimeAverages
+from masterflow._simulation.transient import Transient
+
+UNBOUNDED = {"diverged", "mean_square_unstable", "overflow"}  # codes that say: there are no moments
+_EXPLOSIVE = 100  # growth of a variance in twice the time; diffusion gives 2
+_STRAY = 5.0  # standard deviations between a member's time average and the others'
+_RELAXATIONS = 8  # after which a burn-in is over, if the answer is right
+
+
+@attrs.define(eq=False)
+class CrossCheck:
+    """The ``law`` gains what is found. ``solve_at`` gives the method's law at other steps."""
+
+    law: Law
+    pilot: Pilot
+    scales: Scales
+    is_exact: bool
+    solve_at: Callable[[Integers], Law | None]
+    is_refuted: bool = False
+
+    @np.errstate(all="ignore")
+    def run(self) -> None:
+        """Compare with all members that have been run."""
+        pilot, law = self.pilot, self.law
+        for sample in pilot.witnesses:
+            self.law = attrs.evolve(self.law, diagnostics=law.diagnostics)  # the larger one speaks
+            getattr(self, f"_{pilot.request.verb}")(sample, pilot.law_of(sample))
+        if isinstance(pilot.failure, Diverged):
+            self._exploded(pilot.failure.step)
+        elif pilot.failure and not isinstance(pilot.failure, MasterflowError | MemoryError):
+            message = f"In a small simulation, a function of the model raised {pilot.failure!r}."
+            self.law = self.law.noting(Diagnostic("not_finite", message))
+        elif pilot.first and pilot.request.verb == "stationary" and law.sees_one_well:
+            assert isinstance(pilot.sample, TimeAverages)
+            self._strays(pilot.sample)
+        if self.is_refuted and law.has_ties and law.has_ties():
+            self.law, self.is_refuted = law, False
+        if self.is_exact and self.is_refuted:
+            message = (
+                "A small simulation contradicts this answer, though it should be exact. Its "
+                "uncertainties span the gap."
+            )
+            self.law = self.law.noting(Diagnostic("contradicted", message))
+
+    def _widen(self, mean: Any = np.nan, variance: Any = np.nan, passage: float = np.nan) -> None:
+        unknown = np.nan * self.law.mean
+        own = self.law.uncertainty or Uncertainty(unknown, unknown, np.nan)
+        wider = Uncertainty(
+            np.fmax(own.mean, mean), np.fmax(own.variance, variance), np.fmax(own.passage, passage)
+        )
+        self.law = attrs.evolve(self.law, uncertainty=wider)
+
+    def _exploded(self, step: int, rows: Any = True) -> None:
+        if self.law.diverged.any() or (self.is_exact and self.law.has(UNBOUNDED)):
+            return
+        unbounded = np.where(rows, np.inf, np.nan)
+        self._widen(unbounded, unbounded)
+        message = (
+            f"In a small simulation of this model, members became inf or NaN by step {step:,}. The "
+            "answer does not show them, and the true moments may be infinite."
+        )
+        self.law, self.is_refuted = self.law.noting(Diagnostic("diverged", message)), True
+
+    def _gaps(self, stated: Law, found: Law, sample: Sample, members: int) -> Floats:
+        """Those of the means and variances. Any other figure that is off gets a warning."""
+        problem, request = sample.problem, sample.request
+        is_random = bool(
+            problem.increment_graph.needed or problem.start_graph.needed or request.fields
+        )
+        is_blind = self.is_exact and may_miss_data(problem, request, members, sample.remembered)
+        evidence = Evidence(found, members, self.scales.rounding(found), is_random, is_blind)
+        errors, is_refuted = gaps(stated, evidence, self.is_exact, is_affine(self.pilot.problem))
+        self.is_refuted |= is_refuted
+        others = {} if stated.ignores_noise else other_gaps(stated, evidence)
+        for subject, gap in others.items():
+            if gap > TOLERATED / (10 if self.is_exact else 1):
+                message = f"{subject} is off by {gap:.2g} or more, as a small simulation shows."
+                self.law, self.is_refuted = self.law.noting(Diagnostic("uncertain", message)), True
+        return errors
+
+    def _evolve(self, sample: Transient, found: Law) -> None:
+        steps, visited = self.pilot.request.steps, sample.request.steps
+        assert steps is not None
+        assert visited is not None
+        checked, reach = np.intersect1d(steps, visited), visited[-1]
+        stated = self.law.rows(np.searchsorted(steps, checked))
+        # If no step that was asked for says much, the method is asked for the pilot's too.
+        if 4 * checked.max(initial=0) < reach and (early := self.solve_at(visited)):
+            checked, stated = visited, early
+        if len(checked):
+            seen = found.rows(np.searchsorted(visited, checked))
+            errors = self._gaps(stated, seen, sample, sample.members)
+            wanted, sizes = _sizes(self.law), _sizes(stated)
+            spread = along_steps(
+                attrs.evolve(self.law, variance=wanted), steps, checked, errors, sizes
+            )
+            # Of later steps it says nothing, unless the method has been caught out.
+            is_known = (steps <= reach) | self.is_refuted
+            self._widen(*np.where(is_known[:, None], [spread.mean, spread.variance], np.nan))
+        if reach < steps[-1] and self.law.uncertainty:
+            half, last = found.variance[np.searchsorted(visited, [reach // 2, reach])].sum(axis=1)
+            if last > _EXPLOSIVE * half > 0:  # that tells where there is no estimate at all
+                is_lost = (steps > reach)[:, None] & np.isnan(self.law.uncertainty.mean)
+                unbounded = np.where(is_lost, np.inf, np.nan)
+                self._widen(unbounded, unbounded)
+        if found.diverged.any():
+            is_sound = found.diverged == 0
+            is_later = steps > visited[is_sound].max(initial=-1)
+            self._exploded(visited[is_sound.argmin()], is_later[:, None])
+
+    def _stationary(self, sample: TimeAverages, found: Law) -> None:
+        """Members that mix slowly are no stationary law yet, but show a well that was missed."""
+        is_overdue = sample.burn_in > _RELAXATIONS * self.law.relaxation and self.law.sees_one_well
+        if not found.has({"still_drifting"}) and (is_overdue or not found.has({"slow_mixing"})):
+            self._widen(*self._gaps(self.law, found, sample, sample.members).swapaxes(0, 1))
+
+    def _strays(self, sample: TimeAverages) -> None:
+        """Members that noise has taken far from the others."""
+        halves, problem = sample.halves, sample.problem
+        if not halves or is_affine(self.pilot.problem):
+            return
+        means = halves.means.mean(axis=0)
+        distance = abs(means - np.median(means, axis=1, keepdims=True))
+        usual = np.sqrt(np.median(halves.variances, axis=(0, 2))) + 1e-7 * halves.scale
+        is_stray = (distance > _STRAY * (usual + np.median(distance, axis=1))[:, None]).any(axis=0)
+        if not is_stray.any():
+            return
+        # While members still leave for another basin, there is no telling how many will.
+        if len(means) == problem.size and (
+            is_stray.sum() < 10 or not sample.members or halves.drifts(0.01)
+        ):
+            request = sample.request
+            there = request.narrowed(request.measure(means[:, is_stray]))
+            farthest = abs(there - self.law.mean.T).max(axis=1)
+            self._widen(farthest, farthest**2 / 2)
+        message = (
+            f"In a small simulation, noise took {is_stray.mean():.0%} of the members far from "
+            "the others, as into another basin, which the answer leaves out."
+        )
+        self.law = self.law.noting(Diagnostic("several_basins", message))
+
+    def _first_passage(self, sample: Exits, found: Law) -> None:
+        passage, request, members = self.law.passage, sample.request, sample.members
+        assert passage
+        assert found.passage
+        has_left = np.isfinite(sample.times)
+        if found.has({"diverged"}):
+            self._exploded(int(sample.times[has_left].max()))
+            return
+        times = np.minimum(sample.times, sample.horizon)
+        if self.is_exact:
+            gap = _exact_time_gap(passage.mean, passage.variance, times, bool(has_left.all()))
+        else:
+            gap = _time_gap(passage.mean, times, has_left.sum())
+        self.is_refuted |= bool(self.law.uncertainty and gap > 3 * self.law.uncertainty.passage)
+        self._widen(passage=gap)
+        if has_left.sum() < max(members * (1 if self.is_exact else 0.95), FEWEST):
+            # The early ones may not be typical.
+            found = attrs.evolve(found, mean=np.nan * found.mean, variance=np.nan * found.variance)
+        if request.steps is not None and found.passage and found.passage.survival is not None:
+            known = found.passage.survival[(request.steps <= sample.horizon) | has_left.all()]
+            found = attrs.evolve(found, passage=attrs.evolve(found.passage, survival=known))
+        self._widen(*self._gaps(self.law, found, sample, members).swapaxes(0, 1))
+
+
+def _sizes(law: Law) -> Floats:
+    """Variances, or what stands in for them, of which an error is a share."""
+    errors = law.uncertainty.variance if law.uncertainty else np.nan
+    return np.where(
+        law.variance > 0, law.variance, np.where(np.isnan(law.variance), law.mean**2, errors)
+    )
+
+
+def _time_gap(stated: float, times: Floats, exits: int) -> float:
+    """Members that are still inside count as for an exponential law."""
+    if not exits:  # three would most likely have left, if the time were below this
+        return np.inf if 10 * stated < times.sum() / 3 else 0.0
+    mean = times.sum() / exits
+    error = (times.std() / mean if exits == len(times) else 1.0) / np.sqrt(exits)  # of log(mean)
+    if not abs(np.log((mean + 1e-9) / (stated + 1e-9))) > 3 * error:
+        return 0.0
+    return float(abs(mean * np.exp(ONCE_REFUTED * error * np.array([-1, 1])) - stated).max())
+
+
+def _exact_time_gap(stated: float, variance: float, times: Floats, have_all_left: bool) -> float:
+    """With no assumption on the law, members that are still inside give only a lower bound."""
+    noise = np.sqrt(np.maximum(variance, times.var()) / len(times))
+    excess = times.mean() - stated
+    gap = abs(excess) if have_all_left else excess
+    if not gap > threshold(1, len(times), True) * noise + 1e-9 * stated:
+        return 0.0
+    return float(gap + ONCE_REFUTED * noise) if have_all_left else np.inf

@@ -1,0 +1,95 @@
+"""From a method's law to one that says how good it is. `Auto` and the verbs share this."""
+
+import contextlib
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from masterflow._accuracy.cross_check import CrossCheck
+from masterflow._accuracy.other_wells import check_other_wells
+from masterflow._accuracy.pilot import Pilot
+from masterflow._accuracy.scales import Figure, Scales
+from masterflow._errors import MasterflowError
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._order_parameters import OrderParameters
+from masterflow._problem import TOLERATED, Diagnostic, Law, Problem, Propagator, Request
+from masterflow._propagators.exact_moments import ExactMoments
+from masterflow._propagators.exact_piecewise import ExactPiecewise
+from masterflow._propagators.master_equation import MasterEquation
+from masterflow._simulation.sampling import Sampling
+from masterflow.extend._points import solve_by_points
+
+EXACT = ExactMoments | ExactPiecewise | MasterEquation  # their laws are the recursion's own
+
+
+class Verdict(NamedTuple):
+    """A law of the kept components, its worst target, and whether the pilot contradicts it."""
+
+    law: Law
+    target: Figure
+    is_refuted: bool = False
+
+
+def inner(method: Propagator) -> Propagator:
+    """The one that does the work."""
+    return method.method if isinstance(method, OrderParameters) else method
+
+
+def solve(method: Propagator, problem: Problem, request: Request) -> Law:
+    """Its own answer, unchecked."""
+    if request.verb in method._verbs:
+        law = method._solve(problem, request)
+    else:
+        law = solve_by_points(method, problem, request)
+    return law.binned(request) if law.histogram and request.axes else law
+
+
+def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
+    """Check it, and warn if a figure that was not sampled may be off by a tenth of its scale."""
+    problem, request = pilot.problem, pilot.request
+    scales, state = (
+        Scales(problem, request),
+        law.mean[0, : problem.size] if law.ignores_start else None,
+    )
+    law = law.narrowed(request)
+    if isinstance(inner(method), Sampling):
+        return Verdict(with_other_wells(law, pilot), scales.worst_target(law, law.variance))
+
+    def solve_at(steps: Integers) -> Law | None:
+        early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
+        with contextlib.suppress(MasterflowError):
+            return solve(method, problem, early).narrowed(request)
+        return None
+
+    own, is_refuted = law.uncertainty, False
+    seen: Floats | float = np.nan
+    if all(getattr(x, "cross_check", False) for x in (method, inner(method))):
+        pilot = pilot if state is None else pilot.started_at(state)
+        check = CrossCheck(law, pilot, scales, isinstance(method, EXACT), solve_at)
+        check.run()
+        law, is_refuted, seen = with_other_wells(check.law, pilot), check.is_refuted, _seen(pilot)
+    worst = scales.worst_figure(law, seen, own)
+    if worst.share > TOLERATED:
+        law = law.noting(Diagnostic("uncertain", str(worst)))
+    return Verdict(law, scales.worst_target(law, seen), is_refuted)
+
+
+def with_other_wells(law: Law, pilot: Pilot) -> Law:
+    """Not for overlaps: most that are far from the true ones belong to no weights."""
+    is_local = pilot.request.verb == "stationary" and law.sees_one_well and not law.ignores_start
+    if not is_local or pilot.chain or pilot.failure or law.has({"several_basins", "diverged"}):
+        return law
+    return law.noting(*check_other_wells(pilot.problem, pilot.request, law))
+
+
+def _seen(pilot: Pilot) -> Floats | float:
+    """The pilot's variances, for each row of the request: at the next step that it has, if any."""
+    if not pilot.witnesses:
+        return np.nan
+    sample = pilot.witnesses[0]
+    variance, visited = pilot.law_of(sample).variance, sample.request.steps
+    if pilot.request.verb != "evolve":
+        return variance
+    assert visited is not None
+    return variance[np.searchsorted(visited[:-1], pilot.request.steps)]  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Members through steps: the one driver for `MonteCarlo`, `Splitting` and the pilot."""

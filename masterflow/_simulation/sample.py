@@ -1,0 +1,79 @@
+"""An ensemble that can grow. Member m has the same fate however many others are run."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._cost import counted
+from masterflow._problem import Law, Problem, Request
+from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.workers import Workers
+
+MAX_MEMBERS = 10**9
+
+
+def coverage_factor(members: int) -> float:
+    """The standard errors that hold the truth 19 times in 20: two, or Student's if that is more."""
+    return max(float(scipy.special.stdtrit(max(members - 1, 1), 0.975)), 2.0)
+
+
+class Sample(abc.ABC):
+    """What is kept of the members so far, for one request. The first few keep their ``paths``."""
+
+    def __init__(self, simulator: Simulator, request: Request, paths: int) -> None:
+        self.simulator = simulator
+        self.problem: Problem = simulator.problem
+        self.request = request
+        self.paths = paths
+        self.members = 0
+        self._correction = 1.0  # the counted cost of the last members over their stated cost
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> float:
+        """Those that a member takes."""
+
+    @property
+    @abc.abstractmethod
+    def remembered(self) -> float:
+        """Roughly the steps of a member whose data show in the figures."""
+
+    @property
+    def independent(self) -> float:
+        """The number of independent values that the members are worth."""
+        return self.members
+
+    @abc.abstractmethod
+    def _looking(self, members: int) -> float:
+        """Roughly the seconds that go into observing one block of so many members."""
+
+    @abc.abstractmethod
+    def _run(self, blocks: Sequence[slice], workers: Workers) -> None:
+        """Add these members, and count each block in `members` as soon as it is in."""
+
+    @abc.abstractmethod
+    def law(self) -> Law:
+        """That of the members so far."""
+
+    def cost(self, count: int) -> float:
+        """The seconds that so many more members would take."""
+        size = self.simulator.block_size(count)
+        stepping = self.simulator.start_cost + self.steps * self.simulator.cost
+        return self._correction * count * (stepping + self._looking(size) / size)
+
+    def affordable(self, seconds: float) -> int:
+        """How many more members can be run in this time."""
+        counts = np.unique(np.geomspace(1, MAX_MEMBERS - self.members + 1, 400).astype(int))
+        costs: Any = [self.cost(x) for x in counts.tolist()]
+        return int(counts[np.less_equal(costs, seconds)].max(initial=0))
+
+    def grow(self, members: int, workers: Workers) -> None:
+        """Run more members, up to so many in all."""
+        count = members - self.members
+        blocks = self.simulator.blocks(count, first=self.members)
+        with np.errstate(all="ignore"), counted() as meter:
+            self._run(blocks, workers)
+        self._correction *= meter.spent / self.cost(count)
