@@ -62,6 +62,8 @@ def _steps_needed(pilot: Pilot, law: Law | None) -> float:
         return np.inf
     if request.verb == "stationary":
         return 100 * float(np.nan_to_num(law.relaxation if law else 0.0))
+    if not pilot.longest_wait:
+        return 0.0  # there is no telling without `steps`
     time = pilot.passage_time()
     return time if np.isfinite(time) else np.nan
 

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.gaps import ONCE_REFUTED, Evidence, gaps, other_gaps, threshold
-from masterflow._accuracy.other_wells import is_affine
+from masterflow._accuracy.other_wells import has_one_well, is_affine
 from masterflow._accuracy.pilot import FEWEST, Pilot
 from masterflow._accuracy.scales import Scales
 from masterflow._errors import MasterflowError
@@ -27,27 +27,36 @@ from masterflow._simulation.transient import Transient
 UNBOUNDED = {"diverged", "mean_square_unstable", "overflow"}  # codes that say: there are no moments
 _EXPLOSIVE = 100  # growth of a variance in twice the time; diffusion gives 2
 _STRAY = 5.0  # standard deviations between a member's time average and the others'
+_RARE_WELL = 50  # standard deviations; a well farther out has too little mass to shift a mean
+_ALIASED = 0.01  # of a standard deviation; time averages may be off by this, if a period is long
 _RELAXATIONS = 8  # after which a burn-in is over, if the answer is right
 
 
 @attrs.define(eq=False)
 class CrossCheck:
-    """The ``law`` gains what is found. ``solve_at`` gives the method's law at other steps."""
+    """``whole`` is the method's law. ``law`` is that of the kept components, with what is found.
 
-    law: Law
+    ``solve_at`` gives the method's law at other steps.
+    """
+
+    whole: Law
     pilot: Pilot
     scales: Scales
     is_exact: bool
     solve_at: Callable[[Integers], Law | None]
     is_refuted: bool = False
+    law: Law = attrs.field(init=False)
 
     @np.errstate(all="ignore")
     def run(self) -> None:
         """Compare with all members that have been run."""
-        pilot, law = self.pilot, self.law
+        pilot = self.pilot
+        self.law = law = self.whole.narrowed(pilot.request)
         for sample in pilot.witnesses:
             self.law = attrs.evolve(self.law, diagnostics=law.diagnostics)  # the larger one speaks
             getattr(self, f"_{pilot.request.verb}")(sample, pilot.law_of(sample))
+        if self.is_refuted and self._is_pilot_misled():
+            self.law, self.is_refuted = law, False
         if isinstance(pilot.failure, Diverged):
             self._exploded(pilot.failure.step)
         elif pilot.failure and not isinstance(pilot.failure, MasterflowError | MemoryError):
@@ -56,14 +65,23 @@ class CrossCheck:
         elif pilot.first and pilot.request.verb == "stationary" and law.sees_one_well:
             assert isinstance(pilot.sample, TimeAverages)
             self._strays(pilot.sample)
-        if self.is_refuted and law.has_ties and law.has_ties():
-            self.law, self.is_refuted = law, False
         if self.is_exact and self.is_refuted:
             message = (
                 "A small simulation contradicts this answer, though it should be exact. Its "
                 "uncertainties span the gap."
             )
             self.law = self.law.noting(Diagnostic("contradicted", message))
+
+    def _is_pilot_misled(self) -> bool:
+        """By its rounding, at a tie; or in a well that it does not leave in its time."""
+        pilot, whole, size = self.pilot, self.whole, self.pilot.problem.size
+        if whole.has_ties and whole.has_ties():
+            return True
+        if not (self.is_exact and isinstance(pilot.first, TimeAverages)):
+            return False
+        reach = abs(whole.mean[0]) + _RARE_WELL * np.sqrt(whole.variance[0])
+        known = np.nan_to_num(reach[:size], posinf=0)
+        return not has_one_well(pilot.problem, pilot.request, pilot.first.burn_in / 10, known)
 
     def _widen(self, mean: Any = np.nan, variance: Any = np.nan, passage: float = np.nan) -> None:
         unknown = np.nan * self.law.mean
@@ -91,7 +109,10 @@ class CrossCheck:
             problem.increment_graph.needed or problem.start_graph.needed or request.fields
         )
         is_blind = self.is_exact and may_miss_data(problem, request, members, sample.remembered)
-        evidence = Evidence(found, members, self.scales.rounding(found), is_random, is_blind)
+        unresolved = self.scales.rounding(found)
+        if self.is_exact and request.verb == "stationary":
+            unresolved = unresolved + _ALIASED * np.sqrt(found.variance[0])
+        evidence = Evidence(found, members, sample.independent, unresolved, is_random, is_blind)
         errors, is_refuted = gaps(stated, evidence, self.is_exact, is_affine(self.pilot.problem))
         self.is_refuted |= is_refuted
         others = {} if stated.ignores_noise else other_gaps(stated, evidence)

@@ -27,6 +27,7 @@ class Evidence(NamedTuple):
 
     law: Law
     members: int
+    independent: float  # the values that they are worth
     rounding: Floats  # (component,): a distance that the simulation does not resolve
     is_random: bool
     may_miss_data: bool
@@ -58,7 +59,7 @@ def _sees_tails(evidence: Evidence) -> tuple[Array, Array]:
         return np.full(law.mean.shape, True), np.full(law.mean.shape, True)
     assert law.uncertainty
     carried = (law.uncertainty.variance / coverage_factor(members) / law.variance) ** 2
-    kurtosis = 1 + members * carried
+    kurtosis = 1 + evidence.independent * carried
     spread = np.sqrt(law.variance)
     is_light = (kurtosis < _LIGHT) & (spread > evidence.rounding) & (not evidence.may_miss_data)
     is_ample = carried < 0.01

@@ -48,11 +48,7 @@ def solve(method: Propagator, problem: Problem, request: Request) -> Law:
 def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     """Check it, and warn if a figure that was not sampled may be off by a tenth of its scale."""
     problem, request = pilot.problem, pilot.request
-    scales, state = (
-        Scales(problem, request),
-        law.mean[0, : problem.size] if law.ignores_start else None,
-    )
-    law = law.narrowed(request)
+    scales, whole, law = Scales(problem, request), law, law.narrowed(request)
     if isinstance(inner(method), Sampling):
         return Verdict(with_other_wells(law, pilot), scales.worst_target(law, law.variance))
 
@@ -65,8 +61,8 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     own, is_refuted = law.uncertainty, False
     seen: Floats | float = np.nan
     if all(getattr(x, "cross_check", False) for x in (method, inner(method))):
-        pilot = pilot if state is None else pilot.started_at(state)
-        check = CrossCheck(law, pilot, scales, isinstance(method, EXACT), solve_at)
+        pilot = pilot.started_at(whole.mean[0, : problem.size]) if law.ignores_start else pilot
+        check = CrossCheck(whole, pilot, scales, isinstance(method, EXACT), solve_at)
         check.run()
         law, is_refuted, seen = with_other_wells(check.law, pilot), check.is_refuted, _seen(pilot)
     worst = scales.worst_figure(law, seen, own)
@@ -78,7 +74,8 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
 def with_other_wells(law: Law, pilot: Pilot) -> Law:
     """Not for overlaps: most that are far from the true ones belong to no weights."""
     is_local = pilot.request.verb == "stationary" and law.sees_one_well and not law.ignores_start
-    if not is_local or pilot.chain or pilot.failure or law.has({"several_basins", "diverged"}):
+    is_beside_the_point = law.ignores_noise or law.has({"several_basins", "diverged"})
+    if not is_local or is_beside_the_point or pilot.chain or pilot.failure:
         return law
     return law.noting(*check_other_wells(pilot.problem, pilot.request, law))
 

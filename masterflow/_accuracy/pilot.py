@@ -20,7 +20,6 @@ from masterflow._numerics.paths import checkpoints
 from masterflow._order_parameters import OrderParameters
 from masterflow._overlaps.chain import Chain, chain_of
 from masterflow._problem import Law, Problem, Propagator, Request
-from masterflow._propagators.splitting import Splitting
 from masterflow._simulation.extent import SCOUTS, scouted
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
@@ -60,9 +59,8 @@ class Pilot:
 
     @functools.cached_property
     def longest_wait(self) -> float:
-        """For an exit. A recursion that is the same at every step is followed past ``steps``."""
-        problem, request = self.simulated
-        return request.last_step if Splitting()._refusals(problem, request) else np.inf
+        """For an exit. Under constant gains the members are followed past any ``steps``."""
+        return np.inf if self.problem.is_steady else self.request.last_step
 
     @functools.cached_property
     def sample(self) -> Sample:
@@ -132,7 +130,7 @@ class Pilot:
             return None
         return self._filled(self.sample, self.seconds, workers)
 
-    def _early_steps(self, workers: Workers) -> Sample:
+    def _early_steps(self, workers: Workers) -> Sample | None:
         problem, request = self.simulated
         assert request.steps is not None
         reach = int(np.clip(self.seconds / (FEWEST * self.step_cost), 2, request.last_step))
@@ -140,9 +138,12 @@ class Pilot:
             steps = _within(request.steps, reach, rows)
             early = attrs.evolve(request, steps=steps, covariance=False, axes=())
             sample = Transient(problem, early, self.seed, FEWEST)
-            if sample.cost(FEWEST) <= 2 * self.seconds:
+            if (cost := sample.cost(FEWEST)) <= 1.5 * self.seconds:
                 return self._filled(sample, self.seconds, workers)
-        return sample
+            reach = max(
+                int(reach * max(self.seconds / cost, self.step_cost / sample.simulator.cost / 2)), 2
+            )
+        return None
 
     def _stationary(self, workers: Workers) -> Sample:
         sample = self.sample

@@ -123,7 +123,7 @@ class Scales:
             shares = np.where(np.isfinite(values) & is_wanted, shares, 0.0)
             if shares.any():
                 row, k = np.unravel_index(shares.argmax(), shares.shape)
-                subject = f"The {name} of {request.reported.label(int(k))}"
+                subject = f"The {name} of {request.quantities.label(int(request.kept[k]))}"
                 if request.verb == "evolve" and request.steps is not None:
                     subject += f" at step {request.steps[row]}"
                 candidates.append(Figure(shares[row, k], subject, values[row, k], error[row, k]))

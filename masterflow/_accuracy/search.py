@@ -218,18 +218,18 @@ class Search:
         pilot = self._pilots.whole
         if self._may_reduce and self._pilots.reduced.step_cost < pilot.step_cost:
             pilot = self._pilots.reduced
-        can_split = self._request.verb == "first_passage" and math.isinf(pilot.longest_wait)
         with self._attempt(Growth.kind, is_listed=True):
-            if not can_split:
+            if not (self._request.leaves and math.isinf(pilot.longest_wait)):
                 self._require_support(Growth.kind)
             if not pilot.first and pilot.failure:
                 raise pilot.failure
             self._simulations.append(growth := Growth(pilot))
             growth.look()
-        if can_split:
+        with self._attempt(Reruns.kind):
+            if not self._request.leaves:
+                raise UnsupportedError(f"It has no {self._request.verb}.")
+            self._require_support(Reruns.kind)
             self._simulations.append(Reruns(pilot))
-        else:
-            self._reasons += Reruns.kind._refusals(self._problem, self._request)
         self._running = [*self._simulations]
 
     def _simulate(self, simulation: Simulation) -> None:

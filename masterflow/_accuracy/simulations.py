@@ -96,7 +96,8 @@ class Growth(Simulation):
             share = target.share
         method: Propagator = MonteCarlo(members=sample.members)
         has_waited = isinstance(sample, Exits) and request.last_step < sample.times.max() < np.inf
-        if has_waited:  # past `steps`, as Splitting does by name for an exit that is not rare
+        # Past `steps`, as Splitting does by name for an exit that is not rare.
+        if has_waited and not Reruns.kind._refusals(*pilot.simulated):
             method = Splitting(members=sample.members // DIRECT)
         answer = Answer(named(self._on_the_model(method)), law, target, share)
         self.history.append((sample.members, answer))

@@ -13,6 +13,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import TOLERATED, Diagnostic, Problem, Request
 
 _SEEN, _TRIED = 3, 16  # draws of a value that would show it; rare atoms on which Q is tried
+_FEW_DRAWS = 100  # with fewer, the standard errors are as wide as any one row could make them
 _MARGIN = 10  # a value that is expected 30 times is as good as never missed
 
 
@@ -38,7 +39,7 @@ def _rare_atoms(graph: RandomGraph, source: Finite, draws: float) -> tuple[Float
         return 1.0 * tried, chances[tried] * total / chances[tried].sum()
     # Many of them are met, so only one that is unlike the others matters.
     tried = np.unique(_outlying_rows(graph, source.size))
-    tried = tried[chances[tried] * draws < _SEEN]
+    tried = tried[chances[tried] * max(draws, _FEW_DRAWS) < _SEEN]
     return 1.0 * tried, chances[tried]
 
 

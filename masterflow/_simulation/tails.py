@@ -54,16 +54,16 @@ class Extremes:
         centre = mean[..., None]
         both = np.concatenate([self.highest - centre, centre - self.lowest], axis=-1)
         top = np.sort(_largest(abs(both), self.keep))
-        if self.keep < 3:
+        if (keep := top.shape[-1]) < 3:
             return np.zeros(mean.shape, bool)
         with np.errstate(all="ignore"):
             kurtosis = ((top / np.sqrt(variance)[..., None]) ** 4).sum(axis=-1) / samples
             index = 1 / np.log(top[..., 1:] / top[..., :1]).mean(axis=-1)
         # Among a time average's many samples they are so rare that light tails give them nothing.
-        are_rare = self.keep < 1e-3 * samples
-        is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(self.keep)) < needed
+        are_rare = keep < 1e-3 * samples
+        is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(keep)) < needed
         is_heavy |= carried > _ONE_BURST  # it holds all the extremes, so they look alike
-        if self.keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
+        if keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
             is_heavy &= top[..., -1] > 1.1 * top[..., -10]
         is_above_rounding = np.sqrt(variance) > 1e-12 * abs(mean)
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.

@@ -7,7 +7,6 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from masterflow._accuracy import auto
 from support import NOISE, clipped_well, double_well, model_of, relaxation, warns
 
 BELOW_ZERO = {"w": (-np.inf, 0)}
@@ -83,11 +82,10 @@ def test_bins_go_to_a_method_that_takes_them():
     assert law.outside < 2 / 1025  # the range of 1,024 members would miss as much, on average
 
 
-def test_it_warns_when_it_falls_short(monkeypatch):
-    monkeypatch.setattr(auto, "_BUDGET", 0.2)
+def test_it_warns_when_it_falls_short():
     model = model_of(mf.rule(lambda w, x: x - w).adam())
     with warns("short of rtol=1e-05"):
-        model.evolve(mf.Auto(rtol=1e-5), steps=[50])
+        model.evolve(mf.Auto(rtol=1e-5, seconds=0.5), steps=[50])
 
 
 def test_it_reports_a_divergence():

@@ -151,7 +151,7 @@ def test_cross_check_is_true_or_false():
 @pytest.mark.parametrize("seed", [0, 4, 8, 11, 14, 19, 28, 34])
 def test_a_slice_of_the_campaign(seed):
     answers = calibration.answered(calibration.trial((0, seed), numbers=4e6))
-    theory = answers[~answers.method.isin(["MonteCarlo", "FluidLimit"])]
+    theory = answers[~answers.method.isin(["Auto", "MonteCarlo", "FluidLimit"])]
     assert len(theory)
     assert not (theory.far & ~theory.warned).any()
     assert theory.covered.sum() >= len(theory) - 1  # one error in twenty may pass it

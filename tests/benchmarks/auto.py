@@ -1,57 +1,124 @@
-"""Does `Auto` meet its 1%? The random models of calibration.py, against plain NumPy.
+"""Does `Auto` keep to its budget, and choose well? The random models of calibration.py.
 
-    OMP_NUM_THREADS=1 python tests/benchmarks/auto.py [--models 100] [--seed 0] [--signals]
+    OMP_NUM_THREADS=1 python tests/benchmarks/auto.py [--models 300] [--seed 0] [--rtol R]
 
-An error counts as far as it passes three standard errors of the reference. A model whose reference
-diverges, or cannot tell, has no answer.
+Two models in three have an observable, and one in five has data with a history. Times are processor
+seconds. `Auto` runs first, so it alone compiles. Its rival is the quickest named method that is as
+precise on the targets, or within 1%; a simulation gets just the members that it needs for that.
 """
 
 import argparse
 import json
+import signal
 import time
 import warnings
 
 import numpy as np
 import pandas as pd
-from calibration import Case, Signals, judge
+from calibration import PARTS, Case, CutOff, Signals, cut_off, methods
 
 import masterflow as mf
 
+OBSERVABLES = [
+    {},
+    {},
+    {"f": lambda w: w @ w},
+    {"f": lambda w: np.mean(np.logaddexp(0, w))},
+    {"f": lambda w, z: (z[0] - w[0]) ** 2},
+    {"f": lambda w: np.max(abs(w))},
+]
 
-def trial(case, numbers):
-    reference = case.reference(numbers)
-    if not reference or not all(np.isfinite(x).all() for x in reference.values()):
-        return None
-    row, start = {"rule": case.rule, "verb": case.verb, "size": case.size}, time.perf_counter()
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = case.answer(mf.Auto())
-        run = json.loads(result.runs)[0]
-        row |= {"sure": judge(result, reference)["sure"], "warned": bool(caught)}
-        row |= {"chosen": run["chosen"].partition("(")[0], "tried": run["tried"]}
-    except mf.MasterflowError as error:
-        row |= {"sure": np.inf, "warned": True, "chosen": "none", "tried": str(error)}
-    return row | {"seconds": time.perf_counter() - start}
+
+@np.errstate(all="ignore")
+def precision(result):
+    """The largest uncertainty of a target, over its scale."""
+    shares = []
+    if "passage_mean" in result:
+        shares.append(result.passage_mean_uncertainty / np.maximum(result.passage_mean, 1))
+    if "f_mean" in result:
+        scale = np.fmax(abs(result.f_mean), np.sqrt(result.f_variance))
+        shares.append(result.f_mean_uncertainty / scale)
+    for part in (x for x in PARTS if f"{x}_mean" in result) if not shares else ():
+        variance = np.maximum(result[f"{part}_variance"], 1e-14)
+        shares.append(result[f"{part}_mean_uncertainty"] / np.sqrt(variance))
+        shares.append(result[f"{part}_variance_uncertainty"] / variance)
+    return max(np.nan_to_num(x.values, nan=np.inf).max() for x in shares)
+
+
+def timed(call, longest=0.0):
+    """The result or None, the seconds, and whether it warned."""
+    start, result = time.process_time(), None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            signal.setitimer(signal.ITIMER_PROF, longest)
+            result = call()
+        except (CutOff, mf.UnsupportedError, mf.ConvergenceError):
+            pass
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return result, time.process_time() - start, bool(caught)
+
+
+def rival(case, observe, wanted, longest):
+    """The least time in which a named method is so precise; at most ``longest``."""
+    for name, method in methods(case).items():
+        if name in ("Auto", "FluidLimit"):
+            continue
+        is_sampled = hasattr(method, "members")
+        for _ in range(1 + 2 * is_sampled):
+            result, seconds, _ = timed(lambda x=method: case.answer(x, observe=observe), longest)
+            if result is None or not np.isfinite(reached := precision(result)):
+                break
+            if reached <= 1.05 * wanted:
+                longest = min(longest, seconds)
+            if is_sampled:
+                members = int(np.clip(method.members * (reached / wanted) ** 2, 16, 10**7))
+                method = type(method)(members=members, seed=0, threads=1, progress=False)
+    return longest
+
+
+def trial(seed, auto):
+    rng = np.random.default_rng([*seed, 1])
+    case = (Signals if rng.random() < 0.2 else Case)(seed)
+    observe = OBSERVABLES[rng.integers(len(OBSERVABLES))]
+    result, seconds, warned = timed(lambda: case.answer(auto, observe=observe))
+    row = {"model": seed[1], "verb": case.verb, "seconds": seconds, "warned": warned}
+    if result is None:
+        return row | {"method": "refused", "budget": 30.0}
+    run, reached = json.loads(result.runs)[0], precision(result)
+    row |= {"method": result.method, "work": run["work"], "budget": run["budget"]}
+    row |= {"precision": reached, "tried": run["tried"]}
+    if np.isfinite(reached):
+        row["rival"] = rival(case, observe, max(reached, auto.rtol or 0.01), 2 * seconds + 0.3)
+    return row
+
+
+def report(table, rtol):
+    print(table.groupby("method").seconds.agg(["size", "median", "max"]).round(2))
+    print(f"Median {table.seconds.median():.2f} s, longest {table.seconds.max():.1f} s")
+    print(f"Most of a budget: {(table.seconds / table.budget).max():.2f}")
+    ratio = (table.seconds / table.work)[table.work > 1].quantile([0, 0.5, 1])
+    print(f"Seconds over counted work, least, median and most: {ratio.round(2).tolist()}")
+    excess = (table.seconds - 0.3) / table.rival
+    worst = table.loc[excess.idxmax()]
+    print(f"Seconds less 0.3, over the rival's: median {excess.median():.2f}, ", end="")
+    print(f"above 1.5 in {(excess > 1.5).sum()} of {excess.count()}, ", end="")
+    print(f"worst {worst.seconds:.2f} s against {worst.rival:.2f} s")
+    print(f"Warned: {table.warned.sum()}. ", end="")
+    print(f"Short of {rtol:.0%} in silence: {((table.precision > rtol) & ~table.warned).sum()}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=int, default=100)
+    parser.add_argument("--models", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--numbers", type=float, default=4e7, help="the work of each reference")
-    parser.add_argument("--signals", action="store_true")
-    options, rows = parser.parse_args(), []
-    for k in range(3 * options.models):
-        case = (Signals if options.signals else Case)((options.seed, k))
-        if len(rows) < options.models and (row := trial(case, options.numbers)):
-            rows.append(row)
-            if row["warned"] or row["sure"] > 0.01 or row["seconds"] > 8:
-                print(k, row, flush=True)
-    table = pd.DataFrame(rows)
-    meets = table.sure <= 0.01
-    print(f"Of {len(table)} models: met quietly {(meets & ~table.warned).mean():.0%}; ", end="")
-    print(f"met or warned {(meets | table.warned).mean():.0%}; ", end="")
-    print(f"silently off by 5%: {((table.sure > 0.05) & ~table.warned).sum()}")
-    print(f"Median {table.seconds.median():.2f} s, longest {table.seconds.max():.0f} s")
-    print(table.groupby("chosen").seconds.agg(["size", "median", "max"]).round(2))
+    parser.add_argument("--rtol", type=float)
+    parser.add_argument("--save", help="a CSV file for all the calls")
+    options = parser.parse_args()
+    signal.signal(signal.SIGPROF, cut_off)
+    auto = mf.Auto(rtol=options.rtol)
+    trial((options.seed, options.models), auto)  # imports are not timed
+    table = pd.DataFrame([trial((options.seed, k), auto) for k in range(options.models)])
+    if options.save:
+        table.to_csv(options.save)
+    report(table, options.rtol or 0.1)

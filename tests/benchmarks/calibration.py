@@ -3,9 +3,9 @@
     OMP_NUM_THREADS=1 python tests/benchmarks/calibration.py [--models 500] [--seed 0] [--signals]
 
 An answer is one propagator's result for one model, and is judged by its worst figure. Errors are
-counted only as far as they pass three standard errors of the reference. An answer that takes over
-20 s of processor time is cut off, and counted apart. With --signals the data are filtered, recorded
-or controlled, and the momentum is the built-in one.
+counted only as far as they pass three standard errors of the reference. A named method that takes
+over 20 s of processor time is cut off, and counted apart. With --signals the data are filtered,
+recorded or controlled, and the momentum is the built-in one.
 """
 
 import argparse
@@ -149,16 +149,15 @@ class Case:
         squares = second - 2 * mean * first + mean**2
         return {"mean": averaged(first), "variance": averaged(squares)}
 
-    def answer(self, propagator):
+    def answer(self, propagator, **asked):
         model = self.model()
         if self.verb == "first_passage":
             steps = [10**6] if isinstance(propagator, mf.MonteCarlo) else None
-            return model.first_passage(
-                propagator, leaves={"w_0": (-np.inf, self.exit)}, steps=steps
-            )
+            leaves = {"w_0": (-np.inf, self.exit)}
+            return model.first_passage(propagator, leaves=leaves, steps=steps, **asked)
         if self.verb == "evolve":
-            return model.evolve(propagator, steps=self.steps)
-        return model.stationary(propagator)
+            return model.evolve(propagator, steps=self.steps, **asked)
+        return model.stationary(propagator, **asked)
 
 
 class Signals(Case):
@@ -227,6 +226,7 @@ class Signals(Case):
 
 def methods(case):
     found = {
+        "Auto": mf.Auto(),
         "MonteCarlo": mf.MonteCarlo(seed=int(case.std * 1e6), threads=1, progress=False),
         "FluidLimit": mf.FluidLimit(),
         "PerturbativeOU": mf.PerturbativeOU(),
@@ -269,10 +269,7 @@ def judge(result, reference):
     sure = np.nan_to_num(error - 3 * stderr, nan=np.inf, posinf=np.inf)
     warned = not mf.analysis.diagnostics(result).query("code != 'variance_left_out'").empty
     is_covered = ~(stated + 1e-6 < sure)
-    if result.propagator in (
-        "MonteCarlo",
-        "Splitting",
-    ):  # two standard errors are a claim about each figure
+    if result.method in ("MonteCarlo", "Splitting"):  # two standard errors are a claim per figure
         covered = is_covered.mean()
     else:  # where the reference diverged there is no error to cover, and a warning must do
         covered = is_covered.all() or (warned and np.isinf(sure).any())
@@ -306,7 +303,7 @@ def trial(seed, numbers=NUMBERS, longest=0, kind=Case):
         with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
             start = time.perf_counter()
             try:
-                signal.setitimer(signal.ITIMER_PROF, longest)
+                signal.setitimer(signal.ITIMER_PROF, longest * (name != "Auto"))
                 verdict = judge(case.answer(propagator), reference)
             except CutOff:
                 verdict = {"cut": True}
@@ -343,7 +340,7 @@ def report(rows):
     answers = answered(rows)
     table = answers.groupby("method").apply(summary, include_groups=False)
     table.loc["all theory but FluidLimit"] = summary(
-        answers[~answers.method.isin(["MonteCarlo", "FluidLimit"])]
+        answers[~answers.method.isin(["Auto", "MonteCarlo", "FluidLimit"])]
     )
     table.loc["all"] = summary(answers)
     print(f"{answers.seed.nunique()} models\n{table.round(1).to_string()}")

@@ -7,7 +7,7 @@ import time
 import warnings
 
 import numpy as np
-from strategies.test_splitting import quartic, splitting, two_channels
+from propagators.test_splitting import quartic, splitting, two_channels
 
 import masterflow as mf
 

@@ -67,6 +67,9 @@ def test_the_api_is_the_pinned_one():
     assert api() == pinned("api.txt")
 
 
+NEW_DEFAULTS = {("mf.Auto", "rtol")}  # each has its upgrade step in docs/changelog.md
+
+
 def test_released_calls_still_bind():
     today = dict(map(parsed, api()))
     for name, (positional, keywords, defaults, rest) in map(parsed, pinned("released_api.txt")):
@@ -74,7 +77,8 @@ def test_released_calls_still_bind():
         assert new_positional[: len(positional)] == positional, name
         assert keywords <= new_keywords, name
         assert rest <= new_rest, name
-        assert all(new_defaults[k] == x for k, x in defaults.items() if x), name
+        kept = {k: x for k, x in defaults.items() if x and (name, k) not in NEW_DEFAULTS}
+        assert kept.items() <= new_defaults.items(), name
         assert all(x or defaults.get(k, "new") is None for k, x in new_defaults.items()), name
 
 

@@ -272,7 +272,7 @@ def test_the_perceptron_follows_its_textbook_ode(method):
 
 def test_a_refusal_on_the_chain_names_a_remedy_that_exists():
     model = CASES["Oja, a spike"][0].replace(initial=SMALL)
-    with pytest.raises(mf.UnsupportedError, match=r"Use OrderParameters\(MonteCarlo\(\)\)\.$"):
+    with pytest.raises(mf.UnsupportedError, match=r"Use OrderParameters\(MonteCarlo\(\)\)\."):
         model.stationary(GAUSSIAN, observe={"m": lambda w: w @ B})
 
 

@@ -49,7 +49,7 @@ def matrix_model(propagator, gain=0.05):
 def test_every_built_in_propagator_is_here():
     public = [getattr(mf, name) for name in mf.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, mf.Propagator)}
-    # These need models of their own. They meet the contract in tests/overlaps and tests/strategies.
+    # These need models of their own. They meet the contract in tests/overlaps and test_splitting.
     assert kinds - {mf.Propagator, mf.OrderParameters, mf.Splitting} == set(map(type, ALL))
 
 

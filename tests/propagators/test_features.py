@@ -312,11 +312,8 @@ def must_answer(verb, case, name):
         Clocked,
     ):
         return set()
-    if not PROPAGATORS[name]._samples and case in (
-        Filtered,
-        Steered,
-    ):  # no free noise blurs their jump
-        return {np.positive}
+    if name not in ("Auto", "MonteCarlo", "Splitting") and case in (Filtered, Steered):
+        return {np.positive}  # no free noise blurs their jump
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
     only = {
         "ExactPiecewise": {np.sign},
