@@ -193,13 +193,16 @@ class Search:
         return min(_LOST * stop - self._lost, self._left(stop))
 
     def _try(self, theory: _Theory, allowance: float) -> None:
-        method, start = theory.method, self._clock.spent
+        method, start, is_supported = theory.method, self._clock.spent, False
         self._waiting.remove(theory)
         with self._attempt(method), counted(allowance):
             self._require_support(method)
+            is_supported = True
+        if is_supported:
             with self._attempt(method, is_listed=True):
                 try:
-                    theory.law = solve(method, self._problem, self._request)
+                    with counted(allowance - (self._clock.spent - start)):
+                        theory.law = solve(method, self._problem, self._request)
                 except OutOfWork:  # it may get another turn, if the budget grows
                     self._waiting.append(_Theory(method, 3 * max(allowance, theory.cost)))
                     raise
@@ -236,7 +239,7 @@ class Search:
         """One stage, if that can give the best answer."""
         goal, own, best = self._goal, simulation.answer, self._best()
         usual, longest = self._left(goal.usual), self._left(goal.longest)
-        if self._has(goal.enough) or (own and own.share <= goal.enough):
+        if self._has(goal.enough) or (own and (own.share <= goal.enough or own.is_doubtful)):
             stage = Stage(goal.aim, usual, usual, usual)
         elif simulation.cost_to(goal.enough) < usual:
             stage = Stage(goal.aim, usual, usual, longest)

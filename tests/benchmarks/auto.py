@@ -8,6 +8,7 @@ precise on the targets, or within 1%; a simulation gets just the members that it
 """
 
 import argparse
+import contextlib
 import json
 import signal
 import time
@@ -50,12 +51,12 @@ def timed(call, longest=0.0):
     start, result = time.process_time(), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            signal.setitimer(signal.ITIMER_PROF, longest)
-            result = call()
-        except (CutOff, mf.UnsupportedError, mf.ConvergenceError):
-            pass
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        with contextlib.suppress(CutOff, mf.UnsupportedError, mf.ConvergenceError):
+            try:
+                signal.setitimer(signal.ITIMER_PROF, longest)
+                result = call()
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
     return result, time.process_time() - start, bool(caught)
 
 
