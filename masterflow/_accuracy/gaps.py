@@ -101,7 +101,8 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
     if is_refuted or np.any((gap > least * doubt) & np.isnan(own)):
         least = ONCE_REFUTED
     if is_exact:
-        return Gaps(np.nan_to_num(gap + least * noise, posinf=np.inf) * is_refuted, is_refuted)
+        errors = np.where(is_refuted, abs(found - stated) + least * noise, 0.0)
+        return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
     # A gap that is only just significant is itself more likely too large than too small.
     margin = np.clip(score - least + 0.5, 0, ONCE_REFUTED) * noise
     errors = np.where(

@@ -134,6 +134,8 @@ class Pilot:
         problem, request = self.simulated
         assert request.steps is not None
         reach = int(np.clip(self.seconds / (FEWEST * self.step_cost), 2, request.last_step))
+        if problem.is_steady:  # once members have forgotten their start, more of them tell more
+            reach = int(min(reach, max(reach / 8, RELAXATIONS / problem.slowest_gain)))
         for rows in (_ROWS, 4):
             steps = _within(request.steps, reach, rows)
             early = attrs.evolve(request, steps=steps, covariance=False, axes=())

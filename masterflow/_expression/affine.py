@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import broadcast
@@ -82,6 +83,7 @@ def affine_map(outputs: Sequence[Node], inputs: Sequence[Node]) -> Any:
     positions, show its weight and its place. Any other entry differs from that place in some bit,
     so a probe for each bit shows it, however small it is. Such rows are found one by one.
     """
+    spend(in_numpy(500, 0))
     program, rng = Program.of(inputs, outputs), np.random.default_rng(0)
     width, height = program.sizes
     offset = evaluate_rows(program, np.zeros((1, width)))[0]

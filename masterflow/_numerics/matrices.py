@@ -22,10 +22,15 @@ def _is_sparse(matrix: Matrix) -> bool:
     return scipy.sparse.issparse(matrix)
 
 
-def factorised(matrix: Any, *order: Any, **options: Any) -> Callable[[Floats], Floats]:
-    """The solver of a sparse system, by SuperLU with these arguments; its work is counted."""
+def factorised(matrix: Any, pivot: float | None = None) -> Callable[[Floats], Floats]:
+    """The solver of a sparse system, by SuperLU. Its work is counted.
+
+    With ``pivot``, a diagonal entry is taken if it has that share of its column's largest. Where
+    the pattern is nearly symmetric, as on a grid, that makes much less fill.
+    """
     spend(in_numpy(100, matrix.nnz))  # the fill is known only afterwards
-    factors = scipy.sparse.linalg.splu(matrix.tocsc(), *order, **options)
+    on_diagonal = ("MMD_AT_PLUS_A", pivot, None, None, {"SymmetricMode": True})
+    factors = scipy.sparse.linalg.splu(matrix.tocsc(), *(() if pivot is None else on_diagonal))
     spend(NUMPY_ENTRY * factors.nnz * (20 + factors.nnz / matrix.shape[0] / 10))
 
     def solve(right: Floats) -> Floats:

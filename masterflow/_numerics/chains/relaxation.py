@@ -53,7 +53,7 @@ class Relaxation:
             return lambda mass: elimination.visits(mass) / time
         matrix = scipy.sparse.diags_array(1 + time * self.out) - time * self.rates.T
         # The diagonal dominates. Unless SuperLU is told so, it can undo the order and take minutes.
-        return factorised(matrix, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+        return factorised(matrix, pivot=0.0)
 
     def _implicit(self, mass: Floats, time: float) -> tuple[Floats, float]:
         """``exp(time L) = R sum of Laguerre_k(span) (1 - R)^k``, for the resolvent R; its error."""

@@ -224,7 +224,10 @@ class _Grid:
             spend(PRODUCT * matrix.shape[0] ** 3 / 2 + in_numpy(4, matrix.shape[0] ** 2))
             factors = scipy.linalg.lu_factor(matrix.toarray(), overwrite_a=True)
             return functools.partial(scipy.linalg.lu_solve, factors)
-        return factorised(matrix)
+        if self.scheme.problem.size == 1:
+            return factorised(matrix)
+        spend(PRODUCT * matrix.shape[0] * matrix.nnz / 2)  # the fill on a plane, as measured
+        return factorised(matrix, pivot=0.01)
 
     def stationary(self) -> Solution:
         """Abel's mean over time, from the start; and from each other well, which must agree."""
