@@ -43,6 +43,7 @@ nav:
       - performance.md
       - architecture.md
   - api.md
+  - changelog.md
 plugins:
   - search
   - mkdocstrings:

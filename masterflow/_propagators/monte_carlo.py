@@ -34,7 +34,7 @@ class MonteCarlo(Sampling):
     paths
         The number of members whose own values are kept, as ``q_paths``.
     burn_in
-        The steps that `Ensemble.stationary` discards. By default a pilot run chooses them. Either
+        The steps that `Ensemble.stationary` discards. By default a small run chooses them. Either
         way they are checked.
     threads
         By default, one for each core that the process may use, up to ``OMP_NUM_THREADS``; or just

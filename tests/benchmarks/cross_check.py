@@ -24,7 +24,7 @@ import masterflow as mf
 def questions():
     for seed in range(40):
         case = Case((0, seed))
-        for method in [mf.FluidLimit(), mf.PerturbativeOU(), mf.KramersMoyal()]:
+        for method in [mf.ExactMoments(), mf.FluidLimit(), mf.PerturbativeOU(), mf.KramersMoyal()]:
             if case.size == 1 or not isinstance(method, mf.KramersMoyal):
                 yield f"{case.rule}, {case.size}, {case.verb}", case.answer, method
     data = mf.Independent(x=mf.Discrete([-1, 1]))
@@ -61,4 +61,4 @@ if __name__ == "__main__":
     table = pd.DataFrame(rows, columns=["model", "method", "own", "added", "added at first"])
     print(table.sort_values("added").tail(8).round(2).to_string(index=False))
     print(table.describe().loc[["count", "50%", "max"]].round(2))
-    print("Past half a second and its own time:", (table.added > table.own.clip(lower=0.5)).sum())
+    print("Past 0.2 s and its own time:", (table.added > table.own.clip(lower=0.2)).sum())
