@@ -103,11 +103,12 @@ class Hierarchy:
         self.degrees: Integers = np.repeat([step.degree([x]) for x in self.monomials], self.states)
 
     def nudged(self) -> "Hierarchy":
-        """The same equations, with each entry moved in its last bits."""
+        """The same equations, with each entry moved in its last bits. A whole number is exact."""
         other, rng = copy.copy(self), np.random.default_rng(0)
         other._terms = {gain: x.copy() for gain, x in self._terms.items()}
         for matrix in other._terms.values():
-            matrix.data *= 1 + _LAST_BITS * rng.choice([-1, 1], matrix.nnz)
+            is_rounded = matrix.data % 1 != 0
+            matrix.data *= 1 + _LAST_BITS * rng.choice([-1, 1], matrix.nnz) * is_rounded
         return other
 
     def _blamed(self) -> UnsupportedError | None:
