@@ -93,10 +93,12 @@ class Auto(Propagator):
         if request.wants_extent:
             return attrs.evolve(law, histogram=None)
         tolerated = self.rtol or TOLERATED
-        if target.share > tolerated and not law.has({"uncertain", "censored", "diverged"}):
+        if best.share > tolerated and not law.has({"uncertain", "censored", "diverged"}):
+            unresolved = "There are too few members to resolve a probability, or a rare event."
             message = (
-                f"{target} That is short of rtol={tolerated:g}, and the best that Auto found in "
-                f"its time, by {best.name}. Give it more `seconds`, or run that method with more."
+                f"{target if target.share > tolerated else unresolved} That is short of "
+                f"{f'rtol={self.rtol:g}' if self.rtol else f'{tolerated:.0%}'}, and the best that "
+                f"Auto found in its time, by {best.name}. Give it more `seconds`."
             )
             law = law.noting(Diagnostic("uncertain", message))
         work, budget = round(clock.spent, 3), round(search.budget, 3)

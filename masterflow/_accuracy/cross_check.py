@@ -105,14 +105,13 @@ class CrossCheck:
     def _gaps(self, stated: Law, found: Law, sample: Sample, members: int) -> Floats:
         """Those of the means and variances. Any other figure that is off gets a warning."""
         problem, request = sample.problem, sample.request
-        is_random = bool(
-            problem.increment_graph.needed or problem.start_graph.needed or request.fields
-        )
         is_blind = self.is_exact and may_miss_data(problem, request, members, sample.remembered)
         unresolved = self.scales.rounding(found)
         if self.is_exact and request.verb == "stationary":
             unresolved = unresolved + _ALIASED * np.sqrt(found.variance[0])
-        evidence = Evidence(found, members, sample.independent, unresolved, is_random, is_blind)
+        evidence = Evidence(
+            found, members, sample.independent, unresolved, sample.is_random, is_blind
+        )
         errors, is_refuted = gaps(stated, evidence, self.is_exact, is_affine(self.pilot.problem))
         self.is_refuted |= is_refuted
         others = {} if stated.ignores_noise else other_gaps(stated, evidence)

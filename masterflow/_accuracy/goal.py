@@ -70,6 +70,7 @@ def named(method: Propagator) -> str:
     return f"{type(method).__name__}({', '.join(shown)})"
 
 
-def too_slow(cost: float) -> str:
-    """Why a method was not run, or not to its end."""
-    return f"It would take {cost:.2g} s or more; give Auto more `seconds`, or ask for it by name."
+def too_slow(cost: float | None = None) -> str:
+    """Why a method was not run; or, with no cost, not to its end."""
+    cause = "It ran out of time" if cost is None else f"It would take about {cost:.2g} s"
+    return f"{cause}; give Auto more `seconds`, or ask for it by name."

@@ -8,8 +8,9 @@ import numpy as np
 
 from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.other_wells import check_other_wells
-from masterflow._accuracy.pilot import Pilot
+from masterflow._accuracy.pilot import SECONDS, Pilot
 from masterflow._accuracy.scales import Figure, Scales
+from masterflow._cost import OutOfWork, counted
 from masterflow._errors import MasterflowError
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._order_parameters import OrderParameters
@@ -38,10 +39,12 @@ def inner(method: Propagator) -> Propagator:
 
 def solve(method: Propagator, problem: Problem, request: Request) -> Law:
     """Its own answer, unchecked."""
-    if request.verb in method._verbs:
-        law = method._solve(problem, request)
-    else:
-        law = solve_by_points(method, problem, request)
+    with counted() as meter:
+        if request.verb in method._verbs:
+            law = method._solve(problem, request)
+        else:
+            law = solve_by_points(method, problem, request)
+    law = attrs.evolve(law, work=meter.spent)
     return law.binned(request) if law.histogram and request.axes else law
 
 
@@ -54,7 +57,7 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
 
     def solve_at(steps: Integers) -> Law | None:
         early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
-        with contextlib.suppress(MasterflowError):
+        with contextlib.suppress(MasterflowError, OutOfWork), counted(max(whole.work, SECONDS)):
             return solve(method, problem, early).narrowed(request)
         return None
 

@@ -27,6 +27,8 @@ from masterflow._simulation.stationary import Diverged
 
 _PROMPT = 1.0  # seconds in which an exact method is taken before any other
 _LOST = 1 / 3  # of the budget, for all methods that lose
+_ALONE = 0.85  # of the time that is left, for a method without a rival; the rest is for the ODE
+_OVERSTATED = 4  # times; a stated cost may be so much too high
 _MANY = 32  # components, from which the overlaps may be cheaper to follow than the weights
 
 
@@ -86,7 +88,9 @@ class Search:
             self._running.sort(key=lambda x: x.cost_to(self._goal.enough))
             stop, rest = self._stop(), self._cost_to(self._goal.aim)
             allowed = {x: self._allowance(x, stop) for x in self._waiting}
-            due = [x for x in self._waiting if x.cost < min(rest, allowed[x]) and self._suits(x)]
+            leeway = 1 if self._running or self._answers else _OVERSTATED
+            due = [x for x in self._waiting if x.cost < min(rest, leeway * allowed[x])]
+            due = [x for x in due if self._suits(x)]
             is_short = not self._has(self._goal.enough)
             if due:
                 self._try(due[0], allowed[due[0]])
@@ -138,7 +142,6 @@ class Search:
     @contextlib.contextmanager
     def _attempt(self, method: Propagator, *, is_listed: bool = False) -> Iterator[None]:
         """A method that refuses, fails, or runs out of time or memory gives way to the next."""
-        start = self._clock.spent
         try:
             yield
             return
@@ -147,7 +150,7 @@ class Search:
         except ConvergenceError as failure:
             reasons, self._failure = [str(failure)], failure
         except OutOfWork:
-            reasons = [too_slow(self._clock.spent - start)]
+            reasons = [too_slow()]
         except MemoryError:
             reasons = ["It ran out of memory."]
         name = type(method).__name__
@@ -185,11 +188,11 @@ class Search:
         return not (is_local and any(x.law.has({"several_basins"}) for x in self._answers))
 
     def _allowance(self, theory: _Theory, stop: float) -> float:
-        """`ExactMoments` seldom loses, and a method without a rival may take all the time."""
+        """`ExactMoments` seldom loses, and a method without a rival may take most of the time."""
         if isinstance(theory.method, ExactMoments):
             return min(max(2 * theory.cost, _LOST * stop - self._lost), self._left(stop))
         if stop == self._goal.longest and not (self._running or self._answers):
-            return self._left(stop)
+            return _ALONE * self._left(stop)
         return min(_LOST * stop - self._lost, self._left(stop))
 
     def _try(self, theory: _Theory, allowance: float) -> None:
@@ -204,7 +207,7 @@ class Search:
                     with counted(allowance - (self._clock.spent - start)):
                         theory.law = solve(method, self._problem, self._request)
                 except OutOfWork:  # it may get another turn, if the budget grows
-                    self._waiting.append(_Theory(method, 3 * max(allowance, theory.cost)))
+                    self._waiting.append(_Theory(method, _OVERSTATED * max(allowance, theory.cost)))
                     raise
         self._lost += self._clock.spent - start
         if theory.law:
@@ -239,8 +242,11 @@ class Search:
         """One stage, if that can give the best answer."""
         goal, own, best = self._goal, simulation.answer, self._best()
         usual, longest = self._left(goal.usual), self._left(goal.longest)
-        if self._has(goal.enough) or (own and (own.share <= goal.enough or own.is_doubtful)):
+        is_stuck = own and own.is_doubtful and not own.law.has({"censored"})  # its curve is sound
+        if self._has(goal.enough) or (own and own.share <= goal.enough) or is_stuck:
             stage = Stage(goal.aim, usual, usual, usual)
+        elif simulation.cost_to(goal.aim) < goal.usual / 10:
+            stage = Stage(goal.aim, longest, usual, longest)
         elif simulation.cost_to(goal.enough) < usual:
             stage = Stage(goal.aim, usual, usual, longest)
         else:
@@ -280,5 +286,8 @@ class Search:
                 raise UnsupportedError(too_slow(theory.cost))
         reasons = list(dict.fromkeys(self._reasons))
         if self._failure:
-            return ConvergenceError(" ".join(["No method found an answer.", *reasons]))
+            summary = (
+                f"No method found an answer in {self._goal.longest:g} s; Auto takes `seconds`."
+            )
+            return ConvergenceError(" ".join([summary, *reasons]))
         return UnsupportedError(reasons, "So no method can answer.")

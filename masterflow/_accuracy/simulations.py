@@ -86,11 +86,15 @@ class Growth(Simulation):
         if self._wells is None:
             self._wells = with_other_wells(law, pilot).diagnostics[len(law.diagnostics) :]
         law = law.noting(*self._wells)
-        target = Scales(pilot.problem, request).worst_target(law, law.variance)
+        scales = Scales(pilot.problem, request)
+        target = scales.worst_target(law, law.variance)
+        # A target in which all members agree may be an event that none has met.
+        is_unmet = sample.is_random and (scales.targets[0] & (law.variance[-1] == 0)).any()
+        has_chances = request.is_binned or (law.passage and request.last_step) or is_unmet
         chances = sample.independent**-0.5  # no probability is less certain than this
         if law.has({"diverged", "censored"}):
             share = chances
-        elif request.is_binned or law.has({"rare_data"}) or (law.passage and request.last_step):
+        elif has_chances or law.has({"rare_data"}):
             share = max(target.share, chances)
         else:
             share = target.share

@@ -107,6 +107,7 @@ class Law:
     passage: Passage | None = None
     uncertainty: Uncertainty | None = None
     relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
+    work: float = 0.0  # the counted seconds that it took
     resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
     ignores_noise: bool = False  # by design, so that only its path is judged
     sees_one_well: bool = False  # a stationary law knows nothing of wells that it does not reach

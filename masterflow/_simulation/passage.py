@@ -7,8 +7,8 @@ import numpy as np
 from masterflow._backend.moments import Moments
 from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
-from masterflow._simulation.sample import Sample, coverage_factor
+from masterflow._problem import Diagnostic, Law, Passage
+from masterflow._simulation.sample import Sample, sampling_error
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.tails import Extremes, check_tails, watched
 from masterflow._simulation.tally import divergence
@@ -77,7 +77,6 @@ class Exits(Sample):
         if at_exit is None or is_broken.any():
             at_exit = Moments.of(np.full((1, len(request.kept), 1), np.nan))
         time = Moments.of(np.where(censored or is_broken.any(), np.nan, times)[None])
-        errors = Uncertainty(at_exit.stderr, at_exit.variance_stderr, time.stderr.item())
         found = []
         if is_broken.any():
             found.append(divergence((int(broken.min()), int(broken.argmin())), is_broken.mean()))
@@ -102,7 +101,7 @@ class Exits(Sample):
             mean=at_exit.mean,
             variance=at_exit.variance,
             mean_stderr=at_exit.stderr,
-            uncertainty=coverage_factor(at_exit.count) * errors,
+            uncertainty=sampling_error(at_exit, time.stderr.item()),
             diverged=diverged,
             paths=self._followed.T[None] if self.paths else None,
             passage=Passage(

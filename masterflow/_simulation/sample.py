@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._backend.moments import Moments
 from masterflow._cost import counted
-from masterflow._problem import Law, Problem, Request
+from masterflow._problem import Law, Problem, Request, Uncertainty
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.workers import Workers
 
@@ -18,6 +19,20 @@ MAX_MEMBERS = 10**9
 def coverage_factor(members: int) -> float:
     """The standard errors that hold the truth 19 times in 20: two, or Student's if that is more."""
     return max(float(scipy.special.stdtrit(max(members - 1, 1), 0.975)), 2.0)
+
+
+@np.errstate(all="ignore")
+def sampling_error(moments: Moments, passage_stderr: float = 0.0) -> Uncertainty:
+    """Of independent values.
+
+    A sample's variance is skewed, which its standard error does not show: with a few values it is
+    often far too small, and with two equally likely ones all its error is of order 1 / n. So a
+    term of that order is added, which for a few normal values gives Student's interval of its log.
+    """
+    count, factor = max(moments.count, 2), coverage_factor(moments.count)
+    skew = np.expm1(factor * min(np.sqrt(2 / (count - 1)), 8 / count))
+    variance = np.hypot(factor * moments.variance_stderr, skew * moments.variance)
+    return Uncertainty(factor * moments.stderr, variance, factor * passage_stderr)
 
 
 class Sample(abc.ABC):
@@ -45,6 +60,12 @@ class Sample(abc.ABC):
     def independent(self) -> float:
         """The number of independent values that the members are worth."""
         return self.members
+
+    @property
+    def is_random(self) -> bool:
+        """Whether members can differ at all."""
+        graphs = self.problem.increment_graph, self.problem.start_graph
+        return bool(any(x.needed for x in graphs) or self.request.fields)
 
     @abc.abstractmethod
     def _looking(self, members: int) -> float:

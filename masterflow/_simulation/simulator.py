@@ -243,7 +243,7 @@ class Simulator:
         if self.by_member:
             most_records = _RECORD_BUFFER // ((len(self.request.kept) + 1) * members + slots)
         else:
-            most_records = _SUM_BUFFER // (len(self.request.kept) * SUMS + slots)
+            most_records = _SUM_BUFFER // max(len(self.request.kept) * SUMS + slots, 1)
         for count, keep in self._legs(block, steps, most_records):
             trial = block.copy()
             spend(len(keep) * members * self.look_cost + in_numpy(40, 0))

@@ -7,8 +7,8 @@ import numpy as np
 
 from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import Diagnostic, Law, Request, Uncertainty
-from masterflow._simulation.sample import coverage_factor
+from masterflow._problem import Diagnostic, Law, Request
+from masterflow._simulation.sample import sampling_error
 from masterflow._simulation.tails import Extremes
 
 Failure = tuple[int, int]  # the step, and the member
@@ -28,7 +28,6 @@ class Tally:
 
     def law(self, request: Request, samples: int) -> Law:
         """That of the samples, if they are independent."""
-        errors = Uncertainty(self.moments.stderr, self.moments.variance_stderr)
         return Law(
             mean=self.moments.mean,
             variance=self.moments.variance,
@@ -36,7 +35,7 @@ class Tally:
             covariance=self.moments.covariance if request.covariance else None,
             mass=self.counts / samples,
             mean_stderr=self.moments.stderr,
-            uncertainty=coverage_factor(samples) * errors,
+            uncertainty=sampling_error(self.moments),
             paths=self.paths.mT if self.paths.size else None,
         ).masked()
 

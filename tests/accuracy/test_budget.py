@@ -9,7 +9,7 @@ import xarray as xr
 
 import masterflow as mf
 from masterflow._simulation.workers import default_threads
-from support import model_of, relaxation, warns
+from support import model_of, relaxation, simulation, warns
 
 LOSS = {"f": lambda w: 5 + np.sum(np.log(np.cosh(w)))}
 
@@ -53,7 +53,7 @@ def test_it_stops_after_three_seconds_unless_a_target_is_past_five_percent():
 
 
 def test_seconds_get_no_extension():
-    with warns(r"short of rtol=0.1,.* more `seconds`"):
+    with warns(r"short of 10%,.* more `seconds`"):
         run = saturating(20).evolve(mf.Auto(seconds=0.3), steps=[3_000])
     assert record(run)["work"] <= 1.1 * record(run)["budget"] == 1.1 * 0.3
 
@@ -108,3 +108,35 @@ def test_the_same_bits_on_one_thread_and_on_two(monkeypatch, verb, question):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)
         runs.append(getattr(saturating(), verb)(mf.Auto(rtol=0.004, seconds=1.5), **question))
     xr.testing.assert_identical(*runs)
+
+
+@pytest.mark.filterwarnings("ignore:.*heavy_tail")
+def test_an_event_that_the_first_members_miss_is_not_taken_for_impossible():
+    model, event = saturating(20, 0.1), {"p": lambda w: w[0] > 0.4}
+    true = model.evolve(simulation(100_000), steps=[200], observe=event, keep=()).p_mean.item()
+    for seed in range(4):  # the pilot has some 64 members, and the chance is about 1 in 80
+        run = model.evolve(mf.Auto(seed=seed, rtol=0.08), steps=[20_000], observe=event)
+        assert abs(run.p_mean - true) < 2 * run.p_mean_uncertainty
+
+
+@pytest.mark.slow
+def test_a_survival_curve_gets_its_members_where_the_mean_time_is_out_of_reach():
+    data = mf.Independent(x=mf.Normal(std=np.ones(3)))
+    model = model_of(lambda w, x: x - 0.05, data, 0.1, np.zeros(3))
+    with warns("still inside"):
+        run = model.first_passage(leaves={"w_0": (-np.inf, 1)}, steps=200)
+    walks = np.random.default_rng(0).normal(-0.005, 0.1, (40_000, 200)).cumsum(axis=1)
+    true = np.mean(walks.max(axis=1) < 1)
+    assert abs(run.survival[-1] - true) < 4 * np.sqrt(true * (1 - true) / 3_000)
+
+
+@pytest.mark.slow
+def test_a_theory_without_a_rival_is_tried_though_it_states_too_high_a_cost():
+    data = mf.Independent(x=mf.Normal(std=np.ones(10)), y=mf.Normal(std=0.3))
+    model = model_of(mf.rules.lms.signed(), data, 3e-6, np.ones(10))
+    # Each weight is pulled back at the rate 2 / (pi sigma), and jumps by 1.
+    assert model.stationary().w_variance.values == pytest.approx(3e-6 * np.pi * 0.3 / 4, rel=0.01)
+
+
+def test_nothing_need_be_kept():
+    assert not saturating().evolve(steps=10, keep=()).diverged.any()

@@ -8,6 +8,7 @@ import pytest
 import scipy
 
 import masterflow as mf
+from masterflow._cost import counted
 from support import NOISE, clipped_well, coin, double_well, model_of, relaxation, warns
 
 EXACT = mf.ExactMoments()
@@ -84,6 +85,25 @@ def test_a_pilot_that_misses_the_tail_raises_no_alarm(method):
     run = model.evolve(method, steps=[500], observe={"f": lambda w: w @ w / 2})
     assert run.f_mean == pytest.approx(square / 2, rel=1e-10)
     assert run.f_mean_uncertainty < 1e-9 * run.f_mean
+
+
+def test_two_equally_likely_values_raise_no_alarm():
+    walk = model_of(lambda w, x: x, coin([-1, 1]), 1)
+    for bound in range(24, 32):
+        ruin = walk.first_passage(mf.ExactPiecewise(), leaves={"w": (-bound, bound)})
+        assert ruin.passage_mean == pytest.approx(bound**2)
+    run = relaxation(coin([0, 1])).evolve(steps=100, observe={"label": lambda x: x})
+    assert (run.method, codes(run)) == ("ExactMoments", set())
+
+
+def test_the_check_of_early_steps_costs_no_more_than_the_answer():
+    model = model_of(lambda w, x: np.tanh(x - w), gain=1e-6, initial=1)
+    work = []
+    for flag in (False, True):
+        with counted() as meter:
+            model.evolve(mf.MasterEquation(cross_check=flag), steps=[10**7])
+        work.append(meter.spent)
+    assert work[1] < 2 * work[0] + 0.4
 
 
 def test_a_pilot_that_rounds_at_a_tie_raises_no_alarm():

@@ -163,3 +163,11 @@ def test_rare_jumps_to_where_steps_overshoot_are_reported():
     model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), mf.Constant(0.12), initial=0)
     with pytest.warns(mf.AccuracyWarning, match="overshoot until they diverge"):
         model.stationary(mf.MasterEquation())
+
+
+@pytest.mark.parametrize("members", [4, 8, 30, 200])
+def test_the_variance_of_a_few_members_is_covered(members):
+    data = mf.Independent(x=mf.Normal(std=np.ones(2000)))
+    run = relaxation(data, 1, np.zeros(2000)).evolve(simulation(members), steps=[1])
+    covered = (abs(run.w_variance - 1) <= run.w_variance_uncertainty).mean()
+    assert 0.95 - 3 * np.sqrt(0.05 * 0.95 / 2000) < covered < 0.995
