@@ -16,6 +16,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import scipy
 from calibration import PARTS, Case, CutOff, Signals, cut_off, methods
 
 import masterflow as mf
@@ -118,7 +119,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     signal.signal(signal.SIGPROF, cut_off)
     auto = mf.Auto(rtol=options.rtol)
-    trial((options.seed, options.models), auto)  # imports are not timed
+    for name in scipy.submodules:  # imports are not timed, and must not be cut off
+        getattr(scipy, name)
+    trial((options.seed, options.models), auto)
     table = pd.DataFrame([trial((options.seed, k), auto) for k in range(options.models)])
     if options.save:
         table.to_csv(options.save)
