@@ -6,6 +6,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from masterflow._accuracy.blow_up import check_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.other_wells import check_other_wells
 from masterflow._accuracy.pilot import SECONDS, Pilot
@@ -53,7 +54,7 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     problem, request = pilot.problem, pilot.request
     scales, whole, law = Scales(problem, request), law, law.narrowed(request)
     if isinstance(inner(method), Sampling):
-        return Verdict(with_other_wells(law, pilot), scales.worst_target(law, law.variance))
+        return Verdict(with_ways_out(law, pilot), scales.worst_target(law, law.variance))
 
     def solve_at(steps: Integers) -> Law | None:
         early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
@@ -67,20 +68,24 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
         pilot = pilot.started_at(whole.mean[0, : problem.size]) if law.ignores_start else pilot
         check = CrossCheck(whole, pilot, scales, isinstance(method, EXACT), solve_at)
         check.run()
-        law, is_refuted, seen = with_other_wells(check.law, pilot), check.is_refuted, _seen(pilot)
+        law, is_refuted, seen = with_ways_out(check.law, pilot), check.is_refuted, _seen(pilot)
     worst = scales.worst_figure(law, seen, own)
     if worst.share > TOLERATED:
         law = law.noting(Diagnostic("uncertain", str(worst)))
     return Verdict(law, scales.worst_target(law, seen), is_refuted)
 
 
-def with_other_wells(law: Law, pilot: Pilot) -> Law:
-    """Not for overlaps: most that are far from the true ones belong to no weights."""
+def with_ways_out(law: Law, pilot: Pilot) -> Law:
+    """With the ways out of a stationary law that its method cannot see.
+
+    Not for overlaps: most that are far from the true ones belong to no weights.
+    """
     is_local = pilot.request.verb == "stationary" and law.sees_one_well and not law.ignores_start
-    is_beside_the_point = law.ignores_noise or law.has({"several_basins", "diverged"})
-    if not is_local or is_beside_the_point or pilot.chain or pilot.failure:
+    if not is_local or law.ignores_noise or law.has({"diverged"}) or pilot.chain or pilot.failure:
         return law
-    return law.noting(*check_other_wells(pilot.problem, pilot.request, law))
+    if not law.has({"several_basins"}):
+        law = law.noting(*check_other_wells(pilot.problem, pilot.request, law))
+    return law.noting(*check_blow_ups(pilot.problem, pilot.request, law))
 
 
 def _seen(pilot: Pilot) -> Floats | float:

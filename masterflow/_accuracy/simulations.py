@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.goal import Answer, Stage, named, too_slow
-from masterflow._accuracy.judge import judge, solve, with_other_wells
+from masterflow._accuracy.judge import judge, solve, with_ways_out
 from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, Pilot
 from masterflow._accuracy.scales import Scales
 from masterflow._cost import counted
@@ -72,7 +72,7 @@ class Growth(Simulation):
     """The pilot's own members, and more like them."""
 
     kind = MonteCarlo()
-    _wells: tuple[Diagnostic, ...] | None = None  # they are looked for once
+    _ways_out: tuple[Diagnostic, ...] | None = None  # they are looked for once
 
     def look(self) -> None:
         """Take the answer of the members so far, if they have one."""
@@ -83,9 +83,9 @@ class Growth(Simulation):
         law = with_origin(sample.law(), sample.simulator)
         law = with_extent(law, sample.request) if request.wants_extent else law
         law = pilot.chain.lifted(law) if pilot.chain else law
-        if self._wells is None:
-            self._wells = with_other_wells(law, pilot).diagnostics[len(law.diagnostics) :]
-        law = law.noting(*self._wells)
+        if self._ways_out is None:
+            self._ways_out = with_ways_out(law, pilot).diagnostics[len(law.diagnostics) :]
+        law = law.noting(*self._ways_out)
         scales = Scales(pilot.problem, request)
         target = scales.worst_target(law, law.variance)
         # A target in which all members agree may be an event that none has met.

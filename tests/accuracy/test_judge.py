@@ -189,3 +189,21 @@ def test_a_well_that_a_named_simulation_never_visits_is_reported():
         mf.MonteCarlo(members=64, seed=0), observe={"f": lambda w: w**2}, keep=()
     )
     assert not codes(law)
+
+
+def test_a_blow_up_that_the_sample_does_not_meet_is_reported():
+    data, gain = mf.Independent(x=mf.Normal(std=np.ones(3))), 0.2
+    rng, w = np.random.default_rng(0), np.zeros(100_000)
+    with np.errstate(all="ignore"):
+        for _ in range(500):
+            w += gain * (2.4 * rng.normal(size=w.size) - w**3)
+    assert 0 < np.isnan(w).sum() < 50
+    model = model_of(lambda w, x: 2.4 * x - w**3, data, gain, np.zeros(3))
+    with warns("At 1.2 times the gain"):
+        model.stationary(mf.MonteCarlo(members=32, seed=0))
+    assert not codes(model.replace(schedule=mf.Constant(gain / 2)).stationary())
+
+
+def test_a_start_that_would_overshoot_at_a_higher_gain_is_no_blow_up():
+    model = model_of(lambda w, x: x - w - w**3, coin([-0.1, 0.1]), 0.1, 4.2)
+    assert not codes(model.stationary(mf.MonteCarlo(seed=0)))

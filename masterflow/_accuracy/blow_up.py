@@ -1,0 +1,44 @@
+"""A look for blow-ups that are too rare for a sample to meet.
+
+Where Q grows faster than the state, a step from far out overshoots, and the next one more. Noise
+takes a member there exponentially seldom, so a slightly higher gain makes that much more common.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from masterflow._accuracy.other_wells import is_affine
+from masterflow._model.schedules import Constant
+from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._simulation.simulator import Simulator, sample_cost
+
+_SECONDS = 0.05
+_RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundred times as often
+_FEWEST, _MOST = 16, 1_024  # members
+_WATCHED = 3  # times the burn-in
+_EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
+
+
+@np.errstate(all="ignore")
+def check_blow_ups(problem: Problem, request: Request, law: Law) -> Iterator[Diagnostic]:
+    """For a stationary law. Members that diverge on the way there say nothing of its noise."""
+    graph, burn_in = problem.increment_graph, int(10 * np.nan_to_num(law.relaxation) + 100)
+    members = int(min(_SECONDS / ((1 + _WATCHED) * burn_in * sample_cost(graph)), _MOST))
+    if members < _FEWEST or not graph.needed or graph.program.calls or is_affine(problem):
+        return
+    gains = problem.gains(np.zeros(1, int))[0] * np.where(problem.fast, 1, _RAISED)
+    raised = attrs.evolve(problem, schedules=tuple(map(Constant, gains)))
+    simulator = Simulator(raised, attrs.evolve(request, axes=(), covariance=False), 0)
+    block, alive = simulator.start(slice(0, members)), []
+    for steps in (burn_in, _WATCHED * burn_in):
+        for _ in simulator.visit(block, np.array([block.step + steps]), lambda _: None):
+            alive.append(np.isfinite(block.rows[: problem.size]).all(axis=0).sum())
+    if (lost := alive[0] - alive[1]) >= _EVIDENT:
+        yield Diagnostic(
+            "metastable",
+            f"At {_RAISED:g} times the gain, noise made {lost} of {alive[0]} members "
+            f"diverge within {_WATCHED * burn_in:,} steps. At this gain that is rarer, and the "
+            "answer leaves it out; first_passage says how long the law holds.",
+        )
