@@ -26,6 +26,7 @@ from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.sources import StepCount
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
+from masterflow._numerics.blas import one_blas_thread
 from masterflow._problem import (
     Average,
     Problem,
@@ -474,6 +475,7 @@ class Ensemble(Declared):
         return self._answer(propagator, "first_passage", observe, None, False, keep, steps, leaves)
 
     @watched
+    @one_blas_thread()
     def _answer(
         self,
         propagator: Propagator,

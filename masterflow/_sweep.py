@@ -16,6 +16,7 @@ import xarray as xr
 
 from masterflow._errors import ModelError
 from masterflow._model.values import brief, keywords
+from masterflow._numerics.blas import one_blas_thread
 from masterflow._results.arguments import as_mapping
 from masterflow._results.joining import join, require_same_bins
 from masterflow._results.record import logged
@@ -131,7 +132,8 @@ def _calls(
     if executor is None or is_in_task():  # a task must not wait for its own pool
         yield from enumerate(functools.partial(logged, function, point) for point in points)
         return
-    with closing(as_finished(executor, functools.partial(logged, function), points)) as tasks:
+    tasks = as_finished(executor, functools.partial(logged, function), points)
+    with one_blas_thread(), closing(tasks):  # or the first thread to finish would lift the limit
         for k, future in tasks:
             yield k, functools.partial(outcome, future, _place(points[k]))
 

@@ -29,6 +29,7 @@ _LEAST = 8  # members; Student's factor is then 2.4
 _STAGE = 20  # times the members; a small sample gives a noisy guess of those needed
 _MARGIN = 1.15  # times those that seem needed, so that one more stage is seldom
 _LONGER = 8  # times the wait, in each try
+_PROBE = 1.0  # stated seconds of a first splitting, which may take ten times as many
 _TELLING = 500  # members, before a heavy tail is believed
 
 
@@ -223,7 +224,7 @@ class Reruns(Simulation):
             if math.isinf(wanted) or members < 1.25 * before:
                 return False
         else:
-            times = np.clip(stage.usual / 4 / self.cost_to(stage.share), 1, 8)
+            times = np.clip(min(stage.usual / 4, _PROBE) / self.cost_to(stage.share), 1, 8)
             members = int(2 * FEWEST * times)
         method = self._on_the_model(Splitting(members=members, seed=pilot.seed))
         with counted(1.25 * stage.seconds if self.history else stage.longest * 2 / 3) as meter:

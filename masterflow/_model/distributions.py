@@ -28,6 +28,7 @@ from masterflow._model.labels import (
 from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._model.values import Declared, brief, packed, read_only
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
 
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
@@ -111,6 +112,7 @@ class MultivariateNormal(Distribution):
     mean: Floats
     covariance: Floats
 
+    @one_blas_thread()
     def __init__(self, *, mean: ArrayLike, covariance: ArrayLike) -> None:
         covariance, rows = square(covariance, "covariance")
         vars(self)["_axes"] = axes = merged(dimensions_of(mean)[:1], (rows,))

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import threadpoolctl
 import xarray as xr
 
 import masterflow as mf
@@ -110,6 +111,23 @@ def test_the_same_bits_on_one_thread_and_on_two(monkeypatch, verb, question):
     xr.testing.assert_identical(*runs)
 
 
+def test_the_threads_of_blas_change_no_bit_and_are_given_back():
+    import scipy.linalg  # noqa: F401  so that the limits reach its BLAS too
+
+    mixing = np.random.default_rng(0).normal(size=(200, 200)) / 20
+    covariance, runs = mixing @ mixing.T, []
+    for threads in (1, 2):
+        with threadpoolctl.threadpool_limits(threads):
+            before = threadpoolctl.threadpool_info()
+            data = mf.Independent(
+                x=mf.MultivariateNormal(mean=0, covariance=covariance), y=mf.Normal()
+            )
+            runs.append(mf.Ensemble(mf.rules.lms, data, 0.005, initial=np.ones(200)).stationary())
+            assert threadpoolctl.threadpool_info() == before
+    assert runs[0].method == "ExactMoments"
+    xr.testing.assert_identical(*runs)
+
+
 @pytest.mark.filterwarnings("ignore:.*heavy_tail")
 def test_an_event_that_the_first_members_miss_is_not_taken_for_impossible():
     model, event = saturating(20, 0.1), {"p": lambda w: w[0] > 0.4}
@@ -140,3 +158,16 @@ def test_a_theory_without_a_rival_is_tried_though_it_states_too_high_a_cost():
 
 def test_nothing_need_be_kept():
     assert not saturating().evolve(steps=10, keep=()).diverged.any()
+
+
+@pytest.mark.slow
+def test_a_longer_budget_does_not_enlarge_the_first_splitting():
+    """Its cost is a guess, so one that grew with the budget could overrun every budget."""
+    data = mf.Independent(x=mf.Normal(std=np.ones(3)))
+    model = model_of(lambda w, x: x - w, data, 0.005, np.zeros(3))
+    runs = [
+        model.first_passage(mf.Auto(rtol=0.5, seconds=seconds), leaves={"w_0": (-np.inf, 0.35)})
+        for seconds in (30, 3000)
+    ]
+    assert runs[0].method == "Splitting"
+    assert runs[0].passage_mean == runs[1].passage_mean
