@@ -167,7 +167,7 @@ def test_a_longer_budget_does_not_enlarge_the_first_splitting():
     model = model_of(lambda w, x: x - w, data, 0.005, np.zeros(3))
     runs = [
         model.first_passage(mf.Auto(rtol=0.5, seconds=seconds), leaves={"w_0": (-np.inf, 0.35)})
-        for seconds in (30, 3000)
+        for seconds in (12, 3000)
     ]
     assert runs[0].method == "Splitting"
     assert runs[0].passage_mean == runs[1].passage_mean
