@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from masterflow._accuracy.other_wells import is_affine
+from masterflow._accuracy.other_wells import steps_to_settle
 from masterflow._model.schedules import Constant
 from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._simulation.simulator import Simulator, sample_cost
@@ -24,21 +24,21 @@ _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a
 @np.errstate(all="ignore")
 def check_blow_ups(problem: Problem, request: Request, law: Law) -> Iterator[Diagnostic]:
     """For a stationary law. Members that diverge on the way there say nothing of its noise."""
-    graph, burn_in = problem.increment_graph, int(10 * np.nan_to_num(law.relaxation) + 100)
+    graph, burn_in = problem.increment_graph, steps_to_settle(law.relaxation)
     members = int(min(_SECONDS / ((1 + _WATCHED) * burn_in * sample_cost(graph)), _MOST))
-    if members < _FEWEST or not graph.needed or graph.program.calls or is_affine(problem):
+    if members < _FEWEST or not graph.needed or graph.program.calls:
         return
     gains = problem.gains(np.zeros(1, int))[0] * np.where(problem.fast, 1, _RAISED)
     raised = attrs.evolve(problem, schedules=tuple(map(Constant, gains)))
     simulator = Simulator(raised, attrs.evolve(request, axes=(), covariance=False), 0)
-    block, alive = simulator.start(slice(0, members)), []
-    for steps in (burn_in, _WATCHED * burn_in):
-        for _ in simulator.visit(block, np.array([block.step + steps]), lambda _: None):
-            alive.append(np.isfinite(block.rows[: problem.size]).all(axis=0).sum())
-    if (lost := alive[0] - alive[1]) >= _EVIDENT:
+    steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
+    visits = simulator.visit(simulator.start(slice(0, members)), steps, lambda _: None)
+    states = np.concatenate([*visits])[:, : problem.size]
+    settled, left = np.isfinite(states).all(axis=1).sum(axis=1)
+    if (lost := settled - left) >= _EVIDENT:
         yield Diagnostic(
             "metastable",
-            f"At {_RAISED:g} times the gain, noise made {lost} of {alive[0]} members "
+            f"At {_RAISED:g} times the gain, noise made {lost} of {settled} members "
             f"diverge within {_WATCHED * burn_in:,} steps. At this gain that is rarer, and the "
             "answer leaves it out; first_passage says how long the law holds.",
         )

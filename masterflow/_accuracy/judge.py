@@ -8,7 +8,7 @@ import numpy as np
 
 from masterflow._accuracy.blow_up import check_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
-from masterflow._accuracy.other_wells import check_other_wells
+from masterflow._accuracy.other_wells import check_other_wells, is_affine
 from masterflow._accuracy.pilot import SECONDS, Pilot
 from masterflow._accuracy.scales import Figure, Scales
 from masterflow._cost import OutOfWork, counted
@@ -82,6 +82,8 @@ def with_ways_out(law: Law, pilot: Pilot) -> Law:
     """
     is_local = pilot.request.verb == "stationary" and law.sees_one_well and not law.ignores_start
     if not is_local or law.ignores_noise or law.has({"diverged"}) or pilot.chain or pilot.failure:
+        return law
+    if is_affine(pilot.problem):
         return law
     if not law.has({"several_basins"}):
         law = law.noting(*check_other_wells(pilot.problem, pilot.request, law))

@@ -35,9 +35,14 @@ def is_affine(problem: Problem) -> bool:
     return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
 
 
+def steps_to_settle(relaxation: float) -> int:
+    """From a start that is far from the stationary law."""
+    return int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
+
+
 def check_other_wells(problem: Problem, request: Request, law: Law) -> Iterator[Diagnostic]:
     """For a law of one well. Another matters only if it would change what is reported."""
-    found = None if is_affine(problem) else _scatter(problem, request, law.relaxation, 0.0)
+    found = _scatter(problem, request, law.relaxation, 0.0)
     if found and found.differs.any():
         yield Diagnostic(
             "several_basins",
@@ -60,12 +65,12 @@ def _scatter(
     problem: Problem, request: Request, relaxation: float, reach: Floats | float
 ) -> _Found | None:
     """None if it would take too long, or no noise is left to carry a member anywhere."""
-    length, size = 10 * np.nan_to_num(relaxation) + 100, problem.size
+    length, size = steps_to_settle(relaxation), problem.size
     cost = 3 * length * (_HOME + _SCATTERED) * sample_cost(problem.increment_graph)
     if not (problem.increment_graph.needed and cost < _SECONDS):
         return None
     simulator = Simulator(problem, attrs.evolve(request, axes=(), covariance=False), 0)
-    block, length = simulator.start(slice(0, _HOME + _SCATTERED)), int(length)
+    block = simulator.start(slice(0, _HOME + _SCATTERED))
 
     def window() -> Floats:
         steps = block.step + length - np.arange(_LOOKS)[::-1] * (length // (2 * _LOOKS) | 1)
