@@ -39,6 +39,7 @@ def check_blow_ups(problem: Problem, request: Request, law: Law) -> Iterator[Dia
         yield Diagnostic(
             "metastable",
             f"At {_RAISED:g} times the gain, noise made {lost} of {settled} members "
-            f"diverge within {_WATCHED * burn_in:,} steps. At this gain that is rarer, and the "
-            "answer leaves it out; first_passage says how long the law holds.",
+            f"diverge within {_WATCHED * burn_in:,} steps. At this gain that is rarer, but "
+            "there may be no stationary law, so the uncertainty is inf. The figures are those "
+            "before any blow-up; first_passage says how long they hold.",
         )

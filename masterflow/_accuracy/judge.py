@@ -15,7 +15,15 @@ from masterflow._cost import OutOfWork, counted
 from masterflow._errors import MasterflowError
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._order_parameters import OrderParameters
-from masterflow._problem import TOLERATED, Diagnostic, Law, Problem, Propagator, Request
+from masterflow._problem import (
+    TOLERATED,
+    Diagnostic,
+    Law,
+    Problem,
+    Propagator,
+    Request,
+    Uncertainty,
+)
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.master_equation import MasterEquation
@@ -54,7 +62,8 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     problem, request = pilot.problem, pilot.request
     scales, whole, law = Scales(problem, request), law, law.narrowed(request)
     if isinstance(inner(method), Sampling):
-        return Verdict(with_ways_out(law, pilot), scales.worst_target(law, law.variance))
+        target = scales.worst_target(law, law.variance)
+        return Verdict(with_ways_out(law, ways_out(law, pilot)), target)
 
     def solve_at(steps: Integers) -> Law | None:
         early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
@@ -64,30 +73,40 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
 
     own, is_refuted = law.uncertainty, False
     seen: Floats | float = np.nan
+    found: list[Diagnostic] = []
     if all(getattr(x, "cross_check", False) for x in (method, inner(method))):
         pilot = pilot.started_at(whole.mean[0, : problem.size]) if law.ignores_start else pilot
         check = CrossCheck(whole, pilot, scales, isinstance(method, EXACT), solve_at)
         check.run()
-        law, is_refuted, seen = with_ways_out(check.law, pilot), check.is_refuted, _seen(pilot)
-    worst = scales.worst_figure(law, seen, own)
+        law, is_refuted, seen = check.law, check.is_refuted, _seen(pilot)
+        found = ways_out(law, pilot)
+    worst, target = scales.worst_figure(law, seen, own), scales.worst_target(law, seen)
+    law = with_ways_out(law, found)
     if worst.share > TOLERATED:
         law = law.noting(Diagnostic("uncertain", str(worst)))
-    return Verdict(law, scales.worst_target(law, seen), is_refuted)
+    return Verdict(law, target, is_refuted)
 
 
-def with_ways_out(law: Law, pilot: Pilot) -> Law:
-    """With the ways out of a stationary law that its method cannot see.
+def ways_out(law: Law, pilot: Pilot) -> list[Diagnostic]:
+    """The ways out of a stationary law that its method cannot see.
 
     Not for overlaps: most that are far from the true ones belong to no weights.
     """
-    is_local = pilot.request.verb == "stationary" and law.sees_one_well and not law.ignores_start
-    if not is_local or law.ignores_noise or law.has({"diverged"}) or pilot.chain or pilot.failure:
-        return law
-    if is_affine(pilot.problem):
-        return law
-    if not law.has({"several_basins"}):
-        law = law.noting(*check_other_wells(pilot.problem, pilot.request, law))
-    return law.noting(*check_blow_ups(pilot.problem, pilot.request, law))
+    problem, request = pilot.problem, pilot.request
+    is_local = request.verb == "stationary" and law.sees_one_well and not law.ignores_start
+    is_beside_the_point = law.ignores_noise or law.has({"diverged"})
+    if not is_local or is_beside_the_point or pilot.chain or pilot.failure or is_affine(problem):
+        return []
+    wells = () if law.has({"several_basins"}) else check_other_wells(problem, request, law)
+    return [*wells, *check_blow_ups(problem, request, law)]
+
+
+def with_ways_out(law: Law, found: list[Diagnostic]) -> Law:
+    """If members blow up in the end, there is no stationary law for the figures to be near."""
+    if any(x.code == "metastable" for x in found):
+        unbounded = np.full_like(law.mean, np.inf)
+        law = attrs.evolve(law, uncertainty=Uncertainty(unbounded, unbounded))
+    return law.noting(*found)
 
 
 def _seen(pilot: Pilot) -> Floats | float:

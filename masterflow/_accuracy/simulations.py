@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.goal import Answer, Stage, named, too_slow
-from masterflow._accuracy.judge import judge, solve, with_ways_out
+from masterflow._accuracy.judge import judge, solve, ways_out, with_ways_out
 from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, Pilot
 from masterflow._accuracy.scales import Scales
 from masterflow._cost import counted
@@ -73,7 +73,7 @@ class Growth(Simulation):
     """The pilot's own members, and more like them."""
 
     kind = MonteCarlo()
-    _ways_out: tuple[Diagnostic, ...] | None = None  # they are looked for once
+    _ways_out: list[Diagnostic] | None = None  # they are looked for once
 
     def look(self) -> None:
         """Take the answer of the members so far, if they have one."""
@@ -85,10 +85,10 @@ class Growth(Simulation):
         law = with_extent(law, sample.request) if request.wants_extent else law
         law = pilot.chain.lifted(law) if pilot.chain else law
         if self._ways_out is None:
-            self._ways_out = with_ways_out(law, pilot).diagnostics[len(law.diagnostics) :]
-        law = law.noting(*self._ways_out)
+            self._ways_out = ways_out(law, pilot)
         scales = Scales(pilot.problem, request)
-        target = scales.worst_target(law, law.variance)
+        target = scales.worst_target(law, law.variance)  # the part that more members can mend
+        law = with_ways_out(law, self._ways_out)
         # A target in which all members agree may be an event that none has met.
         is_unmet = sample.is_random and (scales.targets[0] & (law.variance[-1] == 0)).any()
         has_chances = request.is_binned or (law.passage and request.last_step) or is_unmet

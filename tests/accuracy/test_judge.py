@@ -200,7 +200,12 @@ def test_a_blow_up_that_the_sample_does_not_meet_is_reported():
     assert 0 < np.isnan(w).sum() < 50
     model = model_of(lambda w, x: 2.4 * x - w**3, data, gain, np.zeros(3))
     with warns("At 1.2 times the gain"):
-        model.stationary(mf.MonteCarlo(members=32, seed=0))
+        law = model.stationary(mf.MonteCarlo(members=32, seed=0))
+    assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()
+    with warns("At 1.2 times the gain"):
+        law = model.replace(schedule=mf.Constant(0.9 * gain)).stationary()
+    assert np.isfinite(law.w_variance).all()
+    assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()
     assert not codes(model.replace(schedule=mf.Constant(gain / 2)).stationary())
 
 
