@@ -39,6 +39,7 @@ from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
 from masterflow._model.types import Formula, SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.filters import lattice_of
 
 MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
 _ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
@@ -130,12 +131,14 @@ class DataMeasure(Declared, abc.ABC):
         b, a = _as_coefficients(b, "b"), _as_coefficients(a, "a")
         if not a[0]:
             raise ModelError(f"a[0] multiplies y(n), and must not be 0; got a={brief(a)}.")
-        if (radius := abs(np.roots(a)).max(initial=0.0)) >= 1 - _ON_THE_CIRCLE:
+        lattice = lattice_of(b, a)
+        radii = abs(np.linalg.eigvals(lattice.rotation[:-1, :-1]) if lattice else np.roots(a))
+        if (radius := radii.max(initial=0.0)) >= 1 - _ON_THE_CIRCLE:
             raise ModelError(
                 f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, "
                 "and all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
             )
-        make = functools.partial(Filter, b=b / a[0], a=a / a[0], radius=float(radius))
+        make = functools.partial(Filter, b=b / a[0], a=a / a[0], lattice=lattice, radii=radii)
         return self._with_signal(
             field, name, make, f"filtered({field!r}, b={brief(b)}, a={brief(a)}"
         )

@@ -256,24 +256,34 @@ class Sampler:
         def remember(past: Node, new: Any) -> None:
             self.memory.append(Memory(past, new.node, lambda _: np.zeros(past.shape), is_steady))
 
-        taps, line = source.taps if isinstance(source, DelayLine) else len(source.b), feed[::-1]
-        if taps > 1:
-            inputs = Node("input", shape=(taps, width))
-            line = np.concatenate([line, Traced(inputs)[:-1]])
-            remember(inputs, line[:taps])
-        window = Window((count - 1) * width, (-width, width, 1))
-        lines: Any = Traced(view(line.node, (count, taps, width), window))
+        def delayed(signal: Any, taps: int) -> Any:
+            line = signal[::-1]
+            if taps > 1:
+                inputs = Node("input", shape=(taps, width))
+                line = np.concatenate([line, Traced(inputs)[:-1]])
+                remember(inputs, line[:taps])
+            window = Window((count - 1) * width, (-width, width, 1))
+            return Traced(view(line.node, (count, taps, width), window))
+
         if isinstance(source, DelayLine):
-            return lines
+            return delayed(feed, source.taps)
         if len(source.a) == 1:
-            return source.b @ lines
+            return source.b @ delayed(feed, len(source.b))
         earlier = Node("input", shape=(len(source.a) - 1, width))
-        past: Any = Traced(earlier)
-        outputs = []
-        for x in _in_turn(source.b @ lines, "a filter with poles"):
-            outputs.append(x - source.a[1:] @ past)
-            past = np.concatenate([outputs[-1][None], past[:-1]])
-        remember(earlier, past)
+        state: Any = Traced(earlier)
+        outputs, passed = [], []
+        if lattice := source.lattice:
+            for x in _in_turn(feed, "a filter with poles"):
+                turned = lattice.rotation @ np.concatenate([state, x[None]])
+                state = turned[:-1]
+                outputs.append(lattice.ladder @ state)
+                passed.append(turned[-1])
+            remember(earlier, state)
+            return np.stack(outputs) + lattice.taps @ delayed(np.stack(passed), len(lattice.taps))
+        for x in _in_turn(source.b @ delayed(feed, len(source.b)), "a filter with poles"):
+            outputs.append(x - source.a[1:] @ state)
+            state = np.concatenate([outputs[-1][None], state[:-1]])
+        remember(earlier, state)
         return np.stack(outputs)
 
 

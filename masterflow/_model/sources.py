@@ -22,6 +22,7 @@ from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.chains.mixing import mixing_time
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
+from masterflow._numerics.filters import Lattice
 
 _MOST_SQUARED = 400  # states of a chain whose powers are found in under a second
 
@@ -165,17 +166,24 @@ class DelayLine:
 
 @attrs.frozen(eq=False)
 class Filter:
-    """The signal ``y(n) = b[0] u(n) + b[1] u(n - 1) + ... - a[1] y(n - 1) - ...``."""
+    """The signal ``y(n) = b[0] u(n) + b[1] u(n - 1) + ... - a[1] y(n - 1) - ...``.
+
+    With a ``lattice`` it is carried in that form.
+    """
 
     shape: Shape
     is_stationary: bool
     b: Floats
     a: Floats
-    radius: float  # of its largest pole
+    lattice: Lattice | None
+    radii: Floats  # of its poles
 
     def memory(self, tolerance: float) -> int:
         """The data after which its start has decayed by this factor."""
-        decay = math.log(tolerance) / math.log(self.radius) if self.radius else 0
+        times = -1 / np.log(self.radii[self.radii > 0])
+        longest = times.max(initial=0.0)
+        # Poles in series delay a pulse by the sum of their times, with about a gamma law.
+        decay = longest and longest * scipy.special.gammainccinv(times.sum() / longest, tolerance)
         return len(self.b) + len(self.a) - 2 + math.ceil(decay)
 
 
