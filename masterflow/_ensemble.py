@@ -17,7 +17,7 @@ from masterflow._accuracy import Auto, advising
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._model.distributions import Distribution, as_distribution, is_distribution
-from masterflow._model.inputs import as_count, as_decay, as_reals
+from masterflow._model.inputs import as_count, as_decay, as_flag, as_reals
 from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
@@ -388,15 +388,21 @@ class Ensemble(Declared):
         bins: Mapping[str, ArrayLike] | None = None,
         covariance: bool = True,
         keep: Iterable[str] | None = None,
+        local: bool = False,
     ) -> xr.Dataset:
         """The invariant law that is reached from the start, under constant gains.
 
         For a periodic chain it is the average over time, and for a reducible one the mixture.
+        It weighs all the wells that noise can reach, however long that takes. A method that sees
+        only one of them has uncertainties that span the others.
 
         Parameters
         ----------
         propagator, observe, bins, covariance, keep
             As for `evolve`.
+        local
+            Whether to give the law in just the well that the start leads to. It holds until noise
+            carries the state out.
 
         Returns
         -------
@@ -422,7 +428,8 @@ class Ensemble(Declared):
         >>> round(model.stationary(mf.FluidLimit()).w_mean.item(), 9)
         3.0
         """
-        return self._answer(propagator, "stationary", observe, bins, covariance, keep)
+        local = as_flag(local, "local")
+        return self._answer(propagator, "stationary", observe, bins, covariance, keep, local=local)
 
     def first_passage(
         self,
@@ -486,6 +493,8 @@ class Ensemble(Declared):
         keep: Any,
         steps: Any = None,
         leaves: Any = None,
+        *,
+        local: bool = False,
     ) -> xr.Dataset:
         _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
         steps = as_steps(steps) if steps is not None or verb == "evolve" else None
@@ -497,7 +506,7 @@ class Ensemble(Declared):
         problem, naming = self._numeric_problem(), self._naming()
         kept = propagator._reported(problem) if keep is None else kept
         request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
-        request = attrs.evolve(request, names_parts=keep is not None)
+        request = attrs.evolve(request, names_parts=keep is not None, is_local=local)
         for schedule in problem.schedules:
             schedule._require(0 if request.steps is None else int(request.steps[-1]))
         bins = as_mapping(bins, "bins", "{'w': 80}")
@@ -515,6 +524,7 @@ class Ensemble(Declared):
         name = type(propagator).__name__
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
         run = {"model": repr(self), "propagator": name, "settings": settings}
+        run |= {"local": True} if local else {}
         return to_dataset(law, problem, request, naming, run)
 
 

@@ -174,7 +174,8 @@ def learning_curve(
 def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Draw binned densities: curves for one binned name, and contours for two.
 
-    There is one for each propagator and swept value, and for up to six of the recorded steps.
+    There is one for each propagator and swept value, and for up to six of the recorded steps. The
+    shading shows the uncertainty.
 
     Parameters
     ----------
@@ -201,14 +202,28 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         rows = np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:]
         result = result.isel(step=rows.round().astype(int))
     slices, ax = list(_curves(result, "density", binned)), _axes(ax)
+    bands = []
     for number, (dashes, (label, *_, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
         if len(binned) == 1:
-            ax.plot(own[binned[0]], own.density, linestyle=dashes, label=label)
+            (line,) = ax.plot(own[binned[0]], own.density, linestyle=dashes, label=label)
+            if np.isfinite(band := own.get("density_uncertainty", np.nan)).any():
+                bands.append((own[binned[0]], own.density, band, line.get_color()))
             continue
         levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0].values.density.max()) or 1.0)
         heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
         ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=[dashes])
         ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
+        if np.isfinite(band := own.get("density_uncertainty", np.nan)).any():
+            # A contour may lie wherever its level is within the uncertainty of the density.
+            gaps = abs(heights.values[..., None] - levels).min(axis=-1)
+            slack = band.transpose(*binned[::-1]).values - gaps
+            if np.nanmax(slack) > 0:
+                shade = {"colors": color, "alpha": 0.15}
+                ax.contourf(*(own[x] for x in binned), slack, [0, np.inf], **shade)
+    for cells, density, band, color in bands:
+        top = 1.5 * float(result.density.max())  # a wide band must not flatten the curves
+        ends = np.maximum(density - band, np.minimum(density, 0)), np.minimum(density + band, top)
+        ax.fill_between(cells, *ends, color=color, alpha=0.25, linewidth=0)
     ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
     if slices:
         ax.legend()

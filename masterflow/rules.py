@@ -54,7 +54,7 @@ def oja(M: Any, x: Any) -> Any:
     --------
     >>> data = mf.Independent(x=mf.Normal(std=[2, 1]))
     >>> model = mf.Ensemble(mf.rules.oja, data, mf.Constant(0.01), initial=[0.5, 0.5])
-    >>> abs(model.stationary(mf.FluidLimit()).M_mean.values).round(6)
+    >>> abs(model.stationary(mf.FluidLimit(), local=True).M_mean.values).round(6)
     array([1., 0.])
     """
     m = _columns(M)

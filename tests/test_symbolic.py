@@ -68,7 +68,9 @@ def build(gain, a, b):
 def test_formulas_agree_with_numbers():
     values = {mu: 0.01, sx: 0.5, c: 0.25}
     model, edges = pickle.loads(pickle.dumps(build(*values))), np.array([0.03, 0.030001])
-    law = build(*values.values()).stationary(mf.PerturbativeOU(order=2), bins={"w": edges})
+    law = build(*values.values()).stationary(
+        mf.PerturbativeOU(order=2), bins={"w": edges}, local=True
+    )
     series = mf.symbolic.cumulant_series(model, order=2)
     density = mf.symbolic.density_series(model, order=2).subs("w", edges.mean())
     found = [float(x.subs(values)) for x in (series["w",], series["w", "w"], density)]

@@ -130,7 +130,9 @@ def test_densities_in_one_and_two_dimensions():
     assert [line.get_label() for line in lines] == [f"step = {n}" for n in range(10, 61, 10)]
     np.testing.assert_array_equal(lines[-1].get_ydata(), run.density[-1])
     axes = mf.plot.densities(mf.compare(heavy_ball().stationary, ALL[1:], bins={"w": 20, "v": 30}))
-    assert (axes.get_xlabel(), axes.get_ylabel(), len(axes.collections)) == ("w", "v", 2)
+    contours = [x for x in axes.collections if not x.filled]
+    assert (axes.get_xlabel(), axes.get_ylabel(), len(contours)) == ("w", "v", 2)
+    assert len(axes.collections) > 2  # the shading of an uncertainty
 
 
 def test_a_sweep_pads_results_of_unequal_shape(tmp_path):

@@ -11,23 +11,22 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.gaps import ONCE_REFUTED, Evidence, gaps, other_gaps, threshold
-from masterflow._accuracy.other_wells import has_one_well, is_affine
+from masterflow._accuracy.other_wells import wells_of
 from masterflow._accuracy.pilot import FEWEST, Pilot
 from masterflow._accuracy.scales import Scales
 from masterflow._errors import MasterflowError
 from masterflow._expansion.remainder import along_steps
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import TOLERATED, Diagnostic, Law, Uncertainty
+from masterflow._problem import Diagnostic, Law
 from masterflow._simulation.passage import Exits
-from masterflow._simulation.rare_data import may_miss_data
 from masterflow._simulation.sample import Sample
 from masterflow._simulation.stationary import Diverged, TimeAverages
 from masterflow._simulation.transient import Transient
+from masterflow._simulation.unmet import UNMET
+from masterflow._simulation.wells import is_affine
 
 UNBOUNDED = {"diverged", "mean_square_unstable", "overflow"}  # codes that say: there are no moments
 _EXPLOSIVE = 100  # growth of a variance in twice the time; diffusion gives 2
-_STRAY = 5.0  # standard deviations between a member's time average and the others'
-_RARE_WELL = 50  # standard deviations; a well farther out has too little mass to shift a mean
 _ALIASED = 0.01  # of a standard deviation; time averages may be off by this, if a period is long
 _RELAXATIONS = 8  # after which a burn-in is over, if the answer is right
 
@@ -62,9 +61,10 @@ class CrossCheck:
         elif pilot.failure and not isinstance(pilot.failure, MasterflowError | MemoryError):
             message = f"In a small simulation, a function of the model raised {pilot.failure!r}."
             self.law = self.law.noting(Diagnostic("not_finite", message))
-        elif pilot.first and pilot.request.verb == "stationary" and law.sees_one_well:
-            assert isinstance(pilot.sample, TimeAverages)
-            self._strays(pilot.sample)
+        if pilot.witnesses:
+            self._unmet_divergence(pilot.witnesses[-1])
+        if self.law.diverged.any():  # all of its members do, and of the true ones perhaps few
+            self._widen(diverged=1.0 * (self.law.diverged > 0), mass=1.0 * self.law.diverged.any())
         if self.is_exact and self.is_refuted:
             message = (
                 "A small simulation contradicts this answer, though it should be exact. Its "
@@ -74,28 +74,25 @@ class CrossCheck:
 
     def _is_pilot_misled(self) -> bool:
         """By its rounding, at a tie; or in a well that it does not leave in its time."""
-        pilot, whole, size = self.pilot, self.whole, self.pilot.problem.size
+        pilot, whole = self.pilot, self.whole
         if whole.has_ties and whole.has_ties():
             return True
         if not (self.is_exact and isinstance(pilot.first, TimeAverages)):
             return False
-        reach = abs(whole.mean[0]) + _RARE_WELL * np.sqrt(whole.variance[0])
-        known = np.nan_to_num(reach[:size], posinf=0)
-        return not has_one_well(pilot.problem, pilot.request, pilot.first.burn_in / 10, known)
+        wells = wells_of(pilot.law_of(pilot.first), pilot)
+        return wells.place is not None or not wells.is_searched
 
-    def _widen(self, mean: Any = np.nan, variance: Any = np.nan, passage: float = np.nan) -> None:
-        unknown = np.nan * self.law.mean
-        own = self.law.uncertainty or Uncertainty(unknown, unknown, np.nan)
-        wider = Uncertainty(
-            np.fmax(own.mean, mean), np.fmax(own.variance, variance), np.fmax(own.passage, passage)
-        )
-        self.law = attrs.evolve(self.law, uncertainty=wider)
+    def _widen(self, mean: Any = np.nan, variance: Any = np.nan, **others: Any) -> None:
+        self.law = self.law.at_least(mean=mean, variance=variance, **others)
 
     def _exploded(self, step: int, rows: Any = True) -> None:
         if self.law.diverged.any() or (self.is_exact and self.law.has(UNBOUNDED)):
             return
         unbounded = np.where(rows, np.inf, np.nan)
-        self._widen(unbounded, unbounded)
+        if unbounded.ndim:
+            self._widen(unbounded, unbounded, diverged=unbounded[:, 0])
+        else:
+            self.law = self.law.unbounded()
         message = (
             f"In a small simulation of this model, members became inf or NaN by step {step:,}. The "
             "answer does not show them, and the true moments may be infinite."
@@ -103,9 +100,9 @@ class CrossCheck:
         self.law, self.is_refuted = self.law.noting(Diagnostic("diverged", message)), True
 
     def _gaps(self, stated: Law, found: Law, sample: Sample, members: int) -> Floats:
-        """Those of the means and variances. Any other figure that is off gets a warning."""
-        problem, request = sample.problem, sample.request
-        is_blind = self.is_exact and may_miss_data(problem, request, members, sample.remembered)
+        """Those of the means and variances. The other figures are widened here."""
+        request = sample.request
+        is_blind = self.is_exact and sample.may_miss_data()
         unresolved = self.scales.rounding(found)
         if self.is_exact and request.verb == "stationary":
             unresolved = unresolved + _ALIASED * np.sqrt(found.variance[0])
@@ -114,12 +111,21 @@ class CrossCheck:
         )
         errors, is_refuted = gaps(stated, evidence, self.is_exact, is_affine(self.pilot.problem))
         self.is_refuted |= is_refuted
-        others = {} if stated.ignores_noise else other_gaps(stated, evidence)
-        for subject, gap in others.items():
-            if gap > TOLERATED / (10 if self.is_exact else 1):
-                message = f"{subject} is off by {gap:.2g} or more, as a small simulation shows."
-                self.law, self.is_refuted = self.law.noting(Diagnostic("uncertain", message)), True
+        if request is self.pilot.simulated[1]:  # an early look has none of them
+            others, is_refuted = other_gaps(stated, evidence, self.is_exact)
+            self.law = self.law.at_least(**others)
+            self.is_refuted |= is_refuted and not stated.ignores_noise
         return errors
+
+    def _unmet_divergence(self, sample: Sample) -> None:
+        """A method that has no members may not see a few of them diverge."""
+        request, is_lattice = self.pilot.request, self.whole.has_ties is not None
+        if is_lattice or is_affine(self.pilot.problem) or not (sample.is_random and sample.members):
+            return
+        times: Any = 1.0
+        if request.verb == "evolve" and request.steps is not None:
+            times = np.maximum(request.steps / max(sample.steps, 1), request.steps > 0)
+        self._widen(diverged=times * UNMET / sample.members)
 
     def _evolve(self, sample: Transient, found: Law) -> None:
         steps, visited = self.pilot.request.steps, sample.request.steps
@@ -153,34 +159,11 @@ class CrossCheck:
 
     def _stationary(self, sample: TimeAverages, found: Law) -> None:
         """Members that mix slowly are no stationary law yet, but show a well that was missed."""
+        if self.pilot.request.is_local and wells_of(found, self.pilot).place is not None:
+            return  # they have left the well
         is_overdue = sample.burn_in > _RELAXATIONS * self.law.relaxation and self.law.sees_one_well
         if not found.has({"still_drifting"}) and (is_overdue or not found.has({"slow_mixing"})):
             self._widen(*self._gaps(self.law, found, sample, sample.members).swapaxes(0, 1))
-
-    def _strays(self, sample: TimeAverages) -> None:
-        """Members that noise has taken far from the others."""
-        halves, problem = sample.halves, sample.problem
-        if not halves or is_affine(self.pilot.problem):
-            return
-        means = halves.means.mean(axis=0)
-        distance = abs(means - np.median(means, axis=1, keepdims=True))
-        usual = np.sqrt(np.median(halves.variances, axis=(0, 2))) + 1e-7 * halves.scale
-        is_stray = (distance > _STRAY * (usual + np.median(distance, axis=1))[:, None]).any(axis=0)
-        if not is_stray.any():
-            return
-        # While members still leave for another basin, there is no telling how many will.
-        if len(means) == problem.size and (
-            is_stray.sum() < 10 or not sample.members or halves.drifts(0.01)
-        ):
-            request = sample.request
-            there = request.narrowed(request.measure(means[:, is_stray]))
-            farthest = abs(there - self.law.mean.T).max(axis=1)
-            self._widen(farthest, farthest**2 / 2)
-        message = (
-            f"In a small simulation, noise took {is_stray.mean():.0%} of the members far from "
-            "the others, as into another basin, which the answer leaves out."
-        )
-        self.law = self.law.noting(Diagnostic("several_basins", message))
 
     def _first_passage(self, sample: Exits, found: Law) -> None:
         passage, request, members = self.law.passage, sample.request, sample.members
@@ -196,12 +179,15 @@ class CrossCheck:
         else:
             gap = _time_gap(passage.mean, times, has_left.sum())
         self.is_refuted |= bool(self.law.uncertainty and gap > 3 * self.law.uncertainty.passage)
-        self._widen(passage=gap)
+        # An error of the mean time stretches the whole law of the time.
+        share = gap / max(passage.mean, 1.0)
+        self._widen(passage=gap, passage_variance=passage.variance * share * (2 + share))
         if has_left.sum() < max(members * (1 if self.is_exact else 0.95), FEWEST):
             # The early ones may not be typical.
             found = attrs.evolve(found, mean=np.nan * found.mean, variance=np.nan * found.variance)
         if request.steps is not None and found.passage and found.passage.survival is not None:
-            known = found.passage.survival[(request.steps <= sample.horizon) | has_left.all()]
+            is_known = (request.steps <= sample.horizon) | has_left.all()
+            known = np.where(is_known, found.passage.survival, np.nan)
             found = attrs.evolve(found, passage=attrs.evolve(found.passage, survival=known))
         self._widen(*self._gaps(self.law, found, sample, members).swapaxes(0, 1))
 

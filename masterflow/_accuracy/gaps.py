@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem import Law
+from masterflow._problem import Law, Uncertainty
 from masterflow._simulation.sample import coverage_factor
 
 # The chance that sampling noise alone counts against any figure of an answer. An approximation
@@ -19,6 +19,7 @@ _FALSE_ALARM = {False: 2e-3, True: 1e-6}
 ONCE_REFUTED = 2.5  # standard errors that suffice for the other figures after that
 _DOMINATED = 0.15  # a variance with a larger relative standard error rests on a few members
 _LIGHT = 6.0  # a kurtosis; samples from a law without a variance all but never have less
+_UNRESOLVED = 1e-3  # of a probability; time averages may be off by this, if a period is long
 _CONCENTRATED = 0.5  # a standard deviation over its mean
 
 
@@ -111,34 +112,33 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
     return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
 
 
-def _past_noise(stated: Floats, found: Floats, members: int) -> Floats:
-    """How far shares of the members are from their chances, beyond all doubt."""
-    least = threshold(stated.size, members, True)
-    middle = np.clip(0.5, np.minimum(stated, found), np.maximum(stated, found))
-    noise = np.sqrt(abs(middle * (1 - middle)) / members)
-    return np.asarray(np.nan_to_num(np.maximum(abs(stated - found) - least * noise, 0.0)))
-
-
-def other_gaps(law: Law, evidence: Evidence) -> dict[str, float]:
-    """For figures without an uncertainty: the least error, as a probability or a correlation."""
-    sample, members, found = evidence.law, evidence.members, {}
-    if law.mass is not None and sample.mass is not None and law.mass.shape == sample.mass.shape:
-        wrong = _past_noise(law.mass, sample.mass, members).sum(axis=1) / 2
-        found["The probability in the bins"] = wrong.max(initial=0.0)
-    if law.passage and sample.passage and sample.passage.survival is not None:
-        assert law.passage.survival is not None
-        rows = len(sample.passage.survival)
-        wrong = _past_noise(law.passage.survival[:rows], sample.passage.survival, members)
-        found["The survival curve"] = wrong.max(initial=0.0)
-    if law.covariance is not None and sample.covariance is not None and evidence.is_random:
-        is_known = _sees_tails(evidence)[1][:, : law.covariance.shape[1]]
-        wrong = abs(_correlations(law.covariance) - _correlations(sample.covariance))
-        wrong -= threshold(wrong.size, members, True) * np.sqrt(_LIGHT / members)
-        wrong = np.nan_to_num(wrong * (is_known[:, None] & is_known[..., None]), posinf=0)
-        found["A correlation in the covariance"] = wrong.max(initial=0.0)
-    return found
-
-
-def _correlations(covariance: Floats) -> Floats:
-    spread = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
-    return np.asarray(covariance / (spread[:, None] * spread[..., None]))
+def other_gaps(law: Law, evidence: Evidence, is_exact: bool) -> tuple[dict[str, Floats], bool]:
+    """The errors of further figures, by their names; and whether any passes what is claimed."""
+    sample, members = evidence.law, evidence.members
+    assert sample.uncertainty
+    own = law.uncertainty or Uncertainty.everywhere(law, np.nan)
+    stated, found, errors, is_refuted = law.figures, sample.figures, {}, False
+    for name in ("mass", "survival", "covariance", "passage_variance"):
+        if not np.size(found.get(name, ())) or np.shape(stated.get(name)) != np.shape(found[name]):
+            continue
+        gap, claimed = abs(stated[name] - found[name]), getattr(own, name)
+        noise = getattr(sample.uncertainty, name) / coverage_factor(members)
+        doubt = noise  # if the answer is right
+        if name == "covariance":
+            size = gap.shape[1]
+            is_known = _sees_tails(evidence)[1][:, :size] & evidence.is_random
+            spread = np.where(is_known, np.sqrt(sample.variance[:, :size]), np.nan)
+            doubt = noise = spread[:, None] * spread[..., None] * np.sqrt(_LIGHT / members)
+            claimed = law.covariance_errors()
+        elif name == "passage_variance":  # its tail is long, so a sample's is often too small
+            doubt = noise * np.fmax(np.divide(stated[name], found[name]), 1)
+        else:
+            middle = np.clip(0.5, *np.sort([stated[name], found[name]], axis=0))
+            doubt = np.maximum(noise, np.sqrt(abs(middle * (1 - middle)) / evidence.independent))
+        # The noise of a time average's bins comes from a few groups of members.
+        least = threshold(np.size(gap), min(members, 32), is_exact)
+        is_wrong = bool(np.any(gap - claimed > least * doubt + _UNRESOLVED * (name == "mass")))
+        is_shown = is_wrong | np.isnan(claimed) | (gap > least * doubt) & (not is_exact)
+        errors[name] = np.where(is_shown, gap + ONCE_REFUTED * noise, np.nan)
+        is_refuted |= is_wrong and name != "passage_variance"
+    return errors, is_refuted

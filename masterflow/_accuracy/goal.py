@@ -1,5 +1,6 @@
 """What `Auto` works for, and how its answers rank."""
 
+import math
 from typing import NamedTuple
 
 from masterflow._accuracy.scales import Figure
@@ -35,6 +36,7 @@ class Answer(NamedTuple):
     law: Law
     target: Figure  # the worst
     share: float  # that of the target, or of the probabilities from a sample
+    lost: int  # targets that may be off by any amount; `target` is the worst of the others
     is_refuted: bool = False
 
     @property
@@ -44,8 +46,8 @@ class Answer(NamedTuple):
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether it may be wrong by more than it says."""
-        return self.is_refuted or self.law.has(DOUBTS)
+        """Whether its share leaves out some of what may be wrong."""
+        return self.is_refuted or self.lost > 0 or self.law.has(DOUBTS)
 
     @property
     def penalty(self) -> float:
@@ -53,12 +55,13 @@ class Answer(NamedTuple):
         return 1.0 if self.is_doubtful else TOLERATED / 2 * bool(self.warnings)
 
     @property
-    def rank(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, int, float]:
         """Lower is better."""
-        return self.is_refuted, min(self.share, 1e6) + self.penalty
+        return self.is_refuted, self.lost, min(self.share, 1e6) + self.penalty
 
     def __str__(self) -> str:
-        remarks = [f"relative uncertainty {self.target.share:.2g}", *self.warnings]
+        share = math.inf if self.lost else self.target.share
+        remarks = [f"relative uncertainty {share:.2g}", *self.warnings]
         return f"{self.name}: {', '.join(remarks + ['dropped'] * self.is_refuted)}"
 
 

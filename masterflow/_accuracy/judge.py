@@ -6,9 +6,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._accuracy.blow_up import check_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
-from masterflow._accuracy.other_wells import check_other_wells, is_affine
+from masterflow._accuracy.infinite import with_infinite_moments
+from masterflow._accuracy.other_wells import with_other_wells
 from masterflow._accuracy.pilot import SECONDS, Pilot
 from masterflow._accuracy.scales import Figure, Scales
 from masterflow._cost import OutOfWork, counted
@@ -22,7 +22,6 @@ from masterflow._problem import (
     Problem,
     Propagator,
     Request,
-    Uncertainty,
 )
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
@@ -31,13 +30,16 @@ from masterflow._simulation.sampling import Sampling
 from masterflow.extend._points import solve_by_points
 
 EXACT = ExactMoments | ExactPiecewise | MasterEquation  # their laws are the recursion's own
+# These warnings say why a figure is uncertain.
+_EXPLAINED = {"several_basins", "metastable", "well_outside_bounds"}
 
 
 class Verdict(NamedTuple):
     """A law of the kept components, its worst target, and whether the pilot contradicts it."""
 
     law: Law
-    target: Figure
+    target: Figure  # of those with a finite uncertainty
+    lost: int  # the number of the others
     is_refuted: bool = False
 
 
@@ -62,8 +64,7 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     problem, request = pilot.problem, pilot.request
     scales, whole, law = Scales(problem, request), law, law.narrowed(request)
     if isinstance(inner(method), Sampling):
-        target = scales.worst_target(law, law.variance)
-        return Verdict(with_ways_out(law, ways_out(law, pilot)), target)
+        return judge_sample(law, pilot)
 
     def solve_at(steps: Integers) -> Law | None:
         early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
@@ -73,40 +74,42 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
 
     own, is_refuted = law.uncertainty, False
     seen: Floats | float = np.nan
-    found: list[Diagnostic] = []
     if all(getattr(x, "cross_check", False) for x in (method, inner(method))):
         pilot = pilot.started_at(whole.mean[0, : problem.size]) if law.ignores_start else pilot
         check = CrossCheck(whole, pilot, scales, isinstance(method, EXACT), solve_at)
         check.run()
         law, is_refuted, seen = check.law, check.is_refuted, _seen(pilot)
-        found = ways_out(law, pilot)
-    worst, target = scales.worst_figure(law, seen, own), scales.worst_target(law, seen)
-    law = with_ways_out(law, found)
-    if worst.share > TOLERATED:
+        law = with_other_wells(law, whole, pilot)
+    if law.uncertainty and not isinstance(method, ExactMoments | ExactPiecewise):
+        law = with_infinite_moments(law, pilot, whole)
+    if not isinstance(method, ExactMoments):  # its instability is a finding, figure by figure
+        law = _with_unknown_errors(law, request)
+    worst = scales.worst_figure(law, seen, own)
+    if worst.share > TOLERATED and not law.has(_EXPLAINED):
         law = law.noting(Diagnostic("uncertain", str(worst)))
-    return Verdict(law, target, is_refuted)
+    return Verdict(law, scales.worst_target(law, seen), scales.lost_targets(law), is_refuted)
 
 
-def ways_out(law: Law, pilot: Pilot) -> list[Diagnostic]:
-    """The ways out of a stationary law that its method cannot see.
-
-    Not for overlaps: most that are far from the true ones belong to no weights.
-    """
-    problem, request = pilot.problem, pilot.request
-    is_local = request.verb == "stationary" and law.sees_one_well and not law.ignores_start
-    is_beside_the_point = law.ignores_noise or law.has({"diverged"})
-    if not is_local or is_beside_the_point or pilot.chain or pilot.failure or is_affine(problem):
-        return []
-    wells = () if law.has({"several_basins"}) else check_other_wells(problem, request, law)
-    return [*wells, *check_blow_ups(problem, request, law)]
+def judge_sample(law: Law, pilot: Pilot) -> Verdict:
+    """Its worst target is the one that more members can mend."""
+    scales = Scales(pilot.problem, pilot.request)
+    law = with_infinite_moments(law, pilot)
+    target, lost = scales.worst_target(law, law.variance), scales.lost_targets(law)
+    law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
+    if law.has({"several_basins"}):
+        target = max(target, scales.worst_target(law, law.variance), key=lambda x: x.share)
+    return Verdict(law, target, max(lost, scales.lost_targets(law)))
 
 
-def with_ways_out(law: Law, found: list[Diagnostic]) -> Law:
-    """If members blow up in the end, there is no stationary law for the figures to be near."""
-    if any(x.code == "metastable" for x in found):
-        unbounded = np.full_like(law.mean, np.inf)
-        law = attrs.evolve(law, uncertainty=Uncertainty(unbounded, unbounded))
-    return law.noting(*found)
+def _with_unknown_errors(law: Law, request: Request) -> Law:
+    """After some findings, there is no telling how far the truth is."""
+    if law.has({"still_drifting", "mean_square_unstable"}):
+        return law.unbounded()
+    if law.has({"metastable", "well_outside_bounds"}) and not request.is_local:
+        return law.unbounded()
+    if request.leaves and law.has({"several_basins", "slow_mixing", "poor_score"}):
+        return law.unbounded()
+    return law
 
 
 def _seen(pilot: Pilot) -> Floats | float:

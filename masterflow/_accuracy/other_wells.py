@@ -1,108 +1,125 @@
-"""A look for wells that a simulation never visits, and that a series knows nothing of.
+"""The wells that a method does not see, as part of its uncertainty."""
 
-Members are put far from the stationary law. Those that do not come back have found another well.
-"""
-
-from collections.abc import Iterator
-from typing import NamedTuple
-
-import attrs
 import numpy as np
 
-from masterflow._expression.affine import exceeds
+from masterflow._accuracy.blow_up import check_blow_ups
+from masterflow._accuracy.pilot import Pilot
 from masterflow._model.values import roughly
-from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem import Diagnostic, Law, Problem, Request
-from masterflow._simulation.simulator import Simulator, sample_cost
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import TOLERATED, Diagnostic, Law
+from masterflow._simulation.rare_data import RareData
+from masterflow._simulation.wells import Wells, find_wells, is_affine
 
-_SECONDS = 0.4
-_HOME, _SCATTERED, _LOOKS = 32, 96, 8  # members; and samples of each in a window
-_FAR = 8.0  # standard deviations
-_ALIKE = 5.0  # standard deviations of the time averages at home
-
-
-class _Found(NamedTuple):
-    """Where members stayed, as (component, member); and which show other values of what is kept."""
-
-    places: Floats
-    differs: Array
+_MARGIN = 1.1  # on a span, which was measured at another gain
+# A barrier at z standard deviations has the height z**2 / 8 in a quartic double well, and more in
+# a cubic one. The way across that the search finds may be up to a third too long.
+_BARRIER = 1 / (8 * 1.3**2)
 
 
-def is_affine(problem: Problem) -> bool:
-    """Such a rule has one well at most."""
-    program = problem.increment_graph.program
-    inputs = program.nodes()[0]
-    return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
-
-
-def steps_to_settle(relaxation: float) -> int:
-    """From a start that is far from the stationary law."""
-    return int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
-
-
-def check_other_wells(problem: Problem, request: Request, law: Law) -> Iterator[Diagnostic]:
-    """For a law of one well. Another matters only if it would change what is reported."""
-    found = _scatter(problem, request, law.relaxation, 0.0)
-    if found and found.differs.any():
-        yield Diagnostic(
-            "several_basins",
-            f"The state can also rest near {roughly(found.places[:, found.differs.argmax()])}. "
-            "This is the law of the well that the start leads to, and holds only until noise "
-            "carries it across; first_passage says when.",
+def wells_of(law: Law, pilot: Pilot) -> Wells:
+    """Those beside a sample's law, or beside the whole law of a theory. They are sought once."""
+    is_sampled, problem = law.states is not None, pilot.problem
+    if is_sampled not in pilot.wells:
+        homes = law.mean[-1:, : problem.size] if law.states is None else law.states[0]
+        from_start = pilot.request.is_local or not is_sampled
+        # Members that pass between wells relax as slowly as that, and not as one well does.
+        relaxation = np.nan if is_sampled and pilot.request.is_local else law.relaxation
+        pilot.wells[is_sampled] = (
+            find_wells(problem, pilot.request, homes, relaxation, from_start=from_start)
+            if np.isfinite(homes).all()
+            else Wells()
         )
+    return pilot.wells[is_sampled]
 
 
-def has_one_well(problem: Problem, request: Request, relaxation: float, reach: Floats) -> bool:
-    """Whether that is known, at least within this distance of the origin in each component."""
-    if is_affine(problem):
-        return True
-    found = _scatter(problem, request, relaxation, reach[:, None])
-    return found is not None and not found.places.size
+def _spanning(law: Law, pilot: Pilot, wells: Wells, shares: Floats) -> tuple[Law, bool]:
+    """For up to these shares in other wells, one for each row; and whether that matters."""
+    assert wells.spans is not None
+    request, shares = pilot.request, shares[:, None]
+    gap, spreads = _MARGIN * wells.spans[:, request.kept]
+    mean, variance = shares * gap, np.minimum(shares, 1 / 4) * gap**2 + shares * spreads
+    is_binned = wells.spans[:, [axis.component for axis in request.axes]].any()
+    matters = (variance > TOLERATED * law.variance).any() or is_binned * shares.max() > TOLERATED
+    wider = law.at_least(mass=shares * is_binned + np.zeros((1, max(request.slots, 1))))
+    assert wider.uncertainty
+    own = wider.uncertainty  # each of the wells has that error too
+    mean, variance = np.add(np.nan_to_num([own.mean, own.variance], posinf=np.inf), [mean, variance])
+    is_spanned = (gap + spreads) * shares > 0
+    mean, variance = np.where(is_spanned, [mean, variance], np.nan)
+    return wider.at_least(mean=mean, variance=variance), bool(matters)
+
+
+def _stationary(law: Law, whole: Law, pilot: Pilot) -> Law:
+    request, wells = pilot.request, wells_of(whole, pilot)
+    if not request.is_local and not law.has({"metastable"}):
+        if pilot.blow_ups is None:
+            pilot.blow_ups = [*check_blow_ups(pilot.problem, request, law)]
+        message = (
+            "Noise can carry the state across a barrier, beyond which the drift runs off for ever. "
+            "So there is no stationary law, and the uncertainty is inf. The figures are those "
+            "before the escape, which local=True asks for; first_passage says how long they hold."
+        )
+        law = law.noting(*[Diagnostic("metastable", message)] if wells.runs_off else pilot.blow_ups)
+    if wells.place is None:
+        return law
+    share = 1.0 if wells.is_reached else min(2 * wells.tipped + TOLERATED, 1.0)
+    law, matters = _spanning(law, pilot, wells, np.array([share]))
+    if wells.is_reached:
+        message = (
+            f"The state can also rest in another basin, near {roughly(wells.place)}. This method "
+            "does not weigh the wells, so the uncertainties span them. For the law of the well "
+            "that the start leads to, give local=True."
+        )
+    else:
+        message = (
+            "The members do not all come to rest in one well: from the start, some go to "
+            f"{roughly(wells.place)}. The uncertainties span the wells."
+        )
+    return law.noting(*[Diagnostic("several_basins", message)] * matters)
 
 
 @np.errstate(all="ignore")
-def _scatter(
-    problem: Problem, request: Request, relaxation: float, reach: Floats | float
-) -> _Found | None:
-    """None if it would take too long, or no noise is left to carry a member anywhere."""
-    length, size = steps_to_settle(relaxation), problem.size
-    cost = 3 * length * (_HOME + _SCATTERED) * sample_cost(problem.increment_graph)
-    if not (problem.increment_graph.needed and cost < _SECONDS):
-        return None
-    simulator = Simulator(problem, attrs.evolve(request, axes=(), covariance=False), 0)
-    block = simulator.start(slice(0, _HOME + _SCATTERED))
+def _escape_rate(whole: Law, pilot: Pilot, wells: Wells) -> float:
+    """At most, in a step: by Arrhenius's law, or in one jump from a heavy tail."""
+    problem = pilot.problem
+    if wells.ridge is None:
+        return 0.0
+    spread = whole.uncertainty.variance if whole.ignores_noise and whole.uncertainty else 0.0
+    spread = (whole.variance + spread)[:, : problem.size].max(axis=0)
+    height = _BARRIER * np.nanmax(wells.ridge**2 / spread, initial=0.0)
+    rate = np.exp(-height) / wells.relaxation
+    if (rare := RareData(problem, pilot.request.of_state)).has_any:
+        effects = rare.effects(np.tile(whole.mean[-1, : problem.size], (2, 1)), 0)
+        rate += rare.chance_of_a_jump(effects, np.full(problem.size, wells.ridge.max() / 2))
+    return float(rate)
 
-    def window() -> Floats:
-        steps = block.step + length - np.arange(_LOOKS)[::-1] * (length // (2 * _LOOKS) | 1)
-        return np.concatenate([*simulator.visit(block, steps, lambda _: None)])
 
-    home = window()[:, :size]
-    if not np.ptp(home, axis=0).any():
-        return None
-    centre, spread = home.mean(axis=(0, 2))[:, None], home.std(axis=(0, 2))[:, None]
-    near = abs(centre) + _FAR * spread
-    distances = np.geomspace(
-        0.3 * near + 1e-300, 4 * np.fmax(near, reach) + 1e-300, _SCATTERED, axis=1
+def _transient(law: Law, whole: Law, pilot: Pilot) -> Law:
+    """Up to its reach the pilot is the witness."""
+    steps, problem = pilot.request.steps, pilot.problem
+    assert steps is not None
+    reach = max((x.request.last_step for x in pilot.witnesses), default=0)
+    if steps[-1] <= reach or (wells := wells_of(whole, pilot)).place is None:
+        return law
+    tipped = min(2 * wells.tipped, 1.0) * (steps > wells.relaxation)
+    time = problem.ode_time(steps) / (problem.ode_time(np.ones(1, int)) + 1e-300)  # in first steps
+    shares = np.minimum(tipped + time * _escape_rate(whole, pilot, wells), 1.0) * (steps > reach)
+    law, matters = _spanning(law, pilot, wells, shares)
+    message = (
+        f"By step {steps[-1]:,} members may have gone to another basin, near "
+        f"{roughly(wells.place)}. This method follows only one, so the uncertainties span them."
     )
-    far = centre + distances[..., 0] * np.random.default_rng(0).normal(size=(size, _SCATTERED))
-    block.rows[:size, _HOME:] = np.clip(far, problem.low[:, None], problem.high[:, None])
-    try:
-        early, late = window(), window()
-        differs = _differs(request, late) | bool(request.axes)
-    except Exception:  # an untraced function need not be defined where no run ever comes
-        if not simulator.calls_python:
-            raise
-        return None
-    places = [x[:, :size, _HOME:].mean(axis=0) for x in (early, late)]
-    unit = spread + 1e-6 * abs(centre).max() + 1e-300
-    before, after = (np.max(abs(x - centre) / unit, axis=0) for x in places)
-    stays = (after > _FAR) & (abs(after - before) < 0.1 * after)
-    return _Found(places[1][:, stays], differs[stays])
+    return law.noting(*[Diagnostic("several_basins", message)] * matters)
 
 
-def _differs(request: Request, states: Floats) -> Array:
-    """For each scattered member, whether a kept quantity is unlike that of the members at home."""
-    means = request.narrowed(request.measure(states)).mean(axis=0)
-    home, others = means[:, :_HOME], means[:, _HOME:]
-    margin = _ALIKE * home.std(axis=1) + np.ptp(home, axis=1) + 1e-6 * abs(home).max(axis=1)
-    return np.asarray((abs(others - home.mean(axis=1)[:, None]) > margin[:, None]).any(axis=0))
+def with_other_wells(law: Law, whole: Law, pilot: Pilot) -> Law:
+    """The law of the kept components, with uncertainties that reach the other wells.
+
+    Not for overlaps: most that are far from the true ones belong to no weights.
+    """
+    is_chosen = whole.ignores_start or law.has({"diverged"})
+    if not law.sees_one_well or is_chosen or pilot.chain or is_affine(pilot.problem):
+        return law
+    if pilot.request.verb == "stationary":
+        return _stationary(law, whole, pilot)
+    return _transient(law, whole, pilot)

@@ -15,17 +15,18 @@ from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expression.arrays import constant
 from masterflow._expression.graph import Program
 from masterflow._model.sources import RandomGraph
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._order_parameters import OrderParameters
 from masterflow._overlaps.chain import Chain, chain_of
-from masterflow._problem import Law, Problem, Propagator, Request
+from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
 from masterflow._simulation.extent import SCOUTS, scouted
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
 from masterflow._simulation.simulator import Simulator, sample_cost
 from masterflow._simulation.stationary import FEWEST_SEARCHERS, TimeAverages
 from masterflow._simulation.transient import Transient
+from masterflow._simulation.wells import Wells
 from masterflow._simulation.workers import Workers
 
 SECONDS = 0.15  # of its steps and records; compilation comes on top
@@ -45,6 +46,10 @@ class Pilot:
     chain: Chain | None = None
     seconds: float = SECONDS
     failure: Exception | None = None  # what ended its run
+    # What is known of the model, for all answers that it judges.
+    wells: dict[bool, Wells] = attrs.Factory(dict)  # beside a sample, and beside a theory
+    blow_ups: list[Diagnostic] | None = None
+    infinite: Array | None = None  # (statistic, row, component)
 
     @functools.cached_property
     def simulated(self) -> tuple[Problem, Request]:

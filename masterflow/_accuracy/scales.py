@@ -1,6 +1,7 @@
 """The scale against which each figure is judged."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -24,7 +25,8 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         amount = f"{self.error:.2g}" if np.isfinite(self.error) else "any amount"
-        return f"{self.subject}, {self.value:.4g}, may be off by {amount}."
+        value = "" if np.isnan(self.value) else f", {self.value:.4g},"
+        return f"{self.subject}{value} may be off by {amount}."
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -91,8 +93,20 @@ class Scales:
         return self._worst(law, seen, own, is_judged, 0.0)
 
     def worst_target(self, law: Law, seen: Floats | float) -> Figure:
-        """One with no estimate counts as the worst, as a censored time does."""
+        """Of those that are not lost. One with no estimate is the worst, as a censored time is."""
+        if errors := law.uncertainty:
+            finite = errors.combined(errors, lambda x, _: np.where(np.isinf(x), 0.0, x))
+            law = attrs.evolve(law, uncertainty=finite)
         return self._worst(law, seen, None, self.targets, np.inf)
+
+    def lost_targets(self, law: Law) -> int:
+        """The number of those that may be off by any amount."""
+        if not (errors := law.uncertainty):
+            return 0
+        is_lost = np.isinf([errors.mean, errors.variance]) & np.isfinite([law.mean, law.variance])
+        has_time = law.passage and np.isfinite(law.passage.mean)
+        time = bool(has_time and np.isinf(errors.passage))
+        return int(np.sum(is_lost & self.targets[:, None])) + time
 
     @np.errstate(all="ignore")
     def _worst(
@@ -107,6 +121,8 @@ class Scales:
         if not (errors := law.uncertainty):
             return Figure(unknown)
         variance = self._variance(law, seen, own)
+        if law.mean_stderr is not None:  # where all members agree, an unmet event sets the scale
+            is_judged = is_judged[:, None] & (law.variance != 0)
         spread = np.sqrt(variance)
         spread = np.where(self.is_part, spread, np.maximum(spread, abs(law.mean)))
         if law.ignores_noise and not unknown:
@@ -132,4 +148,16 @@ class Scales:
                 errors.passage / np.maximum(time, 1.0), nan=unknown, posinf=np.inf
             )
             candidates.append(Figure(share, "The mean passage time", time, errors.passage))
+        if law.mean_stderr is None and not law.ignores_noise:  # a sample's fall with its size
+            candidates += _probabilities(law, errors)
         return max(candidates, key=lambda x: x.share)
+
+
+def _probabilities(law: Law, errors: Uncertainty) -> Iterator[Figure]:
+    """Their scale is 1. The bins count together, by the mass that may lie in the wrong cell."""
+    if law.mass is not None and law.mass.size:
+        moved = np.nan_to_num(errors.mass + 0 * law.mass).clip(max=1).sum(axis=1).max() / 2
+        yield Figure(moved, "The probability in the bins", np.nan, min(moved, 1.0))
+    if law.passage and (inside := law.passage.survival) is not None:
+        doubt = np.nan_to_num(errors.survival + 0 * inside).clip(max=1)
+        yield Figure(doubt.max(), "The survival", inside[doubt.argmax()], doubt.max())

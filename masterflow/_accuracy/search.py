@@ -63,7 +63,7 @@ class Search:
 
     def run(self) -> Answer:
         """The best answer that the time allows."""
-        # Bins have no uncertainty of their own, and a Gaussian's are worse than its moments.
+        # A Gaussian's bins are worse than its moments.
         gaussian = [] if self._request.is_binned else [PerturbativeOU()]
         self._offer([ExactMoments(), ExactPiecewise()])
         prompt = min(_PROMPT, _LOST * self._goal.usual)
@@ -119,7 +119,7 @@ class Search:
             assert theory.answer
             is_finding = isinstance(theory.method, EXACT) and theory.answer.law.has(UNBOUNDED)
             answers += [theory.answer] * (is_finding or not theory.answer.warnings)
-        is_met = any(x.share <= self._goal.aim and not x.is_refuted for x in answers)
+        is_met = any(x.share <= self._goal.aim and not (x.is_refuted or x.lost) for x in answers)
         return is_met or isinstance(self._failure, Diverged)
 
     def _left(self, stop: float) -> float:
@@ -217,8 +217,8 @@ class Search:
     def _judge(self, theory: _Theory) -> None:
         assert theory.law
         pilot = self._pilots.beside(theory.method)
-        law, target, is_refuted = judge(theory.method, theory.law, pilot)
-        theory.answer = Answer(named(theory.method), law, target, target.share, is_refuted)
+        law, target, lost, is_refuted = judge(theory.method, theory.law, pilot)
+        theory.answer = Answer(named(theory.method), law, target, target.share, lost, is_refuted)
 
     def _start_simulating(self) -> None:
         pilot = self._pilots.whole
@@ -253,7 +253,7 @@ class Search:
             stage = Stage(max(0.95 * goal.enough, goal.aim), longest, usual, longest)
         is_useful = True
         if best and best is not own and not best.is_doubtful:
-            to_beat = min(best.rank[1] - (own.penalty if own else 0.0), 1.0)
+            to_beat = min(best.rank[-1] - (own.penalty if own else 0.0), 1.0)
             is_useful = to_beat > 0 and simulation.cost_to(to_beat) < stage.seconds
         with self._attempt(simulation.kind, is_listed=True):
             if is_useful and simulation.improve(stage):

@@ -8,13 +8,13 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.goal import Answer, Stage, named, too_slow
-from masterflow._accuracy.judge import judge, solve, ways_out, with_ways_out
+from masterflow._accuracy.judge import judge_sample, solve
 from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, Pilot
 from masterflow._accuracy.scales import Scales
 from masterflow._cost import counted
 from masterflow._errors import UnsupportedError
 from masterflow._order_parameters import OrderParameters
-from masterflow._problem import Diagnostic, Propagator
+from masterflow._problem import Propagator
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.splitting import Splitting
 from masterflow._propagators.splitting.search import DIRECT
@@ -30,7 +30,6 @@ _STAGE = 20  # times the members; a small sample gives a noisy guess of those ne
 _MARGIN = 1.15  # times those that seem needed, so that one more stage is seldom
 _LONGER = 8  # times the wait, in each try
 _PROBE = 1.0  # stated seconds of a first splitting, which may take ten times as many
-_TELLING = 500  # members, before a heavy tail is believed
 
 
 @attrs.define(eq=False)
@@ -50,12 +49,8 @@ class Simulation(abc.ABC):
         return OrderParameters(method) if self.pilot.chain else method
 
     def _members_for(self, share: float) -> float:
-        """In all. Inf if more would not help: a heavy tail gives way slowly, if at all."""
+        """In all."""
         members, answer = self.history[-1]
-        if "heavy_tail" in answer.warnings and members >= _TELLING and answer.share > share:
-            earlier = [x.share for count, x in self.history if 4 * count <= members]
-            if answer.share > min(0.5, 0.8 * min(earlier, default=math.inf)):
-                return math.inf
         ratio = answer.share / share
         return members * ratio * ratio
 
@@ -73,7 +68,6 @@ class Growth(Simulation):
     """The pilot's own members, and more like them."""
 
     kind = MonteCarlo()
-    _ways_out: list[Diagnostic] | None = None  # they are looked for once
 
     def look(self) -> None:
         """Take the answer of the members so far, if they have one."""
@@ -84,18 +78,15 @@ class Growth(Simulation):
         law = with_origin(sample.law(), sample.simulator)
         law = with_extent(law, sample.request) if request.wants_extent else law
         law = pilot.chain.lifted(law) if pilot.chain else law
-        if self._ways_out is None:
-            self._ways_out = ways_out(law, pilot)
+        law, target, lost, _ = judge_sample(law, pilot)
         scales = Scales(pilot.problem, request)
-        target = scales.worst_target(law, law.variance)  # the part that more members can mend
-        law = with_ways_out(law, self._ways_out)
         # A target in which all members agree may be an event that none has met.
         is_unmet = sample.is_random and (scales.targets[0] & (law.variance[-1] == 0)).any()
         has_chances = request.is_binned or (law.passage and request.last_step) or is_unmet
         chances = sample.independent**-0.5  # no probability is less certain than this
         if law.has({"diverged", "censored"}):
             share = chances
-        elif has_chances or law.has({"rare_data"}):
+        elif has_chances or lost:
             share = max(target.share, chances)
         else:
             share = target.share
@@ -104,7 +95,7 @@ class Growth(Simulation):
         # Past `steps`, as Splitting does by name for an exit that is not rare.
         if has_waited and not Reruns.kind._refusals(*pilot.simulated):
             method = Splitting(members=sample.members // DIRECT)
-        answer = Answer(named(self._on_the_model(method)), law, target, share)
+        answer = Answer(named(self._on_the_model(method)), law, target, share, lost)
         self.history.append((sample.members, answer))
 
     @property
@@ -230,6 +221,6 @@ class Reruns(Simulation):
         with counted(1.25 * stage.seconds if self.history else stage.longest * 2 / 3) as meter:
             law = solve(method, pilot.problem, pilot.request)
         self._cost = meter.spent / members
-        law, target, _ = judge(method, law, pilot)
-        self.history.append((members, Answer(named(method), law, target, target.share)))
+        law, target, lost, _ = judge_sample(law, pilot)
+        self.history.append((members, Answer(named(method), law, target, target.share, lost)))
         return True

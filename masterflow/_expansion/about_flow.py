@@ -18,13 +18,13 @@ from masterflow._expansion.coloured import (
     start_memory,
     stationary_errors,
 )
+from masterflow._expansion.dropped import in_the_tails
 from masterflow._expansion.next_term import (
     MARGIN,
     Correction,
     Probes,
     observed,
     piled_up,
-    with_rival_basin,
 )
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._numerics.arrays import Floats, Integers
@@ -114,6 +114,9 @@ class _Flow:
                 :, 0
             ]
             own = np.array([MARGIN * abs(spread[0] - here) + abs(moved - here), MARGIN * spread[1]])
+            if request.graph.outputs:
+                rarity, event, shift = in_the_tails(request, state, covariance)
+                own += rarity * shift * (1 + rest[-1].kurtosis.max()) * event ** [[0], [1]]
             own[:, : len(state)] = bias, MARGIN * width**2 + extra
             errors.append(own)
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf), rates[-1]
@@ -139,10 +142,8 @@ def with_ignored_noise(
         if steps is None:
             state = law.mean[0, : problem.size]
             errors, rates = flow.errors(request, np.array([0, FOR_EVER]), np.array([state, state]))
-            law = attrs.evolve(law, relaxation=relaxation_time(rates)).uncertain_by(
-                Uncertainty(*errors[1, :, None])
-            )
-            return with_rival_basin(law, request, flow.probes, state)
+            law = attrs.evolve(law, relaxation=relaxation_time(rates))
+            return law.uncertain_by(Uncertainty(*errors[1, :, None]))
         checked = flow.probes.checkpoints(steps, 2 if flow.model else 1)
         if problem.momentum and steps[-1]:  # the last row repeats the step before it
             leaving = np.minimum(checked, steps[-1] - 1)

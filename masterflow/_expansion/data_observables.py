@@ -25,7 +25,7 @@ from masterflow._model.sources import Gaussian, RandomGraph, is_dependent
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._numerics.paths import between, checkpoints
-from masterflow._problem import Law, Problem, RandomMap, Request, Uncertainty
+from masterflow._problem import Law, Problem, RandomMap, Request
 from masterflow._problem.law import ROUNDING
 from masterflow._problem.long_run import Record, weighted
 
@@ -201,5 +201,6 @@ def with_data_observables(
         law,
         **filled(law, figures),
         covariance=law.covariance if request.covariance else None,
-        uncertainty=Uncertainty(**filled(law.uncertainty, errors)) if law.uncertainty else None,
+        uncertainty=law.uncertainty
+        and attrs.evolve(law.uncertainty, **filled(law.uncertainty, errors)),
     )

@@ -23,13 +23,13 @@ from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.coloured import FOR_ANSWERS, stationary_errors
+from masterflow._expansion.dropped import with_dropped
 from masterflow._expansion.next_term import (
     Correction,
     Defect,
     Probes,
     offsets,
     piled_up,
-    with_rival_basin,
 )
 from masterflow._expansion.observables import observables
 from masterflow._expansion.quartic import quartic_law
@@ -114,8 +114,7 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     law = attrs.evolve(
         law, relaxation=relaxation_time(rates), ignores_start=about is not None, sees_one_well=True
     )
-    if about is None:
-        law = with_rival_basin(law, request, probes, point)
+    law = with_dropped(law, request, np.zeros(1, int), [correction], shape_order)
     return (
         law if is_markov or coloured else _with_missing_moments(law, model, request, point, gains)
     )
@@ -251,6 +250,9 @@ def _with_missing_moments(
             f"At this gain the {'' if is_affine else 'linearised '}rule has no moment of degree "
             f"{missing}, so the true {own} of {observable.name!r} may be infinite."
         )
+        lost = np.full((2, *variance.shape), np.nan)
+        lost[int(has_mean) :, :, observable.here] = np.inf
+        law = law.at_least(mean=lost[0], variance=lost[1])
         law = law.noting(Diagnostic("missing_moment", message))
     return attrs.evolve(law, variance=variance)
 

@@ -9,20 +9,18 @@ import functools
 
 import attrs
 import numpy as np
-import scipy
 
 from masterflow._averaging import few_nodes, state_degree, weighted_samples
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.history import History
-from masterflow._dynamics.mean_field import MeanField, start_point
-from masterflow._errors import ConvergenceError
+from masterflow._dynamics.mean_field import MeanField
 from masterflow._expansion.observables import observables
 from masterflow._expression.switches import continued
 from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.paths import checkpoints
-from masterflow._problem import Law, Request, Uncertainty
+from masterflow._problem import Request
 
 MARGIN = 1.5  # on the leading term, for the roughness of its probes and the terms beyond
 _MARGIN_OF_MEANS = 1.2  # their terms beyond are counted separately
@@ -259,40 +257,15 @@ class Correction:
         return moments, shape
 
 
+def observed_values(request: Request, mean: Floats, covariance: Floats) -> Floats:
+    """Each quantity at some points of a Gaussian, as (component, point)."""
+    count = _UNTRACED_PROBES if request.observables.calls else _OBSERVED_PROBES
+    return request.measure((mean + offsets(covariance, count)).T)
+
+
 def observed(request: Request, mean: Floats, covariance: Floats) -> Floats:
     """Roughly, the mean and variance of each quantity under a Gaussian."""
-    count = _UNTRACED_PROBES if request.observables.calls else _OBSERVED_PROBES
-    values = request.measure((mean + offsets(covariance, count)).T)
+    values = observed_values(request, mean, covariance)
     is_finite = np.isfinite(values)
     is_finite |= ~is_finite.any(axis=1, keepdims=True)  # then the moments are NaN
     return np.array([values.mean(axis=1, where=is_finite), values.var(axis=1, where=is_finite)])
-
-
-@np.errstate(all="ignore")
-def with_rival_basin(law: Law, request: Request, probes: Probes, point: Floats) -> Law:
-    """Less certain, if the start is so near a ridge that the first noise can tip it over."""
-    field, problem = probes.field, probes.problem
-    if problem.start.used or probes.is_affine:
-        return law
-    start, gains = field.clip(start_point(problem)), problem.gains_at(0)
-    values, vectors = np.linalg.eig(np.nan_to_num(gains[:, None] * field.slope_beside(start)))
-    if not (growth := values.real.max()) > 0:
-        return law
-    k = values.real.argmax()
-    across, noise = np.linalg.pinv(vectors)[k].real, probes.moments(start[None], gains)[1][0]
-    tip = vectors[:, k].real * np.sqrt(across @ noise @ across / (2 * growth))
-    chance, rival = 0.0, point
-    for side in (1, -1) if np.isfinite(tip).all() and tip.any() else ():
-        for z in (4, 3, 2, 1):
-            try:
-                end = field.rest(field.clip(start + side * z * tip), gains, rtol=1e-4)
-            except ConvergenceError:
-                break
-            if (
-                abs(end - point)
-                <= np.sqrt(abs(law.variance[0, : len(end)])) + 1e-4 * field.length(point)
-            ).all():
-                break
-            chance, rival = max(chance, scipy.special.ndtr(1 - z)), end
-    gap = np.ptp(request.measure(np.column_stack([point, rival])), axis=1)[None]
-    return law.uncertain_by(Uncertainty(chance * gap, chance * gap**2)) if chance else law

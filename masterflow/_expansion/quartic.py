@@ -15,7 +15,7 @@ from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expression.graph import Node, Program
 from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, RandomMap, Request, Uncertainty
+from masterflow._problem import Histogram, Law, RandomMap, Request, Uncertainty
 
 _BINNED_POINTS = 2**20  # for bins on observables
 
@@ -53,12 +53,13 @@ def _read_out(request: Request, law: Any) -> Law:
     quantities = average(RandomMap(program, (source,)), 2, nothing)
     variance = quantities.covariance(nothing, diagonal=True)
 
-    def histogram(request: Request) -> tuple[Floats, list[Diagnostic]]:
+    def histogram(request: Request) -> Histogram:
         if [axis.component for axis in request.axes] == [0]:
             cells = np.diff(law.cdf(request.axes[0].edges))
-            return np.append(cells, max(1 - cells.sum(), 0.0))[None], []
+            return Histogram(np.append(cells, max(1 - cells.sum(), 0.0))[None])
         states = law.ppf((np.arange(_BINNED_POINTS) + 0.5) / _BINNED_POINTS)
-        return request.histogram(request.measure(states[None, None])) / _BINNED_POINTS, []
+        counts = request.histogram(request.measure(states[None, None]))
+        return Histogram(counts / _BINNED_POINTS, error=4 / _BINNED_POINTS)
 
     return Law(
         mean=quantities.mean(nothing),

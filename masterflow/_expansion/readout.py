@@ -16,9 +16,10 @@ from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth, hermite_sum
-from masterflow._problem import Diagnostic, Law, RandomMap, Request
+from masterflow._problem import Diagnostic, Histogram, Law, RandomMap, Request, Uncertainty
 
 MAX_HERMITE_TERMS = 20_000
+_MARGIN = 3  # from the change between two quadratures to a bound
 _MOST_MOMENTS = 50_000
 _BINNED_POINTS = 2**18  # where there is no formula for the cells
 
@@ -74,7 +75,8 @@ def _integrate(observable: Observable, law: Edgeworth) -> tuple[Floats, list[Dia
     expectation.refine(rows)
     found = [*expectation.check(f"the observable {observable.name!r} over the law")]
     mean, square = np.split(expectation.mean(rows), 2, axis=1)
-    return np.array([mean, square - (mean - function.centre(rows).T) ** 2]), found
+    errors = _MARGIN * expectation.error * np.array([np.sqrt(abs(square)), abs(square)])
+    return np.array([mean, square - (mean - function.centre(rows).T) ** 2, *errors]), found
 
 
 def _from_moments(observable: Observable, law: Edgeworth) -> tuple[Floats, Floats]:
@@ -91,17 +93,18 @@ def _from_moments(observable: Observable, law: Edgeworth) -> tuple[Floats, Float
 
 
 def _observe(observable: Observable, law: Edgeworth) -> tuple[Floats, list[Diagnostic]]:
-    """The mean and variance, as (statistic, row, component)."""
+    """The mean and the variance, then their quadrature errors, as (4, row, component)."""
     law, degree = law.marginal(observable.reads), observable.degree
     if degree == np.inf or poly.count(law.size, 2 * int(degree)) > _MOST_MOMENTS:
         return _integrate(observable, law)
     width = poly.count(law.size, int(degree)) ** 2 * len(observable.function.program.outputs)
     rows = pieces(len(law.mean), 2**22 // width)
-    return np.concatenate([_from_moments(observable, law.rows(x)) for x in rows], axis=1), []
+    moments = np.concatenate([_from_moments(observable, law.rows(x)) for x in rows], axis=1)
+    return np.concatenate([moments, np.zeros(moments.shape)]), []
 
 
-def _shares(request: Request, law: Edgeworth) -> Floats:
-    """For one law, each order's share of each cell, as (order, cell)."""
+def _shares(request: Request, law: Edgeworth) -> tuple[Floats, bool]:
+    """For one law, each order's share of each cell, as (order, cell); and if points gave them."""
     binned = [axis.component for axis in request.axes]
     if max(binned) < law.size:
         law, reads = law.marginal(binned), binned
@@ -112,7 +115,7 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
         if len(binned) <= 2 and is_regular:
             pairs = zip(request.axes, spread > 1e-12 * abs(law.mean[0]), strict=True)
             shares = law.cells([x.edges if is_wide else x.thresholds for x, is_wide in pairs])
-            return shares.reshape(len(shares), -1)
+            return shares.reshape(len(shares), -1), False
     else:
         own = [x.reads for x in observables(request) if np.isin(binned, np.r_[x.here]).any()]
         reads = sorted({k for k in binned if k < law.size}.union(*own))
@@ -122,20 +125,21 @@ def _shares(request: Request, law: Edgeworth) -> Floats:
     states[0, reads] = law.mean.T + law.factor[0] @ z
     values = request.measure(states)
     weights = [None, *(hermite_sum(term, z) for term in _hermite_series(law))]
-    return np.array([request.histogram(values, x)[0, :-1] / _BINNED_POINTS for x in weights])
+    counts = np.array([request.histogram(values, x)[0, :-1] for x in weights])
+    return counts / _BINNED_POINTS, bool(law.covariance.any())
 
 
-def _histogram(
-    series: Edgeworth, alive: Array, request: Request
-) -> tuple[Floats, list[Diagnostic]]:
-    mass = np.zeros((len(alive), request.slots))
+def _histogram(series: Edgeworth, alive: Array, request: Request) -> Histogram:
+    mass, is_sampled = np.zeros((len(alive), request.slots)), np.zeros((len(alive), 1), bool)
     sizes = np.zeros((len(alive), len(series.terms) + 1))
     for row in np.flatnonzero(alive):
-        shares = _shares(request, series.rows(slice(row, row + 1)))
+        shares, is_sampled[row] = _shares(request, series.rows(slice(row, row + 1)))
         mass[row, :-1], sizes[row, : len(shares)] = shares.sum(axis=0), abs(shares).sum(axis=1)
     mass[:, -1] = 1 - mass.sum(axis=1)
     mass[abs(mass[:, -1]) < 1e-14, -1] = 0.0
-    return mass, [*remainder.check_density(request, mass, sizes)]
+    error = is_sampled * (np.sqrt(abs(mass) * _BINNED_POINTS) + 3) / _BINNED_POINTS
+    error += abs(mass) * remainder.next_term(remainder.in_pairs(sizes))[:, None]
+    return Histogram(mass, [*remainder.check_density(request, mass, sizes)], error)
 
 
 def read_out(request: Request, series: Edgeworth, exact: Edgeworth | None = None) -> Law:
@@ -150,18 +154,22 @@ def read_out(request: Request, series: Edgeworth, exact: Edgeworth | None = None
     covariance = np.where(alive[:, None, None], law.covariance, np.nan)
     means[:, :size], variances[:, :size] = law.mean, covariance.diagonal(0, 1, 2)
     found: list[Diagnostic] = []
+    errors = np.zeros((2, *means.shape))
     with np.errstate(all="ignore"):
         for observable in observables(request) if alive.any() else ():
             here = observable.here
             moments, own = _observe(observable, law.rows(alive))
-            means[alive, here], variances[alive, here] = moments
+            means[alive, here], variances[alive, here] = moments[:2]
+            errors[:, alive, here] = moments[2:]
             found += own
         rounding = np.maximum(1e-14 * means**2, 1e-12 * np.fmax.reduce(abs(variances)))
     variances[(variances < 0) & (variances >= -rounding)] = 0.0
-    return Law(
+    answer = Law(
         mean=means,
         variance=variances,
         diverged=np.where(alive, 0.0, 1.0),
         covariance=covariance if request.covariance else None,
         histogram=functools.partial(_histogram, series, alive),
-    ).noting(*found, *remainder.check_variances(request, variances))
+    )
+    answer = answer.uncertain_by(Uncertainty(errors[0], errors[1]))
+    return answer.noting(*found, *remainder.check_variances(request, variances))

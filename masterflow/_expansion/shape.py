@@ -4,21 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from masterflow._averaging import require_moments, sobol_nodes, state_degree
+from masterflow._averaging import sobol_nodes
 from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import continuous_covariance
-from masterflow._errors import UnsupportedError
-from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.observables import observables
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._problem import Diagnostic, Feature, Problem, Request, features
 
 _NOTABLE = 0.5  # a skewness or an excess kurtosis
-_FAR = 6.0  # standard deviations
+_SAMPLED = 0.05  # samples of a Gaussian start show less than this
 
 
 def _starts(problem: Problem) -> tuple[Floats, Floats]:
@@ -31,43 +28,6 @@ def needs_density(request: Request, truncation: Truncation) -> bool:
     """Whether the answer rests on cumulants that are not carried."""
     degrees = [2 * x.degree for x in observables(request)]
     return request.is_binned or max(degrees, default=0) > truncation.cumulants
-
-
-def check_basins(model: Linearisation, last: int, law: Edgeworth) -> Iterator[Diagnostic]:
-    """Whether the outer members of a random start end far from the rest."""
-    if not model.problem.start.used or state_degree(model.problem.summand) <= 1:
-        return
-    starts, weights = _starts(model.problem)
-    starts = starts[:, weights > 1e-5]
-    widest = np.argsort(np.ptp(starts, axis=1))[-2:]
-    rounding = 1e-9 * (abs(law.mean[0]) + abs(starts).max())
-    width = np.sqrt(abs(law.covariance[0].diagonal())) + rounding
-    for start in starts.T[np.union1d(starts[widest].argmin(axis=1), starts[widest].argmax(axis=1))]:
-        for _, _, path in mean_path(model, start, last, 2**15):
-            end = path[-1]
-        distance = np.max(abs(start - starts.mean(axis=1)) / (starts.std(axis=1) + 1e-300))
-        if not np.all(abs(end - law.mean[0]) <= max(_FAR, 2 * distance) * width):
-            yield Diagnostic(
-                "several_basins",
-                f"Some members of the random start are far from the others by step {last}, as in "
-                "another basin, which the expansion misses. Narrow the start.",
-            )
-            return
-
-
-def check_tails(model: Linearisation, request: Request, point: Floats) -> Iterator[Diagnostic]:
-    """Whether the data lack a moment that a polynomial observable needs."""
-    for observable in observables(request):
-        if 1 < observable.degree < np.inf:
-            try:
-                power = 2 * int(observable.degree)
-                require_moments(model.problem.summand, power, point[None])
-            except UnsupportedError:
-                yield Diagnostic(
-                    "heavy_tail",
-                    f"The data have so heavy a tail that the true variance of {observable.name!r}, "
-                    "and perhaps its mean, may be infinite.",
-                )
 
 
 def check_memory(model: Linearisation, point: Floats, last: int) -> Iterator[Diagnostic]:
@@ -92,19 +52,25 @@ def start_excess(problem: Problem, mean: Floats, covariance: Floats) -> Floats:
     starts, weights = _starts(problem)
     z = (starts.T - mean)[:, has_width] / np.sqrt(covariance.diagonal()[has_width])
     excess = np.array([abs(weights @ z**3).max(), abs(weights @ z**4 - 3).max()])
-    return np.where(excess > _NOTABLE, excess, 0.0)
+    return np.where(excess > _SAMPLED, excess, 0.0)
 
 
-def check_start(
-    request: Request, excess: Floats, without: Floats, covariance: Floats
-) -> Iterator[Diagnostic]:
-    """Whether the start's shape shows. ``without`` is the covariance from a point start."""
+def start_shape(excess: Floats, without: Floats, covariance: Floats) -> Floats:
+    """What is left of the start's skewness and kurtosis, as (row, 2).
+
+    ``without`` is the covariance from a point start.
+    """
     own, whole = (x.diagonal(0, 1, 2) for x in (without, covariance))
     share = np.clip((whole - own) / np.where(whole > 0, whole, np.inf), 0, 1).max(axis=1)
-    if (rows := (excess * share[:, None] ** [1.5, 2]).max(axis=1) > _NOTABLE).any():
+    return np.asarray(excess * share[:, None] ** [1.5, 2])
+
+
+def check_start(request: Request, left: Floats) -> Iterator[Diagnostic]:
+    """Whether the start's shape shows."""
+    if (rows := left.max(axis=1) > _NOTABLE).any():
         assert request.steps is not None
         yield Diagnostic(
             "non_gaussian_start",
             f"The random start is far from Gaussian, and so is the law up to step "
-            f"{request.steps[rows][-1]}. Bins and nonlinear observables are doubtful until then.",
+            f"{request.steps[rows][-1]}. Bins and nonlinear observables are uncertain until then.",
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 
 from masterflow._averaging import state_degree
@@ -11,6 +12,7 @@ from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
 from masterflow._expansion.coloured import recursion_for
+from masterflow._expansion.dropped import with_dropped
 from masterflow._expansion.mean_path import mean_path
 from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed, piled_up
 from masterflow._expansion.readout import read_out
@@ -47,7 +49,8 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
         law, sizes = recursion.laws(centres, carried)
     rows = np.searchsorted(known, steps)
     is_finite = np.isfinite(law.mean).all(axis=1) & np.isfinite(law.covariance).all(axis=(1, 2))
-    found = [*model.check_averages(), *shape.check_tails(model, request, mean)]
+    found = [*model.check_averages()]
+    of_start: Floats | float = 0.0
     if degree:
         found += recursion.average.check("the powers of Q over the data")
     if not is_finite.all():
@@ -59,61 +62,67 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
         law.mean[~is_finite] = np.nan
     if is_finite.all() and last and not recursion.is_exact:
         found += _check_end(model, last, law.rows(slice(-1, None)), not degree)
-        found += shape.check_basins(model, last, law.rows(slice(-1, None)))
     if is_finite.all() and shape.needs_density(request, truncation):
         found += shape.check_memory(model, law.mean[-1], last)
         if (excess := shape.start_excess(problem, mean, covariance)).any():
             from_a_point = gaussian(0 * covariance)
             own = from_a_point.laws(*_carry(from_a_point, model, mean, steps))[0].covariance
-            found += shape.check_start(request, excess, own, law.covariance[rows])
+            of_start = shape.start_shape(excess, own, law.covariance[rows])
+            found += shape.check_start(request, of_start)
     error = max(model.error, recursion.average.error)
     answer = read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
+    answer = attrs.evolve(answer, sees_one_well=True)
     checked = checked[np.logical_and.accumulate(is_finite)[np.searchsorted(known, checked)]]
     if not len(checked):
         return answer
     order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
     there = law.rows(np.searchsorted(known, checked))
-    errors = _errors(probes, request, truncation, order, checked, there, recursion.errors(checked))
-    return answer.uncertain_by(
+    corrections = _corrections(probes, checked, there, recursion.errors(checked))
+    if probes.crosses_corner(there.mean[-1], there.covariance[-1]):
+        order = 0
+    shape_order = min(order, truncation.cumulants - 2)
+    errors = _errors(request, truncation, (order, shape_order), checked, corrections)
+    answer = answer.uncertain_by(
         remainder.along_steps(answer, steps, checked, *errors),
         Uncertainty.relative(answer, error + 2 * remainder.next_term(sizes[rows])[:, None]),
     )
+    return with_dropped(answer, request, checked, corrections, shape_order, of_start)
+
+
+@np.errstate(all="ignore")
+def _corrections(
+    probes: Probes, steps: Integers, law: Edgeworth, estimated: tuple[Floats, Floats] | None
+) -> list[Correction]:
+    """At these steps."""
+    problem = probes.problem
+    gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
+    defects = [*map(probes.defect, law.mean, law.covariance, gains)]
+    drives = (np.array([getattr(x, k) for x in defects]) for k in ("rates", "shift", "spread"))
+    corrections = map(Correction, law.mean, law.covariance, *piled_up(steps, *drives), defects)
+    return [*(map(Correction.widened, corrections, *estimated) if estimated else corrections)]
 
 
 @np.errstate(all="ignore")
 def _errors(
-    probes: Probes,
     request: Request,
     truncation: Truncation,
-    order: int,
+    orders: tuple[int, int],
     steps: Integers,
-    law: Edgeworth,
-    estimated: tuple[Floats, Floats] | None,
+    corrections: list[Correction],
 ) -> tuple[Floats, Floats]:
     """At these steps, the errors as (step, statistic, component), and the rough variances."""
-    problem = probes.problem
-    gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
-    defects = [*map(probes.defect, law.mean, law.covariance, gains)]
-    rates, drifts, shifts = (
-        np.array([getattr(x, k) for x in defects]) for k in ("rates", "drift", "shift")
-    )
-    shifts, spreads = piled_up(steps, rates, shifts, np.array([x.spread for x in defects]))
-    if probes.crosses_corner(law.mean[-1], law.covariance[-1]):
-        order = 0
-    corrections = map(Correction, law.mean, law.covariance, shifts, spreads, defects)
-    if estimated:
-        corrections = map(Correction.widened, corrections, *estimated)
-    shape_order = min(order, truncation.cumulants - 2)
-    errors = np.array(
-        [remainder.series_uncertainty(request, x, order, shape_order) for x in corrections]
-    )
-    figures = np.array([observed(request, *x) for x in zip(law.mean, law.covariance, strict=True)])
+    errors = np.array([remainder.series_uncertainty(request, x, *orders) for x in corrections])
+    figures = np.array([observed(request, x.mean, x.covariance) for x in corrections])
     if truncation.jumps:  # updates at Poisson times lag behind, and spread along the path
+        mean = np.array([x.mean for x in corrections])
+        covariance = np.array([x.covariance for x in corrections])
+        defects = [x.defect for x in corrections]
+        rates, drifts = (np.array([getattr(x, k) for x in defects]) for k in ("rates", "drift"))
         noises = np.array([x.noise + x.spread for x in defects])
-        change = rates @ law.covariance + law.covariance @ rates.mT + noises
+        change = rates @ covariance + covariance @ rates.mT + noises
         drives = drifts[:, None] * drifts[..., None] + (rates @ change + change @ rates.mT) / 2
         lags, extra = piled_up(steps, rates, np.matvec(rates, drifts) / 2, drives)
-        true = zip(law.mean - lags, law.covariance - extra, strict=True)
+        true = zip(mean - lags, covariance - extra, strict=True)
         errors += MARGIN * abs(figures - [observed(request, *x) for x in true])
     return errors, figures[:, 1]
 

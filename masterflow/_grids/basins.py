@@ -11,7 +11,14 @@ from masterflow._averaging import start_atoms
 from masterflow._dynamics.quasi_potential import QuasiPotential
 from masterflow._grids.domain import Axis, Core, Domain, End
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Problem, Request, check_wells_outside, require_within
+from masterflow._problem import (
+    Diagnostic,
+    Problem,
+    Request,
+    check_wells_outside,
+    require_one_well,
+    require_within,
+)
 
 NOTABLE_MASS = 1e-4  # as much as the error that a grid aims at
 _HEIGHT = 24.0  # the density has fallen by this many factors of e at a free end
@@ -45,6 +52,7 @@ class Basins:
         potential = self._potential(self.centre, self.first_gains)
         directions = (_COMPASS if problem.size == 2 else np.array([[1], [-1]])) * potential.stride
         self.wells, self.runs_off = potential.wells(self.centre, directions)
+        require_one_well(request, self.wells)
         if request.verb == "evolve":
             self.wells = self._within_reach(potential)
         within = np.clip(self.wells, *bounds)

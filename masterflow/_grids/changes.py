@@ -20,7 +20,7 @@ class Change:
     size: float = 0.0
     subject: str = ""
     minor: float = 0.0
-    shape: float = 0.0  # of a density or a survival curve, which carry no uncertainty
+    shape: float = 0.0  # of a density or a survival curve
     gap: Uncertainty | None = None  # figure by figure
 
     def __bool__(self) -> bool:
@@ -36,6 +36,13 @@ class Change:
         if self.gap is None:
             return Uncertainty.relative(law, self.size)
         return 2 * self.gap + Uncertainty.relative(law, min(self.size, TOLERABLE) / 2)
+
+    @np.errstate(all="ignore")
+    def unsettled(self, law: Law) -> dict[str, Floats]:
+        """Inf for each moment that still changes with the width of the grid."""
+        gap = self.gap or Uncertainty.relative(law, self.size)
+        shares = {"mean": gap.mean / np.sqrt(law.variance), "variance": gap.variance / law.variance}
+        return {name: np.where(x > TOLERABLE, np.inf, np.nan) for name, x in shares.items()}
 
 
 def _largest(difference: Floats, scale: Floats | float) -> Floats:

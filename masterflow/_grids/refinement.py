@@ -216,6 +216,10 @@ class Refinement:
         cells = [axis.cells for axis in domain]
         errors = (x.uncertainty(solution.law) for x in (error, walls, bounds))
         law = self._with_true_start(solution.law.uncertain_by(*errors))
+        if walls.size > TOLERABLE or walls.minor > TOLERABLE:
+            law = law.at_least(**walls.unsettled(law))
+        if solution.at_wall:  # it is smeared over the cells nearby
+            law = law.at_least(mass=solution.at_wall)
         law = law.noting(*self._check(domain, solution, walls, bounds, error), cells=cells)
         grid = [[*map(float, x.ends)] for x in domain]
         law = self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
@@ -270,6 +274,8 @@ class Refinement:
             return law
         start = PointMasses(self.request, self.basins.states).law(self.basins.mass[None])
         if law.uncertainty:
-            law.uncertainty.mean[0] = law.uncertainty.variance[0] = 0.0
+            for error in attrs.astuple(law.uncertainty, recurse=False):
+                if np.ndim(error):
+                    error[0] = 0.0
         rows = joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))])
         return attrs.evolve(rows, uncertainty=law.uncertainty)

@@ -64,6 +64,21 @@ class RandomNumbers:
             uniforms[:, own] = quantile(uniforms[:, own])
         return numbers
 
+    def stretchable(self, rng: np.random.Generator, members: int) -> Callable[[float], Floats]:
+        """One step's, as (row, member). Those in a tail without end move outwards by a factor."""
+        numbers = np.vstack(
+            [rng.normal(size=(self.normals, members)), rng.random((self.uniforms, members))]
+        )
+        outwards = np.zeros(numbers.shape)
+        outwards[: self.normals] = numbers[: self.normals]
+        for own, quantile in self.quantiles:
+            own = slice(self.normals + own.start, self.normals + own.stop)
+            numbers[own] = quantile(numbers[own])
+            low, middle, high = quantile(np.array([0, 0.5, 1]))
+            is_open = np.where(numbers[own] < middle, np.isinf(low), np.isinf(high))
+            outwards[own] = is_open * (numbers[own] - middle)
+        return lambda factor: numbers + (factor - 1) * outwards
+
 
 class Memory(NamedTuple):
     """An array that dependent data carry from step to step."""
@@ -100,8 +115,11 @@ class Sampler:
         nodes = [Node("input", shape=shape) for _, shape in graph.drawn]
         for k, (source, shape) in enumerate(graph.drawn):
             feed = graph.feeds[k].inline(given + nodes) if k in graph.feeds else []
-            nodes[k] = reshape(Traced(self(source, shape, *feed)).node, shape)
+            nodes[k] = self._sample(source, shape, *feed)
         return nodes
+
+    def _sample(self, source: Source | Signal, shape: Shape, *feed: Node) -> Node:
+        return reshape(Traced(self(source, shape, *feed)).node, shape)
 
     def __call__(self, source: Source | Signal, shape: Shape = (), *feed: Node) -> Any:
         """As many entries as the shape has."""

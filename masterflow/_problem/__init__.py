@@ -5,11 +5,20 @@ from masterflow._problem.bounds import (
     as_interval,
     check_wells_outside,
     limits,
+    require_one_well,
     require_within,
 )
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.features import BEYOND_A_CHAIN, ROUGH, Feature, features
-from masterflow._problem.law import TOLERATED, Extent, Law, Passage, Sublattice, Uncertainty
+from masterflow._problem.law import (
+    TOLERATED,
+    Extent,
+    Histogram,
+    Law,
+    Passage,
+    Sublattice,
+    Uncertainty,
+)
 from masterflow._problem.point_masses import PointMasses, joined
 from masterflow._problem.problem import Average, Problem, followed
 from masterflow._problem.propagator import Propagator

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_reals
 from masterflow._model.layout import Layout
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.diagnostic import Diagnostic
+from masterflow._problem.request import Request
 
 
 def as_interval(value: Any, name: str) -> tuple[float, float]:
@@ -59,4 +60,13 @@ def check_wells_outside(wells: Floats) -> Iterator[Diagnostic]:
             "well_outside_bounds",
             f"The drift comes to rest near {brief(wells[0])}, outside the bounds. The answer "
             "leaves that well out.",
+        )
+
+
+def require_one_well(request: Request, wells: Floats) -> None:
+    """A method that weighs all the wells, as (well, component), has no law for just one."""
+    if request.is_local and len(wells) > 1:
+        raise UnsupportedError(
+            f"The drift has wells near {brief(wells[0])} and {brief(wells[1])}, and this method "
+            "weighs them all, so it cannot give the law of one. Leave out local=True."
         )

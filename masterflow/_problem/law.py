@@ -1,12 +1,14 @@
 """What a propagator answers."""
 
-from collections.abc import Callable, Set
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.cells import cell_errors
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
 
@@ -53,42 +55,69 @@ class Extent:
 
 @attrs.frozen(eq=False)
 class Uncertainty:
-    """How far a law's figures may be from those of the recursion. NaN is no estimate."""
+    """How far a law's figures may be from those of the recursion. NaN is no estimate.
+
+    Each has the shape of its figure, or is one number for all of it.
+    """
 
     mean: Floats  # (row, component)
     variance: Floats
     passage: float = 0.0  # of its mean time
+    passage_variance: float = 0.0
+    passage_probability: float = 0.0
+    survival: Floats | float = 0.0
+    diverged: Floats | float = 0.0
+    mass: Floats | float = 0.0
+    covariance: Floats | float = 0.0  # beyond what those of the means and variances imply
+
+    @classmethod
+    def everywhere(cls, law: "Law", amount: float) -> "Uncertainty":
+        """The same for all figures."""
+        moments = np.full(law.mean.shape, amount)
+        return cls(moments, moments, *[amount] * 7)  # type: ignore[arg-type]
 
     @classmethod
     @np.errstate(invalid="ignore")
     def between(cls, first: "Law", second: "Law") -> "Uncertainty":
-        """The distances between two answers to one request."""
-
-        def distance(a: Any, b: Any) -> Any:
-            is_same = (a == b) | (np.isnan(a) & np.isnan(b))
-            return np.nan_to_num(np.where(is_same, 0.0, abs(a - b)), nan=np.inf, posinf=np.inf)
-
-        times = (x.passage.mean if x.passage else 0.0 for x in (first, second))
-        spreads = distance(first.variance, second.variance)
-        return cls(distance(first.mean, second.mean), spreads, float(distance(*times)))
+        """The distances between two answers to one request, in the figures that both have."""
+        distances, others = {}, second.figures
+        for name, a in first.figures.items():
+            if name in others and np.shape(a) == np.shape(b := others[name]):
+                is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+                gap = np.where(is_same, 0.0, abs(a - b))
+                distances[name] = np.nan_to_num(gap, nan=np.inf, posinf=np.inf)
+        return cls(**distances)
 
     @classmethod
     def relative(cls, law: "Law", share: Any) -> "Uncertainty":
-        """A share of each standard deviation, variance and passage time; with their rounding."""
-        time: Any = law.passage.mean if law.passage else 0.0
-        mean, variance, time = (
-            np.nan_to_num(np.abs(x), posinf=0.0) for x in (law.mean, law.variance, time)
-        )
+        """A share of each figure, but for a mean of its standard deviation; with their rounding."""
+        figures = law.figures
+        figures.pop("covariance", None)
+        sizes = {name: np.nan_to_num(np.abs(x), posinf=0.0) for name, x in figures.items()}
         share = np.minimum(share + ROUNDING, 1e100)
-        shift = share * np.sqrt(variance) + ROUNDING * mean
-        return cls(shift, share * variance, float(np.max(share) * time))
+        errors = {name: np.max(share, initial=0.0) * x for name, x in sizes.items()}
+        errors["mean"] = share * np.sqrt(sizes["variance"]) + ROUNDING * sizes["mean"]
+        errors["variance"] = share * sizes["variance"]
+        errors["diverged"] = 0.0
+        return cls(**errors)
+
+    def combined(self, other: "Uncertainty", how: Callable[[Any, Any], Any]) -> "Uncertainty":
+        """Figure by figure."""
+        return Uncertainty(*map(how, *(attrs.astuple(x, recurse=False) for x in (self, other))))
 
     def __add__(self, other: "Uncertainty") -> "Uncertainty":
-        passage = self.passage + other.passage
-        return Uncertainty(self.mean + other.mean, self.variance + other.variance, passage)
+        return self.combined(other, operator.add)
 
     def __rmul__(self, factor: float) -> "Uncertainty":
-        return Uncertainty(factor * self.mean, factor * self.variance, factor * self.passage)
+        return self.combined(self, lambda x, _: factor * x)
+
+
+class Histogram(NamedTuple):
+    """The mass in bins, as (row, slot); and the error of reading it off the law."""
+
+    mass: Floats
+    diagnostics: Sequence[Diagnostic] = ()
+    error: Floats | float = 0.0
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -106,26 +135,62 @@ class Law:
     extent: Extent | None = None
     passage: Passage | None = None
     uncertainty: Uncertainty | None = None
+    dropped: Floats | None = None  # (row, 2): the skewness and kurtosis that a series leaves out
     relaxation: float = np.nan  # the steps in which a stationary law forgets a disturbance
     work: float = 0.0  # the counted seconds that it took
     resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
     ignores_noise: bool = False  # by design, so that only its path is judged
-    sees_one_well: bool = False  # a stationary law knows nothing of wells that it does not reach
+    sees_one_well: bool = False  # it knows nothing of wells that it does not reach
+    states: Floats | None = None  # (row, member, state component): a few of a stationary sample
     ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
-    histogram: Callable[[Request], tuple[Floats, list[Diagnostic]]] | None = None
+    histogram: Callable[[Request], Histogram] | None = None
     # Whether a lattice has sites at a jump of the rule, where a simulation's rounding decides.
     has_ties: Callable[[], bool] | None = None
     diagnostics: tuple[Diagnostic, ...] = ()
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """Those that it has, by their names in `Uncertainty`."""
+        names = "mean", "variance", "diverged", "mass", "covariance"
+        figures = {name: getattr(self, name) for name in names}
+        if passage := self.passage:
+            figures["passage"] = passage.mean
+            figures["passage_variance"] = passage.variance
+            figures["passage_probability"] = passage.probability
+            figures["survival"] = passage.survival
+        return {name: x for name, x in figures.items() if x is not None}
+
+    @np.errstate(all="ignore")
+    def covariance_errors(self) -> Floats:
+        """An entry is as uncertain, relative to its two spreads, as the worse of the two variances.
+
+        Two equally likely values have a sharp variance, but not a sharp covariance with anything else.
+        So the error of the mean counts too.
+        """
+        errors = self.uncertainty or Uncertainty.everywhere(self, np.nan)
+        assert self.covariance is not None
+        size = self.covariance.shape[1]
+        variance, own = abs(self.variance[:, :size]), errors.variance[:, :size]
+        doubt = np.maximum(own, np.sqrt(variance) * errors.mean[:, :size])
+        spread = np.sqrt(variance + doubt)
+        share = np.where(np.isinf(spread), 1.0, doubt / (spread**2 + 1e-300))
+        implied = (
+            np.maximum(share[:, :, None], share[:, None]) * spread[:, :, None] * spread[:, None]
+        )
+        implied = np.fmax(implied, errors.covariance)
+        implied[:, range(size), range(size)] = own
+        return np.asarray(implied)
 
     def rows(self, chosen: slice | Integers) -> "Law":
         """Some of the rows."""
         fields = attrs.asdict(self, recurse=False).items()
         arrays: dict[str, Any] = {k: x[chosen] for k, x in fields if isinstance(x, np.ndarray)}
         if errors := self.uncertainty:
-            own = errors.mean[chosen], errors.variance[chosen]
-            arrays["uncertainty"] = Uncertainty(*own, errors.passage)
+            arrays["uncertainty"] = errors.combined(
+                errors, lambda x, _: x[chosen] if np.ndim(x) else x
+            )
         return attrs.evolve(self, **arrays)
 
     def has(self, codes: Set[str]) -> bool:
@@ -142,8 +207,12 @@ class Law:
         if self.covariance is not None:
             own["covariance"] = self.covariance[:, crossed[:, None], crossed]
         if errors:
-            own["uncertainty"] = Uncertainty(
-                errors.mean[:, kept], errors.variance[:, kept], errors.passage
+            cross: Any = errors.covariance
+            own["uncertainty"] = attrs.evolve(
+                errors,
+                mean=errors.mean[:, kept],
+                variance=errors.variance[:, kept],
+                covariance=cross[:, crossed[:, None], crossed] if np.ndim(cross) else cross,
             )
         return attrs.evolve(self, **own)
 
@@ -157,6 +226,16 @@ class Law:
         total = self.uncertainty or Uncertainty.relative(self, 0.0)
         return attrs.evolve(self, uncertainty=sum(errors, total))
 
+    def at_least(self, **errors: Any) -> "Law":
+        """With uncertainties no smaller than these, by their names. NaN changes nothing."""
+        own = self.uncertainty or Uncertainty.everywhere(self, np.nan)
+        wider = {name: np.fmax(getattr(own, name), x) for name, x in errors.items()}
+        return attrs.evolve(self, uncertainty=attrs.evolve(own, **wider))
+
+    def unbounded(self) -> "Law":
+        """With figures that may be off by any amount."""
+        return attrs.evolve(self, uncertainty=Uncertainty.everywhere(self, np.inf))
+
     def masked(self) -> "Law":
         """With NaN for the moments of the rows in which any member has diverged."""
         unknown = np.where(self.diverged > 0, np.nan, 0.0)
@@ -168,5 +247,12 @@ class Law:
     def binned(self, request: Request) -> "Law":
         """With the mass in the bins of a request, from `histogram`."""
         assert self.histogram
-        mass, diagnostics = self.histogram(request)
-        return attrs.evolve(self, mass=mass, histogram=None).noting(*diagnostics)
+        mass, diagnostics, error = self.histogram(request)
+        law = attrs.evolve(self, mass=mass, histogram=None).noting(*diagnostics)
+        if not (errors := self.uncertainty):
+            return law
+        binned = [axis.component for axis in request.axes]
+        moments = np.array([self.mean, self.variance, errors.mean, errors.variance])[..., binned]
+        dropped = np.zeros((len(mass), 2)) if self.dropped is None else self.dropped
+        implied = cell_errors(mass, [axis.edges for axis in request.axes], moments, dropped)
+        return law.at_least(mass=error + implied)

@@ -7,8 +7,7 @@ import numpy as np
 import scipy
 
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.diagnostic import Diagnostic
-from masterflow._problem.law import Extent, Law
+from masterflow._problem.law import Extent, Histogram, Law
 from masterflow._problem.request import Request
 
 _LEVELS = np.array([1e-5, 0.025, 0.975, 1 - 1e-5])  # of the quantiles that place automatic bins
@@ -46,8 +45,8 @@ class PointMasses:
             is_spoilt = abs(masses) @ ~is_finite.T > 0
             mean[is_spoilt] = variance[is_spoilt] = np.nan
 
-        def histogram(binned: Request) -> tuple[Floats, list[Diagnostic]]:
-            return (self._slots(binned) @ masses.T).T, []
+        def histogram(binned: Request) -> Histogram:
+            return Histogram((self._slots(binned) @ masses.T).T)
 
         is_kept = request.wants_extent and request.rows * self.values.size <= _MOST_KEPT
         return Law(
@@ -81,8 +80,8 @@ def joined(laws: list[Law]) -> Law:
     rows: dict[str, Any] = {x: np.concatenate([getattr(law, x) for law in laws]) for x in names}
     extents = [law.extent for law in laws if law.extent]
 
-    def histogram(request: Request) -> tuple[Floats, list[Diagnostic]]:
-        return np.concatenate([law.histogram(request)[0] for law in laws if law.histogram]), []
+    def histogram(request: Request) -> Histogram:
+        return Histogram(np.concatenate([x.histogram(request).mass for x in laws if x.histogram]))
 
     rows["histogram"] = histogram if all(law.histogram for law in laws) else None
     return attrs.evolve(laws[0], **rows, extent=Extent.union(extents) if extents else None)

@@ -91,6 +91,7 @@ class Request:
     leaves: tuple[Interval, ...] = ()
     wants_extent: bool = False  # bins will be chosen from the answer
     columns: Integers | None = None  # the components that are wanted, increasing; by default all
+    is_local: bool = False  # the stationary law of the well that the start leads to
     names_parts: bool = False  # the user chose the kept parts
 
     @functools.cached_property
@@ -115,6 +116,11 @@ class Request:
         outputs = [constant(np.zeros(x.shape)) if reads else x for x, reads in pairs]
         graph = Program.of(inputs[: -len(self.fields.outputs)], outputs)
         return attrs.evolve(self, graph=graph, fields=None, lone_datum=None, field_names=())
+
+    @functools.cached_property
+    def of_state(self) -> "Request":
+        """With all of the state kept, and no observable."""
+        return attrs.evolve(self.without_data, columns=np.arange(self.state_size))
 
     @property
     def state_size(self) -> int:

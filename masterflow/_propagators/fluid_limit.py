@@ -27,6 +27,7 @@ from masterflow._problem import (
     ROUGH,
     Diagnostic,
     Feature,
+    Histogram,
     Law,
     Problem,
     Propagator,
@@ -143,7 +144,7 @@ class FluidLimit(Propagator):
             covariance=covariance,
             ignores_noise=True,
             sees_one_well=True,
-            histogram=lambda binned: (binned.histogram(values).astype(float), []),
+            histogram=lambda binned: Histogram(binned.histogram(values).astype(float)),
         )
         law = law.masked().noting(*found, quadrature_error=field.average.error)
         law = with_ignored_noise(

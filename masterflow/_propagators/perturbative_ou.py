@@ -6,7 +6,6 @@ from types import MappingProxyType
 from typing import Any
 
 import attrs
-import numpy as np
 
 from masterflow._averaging import average_cost
 from masterflow._backend.kernel import work_of
@@ -18,7 +17,7 @@ from masterflow._expression.affine import exceeds
 from masterflow._model.inputs import as_count, as_flag, as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.types import States
-from masterflow._problem import Feature, Law, Problem, Propagator, Request, Uncertainty, features
+from masterflow._problem import Feature, Law, Problem, Propagator, Request, features
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
@@ -46,7 +45,8 @@ class PerturbativeOU(Propagator):
         is order 1, and the first correction to a variance is order 2.
     about
         For `Ensemble.stationary`, a state (or ``{part: value}``) near the fixed point to expand
-        about. By default it is the one that the mean flow reaches from the start.
+        about. By default it is the one that the mean flow reaches from the start. With
+        ``about`` the law is that of its well, as with ``local=True``.
     cross_check
         Whether a small simulation checks the answer. It can only widen the uncertainty.
 
@@ -105,18 +105,5 @@ class PerturbativeOU(Propagator):
             return with_data_observables(self._solve, problem, request, is_spread=True)
         truncation = Truncation.of(self.order, request)
         if request.verb == "stationary":
-            return _with_unseen_tails(
-                equilibrium(problem, request, truncation, self.about), problem
-            )
-        return _with_unseen_tails(transient(problem, request, truncation), problem)
-
-
-@np.errstate(all="ignore")
-def _with_unseen_tails(law: Law, problem: Problem) -> Law:
-    """An observable that varies only far out gets no error from the probes, which stay near."""
-    if not law.uncertainty:
-        return law
-    shares, size = np.nan_to_num(law.uncertainty.variance / law.variance, nan=np.inf), problem.size
-    is_unseen = (shares < 1e-7) & (shares[:, :size].min(axis=1, keepdims=True) > 1e-4)
-    errors = (np.where(is_unseen, 3 * abs(x), 0.0) for x in (law.mean, law.variance))
-    return law.uncertain_by(Uncertainty(next(errors), next(errors))) if is_unseen.any() else law
+            return equilibrium(problem, request, truncation, self.about)
+        return transient(problem, request, truncation)

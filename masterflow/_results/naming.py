@@ -13,7 +13,10 @@ RESERVED = (
     *("step", "ode_time", "member", "component", "other_component", "propagator", "supported"),
     *("diverged", "covariance", "probability", "density", "outside", "leaked"),
     *("passage_mean", "passage_variance", "passage_probability", "passage_mean_stderr"),
-    *("passage_mean_uncertainty", "survival", "censored"),
+    *("survival", "censored"),
+    *(f"{x}_uncertainty" for x in ("diverged", "covariance", "probability", "density", "outside")),
+    *(f"passage_{x}_uncertainty" for x in ("mean", "variance", "probability")),
+    *("survival_uncertainty", "censored_uncertainty"),
 )
 _STATISTICS = (
     "mean",

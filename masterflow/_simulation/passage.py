@@ -1,17 +1,21 @@
 """`first_passage` by simulation."""
 
+import functools
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
-from masterflow._backend.moments import Moments
+from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Passage
 from masterflow._simulation.sample import Sample, sampling_error
 from masterflow._simulation.simulator import Simulator
-from masterflow._simulation.tails import Extremes, check_tails, watched
+from masterflow._simulation.tails import Extremes, Tails, tails_of, watched
 from masterflow._simulation.tally import divergence
+from masterflow._simulation.unmet import binomial_error
+from masterflow._simulation.unseen import Seen, witnesses
 from masterflow._simulation.workers import Tick, Workers
 
 _PAUSES = 8  # of a block, to drop the members that have left
@@ -38,9 +42,17 @@ class Exits(Sample):
     def steps(self) -> float:
         return self._steps if self.members else self.horizon
 
-    @property
-    def remembered(self) -> float:
-        return min(self.steps, 1 / self.problem.slowest_gain)
+    def _seen(self, law: Law) -> Seen:
+        """Rare data are tried on the start, since a datum does its work before the exit."""
+        tails = Tails(np.zeros((2, *law.mean.shape), bool), np.zeros(law.mean.shape, bool))
+        count = self._at_exit.count if self._at_exit else 1
+        if self._extremes:
+            tails = tails_of(self.request, self._extremes, law.mean, law.variance, count)
+        return Seen(np.zeros(1, int), self._starts, tails, count, np.full(1, self.steps))
+
+    @functools.cached_property
+    def _starts(self) -> Floats:
+        return witnesses(self.simulator.start(slice(0, 16)).rows[: self.problem.size])[None]
 
     def _looking(self, members: int) -> float:
         return members * self.simulator.look_cost + _PAUSES * in_numpy(60, members / 4)
@@ -75,19 +87,16 @@ class Exits(Sample):
         is_broken = np.isfinite(broken)
         censored = np.isinf(times).mean()
         if at_exit is None or is_broken.any():
-            at_exit = Moments.of(np.full((1, len(request.kept), 1), np.nan))
-        time = Moments.of(np.where(censored or is_broken.any(), np.nan, times)[None])
+            at_exit = moments_by_member(np.full((1, len(request.kept), 1), np.nan))
+        time = moments_by_member(np.where(censored or is_broken.any(), np.nan, times)[None, None])
         found = []
         if is_broken.any():
             found.append(divergence((int(broken.min()), int(broken.argmin())), is_broken.mean()))
-        if self._extremes:
-            moments = at_exit.mean, at_exit.variance
-            found += check_tails(request, self._extremes, *moments, at_exit.count)
         if censored:
             message = (
                 f"{100 * censored:.3g}% of the members are still inside after {self.horizon:,} "
-                "steps. So passage_mean and passage_variance are NaN, and the other results "
-                "describe only those that left by then. Ask for more steps."
+                "steps. So passage_mean and passage_variance are NaN, and the moments at the exit, "
+                "which are of those that left by then, have the uncertainty inf. Ask for more steps."
             )
             found.append(Diagnostic("censored", message))
         steps = np.array([self.horizon]) if request.steps is None else request.steps
@@ -97,11 +106,22 @@ class Exits(Sample):
 
         diverged = share_by_step(broken[is_broken])
         survival = np.where(diverged, np.nan, 1 - share_by_step(times))
-        return Law(
+        is_random = self.unseen.is_random(np.ones(1))[0, : self.problem.size].any()
+        of_time = sampling_error(time)
+        unmet = is_random * binomial_error(0.0, members)  # a member may take a step more, or less
+        errors = attrs.evolve(
+            sampling_error(at_exit),
+            passage=np.maximum(of_time.mean.item(), unmet),
+            passage_variance=np.maximum(of_time.variance.item(), unmet),
+            passage_probability=censored + is_random * binomial_error(censored, members),
+            survival=is_random * binomial_error(survival, members),
+            diverged=is_random * binomial_error(diverged, members),
+        )
+        law = Law(
             mean=at_exit.mean,
             variance=at_exit.variance,
             mean_stderr=at_exit.stderr,
-            uncertainty=sampling_error(at_exit, time.stderr.item()),
+            uncertainty=errors,
             diverged=diverged,
             paths=self._followed.T[None] if self.paths else None,
             passage=Passage(
@@ -111,7 +131,9 @@ class Exits(Sample):
                 probability=np.nan if is_broken.any() else 1 - censored,
                 survival=None if request.steps is None else survival,
             ),
-        ).noting(*found)
+        )
+        law = self.unseen.covered(law.noting(*found), self._seen(law))
+        return law.at_least(mean=np.inf, variance=np.inf) if censored else law
 
     def _follow(self, own: slice, tick: Tick) -> tuple[Floats, Floats]:
         """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""

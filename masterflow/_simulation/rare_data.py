@@ -1,123 +1,278 @@
-"""Values of the data that an ensemble is too small to meet, and whether they matter."""
+"""Data that an ensemble is too small to meet: far tails, and outlying rows.
 
+Each is forced on a few states, and the quantities are compared with those after ordinary data. That
+shows what such data would add to the moments, and which moments they make infinite.
+"""
+
+import functools
 import math
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
+from masterflow._backend.kernel import work_of
+from masterflow._backend.streams import padded, seed_streams
+from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
 from masterflow._expression.array_batch import evaluate_rows
-from masterflow._expression.tracing import PROBES
-from masterflow._model.sources import Chain, Continuous, Controlled, Finite, RandomGraph, Shuffle
-from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import TOLERATED, Diagnostic, Problem, Request
+from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.structure import non_polynomial_inputs
+from masterflow._model.sampler import Sampler
+from masterflow._model.sources import (
+    Chain,
+    Continuous,
+    Controlled,
+    Finite,
+    Flat,
+    Gaussian,
+    RandomGraph,
+)
+from masterflow._numerics.arrays import Array, Floats, Integers, pieces
+from masterflow._problem import Problem, Request
+from masterflow._simulation.unmet import UNMET
 
-_SEEN, _TRIED = 3, 16  # draws of a value that would show it; rare atoms on which Q is tried
-_FEW_DRAWS = 100  # with fewer, the standard errors are as wide as any one row could make them
-_MARGIN = 10  # a value that is expected 30 times is as good as never missed
+_LEVELS = np.logspace(-2, -14, 13)  # chances in a tail; further out SciPy's quantiles often fail
+_COMMON = 0.01  # an atom with this chance is as good as never missed
+_ALL_TRIED = 32  # atoms; of more, only a selection of the outlying ones
+_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
+_SECONDS = 0.01  # for one set of states
+_INFINITE = 0.95  # if a power grows as chance**-1 it has no mean; the margin is for rounding
 
 
-def _outlying_rows(graph: RandomGraph, size: int) -> Integers:
-    """The longest and the shortest rows of the tables that have so many."""
-    rows = []
-    for position, (name, _, table) in graph.program.body():
-        if name == "constant" and graph.program.shapes[position][:1] == (size,):
-            flat = np.asarray(table, float).reshape(size, -1)
-            lengths = np.einsum("ij,ij->i", flat, flat)
-            rows += [lengths.argmax(), lengths.argmin()]
-    return np.array(rows, np.int64)
+class _Values(NamedTuple):
+    """Of one source. Each stands for a ``chance``, and those further out for ``beyond``."""
+
+    values: Floats
+    chance: Floats
+    beyond: Floats
 
 
-def _rare_atoms(graph: RandomGraph, source: Finite, draws: float) -> tuple[Floats, Floats]:
-    """Some that so many draws may miss, and the chance that each stands for."""
+def _tails(source: Continuous) -> _Values:
+    values = np.append(source.quantile(_LEVELS), source.upper_quantile(_LEVELS))
+    beyond = np.tile(_LEVELS, 2) / 10**0.5
+    return _Values(values, 9 * beyond, beyond)
+
+
+def _oddness(programs: list[Program], chances: Floats) -> Floats:
+    """For each atom, the squared standard scores of its rows in the tables of that length."""
+    total = np.zeros(size := len(chances))
+    tables = {
+        id(table): np.asarray(table, float).reshape(size, -1)
+        for program in programs
+        for position, (name, _, table) in program.body()
+        if name == "constant" and program.shapes[position][:1] == (size,)
+    }
+    for table in tables.values():
+        spend(in_numpy(4, table.size))
+        mean, rows = chances @ table, [*pieces(size, 2**16 // table.shape[1] + 1)]
+        variance = sum(chances[own] @ (table[own] - mean) ** 2 for own in rows)
+        for own in rows:
+            total[own] += (table[own] - mean) ** 2 @ np.nan_to_num(1 / variance, posinf=0)
+    return total
+
+
+def _rare_atoms(source: Finite, programs: list[Program]) -> _Values:
     chances = source.probabilities
-    rare = np.flatnonzero(chances * draws < _SEEN)
-    if not len(rare):
-        return np.zeros(0), np.zeros(0)
-    if (total := chances[rare].sum()) * draws <= _SEEN and len(rare) < source.size:
-        tried = rare[np.unique(np.linspace(0, len(rare) - 1, _TRIED).astype(int))]
-        return 1.0 * tried, chances[tried] * total / chances[tried].sum()
-    # Many of them are met, so only one that is unlike the others matters.
-    tried = np.unique(_outlying_rows(graph, source.size))
-    tried = tried[chances[tried] * max(draws, _FEW_DRAWS) < _SEEN]
-    return 1.0 * tried, chances[tried]
+    rare = np.flatnonzero((chances < _COMMON) & (chances > 0))
+    if len(rare) <= _ALL_TRIED:
+        return _Values(1.0 * rare, chances[rare], np.zeros(len(rare)))
+    rare = rare[np.argsort(-_oddness(programs, chances)[rare], kind="stable")]
+    ranks = np.unique(np.geomspace(1, len(rare) + 1, _ALL_TRIED).round().astype(int)) - 1
+    beyond = np.append(0, np.cumsum(chances[rare]))[ranks]
+    return _Values(1.0 * rare[ranks[:-1]], np.diff(beyond), beyond[:-1])
 
 
-def _far_tails(source: Continuous, draws: float) -> tuple[Floats, Floats]:
-    """Likewise, for a continuous law."""
-    chances = min(_SEEN / draws, 0.01) * np.geomspace(1, 1e-6, 4)
-    return np.append(source.quantile(chances), source.upper_quantile(chances)), np.tile(chances, 2)
+class _Forcing(Sampler):
+    """Each source has one more input, which replaces its sample wherever it is not NaN."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forced: list[Node] = []
+
+    def _sample(self, source: Any, shape: Any, *feed: Node) -> Node:
+        self.forced.append(odd := Node("input", shape=shape))
+        usual = super()._sample(source, shape, *feed)
+        return apply("where", apply("isnan", odd), usual, odd)
 
 
-@np.errstate(all="ignore")
-def _missed_chance(graph: RandomGraph, usual: Floats, samples: float, numbers: list[int]) -> float:
-    """That of values of these sources which would add a tenth to the mean square of the outputs.
+class Effects(NamedTuple):
+    """How far each forced datum moves each kept component, as (case, component)."""
 
-    ``usual`` holds ordinary inputs, as (probe, scalar). The graph is sampled so many times.
-    """
-    unseen = []
-    for k in numbers if samples else ():
-        source, shape = graph.drawn[k]
-        first = sum(map(math.prod, graph.program.shapes[: graph.given + k]))
-        columns = first + np.arange(math.prod(shape))
-        if isinstance(source, Continuous):
-            values, chances = _far_tails(source, len(columns) * samples)
-        else:
-            assert isinstance(source, Finite)
-            values, chances = _rare_atoms(graph, source, len(columns) * samples)
-            if len(values):  # probes take all atoms alike
-                own = usual[:, columns]
-                is_rare = source.probabilities[own.astype(int)] * len(columns) * samples < _SEEN
-                is_rare &= source.weights is not None or np.isin(own, values)
-                usual[:, columns] = np.where(is_rare, source.probabilities.argmax(), own)
-        if len(values):
-            unseen.append((columns, values, chances))
-    for columns, values, chances in unseen:
-        odd = np.tile(usual, (len(values), 1))
-        odd[:, columns[0]] = values.repeat(PROBES)
-        before, after = (np.sum(evaluate_rows(graph.program, x) ** 2, axis=1) for x in (usual, odd))
-        added = chances @ (after.reshape(-1, PROBES).mean(axis=1) - before.mean())
-        if len(columns) * added > TOLERATED * before.mean():
-            return float(chances.sum())
-    return 0.0
+    squares: Floats  # the mean square, at the first step that shows any
+    is_direct: Array  # whether an observable reads the datum itself
+    memory: float  # the steps of noise that the states hold
 
 
-def _at_the_start(problem: Problem) -> Floats:
-    usual = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
-    usual[:, : problem.size] = usual[0, : problem.size]
-    return usual
+@attrs.define(eq=False, slots=False)
+class RareData:
+    """Those of the steps; or, with ``of_start``, those of a random start."""
 
+    problem: Problem
+    request: Request
+    of_start: bool = False
 
-def check_atoms(problem: Problem, updates: float) -> Iterator[Diagnostic]:
-    """Whether atoms or rows that hardly ever come in so many updates would add to the noise."""
-    graph = problem.increment_graph
-    numbers = [k for k, x in graph.needed.items() if type(x) in (Finite, Shuffle)]
-    if numbers and (chance := _missed_chance(graph, _at_the_start(problem), updates, numbers)):
-        yield Diagnostic(
-            "rare_data",
-            f"Some data come with a chance of {chance:.2g}, too seldom for this ensemble, but "
-            "make such large steps that they add to the variances. Raise `members`.",
+    @property
+    def _graph(self) -> RandomGraph:
+        return self.problem.start_graph if self.of_start else self.problem.increment_graph
+
+    @functools.cached_property
+    @np.errstate(all="ignore")
+    def _suspects(self) -> dict[int, Any]:
+        """By number. A polynomial of Gaussians has no surprise that the sample would not show."""
+        graph, fields = self._graph, None if self.of_start else self.request.fields
+        seen = attrs.evolve(graph, program=fields or graph.program)
+        programs = [graph.program, *graph.feeds.values(), *filter(None, [fields])]
+        is_plain = all(max(non_polynomial_inputs(x), default=-1) < graph.given for x in programs)
+        is_plain &= not (fields and non_polynomial_inputs(self.request.graph))
+        found: dict[int, Any] = {}
+        for k, source in (graph.needed | seen.needed).items():
+            if isinstance(source, Gaussian | Flat):
+                found |= {} if is_plain else {k: source}
+            elif isinstance(source, Continuous):
+                found[k] = source
+            elif isinstance(source, Controlled) or not isinstance(source, Finite):
+                continue
+            elif not (isinstance(source, Chain) and len(source.classes) > 1):
+                found |= {k: source} if source.probabilities.min() < _COMMON else {}
+        return found
+
+    @property
+    def has_any(self) -> bool:
+        """Whether there is any to try."""
+        return bool(self._suspects)
+
+    @property
+    def has_tails(self) -> bool:
+        """Whether any is continuous."""
+        return any(isinstance(x, Continuous) for x in self._suspects.values())
+
+    @functools.cached_property
+    def _step(self) -> tuple[Program, _Forcing]:
+        """From state, memory, gains, numbers and forced data to the first two, and observables."""
+        problem, request, graph = self.problem, self.request, self._graph
+        sampler, state = (
+            _Forcing(),
+            problem.increment_graph.program.nodes()[0][: len(problem.state)],
         )
+        gains = [Node("input") for _ in problem.schedules]
+        inputs = state[: graph.given] + sampler.samples(graph, state[: graph.given])
+        new = graph.program.inline(inputs)
+        if self.of_start:
+            observed = request.without_data.graph.inline(new)
+        else:
+            new = problem.stepped(state, gains, new)
+            fields = request.fields.inline(inputs) if request.fields else []
+            observed = request.graph.inline(state + fields)
+        given = [*state, *(x.now for x in sampler.memory), *gains, *sampler.inputs, *sampler.forced]
+        return Program.of(given, [*new, *(x.next for x in sampler.memory), *observed]), sampler
+
+    @functools.cached_property
+    def _trials(self) -> int:
+        """The states and cases that it can afford, multiplied."""
+        program = self._step[0]
+        each = NUMPY_ENTRY * (work_of(program) / 8 + 4 * program.sizes[0])
+        return int(_SECONDS / (_STEPS * (each + 1e-5 * len(program.calls))))
+
+    @functools.cached_property
+    @np.errstate(all="ignore")
+    def _cases(self) -> tuple[Integers, Floats, _Values]:
+        """For each: the forced column, the number of columns that it stands for, and its value."""
+        graph = self._graph
+        starts = np.cumsum([0, *(math.prod(shape) for _, shape in graph.drawn)])
+        programs = [graph.program, *graph.feeds.values(), *filter(None, [self.request.fields])]
+        most = int(np.clip(self._trials // (4 * _ALL_TRIED), 2, 64))  # columns
+        numbers = _spaced(np.array([*self._suspects]), max(most, 8))
+        columns, copies, values = [], [], []
+        for k in numbers.tolist():
+            source, entries = self._suspects[k], np.arange(starts[k], starts[k + 1])
+            is_tail = isinstance(source, Continuous)
+            own = _tails(source) if is_tail else _rare_atoms(source, programs)
+            tried = _spaced(entries, max(most // len(numbers), 1))
+            columns.append(tried.repeat(len(own.values)))
+            share = len(tried) / len(entries) * len(numbers) / len(self._suspects)
+            copies.append(np.full(len(columns[-1]), 1 / share))
+            values.append(np.tile(own, len(tried)))
+        return np.concatenate(columns), np.concatenate(copies), _Values(*np.hstack(values))
+
+    @np.errstate(all="ignore")
+    def effects(self, states: Floats, step: int) -> Effects:
+        """On states as (member, component), under the gains of a step."""
+        problem, kept, (program, sampler) = self.problem, self.request.kept, self._step
+        columns, _, (values, _, _) = self._cases
+        members = int(np.clip(self._trials // len(columns), 2, len(states)))
+        spread, states = states.var(axis=0), np.resize(states, (members, problem.size))
+        # The last two cases force nothing, and the very last has other random numbers.
+        cases, width = len(columns) + 2, sum(x.size for x in sampler.forced)
+        remembered = sum(x.now.size for x in sampler.memory)
+        carried = np.tile(np.hstack([states, np.zeros((members, remembered))]), (cases, 1, 1))
+        gains = np.tile(problem.gains(np.array([step])), (cases, members, 1))
+        streams = seed_streams(0, 0, padded(2 * members))
+        numbers = sampler.numbers.draw(streams, range(_STEPS)).mT
+        squares = np.zeros((len(columns), len(kept)))
+        is_direct, noise = np.zeros(squares.shape, bool), np.zeros(problem.size)
+        for n in range(1 if self.of_start else _STEPS):
+            forced = np.full((cases, members, width), np.nan)
+            forced[np.arange(len(columns)), :, columns] = values[:, None] if n == 0 else np.nan
+            drawn = np.tile(numbers[n, :members], (cases, 1, 1))
+            drawn[-1] = numbers[n, members : 2 * members]
+            rows = np.concatenate([carried, gains, drawn, forced], axis=-1)
+            rows = evaluate_rows(program, rows.reshape(cases * members, -1))
+            carried, observed = np.split(rows.reshape(cases, members, -1), [carried.shape[-1]], -1)
+            found = np.concatenate([carried[..., : problem.size], observed], axis=-1)[..., kept]
+            change = found[:-2] - found[-2]
+            change = np.where(abs(change) > 1e-9 * abs(found[-2]), change, 0.0)  # nor any NaN
+            is_first = squares == 0
+            squares = np.where(is_first, np.mean(change**2, axis=1), squares)
+            is_direct |= (n == 0) & (squares > 0) & (kept >= problem.size)
+            own = np.mean((carried[-1] - carried[-2])[:, : problem.size] ** 2, axis=0) / 2
+            noise = np.where(noise > 0, noise, own)
+        memory = np.median((spread / noise)[noise > 0]) if (noise > 0).any() else np.inf
+        return Effects(squares, is_direct, float(memory))
+
+    def _shared(self, values: Floats, how: Any) -> Floats:
+        """Where only some entries of an array were forced, those of a quantity fare alike."""
+        if self._cases[1].max() == 1:
+            return values
+        owners = self.request.quantities.owners[self.request.kept]
+        pieces = np.split(values, np.flatnonzero(np.diff(owners)) + 1)
+        return np.concatenate([np.full(len(x), how(x)) for x in pieces])
+
+    @np.errstate(all="ignore")
+    def missed(self, effects: Effects, members: float, steps: float, data: int = 1) -> Floats:
+        """What a sample may lack of each mean and variance, as (statistic, component).
+
+        The members have taken so many steps, and an observable has read so many data of each.
+        """
+        _, copies, (_, chance, beyond) = self._cases
+        # A datum shows in the mean for twice as long as in the variance. The rest is a margin.
+        memory = min(steps, 4 * max(effects.memory, 1 / self.problem.slowest_gain))
+        past, now = (
+            copies * np.clip(UNMET / count - times * beyond, 0, times * chance)
+            for count, times in ((members, memory), (members * data, 1))
+        )
+        chances = np.where(effects.is_direct | self.of_start, now[:, None], past[:, None])
+        squares = np.where(chances > 0, effects.squares, 0.0)
+        variance = self._shared(np.sum(chances * squares, axis=0), np.mean)
+        mean = self._shared(np.sum(chances * np.sqrt(squares), axis=0), np.mean)
+        count = np.where(effects.is_direct.any(axis=0), members * data, members)
+        return np.array([np.minimum(mean, np.sqrt(variance * UNMET / count)), variance])
+
+    def chance_of_a_jump(self, effects: Effects, distances: Floats) -> float:
+        """That one datum moves some kept component by its distance."""
+        _, copies, (_, chance, _) = self._cases
+        return float((copies * chance) @ (effects.squares > distances**2).any(axis=1))
+
+    @np.errstate(all="ignore")
+    def infinite(self, effects: Effects) -> Array:
+        """Which means and variances a tail makes infinite, as (statistic, component)."""
+        beyond, growth = self._cases[2].beyond, np.zeros(len(self.request.kept))
+        for k in np.flatnonzero(beyond == _LEVELS[-1] / 10**0.5):
+            near, middle, far = np.log10(effects.squares[k - 4 : k + 1 : 2]) / 2
+            # The power of the chance. Two slopes tell a tail from the onset of a rare event.
+            slopes = np.where(middle == np.inf, np.inf, np.minimum(middle - near, far - middle) / 2)
+            growth = np.fmax(growth, slopes)
+        return np.asarray(np.outer([1, 2], self._shared(growth, np.max)) > _INFINITE)
 
 
-def may_miss_data(problem: Problem, request: Request, members: int, remembered: float) -> bool:
-    """Whether a sample may be too narrow, for lack of any rare datum or start."""
-    step, start = problem.increment_graph, problem.start_graph
-    cases = [(step, _at_the_start(problem), members * remembered)]
-    if request.fields:
-        cases.append((attrs.evolve(step, program=request.fields), _at_the_start(problem), members))
-    if start.sources:
-        rng = np.random.default_rng(0)
-        starts = [x.quantile(rng.random((PROBES, math.prod(n)))) for x, n in start.drawn]  # type: ignore[union-attr]
-        cases.append((start, np.hstack(starts), members))
-    for graph, usual, samples in cases:
-        numbers = [k for k, x in graph.needed.items() if _has_one_law(x)]
-        if _missed_chance(graph, usual, samples / _MARGIN, numbers):
-            return True
-    return False
-
-
-def _has_one_law(source: object) -> bool:
-    if isinstance(source, Chain):
-        return len(source.classes) == 1
-    return isinstance(source, Continuous | Finite) and not isinstance(source, Controlled)
+def _spaced(items: Integers, count: int) -> Integers:
+    return np.asarray(items[np.unique(np.linspace(0, len(items) - 1, count).round().astype(int))])

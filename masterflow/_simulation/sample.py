@@ -9,11 +9,13 @@ import scipy
 
 from masterflow._backend.moments import Moments
 from masterflow._cost import counted
-from masterflow._problem import Law, Problem, Request, Uncertainty
+from masterflow._problem import TOLERATED, Law, Problem, Request, Uncertainty
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.unseen import Seen, Unseen
 from masterflow._simulation.workers import Workers
 
 MAX_MEMBERS = 10**9
+_MARGIN = 10  # a value that is expected 30 times is as good as never missed
 
 
 def coverage_factor(members: int) -> float:
@@ -22,17 +24,22 @@ def coverage_factor(members: int) -> float:
 
 
 @np.errstate(all="ignore")
-def sampling_error(moments: Moments, passage_stderr: float = 0.0) -> Uncertainty:
+def sampling_error(moments: Moments) -> Uncertainty:
     """Of independent values.
 
-    A sample's variance is skewed, which its standard error does not show: with a few values it is
-    often far too small, and with two equally likely ones all its error is of order 1 / n. So a
-    term of that order is added, which for a few normal values gives Student's interval of its log.
+    The mean of a skewed sample is skewed, which its standard error does not show. Johnson's (1978)
+    term of order 1 / n is added for that. A variance is always skewed. For a few normal values,
+    its term gives Student's interval of its logarithm.
     """
     count, factor = max(moments.count, 2), coverage_factor(moments.count)
     skew = np.expm1(factor * min(np.sqrt(2 / (count - 1)), 8 / count))
-    variance = np.hypot(factor * moments.variance_stderr, skew * moments.variance)
-    return Uncertainty(factor * moments.stderr, variance, factor * passage_stderr)
+    assert moments.higher is not None
+    cubes, fourths = np.nan_to_num(abs(moments.higher) / moments.squares) / count
+    cubes *= count * cubes > 3 * np.sqrt(6 / count * moments.variance)  # a normal sample's is less
+    johnson = (2 * factor**2 + 1) / 6
+    variance = factor * moments.variance_stderr + johnson * fourths
+    variance = np.hypot(variance, skew * moments.variance)
+    return Uncertainty(factor * moments.stderr + johnson * cubes, variance)
 
 
 class Sample(abc.ABC):
@@ -44,17 +51,13 @@ class Sample(abc.ABC):
         self.request = request
         self.paths = paths
         self.members = 0
+        self.unseen = Unseen(self.problem, request)
         self._correction = 1.0  # the counted cost of the last members over their stated cost
 
     @property
     @abc.abstractmethod
     def steps(self) -> float:
         """Those that a member takes."""
-
-    @property
-    @abc.abstractmethod
-    def remembered(self) -> float:
-        """Roughly the steps of a member whose data show in the figures."""
 
     @property
     def independent(self) -> float:
@@ -66,6 +69,16 @@ class Sample(abc.ABC):
         """Whether members can differ at all."""
         graphs = self.problem.increment_graph, self.problem.start_graph
         return bool(any(x.needed for x in graphs) or self.request.fields)
+
+    @abc.abstractmethod
+    def _seen(self, law: Law) -> Seen:
+        """What the members show of the tails of their law."""
+
+    def may_miss_data(self) -> bool:
+        """Whether its law may be too narrow, for lack of any rare datum or start."""
+        law = self.law()
+        missed = self.unseen.missed(law, self._seen(law), self.independent / _MARGIN)
+        return bool((missed[1] > TOLERATED * law.variance).any())
 
     @abc.abstractmethod
     def _looking(self, members: int) -> float:

@@ -3,6 +3,7 @@
 Both routes run the same program on the same random numbers.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -265,6 +266,21 @@ class Simulator:
             return self._kernel.advance(leg)[..., :count]
         with counted_apart():  # `cost` has it
             return advance_in_numpy(self._program, self._ports, leg)
+
+    def with_problem(self, problem: Problem) -> "Simulator":
+        """The same programs, under the gains of another problem."""
+        other = copy.copy(self)
+        other.problem, other._steady_gains = problem, np.empty(0)
+        return other
+
+    def far_numbers(self, rng: np.random.Generator, members: int) -> Callable[[float], Floats]:
+        """The random numbers of a step, as a function of a factor that stretches them."""
+        return self._numbers.stretchable(rng, members)
+
+    def step_with(self, rows: Floats, gains: Floats, numbers: Floats) -> Floats:
+        """The carried values after a step with these numbers, all as (row, member)."""
+        gains = np.tile(gains[:, None], rows.shape[1])
+        return evaluate_rows(self._program, np.vstack([rows, gains, numbers]).T).T
 
     def seen(self, block: Block) -> Floats:
         """The state, and any fields that observables read, as `Request.measure` takes them."""

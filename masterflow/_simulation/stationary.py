@@ -14,16 +14,17 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from masterflow._backend.moments import Moments
+from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._cost import in_numpy, spend
 from masterflow._errors import ConvergenceError
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
-from masterflow._simulation.rare_data import check_atoms
-from masterflow._simulation.sample import Sample, coverage_factor
+from masterflow._simulation.sample import Sample, coverage_factor, sampling_error
 from masterflow._simulation.simulator import Block, Simulator
-from masterflow._simulation.tails import Extremes, check_tails, watched
+from masterflow._simulation.tails import Extremes, tails_of, watched
 from masterflow._simulation.tally import Failure, Tally, describe
+from masterflow._simulation.unmet import UNMET
+from masterflow._simulation.unseen import Seen, witnesses
 from masterflow._simulation.windows import SAMPLES, SHORTEST, Halves, OverTime, window
 from masterflow._simulation.workers import Tick, Workers
 
@@ -31,6 +32,7 @@ from masterflow._simulation.workers import Tick, Workers
 LONGEST, LONGEST_UNCOMPILED = SHORTEST * 2**11, SHORTEST * 2**4
 FEWEST_SEARCHERS, _MOST_SEARCHERS = 128, 1024  # members in that search
 _ENOUGH = 64  # members
+_GROUPS = 32  # of members, whose histograms are kept apart
 _HELD = 2**24  # numbers in all the searchers
 _JUDGED = 2**12  # components of one part, by which a drift is judged
 _PATIENCE = 4  # doublings that members get to forget their start, once nothing drifts
@@ -57,10 +59,11 @@ class _Summary:
     tally: Tally  # over all samples
     averages: Moments
     halves: Halves
+    grouped: Integers  # the counts in the bins, as (group of members, slot)
 
     def __add__(self, other: _Summary) -> _Summary:
         return _Summary(
-            self.tally + other.tally, self.averages + other.averages, self.halves + other.halves
+            *map(operator.add, *(attrs.astuple(x, recurse=False) for x in (self, other)))
         )
 
 
@@ -77,8 +80,7 @@ class TimeAverages(Sample):
         self.burn_in = self.length = SHORTEST
         self.is_settled = False
         self.halves: Halves | None = None  # of the latest windows
-        whole = attrs.evolve(self.request, columns=np.arange(self.problem.size))
-        self._judged = watched(whole, _JUDGED)  # components of the state, kept or not
+        self._judged = watched(self.request.of_state, _JUDGED)
         self._longest = LONGEST if simulator.is_compiled else LONGEST_UNCOMPILED
         self._blocks: list[Block] = []  # the searchers, which go on as the first members
         self._quiet_rounds = 0
@@ -91,10 +93,6 @@ class TimeAverages(Sample):
     @property
     def steps(self) -> int:
         return self.burn_in + 2 * self.length
-
-    @property
-    def remembered(self) -> float:
-        return 2 * self.length
 
     @property
     @np.errstate(all="ignore")
@@ -209,28 +207,45 @@ class TimeAverages(Sample):
             self._total = self._total + summary if self._total else summary
             self.members, self.halves = self._total.averages.count, self._total.halves
 
+    def _seen(self, law: Law) -> Seen:
+        assert self._total
+        tally, scatter = self._total.tally, self._total.averages.stderr[1:]
+        moments = law.mean, law.variance, tally.moments.count
+        tails = tails_of(self.request, tally.extremes, *moments, scatter)
+        return Seen(np.zeros(1, int), tally.states, tails, self.independent, np.full(1, self.steps))
+
+    def _mass_errors(self) -> Floats:
+        """From the scatter of the groups of members, since successive steps are alike."""
+        assert self._total
+        counts = self._total.grouped[: self.members]
+        shares = counts / counts.sum(axis=1, keepdims=True)
+        stderr = shares.std(axis=0) / np.sqrt(len(counts) - 1)
+        return np.asarray(np.hypot(coverage_factor(len(counts)) * stderr, UNMET / self.independent))
+
     @np.errstate(all="ignore")
     def law(self) -> Law:
         assert self._total
-        tally, moments = self._total.tally, self._total.tally.moments
-        errors = self._total.averages.stderr[:, None]
+        tally, averages = self._total.tally, self._total.averages
         found = list(self._found)
         if (settling := self.problem.increment_graph.settling) > self.burn_in:
             found.append(_unsettled(self.burn_in, settling))
         if self.members >= _ENOUGH:
             found += [x for x in _check_windows(self._total.halves, self.burn_in) if x not in found]
-        found += check_tails(
-            self.request, tally.extremes, moments.mean, moments.variance, moments.count, errors[1]
+        errors = Uncertainty(
+            *sampling_error(averages).mean[:, None],
+            mass=self._mass_errors()[None] * self.is_random,
+            diverged=self.is_random * UNMET / self.members,
         )
-        found += check_atoms(self.problem, self.members * self.remembered)
         law = attrs.evolve(
-            tally.law(self.request, moments.count),
-            mean_stderr=errors[0],
-            uncertainty=coverage_factor(self.members) * Uncertainty(*errors),
+            tally.law(self.request, tally.moments.count),
+            mean_stderr=averages.stderr[:1],
+            uncertainty=errors,
             relaxation=self.burn_in / 10,
             sees_one_well=True,
+            states=tally.states,
         )
-        return law.noting(*found, burn_in=self.burn_in, averaged_steps=2 * self.length)
+        law = law.noting(*found, burn_in=self.burn_in, averaged_steps=2 * self.length)
+        return self.unseen.covered(law, self._seen(law))
 
     def _windows(self, block: Block, tick: Tick) -> Iterator[tuple[int, Floats]]:
         """The number of the window, and some of its states, as `Simulator.visit` gives them."""
@@ -259,12 +274,13 @@ class TimeAverages(Sample):
         columns = np.union1d(self._judged, request.kept)
         judged, kept = (np.searchsorted(columns, x) for x in (self._judged, request.kept))
         over_time = OverTime(abs(block.rows[self._judged]))
-        counts = np.zeros((1, request.slots), np.int64)
+        counts = np.zeros((_GROUPS, request.slots), np.int64)
         crossed = None
         for half, states in self._windows(block, tick):
             spend(len(states) * len(block.members) * simulator.look_cost)
             values = request.measure(states)
-            counts += request.histogram(values).sum(axis=0)
+            if request.axes:
+                np.add.at(counts, (block.members % _GROUPS, request.slots_of(values)), 1)
             values = values if len(columns) == values.shape[1] else values[:, columns]
             over_time.add(half, values)
             if request.crossed > 1:
@@ -280,14 +296,15 @@ class TimeAverages(Sample):
         highest, lowest = over_time.range[:, None, kept[watched(request)]]
         tally = Tally(
             moments=Moments(samples, mean[None], total, products[:, : request.crossed]),
-            counts=counts,
+            counts=counts.sum(axis=0, keepdims=True),
             diverged=np.zeros(1, np.int64),
             extremes=Extremes.of(highest, lowest, members),
             paths=values[-1:, kept][..., block.members < self.paths],
             failure=None,
+            states=witnesses(block.rows[: self.problem.size])[None],
         )
-        averages = Moments.of(np.mean([means, squares], axis=1))
-        return _Summary(tally, averages, over_time.halves(judged))
+        averages = moments_by_member(np.mean([means, squares], axis=1))
+        return _Summary(tally, averages, over_time.halves(judged), counts)
 
 
 def _check_windows(halves: Halves, start: int) -> Iterator[Diagnostic]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -17,6 +18,14 @@ _KURTOSIS = 25.0  # a normal law has 3, an exponential 9, and the square of a no
 _CARRIED = 0.02  # the sum of the squared shares that single samples have in a variance
 _CARRIED_BY_MEMBERS = 0.1  # the same for their time averages, since a burst lasts many steps
 _ONE_BURST = 0.5  # the same, if one member has most of the variance
+_BARELY = 2.5  # an index; below it the error of a variance falls as the fifth root of the members
+
+
+class Tails(NamedTuple):
+    """What the extremes of a sample show."""
+
+    is_lost: Array  # (statistic, row, component): it may be off by any amount
+    rests_on_few: Array  # (row, component): a few members carry the variance
 
 
 def _largest(values: Floats, count: int) -> Floats:
@@ -43,33 +52,37 @@ class Extremes:
         keep = max(self.keep, other.keep)  # an ensemble that has grown keeps more
         return Extremes(_largest(highest, keep), -_largest(-lowest, keep), keep)
 
-    def dominate(
-        self, mean: Floats, variance: Floats, samples: int, needed: Floats, carried: Floats
-    ) -> Array:
-        """Whether they dominate, and thin out too slowly for moment ``needed`` to be finite.
+    @np.errstate(all="ignore")
+    def tails(self, mean: Floats, variance: Floats, samples: int, carried: Floats) -> Tails:
+        """Whether they dominate, and thin out too slowly for a moment to have a standard error.
 
         Hill's estimate of the index k in ``P(abs(q) > r) ~ r**-k`` is one over the mean logarithm
-        of the largest deviations, relative to the smallest of them.
+        of the largest deviations, relative to the smallest of them. The standard error of a mean
+        needs k > 2, and that of a variance k > 4.
         """
-        centre = mean[..., None]
+        # A mean that the extremes have drawn out of the bulk would hide them.
+        low, high = self.lowest.max(axis=-1), self.highest.min(axis=-1)
+        centre = np.where((low <= mean) & (mean <= high), mean, (low + high) / 2)[..., None]
         both = np.concatenate([self.highest - centre, centre - self.lowest], axis=-1)
         top = np.sort(_largest(abs(both), self.keep))
+        kurtosis = ((top / np.sqrt(variance)[..., None]) ** 4).sum(axis=-1) / samples
         if (keep := top.shape[-1]) < 3:
-            return np.zeros(mean.shape, bool)
-        with np.errstate(all="ignore"):
-            kurtosis = ((top / np.sqrt(variance)[..., None]) ** 4).sum(axis=-1) / samples
-            index = 1 / np.log(top[..., 1:] / top[..., :1]).mean(axis=-1)
+            return Tails(np.zeros((2, *mean.shape), bool), kurtosis > _KURTOSIS)
+        logs = np.log(np.where(top > 0, top, np.nan))  # most members may sit on one value
+        index = (np.sum(top > 0, axis=-1) - 1) / np.nansum(logs.T - np.fmin.reduce(logs.T), axis=0).T
         # Among a time average's many samples they are so rare that light tails give them nothing.
         are_rare = keep < 1e-3 * samples
-        is_heavy = index * (1 if are_rare else 1 + 1.5 / math.sqrt(keep)) < needed
-        is_heavy |= carried > _ONE_BURST  # it holds all the extremes, so they look alike
+        index *= 1 if are_rare else 1 + 1.5 / math.sqrt(keep)
+        index[carried > _ONE_BURST] = 0  # it holds all the extremes, so they look alike
         if keep >= 10:  # in a tail of index 4 or less, under 1 in 30,000 tens are so alike
-            is_heavy &= top[..., -1] > 1.1 * top[..., -10]
-        is_above_rounding = np.sqrt(variance) > 1e-12 * abs(mean)
+            index[top[..., -1] <= 1.1 * top[..., -10]] = np.inf
+        index[~(np.sqrt(variance) > 1e-12 * abs(mean))] = np.inf  # that is rounding
         # The square of a light-tailed value looks heavy, but no few samples carry its variance.
-        few = np.maximum(3.0 if are_rare else _KURTOSIS, _CARRIED * samples * (needed <= 2))
-        are_few = (kurtosis > few) | (carried > _CARRIED_BY_MEMBERS)
-        return np.asarray(are_few & is_heavy & is_above_rounding | np.isinf(variance))
+        is_peaked = kurtosis > (3.0 if are_rare else _KURTOSIS)
+        are_few = is_peaked & (kurtosis > _CARRIED * samples) | (carried > _CARRIED_BY_MEMBERS)
+        least = 4 if are_rare else _BARELY
+        is_lost = [are_few & (index < 2), are_few & (index < 4) | is_peaked & (index < least)]
+        return Tails(np.array(is_lost) | np.isinf(variance), are_few)
 
 
 def watched(request: Request, most: int = _WATCHED) -> Integers:
@@ -80,32 +93,41 @@ def watched(request: Request, most: int = _WATCHED) -> Integers:
     return np.concatenate([[], *spaced]).astype(np.int64)
 
 
-def check_tails(
+def tails_of(
     request: Request,
     extremes: Extremes,
     mean: Floats,
     variance: Floats,
     samples: int,
     scatter: Floats | float = 0.0,
-) -> Iterator[Diagnostic]:
-    """Whether the variance of the state, or the mean of an observable, has no standard error.
+) -> Tails:
+    """For all kept components, from the extremes of the `watched` ones.
 
-    The extremes are those of the `watched` components. ``scatter`` is the standard error of a
-    variance that is a time average.
+    ``scatter`` is the standard error of a variance that is a time average.
     """
-    heavy = np.isfinite(mean) & np.isnan(variance) & (samples > 1)  # the squares overflowed
     own = watched(request)
-    needed = np.where(request.kept[own] < request.state_size, 4.0, 2.0)
     with np.errstate(all="ignore"):
         overflowed = np.isnan(scatter) & np.isinf((variance * samples) ** 2)
         carried = np.where(overflowed, 1.0, scatter / variance)[:, own] ** 2
-    heavy[:, own] |= extremes.dominate(mean[:, own], variance[:, own], samples, needed, carried)
-    if names := [request.quantities.label(k) for k in request.kept[heavy.any(axis=0)][:7]]:
+    is_lost, are_few = extremes.tails(mean[:, own], variance[:, own], samples, carried)
+    before = np.searchsorted(own, np.arange(len(request.kept)), side="right") - 1
+    overflowed = np.isfinite(mean) & np.isnan(variance) & (samples > 1)
+    return Tails(is_lost[..., before] | overflowed, are_few[..., before])
+
+
+def heavy_tail(request: Request, is_lost: Array, cause: str) -> Iterator[Diagnostic]:
+    """For figures as (statistic, row, component). That of an observable's variance is quiet.
+
+    The ``cause`` is a sentence, with braces for the names.
+    """
+    mean, variance = is_lost.any(axis=1)
+    is_loud = mean | variance & (request.kept < request.state_size)
+    named = request.kept[is_loud if is_loud.any() else variance]
+    if names := [request.quantities.label(k) for k in named[:7]]:
         listed = ", ".join(names[:6] + ["..."] * (len(names) > 6))
         yield Diagnostic(
             "heavy_tail",
-            f"A few members dominate the moments of {listed}: the tail is heavy, and the true "
-            "variance or fourth moment may be infinite. Do not trust the variances and standard "
-            "errors. Probabilities from `bins` remain sound. If the data have no such tail, the "
-            "gain may be too large.",
+            f"{cause.format(listed)} The uncertainty of such a moment is inf. Probabilities from "
+            "`bins` remain sound.",
+            is_quiet=not is_loud.any(),
         )

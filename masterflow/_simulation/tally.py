@@ -8,7 +8,6 @@ import numpy as np
 from masterflow._backend.moments import Moments
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Law, Request
-from masterflow._simulation.sample import sampling_error
 from masterflow._simulation.tails import Extremes
 
 Failure = tuple[int, int]  # the step, and the member
@@ -24,10 +23,11 @@ class Tally:
     extremes: Extremes
     paths: Floats  # (row, component, member), of the members whose paths are wanted
     failure: Failure | None
+    states: Floats  # (row, member, component): the `witnesses` of the first block
     within: Moments | None = None  # of the variances over `FreshData`, as (row, column)
 
     def law(self, request: Request, samples: int) -> Law:
-        """That of the samples, if they are independent."""
+        """That of the samples, as yet without an uncertainty."""
         return Law(
             mean=self.moments.mean,
             variance=self.moments.variance,
@@ -35,7 +35,6 @@ class Tally:
             covariance=self.moments.covariance if request.covariance else None,
             mass=self.counts / samples,
             mean_stderr=self.moments.stderr,
-            uncertainty=sampling_error(self.moments),
             paths=self.paths.mT if self.paths.size else None,
         ).masked()
 
@@ -48,6 +47,7 @@ class Tally:
             extremes=self.extremes + other.extremes,
             paths=np.concatenate([self.paths, other.paths], axis=-1) if has_paths else self.paths,
             failure=min(filter(None, (self.failure, other.failure)), default=None),
+            states=self.states,
             within=self.within + other.within if self.within and other.within else None,
         )
 

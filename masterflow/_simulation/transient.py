@@ -11,11 +11,12 @@ from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law, Problem, Request, Uncertainty
 from masterflow._simulation.fresh_data import FreshData
-from masterflow._simulation.rare_data import check_atoms
-from masterflow._simulation.sample import Sample, coverage_factor
+from masterflow._simulation.sample import Sample, coverage_factor, sampling_error
 from masterflow._simulation.simulator import Simulator
-from masterflow._simulation.tails import Extremes, check_tails, watched
+from masterflow._simulation.tails import Extremes, tails_of, watched
 from masterflow._simulation.tally import Tally, divergence
+from masterflow._simulation.unmet import binomial_error
+from masterflow._simulation.unseen import Seen, witnesses
 from masterflow._simulation.workers import Tick, Workers
 
 _MERGING = 60  # passes over the moments of a block, to join them to the others
@@ -43,10 +44,6 @@ class Transient(Sample):
         return self.request.last_step
 
     @property
-    def remembered(self) -> float:
-        return min(self.steps, 1 / self.problem.slowest_gain)
-
-    @property
     def _merging(self) -> float:
         request = self.request
         figures = request.rows * (len(request.kept) + request.crossed**2 / 8 + request.slots / 8)
@@ -66,27 +63,39 @@ class Transient(Sample):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_total": None}  # a worker needs nothing of the other members
 
+    def _seen(self, law: Law) -> Seen:
+        tally, rows, request = self._total, self._checked, self.request
+        assert tally
+        assert request.steps is not None
+        mean, variance = law.mean[rows], tally.moments.variance[rows]
+        tails = tails_of(request, tally.extremes, mean, variance + 0 * mean, self.members)
+        data = self._fresh.count if self._fresh else 1
+        return Seen(rows, tally.states, tails, self.members, 1.0 * request.steps, data)
+
     @np.errstate(all="ignore")
     def law(self) -> Law:
-        tally, members, checked = self._total, self.members, self._checked
+        tally, members, request = self._total, self.members, self.request
         assert tally
-        law = tally.law(self.request, members)
+        law = tally.law(request, members)
         if tally.failure:
             law = law.noting(divergence(tally.failure, law.diverged[-1]))
-        law = law.noting(
-            *check_atoms(self.problem, members * self.remembered),
-            *check_tails(
-                self.request, tally.extremes, law.mean[checked], law.variance[checked], members
-            ),
+        seen = self._seen(law)
+        is_random = self.unseen.is_random(seen.steps)
+        has_chances = is_random[:, [axis.component for axis in request.axes]].any(axis=1)
+        can_diverge = is_random[:, : self.problem.size].any(axis=1) & (seen.steps > 0)
+        errors = attrs.evolve(
+            sampling_error(tally.moments),
+            mass=has_chances[:, None] * binomial_error(tally.counts / members, members),
+            diverged=can_diverge * binomial_error(law.diverged, members),
         )
-        assert law.uncertainty
+        law = attrs.evolve(law, uncertainty=errors)
         if self._fresh and tally.within:
-            within, errors = np.zeros((2, *law.variance.shape))
+            within, doubt = np.zeros((2, *law.variance.shape))
             within[:, self._fresh.columns] = tally.within.mean
-            errors[:, self._fresh.columns] = coverage_factor(members) * tally.within.stderr
-            uncertainty = law.uncertainty + Uncertainty(np.zeros(errors.shape), errors)
-            law = attrs.evolve(law, variance=law.variance + within, uncertainty=uncertainty)
-        return law
+            doubt[:, self._fresh.columns] = coverage_factor(members) * tally.within.stderr
+            errors += Uncertainty(np.zeros(doubt.shape), doubt)
+            law = attrs.evolve(law, variance=law.variance + within, uncertainty=errors)
+        return self.unseen.covered(law, seen)
 
     def _tally(self, members: int, own: slice, tick: Tick) -> Tally:
         """Of one block, among so many members."""
@@ -129,7 +138,7 @@ class Transient(Sample):
                 diverged[here] = (~np.isfinite(parts).all(axis=1)).sum(axis=1)
             return np.asarray(values[-1])
 
-        done = 0
+        done, kept = 0, []
         for place, row in enumerate(checked):  # the last row is among them
             last = None
             if simulator.can_tally and row and not block.failure:
@@ -142,6 +151,7 @@ class Transient(Sample):
             if last is None:
                 last = request.narrowed(request.measure(simulator.seen(block)))
             sampled[place] = last[looked_at]
+            kept.append(witnesses(block.rows[: self.problem.size, : count * (own.start == 0)]))
         return Tally(
             moments=Moments(count, mean, squares, products, np.array([cubes, fourths])),
             counts=counts,
@@ -149,5 +159,6 @@ class Transient(Sample):
             extremes=Extremes.of(sampled, sampled, members),
             paths=followed,
             failure=block.failure,
+            states=np.array(kept),
             within=Moments(count, within[0], within[1], np.empty((rows, 0, 0))) if fresh else None,
         )

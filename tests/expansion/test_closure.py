@@ -225,8 +225,10 @@ def test_laws_that_are_far_from_one_gaussian(order):
     wells = model_of(
         lambda w, x: 0.1 * x + w - w**3, gain=0.01, initial=mf.Normal(mean=0.5, std=0.2)
     )
-    with warns("another basin"):
-        last(wells, order, 1000)
+    with warns("may be off"):
+        run = wells.evolve(mf.PerturbativeOU(order=order), steps=[1000])
+    tipped = scipy.stats.norm.sf(2.5)  # those that start beyond the ridge
+    assert run.w_variance_uncertainty > 4 * tipped
 
 
 def test_an_observable_that_the_data_make_infinite():

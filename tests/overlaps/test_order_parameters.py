@@ -143,7 +143,8 @@ CASES = {
 
 
 def assert_alike(reduced, full):
-    names = [x for x in reduced.data_vars if f"{x}_uncertainty" in reduced]
+    names = [x for x in reduced.data_vars if x.endswith(("_mean", "_variance"))]
+    names = [x for x in names if x != "passage_variance"]
     assert names
     for name in names:
         error = np.hypot(*(x[f"{name}_uncertainty"] for x in (reduced, full))) / 2

@@ -129,7 +129,7 @@ def test_reducible_chains_give_the_mixture():
 
 
 def test_wells_that_do_not_mix_are_flagged():
-    with pytest.warns(mf.AccuracyWarning, match="keep their places"):
+    with pytest.warns(mf.AccuracyWarning, match="keep their places|local=True"):
         model_of(lambda w, x: w - w**3 + 0.3 * x).stationary(simulation(200))
 
 

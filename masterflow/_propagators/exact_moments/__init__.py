@@ -113,6 +113,10 @@ class ExactMoments(Propagator):
             with contextlib.suppress(UnsupportedError):
                 law = by_monomials(rule, moves, request, _FEW_MOMENTS)
         law = with_fourth_moments(law or by_matrices(rule, moves, request), rule, moves, request)
+        if np.isfinite(law.mean).all() and not np.isinf(law.variance).any():
+            # What grows without bound was not asked for.
+            found = tuple(x for x in law.diagnostics if x.code != "mean_square_unstable")
+            law = attrs.evolve(law, diagnostics=found)
         return attrs.evolve(law, resolution=max(law.resolution, _RESOLUTION)).noting(
             *_check_range(law, request)
         )

@@ -24,6 +24,7 @@ from masterflow._problem import (
     Uncertainty,
     as_bounds,
     limits,
+    require_one_well,
     require_within,
 )
 from masterflow._propagators.exact_piecewise.long_run import LongRun
@@ -107,7 +108,9 @@ class ExactPiecewise(Propagator):
         # The logarithm of a long time is a sum over the barrier of those of the probabilities.
         height = np.log(np.clip(law.passage.mean, 1, 1e300)) if law.passage else 1.0
         law = law.uncertain_by(Uncertainty.relative(law, 10 * (1 + height) * run.law.error))
-        if self.bounds and run.leak and not request.wants_extent:
+        if self.bounds and run.leak and request.wants_extent:
+            law = attrs.evolve(law, histogram=None)  # the bounds act on the bins too
+        elif self.bounds and run.leak:
             law = law.uncertain_by(_effect_of_bounds(run, law, bounds))
         if run.leak > _NOTABLE_LEAK:
             message = (
@@ -122,13 +125,14 @@ def _effect_of_bounds(run: "_Run", law: Law, bounds: Floats) -> Uncertainty:
     """From a window that is twice as wide, if that holds back much less."""
     start = run.start.states.mean(axis=1)
     margin = np.nan_to_num(abs(bounds - start), posinf=0).sum(axis=0) / 2 + run.problem.typical_step
-    request = attrs.evolve(run.request, axes=(), covariance=False)
-    wider = _Run(run.problem, request, Window.of(bounds + np.outer([-1, 1], margin)))
+    wider = _Run(run.problem, run.request, Window.of(bounds + np.outer([-1, 1], margin)))
     with contextlib.suppress(UnsupportedError, ConvergenceError):
         other = wider.answer()
         if wider.leak < run.leak / 4:
             return 2 * Uncertainty.between(law, other)
-    return Uncertainty.relative(law, np.inf if run.leak > _NOTABLE_LEAK else np.sqrt(run.leak))
+    if run.leak > _NOTABLE_LEAK:
+        return Uncertainty.everywhere(law, np.inf)
+    return Uncertainty.relative(law, np.sqrt(run.leak))
 
 
 def _keeps_a_lattice(problem: Problem, last: int) -> bool:
@@ -186,6 +190,7 @@ class _Run:
 
     def stationary(self) -> Law:
         long_run = LongRun(self._explorer(0), self.start, self.window)
+        require_one_well(self.request, long_run.wells)
         sites, mass, self.leak = long_run.stationary()
         self._atoms = sites.atoms
         self.sites, leaked = len(mass), (mass @ sites.held).sum(keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import common_unit
-from masterflow._problem import Diagnostic, Law, PointMasses, Request, Sublattice, joined
+from masterflow._problem import Diagnostic, Histogram, Law, PointMasses, Request, Sublattice, joined
 from masterflow._propagators.exact_piecewise.sites import Sites
 
 _OCCUPIED = 1e-6  # a site with less mass does not show in a histogram
@@ -27,7 +27,9 @@ def read_out(request: Request, rows: Iterable[tuple[Sites, Floats]]) -> Law:
             bulk = sites, masses[-1]
     law = joined(laws)
     if unchecked := law.histogram:
-        law = attrs.evolve(law, histogram=lambda x: (unchecked(x)[0], [*_check_bins(x, *bulk)]))
+        law = attrs.evolve(
+            law, histogram=lambda x: Histogram(unchecked(x).mass, [*_check_bins(x, *bulk)])
+        )
     if law.extent:
         sublattices = {
             k: _sublattice([x[k] for x in occupied[-9:]]) for k in range(request.quantities.size)

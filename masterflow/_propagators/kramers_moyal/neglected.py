@@ -140,12 +140,14 @@ def _transient(grid: _Corrected, coarse: Law) -> Uncertainty:
     grid.has_true_clock = grid.has_overshoot = True
     error = Uncertainty.between(coarse, law := grid.solve().law)
     is_late = (steps * basins.first_gains.min() > 10)[:, None]  # the wells are in balance by then
-    if len(basins.wells) > 1 and is_late.any():
-        grid.noise = grid.true_noise(_USUAL_HEIGHT + np.log(steps[-1]))
-        barrier = Uncertainty.between(law, grid.solve().law)
-        error += Uncertainty(
-            np.where(is_late, barrier.mean, 0), np.where(is_late, barrier.variance, 0)
-        )
+    is_shaped = is_late & (len(basins.wells) > 1)
+    # Bins and observables feel the shape of the noise at any step.
+    is_shaped = is_shaped | (np.arange(law.mean.shape[1]) >= grid.request.state_size)
+    if is_shaped.any() or grid.request.axes:
+        grid.noise = grid.true_noise(_USUAL_HEIGHT + np.log(max(steps[-1], 1)))
+        shape = Uncertainty.between(law, grid.solve().law)
+        moments = (np.where(is_shaped, x, 0) for x in (shape.mean, shape.variance))
+        error += Uncertainty(next(moments), next(moments), mass=shape.mass)
     if state_degree(grid.scheme.problem.summand) > 1:  # the next order, where this one passes 0
         error += Uncertainty.relative(coarse, min(grid.small_parameter(), 1) ** 2 / 3)
     return error
@@ -156,7 +158,7 @@ def _stationary(grid: _Corrected, coarse: Law) -> tuple[Uncertainty, float]:
     problem = grid.scheme.problem
     grid.has_overshoot, grid.noise = True, grid.covariance + grid.squared_drift
     relaxation = grid.relaxation(mass := grid.long_run(), coarse)
-    if state_degree(problem.summand) > 1 or grid.request.graph.outputs:
+    if state_degree(problem.summand) > 1 or grid.request.graph.outputs or grid.request.axes:
         shaped = grid.true_noise(_USUAL_HEIGHT + np.log(min(max(relaxation, 1), 1e300)))
         for is_last in (False, True):
             plain, true, drift = (
@@ -194,7 +196,17 @@ def _passage(grid: _Corrected, coarse: Law, law: Law) -> Uncertainty:
     overshoot = grid.changes(grid.step_sizes(grid.scheme.basins.first_gains)) @ grid.arrival
     at_exit = Uncertainty(overshoot[None], overshoot * (overshoot + 2 * np.sqrt(abs(law.variance))))
     error = _MARGIN * Uncertainty.between(coarse, corrected) + at_exit
-    return attrs.evolve(error, passage=float(np.nan_to_num(time, posinf=np.inf)))
+    time = float(np.nan_to_num(time, posinf=np.inf))
+    # The whole law of the time is stretched by as much, and a narrow one feels that more.
+    share, spread = time / max(law.passage.mean, 1.0), np.sqrt(law.passage.variance)
+    inside = 0.0 if law.passage.survival is None else np.clip(law.passage.survival, 0, 1)
+    slope = np.fmax(np.divide(law.passage.mean, spread), 1) * (np.sqrt(inside * (1 - inside)) + 0.01)
+    return attrs.evolve(
+        error,
+        passage=time,
+        passage_variance=np.nan_to_num(spread**2 * share * (2 + share) + time, posinf=np.inf),
+        survival=np.nan_to_num(_MARGIN * share * slope),
+    )
 
 
 @np.errstate(all="ignore")

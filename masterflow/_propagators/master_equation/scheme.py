@@ -90,7 +90,7 @@ class Master(Scheme):
                 f"Mass takes more than about {LONGEST:.0e} steps to settle or to pass between the "
                 "wells, or never does. Their shares are not to be trusted."
             )
-            law = law.noting(Diagnostic("slow_mixing", message))
+            law = attrs.evolve(law, sees_one_well=True).noting(Diagnostic("slow_mixing", message))
         # The nodes are refined with the grid, so its check covers them too.
         points, nodes = self.driver.paired(self.basins.typical, 8), self.nodes(domain)
         is_held = self.request.leaves or np.isfinite([self.problem.low, self.problem.high]).all()

@@ -16,6 +16,7 @@ from masterflow._problem import Diagnostic, Law, Passage, Request, Uncertainty
 from masterflow._propagators.splitting.excursions import CLOCK, INSIDE
 from masterflow._propagators.splitting.ladder import Ladder, Rates
 from masterflow._propagators.splitting.well import free
+from masterflow._simulation.unmet import binomial_error
 from masterflow._simulation.workers import Tick
 
 REPLICAS = 32
@@ -101,10 +102,15 @@ class Replicas:
         stderr = np.nan_to_num(stderr * np.sqrt(len(sums) - 1), nan=np.inf, posinf=np.inf)
         (rate, mean, variance), student = figures[:3], scipy.special.stdtrit(len(sums) - 1, 0.975)
         (means, variances), errors = (x[3:].reshape(2, 1, -1) for x in (figures, stderr))
-        survival = None
+        factors = np.expm1(student * stderr[:3] / figures[:3])  # their logarithms scatter evenly
+        survival, doubt = None, np.zeros(1)
         if steps is not None:
             gone = np.searchsorted(np.sort(times, axis=None), steps, side="right") / times.size
-            survival = (1 - gone) * np.exp(np.log1p(-rate) * np.maximum(steps - self.settling, 0))
+            decay = np.log1p(-rate) * np.maximum(steps - self.settling, 0)
+            survival = (1 - gone) * np.exp(decay)
+            # The rate is known far better than the few early exits are, unless there were any.
+            early = binomial_error(gone, times.size) if gone.any() else rate * self.settling
+            doubt = early + (1 - gone) * (np.exp(decay / (1 + factors[0])) - np.exp(decay))
         return Law(
             mean=means,
             variance=variances,
@@ -113,7 +119,9 @@ class Replicas:
             uncertainty=Uncertainty(
                 student * errors[0],
                 student * errors[1],
-                mean * np.expm1(student * stderr[1] / mean),
+                passage=mean * factors[1],
+                passage_variance=variance * factors[2],
+                survival=doubt,
             ),
             passage=Passage(mean, variance, 1.0, survival, stderr[1]),
         ).noting(*_check_spread(np.array([x.late[0] for x in found])))

@@ -1,0 +1,258 @@
+"""A search for the other wells that noise can reach, at a cost that does not depend on the gain.
+
+Members are pushed out of their well by data that could occur: the same datum for many steps, from
+ever further out in any tail that has no end. Then they are let go, each beside a twin that stayed
+at home and gets the same data. One that does not rejoin its twin has found another well. A small
+gain is raised for this, as far as the time demands and the steps stay stable.
+"""
+
+import math
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from masterflow._cost import in_numpy, spend
+from masterflow._expression.affine import exceeds
+from masterflow._model.schedules import Constant
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem import Problem, Request
+from masterflow._simulation.simulator import Block, Simulator, sample_cost
+from masterflow._simulation.unmet import is_random
+
+_SECONDS, _LONGEST = 0.1, 0.5  # the second, if even the fewest pairs need that
+_FEWEST, _MOST = 16, 128  # pairs
+_SHORTEST, _AMPLE = 64, 1_000  # steps after which members are looked at
+_LOOKS = 32
+_STARTS, _SCALARS = 4_096, 2**17  # of a random start, from which the outlying ones are taken
+_STABLE = 0.25  # the largest raised gain, times the slope of Q
+_HOLDS, _HELD = 6, 24  # data in a push, and the steps of each
+_GROWTH = 1.15  # of an unbounded datum in a step, which makes 5e8 in a whole push
+_FAR = 6.0  # standard deviations within a well
+_TINY = 1e-300
+
+
+class Wells(NamedTuple):
+    """What the search found. Spans are between wells, as (statistic, component)."""
+
+    place: Floats | None = None  # in another well
+    spans: Floats | None = None
+    is_reached: bool = False  # whether noise can carry the state there from home
+    tipped: float = 0.0  # the share of the members that go there from the start
+    ridge: Floats | None = None  # the nearest way across, from home
+    runs_off: bool = False  # beyond some ridge the drift leads away for ever
+    relaxation: float = np.nan  # the least, in steps at the true gain
+    is_searched: bool = True  # else it would have taken too long, or no noise was seen
+
+
+def is_affine(problem: Problem) -> bool:
+    """Such a rule has one well at most."""
+    program = problem.increment_graph.program
+    inputs = program.nodes()[0]
+    return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
+
+
+def with_raised_gain(problem: Problem, factor: float) -> Problem:
+    """Its first gains are held, and those of the slow parts multiplied."""
+    is_slow = np.append(np.logical_not(problem.fast), np.zeros(len(problem.averages), bool))
+    gains = problem.gains(np.zeros(1, int))[0] * np.where(is_slow, factor, 1)
+    return attrs.evolve(problem, schedules=tuple(map(Constant, gains)))
+
+
+@np.errstate(all="ignore")
+def find_wells(
+    problem: Problem, request: Request, homes: Floats, relaxation: float, *, from_start: bool
+) -> Wells:
+    """From states of one well, as (member, component), which relaxes in so many steps, or NaN.
+
+    With ``from_start`` some members begin at the start instead of being pushed; for a local law,
+    all do.
+    """
+    if is_affine(problem) or not is_random(problem, request)[1, : problem.size].any():
+        return Wells()
+    each = 2 * sample_cost(problem.increment_graph) + in_numpy(1, problem.size) - in_numpy(1, 0)
+    if each * _FEWEST * (_SHORTEST + _HOLDS * _HELD) > _LONGEST:
+        return Wells(is_searched=False)
+    pairs = int(np.clip(_SECONDS / (each * _AMPLE), _FEWEST, _MOST)) // 16 * 16
+    search = _Search(problem, attrs.evolve(request, covariance=False), homes, pairs)
+    try:
+        return search.run(relaxation, max(_SECONDS / (each * pairs), _SHORTEST), from_start)
+    except Exception:  # an untraced function need not be defined where no run ever comes
+        if not search.simulator.calls_python:
+            raise
+        return Wells(is_searched=False)
+
+
+class _Search:
+    """With so many pairs of members. States are (component, member)."""
+
+    def __init__(self, problem: Problem, request: Request, homes: Floats, pairs: int) -> None:
+        self.problem, self.request, self.pairs = problem, request, pairs
+        self.simulator = Simulator(problem, request, 0)
+        self.rng, self.size = np.random.default_rng(0), problem.size
+        self.homes = np.resize(homes, (pairs, self.size)).T
+        self.is_slow = np.zeros(self.size, bool)
+        owners = problem.layout.owners
+        self.is_slow[owners < len(problem.fast)] = True
+        self.is_slow[np.isin(owners, np.flatnonzero(problem.fast))] = False
+
+    def _numbers(self) -> Floats:
+        return self.simulator.far_numbers(self.rng, self.pairs)(1.0)
+
+    def _step(self, block: Block, states: Floats, factor: float, numbers: Floats) -> Floats:
+        """From these states, with the data's memory of the block."""
+        rows = np.vstack([states, block.rows[self.size :]])
+        gains = with_raised_gain(self.problem, factor).gains(np.zeros(1, int))[0]
+        return self.simulator.step_with(rows, gains, numbers)[: self.size]
+
+    def _stable_factor(self, block: Block, states: Floats) -> float:
+        """By how much the gain may be raised. The slope is read across a few steps' length."""
+        numbers, factor = self._numbers(), 1.0
+        direction = self.rng.normal(size=states.shape) * self.is_slow[:, None]
+        while factor < 1e15:
+            new = self._step(block, states, 2 * factor, numbers)
+            length = 3 * np.linalg.norm((new - states)[self.is_slow]) / self.pairs**0.5
+            length += 1e-6 * abs(states).max() + 1e-100
+            for _ in range(1 + (factor == 1)):  # power iteration
+                offset = length * direction / np.linalg.norm(direction, axis=0)
+                change = self._step(block, states + offset, 2 * factor, numbers) - new - offset
+                change = change * self.is_slow[:, None]
+                slopes = np.linalg.norm(change, axis=0) / length
+                direction = np.where(slopes > 1e-8, change, direction)
+            if not slopes.mean() < _STABLE:
+                break
+            factor *= 2 if slopes.mean() > _STABLE / 16 else 16
+        return factor
+
+    def _starts(self, count: int) -> tuple[Floats, Floats]:
+        """Some of many, the outlying ones above all; and the share that each stands for."""
+        many = int(np.clip(_SCALARS // self.size, count, _STARTS))
+        many = many if self.problem.start_graph.sources else count
+        starts = self.simulator.start(slice(0, many)).rows[: self.size]
+        scores = np.nan_to_num((starts.T - starts.mean(axis=1)) / starts.std(axis=1))
+        ranks = np.arange(count + 1) + np.geomspace(1, many - count + 1, count + 1).astype(int) - 1
+        return starts[:, np.argsort(-abs(scores).max(axis=1))[ranks[:-1]]], np.diff(ranks) / many
+
+    def _pushed(self, block: Block, factor: float) -> Floats:
+        """Each member, as far as its own radius, if the data can take it there."""
+        home = block.rows[: self.size].copy()
+        spread, centre = home.std(axis=1), abs(home).max(axis=1)
+        near = 2 * spread + 1e-6 * centre + _TINY
+        far = 10 * np.maximum(np.maximum(spread * factor**0.5, centre), 1)
+        radii = np.geomspace(near, far, self.pairs, axis=1)
+        radii = np.where(self.is_slow[:, None], radii[:, self.rng.permutation(self.pairs)], np.inf)
+        gains = with_raised_gain(self.problem, factor * self.headroom).gains(np.zeros(1, int))[0]
+        rows, states = block.rows.copy(), home.copy()
+        is_going = np.ones(self.pairs, bool)
+        for step in range(_HOLDS * _HELD):
+            if step % _HELD == 0:
+                numbers = self.simulator.far_numbers(self.rng, self.pairs)
+            rows = self.simulator.step_with(rows, gains, numbers(_GROWTH**step))
+            spend(in_numpy(12, home.size))
+            way = np.max(abs(rows[: self.size] - home) / radii, axis=0)
+            is_going &= np.isfinite(way)
+            shortened = home + (rows[: self.size] - home) / np.maximum(way, 1)
+            states = np.where(is_going & self.is_slow[:, None], shortened, states)
+            is_going &= way < 1
+            if not is_going.any():
+                break
+        return states
+
+    def _released(self, first: Floats, second: Floats, steps: int, number: int) -> Floats:
+        """Twins from these states, in their last steps, as (look, row, twin, member)."""
+        block = self.simulator.start(slice(number * self.pairs, (number + 1) * self.pairs))
+        block = block.select(np.tile(np.arange(self.pairs), 2))
+        block.rows[: self.size] = np.hstack([first, second])
+        block.failure = (0, 0)  # some will fail, and it does not matter when
+        looks = steps - (steps // (2 * _LOOKS) - 1 | 1) * np.arange(_LOOKS)[::-1]
+        states = np.concatenate([*self.simulator.visit(block, looks, lambda _: None)])
+        spend(in_numpy(10, states.size))
+        return states.reshape(*states.shape[:2], 2, self.pairs)
+
+    def _runs_off(self, block: Block, home: Floats, away: Floats) -> bool:
+        """Whether the drift points outwards all along one of these rays. Overshoots point in."""
+        for origin, ray in [*zip(home.T, (away - home).T, strict=True)][:4]:
+            speeds = []
+            for stretch in 1, 4, 16:
+                states = np.tile(origin + stretch * ray, (self.pairs, 1)).T
+                speeds.append(ray @ (self._step(block, states, 1, self._numbers()) - states))
+            if (
+                np.mean(speeds, axis=1)[1:] > 3 * np.std(speeds, axis=1)[1:] / self.pairs**0.5
+            ).all():
+                return True
+        return False
+
+    def run(self, relaxation: float, affordable: float, from_start: bool) -> Wells:
+        """In about so many steps."""
+        size, is_local = self.size, self.request.is_local
+        block = self.simulator.start(slice(0, self.pairs))
+        is_pushed = ((np.arange(self.pairs) % 4 > 0) | (not from_start)) & (not is_local)
+        starts, chances = self.homes.copy(), np.zeros(self.pairs)
+        if from_start:
+            starts[:, ~is_pushed], chances[~is_pushed] = self._starts(np.sum(~is_pushed))
+        most = self._stable_factor(block, self.homes)
+        needed = 100 + 15 * (100 * most if np.isnan(relaxation) else min(relaxation, 1e30))
+        # A local law is looked at in the cold, where members keep to their wells.
+        highest = min(most, self._stable_factor(block, starts)) if from_start else most
+        factor = float(np.clip(needed / affordable, 1 / 4 if is_local else 1, highest))
+        steps = int(np.clip(needed / factor, 2 * _LOOKS, max(affordable, 2 * _LOOKS)))
+        self.headroom = most / factor
+        self.simulator = self.simulator.with_problem(with_raised_gain(self.problem, factor))
+        block.rows[:size], block.failure = self.homes, (0, 0)
+        [*self.simulator.visit(block, np.array([steps // 4]), lambda _: None)]
+        is_lost = ~np.isfinite(block.rows).all(axis=0)
+        if is_lost.all():
+            return Wells(is_searched=False)
+        block = block.select(np.where(is_lost, is_lost.argmin(), np.arange(self.pairs)))
+        home = block.rows[:size].copy()
+        has_noise = (home.std(axis=1) > 1e-9 * abs(home).max(axis=1))[self.is_slow].any()
+        away = self._pushed(block, factor) if has_noise and not is_local else home
+        away = np.where(is_pushed, away, starts)
+
+        states = self._released(home, away, steps, 1)
+        at_home, released = np.moveaxis(states[:, :size], 2, 0)
+        spread = np.nanmedian(at_home.std(axis=0), axis=1)
+        unit = np.where(self.is_slow, spread + 1e-6 * abs(home).max() + _TINY, np.inf)[:, None]
+        gaps = (released - at_home).reshape(4, -1, size, self.pairs).mean(axis=1)
+        distances = np.linalg.norm(gaps * self.is_slow[:, None], axis=1)
+        # On its way back, a member would be nearer to its twin at each look.
+        stays = distances[-1] >= (1 - 1e-9) * distances[:-1].min(axis=0)
+        is_out = np.max(abs(gaps[-1]) / unit, axis=0) > _FAR
+        is_leaving = ~(distances[-1] < 2 * np.linalg.norm(away - home, axis=0)) & is_pushed
+        runs_off = self._runs_off(block, home[:, is_leaving], away[:, is_leaving])
+        has_moved = stays & is_out & np.isfinite(distances).all(axis=0)
+        found = Wells(runs_off=runs_off, relaxation=most / _STABLE, is_searched=bool(has_noise))
+        if not has_moved.any():
+            return found
+        crossed, ridge = has_moved & is_pushed, None
+        if crossed.any():
+            ridges = abs(away - home)[:, crossed]
+            ridge = ridges[:, np.max(ridges / unit, axis=0).argmin()]
+        chosen = np.resize(np.flatnonzero(has_moved), self.pairs)
+        states = self._released(at_home[-1][:, chosen], released[-1][:, chosen], steps, 2)
+        return found._replace(
+            place=released[-1][:, chosen[0]],
+            spans=_spans(self.request.measure(states.reshape(*states.shape[:2], -1))),
+            is_reached=bool(crossed.any()),
+            tipped=float(chances @ has_moved),
+            ridge=ridge,
+        )
+
+
+def _spans(values: Floats) -> Floats:
+    """How far the means and variances differ between wells, where that is beyond doubt.
+
+    The values are (look, component, member), and the first half of the members are at home.
+    """
+    halves = values.reshape(2, -1, *values.shape[1:])
+    early, late = np.stack([halves.mean(axis=1), halves.var(axis=1)], axis=1)
+    early, late = np.where(np.isfinite(early + late), [early, late], np.nan)
+    both, size = (early + late) / 2, np.nanmax(abs(early), axis=-1)
+    noise = np.sqrt(np.nanmean((early - late) ** 2, axis=-1)) / 2 + 1e-6 * size[[0]] ** [[1], [2]]
+    # A member in another well differs in both halves of its time.
+    lasting = np.nanmax(np.minimum(early, late), -1) - np.nanmin(np.maximum(early, late), -1)
+    at_home, elsewhere = np.nanmean(np.split(both, 2, axis=-1), axis=-1)
+    pooled = abs(elsewhere - at_home)
+    is_shifted: Array = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
+    widest = np.nanmax(both, axis=-1) - np.nanmin(both, axis=-1)
+    return np.nan_to_num(np.where(lasting > _FAR * noise, widest, 2 * pooled * is_shifted))
