@@ -14,6 +14,7 @@ from masterflow._simulation.sampling import entropy
 
 _AIM, _ENOUGH = 0.01, 0.05  # shares of a target's scale
 _USUAL, _LONGEST = 3.0, 30.0  # seconds
+_EXPLAINED = {"uncertain", "censored", "diverged", "several_basins"}  # why a target is not met
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -93,7 +94,7 @@ class Auto(Propagator):
         if request.wants_extent:
             return attrs.evolve(law, histogram=None)
         tolerated = self.rtol or TOLERATED
-        if best.share > tolerated and not law.has({"uncertain", "censored", "diverged"}):
+        if best.share > tolerated and not law.has(_EXPLAINED):
             unresolved = "There are too few members to resolve a probability, or a rare event."
             message = (
                 f"{target if target.share > tolerated else unresolved} That is short of "

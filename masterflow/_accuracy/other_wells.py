@@ -62,9 +62,9 @@ def _stationary(law: Law, whole: Law, pilot: Pilot) -> Law:
         law = law.noting(*[Diagnostic("metastable", message)] if wells.runs_off else pilot.blow_ups)
     if wells.place is None:
         return law
-    share = 1.0 if wells.is_reached else min(2 * wells.tipped + TOLERATED, 1.0)
+    share = 1.0 if wells.ridge is not None else min(2 * wells.tipped + TOLERATED, 1.0)
     law, matters = _spanning(law, pilot, wells, np.array([share]))
-    if wells.is_reached:
+    if wells.ridge is not None:
         message = (
             f"The state can also rest in another basin, near {roughly(wells.place)}. This method "
             "does not weigh the wells, so the uncertainties span them. For the law of the well "

@@ -13,7 +13,7 @@ import numpy as np
 
 from masterflow._backend.kernel import work_of
 from masterflow._backend.streams import padded, seed_streams
-from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
+from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL, in_numpy, spend
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node, Program, apply
 from masterflow._expression.structure import non_polynomial_inputs
@@ -31,9 +31,9 @@ from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._simulation.unmet import UNMET
 
-_LEVELS = np.logspace(-2, -14, 13)  # chances in a tail; further out SciPy's quantiles often fail
-_COMMON = 0.01  # an atom with this chance is as good as never missed
-_ALL_TRIED = 32  # atoms; of more, only a selection of the outlying ones
+_LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
+_COMMON = 0.1  # an atom with this chance is as good as never missed
+_FEWEST, _MOST = 8, 32  # atoms that are tried
 _STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
 _SECONDS = 0.01  # for one set of states
 _INFINITE = 0.95  # if a power grows as chance**-1 it has no mean; the margin is for rounding
@@ -49,8 +49,8 @@ class _Values(NamedTuple):
 
 def _tails(source: Continuous) -> _Values:
     values = np.append(source.quantile(_LEVELS), source.upper_quantile(_LEVELS))
-    beyond = np.tile(_LEVELS, 2) / 10**0.5
-    return _Values(values, 9 * beyond, beyond)
+    beyond = np.tile(_LEVELS, 2) / 10
+    return _Values(values, 99 * beyond, beyond)
 
 
 def _oddness(programs: list[Program], chances: Floats) -> Floats:
@@ -71,13 +71,14 @@ def _oddness(programs: list[Program], chances: Floats) -> Floats:
     return total
 
 
-def _rare_atoms(source: Finite, programs: list[Program]) -> _Values:
+def _rare_atoms(source: Finite, programs: list[Program], count: int) -> _Values:
+    """At most so many: the most outlying, and ever fewer of the others."""
     chances = source.probabilities
     rare = np.flatnonzero((chances < _COMMON) & (chances > 0))
-    if len(rare) <= _ALL_TRIED:
+    if len(rare) <= count:
         return _Values(1.0 * rare, chances[rare], np.zeros(len(rare)))
     rare = rare[np.argsort(-_oddness(programs, chances)[rare], kind="stable")]
-    ranks = np.unique(np.geomspace(1, len(rare) + 1, _ALL_TRIED).round().astype(int)) - 1
+    ranks = np.unique(np.geomspace(1, len(rare) + 1, count).round().astype(int)) - 1
     beyond = np.append(0, np.cumsum(chances[rare]))[ranks]
     return _Values(1.0 * rare[ranks[:-1]], np.diff(beyond), beyond[:-1])
 
@@ -118,7 +119,10 @@ class RareData:
     @functools.cached_property
     @np.errstate(all="ignore")
     def _suspects(self) -> dict[int, Any]:
-        """By number. A polynomial of Gaussians has no surprise that the sample would not show."""
+        """By number. A polynomial of Gaussians has no surprise that the sample would not show.
+
+        Nor has one Gaussian among the thousands of a large model.
+        """
         graph, fields = self._graph, None if self.of_start else self.request.fields
         seen = attrs.evolve(graph, program=fields or graph.program)
         programs = [graph.program, *graph.feeds.values(), *filter(None, [fields])]
@@ -127,7 +131,7 @@ class RareData:
         found: dict[int, Any] = {}
         for k, source in (graph.needed | seen.needed).items():
             if isinstance(source, Gaussian | Flat):
-                found |= {} if is_plain else {k: source}
+                found |= {} if is_plain or self.is_dear else {k: source}
             elif isinstance(source, Continuous):
                 found[k] = source
             elif isinstance(source, Controlled) or not isinstance(source, Finite):
@@ -135,6 +139,11 @@ class RareData:
             elif not (isinstance(source, Chain) and len(source.classes) > 1):
                 found |= {k: source} if source.probabilities.min() < _COMMON else {}
         return found
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether only the fewest trials can be made, on one set of states."""
+        return self._trials < 4 * _MOST
 
     @property
     def has_any(self) -> bool:
@@ -169,9 +178,10 @@ class RareData:
     @functools.cached_property
     def _trials(self) -> int:
         """The states and cases that it can afford, multiplied."""
-        program = self._step[0]
-        each = NUMPY_ENTRY * (work_of(program) / 8 + 4 * program.sizes[0])
-        return int(_SECONDS / (_STEPS * (each + 1e-5 * len(program.calls))))
+        programs = self._graph.program, self.request.graph
+        each = sum(NUMPY_ENTRY * (work_of(x) / 8 + 8 * x.sizes[0]) for x in programs)
+        each += PYTHON_CALL * sum(len(x.calls) for x in programs)
+        return int(_SECONDS / (_STEPS * each))
 
     @functools.cached_property
     @np.errstate(all="ignore")
@@ -180,13 +190,14 @@ class RareData:
         graph = self._graph
         starts = np.cumsum([0, *(math.prod(shape) for _, shape in graph.drawn)])
         programs = [graph.program, *graph.feeds.values(), *filter(None, [self.request.fields])]
-        most = int(np.clip(self._trials // (4 * _ALL_TRIED), 2, 64))  # columns
+        most = int(np.clip(self._trials // (4 * _MOST), 1, 64))  # columns
+        atoms = _FEWEST if self.is_dear else _MOST
         numbers = _spaced(np.array([*self._suspects]), max(most, 8))
         columns, copies, values = [], [], []
         for k in numbers.tolist():
             source, entries = self._suspects[k], np.arange(starts[k], starts[k + 1])
             is_tail = isinstance(source, Continuous)
-            own = _tails(source) if is_tail else _rare_atoms(source, programs)
+            own = _tails(source) if is_tail else _rare_atoms(source, programs, atoms)
             tried = _spaced(entries, max(most // len(numbers), 1))
             columns.append(tried.repeat(len(own.values)))
             share = len(tried) / len(entries) * len(numbers) / len(self._suspects)
@@ -226,6 +237,8 @@ class RareData:
             is_direct |= (n == 0) & (squares > 0) & (kept >= problem.size)
             own = np.mean((carried[-1] - carried[-2])[:, : problem.size] ** 2, axis=0) / 2
             noise = np.where(noise > 0, noise, own)
+            if self.is_dear and squares.any(axis=0).all():
+                break
         memory = np.median((spread / noise)[noise > 0]) if (noise > 0).any() else np.inf
         return Effects(squares, is_direct, float(memory))
 
@@ -266,8 +279,8 @@ class RareData:
     def infinite(self, effects: Effects) -> Array:
         """Which means and variances a tail makes infinite, as (statistic, component)."""
         beyond, growth = self._cases[2].beyond, np.zeros(len(self.request.kept))
-        for k in np.flatnonzero(beyond == _LEVELS[-1] / 10**0.5):
-            near, middle, far = np.log10(effects.squares[k - 4 : k + 1 : 2]) / 2
+        for k in np.flatnonzero(beyond == _LEVELS[-1] / 10):
+            near, middle, far = np.log10(effects.squares[k - 2 : k + 1]) / 2
             # The power of the chance. Two slopes tell a tail from the onset of a rare event.
             slopes = np.where(middle == np.inf, np.inf, np.minimum(middle - near, far - middle) / 2)
             growth = np.fmax(growth, slopes)

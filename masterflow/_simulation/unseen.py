@@ -82,7 +82,7 @@ class Unseen:
         places = np.unique(np.linspace(0, len(seen.rows) - 1, _TRIED_ROWS).round().astype(int))
         places = np.union1d(places, min(1, len(seen.rows) - 1))  # the first may be the start
         for rare in self._rare:
-            own = places[:1] if rare.of_start else places
+            own = places[:1] if rare.of_start else places[-1:] if rare.is_dear else places
             known = seen.rows[own]
             errors = np.array(
                 [
@@ -99,7 +99,7 @@ class Unseen:
             shares = between(rows, known, np.where(errors > 0, errors / sizes[known], 0.0))
             found = np.where(shares < 1, shares * sizes, between(rows, known, errors))
             total += np.nan_to_num(found, posinf=np.inf).swapaxes(0, 1)
-        return total
+        return np.where(self.is_random(seen.steps)[:, self.request.kept], total, 0.0)
 
     def _reach(self, law: Law, seen: Seen) -> Floats:
         """How far an unmet event may move each component: as far as the bounds, or wider states."""

@@ -24,6 +24,8 @@ _SECONDS, _LONGEST = 0.1, 0.5  # the second, if even the fewest pairs need that
 _FEWEST, _MOST = 16, 128  # pairs
 _SHORTEST, _AMPLE = 64, 1_000  # steps after which members are looked at
 _LOOKS = 32
+_RELAXATIONS = 15  # in which a member comes back from afar
+_STIFFNESS = 100  # steps at the largest gain, in which the slowest mode may relax
 _STARTS, _SCALARS = 4_096, 2**17  # of a random start, from which the outlying ones are taken
 _STABLE = 0.25  # the largest raised gain, times the slope of Q
 _HOLDS, _HELD = 6, 24  # data in a push, and the steps of each
@@ -37,12 +39,25 @@ class Wells(NamedTuple):
 
     place: Floats | None = None  # in another well
     spans: Floats | None = None
-    is_reached: bool = False  # whether noise can carry the state there from home
     tipped: float = 0.0  # the share of the members that go there from the start
-    ridge: Floats | None = None  # the nearest way across, from home
+    ridge: Floats | None = None  # the nearest way across from home, if noise can take any
     runs_off: bool = False  # beyond some ridge the drift leads away for ever
     relaxation: float = np.nan  # the least, in steps at the true gain
     is_searched: bool = True  # else it would have taken too long, or no noise was seen
+
+
+class _Twins(NamedTuple):
+    """Pairs at the end of a run. The first of each began at home."""
+
+    states: Floats  # (look, row, member), with all the first ones first
+    unit: Floats  # (component, 1): the spread at home
+    distances: Floats  # within each pair
+    has_moved: Array  # whether the second rests elsewhere
+
+    @property
+    def places(self) -> Floats:
+        """Where they do, as (component, member)."""
+        return self.states[-1, : len(self.unit), len(self.distances) :][:, self.has_moved]
 
 
 def is_affine(problem: Problem) -> bool:
@@ -52,10 +67,14 @@ def is_affine(problem: Problem) -> bool:
     return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
 
 
+def _is_slow(problem: Problem) -> Array:
+    """For each part: whether it is neither fast nor an average."""
+    return np.append(np.logical_not(problem.fast), np.zeros(len(problem.averages), bool))
+
+
 def with_raised_gain(problem: Problem, factor: float) -> Problem:
     """Its first gains are held, and those of the slow parts multiplied."""
-    is_slow = np.append(np.logical_not(problem.fast), np.zeros(len(problem.averages), bool))
-    gains = problem.gains(np.zeros(1, int))[0] * np.where(is_slow, factor, 1)
+    gains = problem.gains(np.zeros(1, int))[0] * np.where(_is_slow(problem), factor, 1)
     return attrs.evolve(problem, schedules=tuple(map(Constant, gains)))
 
 
@@ -86,15 +105,17 @@ def find_wells(
 class _Search:
     """With so many pairs of members. States are (component, member)."""
 
+    most: float  # times the gain, at which steps are still stable
+    factor: float  # times the gain, at which members are let go
+    steps: int  # for which they are followed
+
     def __init__(self, problem: Problem, request: Request, homes: Floats, pairs: int) -> None:
         self.problem, self.request, self.pairs = problem, request, pairs
         self.simulator = Simulator(problem, request, 0)
         self.rng, self.size = np.random.default_rng(0), problem.size
         self.homes = np.resize(homes, (pairs, self.size)).T
-        self.is_slow = np.zeros(self.size, bool)
-        owners = problem.layout.owners
-        self.is_slow[owners < len(problem.fast)] = True
-        self.is_slow[np.isin(owners, np.flatnonzero(problem.fast))] = False
+        self.is_slow = _is_slow(problem)[problem.layout.owners]
+        self.begun = 0  # the number of the first member in the latest run
 
     def _numbers(self) -> Floats:
         return self.simulator.far_numbers(self.rng, self.pairs)(1.0)
@@ -133,15 +154,15 @@ class _Search:
         ranks = np.arange(count + 1) + np.geomspace(1, many - count + 1, count + 1).astype(int) - 1
         return starts[:, np.argsort(-abs(scores).max(axis=1))[ranks[:-1]]], np.diff(ranks) / many
 
-    def _pushed(self, block: Block, factor: float) -> Floats:
+    def _pushed(self, block: Block) -> Floats:
         """Each member, as far as its own radius, if the data can take it there."""
         home = block.rows[: self.size].copy()
         spread, centre = home.std(axis=1), abs(home).max(axis=1)
         near = 2 * spread + 1e-6 * centre + _TINY
-        far = 10 * np.maximum(np.maximum(spread * factor**0.5, centre), 1)
+        far = 10 * np.maximum(np.maximum(spread * (self.most / self.factor) ** 0.5, centre), 1)
         radii = np.geomspace(near, far, self.pairs, axis=1)
         radii = np.where(self.is_slow[:, None], radii[:, self.rng.permutation(self.pairs)], np.inf)
-        gains = with_raised_gain(self.problem, factor * self.headroom).gains(np.zeros(1, int))[0]
+        gains = with_raised_gain(self.problem, self.most).gains(np.zeros(1, int))[0]
         rows, states = block.rows.copy(), home.copy()
         is_going = np.ones(self.pairs, bool)
         for step in range(_HOLDS * _HELD):
@@ -158,16 +179,41 @@ class _Search:
                 break
         return states
 
-    def _released(self, first: Floats, second: Floats, steps: int, number: int) -> Floats:
-        """Twins from these states, in their last steps, as (look, row, twin, member)."""
-        block = self.simulator.start(slice(number * self.pairs, (number + 1) * self.pairs))
+    def _released(self, first: Floats, second: Floats) -> _Twins:
+        """Twins from these states, with data that no earlier ones had."""
+        self.begun += self.pairs
+        block = self.simulator.start(slice(self.begun, self.begun + self.pairs))
         block = block.select(np.tile(np.arange(self.pairs), 2))
         block.rows[: self.size] = np.hstack([first, second])
         block.failure = (0, 0)  # some will fail, and it does not matter when
-        looks = steps - (steps // (2 * _LOOKS) - 1 | 1) * np.arange(_LOOKS)[::-1]
+        looks = self.steps - (self.steps // (2 * _LOOKS) - 1 | 1) * np.arange(_LOOKS)[::-1]
         states = np.concatenate([*self.simulator.visit(block, looks, lambda _: None)])
         spend(in_numpy(10, states.size))
-        return states.reshape(*states.shape[:2], 2, self.pairs)
+        at_home, released = np.split(states[:, : self.size], 2, axis=-1)
+        spread = np.nanmedian(at_home.std(axis=0), axis=1) + 1e-6 * abs(first).max() + _TINY
+        unit = np.where(self.is_slow, spread, np.inf)[:, None]
+        gaps = (released - at_home).reshape(4, -1, self.size, self.pairs).mean(axis=1)
+        distances = np.linalg.norm(gaps[:, self.is_slow], axis=1)
+        # On its way back, a member would be nearer to its twin at each look.
+        stays = distances[-1] >= (1 - 1e-9) * distances[:-1].min(axis=0)
+        is_out = np.max(abs(gaps[-1]) / unit, axis=0) > _FAR
+        has_moved = stays & is_out & np.isfinite(distances[-1])
+        return _Twins(states, unit, distances[-1], has_moved)
+
+    def _scattered(self, home: Floats, pushed: Floats, places: Floats) -> Floats:
+        """Among the wells found so far, in every direction in which the data can move the state.
+
+        Pushes favour a few directions, but noise that can leave one well can leave the next.
+        """
+        directions = np.nan_to_num((pushed - home) / np.linalg.norm(pushed - home, axis=0))
+        axes, lengths, _ = np.linalg.svd(directions, full_matrices=False)
+        axes = axes[:, lengths > 1e-8 * lengths[0]]
+        offsets = axes @ self.rng.normal(size=(axes.shape[1], self.pairs))
+        ways = places[:, self.rng.integers(places.shape[1], size=self.pairs)] - home
+        ways = ways * self.is_slow[:, None]
+        offsets *= np.linalg.norm(ways, axis=0) / np.linalg.norm(offsets, axis=0)
+        states = home + ways / 2 + self.rng.uniform(0.5, 1.5, self.pairs) * offsets
+        return np.asarray(np.clip(states.T, self.problem.low, self.problem.high).T)
 
     def _runs_off(self, block: Block, home: Floats, away: Floats) -> bool:
         """Whether the drift points outwards all along one of these rays. Overshoots point in."""
@@ -182,61 +228,55 @@ class _Search:
                 return True
         return False
 
+    def _settled(self, block: Block, relaxation: float, affordable: float, starts: Floats) -> Block:
+        """Choose the gain and the length of a run, and let the members at home adapt to it."""
+        self.most = self._stable_factor(block, self.homes)
+        highest = min(self.most, self._stable_factor(block, starts))
+        relaxation = _STIFFNESS * self.most if np.isnan(relaxation) else min(relaxation, 1e30)
+        needed = 100 + _RELAXATIONS * relaxation
+        # A local law is looked at in the cold, where members keep to their wells.
+        self.factor = np.clip(needed / affordable, 1 / 4 if self.request.is_local else 1, highest)
+        self.steps = int(np.clip(needed / self.factor, _SHORTEST, affordable))
+        self.simulator = self.simulator.with_problem(with_raised_gain(self.problem, self.factor))
+        block.rows[: self.size] = self.homes
+        block.failure = (0, 0)
+        [*self.simulator.visit(block, np.array([self.steps // 4]), lambda _: None)]
+        is_lost = ~np.isfinite(block.rows).all(axis=0)
+        return block.select(np.where(is_lost, is_lost.argmin(), np.arange(self.pairs)))
+
     def run(self, relaxation: float, affordable: float, from_start: bool) -> Wells:
-        """In about so many steps."""
+        """In runs of at most so many steps."""
         size, is_local = self.size, self.request.is_local
-        block = self.simulator.start(slice(0, self.pairs))
         is_pushed = ((np.arange(self.pairs) % 4 > 0) | (not from_start)) & (not is_local)
         starts, chances = self.homes.copy(), np.zeros(self.pairs)
         if from_start:
             starts[:, ~is_pushed], chances[~is_pushed] = self._starts(np.sum(~is_pushed))
-        most = self._stable_factor(block, self.homes)
-        needed = 100 + 15 * (100 * most if np.isnan(relaxation) else min(relaxation, 1e30))
-        # A local law is looked at in the cold, where members keep to their wells.
-        highest = min(most, self._stable_factor(block, starts)) if from_start else most
-        factor = float(np.clip(needed / affordable, 1 / 4 if is_local else 1, highest))
-        steps = int(np.clip(needed / factor, 2 * _LOOKS, max(affordable, 2 * _LOOKS)))
-        self.headroom = most / factor
-        self.simulator = self.simulator.with_problem(with_raised_gain(self.problem, factor))
-        block.rows[:size], block.failure = self.homes, (0, 0)
-        [*self.simulator.visit(block, np.array([steps // 4]), lambda _: None)]
-        is_lost = ~np.isfinite(block.rows).all(axis=0)
-        if is_lost.all():
+        block = self.simulator.start(slice(0, self.pairs))
+        block = self._settled(block, relaxation, affordable, starts)
+        if not np.isfinite(home := block.rows[:size].copy()).all():
             return Wells(is_searched=False)
-        block = block.select(np.where(is_lost, is_lost.argmin(), np.arange(self.pairs)))
-        home = block.rows[:size].copy()
         has_noise = (home.std(axis=1) > 1e-9 * abs(home).max(axis=1))[self.is_slow].any()
-        away = self._pushed(block, factor) if has_noise and not is_local else home
-        away = np.where(is_pushed, away, starts)
-
-        states = self._released(home, away, steps, 1)
-        at_home, released = np.moveaxis(states[:, :size], 2, 0)
-        spread = np.nanmedian(at_home.std(axis=0), axis=1)
-        unit = np.where(self.is_slow, spread + 1e-6 * abs(home).max() + _TINY, np.inf)[:, None]
-        gaps = (released - at_home).reshape(4, -1, size, self.pairs).mean(axis=1)
-        distances = np.linalg.norm(gaps * self.is_slow[:, None], axis=1)
-        # On its way back, a member would be nearer to its twin at each look.
-        stays = distances[-1] >= (1 - 1e-9) * distances[:-1].min(axis=0)
-        is_out = np.max(abs(gaps[-1]) / unit, axis=0) > _FAR
-        is_leaving = ~(distances[-1] < 2 * np.linalg.norm(away - home, axis=0)) & is_pushed
-        runs_off = self._runs_off(block, home[:, is_leaving], away[:, is_leaving])
-        has_moved = stays & is_out & np.isfinite(distances).all(axis=0)
-        found = Wells(runs_off=runs_off, relaxation=most / _STABLE, is_searched=bool(has_noise))
-        if not has_moved.any():
-            return found
-        crossed, ridge = has_moved & is_pushed, None
-        if crossed.any():
-            ridges = abs(away - home)[:, crossed]
-            ridge = ridges[:, np.max(ridges / unit, axis=0).argmin()]
-        chosen = np.resize(np.flatnonzero(has_moved), self.pairs)
-        states = self._released(at_home[-1][:, chosen], released[-1][:, chosen], steps, 2)
-        return found._replace(
-            place=released[-1][:, chosen[0]],
-            spans=_spans(self.request.measure(states.reshape(*states.shape[:2], -1))),
-            is_reached=bool(crossed.any()),
-            tipped=float(chances @ has_moved),
-            ridge=ridge,
+        pushed = self._pushed(block) if has_noise and not is_local else home
+        twins = self._released(home, np.where(is_pushed, pushed, starts))
+        is_leaving = is_pushed & ~(twins.distances < 2 * np.linalg.norm(pushed - home, axis=0))
+        found = Wells(
+            runs_off=self._runs_off(block, home[:, is_leaving], pushed[:, is_leaving]),
+            tipped=float(chances @ twins.has_moved),
+            relaxation=self.most / _STABLE,
+            is_searched=bool(has_noise),
         )
+        if not twins.has_moved.any():
+            return found
+        places = twins.places
+        if (has_crossed := twins.has_moved & is_pushed).any():
+            ridges = abs(pushed - home)[:, has_crossed]
+            nearest = np.max(ridges / twins.unit, axis=0).argmin()
+            found = found._replace(ridge=ridges[:, nearest])
+            further = self._released(home, self._scattered(home, pushed, places)).places
+            places = np.hstack([places, further])
+        spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
+        states = self._released(home, places[:, spaced]).states
+        return found._replace(place=places[:, 0], spans=_spans(self.request.measure(states)))
 
 
 def _spans(values: Floats) -> Floats:
@@ -255,4 +295,4 @@ def _spans(values: Floats) -> Floats:
     pooled = abs(elsewhere - at_home)
     is_shifted: Array = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
     widest = np.nanmax(both, axis=-1) - np.nanmin(both, axis=-1)
-    return np.nan_to_num(np.where(lasting > _FAR * noise, widest, 2 * pooled * is_shifted))
+    return np.nan_to_num(np.where(lasting > 2 * _FAR * noise, widest, 2 * pooled * is_shifted))

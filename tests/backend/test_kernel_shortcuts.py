@@ -104,7 +104,7 @@ def two_entries(w, current, following):
         (two_entries, STATES),
     ],
 )
-@pytest.mark.filterwarnings("ignore:A few members")
+@pytest.mark.filterwarnings("ignore:A few members", "ignore:Some data come")
 def test_tabular_rules_follow_their_python_loop(rule, shape, kernel):
     """A second part with gain 1 shows the data of each step."""
 

@@ -1,5 +1,7 @@
 """Small-gain theory for momentum, filters, delay lines, trajectories and controlled chains."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy
@@ -282,7 +284,8 @@ def test_a_record_that_misses_what_matters_is_refused(data):
     model = mf.Ensemble(RELAX, data.filtered("u", b=[1, 0.5], name="x"), 0.01, initial=0)
     with pytest.raises(mf.UnsupportedError, match="lacks"):
         model.stationary(OU)
-    assert np.isfinite(model.evolve(simulation(2), steps=[1]).w_mean).all()
+    with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
+        assert np.isfinite(model.evolve(simulation(2), steps=[1]).w_mean).all()
 
 
 def test_trajectories_in_step_are_refused():

@@ -126,7 +126,7 @@ def test_integers_do_not_wrap(k, function, expected):
 
 def test_a_rare_overflow_in_a_rule_is_caught():
     data = coin([2, 60000], [0.99, 0.01])
-    with warns("too seldom"), pytest.warns(mf.PerformanceWarning):
+    with pytest.warns(mf.PerformanceWarning):
         values = paths(model_of(lambda w, x: float(x**4) - w, data, 1), 100)
     assert values.min() == 0
     assert values.max() == 1.296e19
