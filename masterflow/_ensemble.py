@@ -523,7 +523,7 @@ class Ensemble(Declared):
             law, request = binned_law(propagator, problem, request, bins)
         name = type(propagator).__name__
         settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
-        run = {"model": repr(self), "propagator": name, "settings": settings}
+        run: dict[str, Any] = {"model": repr(self), "propagator": name, "settings": settings}
         run |= {"local": True} if local else {}
         return to_dataset(law, problem, request, naming, run)
 

@@ -213,17 +213,16 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
         ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=[dashes])
         ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
-        if np.isfinite(band := own.get("density_uncertainty", np.nan)).any():
+        if np.isfinite(own.get("density_uncertainty", np.nan)).any():
             # A contour may lie wherever its level is within the uncertainty of the density.
             gaps = abs(heights.values[..., None] - levels).min(axis=-1)
-            slack = band.transpose(*binned[::-1]).values - gaps
+            slack = own.density_uncertainty.transpose(*binned[::-1]).values - gaps
             if np.nanmax(slack) > 0:
-                shade = {"colors": color, "alpha": 0.15}
-                ax.contourf(*(own[x] for x in binned), slack, [0, np.inf], **shade)
-    for cells, density, band, color in bands:
+                ax.contourf(*(own[x] for x in binned), slack, [0, np.inf], colors=color, alpha=0.15)
+    for cells, density, band, shade in bands:
         top = 1.5 * float(result.density.max())  # a wide band must not flatten the curves
         ends = np.maximum(density - band, np.minimum(density, 0)), np.minimum(density + band, top)
-        ax.fill_between(cells, *ends, color=color, alpha=0.25, linewidth=0)
+        ax.fill_between(cells, *ends, color=shade, alpha=0.25, linewidth=0)
     ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
     if slices:
         ax.legend()

@@ -1,44 +1,111 @@
 """A look for blow-ups that are too rare for a sample to meet.
 
-Where Q grows faster than the state, a step from far out overshoots, and the next one more. Noise
-takes a member there exponentially seldom, so a slightly higher gain makes that much more common.
+Where Q grows faster than the state, a step from far out overshoots, and the next one more. One
+outlying datum can take a member there. Ordinary noise does so exponentially seldom, so a slightly
+higher gain makes that much more common.
 """
-
-from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
+from masterflow._accuracy.pilot import Pilot
+from masterflow._expression.affine import degrees
+from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._simulation.rare_data import NEGLIGIBLE, RareData
 from masterflow._simulation.simulator import Simulator, sample_cost
-from masterflow._simulation.wells import with_raised_gain
+from masterflow._simulation.wells import is_affine, with_raised_gain
 
 _SECONDS = 0.05
 _RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundred times as often
-_FEWEST, _MOST = 16, 1_024  # members
+_FEWEST, _MOST = 16, 2_048  # members
 _WATCHED = 3  # times the burn-in
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
+_EXPLODED = 1e30  # a state of this size overflows within a few steps
+_LONG = 1_000  # steps, for which a stationary law should hold at least
+
+
+def _may_overshoot(problem: Problem) -> bool:
+    """Whether Q holds a product of the state with itself, a power or an exponential."""
+    program = problem.increment_graph.program
+    inputs = program.nodes()[0]
+    found = degrees(program.inline(inputs), inputs[: len(problem.state)])
+    return any(
+        1 < degree < np.inf or (degree and node.name in ("power", "exp", "expm1"))
+        for node, degree in found.items()
+    )
+
+
+def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> float:
+    """The first step by which noise makes some members diverge; inf if it does not."""
+    graph = problem.increment_graph
+    if request.steps is None:  # those that diverge on the way there say nothing of the noise
+        burn_in = int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
+        steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
+    else:
+        steps = np.union1d(0, np.geomspace(1, max(request.last_step, 1), 24).astype(int))
+    members = int(min(_SECONDS / (steps[-1] * sample_cost(graph)), _MOST))
+    if members < _FEWEST or not graph.needed or graph.program.calls or not problem.is_steady:
+        return np.inf
+    request = attrs.evolve(request, axes=(), covariance=False)
+    simulator = Simulator(with_raised_gain(problem, _RAISED), request, 0)
+    block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))
+    visits = simulator.visit(block, steps, lambda _: None)
+    sizes = np.concatenate([abs(x[:, : problem.size]).max(axis=1) for x in visits])
+    left = np.sum(sizes < _EXPLODED, axis=1)
+    lost = left[0] - left
+    # Where most of them leave at once, the start overshoots, and that has a sharp threshold.
+    is_sudden = request.steps is not None and np.diff(lost).max() > members / 2
+    return np.inf if is_sudden or lost[-1] < _EVIDENT else float(steps[(lost > 0).argmax()])
+
+
+def _by_one_datum(problem: Problem, request: Request, states: Floats) -> float:
+    """The step by which outlying data make a share diverge that is not negligible.
+
+    The raised gain stands for the states that are nearer to a blow-up than these few.
+    """
+    rare = RareData(with_raised_gain(problem, _RAISED), request.of_state)
+    if not (rare.has_any and np.isfinite(states).all()):
+        return np.inf
+    rate = rare.chance(rare.effects(states, 0).explodes)
+    step = NEGLIGIBLE / rate if rate else np.inf
+    return np.inf if request.steps is None and step > _LONG else max(step, 2)
 
 
 @np.errstate(all="ignore")
-def check_blow_ups(problem: Problem, request: Request, law: Law) -> Iterator[Diagnostic]:
-    """For a stationary law. Members that diverge on the way there say nothing of its noise."""
-    graph = problem.increment_graph
-    burn_in = int(10 * np.nan_to_num(law.relaxation, posinf=2**58) + 100)
-    members = int(min(_SECONDS / ((1 + _WATCHED) * burn_in * sample_cost(graph)), _MOST))
-    if members < _FEWEST or not graph.needed or graph.program.calls:
-        return
-    raised = with_raised_gain(problem, _RAISED)
-    simulator = Simulator(raised, attrs.evolve(request, axes=(), covariance=False), 0)
-    steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
-    visits = simulator.visit(simulator.start(slice(0, members)), steps, lambda _: None)
-    states = np.concatenate([*visits])[:, : problem.size]
-    settled, left = np.isfinite(states).all(axis=1).sum(axis=1)
-    if (lost := settled - left) >= _EVIDENT:
-        yield Diagnostic(
-            "metastable",
-            f"At {_RAISED:g} times the gain, noise made {lost} of {settled} members "
-            f"diverge within {_WATCHED * burn_in:,} steps. At this gain that is rarer, but "
-            "there may be no stationary law, so the uncertainty is inf. The figures are those "
-            "before any blow-up, which local=True asks for; first_passage says how long they hold.",
+def with_blow_ups(law: Law, whole: Law, pilot: Pilot) -> Law:
+    """Once members diverge there are no moments, however few they are."""
+    problem, request = pilot.problem, pilot.request
+    is_chosen = request.is_local or whole.ignores_start or request.leaves
+    if is_chosen or pilot.chain or is_affine(problem) or not _may_overshoot(problem):
+        return law
+    if pilot.blow_up is None:
+        row = max(np.sum(whole.diverged == 0) - 1, 0)
+        if whole.states is None:
+            spread = np.sqrt(abs(whole.variance[row, : problem.size]))
+            states = whole.mean[row, : problem.size] + np.outer([-1, 0, 1], spread)
+        else:
+            states = whole.states[row]
+        pilot.blow_up = min(
+            _by_one_datum(problem, request, np.clip(states, problem.low, problem.high)),
+            _at_a_raised_gain(problem, request, law.relaxation),
         )
+    if request.steps is None:
+        message = (
+            "Now and then noise takes a member so far out that its steps overshoot, and it "
+            "diverges. So there is no stationary law, and the uncertainty is inf. The figures are "
+            "those before any blow-up, which local=True asks for; first_passage says how long "
+            "they hold."
+        )
+        is_new = np.isfinite(pilot.blow_up) and not law.has({"metastable", "diverged"})
+        return law.noting(*[Diagnostic("metastable", message)] * bool(is_new))
+    if request.last_step < pilot.blow_up:
+        return law
+    unbounded = np.where(request.steps >= pilot.blow_up, np.inf, np.nan)[:, None]
+    message = (
+        f"From about step {pilot.blow_up:,.0f} on, noise may take a rare member so far out that "
+        "its steps overshoot, and it diverges. The uncertainty of the moments is then inf. "
+        "Probabilities from `bins` remain sound."
+    )
+    found = [] if law.has({"diverged"}) else [Diagnostic("heavy_tail", message)]
+    return law.at_least(mean=unbounded, variance=unbounded).noting(*found)

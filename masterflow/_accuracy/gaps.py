@@ -119,7 +119,9 @@ def other_gaps(law: Law, evidence: Evidence, is_exact: bool) -> tuple[dict[str, 
     own = law.uncertainty or Uncertainty.everywhere(law, np.nan)
     stated, found, errors, is_refuted = law.figures, sample.figures, {}, False
     for name in ("mass", "survival", "covariance", "passage_variance"):
-        if not np.size(found.get(name, ())) or np.shape(stated.get(name)) != np.shape(found[name]):
+        if not np.size(found.get(name, ())) or np.shape(stated.get(name, ())) != np.shape(
+            found[name]
+        ):
             continue
         gap, claimed = abs(stated[name] - found[name]), getattr(own, name)
         noise = getattr(sample.uncertainty, name) / coverage_factor(members)

@@ -55,9 +55,9 @@ class Answer(NamedTuple):
         return 1.0 if self.is_doubtful else TOLERATED / 2 * bool(self.warnings)
 
     @property
-    def rank(self) -> tuple[bool, int, float]:
+    def rank(self) -> tuple[bool, float]:
         """Lower is better."""
-        return self.is_refuted, self.lost, min(self.share, 1e6) + self.penalty
+        return self.is_refuted, min(self.share, 1e6) + self.penalty + self.lost / (self.lost + 1)
 
     def __str__(self) -> str:
         share = math.inf if self.lost else self.target.share

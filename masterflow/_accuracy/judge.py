@@ -6,7 +6,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from masterflow._accuracy.blow_up import with_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
+from masterflow._accuracy.grain import with_grain
 from masterflow._accuracy.infinite import with_infinite_moments
 from masterflow._accuracy.other_wells import with_other_wells
 from masterflow._accuracy.pilot import SECONDS, Pilot
@@ -22,16 +24,24 @@ from masterflow._problem import (
     Problem,
     Propagator,
     Request,
+    Uncertainty,
 )
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
+from masterflow._propagators.kramers_moyal import KramersMoyal
 from masterflow._propagators.master_equation import MasterEquation
+from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._simulation.sampling import Sampling
 from masterflow.extend._points import solve_by_points
 
 EXACT = ExactMoments | ExactPiecewise | MasterEquation  # their laws are the recursion's own
 # These warnings say why a figure is uncertain.
-_EXPLAINED = {"several_basins", "metastable", "well_outside_bounds"}
+_EXPLAINED = {"several_basins", "metastable", "well_outside_bounds", "start_outside_box"}
+# With these findings a method has left out something whose size it does not know.
+_UNMEASURED = {
+    *("still_drifting", "mean_square_unstable", "noisy_fast_part"),
+    *("degenerate_noise", "start_outside_box"),
+}
 
 
 class Verdict(NamedTuple):
@@ -62,9 +72,11 @@ def solve(method: Propagator, problem: Problem, request: Request) -> Law:
 def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     """Check it, and warn if a figure that was not sampled may be off by a tenth of its scale."""
     problem, request = pilot.problem, pilot.request
-    scales, whole, law = Scales(problem, request), law, law.narrowed(request)
     if isinstance(inner(method), Sampling):
-        return judge_sample(law, pilot)
+        return judge_sample(law.narrowed(request), pilot)
+    if isinstance(method, PerturbativeOU | KramersMoyal) and law.uncertainty:
+        law = with_grain(law, problem, request)
+    scales, whole, law = Scales(problem, request), law, law.narrowed(request)
 
     def solve_at(steps: Integers) -> Law | None:
         early = attrs.evolve(request, steps=steps, covariance=False, axes=(), wants_extent=False)
@@ -80,6 +92,7 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
         check.run()
         law, is_refuted, seen = check.law, check.is_refuted, _seen(pilot)
         law = with_other_wells(law, whole, pilot)
+        law = law if isinstance(method, ExactPiecewise) else with_blow_ups(law, whole, pilot)
     if law.uncertainty and not isinstance(method, ExactMoments | ExactPiecewise):
         law = with_infinite_moments(law, pilot, whole)
     if not isinstance(method, ExactMoments):  # its instability is a finding, figure by figure
@@ -87,13 +100,18 @@ def judge(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
     worst = scales.worst_figure(law, seen, own)
     if worst.share > TOLERATED and not law.has(_EXPLAINED):
         law = law.noting(Diagnostic("uncertain", str(worst)))
+    if method._verbs:  # a built-in method that has no estimate vouches for nothing
+        own = law.uncertainty or Uncertainty.everywhere(law, np.nan)
+        law = law.at_least(
+            **{k: np.where(np.isnan(getattr(own, k)), np.inf, 0) for k in law.figures}
+        )
     return Verdict(law, scales.worst_target(law, seen), scales.lost_targets(law), is_refuted)
 
 
 def judge_sample(law: Law, pilot: Pilot) -> Verdict:
     """Its worst target is the one that more members can mend."""
     scales = Scales(pilot.problem, pilot.request)
-    law = with_infinite_moments(law, pilot)
+    law = with_blow_ups(with_infinite_moments(law, pilot), law, pilot)
     target, lost = scales.worst_target(law, law.variance), scales.lost_targets(law)
     law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
     if law.has({"several_basins"}):
@@ -103,11 +121,11 @@ def judge_sample(law: Law, pilot: Pilot) -> Verdict:
 
 def _with_unknown_errors(law: Law, request: Request) -> Law:
     """After some findings, there is no telling how far the truth is."""
-    if law.has({"still_drifting", "mean_square_unstable"}):
+    if law.has(_UNMEASURED):
         return law.unbounded()
     if law.has({"metastable", "well_outside_bounds"}) and not request.is_local:
         return law.unbounded()
-    if request.leaves and law.has({"several_basins", "slow_mixing", "poor_score"}):
+    if request.leaves and law.has({"several_basins", "slow_mixing", "poor_score", "diverged"}):
         return law.unbounded()
     return law
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from masterflow._accuracy.blow_up import check_blow_ups
 from masterflow._accuracy.pilot import Pilot
 from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
@@ -18,9 +17,9 @@ _BARRIER = 1 / (8 * 1.3**2)
 
 def wells_of(law: Law, pilot: Pilot) -> Wells:
     """Those beside a sample's law, or beside the whole law of a theory. They are sought once."""
-    is_sampled, problem = law.states is not None, pilot.problem
+    is_sampled, problem = law.mean_stderr is not None, pilot.problem
     if is_sampled not in pilot.wells:
-        homes = law.mean[-1:, : problem.size] if law.states is None else law.states[0]
+        homes = law.mean[-1:, : problem.size] if law.states is None else law.states[-1]
         from_start = pilot.request.is_local or not is_sampled
         # Members that pass between wells relax as slowly as that, and not as one well does.
         relaxation = np.nan if is_sampled and pilot.request.is_local else law.relaxation
@@ -43,23 +42,23 @@ def _spanning(law: Law, pilot: Pilot, wells: Wells, shares: Floats) -> tuple[Law
     wider = law.at_least(mass=shares * is_binned + np.zeros((1, max(request.slots, 1))))
     assert wider.uncertainty
     own = wider.uncertainty  # each of the wells has that error too
-    mean, variance = np.add(np.nan_to_num([own.mean, own.variance], posinf=np.inf), [mean, variance])
+    mean, variance = np.add(
+        np.nan_to_num([own.mean, own.variance], posinf=np.inf), [mean, variance]
+    )
     is_spanned = (gap + spreads) * shares > 0
     mean, variance = np.where(is_spanned, [mean, variance], np.nan)
     return wider.at_least(mean=mean, variance=variance), bool(matters)
 
 
 def _stationary(law: Law, whole: Law, pilot: Pilot) -> Law:
-    request, wells = pilot.request, wells_of(whole, pilot)
-    if not request.is_local and not law.has({"metastable"}):
-        if pilot.blow_ups is None:
-            pilot.blow_ups = [*check_blow_ups(pilot.problem, request, law)]
+    wells = wells_of(whole, pilot)
+    if wells.runs_off and not law.has({"metastable"}):
         message = (
             "Noise can carry the state across a barrier, beyond which the drift runs off for ever. "
             "So there is no stationary law, and the uncertainty is inf. The figures are those "
             "before the escape, which local=True asks for; first_passage says how long they hold."
         )
-        law = law.noting(*[Diagnostic("metastable", message)] if wells.runs_off else pilot.blow_ups)
+        law = law.noting(Diagnostic("metastable", message))
     if wells.place is None:
         return law
     share = 1.0 if wells.ridge is not None else min(2 * wells.tipped + TOLERATED, 1.0)
@@ -90,7 +89,7 @@ def _escape_rate(whole: Law, pilot: Pilot, wells: Wells) -> float:
     rate = np.exp(-height) / wells.relaxation
     if (rare := RareData(problem, pilot.request.of_state)).has_any:
         effects = rare.effects(np.tile(whole.mean[-1, : problem.size], (2, 1)), 0)
-        rate += rare.chance_of_a_jump(effects, np.full(problem.size, wells.ridge.max() / 2))
+        rate += rare.chance((effects.largest > (wells.ridge.max() / 2) ** 2).any(axis=1))
     return float(rate)
 
 

@@ -19,7 +19,7 @@ from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._order_parameters import OrderParameters
 from masterflow._overlaps.chain import Chain, chain_of
-from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
+from masterflow._problem import Law, Problem, Propagator, Request
 from masterflow._simulation.extent import SCOUTS, scouted
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
@@ -48,7 +48,7 @@ class Pilot:
     failure: Exception | None = None  # what ended its run
     # What is known of the model, for all answers that it judges.
     wells: dict[bool, Wells] = attrs.Factory(dict)  # beside a sample, and beside a theory
-    blow_ups: list[Diagnostic] | None = None
+    blow_up: float | None = None  # the step from which members may diverge
     infinite: Array | None = None  # (statistic, row, component)
 
     @functools.cached_property
@@ -118,8 +118,8 @@ class Pilot:
         return [*filter(None, [self._early, self.sample if self.has_begun else None])]
 
     def law_of(self, sample: Sample) -> Law:
-        """That of the user's kept components."""
-        return self.chain.lifted(sample.law()) if self.chain else sample.law()
+        """That of the user's kept components, with only the errors that the sample shows."""
+        return self.chain.lifted(sample.shown()) if self.chain else sample.shown()
 
     def _filled(self, sample: Sample, seconds: float, workers: Workers) -> Sample:
         """With as many more members as fit in this time."""

@@ -36,6 +36,7 @@ _LATTICES = range(4, 9)  # the dimensions in which a lattice beats both grids an
 _Sampler = Callable[[int, int], Quadrature | None]  # from a count and a seed
 _MOST_SAMPLED = 2**22  # numbers in one scramble, past the smallest
 MOST_SOURCES = 5_500  # the sparse grid for quadratics has two nodes for each, and must fit
+_FOR_AN_OUTLIER = 16  # points of the other sources
 
 
 @attrs.frozen(eq=False)
@@ -222,7 +223,17 @@ class AdaptiveQuadrature:
         used = self.function.used
         quantiles = [x.quantile for x in used.values()]
         quadrature = quadratures.sobol(quantiles, count, seed, stretch=stretch and len(used) <= 3)
-        return self._for_all_sources(quadrature, list(used))
+        nodes, weights = self._for_all_sources(quadrature, list(used))
+        # An outlying row is given its own chance, whether or not a point fell on it.
+        for k, (rows, chances) in self.function.outliers.items():
+            own = np.tile(nodes[:, :_FOR_AN_OUTLIER], len(rows))
+            copies = own.shape[1] // len(rows)
+            own[k - self.function.given] = rows.repeat(copies)
+            weights = weights * ~np.isin(nodes[k - self.function.given], rows)
+            weights = weights * (1 - chances.sum()) / weights.sum()
+            nodes = np.hstack([nodes, own])
+            weights = np.append(weights, chances.repeat(copies) / copies)
+        return Quadrature(nodes, weights)
 
     def _samplers(self) -> Iterator[_Sampler]:
         """Sobol points for the sources that need them, if the others are few enough to sum."""

@@ -296,6 +296,10 @@ class _FromScipy(Distribution):
         names = ("ppf", "isf", "cdf", "sf") if is_classic else ("icdf", "iccdf", "cdf", "ccdf")
 
         def method(name: str, index: tuple[int, ...]) -> Any:
+            if is_classic and shape:  # one entry alone, at a cost that does not grow with the rest
+                args = [np.broadcast_to(x, shape)[index] for x in variable.args]
+                kwds = {k: np.broadcast_to(x, shape)[index] for k, x in variable.kwds.items()}
+                return lambda u: 1.0 * getattr(variable.dist, name)(u, *args, **kwds)
             spread = (..., *[None] * len(shape))
             return lambda u: 1.0 * getattr(variable, name)(u[spread])[..., *index]
 

@@ -138,7 +138,9 @@ class DataMeasure(Declared, abc.ABC):
                 f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, "
                 "and all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
             )
-        make = functools.partial(Filter, b=b / a[0], a=a / a[0], lattice=lattice, radii=radii)
+        make = functools.partial(
+            Filter, b=b / a[0], a=a / a[0], lattice=lattice, radii=radii.astype(float)
+        )
         return self._with_signal(
             field, name, make, f"filtered({field!r}, b={brief(b)}, a={brief(a)}"
         )

@@ -184,7 +184,7 @@ class Filter:
         longest = times.max(initial=0.0)
         # Poles in series delay a pulse by the sum of their times, with about a gamma law.
         decay = longest and longest * scipy.special.gammainccinv(times.sum() / longest, tolerance)
-        return len(self.b) + len(self.a) - 2 + math.ceil(decay)
+        return len(self.b) + len(self.a) - 2 + math.ceil(float(decay))
 
 
 Source = Continuous | Finite

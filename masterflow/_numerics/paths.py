@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 
 _MOST_BANDED = 12  # with more components, a matrix product outweighs the cost of calling it
 _DEGREE, _FEWEST_INTERPOLATED = 32, 256
@@ -96,7 +96,7 @@ def checkpoints(steps: Integers, count: int) -> Integers:
     return np.union1d(chosen, steps) if len(steps) <= count // 2 else np.unique(chosen)
 
 
-def between(steps: Integers, known: Integers, values: Floats) -> Floats:
+def between(steps: Integers, known: Integers, values: Array) -> Array:
     """At each step, the larger of the values at the nearest known steps on either side."""
     after = np.minimum(np.searchsorted(known, steps), len(known) - 1)
     before = np.maximum(np.searchsorted(known, steps, side="right") - 1, 0)

@@ -74,13 +74,14 @@ class Uncertainty:
     def everywhere(cls, law: "Law", amount: float) -> "Uncertainty":
         """The same for all figures."""
         moments = np.full(law.mean.shape, amount)
-        return cls(moments, moments, *[amount] * 7)  # type: ignore[arg-type]
+        return cls(moments, moments, *[amount] * 7)
 
     @classmethod
     @np.errstate(invalid="ignore")
     def between(cls, first: "Law", second: "Law") -> "Uncertainty":
         """The distances between two answers to one request, in the figures that both have."""
-        distances, others = {}, second.figures
+        distances: dict[str, Any] = {}
+        others = second.figures
         for name, a in first.figures.items():
             if name in others and np.shape(a) == np.shape(b := others[name]):
                 is_same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -141,7 +142,7 @@ class Law:
     resolution: float = 1e-7  # a spread below this share of a quantity's size may be rounding
     ignores_noise: bool = False  # by design, so that only its path is judged
     sees_one_well: bool = False  # it knows nothing of wells that it does not reach
-    states: Floats | None = None  # (row, member, state component): a few of a stationary sample
+    states: Floats | None = None  # (row, member, state component): a few of a sample
     ignores_start: bool = False  # the user chose the basin of a stationary law
     # With `Request.wants_extent`: the mass in bins that are chosen later, without solving again.
     histogram: Callable[[Request], Histogram] | None = None
@@ -164,10 +165,10 @@ class Law:
 
     @np.errstate(all="ignore")
     def covariance_errors(self) -> Floats:
-        """An entry is as uncertain, relative to its two spreads, as the worse of the two variances.
+        """Each is as large, beside its two spreads, as that of the worse of the two variances.
 
-        Two equally likely values have a sharp variance, but not a sharp covariance with anything else.
-        So the error of the mean counts too.
+        Two equally likely values have a sharp variance, but no sharp covariance with anything
+        else. So the error of the mean counts too.
         """
         errors = self.uncertainty or Uncertainty.everywhere(self, np.nan)
         assert self.covariance is not None

@@ -23,8 +23,9 @@ from masterflow._expression.structure import (
 )
 from masterflow._expression.switches import in_sign_form
 from masterflow._expression.taylor import expand
+from masterflow._model.outliers import outliers
 from masterflow._model.sources import Continuous, Finite, RandomGraph, Source
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.series.taylor_arithmetic import monomials
 
 _LONG = 20  # entries in the average array, past which NumPy is faster on whole arrays
@@ -52,6 +53,14 @@ class RandomMap:
     def variables(self) -> int:
         """The number of given inputs in which derivatives are taken."""
         return self.given - self.fixed
+
+    @functools.cached_property
+    def outliers(self) -> dict[int, tuple[Integers, Floats]]:
+        """The outlying atoms of those finite sources that have any, with their chances."""
+        tables = [self.program.arrays] if self.program.arrays else []
+        rows = functools.cache(lambda source: outliers(tables, source.probabilities))
+        finite = {k: x for k, x in self.used.items() if isinstance(x, Finite)}
+        return {k: (rows(x), x.probabilities[rows(x)]) for k, x in finite.items() if len(rows(x))}
 
     @functools.cached_property
     def used(self) -> dict[int, Source]:

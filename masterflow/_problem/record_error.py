@@ -8,6 +8,7 @@ from masterflow._backend.kernel import work_of
 from masterflow._errors import UnsupportedError
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
+from masterflow._model.outliers import outliers
 from masterflow._model.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_sinh
@@ -65,12 +66,18 @@ def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
     else:
         assert isinstance(source, Finite)
         law = atoms(source.probabilities)
+    share = 0.0
     if len(law.weights) <= most and not isinstance(source, Cycle):
-        if (share := _missed(law, _effects(graph, program, k, law.nodes), drawn)) > _MOST_MISSED:
-            raise UnsupportedError(
-                f"Theory averages these data over a record of {drawn.size:,} steps, which lacks "
-                f"{share:.0%} of their variance: they have rare events, a heavy tail or a slow "
-                "chain."
-            )
-        errors.append(share)
-    return max(errors)
+        share = _missed(law, _effects(graph, program, k, law.nodes), drawn)
+    elif type(source) is Finite and len(rows := outliers(traced, source.probabilities)):
+        seen = _effects(graph, program, k, drawn.ravel()[: max(most, _NODES)])
+        odd = (_effects(graph, program, k, rows.astype(float)) - np.median(seen, axis=0)) ** 2
+        excess = source.probabilities[rows] - np.mean(drawn.ravel() == rows[:, None], axis=1)
+        wrong = abs(excess @ odd)
+        share = np.max(wrong / (wrong + seen.var(axis=0)), where=wrong > 0, initial=0.0)
+    if share > _MOST_MISSED:
+        raise UnsupportedError(
+            f"Theory averages these data over a record of {drawn.size:,} steps, which lacks "
+            f"{share:.0%} of their variance: they have rare events, a heavy tail or a slow chain."
+        )
+    return max(*errors, share)

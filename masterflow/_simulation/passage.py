@@ -81,7 +81,7 @@ class Exits(Sample):
                 self._extremes = self._extremes + ends if self._extremes else ends
 
     @np.errstate(all="ignore")
-    def law(self) -> Law:
+    def shown(self) -> Law:
         request, members, at_exit = self.request, self.members, self._at_exit
         times, broken = self.times, np.concatenate(self._broken)
         is_broken = np.isfinite(broken)
@@ -96,7 +96,7 @@ class Exits(Sample):
             message = (
                 f"{100 * censored:.3g}% of the members are still inside after {self.horizon:,} "
                 "steps. So passage_mean and passage_variance are NaN, and the moments at the exit, "
-                "which are of those that left by then, have the uncertainty inf. Ask for more steps."
+                "which are of those that left, have the uncertainty inf. Ask for more steps."
             )
             found.append(Diagnostic("censored", message))
         steps = np.array([self.horizon]) if request.steps is None else request.steps
@@ -111,8 +111,8 @@ class Exits(Sample):
         unmet = is_random * binomial_error(0.0, members)  # a member may take a step more, or less
         errors = attrs.evolve(
             sampling_error(at_exit),
-            passage=np.maximum(of_time.mean.item(), unmet),
-            passage_variance=np.maximum(of_time.variance.item(), unmet),
+            passage=np.maximum(of_time.mean, unmet).item(),
+            passage_variance=np.maximum(of_time.variance, unmet).item(),
             passage_probability=censored + is_random * binomial_error(censored, members),
             survival=is_random * binomial_error(survival, members),
             diverged=is_random * binomial_error(diverged, members),
@@ -132,8 +132,12 @@ class Exits(Sample):
                 survival=None if request.steps is None else survival,
             ),
         )
-        law = self.unseen.covered(law.noting(*found), self._seen(law))
-        return law.at_least(mean=np.inf, variance=np.inf) if censored else law
+        return law.noting(*found)
+
+    def law(self) -> Law:
+        """Those that are still inside may leave anywhere."""
+        law = super().law()
+        return law.at_least(mean=np.inf, variance=np.inf) if law.has({"censored"}) else law
 
     def _follow(self, own: slice, tick: Tick) -> tuple[Floats, Floats]:
         """Each member's passage time (inf if it stays), and its quantities then (or NaN)."""

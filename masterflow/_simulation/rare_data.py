@@ -13,28 +13,34 @@ import numpy as np
 
 from masterflow._backend.kernel import work_of
 from masterflow._backend.streams import padded, seed_streams
-from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL, in_numpy, spend
+from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node, Program, apply
-from masterflow._expression.structure import non_polynomial_inputs
+from masterflow._expression.structure import degree, non_polynomial_inputs
+from masterflow._model.outliers import oddness
 from masterflow._model.sampler import Sampler
 from masterflow._model.sources import (
     Chain,
     Continuous,
     Controlled,
+    Filter,
     Finite,
     Flat,
     Gaussian,
     RandomGraph,
 )
-from masterflow._numerics.arrays import Array, Floats, Integers, pieces
+from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._simulation.unmet import UNMET
+from masterflow._simulation.wells import is_affine
 
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
 _COMMON = 0.1  # an atom with this chance is as good as never missed
 _FEWEST, _MOST = 8, 32  # atoms that are tried
-_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
+_FEWEST_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
+_STEPS, _MOST_STEPS = 8, 64  # in which a blow-up comes to pass; with the delay of a filter
+_EXPLOSIVE = 1e3  # growth in one step, of a state that is already far out
+NEGLIGIBLE = 1e-6  # a share of the members; fewer that diverge leave the others' moments alone
 _SECONDS = 0.01  # for one set of states
 _INFINITE = 0.95  # if a power grows as chance**-1 it has no mean; the margin is for rounding
 
@@ -47,28 +53,11 @@ class _Values(NamedTuple):
     beyond: Floats
 
 
-def _tails(source: Continuous) -> _Values:
-    values = np.append(source.quantile(_LEVELS), source.upper_quantile(_LEVELS))
-    beyond = np.tile(_LEVELS, 2) / 10
-    return _Values(values, 99 * beyond, beyond)
-
-
-def _oddness(programs: list[Program], chances: Floats) -> Floats:
-    """For each atom, the squared standard scores of its rows in the tables of that length."""
-    total = np.zeros(size := len(chances))
-    tables = {
-        id(table): np.asarray(table, float).reshape(size, -1)
-        for program in programs
-        for position, (name, _, table) in program.body()
-        if name == "constant" and program.shapes[position][:1] == (size,)
-    }
-    for table in tables.values():
-        spend(in_numpy(4, table.size))
-        mean, rows = chances @ table, [*pieces(size, 2**16 // table.shape[1] + 1)]
-        variance = sum(chances[own] @ (table[own] - mean) ** 2 for own in rows)
-        for own in rows:
-            total[own] += (table[own] - mean) ** 2 @ np.nan_to_num(1 / variance, posinf=0)
-    return total
+def _tails(source: Continuous, levels: Floats) -> _Values:
+    values = np.append(source.quantile(levels), source.upper_quantile(levels))
+    ratio = levels[0] / levels[1]
+    beyond = np.tile(levels, 2) / ratio**0.5
+    return _Values(np.where(np.isfinite(values), values, np.nan), (ratio - 1) * beyond, beyond)
 
 
 def _rare_atoms(source: Finite, programs: list[Program], count: int) -> _Values:
@@ -76,11 +65,11 @@ def _rare_atoms(source: Finite, programs: list[Program], count: int) -> _Values:
     chances = source.probabilities
     rare = np.flatnonzero((chances < _COMMON) & (chances > 0))
     if len(rare) <= count:
-        return _Values(1.0 * rare, chances[rare], np.zeros(len(rare)))
-    rare = rare[np.argsort(-_oddness(programs, chances)[rare], kind="stable")]
+        return _Values(rare.astype(float), chances[rare], np.zeros(len(rare)))
+    rare = rare[np.argsort(-oddness(programs, chances)[rare], kind="stable")]
     ranks = np.unique(np.geomspace(1, len(rare) + 1, count).round().astype(int)) - 1
     beyond = np.append(0, np.cumsum(chances[rare]))[ranks]
-    return _Values(1.0 * rare[ranks[:-1]], np.diff(beyond), beyond[:-1])
+    return _Values(rare[ranks[:-1]].astype(float), np.diff(beyond), beyond[:-1])
 
 
 class _Forcing(Sampler):
@@ -99,8 +88,11 @@ class _Forcing(Sampler):
 class Effects(NamedTuple):
     """How far each forced datum moves each kept component, as (case, component)."""
 
-    squares: Floats  # the mean square, at the first step that shows any
+    first: Floats  # the mean square, at the first step that shows any
+    shifts: Floats  # the mean, at that step
+    largest: Floats  # the mean square, at any step
     is_direct: Array  # whether an observable reads the datum itself
+    explodes: Floats  # (case,): the share of the states that it makes diverge
     memory: float  # the steps of noise that the states hold
 
 
@@ -111,6 +103,7 @@ class RareData:
     problem: Problem
     request: Request
     of_start: bool = False
+    levels: Floats = _LEVELS
 
     @property
     def _graph(self) -> RandomGraph:
@@ -119,14 +112,16 @@ class RareData:
     @functools.cached_property
     @np.errstate(all="ignore")
     def _suspects(self) -> dict[int, Any]:
-        """By number. A polynomial of Gaussians has no surprise that the sample would not show.
+        """By number. Gaussians hold no surprise for a rule that is linear in them or in the state.
 
-        Nor has one Gaussian among the thousands of a large model.
+        Nor does one among the thousands of a large model.
         """
         graph, fields = self._graph, None if self.of_start else self.request.fields
         seen = attrs.evolve(graph, program=fields or graph.program)
         programs = [graph.program, *graph.feeds.values(), *filter(None, [fields])]
         is_plain = all(max(non_polynomial_inputs(x), default=-1) < graph.given for x in programs)
+        data = range(graph.given, graph.program.inputs)
+        is_plain &= degree(graph.program, data) <= 1 or is_affine(self.problem)
         is_plain &= not (fields and non_polynomial_inputs(self.request.graph))
         found: dict[int, Any] = {}
         for k, source in (graph.needed | seen.needed).items():
@@ -143,7 +138,14 @@ class RareData:
     @property
     def is_dear(self) -> bool:
         """Whether only the fewest trials can be made, on one set of states."""
-        return self._trials < 4 * _MOST
+        return 4 * _MOST * _FEWEST_STEPS * self._cost > _SECONDS
+
+    @property
+    def _steps(self) -> int:
+        if self.of_start or self.is_dear:
+            return 1 if self.of_start else _FEWEST_STEPS
+        filters = (x for x in self._graph.needed.values() if isinstance(x, Filter))
+        return min(_STEPS + sum(x.memory(0.3) for x in filters), _MOST_STEPS)
 
     @property
     def has_any(self) -> bool:
@@ -176,12 +178,16 @@ class RareData:
         return Program.of(given, [*new, *(x.next for x in sampler.memory), *observed]), sampler
 
     @functools.cached_property
-    def _trials(self) -> int:
-        """The states and cases that it can afford, multiplied."""
+    def _cost(self) -> float:
+        """Of one step of one case on one state."""
         programs = self._graph.program, self.request.graph
         each = sum(NUMPY_ENTRY * (work_of(x) / 8 + 8 * x.sizes[0]) for x in programs)
-        each += PYTHON_CALL * sum(len(x.calls) for x in programs)
-        return int(_SECONDS / (_STEPS * each))
+        return each + PYTHON_CALL * sum(len(x.calls) for x in programs)
+
+    @property
+    def _trials(self) -> int:
+        """The states and cases that it can afford, multiplied."""
+        return int(_SECONDS / (self._steps * self._cost))
 
     @functools.cached_property
     @np.errstate(all="ignore")
@@ -197,7 +203,7 @@ class RareData:
         for k in numbers.tolist():
             source, entries = self._suspects[k], np.arange(starts[k], starts[k + 1])
             is_tail = isinstance(source, Continuous)
-            own = _tails(source) if is_tail else _rare_atoms(source, programs, atoms)
+            own = _tails(source, self.levels) if is_tail else _rare_atoms(source, programs, atoms)
             tried = _spaced(entries, max(most // len(numbers), 1))
             columns.append(tried.repeat(len(own.values)))
             share = len(tried) / len(entries) * len(numbers) / len(self._suspects)
@@ -218,29 +224,32 @@ class RareData:
         carried = np.tile(np.hstack([states, np.zeros((members, remembered))]), (cases, 1, 1))
         gains = np.tile(problem.gains(np.array([step])), (cases, members, 1))
         streams = seed_streams(0, 0, padded(2 * members))
-        numbers = sampler.numbers.draw(streams, range(_STEPS)).mT
-        squares = np.zeros((len(columns), len(kept)))
-        is_direct, noise = np.zeros(squares.shape, bool), np.zeros(problem.size)
-        for n in range(1 if self.of_start else _STEPS):
+        numbers = sampler.numbers.draw(streams, range(self._steps)).mT
+        first, shifts, largest = np.zeros((3, len(columns), len(kept)))
+        for n in range(self._steps):
             forced = np.full((cases, members, width), np.nan)
             forced[np.arange(len(columns)), :, columns] = values[:, None] if n == 0 else np.nan
             drawn = np.tile(numbers[n, :members], (cases, 1, 1))
             drawn[-1] = numbers[n, members : 2 * members]
             rows = np.concatenate([carried, gains, drawn, forced], axis=-1)
             rows = evaluate_rows(program, rows.reshape(cases * members, -1))
+            before = carried[..., : problem.size]
             carried, observed = np.split(rows.reshape(cases, members, -1), [carried.shape[-1]], -1)
             found = np.concatenate([carried[..., : problem.size], observed], axis=-1)[..., kept]
             change = found[:-2] - found[-2]
             change = np.where(abs(change) > 1e-9 * abs(found[-2]), change, 0.0)  # nor any NaN
-            is_first = squares == 0
-            squares = np.where(is_first, np.mean(change**2, axis=1), squares)
-            is_direct |= (n == 0) & (squares > 0) & (kept >= problem.size)
-            own = np.mean((carried[-1] - carried[-2])[:, : problem.size] ** 2, axis=0) / 2
-            noise = np.where(noise > 0, noise, own)
-            if self.is_dear and squares.any(axis=0).all():
-                break
+            squares = np.mean(change**2, axis=1)
+            shifts = np.where(first == 0, change.mean(axis=1), shifts)
+            first = np.where(first == 0, squares, first)
+            largest = np.maximum(largest, squares)
+            if n == 0:
+                is_direct = (squares > 0) & (kept >= problem.size)
+        size = np.maximum(abs(before).max(axis=-1), abs(carried[-2]).max() + 1e-300)
+        is_sound: Any = abs(carried[..., : problem.size]).max(axis=-1) < _EXPLOSIVE * size
+        explodes = np.mean(~is_sound[:-2] & is_sound[-2] & is_sound[-1], axis=1)
+        noise = np.mean((carried[-1] - carried[-2])[:, : problem.size] ** 2, axis=0) / 2
         memory = np.median((spread / noise)[noise > 0]) if (noise > 0).any() else np.inf
-        return Effects(squares, is_direct, float(memory))
+        return Effects(first, shifts, largest, is_direct, explodes, float(memory * self._steps))
 
     def _shared(self, values: Floats, how: Any) -> Floats:
         """Where only some entries of an array were forced, those of a quantity fare alike."""
@@ -264,23 +273,32 @@ class RareData:
             for count, times in ((members, memory), (members * data, 1))
         )
         chances = np.where(effects.is_direct | self.of_start, now[:, None], past[:, None])
-        squares = np.where(chances > 0, effects.squares, 0.0)
+        # A step far enough out overshoots under any superlinear rule, and is judged by its chance.
+        is_plain = (effects.explodes == 0) & (memory * chance > NEGLIGIBLE)
+        squares = np.where(is_plain[:, None], effects.largest, effects.first)
+        squares = np.where(chances > 0, squares, 0.0)
         variance = self._shared(np.sum(chances * squares, axis=0), np.mean)
         mean = self._shared(np.sum(chances * np.sqrt(squares), axis=0), np.mean)
         count = np.where(effects.is_direct.any(axis=0), members * data, members)
         return np.array([np.minimum(mean, np.sqrt(variance * UNMET / count)), variance])
 
-    def chance_of_a_jump(self, effects: Effects, distances: Floats) -> float:
-        """That one datum moves some kept component by its distance."""
+    @property
+    def rarity(self) -> Floats:
+        """For each case, the chance of its value or of one further out."""
+        _, _, (_, chance, beyond) = self._cases
+        return np.asarray(chance + beyond)
+
+    def chance(self, shares: Array) -> float:
+        """That of a datum in one step, with each case counted for its share."""
         _, copies, (_, chance, _) = self._cases
-        return float((copies * chance) @ (effects.squares > distances**2).any(axis=1))
+        return float((copies * chance) @ shares)
 
     @np.errstate(all="ignore")
     def infinite(self, effects: Effects) -> Array:
         """Which means and variances a tail makes infinite, as (statistic, component)."""
         beyond, growth = self._cases[2].beyond, np.zeros(len(self.request.kept))
         for k in np.flatnonzero(beyond == _LEVELS[-1] / 10):
-            near, middle, far = np.log10(effects.squares[k - 2 : k + 1]) / 2
+            near, middle, far = np.log10(effects.first[k - 2 : k + 1]) / 2
             # The power of the chance. Two slopes tell a tail from the onset of a rare event.
             slopes = np.where(middle == np.inf, np.inf, np.minimum(middle - near, far - middle) / 2)
             growth = np.fmax(growth, slopes)

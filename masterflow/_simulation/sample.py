@@ -76,7 +76,7 @@ class Sample(abc.ABC):
 
     def may_miss_data(self) -> bool:
         """Whether its law may be too narrow, for lack of any rare datum or start."""
-        law = self.law()
+        law = self.shown()
         missed = self.unseen.missed(law, self._seen(law), self.independent / _MARGIN)
         return bool((missed[1] > TOLERATED * law.variance).any())
 
@@ -89,8 +89,13 @@ class Sample(abc.ABC):
         """Add these members, and count each block in `members` as soon as it is in."""
 
     @abc.abstractmethod
+    def shown(self) -> Law:
+        """The law of the members so far, with the errors that they show."""
+
     def law(self) -> Law:
-        """That of the members so far."""
+        """The same, with an allowance for what they do not show."""
+        law = self.shown()
+        return self.unseen.covered(law, self._seen(law))
 
     def cost(self, count: int) -> float:
         """The seconds that so many more members would take."""

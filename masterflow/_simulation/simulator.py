@@ -23,13 +23,14 @@ from masterflow._cost import (
     NUMPY_ENTRY,
     PRODUCT,
     PYTHON_CALL,
+    QUANTILE,
     counted_apart,
     in_numpy,
     spend,
 )
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
-from masterflow._model.sources import RandomGraph
+from masterflow._model.sources import Continuous, RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._simulation.programs import Programs, programs_of
@@ -48,10 +49,17 @@ def _python_cost(program: Program) -> float:
     return PYTHON_CALL * sum(calls)
 
 
+def _is_fed(source: object) -> bool:
+    """Whether it is sampled by a quantile function of SciPy."""
+    return type(source) is Continuous and not source.from_normal
+
+
 def sample_cost(graph: RandomGraph) -> float:
     """Roughly, of one sample of a graph in machine code."""
     draws = sum(math.prod(graph.drawn[k][1]) for k in graph.needed)
-    return ADDITION * (work_of(graph.program) + 10) + DRAW * draws + _python_cost(graph.program)
+    fed = sum(math.prod(graph.drawn[k][1]) for k, x in graph.needed.items() if _is_fed(x))
+    drawing = DRAW * draws + QUANTILE * fed
+    return ADDITION * (work_of(graph.program) + 10) + drawing + _python_cost(graph.program)
 
 
 @attrs.define(eq=False)

@@ -223,7 +223,7 @@ class TimeAverages(Sample):
         return np.asarray(np.hypot(coverage_factor(len(counts)) * stderr, UNMET / self.independent))
 
     @np.errstate(all="ignore")
-    def law(self) -> Law:
+    def shown(self) -> Law:
         assert self._total
         tally, averages = self._total.tally, self._total.averages
         found = list(self._found)
@@ -231,8 +231,10 @@ class TimeAverages(Sample):
             found.append(_unsettled(self.burn_in, settling))
         if self.members >= _ENOUGH:
             found += [x for x in _check_windows(self._total.halves, self.burn_in) if x not in found]
+        of_means, of_variances = sampling_error(averages).mean[:, None]
         errors = Uncertainty(
-            *sampling_error(averages).mean[:, None],
+            of_means,
+            of_variances,
             mass=self._mass_errors()[None] * self.is_random,
             diverged=self.is_random * UNMET / self.members,
         )
@@ -244,8 +246,7 @@ class TimeAverages(Sample):
             sees_one_well=True,
             states=tally.states,
         )
-        law = law.noting(*found, burn_in=self.burn_in, averaged_steps=2 * self.length)
-        return self.unseen.covered(law, self._seen(law))
+        return law.noting(*found, burn_in=self.burn_in, averaged_steps=2 * self.length)
 
     def _windows(self, block: Block, tick: Tick) -> Iterator[tuple[int, Floats]]:
         """The number of the window, and some of its states, as `Simulator.visit` gives them."""

@@ -69,7 +69,9 @@ class Extremes:
         if (keep := top.shape[-1]) < 3:
             return Tails(np.zeros((2, *mean.shape), bool), kurtosis > _KURTOSIS)
         logs = np.log(np.where(top > 0, top, np.nan))  # most members may sit on one value
-        index = (np.sum(top > 0, axis=-1) - 1) / np.nansum(logs.T - np.fmin.reduce(logs.T), axis=0).T
+        index = (np.sum(top > 0, axis=-1) - 1) / np.nansum(
+            logs.T - np.fmin.reduce(logs.T), axis=0
+        ).T
         # Among a time average's many samples they are so rare that light tails give them nothing.
         are_rare = keep < 1e-3 * samples
         index *= 1 if are_rare else 1 + 1.5 / math.sqrt(keep)
@@ -120,7 +122,7 @@ def heavy_tail(request: Request, is_lost: Array, cause: str) -> Iterator[Diagnos
 
     The ``cause`` is a sentence, with braces for the names.
     """
-    mean, variance = is_lost.any(axis=1)
+    mean, variance = np.asarray(is_lost.any(axis=1))
     is_loud = mean | variance & (request.kept < request.state_size)
     named = request.kept[is_loud if is_loud.any() else variance]
     if names := [request.quantities.label(k) for k in named[:7]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -70,32 +71,34 @@ class Transient(Sample):
         mean, variance = law.mean[rows], tally.moments.variance[rows]
         tails = tails_of(request, tally.extremes, mean, variance + 0 * mean, self.members)
         data = self._fresh.count if self._fresh else 1
-        return Seen(rows, tally.states, tails, self.members, 1.0 * request.steps, data)
+        return Seen(rows, tally.states, tails, self.members, request.steps.astype(float), data)
 
     @np.errstate(all="ignore")
-    def law(self) -> Law:
+    def shown(self) -> Law:
         tally, members, request = self._total, self.members, self.request
         assert tally
         law = tally.law(request, members)
         if tally.failure:
             law = law.noting(divergence(tally.failure, law.diverged[-1]))
-        seen = self._seen(law)
-        is_random = self.unseen.is_random(seen.steps)
-        has_chances = is_random[:, [axis.component for axis in request.axes]].any(axis=1)
-        can_diverge = is_random[:, : self.problem.size].any(axis=1) & (seen.steps > 0)
+        steps = np.asarray(request.steps, float)
+        is_random = self.unseen.is_random(steps)
+        has_chances: Any = is_random[:, [axis.component for axis in request.axes]].any(axis=1)
+        can_diverge = is_random[:, : self.problem.size].any(axis=1) & (steps > 0)
         errors = attrs.evolve(
             sampling_error(tally.moments),
             mass=has_chances[:, None] * binomial_error(tally.counts / members, members),
             diverged=can_diverge * binomial_error(law.diverged, members),
         )
-        law = attrs.evolve(law, uncertainty=errors)
+        latest = tally.states[max(np.sum(tally.diverged[self._checked] == 0) - 1, 0)]
+        states = np.broadcast_to(latest, (request.rows, *latest.shape))
+        law = attrs.evolve(law, uncertainty=errors, states=states)
         if self._fresh and tally.within:
             within, doubt = np.zeros((2, *law.variance.shape))
             within[:, self._fresh.columns] = tally.within.mean
             doubt[:, self._fresh.columns] = coverage_factor(members) * tally.within.stderr
             errors += Uncertainty(np.zeros(doubt.shape), doubt)
             law = attrs.evolve(law, variance=law.variance + within, uncertainty=errors)
-        return self.unseen.covered(law, seen)
+        return law
 
     def _tally(self, members: int, own: slice, tick: Tick) -> Tally:
         """Of one block, among so many members."""

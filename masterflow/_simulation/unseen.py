@@ -1,4 +1,4 @@
-"""What a sample does not show, as part of its uncertainty: rare data, unmet events and far tails."""
+"""What a sample does not show, as part of its uncertainty: rare data, unmet events, far tails."""
 
 import functools
 from typing import NamedTuple
@@ -108,7 +108,9 @@ class Unseen:
         deviations = np.concatenate([seen.states - centre, centre - seen.states], axis=1)
         nearest = np.zeros((len(seen.rows), len(request.kept)))
         is_open = (law.variance[seen.rows] == 0) & (request.kept >= problem.size)
-        is_open &= ~np.isfinite(self._bounds).all(axis=0) & deviations.any(axis=(1, 2))[:, None]
+        is_open &= ~np.isfinite(self._bounds).all(axis=0) & (
+            np.ptp(deviations, axis=(1, 2))[:, None] > 0
+        )
         for factor in _WIDER:
             if not (is_open & (nearest == 0)).any():
                 break
@@ -142,7 +144,9 @@ class Unseen:
         is_lost = np.array([between(rows, seen.rows, x) for x in seen.tails.is_lost])
         is_lost &= ~is_bounded & (law.variance != 0)
         mean, variance = np.where(is_lost, np.inf, np.nan)
-        law = law.at_least(mean=mean, variance=variance).noting(*heavy_tail(request, is_lost, _DOMINATED))
+        law = law.at_least(mean=mean, variance=variance).noting(
+            *heavy_tail(request, is_lost, _DOMINATED)
+        )
         is_short = (missed[1] > law.variance) & (request.kept < request.state_size) & ~is_lost[1]
         if is_short.any() and seen.independent >= _FEW and request.verb != "first_passage":
             message = (

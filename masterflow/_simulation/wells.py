@@ -250,7 +250,7 @@ class _Search:
         is_pushed = ((np.arange(self.pairs) % 4 > 0) | (not from_start)) & (not is_local)
         starts, chances = self.homes.copy(), np.zeros(self.pairs)
         if from_start:
-            starts[:, ~is_pushed], chances[~is_pushed] = self._starts(np.sum(~is_pushed))
+            starts[:, ~is_pushed], chances[~is_pushed] = self._starts(int(np.sum(~is_pushed)))
         block = self.simulator.start(slice(0, self.pairs))
         block = self._settled(block, relaxation, affordable, starts)
         if not np.isfinite(home := block.rows[:size].copy()).all():
@@ -295,4 +295,5 @@ def _spans(values: Floats) -> Floats:
     pooled = abs(elsewhere - at_home)
     is_shifted: Array = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
     widest = np.nanmax(both, axis=-1) - np.nanmin(both, axis=-1)
-    return np.nan_to_num(np.where(lasting > 2 * _FAR * noise, widest, 2 * pooled * is_shifted))
+    spans = np.where(lasting > 2 * _FAR * noise, widest, 2 * pooled * is_shifted)
+    return np.asarray(np.nan_to_num(spans))

@@ -100,8 +100,10 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
         )
     found.sort(key=lambda x: (x.location / field.sizes).round(9).tolist())
     caveats = [*problem.check(), *field.average.check("Q over the data")]
-    for x in found:
-        caveats += check_fast_part(field, x.location)
+    errors = np.array([location_error(field, x.location) for x in found])
+    for x, error in zip(found, errors, strict=True):
+        caveats += (noisy := check_fast_part(field, x.location))
+        error += np.inf if noisy else 0.0
         caveats += check_corner(field, x.location)
     result = at_points(problem.layout, np.array([x.location for x in found]))
     values = np.array([x.eigenvalues for x in found])
@@ -115,7 +117,6 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
     }
     for name, (array, long_name) in variables.items():
         result[name] = ("point", "mode")[: np.ndim(array)], array, {"long_name": long_name}
-    errors = np.array([location_error(field, x.location) for x in found])
     result["location_uncertainty"] = entry(
         ("point", "component"), errors, "uncertainty of the location"
     )

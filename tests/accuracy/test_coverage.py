@@ -1,5 +1,6 @@
 """Ordinary models whose figures a method cannot get right. The uncertainty must reach the truth."""
 
+import contextlib
 import decimal
 import warnings
 
@@ -9,7 +10,7 @@ import scipy
 from scipy import signal, stats
 
 import masterflow as mf
-from tests.support import NOISE, model_of, relaxation, warns
+from support import NOISE, model_of, relaxation, warns
 
 pytestmark = pytest.mark.filterwarnings("ignore::masterflow.AccuracyWarning")
 SAMPLE = mf.MonteCarlo(seed=0)
@@ -319,3 +320,119 @@ def test_a_barrier_before_a_runaway_leaves_no_stationary_law():
     with warns("local=True"):
         assert model.stationary(mf.PerturbativeOU()).w_mean_uncertainty == np.inf
     assert model.stationary(mf.PerturbativeOU(), local=True).w_mean_uncertainty < 0.01
+
+
+def outlying_table():
+    values = np.random.default_rng(0).normal(size=200_000)
+    values[1234] = 3000
+    return values
+
+
+@pytest.mark.parametrize("method", [mf.PerturbativeOU(), mf.FluidLimit()])
+def test_theory_does_not_miss_an_outlying_row(method):
+    """At this gain no pilot meets it."""
+    values = outlying_table()
+    data = mf.Independent(mf.Empirical({"x": values}), z=mf.Normal())
+    law = model_of(lambda w, x, z: x + np.tanh(z) - w, data, 1e-8).stationary(method)
+    squared = scipy.integrate.quad(lambda z: np.tanh(z) ** 2 * stats.norm.pdf(z), -9, 9)[0]
+    assert_covers(law, "w_variance", 1e-8 * (values.var() + squared) / 2, 1e-6)
+
+
+def test_an_outlier_behind_a_sharp_filter():
+    (b, a), values = signal.butter(4, 0.2), outlying_table()
+    data = mf.Empirical({"u": values}).filtered("u", b=b, a=a, name="x")
+    run = relaxation(data, 0.05).evolve(mf.MonteCarlo(members=200, seed=0), steps=[200])
+    assert_covers(run, "w_variance", values.var() * variance_behind(b, a), 100)
+
+
+@pytest.mark.parametrize("method", [SAMPLE, mf.PerturbativeOU(), mf.FluidLimit()])
+def test_one_outlier_that_makes_members_diverge(method):
+    """From w = 30 the steps of this rule overshoot for ever."""
+    model = model_of(lambda w, x: x - w - w**3, mf.Empirical({"x": outlying_table()}), 0.01)
+    run = model.evolve(method, steps=[0, 20])
+    assert run.w_mean_uncertainty.values[1] == np.inf
+    assert run.w_mean_uncertainty.values[0] < 1e-9
+
+
+def test_an_exit_by_one_rare_datum():
+    data = mf.Independent(z=mf.Normal(), x=mf.Discrete([0, 100], probabilities=[1 - 1e-12, 1e-12]))
+    model = model_of(lambda w, x, z: x + z - w, data)
+    times = model.first_passage(mf.Splitting(seed=0, members=200), leaves={"w": (-np.inf, 2.2)})
+    assert_covers(times, "passage_mean", 1e12)  # the Gaussian noise alone would take 1e21 steps
+
+
+@pytest.mark.parametrize("method", [mf.PerturbativeOU, mf.KramersMoyal])
+def test_a_smooth_density_for_a_lattice(method):
+    model = model_of(lambda w, x: np.sign(x - w), gain=1 / 64)
+    asked = {"steps": [400], "bins": {"w": np.linspace(-0.3, 0.3, 14) + 1e-3}}
+    asked["observe"] = {"f": lambda w: w > 0.033}
+    truth = model.evolve(mf.ExactPiecewise(), **asked)
+    run = model.evolve(method(cross_check=False), **asked)
+    assert_covers(run, "probability", truth.probability.values, 0.2)
+    assert_covers(run, "f_mean", truth.f_mean.values, 0.1)
+
+
+FIGURES = {
+    "evolve": [
+        "w_mean",
+        "w_variance",
+        "diverged",
+        "covariance",
+        "probability",
+        "density",
+        "outside",
+    ],
+    "first_passage": ["passage_mean", "passage_variance", "passage_probability", "survival"],
+}
+ALL = [*METHODS, mf.ExactMoments(), mf.ExactPiecewise(), mf.Splitting(seed=0, members=100)]
+
+
+@pytest.mark.parametrize("method", ALL, ids=repr)
+def test_every_figure_has_its_uncertainty(method):
+    model = relaxation(gain=0.125)
+    model = model.replace(rule=model.rule.signed()) if "Piecewise" in repr(method) else model
+    bins = None if "Moments" in repr(method) else {"w": np.linspace(-1, 1, 5) + 0.01}
+    calls = [
+        lambda: model.evolve(method, steps=[0, 20], bins=bins, covariance=True),
+        lambda: model.stationary(method, bins=bins),
+        lambda: model.first_passage(method, leaves={"w": (-0.6, 0.6)}, steps=[10, 10**4]),
+    ]
+    results = []
+    for call in calls:
+        with contextlib.suppress(mf.UnsupportedError):
+            results.append(call())
+    assert results
+    for result in results:
+        own = [x for x in result if not x.endswith(("_uncertainty", "_stderr", "leaked"))]
+        assert set(own) >= set(FIGURES.get(result.kind, [])[: 4 if bins is None else None])
+        for name in own:
+            error = result[f"{name}_uncertainty"]
+            assert error.dims == result[name].dims
+            assert (np.isfinite(error) & (error >= 0)).all(), name
+
+
+@pytest.mark.parametrize("verb", ["evolve", "stationary"])
+def test_sampled_bins_and_covariances_are_covered_19_times_in_20(verb):
+    data = mf.Independent(x=mf.MultivariateNormal(mean=[0, 0], covariance=[[1, 0.6], [0.6, 1]]))
+    model, edges = relaxation(data, 0.5, [0, 0]), np.linspace(-2, 2, 9)
+    asked = {"steps": [40], "covariance": True} if verb == "evolve" else {}
+    truths = {"probability": np.diff(stats.norm.cdf(edges * 3**0.5)), "covariance": 0.6 / 3}
+    hits = {name: [] for name in truths}
+    for seed in range(60):
+        method = mf.MonteCarlo(members=200, seed=seed, burn_in=40)
+        law = getattr(model, verb)(method, bins={"w_0": edges}, **asked).squeeze()
+        for name, truth in truths.items():
+            is_covered = (abs(law[name] - truth) <= law[f"{name}_uncertainty"]).values
+            hits[name] += [is_covered[0, 1]] if name == "covariance" else [*is_covered]
+    for own in hits.values():
+        assert np.mean(own) >= 0.95 - 3 * np.sqrt(0.05 * 0.95 / len(own))
+    assert np.mean(hits["probability"]) < 1  # they are not needlessly wide
+
+
+def test_the_plot_of_a_density_shows_its_uncertainty():
+    law = relaxation().evolve(SAMPLE, steps=[50], bins={"w": 12})
+    (band,) = mf.plot.densities(law).collections
+    highest = band.get_paths()[0].vertices[:, 1].max()
+    assert highest == pytest.approx((law.density + law.density_uncertainty).max())
+    stored = law.drop_vars([x for x in law if x.endswith("_uncertainty")])
+    assert not mf.plot.densities(stored).collections

@@ -3,10 +3,10 @@
 import json
 import math
 
+import calibration
 import numpy as np
 import pytest
 import xarray as xr
-from benchmarks import calibration
 
 import masterflow as mf
 from support import NOISE, coin, model_of, relaxation, simulation, warns
@@ -151,10 +151,9 @@ def test_cross_check_is_true_or_false():
 @pytest.mark.parametrize("seed", [0, 4, 8, 11, 14, 19, 28, 34])
 def test_a_slice_of_the_campaign(seed):
     answers = calibration.answered(calibration.trial((0, seed), numbers=4e6))
-    theory = answers[~answers.method.isin(["Auto", "MonteCarlo", "FluidLimit"])]
-    assert len(theory)
-    assert not (theory.far & ~theory.warned).any()
-    assert theory.covered.sum() >= len(theory) - 1  # one error in twenty may pass it
+    assert len(answers) > 1
+    assert not answers.far.any()
+    assert answers.covered.mean() >= 0.95
 
 
 def test_rare_jumps_to_where_steps_overshoot_are_reported():

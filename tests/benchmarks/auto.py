@@ -1,4 +1,4 @@
-"""Does `Auto` keep to its budget, and choose well? The random models of calibration.py.
+"""Does `Auto` keep to its budget, and choose well? The models are those of random_models.py.
 
     OMP_NUM_THREADS=1 python tests/benchmarks/auto.py [--models 300] [--seed 0] [--rtol R]
 
@@ -17,7 +17,8 @@ import warnings
 import numpy as np
 import pandas as pd
 import scipy
-from calibration import PARTS, Case, CutOff, Signals, cut_off, methods
+from calibration import CutOff, cut_off
+from random_models import PARTS, Case, Signals, methods
 
 import masterflow as mf
 

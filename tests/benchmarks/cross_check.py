@@ -16,7 +16,8 @@ import warnings
 import attrs
 import numpy as np
 import pandas as pd
-from calibration import Case, CutOff, cut_off
+from calibration import CutOff, cut_off
+from random_models import Case
 
 import masterflow as mf
 

@@ -11,7 +11,7 @@ import scipy
 import xarray as xr
 
 import masterflow as mf
-from support import NO_DATA, coin, model_of, paths, relaxation, simulation, warns
+from support import NO_DATA, coin, model_of, paths, relaxation, simulation
 
 P = pd.DataFrame([[0.9, 0.1], [0.2, 0.8]], ["a", "b"], ["a", "b"])
 COPY = mf.rule(lambda w, x: x - w)

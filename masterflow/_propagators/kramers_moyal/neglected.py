@@ -200,7 +200,9 @@ def _passage(grid: _Corrected, coarse: Law, law: Law) -> Uncertainty:
     # The whole law of the time is stretched by as much, and a narrow one feels that more.
     share, spread = time / max(law.passage.mean, 1.0), np.sqrt(law.passage.variance)
     inside = 0.0 if law.passage.survival is None else np.clip(law.passage.survival, 0, 1)
-    slope = np.fmax(np.divide(law.passage.mean, spread), 1) * (np.sqrt(inside * (1 - inside)) + 0.01)
+    slope = np.fmax(np.divide(law.passage.mean, spread), 1) * (
+        np.sqrt(inside * (1 - inside)) + 0.01
+    )
     return attrs.evolve(
         error,
         passage=time,

@@ -10,14 +10,16 @@ from masterflow._cost import seconds_left
 from masterflow._errors import ConvergenceError
 from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 from masterflow._propagators.splitting.excursions import INSIDE, Excursions, Score
 from masterflow._propagators.splitting.ladder import Ladder, Rates
 from masterflow._propagators.splitting.replicas import REPLICAS, Replicas
 from masterflow._propagators.splitting.scores import Route, any_exit, routes, scouts
 from masterflow._propagators.splitting.well import Well, free, settled
 from masterflow._simulation.passage import Exits
+from masterflow._simulation.rare_data import RareData
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.unseen import witnesses
 from masterflow._simulation.workers import Workers
 
 LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
@@ -101,6 +103,9 @@ class Search:
         ends = np.array([x.extremes for x in found])
         usual = np.array([ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)])
         law = replicas.law(found, self.request.steps)
+        if (share := self._share_of_jumps(states, float(rate), replicas.settling)) > _TELLING:
+            law = law.uncertain_by(Uncertainty.relative(law, min(share, 1.0)))
+            law = law.at_least(mean=np.inf, variance=np.inf, survival=min(share, 1.0))
         if not all(np.isfinite(x.early).all() for x in found):
             total.diverged = np.inf
         checks = [
@@ -114,6 +119,21 @@ class Search:
         return law.noting(
             *{x.code: x for x in checks}.values(), levels=[len(x.levels) for x in ladders]
         )
+
+    def _share_of_jumps(self, states: Floats, rate: float, steps: int) -> float:
+        """The rate of exits by one datum that is too rare for the replicas, over their own rate."""
+        request, size = self.request, self.problem.size
+        columns = np.unique([x.component for x in request.leaves])
+        levels = np.geomspace(1, 1e-30, 61) / (self.members * steps)
+        rare = RareData(self.problem, attrs.evolve(request, columns=columns), levels=levels)
+        if not rare.has_any:
+            return 0.0
+        effects = rare.effects(witnesses(states[:size]), 0)
+        ends = request.measure(states).mean(axis=1)[columns] + effects.shifts
+        is_out = [
+            ~x.holds(ends[:, np.searchsorted(columns, x.component)], 0) for x in request.leaves
+        ]
+        return rare.chance(np.any(is_out, axis=0) & (rare.rarity <= levels[0])) / rate
 
     def _waited_for(self, well: Well) -> Law:
         """An exit that is not rare needs no splitting."""
