@@ -10,6 +10,23 @@ from masterflow._problem import Law, Problem, Request, Uncertainty
 _SPACING = 2  # steps; a sign rule occupies every second site
 
 
+def _misplaced(mass: Floats, request: Request, spacing: Floats, grain: Floats) -> Floats:
+    """The mass that each slot may gain or lose."""
+    total = np.zeros(mass.shape)
+    for k, axis in enumerate(request.axes, 1):
+        if axis.component >= len(spacing):  # an observable, whose sites are not evenly spaced
+            total += 4 * grain * mass
+            continue
+        sites = np.diff(axis.edges) / spacing[axis.component]
+        at_stake = mass.copy()
+        if len(sites) > 1 and np.allclose(sites, sites.round()):
+            # What a cell gains at one edge it loses at the other, so only the slope is left.
+            cells = mass[:, :-1].reshape(-1, *request.cells)
+            at_stake[:, :-1] = abs(np.gradient(cells, axis=k)).reshape(len(mass), -1)
+        total += at_stake / sites.min()
+    return total
+
+
 @np.errstate(all="ignore")
 def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     """For a whole law. A cell, or an observable that jumps, may gain or lose one site's mass."""
@@ -21,11 +38,7 @@ def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     grain = grain.max(axis=1, keepdims=True)  # a site's width, in standard deviations
     mass: Floats | float = 0.0
     if request.axes and law.mass is not None:
-        shares = (
-            spacing[x.component] / np.diff(x.edges).min() if x.component < size else 4 * grain
-            for x in request.axes
-        )
-        mass = abs(law.mass) * sum(shares)
+        mass = _misplaced(abs(law.mass), request, spacing, grain)
     is_observed = has_jump & (np.arange(law.mean.shape[1]) >= size)
     shift = is_observed * grain * np.sqrt(abs(law.variance)) / 2
     event = abs(law.mean) + np.nan_to_num(law.variance / abs(law.mean), posinf=0)  # its size

@@ -98,7 +98,8 @@ def _transient(law: Law, whole: Law, pilot: Pilot) -> Law:
     steps, problem = pilot.request.steps, pilot.problem
     assert steps is not None
     reach = max((x.request.last_step for x in pilot.witnesses), default=0)
-    if steps[-1] <= reach or (wells := wells_of(whole, pilot)).place is None:
+    is_estimated = law.uncertainty and np.isfinite(law.uncertainty.mean[steps > reach]).any()
+    if not is_estimated or (wells := wells_of(whole, pilot)).place is None:
         return law
     tipped = min(2 * wells.tipped, 1.0) * (steps > wells.relaxation)
     time = problem.ode_time(steps) / (problem.ode_time(np.ones(1, int)) + 1e-300)  # in first steps

@@ -17,6 +17,7 @@ import numpy as np
 import scipy
 
 from masterflow._cost import counted_apart
+from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program, Shape
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.chains.mixing import mixing_time
@@ -24,7 +25,7 @@ from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
 from masterflow._numerics.filters import Lattice
 
-_MOST_SQUARED = 400  # states of a chain whose powers are found in under a second
+_MOST_FROZEN = 2_000  # states of a controlled chain whose whole matrix is written out
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -136,12 +137,11 @@ class Chain(Finite):
         return np.asarray(self.stationary[self.origins] * self.transition.data)
 
     def memory(self, tolerance: float, *, from_its_start: bool = False) -> int:
-        """The data after which it has forgotten any state, or its start; 0 if it is too large."""
-        states = self.transition.shape[0]
-        if states > _MOST_SQUARED or (from_its_start and self.initial is None):
+        """The data after which it has forgotten any state, or its start."""
+        if from_its_start and self.initial is None:
             return 0
-        laws = np.array([self.initial]) if from_its_start else np.eye(states)
-        return mixing_time(self.transition.toarray(), laws, tolerance)
+        laws = np.array([self.initial]) if from_its_start else None
+        return mixing_time(self.transition, laws, tolerance)
 
 
 @attrs.frozen(eq=False)
@@ -240,6 +240,23 @@ class RandomGraph:
             if k in found:
                 found |= self.read_by(self.feeds[k])
         return {k: self.sources[k] for k in sorted(found)}
+
+    @np.errstate(all="ignore")
+    def frozen_at(self, state: Floats) -> "RandomGraph":
+        """With each controlled chain as it is at one state, to ask how long that remembers."""
+        sources = list(self.sources)
+        for k, source in self.needed.items():
+            if not isinstance(source, Controlled) or len(source.initial) > _MOST_FROZEN:
+                continue
+            assert source.row
+            inputs = np.pad(state, (0, self.feeds[k].sizes[0] - len(state)))
+            parts = evaluate_rows(self.feeds[k], inputs[None]).repeat(len(source.initial), axis=0)
+            rows = evaluate_rows(source.row, np.column_stack([np.arange(len(parts)), parts]))
+            if np.isfinite(rows).all():
+                matrix = scipy.sparse.csr_array(rows)
+                sources[k] = Chain(matrix.nnz, transition=matrix, initial=source.initial)
+        is_changed = any(isinstance(x, Controlled) for x in self.sources)
+        return attrs.evolve(self, sources=tuple(sources)) if is_changed else self
 
     @functools.cached_property
     def memory(self) -> int:

@@ -169,10 +169,19 @@ class TimeAverages(Sample):
             )
         self._settle()
 
+    @functools.cached_property
+    def _settling(self) -> int:
+        """The steps in which the chains of the data forget their start."""
+        if self._total and self._total.tally.states is not None:
+            state = self._total.tally.states[0, 0]
+        else:
+            state = self._blocks[0].rows[: self.problem.size, 0]
+        return self.problem.increment_graph.frozen_at(state).settling
+
     def _settle(self) -> None:
         """Members that all sit in one regime of a slow chain look perfectly settled."""
         self.is_settled = True
-        if self.burn_in < (settling := self.problem.increment_graph.settling) <= 4 * self._longest:
+        if self.burn_in < (settling := self._settling) <= 4 * self._longest:
             self.burn_in = settling
             self.length = max(self.length, SHORTEST * (settling // SHORTEST // 8))
 
@@ -227,8 +236,8 @@ class TimeAverages(Sample):
         assert self._total
         tally, averages = self._total.tally, self._total.averages
         found = list(self._found)
-        if (settling := self.problem.increment_graph.settling) > self.burn_in:
-            found.append(_unsettled(self.burn_in, settling))
+        if self._settling > self.burn_in:
+            found.append(_unsettled(self.burn_in, self._settling))
         if self.members >= _ENOUGH:
             found += [x for x in _check_windows(self._total.halves, self.burn_in) if x not in found]
         of_means, of_variances = sampling_error(averages).mean[:, None]
@@ -323,7 +332,8 @@ def _unsettled(start: int, settling: int) -> Diagnostic:
     return Diagnostic(
         "still_drifting",
         f"The chain of the data needs about {settling:,} steps to forget its start, and the "
-        f"burn-in had {start:,}. Leave out its `initial`, or give MonteCarlo a longer burn_in.",
+        f"burn-in had {start:,}. Start it in its stationary law, or give MonteCarlo a longer "
+        "burn_in.",
     )
 
 

@@ -20,10 +20,10 @@ from masterflow._problem import Problem, Request
 from masterflow._simulation.simulator import Block, Simulator, sample_cost
 from masterflow._simulation.unmet import is_random
 
-_SECONDS, _LONGEST = 0.1, 0.5  # the second, if even the fewest pairs need that
+_SECONDS = 0.1  # of one run, unless even the fewest pairs and steps need more
 _FEWEST, _MOST = 16, 128  # pairs
 _SHORTEST, _AMPLE = 64, 1_000  # steps after which members are looked at
-_LOOKS = 32
+_LOOKS, _STORED = 32, 2**24  # in a run; and the numbers in them, past which there are fewer
 _RELAXATIONS = 15  # in which a member comes back from afar
 _STIFFNESS = 100  # steps at the largest gain, in which the slowest mode may relax
 _STARTS, _SCALARS = 4_096, 2**17  # of a random start, from which the outlying ones are taken
@@ -43,7 +43,7 @@ class Wells(NamedTuple):
     ridge: Floats | None = None  # the nearest way across from home, if noise can take any
     runs_off: bool = False  # beyond some ridge the drift leads away for ever
     relaxation: float = np.nan  # the least, in steps at the true gain
-    is_searched: bool = True  # else it would have taken too long, or no noise was seen
+    is_searched: bool = True  # else no noise was seen, or the members failed
 
 
 class _Twins(NamedTuple):
@@ -90,8 +90,6 @@ def find_wells(
     if is_affine(problem) or not is_random(problem, request)[1, : problem.size].any():
         return Wells()
     each = 2 * sample_cost(problem.increment_graph) + in_numpy(1, problem.size) - in_numpy(1, 0)
-    if each * _FEWEST * (_SHORTEST + _HOLDS * _HELD) > _LONGEST:
-        return Wells(is_searched=False)
     pairs = int(np.clip(_SECONDS / (each * _AMPLE), _FEWEST, _MOST)) // 16 * 16
     search = _Search(problem, attrs.evolve(request, covariance=False), homes, pairs)
     try:
@@ -186,7 +184,8 @@ class _Search:
         block = block.select(np.tile(np.arange(self.pairs), 2))
         block.rows[: self.size] = np.hstack([first, second])
         block.failure = (0, 0)  # some will fail, and it does not matter when
-        looks = self.steps - (self.steps // (2 * _LOOKS) - 1 | 1) * np.arange(_LOOKS)[::-1]
+        count = int(np.clip(_STORED // block.rows.size, 4, _LOOKS)) // 4 * 4
+        looks = self.steps - (self.steps // (2 * count) - 1 | 1) * np.arange(count)[::-1]
         states = np.concatenate([*self.simulator.visit(block, looks, lambda _: None)])
         spend(in_numpy(10, states.size))
         at_home, released = np.split(states[:, : self.size], 2, axis=-1)

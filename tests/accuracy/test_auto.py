@@ -112,7 +112,7 @@ def test_a_generator_is_a_seed():
 
 def test_a_well_that_simulation_never_visits_is_reported():
     data = mf.Independent(x=mf.Normal(std=np.full(3, 0.5)))
-    with warns("can also rest near"):
+    with warns("can also rest in another basin"):
         model_of(lambda w, x: w - w**3 + x, data, 0.1, -np.ones(3)).stationary(mf.Auto(rtol=0.1))
     law = model_of(lambda w, x: np.tanh(x - w), data, 0.02, np.zeros(3)).stationary(
         mf.Auto(rtol=0.1)

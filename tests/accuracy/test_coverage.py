@@ -436,3 +436,40 @@ def test_the_plot_of_a_density_shows_its_uncertainty():
     assert highest == pytest.approx((law.density + law.density_uncertainty).max())
     stored = law.drop_vars([x for x in law if x.endswith("_uncertainty")])
     assert not mf.plot.densities(stored).collections
+
+
+def regimes(kind, switch):
+    """Two equally likely ones, with a start in the first. Also the number of states in each."""
+    matrix = np.array([[1 - switch, switch], [switch, 1 - switch]])
+    if kind == "large":
+        whole = np.kron(matrix, np.full((250, 250), 1 / 250))
+        return mf.MarkovChain(whole, initial=0), 250
+    return mf.ControlledChain(lambda current, w: matrix[current], states=2), 1
+
+
+@pytest.mark.parametrize("kind", ["large", "controlled"])
+@pytest.mark.parametrize(("switch", "within"), [(0.01, 0.02), (1e-9, np.inf)])
+def test_a_regime_of_the_data_that_no_member_has_met(kind, switch, within):
+    chain, each = regimes(kind, switch)
+    data = mf.Independent(chain, x=mf.Normal())
+    model = model_of(lambda w, x, current: (current >= each) + x - w, data, 0.1, 0.0)
+    assert_covers(model.stationary(SAMPLE), "w_mean", 0.5, within)
+
+
+@pytest.mark.parametrize("kind", ["large", "controlled"])
+def test_an_exit_that_waits_for_another_regime(kind):
+    chain, each = regimes(kind, 1e-9)
+    data = mf.Independent(chain, x=mf.Normal())
+    model = model_of(lambda w, x, current: 3 * (current >= each) + x - w, data, 0.1, 0.0)
+    exits = model.first_passage(mf.Splitting(seed=0), leaves={"w": (-np.inf, 1.6)})
+    assert_covers(exits, "passage_mean", 1e9)  # noise alone takes 1e12 steps
+
+
+@pytest.mark.slow
+def test_wells_are_sought_however_dear_a_step_is():
+    data = mf.Independent(x=mf.Normal(std=50))
+    rule = mf.rule(lambda w, x: w - w**3 + np.tanh(x)).minibatch(20_000)
+    law = mf.Ensemble(rule.with_noise(mf.Normal(std=0.3)), data, 0.2, initial=1.0).stationary(
+        mf.MonteCarlo(members=8, burn_in=64, seed=0)
+    )
+    assert_covers(law, "w_mean", 0, 3)

@@ -183,7 +183,7 @@ def test_a_users_propagator_may_ask_for_the_check():
 
 def test_a_well_that_a_named_simulation_never_visits_is_reported():
     model = double_well(0.01)
-    with warns("can also rest near"):
+    with warns("can also rest in another basin"):
         model.stationary(mf.MonteCarlo(members=64, seed=0))
     law = model.stationary(
         mf.MonteCarlo(members=64, seed=0), observe={"f": lambda w: w**2}, keep=()
@@ -199,10 +199,10 @@ def test_a_blow_up_that_the_sample_does_not_meet_is_reported():
             w += gain * (2.4 * rng.normal(size=w.size) - w**3)
     assert 0 < np.isnan(w).sum() < 50
     model = model_of(lambda w, x: 2.4 * x - w**3, data, gain, np.zeros(3))
-    with warns("At 1.2 times the gain"):
+    with warns("steps overshoot"):
         law = model.stationary(mf.MonteCarlo(members=32, seed=0))
     assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()
-    with warns("At 1.2 times the gain"):
+    with warns("steps overshoot"):
         law = model.replace(schedule=mf.Constant(0.9 * gain)).stationary()
     assert np.isfinite(law.w_variance).all()
     assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()

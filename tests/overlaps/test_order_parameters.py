@@ -291,7 +291,8 @@ def test_a_first_passage_paths_and_the_covariance_of_small_parts(tmp_path):
     reduced = mf.OrderParameters(simulation(paths=2, seed=1))
     linear, observe = lms(N, 0.02)
     request = {"observe": observe, "leaves": {"R": (-1, 0.5)}, "steps": [999]}
-    assert_alike(*(linear.first_passage(x, **request) for x in (reduced, simulation())))
+    methods = mf.OrderParameters(simulation(16_000, seed=1)), simulation()
+    assert_alike(*(linear.first_passage(x, **request) for x in methods))
     run = model.evolve(reduced, steps=[9], covariance=True, bins={"v_0": 5})
     assert run.component.values.tolist() == ["v_0", "v_1", "v_2", "b_0", "b_1", "b_2"]
     np.testing.assert_allclose(run.covariance[0].values.diagonal()[3:], run.b_variance[0])

@@ -243,6 +243,8 @@ def test_automatic_bins_follow_the_occupied_sites():
     laws = mf.compare(model.evolve, [mf.PerturbativeOU(), EXACT], steps=[1001], bins={"v": 60})
     np.testing.assert_allclose(laws.v / 0.005 % 2, 1)
     assert mf.analysis.distance(laws, reference="ExactPiecewise").max() < 0.005
+    gap = abs(laws.probability[0] - laws.probability[1])
+    assert (gap <= laws.probability_uncertainty[0]).mean() >= 0.95
     with pytest.warns(mf.AccuracyWarning, match="not aligned"):
         model.stationary(EXACT, bins={"v": np.linspace(-0.2, 0.2, 57)})
 

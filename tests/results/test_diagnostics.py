@@ -138,7 +138,7 @@ def test_every_code_is_in_the_manual():
     "method", [mf.FluidLimit(), mf.PerturbativeOU(order=2), mf.ExactPiecewise()]
 )
 def test_automatic_bins_solve_once(method, monkeypatch):
-    model, calls, solve = signed(relaxation(gain=0.02)), [], type(method)._solve
+    model, calls, solve = signed(relaxation(gain=0.002)), [], type(method)._solve
     monkeypatch.setattr(type(method), "_solve", lambda *x: calls.append(1) or solve(*x))
     automatic = mf.compare(model.stationary, [simulation(200), method], bins={"w": 12})
     assert len(calls) == 1

@@ -9,6 +9,7 @@ import numpy as np
 from masterflow._cost import seconds_left
 from masterflow._errors import ConvergenceError
 from masterflow._model.values import roughly
+from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 from masterflow._propagators.splitting.excursions import INSIDE, Excursions, Score
@@ -73,11 +74,15 @@ class Search:
             )
         return law
 
+    def _data_in(self, well: Well) -> RandomGraph:
+        assert well.block
+        return self.problem.increment_graph.frozen_at(well.block.rows[: self.problem.size, 0])
+
     def _affordable_wait(self, plain: Excursions, well: Well) -> float | None:
         """Roughly the mean time, if plain simulation can follow all members for so long."""
         assert well.block
         longest = min(_WAITING, seconds_left() / 2) / (plain.simulator.cost * DIRECT * self.members)
-        count, graph = len(well.block.members), self.problem.increment_graph
+        count, graph = len(well.block.members), self._data_in(well)
         steps = int(2 * _SEEN_EXITS * longest / count) + 1
         exits = np.sum(free(plain, well.block, steps, self.workers.tick).rows[INSIDE] == 0)
         lifetime = count * steps / max(exits, 1) + graph.memory / 2
@@ -111,7 +116,7 @@ class Search:
         checks = [
             *self._check_ends(total, total.exits),
             *self._scouted(well, states, total.exits, usual),
-            *self._check_data(total.exits, replicas.settling),
+            *self._check_data(total.exits, replicas.settling, well),
         ]
         if not well.is_settled:
             message = "Some components never settle. The time holds only if they do not affect it."
@@ -192,9 +197,9 @@ class Search:
                 "Before they leave, members can become inf or NaN. The time leaves that out.",
             )
 
-    def _check_data(self, rate: float, settling: int) -> Iterator[Diagnostic]:
+    def _check_data(self, rate: float, settling: int, well: Well) -> Iterator[Diagnostic]:
         """The rate is a mean over the regimes of the data, which must change before the exit."""
-        graph = self.problem.increment_graph
+        graph = self._data_in(well)
         if (memory := graph.memory) > settling and (
             memory * rate > _TELLING or graph.settling > settling
         ):
