@@ -22,6 +22,7 @@ _FEWEST, _MOST = 16, 2_048  # members
 _WATCHED = 3  # times the burn-in
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
 _EXPLODED = 1e30  # a state of this size overflows within a few steps
+_ON_THE_WAY = 3.0  # steps before that, in which it already carries the moments
 _LONG = 1_000  # steps, for which a stationary law should hold at least
 
 
@@ -36,7 +37,9 @@ def _may_overshoot(problem: Problem) -> bool:
     )
 
 
-def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> float:
+def _at_a_raised_gain(
+    problem: Problem, request: Request, relaxation: float, factor: float = _RAISED
+) -> float:
     """The first step by which noise makes some members diverge; inf if it does not."""
     graph = problem.increment_graph
     if request.steps is None:  # those that diverge on the way there say nothing of the noise
@@ -48,15 +51,16 @@ def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> 
     if members < _FEWEST or not graph.needed or graph.program.calls or not problem.is_steady:
         return np.inf
     request = attrs.evolve(request, axes=(), covariance=False)
-    simulator = Simulator(with_raised_gain(problem, _RAISED), request, 0)
+    simulator = Simulator(with_raised_gain(problem, factor), request, 0)
     block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))
     visits = simulator.visit(block, steps, lambda _: None)
     sizes = np.concatenate([abs(x[:, : problem.size]).max(axis=1) for x in visits])
     left = np.sum(sizes < _EXPLODED, axis=1)
     lost = left[0] - left
     # Where most of them leave at once, the start overshoots, and that has a sharp threshold.
-    is_sudden = request.steps is not None and np.diff(lost).max() > members / 2
-    return np.inf if is_sudden or lost[-1] < _EVIDENT else float(steps[(lost > 0).argmax()])
+    if factor > 1 and request.steps is not None and np.diff(lost).max() > members / 2:
+        return _at_a_raised_gain(problem, request, relaxation, 1.0)
+    return max(steps[(lost > 0).argmax()] - _ON_THE_WAY, 2.0) if lost[-1] >= _EVIDENT else np.inf
 
 
 def _by_one_datum(problem: Problem, request: Request, states: Floats) -> float:

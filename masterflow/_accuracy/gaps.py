@@ -109,6 +109,9 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
     errors = np.where(
         np.isnan(own), abs(found - stated) + 2 * noise, np.where(score > least, gap + margin, 0.0)
     )
+    # Where a few members have left the answer far behind, there is no telling where others go.
+    is_outrun = np.where(np.isinf(scatter), 1, -np.log(_FALSE_ALARM[False])) < excess
+    errors = np.where((is_outrun & (scatter > _DOMINATED))[:, None], np.inf, errors)
     return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
 
 

@@ -114,8 +114,6 @@ def judge_sample(law: Law, pilot: Pilot) -> Verdict:
     law = with_blow_ups(with_infinite_moments(law, pilot), law, pilot)
     target, lost = scales.worst_target(law, law.variance), scales.lost_targets(law)
     law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
-    if law.has({"several_basins"}):
-        target = max(target, scales.worst_target(law, law.variance), key=lambda x: x.share)
     return Verdict(law, target, max(lost, scales.lost_targets(law)))
 
 

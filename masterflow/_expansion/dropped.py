@@ -7,7 +7,7 @@ the Gaussian is worst and where the probes of `next_term` do not reach.
 import attrs
 import numpy as np
 
-from masterflow._expansion.next_term import Correction, observed_values
+from masterflow._expansion.next_term import Correction, observed_values, offsets
 from masterflow._expansion.observables import observables
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import between
@@ -47,6 +47,14 @@ def in_the_tails(request: Request, mean: Floats, covariance: Floats) -> Floats:
     return np.array([rarity, size, shifts.max(axis=0)])
 
 
+def _curved(request: Request, mean: Floats, covariance: Floats) -> Floats:
+    """The share of each component's spread that is not linear, and so feels the law's shape."""
+    ways = offsets(covariance)
+    values, ahead, behind = (request.measure((mean + k * ways).T) for k in (1, 0.5, -0.5))
+    residual = values - (ahead - behind)
+    return np.asarray(np.nan_to_num(residual.std(axis=1) / values.std(axis=1), nan=1.0))
+
+
 @np.errstate(all="ignore")
 def with_dropped(
     law: Law,
@@ -73,6 +81,9 @@ def with_dropped(
     skewness, kurtosis = (np.zeros(dropped.shape) + of_start).T[..., None]
     chi = skewness / 6**0.5 + kurtosis / 24**0.5
     mean, variance = (degrees > 2) * chi * spread, 4 * (degrees > 1) * chi * spread**2
+    if np.any(of_start):
+        curved = np.array([_curved(request, x.mean, x.covariance) for x in corrections])
+        mean, variance = np.minimum(2 * curved.max(axis=0), 1) * np.array([mean, variance])
     if np.isinf(degrees).any():
         found = np.array([in_the_tails(request, x.mean, x.covariance) for x in corrections])
         rarity, event, shift = between(steps, checked, found).swapaxes(0, 1)

@@ -107,8 +107,8 @@ def brief(value: Any) -> str:
 
 
 def roughly(numbers: Array) -> str:
-    """As `brief`, to three digits."""
-    return brief(np.array([float(f"{x:.3g}") for x in numbers]))
+    """The first few, to three digits."""
+    return reprlib.repr([float(f"{x:.3g}") for x in numbers[:7]])
 
 
 def read_only(array: Any) -> Array:

@@ -37,7 +37,7 @@ from masterflow._simulation.wells import is_affine
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
 _COMMON = 0.1  # an atom with this chance is as good as never missed
 _FEWEST, _MOST = 8, 32  # atoms that are tried
-_FEWEST_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
+FEWEST_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
 _STEPS, _MOST_STEPS = 8, 64  # in which a blow-up comes to pass; with the delay of a filter
 _EXPLOSIVE = 1e3  # growth in one step, of a state that is already far out
 NEGLIGIBLE = 1e-6  # a share of the members; fewer that diverge leave the others' moments alone
@@ -138,12 +138,12 @@ class RareData:
     @property
     def is_dear(self) -> bool:
         """Whether only the fewest trials can be made, on one set of states."""
-        return 4 * _MOST * _FEWEST_STEPS * self._cost > _SECONDS
+        return 4 * _MOST * FEWEST_STEPS * self._cost > _SECONDS
 
     @property
     def _steps(self) -> int:
         if self.of_start or self.is_dear:
-            return 1 if self.of_start else _FEWEST_STEPS
+            return 1 if self.of_start else FEWEST_STEPS
         filters = (x for x in self._graph.needed.values() if isinstance(x, Filter))
         return min(_STEPS + sum(x.memory(0.3) for x in filters), _MOST_STEPS)
 

@@ -9,7 +9,7 @@ import numpy as np
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.paths import between
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
-from masterflow._simulation.rare_data import Effects, RareData
+from masterflow._simulation.rare_data import FEWEST_STEPS, Effects, RareData
 from masterflow._simulation.tails import Tails, heavy_tail
 from masterflow._simulation.unmet import UNMET, bounds_of, is_random
 
@@ -148,6 +148,7 @@ class Unseen:
             *heavy_tail(request, is_lost, _DOMINATED)
         )
         is_short = (missed[1] > law.variance) & (request.kept < request.state_size) & ~is_lost[1]
+        is_short &= (seen.steps >= FEWEST_STEPS)[:, None]  # before that a part may have no spread
         if is_short.any() and seen.independent >= _FEW and request.verb != "first_passage":
             message = (
                 "Some data come too seldom for this ensemble, but make such large steps that they "

@@ -473,3 +473,13 @@ def test_wells_are_sought_however_dear_a_step_is():
         mf.MonteCarlo(members=8, burn_in=64, seed=0)
     )
     assert_covers(law, "w_mean", 0, 3)
+
+
+@pytest.mark.parametrize("method", [mf.FluidLimit(), mf.PerturbativeOU()])
+def test_moments_that_a_few_overshooting_members_carry(method):
+    noise = stats.lognorm(1.1, loc=np.full(30, -1.83))
+    model = model_of(lambda w, x: w - w**3 + x, mf.Independent(x=noise), 0.9, np.zeros(30))
+    first = 0.9 * noise.rvs((20_000, 30), random_state=np.random.default_rng(0))
+    least = np.var(1.9 * first - 0.9 * first**3)  # a sample lacks the far tail, and so falls short
+    run = model.evolve(method, steps=[2, 5]).sel(step=2)
+    assert (run.w_variance + run.w_variance_uncertainty > least).all()
