@@ -77,10 +77,11 @@ class CrossCheck:
         pilot, whole = self.pilot, self.whole
         if whole.has_ties and whole.has_ties():
             return True
-        if not (self.is_exact and isinstance(pilot.first, TimeAverages)):
+        weighs_wells = self.is_exact or (whole.uncertainty and not whole.sees_one_well)
+        if not (weighs_wells and isinstance(pilot.first, TimeAverages)):
             return False
         wells = wells_of(pilot.law_of(pilot.first), pilot)
-        return wells.place is not None or not wells.is_searched
+        return wells.places is not None or (self.is_exact and not wells.is_searched)
 
     def _widen(self, mean: Any = np.nan, variance: Any = np.nan, **others: Any) -> None:
         self.law = self.law.at_least(mean=mean, variance=variance, **others)
@@ -159,7 +160,7 @@ class CrossCheck:
 
     def _stationary(self, sample: TimeAverages, found: Law) -> None:
         """Members that mix slowly are no stationary law yet, but show a well that was missed."""
-        if self.pilot.request.is_local and wells_of(found, self.pilot).place is not None:
+        if self.pilot.request.is_local and wells_of(found, self.pilot).places is not None:
             return  # they have left the well
         is_overdue = sample.burn_in > _RELAXATIONS * self.law.relaxation and self.law.sees_one_well
         if not found.has({"still_drifting"}) and (is_overdue or not found.has({"slow_mixing"})):

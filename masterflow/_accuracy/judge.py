@@ -10,9 +10,10 @@ from masterflow._accuracy.blow_up import with_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.grain import with_grain
 from masterflow._accuracy.infinite import with_infinite_moments
-from masterflow._accuracy.other_wells import with_other_wells
+from masterflow._accuracy.other_wells import with_other_wells, with_unmet_escapes
 from masterflow._accuracy.pilot import SECONDS, Pilot
 from masterflow._accuracy.scales import Figure, Scales
+from masterflow._accuracy.traps import with_traps
 from masterflow._cost import OutOfWork, counted
 from masterflow._errors import MasterflowError
 from masterflow._numerics.arrays import Floats, Integers
@@ -112,8 +113,10 @@ def judge_sample(law: Law, pilot: Pilot) -> Verdict:
     """Its worst target is the one that more members can mend."""
     scales = Scales(pilot.problem, pilot.request)
     law = with_blow_ups(with_infinite_moments(law, pilot), law, pilot)
+    law = with_unmet_escapes(law, pilot)
     target, lost = scales.worst_target(law, law.variance), scales.lost_targets(law)
     law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
+    law = with_traps(law, pilot)
     return Verdict(law, target, max(lost, scales.lost_targets(law)))
 
 

@@ -14,7 +14,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_sinh
 
 _MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
-_NODES, _WORK = 100, 2**25
+_NODES, _WORK, _CALL = 100, 2**25, 2**14  # the last is the work of one call into Python
 STRETCHES, STUDENT = 16, 2.13  # independent ones in a record; Student's 95% point for so many
 
 
@@ -27,6 +27,14 @@ def _effects(graph: RandomGraph, program: Program, k: int, values: Floats) -> Fl
     held = [np.tile(x, (values.size, 1)) for x in held]
     held[graph.given + k][:] = values.reshape(-1, 1)
     return evaluate_rows(program, np.hstack(held))
+
+
+def _is_defined(graph: RandomGraph, program: Program, k: int, drawn: Floats) -> bool:
+    """An untraced function may fail at the state that is held, where no run need ever come."""
+    try:
+        return not program.calls or _effects(graph, program, k, drawn[:, 0]) is not None
+    except Exception:
+        return False
 
 
 def _scatter(effects: Floats) -> float:
@@ -54,9 +62,9 @@ def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
 def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
     """The relative error that the draws of source k bring, given as (stretch, step)."""
     source, inputs, errors = graph.sources[k], graph.program.nodes()[0], [0.0]
-    traced = [x for x in (graph.program, *graph.feeds.values()) if not x.calls]
-    program = Program.of(inputs, [output for x in traced for output in x.inline(inputs)])
-    most = int(_WORK / (work_of(program) + program.sizes[0]))
+    readers = [x for x in (graph.program, *graph.feeds.values()) if _is_defined(graph, x, k, drawn)]
+    program = Program.of(inputs, [output for x in readers for output in x.inline(inputs)])
+    most = int(_WORK / (work_of(program) + program.sizes[0] + _CALL * len(program.calls)))
     if isinstance(source, Chain | Cycle):  # how long these remember is not known
         steps = np.random.default_rng(0).permutation(drawn.shape[1])[: max(most // len(drawn), 64)]
         effects = _effects(graph, program, k, drawn[:, steps])
@@ -66,7 +74,7 @@ def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
     else:
         assert isinstance(source, Finite)
         law = atoms(source.probabilities)
-    share = 0.0
+    share, traced = 0.0, [x for x in readers if not x.calls]
     if len(law.weights) <= most and not isinstance(source, Cycle):
         share = _missed(law, _effects(graph, program, k, law.nodes), drawn)
     elif type(source) is Finite and len(rows := outliers(traced, source.probabilities)):

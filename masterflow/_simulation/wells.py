@@ -31,16 +31,18 @@ _STABLE = 0.25  # the largest raised gain, times the slope of Q
 _HOLDS, _HELD = 6, 24  # data in a push, and the steps of each
 _GROWTH = 1.15  # of an unbounded datum in a step, which makes 5e8 in a whole push
 _FAR = 6.0  # standard deviations within a well
+_REPELLED = 1.2  # times the push, to which the drift beyond a barrier carries a member on
 _TINY = 1e-300
 
 
 class Wells(NamedTuple):
     """What the search found. Spans are between wells, as (statistic, component)."""
 
-    place: Floats | None = None  # in another well
+    places: Floats | None = None  # in other wells, as (component, member)
     spans: Floats | None = None
     tipped: float = 0.0  # the share of the members that go there from the start
     ridge: Floats | None = None  # the nearest way across from home, if noise can take any
+    barrier: Floats | None = None  # the nearest one that repels, as a flat valley does not
     runs_off: bool = False  # beyond some ridge the drift leads away for ever
     relaxation: float = np.nan  # the least, in steps at the true gain
     is_searched: bool = True  # else no noise was seen, or the members failed
@@ -189,7 +191,8 @@ class _Search:
         states = np.concatenate([*self.simulator.visit(block, looks, lambda _: None)])
         spend(in_numpy(10, states.size))
         at_home, released = np.split(states[:, : self.size], 2, axis=-1)
-        spread = np.nanmedian(at_home.std(axis=0), axis=1) + 1e-6 * abs(first).max() + _TINY
+        spread = np.median(np.nan_to_num(at_home.std(axis=0), nan=np.inf), axis=1)
+        spread += 1e-6 * abs(first).max() + _TINY
         unit = np.where(self.is_slow, spread, np.inf)[:, None]
         gaps = (released - at_home).reshape(4, -1, self.size, self.pairs).mean(axis=1)
         distances = np.linalg.norm(gaps[:, self.is_slow], axis=1)
@@ -268,14 +271,21 @@ class _Search:
             return found
         places = twins.places
         if (has_crossed := twins.has_moved & is_pushed).any():
-            ridges = abs(pushed - home)[:, has_crossed]
-            nearest = np.max(ridges / twins.unit, axis=0).argmin()
-            found = found._replace(ridge=ridges[:, nearest])
+            ways = abs(pushed - home)
+            is_repelled = twins.distances > _REPELLED * np.linalg.norm(ways, axis=0)
+            found = found._replace(
+                ridge=_nearest(ways[:, has_crossed], twins.unit),
+                barrier=_nearest(ways[:, has_crossed & is_repelled], twins.unit),
+            )
             further = self._released(home, self._scattered(home, pushed, places)).places
             places = np.hstack([places, further])
         spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
         states = self._released(home, places[:, spaced]).states
-        return found._replace(place=places[:, 0], spans=_spans(self.request.measure(states)))
+        return found._replace(places=places, spans=_spans(self.request.measure(states)))
+
+
+def _nearest(ways: Floats, unit: Floats) -> Floats | None:
+    return ways[:, np.max(ways / unit, axis=0).argmin()] if ways.size else None
 
 
 def _spans(values: Floats) -> Floats:
@@ -284,15 +294,13 @@ def _spans(values: Floats) -> Floats:
     The values are (look, component, member), and the first half of the members are at home.
     """
     halves = values.reshape(2, -1, *values.shape[1:])
-    early, late = np.stack([halves.mean(axis=1), halves.var(axis=1)], axis=1)
-    early, late = np.where(np.isfinite(early + late), [early, late], np.nan)
-    both, size = (early + late) / 2, np.nanmax(abs(early), axis=-1)
-    noise = np.sqrt(np.nanmean((early - late) ** 2, axis=-1)) / 2 + 1e-6 * size[[0]] ** [[1], [2]]
+    early, late = np.ma.masked_invalid(np.stack([halves.mean(axis=1), halves.var(axis=1)], axis=1))
+    both, size = (early + late) / 2, abs(early).max(axis=-1)
+    noise = ((early - late) ** 2).mean(axis=-1) ** 0.5 / 2 + 1e-6 * size[[0]] ** [[1], [2]]
     # A member in another well differs in both halves of its time.
-    lasting = np.nanmax(np.minimum(early, late), -1) - np.nanmin(np.maximum(early, late), -1)
-    at_home, elsewhere = np.nanmean(np.split(both, 2, axis=-1), axis=-1)
+    lasting = np.ma.minimum(early, late).max(axis=-1) - np.ma.maximum(early, late).min(axis=-1)
+    at_home, elsewhere = (x.mean(axis=-1) for x in np.split(both, 2, axis=-1))
     pooled = abs(elsewhere - at_home)
-    is_shifted: Array = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
-    widest = np.nanmax(both, axis=-1) - np.nanmin(both, axis=-1)
-    spans = np.where(lasting > 2 * _FAR * noise, widest, 2 * pooled * is_shifted)
-    return np.asarray(np.nan_to_num(spans))
+    is_shifted = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
+    spans = np.ma.where(lasting > 2 * _FAR * noise, both.ptp(axis=-1), 2 * pooled * is_shifted)
+    return np.asarray(spans.filled(0.0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import math
 import warnings
 
 import numpy as np
@@ -483,3 +484,48 @@ def test_moments_that_a_few_overshooting_members_carry(method):
     least = np.var(1.9 * first - 0.9 * first**3)  # a sample lacks the far tail, and so falls short
     run = model.evolve(method, steps=[2, 5]).sel(step=2)
     assert (run.w_variance + run.w_variance_uncertainty > least).all()
+
+
+def beside_a_well(noise):
+    """A shallow well at 0, and a deep one at -4 behind a barrier at -1."""
+    data = mf.Independent(x=mf.Normal(std=noise))
+    return model_of(lambda w, x: x - np.tanh(w * (w + 1) * (w + 4) / 2), data, 0.1, 0.0)
+
+
+@pytest.mark.parametrize("method", [SAMPLE, mf.Splitting(seed=0), mf.Auto()])
+def test_a_trap_that_no_member_falls_into_carries_the_mean_time(method):
+    model, asked = beside_a_well(0.62), {"leaves": {"w": (-np.inf, 0.15)}, "steps": [10, 10**4]}
+    truth = model.first_passage(mf.KramersMoyal(), leaves=asked["leaves"]).passage_mean.item()
+    assert truth > 1e9  # a diffusion gives only its order, but the usual member takes 30 steps
+    exits = model.first_passage(method, **asked)
+    assert_covers(exits, "passage_mean", truth)
+    assert isinstance(method, mf.Auto) or exits.survival_uncertainty.max() < 0.2
+
+
+def test_a_well_inside_the_box_that_is_left_as_soon_does_no_harm():
+    exits = wells(0.8, 0.1, 3).first_passage(SAMPLE, leaves={"w_0": (0.7, np.inf)}, steps=[10**4])
+    assert not codes(exits)
+    assert exits.passage_mean_uncertainty < 0.1 * exits.passage_mean
+
+
+def test_a_rare_impulse_beside_a_filter_in_a_rule_that_does_not_compile():
+    impulse = mf.Discrete([0, 3000], probabilities=[1 - 1e-7, 1e-7])
+    data = mf.Independent(z=mf.Normal(), kick=impulse).filtered("z", a=[1, -0.5], name="x")
+    model = model_of(lambda w, x, kick: math.fsum([x, kick, -w]), data, 0.1, 0.0)
+    with pytest.raises(mf.UnsupportedError, match="rare events"):
+        model.stationary(mf.PerturbativeOU())
+
+
+def test_an_escape_that_no_member_has_made():
+    model = wells(1.0, 0.05)
+    truth = model.evolve(mf.MasterEquation(), steps=[4000]).w_variance.item()
+    runs = [model.evolve(mf.MonteCarlo(members=300, seed=k), steps=[4000]) for k in range(5)]
+    assert min(x.w_variance.item() for x in runs) < 0.8 * truth
+    for run in runs:
+        assert_covers(run, "w_variance", truth, 0.15)
+    cold = wells(0.2, 0.05).evolve(SAMPLE, steps=[4000])
+    assert cold.w_variance_uncertainty < 0.15 * cold.w_variance
+
+
+def test_auto_prefers_a_method_that_weighs_the_wells():
+    assert_covers(wells(0.5, 0.05).stationary(), "w_mean", 0, 1e-3)

@@ -8,8 +8,8 @@ import numpy as np
 
 from masterflow._cost import seconds_left
 from masterflow._errors import ConvergenceError
-from masterflow._model.values import roughly
 from masterflow._model.sources import RandomGraph
+from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 from masterflow._propagators.splitting.excursions import INSIDE, Excursions, Score
