@@ -48,6 +48,9 @@ def test_a_size_past_a_limit_is_named_before_memory_is_taken(ask, size):
 def test_names_never_reach_generated_code(monkeypatch):
     import llvmlite.binding
 
+    from masterflow._backend import lane_kernel
+
+    lane_kernel._compiled.cache_clear()  # another test may have compiled the same graph
     parse, sources = llvmlite.binding.parse_assembly, []
     monkeypatch.setenv("MASTERFLOW_CACHE", "")
     monkeypatch.setattr(

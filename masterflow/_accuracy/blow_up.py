@@ -10,7 +10,7 @@ import numpy as np
 
 from masterflow._accuracy.pilot import Pilot
 from masterflow._expression.affine import degrees
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._simulation.rare_data import NEGLIGIBLE, RareData
 from masterflow._simulation.simulator import Simulator, sample_cost
@@ -19,6 +19,7 @@ from masterflow._simulation.wells import is_affine, with_raised_gain
 _SECONDS = 0.05
 _RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundred times as often
 _FEWEST, _MOST = 16, 2_048  # members
+_CONFIRMING, _SCALARS = 32, 2**19  # times as many for a second look; and the most numbers in them
 _WATCHED = 3  # times the burn-in
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
 _EXPLODED = 1e30  # a state of this size overflows within a few steps
@@ -37,29 +38,41 @@ def _may_overshoot(problem: Problem) -> bool:
     )
 
 
-def _at_a_raised_gain(
-    problem: Problem, request: Request, relaxation: float, factor: float = _RAISED
-) -> float:
-    """The first step by which noise makes some members diverge; inf if it does not."""
-    graph = problem.increment_graph
-    if request.steps is None:  # those that diverge on the way there say nothing of the noise
-        burn_in = int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
-        steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
-    else:
-        steps = np.union1d(0, np.geomspace(1, max(request.last_step, 1), 24).astype(int))
-    members = int(min(_SECONDS / (steps[-1] * sample_cost(graph)), _MOST))
-    if members < _FEWEST or not graph.needed or graph.program.calls or not problem.is_steady:
-        return np.inf
+def _exploded(
+    problem: Problem, request: Request, steps: Integers, factor: float, members: int
+) -> Integers:
+    """The members that have, by each step, at so many times the gain."""
     request = attrs.evolve(request, axes=(), covariance=False)
     simulator = Simulator(with_raised_gain(problem, factor), request, 0)
     block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))
     visits = simulator.visit(block, steps, lambda _: None)
     sizes = np.concatenate([abs(x[:, : problem.size]).max(axis=1) for x in visits])
     left = np.sum(sizes < _EXPLODED, axis=1)
-    lost = left[0] - left
-    # Where most of them leave at once, the start overshoots, and that has a sharp threshold.
-    if factor > 1 and request.steps is not None and np.diff(lost).max() > members / 2:
-        return _at_a_raised_gain(problem, request, relaxation, 1.0)
+    return np.asarray(left[0] - left)
+
+
+def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> float:
+    """The first step by which noise makes some members overshoot for good; inf if it does not."""
+    graph = problem.increment_graph
+    if request.steps is None:  # those that diverge on the way there say nothing of the noise
+        burn_in = int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
+        steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
+    else:
+        steps = np.union1d(0, np.geomspace(1, max(request.last_step, 1), 24).astype(int))
+    affordable = int(_SECONDS / (steps[-1] * sample_cost(graph)))
+    if affordable < _FEWEST or not graph.needed or graph.program.calls or not problem.is_steady:
+        return np.inf
+    members = min(affordable, _MOST)
+    lost = _exploded(problem, request, steps, _RAISED, members)
+    if request.steps is not None and np.diff(lost).max() > members / 2:
+        # Most leave at once, so the start overshoots, and that has a sharp threshold.
+        lost = _exploded(problem, request, steps, 1.0, members)
+    elif request.steps is not None and lost[-1] >= _EVIDENT:
+        # The logarithm of the share is continued to the true gain, from half way there.
+        more = min(2 * affordable, _CONFIRMING * _MOST, max(_SCALARS // problem.size, members))
+        halfway = (_exploded(problem, request, steps, _RAISED**0.5, more)[-1] + 0.5) / more
+        if halfway**2 / (lost[-1] / members) < NEGLIGIBLE:
+            return np.inf
     return max(steps[(lost > 0).argmax()] - _ON_THE_WAY, 2.0) if lost[-1] >= _EVIDENT else np.inf
 
 
@@ -103,11 +116,13 @@ def with_blow_ups(law: Law, whole: Law, pilot: Pilot) -> Law:
         )
         is_new = np.isfinite(pilot.blow_up) and not law.has({"metastable", "diverged"})
         return law.noting(*[Diagnostic("metastable", message)] * bool(is_new))
-    if request.last_step < pilot.blow_up:
+    # A sample's own trials of rare data follow the first steps of an overshoot.
+    first = max(pilot.blow_up, 1 + _ON_THE_WAY) if law.mean_stderr is not None else pilot.blow_up
+    if request.last_step < first:
         return law
-    unbounded = np.where(request.steps >= pilot.blow_up, np.inf, np.nan)[:, None]
+    unbounded = np.where(request.steps >= first, np.inf, np.nan)[:, None]
     message = (
-        f"From about step {pilot.blow_up:,.0f} on, noise may take a rare member so far out that "
+        f"From about step {first:,.0f} on, noise may take a rare member so far out that "
         "its steps overshoot, and it diverges. The uncertainty of the moments is then inf. "
         "Probabilities from `bins` remain sound."
     )

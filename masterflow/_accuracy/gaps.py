@@ -106,9 +106,10 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
         return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
     # A gap that is only just significant is itself more likely too large than too small.
     margin = np.clip(score - least + 0.5, 0, ONCE_REFUTED) * noise
-    errors = np.where(
-        np.isnan(own), abs(found - stated) + 2 * noise, np.where(score > least, gap + margin, 0.0)
-    )
+    errors = np.where(score > least, gap + margin, 0.0)
+    # An estimate that has been caught out vouches for no figure.
+    unaided = np.maximum(errors, abs(found - stated) + 2 * noise)
+    errors = np.where(np.isnan(own) | is_refuted & np.isfinite(noise), unaided, errors)
     # Where a few members have left the answer far behind, there is no telling where others go.
     is_outrun = np.where(np.isinf(scatter), 1, -np.log(_FALSE_ALARM[False])) < excess
     errors = np.where((is_outrun & (scatter > _DOMINATED))[:, None], np.inf, errors)

@@ -26,7 +26,8 @@ def wells_of(law: Law, pilot: Pilot) -> Wells:
         homes = law.mean[-1:, : problem.size] if law.states is None else law.states[-1]
         from_start = pilot.request.is_local or not is_sampled or pilot.request.verb == "evolve"
         # Members that pass between wells relax as slowly as that, and not as one well does.
-        relaxation = np.nan if is_sampled and pilot.request.is_local else law.relaxation
+        has_passed = is_sampled and (pilot.request.is_local or law.has({"slow_mixing"}))
+        relaxation = np.nan if has_passed else law.relaxation
         pilot.wells[is_sampled] = (
             find_wells(problem, pilot.request, homes, relaxation, from_start=from_start)
             if np.isfinite(homes).all()
@@ -121,7 +122,7 @@ def with_unmet_escapes(law: Law, pilot: Pilot) -> Law:
     gains = problem.gains(np.linspace(0, request.last_step - 1, 64, dtype=int))
     hotter = np.nan_to_num(gains.max(axis=0) / gains[-1], posinf=1e300).max()  # than at the end
     spread = _FEW_WITNESSES * hotter * states.var(axis=0)
-    unmet = law.uncertainty.diverged  # no member has diverged, so that is the bound on any event
+    unmet = np.asarray(law.uncertainty.diverged)  # none has diverged, so that bounds any event
     # The sample itself shows a valley, a barrier within its bulk, and where many starts lead.
     height = 0.0 if wells.barrier is None else np.fmax.reduce(wells.barrier**2 / spread) / 2
     is_unseen = np.exp(-height * hotter) < unmet[-1]

@@ -37,7 +37,7 @@ from masterflow._simulation.wells import is_affine
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
 _COMMON = 0.1  # an atom with this chance is as good as never missed
 _FEWEST, _MOST = 8, 32  # atoms that are tried
-FEWEST_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
+_FEWEST_STEPS = 3  # in which a datum reaches every part, by way of a velocity and an average
 _STEPS, _MOST_STEPS = 8, 64  # in which a blow-up comes to pass; with the delay of a filter
 _EXPLOSIVE = 1e3  # growth in one step, of a state that is already far out
 NEGLIGIBLE = 1e-6  # a share of the members; fewer that diverge leave the others' moments alone
@@ -138,12 +138,12 @@ class RareData:
     @property
     def is_dear(self) -> bool:
         """Whether only the fewest trials can be made, on one set of states."""
-        return 4 * _MOST * FEWEST_STEPS * self._cost > _SECONDS
+        return 4 * _MOST * _FEWEST_STEPS * self._cost > _SECONDS
 
     @property
     def _steps(self) -> int:
         if self.of_start or self.is_dear:
-            return 1 if self.of_start else FEWEST_STEPS
+            return 1 if self.of_start else _FEWEST_STEPS
         filters = (x for x in self._graph.needed.values() if isinstance(x, Filter))
         return min(_STEPS + sum(x.memory(0.3) for x in filters), _MOST_STEPS)
 
@@ -212,8 +212,8 @@ class RareData:
         return np.concatenate(columns), np.concatenate(copies), _Values(*np.hstack(values))
 
     @np.errstate(all="ignore")
-    def effects(self, states: Floats, step: int) -> Effects:
-        """On states as (member, component), under the gains of a step."""
+    def effects(self, states: Floats, step: int, longest: float = np.inf) -> Effects:
+        """On states as (member, component), under the gains of a step, for at most so many."""
         problem, kept, (program, sampler) = self.problem, self.request.kept, self._step
         columns, _, (values, _, _) = self._cases
         members = int(np.clip(self._trials // len(columns), 2, len(states)))
@@ -224,9 +224,10 @@ class RareData:
         carried = np.tile(np.hstack([states, np.zeros((members, remembered))]), (cases, 1, 1))
         gains = np.tile(problem.gains(np.array([step])), (cases, members, 1))
         streams = seed_streams(0, 0, padded(2 * members))
-        numbers = sampler.numbers.draw(streams, range(self._steps)).mT
+        count = int(min(self._steps, longest + 1))  # an observable sees a state one step later
+        numbers = sampler.numbers.draw(streams, range(count)).mT
         first, shifts, largest = np.zeros((3, len(columns), len(kept)))
-        for n in range(self._steps):
+        for n in range(count):
             forced = np.full((cases, members, width), np.nan)
             forced[np.arange(len(columns)), :, columns] = values[:, None] if n == 0 else np.nan
             drawn = np.tile(numbers[n, :members], (cases, 1, 1))
@@ -237,7 +238,8 @@ class RareData:
             carried, observed = np.split(rows.reshape(cases, members, -1), [carried.shape[-1]], -1)
             found = np.concatenate([carried[..., : problem.size], observed], axis=-1)[..., kept]
             change = found[:-2] - found[-2]
-            change = np.where(abs(change) > 1e-9 * abs(found[-2]), change, 0.0)  # nor any NaN
+            is_due = (n < longest) | (kept >= problem.size) | self.of_start
+            change = np.where(is_due & (abs(change) > 1e-9 * abs(found[-2])), change, 0.0)  # no NaN
             squares = np.mean(change**2, axis=1)
             shifts = np.where(first == 0, change.mean(axis=1), shifts)
             first = np.where(first == 0, squares, first)
@@ -249,7 +251,7 @@ class RareData:
         explodes = np.mean(~is_sound[:-2] & is_sound[-2] & is_sound[-1], axis=1)
         noise = np.mean((carried[-1] - carried[-2])[:, : problem.size] ** 2, axis=0) / 2
         memory = np.median((spread / noise)[noise > 0]) if (noise > 0).any() else np.inf
-        return Effects(first, shifts, largest, is_direct, explodes, float(memory * self._steps))
+        return Effects(first, shifts, largest, is_direct, explodes, float(memory * count))
 
     def _shared(self, values: Floats, how: Any) -> Floats:
         """Where only some entries of an array were forced, those of a quantity fare alike."""

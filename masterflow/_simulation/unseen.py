@@ -9,7 +9,7 @@ import numpy as np
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.paths import between
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
-from masterflow._simulation.rare_data import FEWEST_STEPS, Effects, RareData
+from masterflow._simulation.rare_data import Effects, RareData
 from masterflow._simulation.tails import Tails, heavy_tail
 from masterflow._simulation.unmet import UNMET, bounds_of, is_random
 
@@ -70,8 +70,9 @@ class Unseen:
     def _effects_at(self, rare: RareData, seen: Seen, place: int) -> Effects:
         row = int(seen.rows[place])
         if (key := (rare.of_start, row)) not in self._effects:
-            step = seen.steps[row] - 1 if self.request.verb == "evolve" else 0
-            self._effects[key] = rare.effects(seen.states[place], int(max(step, 0)))
+            taken = seen.steps[row] if self.request.verb == "evolve" else np.inf
+            step = int(max(taken - 1, 0)) if taken < np.inf else 0
+            self._effects[key] = rare.effects(seen.states[place], step, taken)
         return self._effects[key]
 
     @np.errstate(all="ignore")
@@ -148,7 +149,6 @@ class Unseen:
             *heavy_tail(request, is_lost, _DOMINATED)
         )
         is_short = (missed[1] > law.variance) & (request.kept < request.state_size) & ~is_lost[1]
-        is_short &= (seen.steps >= FEWEST_STEPS)[:, None]  # before that a part may have no spread
         if is_short.any() and seen.independent >= _FEW and request.verb != "first_passage":
             message = (
                 "Some data come too seldom for this ensemble, but make such large steps that they "

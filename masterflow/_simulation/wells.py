@@ -25,7 +25,7 @@ _FEWEST, _MOST = 16, 128  # pairs
 _SHORTEST, _AMPLE = 64, 1_000  # steps after which members are looked at
 _LOOKS, _STORED = 32, 2**24  # in a run; and the numbers in them, past which there are fewer
 _RELAXATIONS = 15  # in which a member comes back from afar
-_STIFFNESS = 100  # steps at the largest gain, in which the slowest mode may relax
+_STIFFNESS = 10  # steps at the largest gain, for an unknown relaxation; more would melt the wells
 _STARTS, _SCALARS = 4_096, 2**17  # of a random start, from which the outlying ones are taken
 _STABLE = 0.25  # the largest raised gain, times the slope of Q
 _HOLDS, _HELD = 6, 24  # data in a push, and the steps of each
@@ -302,5 +302,6 @@ def _spans(values: Floats) -> Floats:
     at_home, elsewhere = (x.mean(axis=-1) for x in np.split(both, 2, axis=-1))
     pooled = abs(elsewhere - at_home)
     is_shifted = pooled > _FAR * noise * 2 / math.sqrt(both.shape[-1])
-    spans = np.ma.where(lasting > 2 * _FAR * noise, both.ptp(axis=-1), 2 * pooled * is_shifted)
+    is_lasting = lasting > 2 * _FAR * noise
+    spans = is_lasting * both.ptp(axis=-1) + ~is_lasting * is_shifted * 2 * pooled
     return np.asarray(spans.filled(0.0))

@@ -529,3 +529,16 @@ def test_an_escape_that_no_member_has_made():
 
 def test_auto_prefers_a_method_that_weighs_the_wells():
     assert_covers(wells(0.5, 0.05).stationary(), "w_mean", 0, 1e-3)
+
+
+def test_wells_that_the_start_fills_unequally_are_not_taken_for_their_mixture():
+    model = wells(1.2, 0.01, 10).replace(initial=np.linspace(0.05, 0.2, 10))
+    law = model.stationary(mf.MonteCarlo(members=256, seed=0))
+    assert_covers(law, "w_mean", 0)
+    assert law.w_mean_uncertainty.median() < 3
+
+
+def test_the_steps_before_an_overshoot_keep_their_moments():
+    run = wells(1.4, 1.2).replace(initial=0.0).evolve(SAMPLE, steps=[1, 4])
+    assert_covers(run.sel(step=1), "w_variance", (1.2 * 1.4) ** 2, 0.5)
+    assert np.isinf(run.w_variance_uncertainty.sel(step=4))

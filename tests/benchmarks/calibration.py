@@ -5,6 +5,9 @@
 An answer is one propagator's result for one model. Errors are counted only as far as they pass
 three standard errors of the reference. A named method that takes over 10 s of processor time is cut
 off, and counted apart. Each answer has the same weight, however many figures it has.
+
+An uncertainty of inf is needless where the truth is finite. The reference shows that only if its
+own standard error is under 5% of the scale; the share among all finite references is given too.
 """
 
 import argparse
@@ -69,6 +72,7 @@ def figures_of(result, reference):
             "true": true,
             "error": np.where(np.isfinite(true), (abs(got - true) - 3 * stderr) / scale, np.inf),
             "stated": np.where(np.isfinite(got), stated / scale, np.inf),  # it claims nothing
+            "is_pinned": stderr < 0.05 * scale,
             "is_measured": abs(got - true) > 5 * stderr + 1e-6 * scale,
         }
         tables.append(pd.DataFrame({k: np.ravel(x) for k, x in columns.items()}).assign(name=name))
@@ -88,7 +92,8 @@ def judge(result, reference):
         "codes": " ".join(sorted(set(mf.analysis.diagnostics(result).code))),
         "covered": is_covered.mean(),
         "far": bool(is_far.any()),
-        "inf": np.isinf(x.stated[is_moment]).mean(),
+        "inf": np.isinf(x.stated[is_moment & x.is_pinned]).mean(),
+        "any_inf": np.isinf(x.stated[is_moment]).mean(),
         "ratio": (measured.stated / measured.error).median() if len(measured) else np.nan,
         "worst": f"{worst['name']} {worst.got:.4g} for {worst.true:.4g}, "
         f"{worst.error:.2g} scales off and {worst.stated:.2g} stated",
@@ -138,6 +143,7 @@ def summary(answers):
             "needed, %": 95 - 200 * np.sqrt(0.05 * 0.95 / len(answers)),
             "far off": answers.far.sum(),
             "inf, %": 100 * answers.inf.mean(),
+            "inf, any reference, %": 100 * answers.any_inf.mean(),
             "median ratio": np.nanmedian([*answers.ratio, 0, np.inf]),
         }
     )
