@@ -29,7 +29,7 @@ class Evidence(NamedTuple):
     law: Law
     members: int
     independent: float  # the values that they are worth
-    rounding: Floats  # (component,): a distance that the simulation does not resolve
+    rounding: Floats  # (row, component): a distance that the simulation does not resolve
     is_random: bool
     may_miss_data: bool
 

@@ -67,9 +67,13 @@ class Scales:
 
     @np.errstate(all="ignore")
     def rounding(self, law: Law) -> Floats:
-        """For each component, a distance that floating-point steps do not resolve."""
-        way, place = self._path(law)
-        return _OF_THE_WAY * way + _OF_THE_PLACE * place + 1e-150
+        """A distance that the floating-point steps so far do not resolve, as (row, component)."""
+        path = np.vstack([self._start, law.mean])
+        path = np.where(np.isfinite(path), path, np.nan)
+        high, low = np.nan_to_num([np.fmax.accumulate(path), np.fmin.accumulate(path)])[:, 1:]
+        return np.asarray(
+            _OF_THE_WAY * (high - low) + _OF_THE_PLACE * np.maximum(high, -low) + 1e-150
+        )
 
     def _variance(self, law: Law, seen: Floats | float, own: Uncertainty | None) -> Floats:
         """Where the pilot has ``seen`` a spread, its only floor is rounding."""

@@ -542,3 +542,9 @@ def test_the_steps_before_an_overshoot_keep_their_moments():
     run = wells(1.4, 1.2).replace(initial=0.0).evolve(SAMPLE, steps=[1, 4])
     assert_covers(run.sel(step=1), "w_variance", (1.2 * 1.4) ** 2, 0.5)
     assert np.isinf(run.w_variance_uncertainty.sel(step=4))
+
+
+def test_a_later_explosion_does_not_hide_an_early_error():
+    model = model_of(lambda w, x: x - w - w**3, mf.Independent(x=mf.Normal(std=1.5)), 1.6, 0.0)
+    run = model.evolve(mf.KramersMoyal(), steps=[1, 4])
+    assert_covers(run.sel(step=1), "w_variance", (1.6 * 1.5) ** 2, 10)
