@@ -108,7 +108,13 @@ class CrossCheck:
         if self.is_exact and request.verb == "stationary":
             unresolved = unresolved + _ALIASED * np.sqrt(found.variance[0])
         evidence = Evidence(
-            found, members, sample.independent, unresolved, sample.is_random, is_blind
+            found,
+            members,
+            sample.independent,
+            unresolved,
+            sample.is_random,
+            is_blind,
+            self.scales.is_part,
         )
         errors, is_refuted = gaps(stated, evidence, self.is_exact, is_affine(self.pilot.problem))
         self.is_refuted |= is_refuted

@@ -19,6 +19,7 @@ _FALSE_ALARM = {False: 2e-3, True: 1e-6}
 ONCE_REFUTED = 2.5  # standard errors that suffice for the other figures after that
 _DOMINATED = 0.15  # a variance with a larger relative standard error rests on a few members
 _LIGHT = 6.0  # a kurtosis; samples from a law without a variance all but never have less
+_JUMPY = 50.0  # a kurtosis that no sum of many ordinary steps has
 _UNRESOLVED = 1e-3  # of a probability; time averages may be off by this, if a period is long
 _CONCENTRATED = 0.5  # a standard deviation over its mean
 
@@ -32,6 +33,7 @@ class Evidence(NamedTuple):
     rounding: Floats  # (row, component): a distance that the simulation does not resolve
     is_random: bool
     may_miss_data: bool
+    is_part: Array  # (component,)
 
 
 class Gaps(NamedTuple):
@@ -67,7 +69,7 @@ def _sees_tails(evidence: Evidence) -> tuple[Array, Array]:
     return is_light & (is_ample | (spread < _CONCENTRATED * abs(law.mean))), is_light & is_ample
 
 
-def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Gaps:
+def gaps(law: Law, evidence: Evidence, is_exact: bool, is_linear: bool) -> Gaps:
     """For the means and variances. Both laws have the same rows."""
     (stated, own), (found, noise) = _stacked(law), _stacked(evidence.law)
     noise = noise / coverage_factor(evidence.members)
@@ -89,7 +91,7 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
         doubt[:, 0] = np.where(np.isfinite(variance) | knows_mean, doubt[:, 0], np.inf)
         doubt[:, 0] = np.nan_to_num(doubt[:, 0], posinf=np.inf)
         # Another well may be so rare that no member finds it, and still add to the variance.
-        is_narrow = knows_variance & has_one_well & (excess < 0) | (not evidence.is_random)
+        is_narrow = knows_variance & is_linear & (excess < 0) | (not evidence.is_random)
         is_wide = (scatter < 2 * _DOMINATED) & (excess > 0)
         score = np.where(is_narrow | is_wide, abs(excess) / scatter, 0.0)
         score = np.where(excess > -np.log(_FALSE_ALARM[True]), np.inf, score)  # Markov's inequality
@@ -107,9 +109,12 @@ def gaps(law: Law, evidence: Evidence, is_exact: bool, has_one_well: bool) -> Ga
     # A gap that is only just significant is itself more likely too large than too small.
     margin = np.clip(score - least + 0.5, 0, ONCE_REFUTED) * noise
     errors = np.where(score > least, gap + margin, 0.0)
-    # An estimate that has been caught out vouches for no figure.
+    # An estimate that has been caught out vouches for no figure. Nor does one that expands in small
+    # steps, where rare large ones carry the variance of a part into the curvature of the rule.
+    is_jumpy = evidence.is_part & (evidence.independent * scatter**2 > _JUMPY) & (not is_linear)
+    is_void = (is_refuted | is_jumpy)[:, None] & np.isfinite(noise)
     unaided = np.maximum(errors, abs(found - stated) + 2 * noise)
-    errors = np.where(np.isnan(own) | is_refuted & np.isfinite(noise), unaided, errors)
+    errors = np.where(np.isnan(own) | is_void, unaided, errors)
     # Where a few members have left the answer far behind, there is no telling where others go.
     is_outrun = np.where(np.isinf(scatter), 1, -np.log(_FALSE_ALARM[False])) < excess
     errors = np.where((is_outrun & (scatter > _DOMINATED))[:, None], np.inf, errors)

@@ -548,3 +548,13 @@ def test_a_later_explosion_does_not_hide_an_early_error():
     model = model_of(lambda w, x: x - w - w**3, mf.Independent(x=mf.Normal(std=1.5)), 1.6, 0.0)
     run = model.evolve(mf.KramersMoyal(), steps=[1, 4])
     assert_covers(run.sel(step=1), "w_variance", (1.6 * 1.5) ** 2, 10)
+
+
+@pytest.mark.parametrize("method", [mf.PerturbativeOU(), mf.KramersMoyal()])
+def test_an_outlier_that_the_curvature_of_the_rule_pulls_back(method):
+    rows = np.append(np.random.default_rng(0).normal(size=20_000), 450)
+    rng, w = np.random.default_rng(1), np.zeros(400_000)
+    for _ in range(20):
+        w += 0.015 * (rng.choice(rows, w.size) - w - w**3)
+    model = model_of(lambda w, x: x - w - w**3, mf.Empirical({"x": rows}), 0.015, 0.0)
+    assert_covers(model.evolve(method, steps=[20]), "w_variance", w.var())
