@@ -21,6 +21,7 @@ _RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundre
 _FEWEST, _MOST = 16, 2_048  # members
 _CONFIRMING, _SCALARS = 32, 2**19  # times as many for a second look; and the most numbers in them
 _WATCHED = 3  # times the burn-in
+_SHORTEST = 100  # steps, to which a look at a long run may be cut
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
 _EXPLODED = 1e30  # a state of this size overflows within a few steps
 _ON_THE_WAY = 3.0  # steps before that, in which it already carries the moments
@@ -47,27 +48,29 @@ def _exploded(
     block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))
     visits = simulator.visit(block, steps, lambda _: None)
     sizes = np.concatenate([abs(x[:, : problem.size]).max(axis=1) for x in visits])
-    left = np.sum(sizes < _EXPLODED, axis=1)
-    return np.asarray(left[0] - left)
+    return np.asarray(np.sum(~(sizes < _EXPLODED), axis=1))
 
 
 def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> float:
     """The first step by which noise makes some members overshoot for good; inf if it does not."""
     graph = problem.increment_graph
-    if request.steps is None:  # those that diverge on the way there say nothing of the noise
-        burn_in = int(10 * np.nan_to_num(relaxation, posinf=2**58) + 100)
-        steps = np.array([burn_in, (1 + _WATCHED) * burn_in])
-    else:
-        steps = np.union1d(0, np.geomspace(1, max(request.last_step, 1), 24).astype(int))
-    affordable = int(_SECONDS / (steps[-1] * sample_cost(graph)))
-    if affordable < _FEWEST or not graph.needed or graph.program.calls or not problem.is_steady:
+    if not graph.needed or graph.program.calls or not problem.is_steady:
         return np.inf
+    work = _SECONDS / sample_cost(graph)  # in steps of one member
+    burn_in = 10 * np.nan_to_num(relaxation, posinf=2**58) + _SHORTEST
+    wanted = (1 + _WATCHED) * burn_in if request.steps is None else max(request.last_step, 1)
+    if (last := int(min(wanted, work / _FEWEST))) < min(wanted, _SHORTEST):
+        return np.inf
+    looks = [last // (1 + _WATCHED), last] if request.steps is None else np.geomspace(1, last, 24)
+    steps, affordable = np.union1d(0, looks).astype(int), int(work / last)
     members = min(affordable, _MOST)
     lost = _exploded(problem, request, steps, _RAISED, members)
-    if request.steps is not None and np.diff(lost).max() > members / 2:
-        # Most leave at once, so the start overshoots, and that has a sharp threshold.
+    if (lost[1] if request.steps is None else np.diff(lost).max()) > members / 2:
+        # Most leave at once. The start may overshoot, and that has a sharp threshold.
         lost = _exploded(problem, request, steps, 1.0, members)
-    elif request.steps is not None and lost[-1] >= _EVIDENT:
+    elif request.steps is None:
+        lost = np.maximum(lost - lost[1], 0)  # those lost on the way there say nothing of the noise
+    elif lost[-1] >= _EVIDENT:
         # The logarithm of the share is continued to the true gain, from half way there.
         more = min(2 * affordable, _CONFIRMING * _MOST, max(_SCALARS // problem.size, members))
         halfway = (_exploded(problem, request, steps, _RAISED**0.5, more)[-1] + 0.5) / more

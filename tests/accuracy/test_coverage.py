@@ -558,3 +558,11 @@ def test_an_outlier_that_the_curvature_of_the_rule_pulls_back(method):
         w += 0.015 * (rng.choice(rows, w.size) - w - w**3)
     model = model_of(lambda w, x: x - w - w**3, mf.Empirical({"x": rows}), 0.015, 0.0)
     assert_covers(model.evolve(method, steps=[20]), "w_variance", w.var())
+
+
+def test_a_blow_up_is_found_where_data_are_too_dear_for_the_pilot():
+    data = mf.Independent(x=stats.t(6, loc=np.zeros(5)))
+    model = model_of(lambda w, x: w - w**3 + x, data, 0.87, np.full(5, 0.1))
+    with pytest.raises(mf.ConvergenceError, match="no stationary law"):
+        model.stationary(SAMPLE)
+    assert np.isinf(model.stationary(mf.PerturbativeOU()).w_mean_uncertainty).all()
