@@ -92,6 +92,17 @@ def _by_one_datum(problem: Problem, request: Request, states: Floats) -> float:
     return np.inf if request.steps is None and step > _LONG else max(step, 2)
 
 
+def _typical_states(whole: Law, pilot: Pilot) -> Floats:
+    """Those of members, if any have been run. A theory that fails may have none that are true."""
+    if whole.states is None and pilot.witnesses:
+        whole = pilot.law_of(pilot.witnesses[0])
+    row, size = max(np.sum(whole.diverged == 0) - 1, 0), pilot.problem.size
+    if whole.states is not None:
+        return np.asarray(whole.states[row])
+    spread = np.sqrt(abs(whole.variance[row, :size]))
+    return np.asarray(whole.mean[row, :size] + np.outer([-1, 0, 1], spread))
+
+
 @np.errstate(all="ignore")
 def with_blow_ups(law: Law, whole: Law, pilot: Pilot) -> Law:
     """Once members diverge there are no moments, however few they are."""
@@ -100,12 +111,7 @@ def with_blow_ups(law: Law, whole: Law, pilot: Pilot) -> Law:
     if is_chosen or pilot.chain or is_affine(problem) or not _may_overshoot(problem):
         return law
     if pilot.blow_up is None:
-        row = max(np.sum(whole.diverged == 0) - 1, 0)
-        if whole.states is None:
-            spread = np.sqrt(abs(whole.variance[row, : problem.size]))
-            states = whole.mean[row, : problem.size] + np.outer([-1, 0, 1], spread)
-        else:
-            states = whole.states[row]
+        states = _typical_states(whole, pilot)
         pilot.blow_up = min(
             _by_one_datum(problem, request, np.clip(states, problem.low, problem.high)),
             _at_a_raised_gain(problem, request, law.relaxation),

@@ -566,3 +566,10 @@ def test_a_blow_up_is_found_where_data_are_too_dear_for_the_pilot():
     with pytest.raises(mf.ConvergenceError, match="no stationary law"):
         model.stationary(SAMPLE)
     assert np.isinf(model.stationary(mf.PerturbativeOU()).w_mean_uncertainty).all()
+
+
+def test_a_grid_that_a_heavy_tail_has_spoilt_does_not_hide_the_blow_ups():
+    # One datum in 300,000 is past 400, and from there the cubic overshoots for good.
+    model = model_of(lambda w, x: x - w - w**3, mf.Independent(x=stats.t(2)), 0.04, 0.1)
+    run = model.evolve(mf.MasterEquation(), steps=[9, 27, 107])
+    assert np.isinf(run.w_mean_uncertainty).all()
