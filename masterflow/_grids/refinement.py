@@ -122,7 +122,8 @@ class Refinement:
             moves = held > 1e-3 * held.max()
             wider = [x.widened(length, own) for x, own in zip(domain, moves, strict=True)]
             if max(x.cells for x in wider) > self.plan.most or not self.scheme.can_afford(wider):
-                return domain, solution, last or Change(solution.held, "the law")
+                unknown = Change(self._at_stake(domain, solution, held.sum()), "the law")
+                return domain, solution, last or unknown
             other = self.scheme.solve(wider)
             before, last = last, change(self.request, solution.law, other.law)
             if solution.held < 1e-5 and last.size < self.plan.goal:
@@ -141,9 +142,15 @@ class Refinement:
         """Whether so little is held that not even a high moment could feel it."""
         if not held or self.request.verb == "first_passage" or self.request.graph.outputs:
             return not held
+        return self._at_stake(domain, solution, held) < 1e-2 * self.plan.goal
+
+    def _at_stake(self, domain: Domain, solution: Solution, held: float) -> float:
+        """The share of a variance that rests on the mass which is held in each step."""
+        if self.request.verb == "first_passage":
+            return held
         spans = np.array([np.ptp(x.ends) for x in domain])
         reach = (spans / np.maximum(np.ptp(solution.quartiles[:, -1], axis=1), 1e-300)).max()
-        return bool(held * self.basins.patience * min(reach, 1e100) ** 2 < 1e-2 * self.plan.goal)
+        return float(held * self.basins.patience * min(reach, 1e100) ** 2)
 
     def _refine(
         self, domain: Domain, solution: Solution, walls: Change

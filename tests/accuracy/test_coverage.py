@@ -573,3 +573,13 @@ def test_a_grid_that_a_heavy_tail_has_spoilt_does_not_hide_the_blow_ups():
     model = model_of(lambda w, x: x - w - w**3, mf.Independent(x=stats.t(2)), 0.04, 0.1)
     run = model.evolve(mf.MasterEquation(), steps=[9, 27, 107])
     assert np.isinf(run.w_mean_uncertainty).all()
+
+
+@pytest.mark.slow
+def test_an_outlier_that_lands_beyond_any_affordable_grid():
+    rows = np.append(np.random.default_rng(0).normal(size=77_000), [670, 817])
+    model = model_of(lambda w, x: x - w - w**3, mf.Empirical({"x": rows}), 0.0035, -2.0)
+    rng, w = np.random.default_rng(1), np.full(100_000, -2.0)
+    for _ in range(1000):
+        w += 0.0035 * (rng.choice(rows, w.size) - w - w**3)
+    assert_covers(model.evolve(mf.MasterEquation(), steps=[1000]), "w_variance", w.var())
