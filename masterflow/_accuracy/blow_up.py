@@ -62,7 +62,7 @@ def _at_a_raised_gain(problem: Problem, request: Request, relaxation: float) -> 
     if (last := int(min(wanted, work / _FEWEST))) < min(wanted, _SHORTEST):
         return np.inf
     looks = [last // (1 + _WATCHED), last] if request.steps is None else np.geomspace(1, last, 24)
-    steps, affordable = np.union1d(0, looks).astype(int), int(work / last)
+    steps, affordable = np.union1d(0, np.array(looks, int)), int(work / last)
     members = min(affordable, _MOST)
     lost = _exploded(problem, request, steps, _RAISED, members)
     if (lost[1] if request.steps is None else np.diff(lost).max()) > members / 2:

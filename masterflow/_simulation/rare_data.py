@@ -276,7 +276,8 @@ class RareData:
         )
         chances = np.where(effects.is_direct | self.of_start, now[:, None], past[:, None])
         # A step far enough out overshoots under any superlinear rule, and is judged by its chance.
-        is_plain = (effects.explodes == 0) & (memory * chance > NEGLIGIBLE)
+        is_plain = (effects.explodes == 0) | (steps < _STEPS)  # early on it has not diverged yet
+        is_plain &= memory * chance > NEGLIGIBLE
         squares = np.where(is_plain[:, None], effects.largest, effects.first)
         squares = np.where(chances > 0, squares, 0.0)
         variance = self._shared(np.sum(chances * squares, axis=0), np.mean)

@@ -583,3 +583,13 @@ def test_an_outlier_that_lands_beyond_any_affordable_grid():
     for _ in range(1000):
         w += 0.0035 * (rng.choice(rows, w.size) - w - w**3)
     assert_covers(model.evolve(mf.MasterEquation(), steps=[1000]), "w_variance", w.var())
+
+
+def test_a_missed_outlier_in_the_step_before_it_overshoots_for_good():
+    rows = np.append(np.random.default_rng(0).normal(size=50_000), 250)
+    model = model_of(lambda w, x: x - w - w**3, mf.Empirical({"x": rows}), 0.2, 0.0)
+    first = 0.2 * rows
+    truth = np.var(0.8 * first - 0.2 * first**3) + np.var(first)
+    run = model.evolve(SAMPLE, steps=[2, 5, 20]).sel(step=2)
+    assert run.w_variance < 1e-3 * truth
+    assert_covers(run, "w_variance", truth)
