@@ -10,7 +10,7 @@ from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.values import brief, keywords, settings_of
 from masterflow._problem import Propagator
 from masterflow._results.bins import Drafts, SharedBins
-from masterflow._results.joining import edges_of, join
+from masterflow._results.joining import blanks_of, edges_of, join
 
 
 def compare(
@@ -75,7 +75,7 @@ def compare(
         raise UnsupportedError(dict.fromkeys(reasons), "None of these propagators can answer.")
     joined: xr.Dataset = join(list(results.values()), "propagator", list(results))
     supported = [label in results for label in labelled]
-    joined = joined.reindex(propagator=list(labelled))
+    joined = joined.reindex(propagator=list(labelled), fill_value=blanks_of(joined))
     return joined.assign_coords(supported=("propagator", supported))
 
 

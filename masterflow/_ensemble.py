@@ -16,13 +16,14 @@ from numpy.typing import ArrayLike
 from masterflow._accuracy import Auto, advising
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
-from masterflow._model.distributions import Distribution, as_distribution, is_distribution
+from masterflow._model.distributions import Distribution
 from masterflow._model.inputs import as_count, as_decay, as_flag, as_reals
 from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule, as_schedule
+from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.sources import StepCount
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
@@ -71,9 +72,16 @@ def _as_dims(value: Any, name: str) -> tuple[str, ...]:
     return dims
 
 
+def _as_labels(values: list[Any]) -> Any:
+    """A tuple is one label."""
+    if any(isinstance(x, tuple) for x in values):
+        return np.fromiter(values, object)
+    return np.array(values, float) if np.array(values).dtype.kind == "f" else values
+
+
 def _as_coords(value: Any) -> Any:
     coords = as_mapping(value, "coords", "{'feature': ['age', 'height']}")
-    labels = {dim: read_only(list(x)) for dim, x in coords.items()}
+    labels = {dim: read_only(_as_labels(list(x))) for dim, x in coords.items()}
     return MappingProxyType(labels) if labels else None
 
 

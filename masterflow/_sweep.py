@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from masterflow._errors import ModelError
+from masterflow._errors import ModelError, UnsupportedError
+from masterflow._expression.dtypes import widened
 from masterflow._model.values import brief, keywords
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._results.arguments import as_mapping
-from masterflow._results.joining import join, require_same_bins
+from masterflow._results.joining import blank_like, join, require_same_bins
 from masterflow._results.record import logged
+from masterflow._storing import storable
 from masterflow._tasks import as_executor, as_finished, is_in_task, outcome, progress_bar
 
+MAX_POINTS = 1_000_000  # each result is held as an xarray object of some kilobytes
 _MOST_NAMED = 20  # failed points
 
 
@@ -43,6 +46,7 @@ def sweep(
         Takes the parameters by name, and returns a Dataset, a DataArray or a number.
     parameters
         ``{name: values}``. Values that are not numbers or strings are labelled by how they print.
+        There may be up to a million points.
     executor
         Runs the points: a `concurrent.futures.Executor`, such as Dask's ``client.get_executor()``.
         Lambdas reach its workers, and their warnings come back.
@@ -52,13 +56,14 @@ def sweep(
     Returns
     -------
     xarray.Dataset or xarray.DataArray
-        The results, with one more dimension for each parameter. Shorter ones are padded with NaN.
+        The results, with one more dimension for each parameter. Shorter ones are padded with NaN;
+        truth values with False, and text with empty text.
 
     Raises
     ------
     Exception
         That of the first point that failed, once all have run. Its notes name the failed points,
-        and its attribute ``finished`` holds the results, with NaN for those. After Ctrl-C too.
+        and its attribute ``finished`` holds the results, with blanks for those. After Ctrl-C too.
         Its attribute ``returned`` lists (point, result), even if the results cannot be joined.
 
     Examples
@@ -72,14 +77,18 @@ def sweep(
     """
     given = as_mapping(parameters, "parameters", "{'rate': [0.1, 0.2]}")
     grid = {
-        name: list(np.asarray(x) if isinstance(x, xr.DataArray) else x)
-        for name, x in given.items()
-        if np.iterable(x) and not isinstance(x, str)
+        name: _listed(x) for name, x in given.items() if np.iterable(x) and not isinstance(x, str)
     }
     if not grid or len(grid) < len(given) or not all(grid.values()):
         raise ModelError(
             f"parameters must list one or more values for each name, as in {{'rate': [0.1, 0.2]}}; "
             f"got {brief(given)}."
+        )
+    if math.prod(map(len, grid.values())) > MAX_POINTS:
+        raise UnsupportedError(
+            f"The parameters {list(grid)} have more than {MAX_POINTS:,} combinations, which is the "
+            "limit for a sweep.",
+            "Use a coarser grid, or sweep a piece of it at a time.",
         )
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     results: dict[int, Any] = {}
@@ -121,6 +130,12 @@ def sweep(
         raise
 
 
+def _listed(values: Any) -> list[Any]:
+    """No more than it takes to see that there are too many."""
+    plain = np.asarray(values) if isinstance(values, xr.DataArray) else values
+    return list(itertools.islice(plain, MAX_POINTS + 1))
+
+
 def _place(point: Mapping[str, Any]) -> str:
     return f"This was in the sweep, at {keywords(point)}."
 
@@ -141,12 +156,14 @@ def _calls(
 def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> xr.Dataset | xr.DataArray:
     count = math.prod(map(len, grid.values()))
     is_partial = len(results) < count
-    blank = results[min(results)].where(False).drop_attrs(deep=False) if is_partial else None
+    blank = blank_like(results[min(results)]) if is_partial else None
     parts: list[xr.Dataset | xr.DataArray] = [results.get(k, blank) for k in range(count)]
     for name, values in reversed(list(grid.items())):
         labels, size = _labels(values), len(values)
         parts = [join(parts[k : k + size], name, labels) for k in range(0, len(parts), size)]
-    return parts[0].assign_attrs(results[min(results)].attrs | parts[0].attrs)
+    joined: Any = parts[0].assign_attrs(results[min(results)].attrs | parts[0].attrs)
+    stored: xr.Dataset | xr.DataArray = storable(joined)
+    return stored
 
 
 def _labels(values: list[Any]) -> list[Any]:
@@ -159,7 +176,7 @@ def _labels(values: list[Any]) -> list[Any]:
         and np.array(values).dtype != object
         and len(set(np.array(values).tolist())) == len(set(values))
     ):
-        return values
+        return [widened(x) for x in values]
     texts = [x if isinstance(x, str) else brief(x) for x in values]
     while len(set(texts)) < len(texts):
         texts = [f"{x} #{k}" if texts.count(x) > 1 else x for k, x in enumerate(texts)]

@@ -10,6 +10,7 @@ import pickle
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
@@ -19,6 +20,7 @@ from tqdm import tqdm
 
 from masterflow._errors import HELD, ModelError, warn, within_memory
 from masterflow._model.values import brief, packed
+from masterflow._stop import Stop
 
 _MOST_TASKS, _FEWEST_TASKS, _BYTES_UNDER_WAY = 1024, 4, 2**29
 _SECONDS_BEFORE_BAR = 2.0
@@ -118,11 +120,46 @@ class _Parcel:
 _unpack_once = functools.lru_cache(maxsize=1)(pickle.loads)  # all tasks of a job share their work
 
 
-def _task(work: _Parcel, item: _Parcel, name: str) -> tuple[Any, list[Warning]]:
+class _Failure:
+    """A task's exception, which leaves the process as its class and its attributes.
+
+    Plain pickling would lose a script's own class, and fails if ``__init__`` has other arguments.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self.error
+        trace = "".join(traceback.format_exception(error))
+        with contextlib.suppress(Exception):  # its own way, as for an OSError, if that works
+            if str(pickle.loads(data := packed(error))) == str(error):
+                return _revived, (data, trace)
+        try:
+            return _revived, (packed((type(error), error.args, vars(error))), trace)
+        except Exception:  # it holds something like an open file
+            return _revived, (packed((type(error), (str(error),), {})), trace)
+
+
+def _revived(data: bytes, trace: str) -> _Failure:
+    error = pickle.loads(data)
+    if isinstance(error, tuple):
+        kind, arguments, attributes = error
+        error = kind.__new__(kind)
+        error.args = arguments
+        vars(error).update(attributes)
+    error.__cause__ = RuntimeError(f"On the worker:\n{trace}")
+    return _Failure(error)
+
+
+def _task(work: _Parcel, item: _Parcel, stop: Stop | None, name: str) -> tuple[Any, list[Warning]]:
     """``name`` is unique, since Dask would take equal tasks for one, though they may be random."""
     token = HELD.set(held := list[Warning]())
     try:
-        return work.open(_unpack_once)(item.open(pickle.loads)), held
+        with stop.heeded() if stop else contextlib.nullcontext():
+            return work.open(_unpack_once)(item.open(pickle.loads)), held
+    except Exception as error:
+        return _Failure(error), []
     finally:
         HELD.reset(token)
 
@@ -130,6 +167,8 @@ def _task(work: _Parcel, item: _Parcel, name: str) -> tuple[Any, list[Warning]]:
 def outcome(future: Future[Any], place: str = "") -> Any:
     """The result of a task, after its warnings are issued here, each followed by ``place``."""
     result, held = future.result()
+    if isinstance(result, _Failure):
+        raise result.error
     for warning in held:
         warn(f"{warning} {place}".strip(), type(warning))
     return result
@@ -142,18 +181,22 @@ def as_finished(
     *,
     most: int = _MOST_TASKS,
     result_bytes: int = 0,
+    stops_itself: bool = False,
 ) -> Generator[tuple[int, Future[Any]], None, None]:
-    """The position and the future of each ``work(item)``, as it ends. Closing cancels the rest.
+    """The position and the future of each ``work(item)``, as it ends.
 
-    Tasks start only so far ahead of the oldest, which bounds the memory that they hold.
+    Tasks start only so far ahead of the oldest, which bounds the memory that they hold. Closing
+    cancels those that wait, and interrupts those that run, unless the work ``stops_itself``.
     """
     parcel, sent = _Parcel(work), 0
     running: dict[Future[Any], int] = {}
+    stop = None if stops_itself else Stop()
     try:
         while running or sent < len(items):
             room = max(_BYTES_UNDER_WAY // (len(parcel.data) + result_bytes + 1), _FEWEST_TASKS)
             if sent < min(len(items), next(iter(running.values()), sent) + min(room, most)):
-                future = executor.submit(_task, parcel, _Parcel(items[sent]), uuid.uuid4().hex)
+                item = _Parcel(items[sent])
+                future = executor.submit(_task, parcel, item, stop, uuid.uuid4().hex)
                 running[future] = sent
                 sent += 1
                 continue
@@ -163,3 +206,5 @@ def as_finished(
     finally:
         for future in running:
             future.cancel()
+        if stop and running:
+            stop.set()

@@ -72,10 +72,10 @@ def test_names_never_reach_generated_code(monkeypatch):
 def test_without_extras_results_are_saved_and_formulas_say_what_to_install(tmp_path):
     script = """if True:
         import sys
-        sys.modules.update(dict.fromkeys(["sympy", "distributed", "dask", "h5netcdf", "h5py"]))
+        sys.modules.update(dict.fromkeys(["sympy", "distributed", "dask"]))
         import masterflow as mf
         model = mf.Ensemble(mf.rule(lambda w: -w), mf.Independent(), mf.Constant(0.1), initial=1)
-        model.evolve(mf.MonteCarlo(), steps=2).to_netcdf("run.nc")
+        model.evolve(steps=[10**12]).to_netcdf("run.nc")
         mf.symbolic
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)

@@ -1,5 +1,7 @@
 """Sweeps and ensembles on threads, on spawned processes and on a Dask cluster."""
 
+import _thread
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -187,3 +189,55 @@ def test_a_client_is_no_executor(client):
         mf.MonteCarlo(executor=client)
     with pytest.raises(mf.ModelError, match="got 2"):
         mf.sweep(lambda a: a, {"a": [1]}, executor=2)
+
+
+@pytest.mark.parametrize("values", [range(10**9), itertools.count(), range(1001)])
+def test_a_huge_sweep_is_refused_at_once(values):
+    with pytest.raises(mf.UnsupportedError, match="1,000,000"):
+        mf.sweep(lambda a, b: a, {"a": values, "b": range(1000)})
+
+
+def test_an_error_comes_back_as_its_own_class(executor):
+    class OwnError(Exception):
+        def __init__(self, place, value):
+            super().__init__(f"{value} at {place}")
+            self.value = value
+
+    def point(a):
+        raise OwnError("the start", a)
+
+    with pytest.raises(OwnError, match="7 at the start") as caught:
+        mf.sweep(point, {"a": [7]}, executor=executor)
+    assert caught.value.value == 7
+
+
+def test_ctrl_c_stops_the_workers(executor, tmp_path):
+    """Without that, the pool would be busy for years."""
+
+    def point(kind):
+        (tmp_path / kind).touch()
+        try:
+            while kind == "loop":
+                time.sleep(0.01)
+            if kind != "quick":
+                scalar_lms(0.01).evolve(simulation(64), steps=[10**13])
+        finally:
+            (tmp_path / kind).write_text("ended")
+        return 1.0
+
+    def interrupt():
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.05)
+        time.sleep(2)
+        _thread.interrupt_main()
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        mf.sweep(point, {"kind": ["quick", "loop", "simulation", "queued"]}, executor=executor)
+    np.testing.assert_array_equal(caught.value.finished, [1, np.nan, np.nan, np.nan])
+
+    deadline = time.monotonic() + 60
+    while not all(x.read_text() for x in tmp_path.iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert mf.sweep(lambda k: k, {"k": range(20)}, executor=executor).sum() == 190

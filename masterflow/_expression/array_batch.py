@@ -64,9 +64,8 @@ def _reduce(operation: str, axes: Shape, value: Any, shape: Shape) -> Any:
         total = np.einsum(*factors, [k for k in kept if lengths[k] > 1], optimize=True)
         repeats = math.prod(shape[k - 1] // lengths[k] for k in axes)
         return repeats * total.reshape([lengths[k] for k in kept])
-    if operation == "shift":
-        return OPERATIONS[operation].numpy(_full(value, shape).max(axis=axes), -np.inf)
-    return np.asarray(getattr(np, operation).reduce(_full(value, shape), axis=axes), float)
+    ufunc = np.maximum if operation == "shift" else getattr(np, operation)
+    return np.asarray(ufunc.reduce(_full(value, shape), axis=axes), float)
 
 
 def _addresses(window: Window, shape: Shape, indices: list[Any], size: int, samples: int) -> Any:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from masterflow._expression import arrays
+from masterflow._expression.dtypes import BOOL, INTEGER
 from masterflow._expression.graph import Node
 from masterflow._expression.products import PRODUCTS
 from masterflow._expression.refusal import refuse
-from masterflow._expression.traced import BOOL, INTEGER, Traced, as_traced, traceable
+from masterflow._expression.traced import Traced, as_traced, traceable
 
 _FEW_RIVALS = 32  # among these, argmax compares pairs, which theory can follow
 
@@ -93,14 +94,30 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return rounded.astype(a.dtype)
 
 
+def scale_of(size: Traced) -> Any:
+    """A power of two near ``1 / size``, even if the size has overflowed. It has no slope."""
+    return Traced(arrays.elementwise("scale", size.node))
+
+
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    along, x = {"axis": axis, "keepdims": keepdims}, x.astype(float)
+    """``|s x| / s``, with an s at which the powers neither overflow nor vanish."""
+    x = x.astype(float)
     is_vector = x.ndim == 1 or isinstance(axis, int)
-    if ord in (None, 2 if is_vector else "fro"):
-        return np.sqrt(np.sum(x * x, **along))
-    if not is_vector or ord <= 0:
+    is_euclidean = ord in (None, 2 if is_vector else "fro")
+    if not is_euclidean and (not is_vector or ord <= 0):
         refuse(f"the norm with ord={ord!r}")
-    return np.max(abs(x), **along) if ord == np.inf else np.sum(abs(x) ** ord, **along) ** (1 / ord)
+
+    def over_axis(name: str, terms: Any) -> Any:
+        return _reduce(name, terms, axis, keepdims=keepdims)
+
+    if ord in (1, np.inf):
+        return over_axis("add" if ord == 1 else "maximum", abs(x))
+    size = np.sqrt(over_axis("add", x * x)) if is_euclidean else over_axis("shift", abs(x))
+    scale = scale_of(size)
+    x = x * (scale if keepdims or axis is None else np.expand_dims(scale, axis))
+    if is_euclidean:
+        return np.sqrt(over_axis("add", x * x)) / scale
+    return over_axis("add", abs(x) ** ord) ** (1 / ord) / scale
 
 
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -235,31 +252,32 @@ def _ravel(a: Traced, order: str = "C") -> Traced:
     return a.reshape(-1, order=order) if is_view else a.flatten(order)
 
 
-def _shifted(x: Any, axis: Any) -> tuple[Any, Any]:
-    """Less a number that keeps its exponential finite; and that number."""
-    x = as_traced(x).astype(float)
-    shift = _reduce("shift", x, axis, keepdims=True)
-    return x - shift, shift
+def _log_total(x: Traced, largest: Traced, axis: Any) -> Any:
+    """``log(sum(exp(x - largest)))``, which is finite even if the largest entry is not."""
+    gaps: Any = Traced(arrays.elementwise("gap", x.node, largest.node))
+    return np.log(np.exp(gaps).sum(axis, keepdims=True))
 
 
 def softmax(x: Any, axis: Any = None) -> Any:
     """As in SciPy."""
-    weights = np.exp(_shifted(x, axis)[0])
-    total = weights.sum(axis, keepdims=True)
-    return weights / (total + (total - total))  # one entry that is inf makes all NaN
+    x = as_traced(x).astype(float)
+    weights = np.exp(x - _reduce("shift", x, axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Any, axis: Any = None) -> Any:
     """As in SciPy."""
-    x = _shifted(x, axis)[0]
-    return x - np.log(np.exp(x).sum(axis, keepdims=True))
+    x = as_traced(x).astype(float)
+    largest = _reduce("shift", x, axis, keepdims=True)
+    return x - largest - _log_total(x, largest, axis)
 
 
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """As in SciPy."""
-    x, shift = _shifted(a, axis)
-    total = np.exp(x).sum(axis, keepdims=keepdims)
-    return np.log(total) + shift.reshape(total.shape)
+    a = as_traced(a).astype(float)
+    largest = _reduce("shift", a, axis, keepdims=True)
+    total = _log_total(a, largest, axis) + largest
+    return total if keepdims else total.squeeze(axis)
 
 
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
@@ -301,7 +319,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.nan_to_num: _nan_to_num,
     np.reshape: lambda a, shape, order="C": a.reshape(shape, order=order),
     np.ravel: _ravel,
-    np.copy: Traced.copy,
+    np.copy: lambda a: a.copy(),
     np.concatenate: _concatenate,
     np.stack: _stack,
     np.hstack: _hstack,

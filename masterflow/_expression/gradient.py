@@ -1,191 +1,212 @@
-"""Reverse-mode differentiation, from an array graph to another."""
+"""Reverse-mode differentiation, from an array graph to another.
 
+The chain rule fails where it meets 0 times inf. That happens in two ways.
+
+- An entry that is not used, as in a branch that is not taken, has the gradient 0 but may have any
+  slope. So each gradient carries a mask of the entries that are used, and other slopes count as 0.
+- A root has an infinite slope at 0, where a sum of squares has none. So that slope is capped, which
+  gives any norm the gradient 0 at 0.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.arrays import Window, elementwise
-from masterflow._expression.graph import Node, Shape, apply, as_node, walk
-from masterflow._expression.operations import OPERATIONS
-from masterflow._expression.products import solve
-from masterflow._expression.refusal import Untraceable
+from masterflow._expression.arrays import elementwise
+from masterflow._expression.graph import Node, apply, as_node, walk
+from masterflow._expression.slopes import SLOPES, backward, is_flat, through_view, times, zeros
 from masterflow._expression.traced import Traced
-from masterflow._expression.ufuncs import is_sum_of_squares, power
+
+_BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the square root of any positive float
+_LINEAR = {"add", "subtract", "negative", "multiply", "divide", "view", "reduce", "concatenate"}
+# The operations whose value or slope can be inf or NaN at moderate operands.
+SINGULAR = {"divide", "power", "sqrt", "log", "log1p", "log2", "log10", "arcsin", "arccos"}
+SINGULAR |= {"exp", "expm1", "solve", "cholesky", "call"}
 
 
-def _step(x: Node, corner: float) -> Node:
-    """1 above 0, 0 below, and ``corner`` between. It is 1 at NaN, which the value shows anyway."""
-    return apply("where", apply("equal", x, 0.0), corner, 1.0 - apply("less", x, 0.0))
+class Adjoint(NamedTuple):
+    """The gradient by a node. It is 0 wherever ``used`` is; None means that all entries are."""
+
+    g: Node
+    used: Node | None = None
+
+    def plus(self, other: "Adjoint | None") -> "Adjoint":
+        """From two uses of one node."""
+        if other is None:
+            return self
+        g = elementwise("add", other.g, self.g)
+        if self.used is None or other.used is None:
+            return Adjoint(g)
+        return Adjoint(g, elementwise("add", self.used, other.used))
+
+    def summed(self) -> "Adjoint":
+        """Over all its entries."""
+        used = None if self.used is None else Traced(self.used).sum().node
+        return Adjoint(Traced(self.g).sum().node, used)
+
+    def where(self, mask: Node) -> "Adjoint":
+        """Its share in some entries."""
+        used = as_node(1.0) if self.used is None else self.used
+        return Adjoint(*(elementwise("where", mask, x, as_node(0.0)) for x in (self.g, used)))
 
 
-def _power_slopes(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    """The forms that hold at a = 0 too."""
-    lowered = apply("where", apply("equal", b, 0.0), 1.0, b - 1.0)
-    return b * power(a, lowered), y * apply("log", apply("maximum", a, math.ulp(0.0)))
+Shares = Iterable[tuple[Node, Adjoint]]
 
 
-_BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the root of any positive float
-_GAUSS = 2 / math.sqrt(math.pi)
-# From the result and the operands to the derivative by each operand. Any other operation is flat.
-SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
-    "add": lambda y, a, b: (1, 1),
-    "subtract": lambda y, a, b: (1, -1),
-    "negative": lambda y, x: (-1,),
-    "multiply": lambda y, a, b: (b, a),
-    "divide": lambda y, a, b: (1.0 / b, -y / b),
-    "power": _power_slopes,
-    "sqrt": lambda y, x: (0.5 / y,),
-    "exp": lambda y, x: (y,),
-    "expm1": lambda y, x: (apply("exp", x),),
-    "log": lambda y, x: (1.0 / x,),
-    "log1p": lambda y, x: (1.0 / (1.0 + x),),
-    "log2": lambda y, x: (1 / math.log(2) / x,),
-    "log10": lambda y, x: (1 / math.log(10) / x,),
-    "logaddexp": lambda y, a, b: (apply("expit", a - b), apply("expit", b - a)),
-    "tanh": lambda y, x: (1.0 - y * y,),
-    "expit": lambda y, x: (y * (1.0 - y),),
-    "sin": lambda y, x: (apply("cos", x),),
-    "cos": lambda y, x: (-apply("sin", x),),
-    "arctan": lambda y, x: (1.0 / (1.0 + x * x),),
-    "arcsin": lambda y, x: (1.0 / apply("sqrt", 1.0 - x * x),),
-    "arccos": lambda y, x: (-1.0 / apply("sqrt", 1.0 - x * x),),
-    "erf": lambda y, x: (_GAUSS * apply("exp", -x * x),),
-    "erfc": lambda y, x: (-_GAUSS * apply("exp", -x * x),),
-}
-_SELECTING = ("where", "maximum", "minimum", "absolute")
+def _property(rule: Callable[[Node], bool]) -> Callable[[Node], bool]:
+    """A cached test of nodes, which may ask itself about their operands without recursion."""
+    known: dict[Node, bool] = {}
+
+    def holds(node: Node) -> bool:
+        for x in walk([node], known):
+            if x not in known:
+                known[x] = rule(x)
+        return known[node]
+
+    return holds
 
 
-def _is_flat(node: Node) -> bool:
-    if node.name == "reduce":
-        return node.payload[0] not in ("add", "multiply", "maximum", "minimum")
-    return node.name in OPERATIONS and node.name not in (*SLOPES, *_SELECTING)
+def _unrepeated(node: Node) -> Node:
+    """With the length 1 along the axes over which it is broadcast."""
+    if node.name != "view" or node.payload.jumps:
+        return node
+    shape = (n if stride else 1 for n, stride in zip(node.shape, node.payload.strides, strict=True))
+    return arrays.view(node.operands[0], tuple(shape), node.payload)
 
 
-def _zeros(shape: Shape) -> Node:
-    return arrays.broadcast(as_node(0.0), shape)
+def _masked(slope: Node, used: Node) -> Node:
+    """0 where no entry uses it. A broadcast stays one, so that a matrix product does too."""
+    slope = _unrepeated(slope)
+    used = _unrepeated(used)
+    lengths = slope.shape or (1,) * len(used.shape)
+    uses: Any = Traced(used)
+    uses = uses.sum(tuple(k for k in range(uses.ndim) if lengths[k] == 1), keepdims=True)
+    return elementwise("where", uses.node, slope, as_node(0.0))
 
 
-def _times(g: Node, slope: Any) -> Node:
-    if isinstance(slope, int):
-        return g if slope == 1 else elementwise("negative", g)
-    if g.name == "where" and g.operands[2].is_number and g.operands[2].payload == 0:
-        # A branch that is not taken counts for nothing, even where its slope is inf or NaN.
-        return elementwise("where", g.operands[0], _times(g.operands[1], slope), g.operands[2])
-    return elementwise("multiply", g, slope)
+def _selects(node: Node) -> bool:
+    """Whether it may leave entries of an operand unused."""
+    operation = node.payload[0] if node.name == "reduce" else node.name
+    return operation in ("where", "maximum", "minimum", "write")
 
 
-def _of_product(x: Any) -> Any:
-    """For each entry, the product of the others in its row, with no division."""
-    before = np.cumprod(np.concatenate([np.ones_like(x[..., :1]), x[..., :-1]], -1), -1)
-    after = np.cumprod(np.concatenate([np.ones_like(x[..., :1]), x[..., :0:-1]], -1), -1)
-    return before * after[..., ::-1]
+class Differentiation:
+    """By some inputs. ``tie`` is the share of each side at a corner: 1/2, or NaN."""
+
+    def __init__(self, inputs: Iterable[Node], tie: float = 0.5) -> None:
+        self.inputs = set(inputs)
+        self.tie = tie
+        self.moves = _property(self._moves)
+        self._is_curved = _property(self._curves)
+        self._may_be_infinite = _property(self._overflows)
+
+    def _moves(self, node: Node) -> bool:
+        operands = node.operands[1:] if node.name == "where" else node.operands
+        return node in self.inputs or (not is_flat(node) and any(map(self.moves, operands)))
+
+    def _curves(self, node: Node) -> bool:
+        if node in self.inputs or not self.moves(node):
+            return False
+        is_product = node.name == "multiply" and all(map(self.moves, node.operands))
+        return is_product or node.name not in _LINEAR or any(map(self._is_curved, node.operands))
+
+    def _overflows(self, node: Node) -> bool:
+        """The state and the sources are finite, and so, in practice, are their products."""
+        if node.name == "constant":
+            values = np.asarray(node.payload)
+            return values.dtype != object and not np.isfinite(values.sum())
+        is_square = node.name == "multiply" and node.operands[0] is node.operands[1]
+        is_ratio = node.name == "divide" and node.operands[1].is_number
+        if is_square or (node.name in SINGULAR and not is_ratio):
+            return True
+        return not node.is_truth_value and any(map(self._may_be_infinite, node.operands))
+
+    def _slopes(self, node: Node) -> Sequence[Any]:
+        slopes = SLOPES[node.name](node, *node.operands)
+        base, exponent = node.operands[0], node.operands[-1]
+        if math.isnan(self.tie) or not self._is_curved(base):
+            return slopes
+        if node.name == "sqrt":
+            return [0.5 / (node + _BELOW_ANY_ROOT)]
+        if node.name == "power" and exponent.is_number and 0 < exponent.payload < 1:
+            return [exponent / (apply("power", base, 1.0 - exponent) + _BELOW_ANY_ROOT)]
+        return slopes
+
+    def _shares(self, node: Node, adjoint: Adjoint) -> Iterator[tuple[Node, Adjoint]]:
+        """What a node passes to its operands."""
+        g, used = adjoint
+        if node.name in SLOPES:
+            for x, slope in zip(node.operands, self._slopes(node), strict=False):
+                if used is not None and isinstance(slope, Node) and self._may_be_infinite(slope):
+                    slope = _masked(slope, used)
+                yield x, Adjoint(times(g, slope), used)
+            return
+        shares = backward(node, g, self.tie)
+        masks = self._uses(node, used)
+        for x, share, mask in zip(node.operands, shares, masks, strict=False):
+            if share is not None:
+                yield x, Adjoint(Traced(share).node, None if mask is None else Traced(mask).node)
+
+    def _uses(self, node: Node, used: Node | None) -> Sequence[Any]:
+        """The masks of the operands. They travel back as gradients do, where no slope enters."""
+        if node.name in ("solve", "cholesky") or (used is None and not _selects(node)):
+            return [None] * len(node.operands)
+        if node.name == "absolute":
+            return [used]
+        if node.name == "reduce" and node.payload[0] == "multiply":
+            node = Node("reduce", node.operands, ("add", node.payload[1]), node.shape)
+        if node.name == "scan":
+            node = Node("scan", node.operands, "add", node.shape)
+        everywhere = arrays.broadcast(as_node(1.0), node.shape)
+        return backward(node, everywhere if used is None else used, self.tie)
+
+    def pulled_back(
+        self,
+        seeds: Sequence[tuple[Node, Adjoint]],
+        ends: Collection[Node],
+        shortcuts: Mapping[Node, Callable[[Adjoint], Shares]] | None = None,
+    ) -> dict[Node, Adjoint]:
+        """From the gradients by some nodes to those by earlier ones, the ``ends``.
+
+        A shortcut takes the place of the chain rule at its node.
+        """
+        totals: dict[Node, Adjoint] = {}
+        shortcuts = shortcuts or {}
+
+        def collect(node: Node, adjoint: Adjoint) -> None:
+            if not self.moves(node):
+                return
+            if adjoint.g.shape != node.shape:  # a scalar beside arrays
+                adjoint = adjoint.summed()
+            # A view is passed at once, so that each use of a broadcast is one matrix product.
+            if node.name == "view" and node not in ends and node not in shortcuts:
+                source = node.operands[0]
+                collect(source, _through_view(node, adjoint, totals.pop(source, None)))
+            else:
+                totals[node] = adjoint.plus(totals.get(node))
+
+        for node, adjoint in seeds:
+            collect(node, adjoint)
+        for node in reversed(list(walk((node for node, _ in seeds), ends))):
+            if node in totals and node not in ends:
+                rule = shortcuts.get(node, functools.partial(self._shares, node))
+                for x, share in rule(totals.pop(node)):
+                    collect(x, share)
+        return totals
 
 
-def _share(is_best: Any, axis: Any, tie: float) -> Any:
-    """Entries that tie for an extreme share its gradient, unless a tie is to be NaN."""
-    count = np.sum(is_best, axis, keepdims=True)
-    return np.where(count > 1, math.nan, is_best) if math.isnan(tie) else is_best / count
-
-
-def _of_reduce(node: Node, g: Node, tie: float) -> Any:
-    (x,), (operation, axes) = node.operands, node.payload
-    kept = [k for k in range(len(x.shape)) if k not in axes]
-    spread = arrays.placed(g, x.shape, kept)
-    if operation == "add":
-        return spread
-    if operation == "multiply":
-        rows = Traced(x).transpose(*kept, *axes)
-        others = _of_product(rows.reshape(*node.shape, -1)).reshape(rows.shape)
-        return others.transpose(np.argsort([*kept, *axes])) * Traced(spread)
-    return _share(Traced(x) == Traced(arrays.placed(node, x.shape, kept)), axes, tie) * Traced(
-        spread
-    )
-
-
-def _of_scan(node: Node, g: Any, tie: float) -> Any:
-    x, y = Traced(node.operands[0]), Traced(node)
-    if node.payload == "add":
-        return np.cumsum(g[..., ::-1], -1)[..., ::-1]
-    is_in = np.tri(x.shape[-1], dtype=bool)  # whether a result, by row, holds an entry, by column
-    if node.payload == "multiply":
-        slopes = np.where(is_in, _of_product(np.where(is_in, x[..., None, :], 1.0)), 0.0)
-    else:
-        slopes = _share(is_in & (x[..., None, :] == y[..., None]), -1, tie)
-    return np.sum(g[..., None] * slopes, -2)
-
-
-def _of_cholesky(factor: Any, g: Any) -> Any:
-    """NumPy reads the lower triangle alone."""
-    halved = np.tri(factor.shape[-1]) - np.eye(factor.shape[-1]) / 2
-    inner = solve(factor.mT, solve(factor.mT, halved * (factor.mT @ np.tril(g))).mT)
-    return halved * (inner + inner.mT)
-
-
-def _of_write(node: Node, g: Node) -> tuple[Node, Node]:
-    (_, values, *indices), (window, adds) = node.operands, node.payload
-    own = arrays.view(g, values.shape, window, *indices)
-    if adds:
-        return g, own
-    if any(x.shape for x in indices):  # of repeated places, the last wins
-        numbers = arrays.constant(np.arange(values.size).reshape(values.shape))
-        written = arrays.write(_zeros(node.shape), numbers, window, *indices)
-        wins = elementwise("equal", arrays.view(written, values.shape, window, *indices), numbers)
-        own = elementwise("where", wins, own, as_node(0.0))
-    return arrays.write(g, _zeros(values.shape), window, *indices), own
-
-
-def _backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
-    """From the gradient by a node to those by its first operands; None for one that has none."""
-    name, operands, zero = node.name, node.operands, as_node(0.0)
-    if name == "sqrt" and not math.isnan(tie) and is_sum_of_squares(*operands):
-        return [_times(g, 0.5 / (node + _BELOW_ANY_ROOT))]  # so a norm has the gradient 0 at 0
-    if name in SLOPES:
-        return [_times(g, slope) for slope in SLOPES[name](node, *operands)]
-    if name == "where":
-        return None, *(elementwise(name, operands[0], *x) for x in ((g, zero), (zero, g)))
-    if name == "absolute":
-        sign = apply("sign", *operands)
-        return [_times(g, sign / apply(name, sign) if math.isnan(tie) else sign)]
-    if name in ("maximum", "minimum"):
-        a, b = operands if name == "maximum" else operands[::-1]
-        shares = (_step(lead, tie) for lead in (a - b, b - a))
-        return [elementwise("where", x, _times(g, x), zero) for x in shares]
-    if name == "reduce":
-        return [_of_reduce(node, g, tie)]
-    if name == "scan":
-        return [_of_scan(node, Traced(g), tie)]
-    if name == "solve":
-        back: Any = solve(Traced(operands[0]).mT, Traced(g))
-        return -back @ Traced(node).mT, back
-    if name == "cholesky":
-        return [_of_cholesky(Traced(node), Traced(g))]
-    if name == "write":
-        return _of_write(node, g)
-    if name == "concatenate":
-        return [arrays.view(g, piece.shape, window) for piece, window in arrays.pieces_of(node)]
-    if name == "call":
-        raise Untraceable(node.payload.reason)
-    assert name == "guard"
-    return [g]
-
-
-def _through_view(node: Node, g: Node, total: Node | None) -> Node:
-    """The gradient by a view's source, added to any ``total`` so far."""
-    (source, *indices), window = node.operands, node.payload
-    if not any(x.shape for x in indices):
-        g = arrays.reduce("add", g, (k for k, stride in enumerate(window.strides) if not stride))
-        window = window._replace(strides=tuple(filter(None, window.strides)))
-    order = np.argsort(window.strides)[::-1]
-    shape = tuple(g.shape[k] for k in order)
-    turned = window._replace(strides=tuple(window.strides[k] for k in order))
-    if g.size == source.size and turned == Window.whole(shape):
-        g = arrays.reshape(arrays.placed(g, shape, np.argsort(order)), source.shape)
-        return g if total is None else elementwise("add", total, g)
-    target = _zeros(source.shape) if total is None else total
-    return arrays.write(target, g, window, *indices, adds=True)
+def _through_view(view: Node, adjoint: Adjoint, total: Adjoint | None) -> Adjoint:
+    g = through_view(view, adjoint.g, None if total is None else total.g)
+    if total is not None and total.used is None:
+        return Adjoint(g)
+    used = arrays.broadcast(as_node(1.0) if adjoint.used is None else adjoint.used, view.shape)
+    if adjoint.used is None and through_view(view, used, None).name != "write":  # it sees all
+        return Adjoint(g)
+    return Adjoint(g, through_view(view, used, None if total is None else total.used))
 
 
 def gradient(
@@ -193,30 +214,8 @@ def gradient(
 ) -> list[Node]:
     """That of ``sum(weights * outputs)`` by each input. The weights count as constants.
 
-    At a corner, the two sides count equally; or, if ``tie`` is NaN, the result is NaN.
+    Each corner is taken by itself: its two sides count equally or, if ``tie`` is NaN, give NaN.
     """
-    moving = dict.fromkeys(inputs)
-    for node in walk(outputs, set(inputs)):
-        if not _is_flat(node) and any(x in moving for x in node.operands[node.name == "where" :]):
-            moving[node] = None
-    totals: dict[Node, Node] = {}
-
-    def collect(node: Node, g: Node) -> None:
-        if g.shape != node.shape:  # a scalar beside arrays
-            g = arrays.reduce("add", g, range(len(g.shape)))
-        # A view is passed at once, so that each use of a broadcast is one matrix product.
-        if node.name == "view" and node not in inputs:
-            source = node.operands[0]
-            collect(source, _through_view(node, g, totals.pop(source, None)))
-        elif node in moving:
-            totals[node] = elementwise("add", totals[node], g) if node in totals else g
-
-    for node, weight in zip(outputs, weights, strict=True):
-        if node in moving:
-            collect(node, weight)
-    for node in reversed(moving):
-        if node in totals and node not in inputs:
-            for x, g in zip(node.operands, _backward(node, totals[node], tie), strict=False):
-                if g is not None and x in moving:
-                    collect(x, Traced(g).node)
-    return [totals.get(x, _zeros(x.shape)) for x in inputs]
+    seeds = [(node, Adjoint(weight)) for node, weight in zip(outputs, weights, strict=True)]
+    totals = Differentiation(inputs, tie).pulled_back(seeds, set(inputs))
+    return [totals[x].g if x in totals else zeros(x.shape) for x in inputs]

@@ -149,6 +149,25 @@ def rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[N
     return [new[x] for x in outputs]
 
 
+def kinds_of(outputs: Iterable[Node]) -> dict[Node, int]:
+    """A number for each node, the same for those that compute the same, as far as a glance shows.
+
+    Of an array of constants it reads a few entries.
+    """
+    kinds: dict[Node, int] = {}
+    known: dict[object, int] = {}
+    for node in walk(outputs):
+        operands = [kinds[x] for x in node.operands]
+        if node.name in ("add", "multiply"):
+            operands.sort()
+        payload = node.payload
+        if isinstance(payload, np.ndarray):
+            payload = payload.flat[:: payload.size // 64 + 1].tobytes()
+        key = node if node.name == "input" else (node.name, *operands, payload, node.shape)
+        kinds[node] = known.setdefault(key, len(known))
+    return kinds
+
+
 def inputs_of(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """The input nodes, and the nodes of ``stop``, on which the outputs depend."""
     return [node for node in walk(outputs, stop) if node.name == "input" or node in stop]

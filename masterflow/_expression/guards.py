@@ -2,22 +2,25 @@
 
 A comparison would swallow a NaN that was merely read. So a ``guard`` node holds a safe value and a
 test, and `enforced` spoils all results if any test on their way fails. Tests that cannot fail are
-left out.
+left out. Linear algebra and untraced calls give NaN themselves, and are tested only if compared.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from masterflow._expression.arrays import elementwise, reduce
-from masterflow._expression.graph import Node, apply, walk
+from masterflow._expression.arrays import Window, elementwise, reduce, view
+from masterflow._expression.graph import Node, Shape, apply, walk
 from masterflow._expression.operations import OPERATIONS
 
 UNKNOWN = -math.inf, math.inf  # such a value may also be NaN
 _MONOTONE = {"add", "subtract", "multiply", "negative", "maximum", "minimum"}
 _MONOTONE |= {"floor", "trunc", "rint", "sign"}
+_TESTS = {name for name, operation in OPERATIONS.items() if operation.is_test}
+_both = functools.partial(apply, "logical_and")
 
 
 def _own_range(node: Node, ranges: list[tuple[float, float]]) -> Sequence[float]:
@@ -27,7 +30,7 @@ def _own_range(node: Node, ranges: list[tuple[float, float]]) -> Sequence[float]
         return np.min(payload, initial=math.inf), np.max(payload, initial=-math.inf)
     if name == "input":
         return (0, payload.atoms - 1) if payload and payload.atoms else UNKNOWN
-    if name in OPERATIONS and OPERATIONS[name].is_test:
+    if name in _TESTS:
         return 0, 1
     if name in ("view", "guard") or (name == "reduce" and payload[0] in ("maximum", "minimum")):
         return ranges[0]
@@ -60,6 +63,11 @@ def guarded(value: Node, is_valid: Node) -> Node:
     return Node("guard", (safe, is_valid), None, safe.shape)
 
 
+def whole(value: Node) -> Node:
+    """A float that has to serve as an integer."""
+    return guarded(value, apply("equal", value, apply("floor", value)))
+
+
 def checked_index(index: Node, count: int) -> Node:
     """Within ``range(count)``; a negative index counts from the end."""
     if index.name == "constant" or not index.size:
@@ -77,10 +85,48 @@ def checked_index(index: Node, count: int) -> Node:
     return guarded(index, is_inside)
 
 
-def enforced(outputs: Sequence[Node]) -> list[Node]:
-    """The outputs, or NaN if a guard on their way fails."""
-    tests = [x.operands[1] for x in walk(outputs) if x.name == "guard"]
-    tests = [reduce("logical_and", x, range(len(x.shape))) for x in dict.fromkeys(tests)]
-    for test in tests[1:]:
-        tests[0] = apply("logical_and", tests[0], test)
-    return [apply("where", tests[0], x, math.nan) if tests else x for x in outputs]
+def _all(test: Node) -> Node:
+    return reduce("logical_and", test, range(len(test.shape)))
+
+
+def _has_no_nan(node: Node) -> Node:
+    return _all(apply("equal", node, node))
+
+
+def _is_sound(node: Node) -> Node:
+    """The test of a node that can fail."""
+    if node.name == "guard":
+        return _all(node.operands[1])
+    if node.name == "call":  # its last result says so
+        return _all(view(node, node.shape[:-1], _last_column(node.shape)))
+    # NumPy raises no error for a NaN that it is given.
+    was_given = functools.reduce(_both, map(_has_no_nan, node.operands))
+    return apply("logical_or", _has_no_nan(node), 1.0 - was_given)
+
+
+def _last_column(shape: Shape) -> Window:
+    return Window(shape[-1] - 1, Window.whole(shape).strides[:-1])
+
+
+def fallible(outputs: Sequence[Node], feeds: Mapping[Node, list[Node]] | None = None) -> list[Node]:
+    """The guards on the way to some nodes, and the other failures that a test would swallow.
+
+    ``feeds`` holds what enters each input that is a signal.
+    """
+    nodes = list(walk(outputs))
+    tested = [x.operands[0] for x in nodes if x.name == "where"]
+    tested += [own for x in nodes if x.name in _TESTS for own in x.operands]
+    hidden = list(walk(tested))
+    for node in hidden:  # which grows
+        if feeds and node in feeds:
+            hidden += walk(feeds[node])
+    guards = [x for x in nodes if x.name == "guard"]
+    return guards + [x for x in hidden if x.name in ("guard", "solve", "cholesky", "call")]
+
+
+def enforced(outputs: Sequence[Node], checked: Sequence[Node] | None = None) -> list[Node]:
+    """The outputs, or NaN if a checked node fails. By default those are the `fallible` ones."""
+    if not (nodes := dict.fromkeys(fallible(outputs) if checked is None else checked)):
+        return list(outputs)
+    is_sound = functools.reduce(_both, map(_is_sound, nodes))
+    return [apply("where", is_sound, x, math.nan) for x in outputs]

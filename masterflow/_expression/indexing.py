@@ -13,6 +13,7 @@ import numpy as np
 from masterflow._expression import arrays
 from masterflow._expression.graph import Node, Shape
 from masterflow._expression.guards import checked_index
+from masterflow._expression.refusal import refuse
 from masterflow._numerics.arrays import Array
 
 
@@ -22,6 +23,7 @@ class Memory:
 
     node: Node
     ghost: Array
+    is_shared: bool = False  # with an array that is not traced
 
     @classmethod
     def of(cls, node: Node) -> "Memory":
@@ -60,6 +62,8 @@ class Place:
     def write(self, values: Node, *, adds: bool = False) -> None:
         """The values are broadcast, after any leading axes of length 1 are dropped."""
         shape, memory = self.ghost.shape, self.memory
+        if memory.is_shared:
+            refuse("a write to an array that a library has read as a plain one; write to a copy")
         values = arrays.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
         values = arrays.broadcast(values, shape)
         memory.node = arrays.write(memory.node, values, *self._window(), adds=adds)

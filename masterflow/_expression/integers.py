@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._expression.copying import copied
+from masterflow._expression.dtypes import widened
+
 _GROWING: set[Any] = {np.add, np.subtract, np.multiply, np.power, np.square, np.matmul, np.vecdot}
 _GROWING |= {np.dot, np.vdot, np.inner, np.outer, np.einsum, np.tensordot, np.left_shift}
 _OVERFLOWS: ContextVar[list[Any]] = ContextVar("overflows")
@@ -66,16 +69,29 @@ class Unbounded(np.ndarray[Any, Any]):
         return hash(self.item())
 
 
-def overflowing(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """If an integer overflows in this call, the results that it should give; or else None."""
-    if any(x.dtype.kind in "iu" for x in arguments.values()):
-        token = _OVERFLOWS.set(overflows := list[Any]())
-        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-            stack.callback(_OVERFLOWS.reset, token)
-            returned = function(**{name: _guarded(x.copy()) for name, x in arguments.items()})
-            parts = returned if isinstance(returned, Mapping) else {None: returned}
-            return {key: _plain(x) for key, x in parts.items()} if overflows else None
-    return None
+def _as_unbounded(value: Any) -> Any:
+    value = widened(value)
+    return _guarded(value) if type(value) is np.ndarray else value
+
+
+class Direct:
+    """A function that reads narrow numbers as wide ones."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = copied(function, widened)
+        self._unbounded = copied(function, _as_unbounded)
+        self._reads_integers = self._unbounded is not function
+
+    def overflowing(self, arguments: Mapping[str, Any]) -> Any:
+        """If an integer overflows in this call, the results that it should give; or else None."""
+        if self._reads_integers or any(x.dtype.kind in "iu" for x in arguments.values()):
+            token = _OVERFLOWS.set(overflows := list[Any]())
+            with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+                stack.callback(_OVERFLOWS.reset, token)
+                returned = self._unbounded(**{k: _guarded(x.copy()) for k, x in arguments.items()})
+                parts = returned if isinstance(returned, Mapping) else {None: returned}
+                return {key: _plain(x) for key, x in parts.items()} if overflows else None
+        return None
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,9 @@ import scipy
 from masterflow._numerics.series import taylor_arithmetic as series
 from masterflow._numerics.series.taylor_arithmetic import select, value_of
 
-_LARGEST = np.finfo(float).max
+_OVERFLOWN = 2.0**600  # amid the lengths whose square is too large for a float
+_LEAST_NORMAL = 2.0**-1022
+_EXPONENT_BITS = 0x7FF << 52
 
 
 class Form(enum.Enum):
@@ -127,13 +129,41 @@ def _nearest_even(sympy: Any, x: Any) -> Any:
     return sympy.Piecewise((above - above % 2, sympy.Eq(above - x, sympy.S.Half)), (above, True))
 
 
+def _gap(a: Any, b: Any) -> Any:
+    """``a - b``, which is 0 for two equal infinities as well."""
+    return select(np.isinf(value_of(a)) & (value_of(a) == value_of(b)), 0.0, a - b)
+
+
+def _scale(size: Any) -> Any:
+    """The power of two that brings a size between 1 and 2."""
+    size = np.where(size == np.inf, _OVERFLOWN, np.where(size == 0, 1 / _OVERFLOWN, size))
+    _, exponent = np.frexp(np.maximum(size, _LEAST_NORMAL))
+    return np.ldexp(1.0, 1 - exponent)
+
+
+def _scale_lanes(_: Any, size: Any) -> Any:
+    size = size.equal(np.inf).select(_OVERFLOWN, size.equal(0.0).select(1 / _OVERFLOWN, size))
+    size = (size > _LEAST_NORMAL).select(size, _LEAST_NORMAL)
+    return 1.0 / (size.as_bits() & _EXPONENT_BITS).as_real()
+
+
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return select(value_of(condition) != 0, if_true, if_false)
 
 
+_SIGN = Operation(
+    Form.JUMP,
+    np.sign,
+    lambda _, x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x))),
+    _named("sign"),
+)
+_MAXIMUM = _extremum(np.maximum, operator.gt)
 OPERATIONS = {
     "add": _arithmetic(Form.SUM, operator.add),
     "subtract": _arithmetic(Form.SUM, operator.sub),
+    "gap": Operation(
+        Form.SUM, _gap, lambda _, a, b: a.equal(b).select(0.0, a - b), lambda _, a, b: a - b, _gap
+    ),
     "negative": _arithmetic(Form.SUM, operator.neg),
     "multiply": _arithmetic(Form.PRODUCT, operator.mul),
     "divide": _arithmetic(Form.QUOTIENT, operator.truediv),
@@ -172,26 +202,17 @@ OPERATIONS = {
         lambda s, a, b: s.log(s.exp(a) + s.exp(b)),
         series.logaddexp,
     ),
-    # The maximum that keeps a softmax from overflowing. It cancels, so theory may ignore it.
-    "shift": Operation(
-        Form.SMOOTH,
-        lambda a, b: np.clip(np.maximum(a, b), -_LARGEST, _LARGEST),
-        lambda maths, a, b: maths.clamp(
-            ((a > b) | a.not_equal(a)).select(a, b), -_LARGEST, _LARGEST
-        ),
-        lambda s, a, b: s.S.Zero,
-    ),
+    # These two keep a softmax and a norm from overflowing. They cancel, so theory may ignore them.
+    "shift": Operation(Form.SMOOTH, np.maximum, _MAXIMUM.lanes, lambda s, a, b: s.S.Zero),
+    "scale": Operation(Form.SMOOTH, _scale, _scale_lanes, lambda s, x: s.S.One),
     "absolute": Operation(
         Form.KINK, np.abs, _intrinsic("fabs"), _named("Abs"), lambda x: x * np.sign(value_of(x))
     ),
-    "maximum": _extremum(np.maximum, operator.gt),
+    "maximum": _MAXIMUM,
     "minimum": _extremum(np.minimum, operator.lt),
-    "sign": Operation(
-        Form.JUMP,
-        np.sign,
-        lambda _, x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, abs(x))),
-        _named("sign"),
-    ),
+    "sign": _SIGN,
+    # A sign that only decides a tie. Nothing jumps at its zeros, so theory does not look for them.
+    "side": _SIGN,
     "floor": Operation(Form.JUMP, np.floor, _intrinsic("floor"), _named("floor")),
     "trunc": Operation(
         Form.JUMP,

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from masterflow._expression import arrays
+from masterflow._expression.dtypes import BOOL
 from masterflow._expression.graph import Node
 from masterflow._expression.refusal import refuse
-from masterflow._expression.traced import BOOL, Traced, as_traced, traceable
+from masterflow._expression.traced import Traced, as_traced, traceable
 
 Labels = Sequence[Hashable]
 

@@ -1,7 +1,7 @@
 """Functions that turn their argument into a plain array, and so never ask a traced one.
 
-While it is traced, a user's function runs as a copy in which their names mean ours. Nothing that
-another thread can see is changed. In the same way a datum may index an array that it names.
+While it is traced, a user's function runs as a copy in which their names mean ours. In the same way
+a datum may index an array that it reads.
 """
 
 import functools
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from masterflow._expression import functions
+from masterflow._expression.copying import copied
+from masterflow._expression.dtypes import widened
 from masterflow._expression.traced import Parameter, as_traced, has_traced
 
 
@@ -29,7 +31,8 @@ def _replacements() -> dict[int, Callable[..., Any]]:
     """By the id of the function that each stands for."""
     ours: dict[Any, Any] = {
         np.asarray: _asarray,
-        np.array: lambda *a, **k: _asarray(*a, **k).copy(),
+        np.asanyarray: _asarray,
+        np.array: lambda *a, **k: np.copy(_asarray(*a, **k)),
     }
     ours |= {x: functools.partial(_on_array, x) for x in (np.sum, np.mean, np.any, np.all)}
     if special := sys.modules.get("scipy.special"):
@@ -52,35 +55,17 @@ class _Module:
         return self._rebind(getattr(self._module, name))
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return set(code.co_names).union(*inner)
-
-
 def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The copy. The user's own functions that it names are copied too."""
+    """The copy."""
     known = _replacements()
 
     def rebind(value: Any) -> Any:
         if id(value) in known:
             return known[id(value)]
-        if type(value) is np.ndarray:
-            return value.view(Parameter)
         if isinstance(value, types.ModuleType):
             is_ours = value.__name__ in ("numpy", "scipy", "scipy.special")
             return _Module(value, rebind) if is_ours else value
-        if not isinstance(value, types.FunctionType) or "-packages" in value.__code__.co_filename:
-            return value
-        space, cells = dict(value.__globals__), [types.CellType() for _ in value.__closure__ or ()]
-        copy = types.FunctionType(value.__code__, space, closure=tuple(cells))
-        copy.__kwdefaults__ = value.__kwdefaults__
-        copy.__dict__ = vars(value)
-        known[id(value)] = copy
-        copy.__defaults__ = tuple(map(rebind, value.__defaults__ or ()))
-        space.update({name: rebind(space[name]) for name in _names(value.__code__) & set(space)})
-        for new, old in zip(cells, value.__closure__ or (), strict=True):
-            if old != types.CellType():  # it has a value
-                new.cell_contents = rebind(old.cell_contents)
-        return copy
+        value = widened(value)
+        return value.view(Parameter) if type(value) is np.ndarray else value
 
-    return rebind(function)  # type: ignore[no-any-return]
+    return copied(function, rebind)

@@ -20,6 +20,8 @@ _AGREEMENT = 1e-7  # between the sides of a kink, relative to the coefficient
 
 def _is_tied(instruction: Instruction, values: list[Any]) -> Any:
     """Which samples lie exactly on a kink or a jump."""
+    if instruction.name == "side":
+        return False
     if instruction.name in ("floor", "trunc", "rint"):
         return values[0] % 1 == (0.5 if instruction.name == "rint" else 0.0)
     return values[0] == (values[1] if len(values) > 1 else 0.0)

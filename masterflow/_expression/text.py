@@ -3,32 +3,20 @@
 import itertools
 from collections.abc import Mapping
 
-import numpy as np
-
-from masterflow._expression.graph import Node, walk
+from masterflow._expression.graph import Node, kinds_of, walk
 
 _LONGEST = 120  # characters in one term
 _SUM, _PRODUCT, _POWER, _ATOM = range(4)  # how tightly a term binds
 _INFIX = {
     "add": ("+", _SUM),
     "subtract": ("-", _SUM),
+    "gap": ("-", _SUM),
     "multiply": ("*", _PRODUCT),
     "divide": ("/", _PRODUCT),
     "less": ("<", _SUM),
     "less_equal": ("<=", _SUM),
     "equal": ("==", _SUM),
 }
-
-
-def _kinds(outputs: list[Node]) -> dict[Node, int]:
-    """A number for each node, the same for those that compute the same."""
-    kinds: dict[Node, int] = {}
-    known: dict[object, int] = {}
-    for x in walk(outputs):
-        is_array = isinstance(x.payload, np.ndarray) or x.name == "call"
-        key = x.name, tuple(kinds[k] for k in x.operands), id(x.payload) if is_array else x.payload
-        kinds[x] = known.setdefault(x if x.name == "input" else (key, x.shape), len(known))
-    return kinds
 
 
 def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
@@ -41,6 +29,10 @@ def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
         return "data" if name == "input" else number, _ATOM
     if name == "view" and node.size < node.operands[0].size:
         return f"{tight(0, _ATOM)}[{', '.join(x for x, _ in operands[1:]) or '...'}]", _ATOM
+    if name == "scale":  # it cancels
+        return "1", _ATOM
+    if name == "divide" and operands[1][0] == "1":
+        return operands[0]
     if name in ("view", "guard"):
         return operands[0]
     if name == "negative":
@@ -61,7 +53,7 @@ def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
 
 def formula(node: Node, names: Mapping[str, Node]) -> str:
     """With the names of some nodes. Shapes are left out, and so are the depths of a long term."""
-    kinds = _kinds([node, *names.values()])
+    kinds = kinds_of([node, *names.values()])
     named = {kinds[x]: name for name, x in reversed(list(names.items()))}
     terms: dict[Node, tuple[str, int]] = {}
     for x in walk([node]):

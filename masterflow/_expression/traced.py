@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
 from masterflow._expression import arrays
+from masterflow._expression.dtypes import BOOL, INTEGER, REAL, WIDE, seen, widened
 from masterflow._expression.graph import Node, Shape, apply, as_node
-from masterflow._expression.guards import UNKNOWN, guarded, value_range
+from masterflow._expression.guards import UNKNOWN, guarded, value_range, whole
 from masterflow._expression.indexing import Memory, Place
 from masterflow._expression.refusal import refuse
 from masterflow._expression.ufuncs import ON_INTEGERS, ON_TRUTH_VALUES, UFUNCS
 from masterflow._numerics.arrays import Array
 
-BOOL, INTEGER, REAL = np.dtype(bool), np.dtype(np.int64), np.dtype(float)
+T = TypeVar("T")
 _EXACT = 2.0**53  # every integer below it is a float
 _SIGNED_ZERO = ("negative", "multiply", "floor_divide", "sign")  # an integer has no -0
 
@@ -27,11 +30,26 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def traceable(dtype: Any) -> np.dtype[Any]:
-    """Every value is held as a float, which has neither the rounding nor the range of others."""
-    kind: np.dtype[Any] = np.dtype(dtype)
-    if kind not in (BOOL, INTEGER, REAL):
-        refuse(f"numbers of the type {kind}")
-    return kind
+    """The wide type of its kind."""
+    if (kind := np.dtype(dtype).kind) not in WIDE:
+        refuse(f"numbers of the type {np.dtype(dtype)}")
+    return WIDE[kind]
+
+
+def _holds(dtype: np.dtype[Any], value: Traced) -> bool:
+    """Whether a narrow type would leave a value as a wide one does. Rounding may be meant."""
+    low, high = (0, 1) if value.dtype == BOOL else value_range(value.node)
+    if dtype.kind == "f":
+        return value.dtype != REAL and max(-low, high) <= 2 ** np.finfo(dtype).nmant
+    return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+
+
+def _as_seen(value: Traced) -> Traced:
+    """As a truth value, if an untraced function has so far given those."""
+    if value.dtype == BOOL or seen(value.dtype) != BOOL:
+        return value
+    node = value.node
+    return Traced(guarded(node, apply("equal", node, node * node)), BOOL)
 
 
 def has_traced(value: Any) -> bool:
@@ -47,7 +65,7 @@ def _converted(values: Any) -> tuple[Node, np.dtype[Any]]:
     if isinstance(values, Traced):
         return values.node, values.dtype
     if not has_traced(values):
-        numbers = np.asarray(values)
+        numbers = widened(np.asarray(values))
         if numbers.dtype.kind not in "biuf":
             refuse(f"a value of the type {type(values).__name__}")
         return arrays.constant(numbers), numbers.dtype
@@ -118,8 +136,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     cumsum, diagonal, dot, max, min = map(_method, (np.cumsum, np.diagonal, np.dot, np.max, np.min))
     mean, prod, ravel, repeat, std = map(_method, (np.mean, np.prod, np.ravel, np.repeat, np.std))
     squeeze, sum, swapaxes, trace = map(_method, (np.squeeze, np.sum, np.swapaxes, np.trace))
-    var, conj, round, take = map(_method, (np.var, np.conjugate, np.round, np.take))
-    cumprod = _method(np.cumprod)
+    var, cumprod, round, take = map(_method, (np.var, np.cumprod, np.round, np.take))
+    conj = conjugate = _method(lambda self: self)
 
     def viewed(self, function: Callable[[Array], Any]) -> Traced:
         """After a function that only changes the layout. It is a view if NumPy's would be."""
@@ -151,11 +169,13 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> Traced:
         """As for an array."""
         node, kind = self.node, traceable(dtype)
+        if kind != np.dtype(dtype) and not _holds(np.dtype(dtype), self):
+            refuse(f"a conversion to {np.dtype(dtype)}")
         if kind == BOOL and self.dtype != BOOL:
             node = arrays.elementwise("not_equal", node, as_node(0.0))
         elif kind == INTEGER and self.dtype.kind == "f":
             node = arrays.elementwise(lambda x: apply("trunc", x) + 0.0, node)
-        return Traced(node, kind)
+        return _in_order_of(Traced(node, kind), np.copy, self)
 
     def fill(self, value: Any) -> None:
         """As for an array."""
@@ -180,14 +200,16 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Traced:
         place, is_view = self.at(key)
-        return Traced(place if is_view and place.ghost.ndim else place.read(), self.dtype)
+        if is_view:
+            return Traced(place if place.ghost.ndim else place.read(), self.dtype)
+        return _in_order_of(Traced(place.read(), self.dtype), operator.getitem, self, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         new = Traced(values).astype(self.dtype)
-        if isinstance(key, Traced) and key.dtype == BOOL and key.shape == self.shape:
+        if isinstance(key, Traced) and seen(key.dtype) == BOOL and key.shape == self.shape:
             if new.size > 1:
                 refuse("an index that is a mask of data; use np.where")
-            key, new = ..., np.where(key, new, self)  # type: ignore[assignment]
+            key, new = ..., np.where(_as_seen(key), new, self)  # type: ignore[assignment]
         self.at(key)[0].write(new.node)
 
     def __bool__(self) -> bool:
@@ -209,13 +231,16 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             "w[i + np.arange(3)], or use derive"
         )
 
-    def __array__(self, *_: Any, **__: Any) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """For NumPy's loops over objects, in which truth values would add up to at most 1."""
         if self.dtype == BOOL:
             refuse("truth values in a list; use np.stack, or multiply them by 1.0")
         entries = np.empty(self.shape, object)
         for place in np.ndindex(self.shape):
             entries[place] = self[place]
+        # NumPy would share the memory, so from now on a write to either is refused.
+        entries.flags.writeable = bool(copy)
+        self.place.memory.is_shared |= not copy and self.ndim > 0
         return entries
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -225,7 +250,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         elif method != "__call__" or options or ufunc.nout > 1:
             refuse(f"the function {ufunc.__name__}" + f".{method}" * (method != "__call__"))
         else:
-            operands = [*map(Traced, inputs)]
+            operands = [Traced(x) for x in inputs]
+            if ufunc.__name__ in ON_TRUTH_VALUES and all(seen(x.dtype) == BOOL for x in operands):
+                operands = [_as_seen(x) for x in operands]
             # Python's own numbers adapt to the type of the array that they meet.
             given = (
                 type(x) if type(x) in (int, float) else y.dtype
@@ -239,12 +266,54 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             return out
         if out is not None and not isinstance(out, Traced):
             refuse("an update in place of a plain array; write a = a + b, or use np.zeros_like")
-        return result
+        return _in_order_of(result, getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in self.functions:
             refuse(f"the function {function.__module__}.{function.__name__}")
-        return self.functions[function](*args, **kwargs)
+        return _in_order_of(self.functions[function](*args, **kwargs), function, *args, **kwargs)
+
+
+def _in_order_of(result: T, function: Callable[..., Any], *args: Any, **kwargs: Any) -> T:
+    """With its axes in memory as NumPy lays out ``function(*args)``: ``2 * m.T`` is not in C order.
+
+    That decides whether a later `ravel` is a view. NumPy itself shows it, on arrays of zeros.
+    """
+    if not isinstance(result, Traced) or result.ndim < 2:
+        return result
+    given = list(_leaves(args))
+    if any(isinstance(x, Traced) and x.place.memory is result.place.memory for x in given):
+        return result
+    layouts = (x.place.ghost if isinstance(x, Traced) else x for x in given)
+    if function is not operator.getitem and all(
+        x.flags.c_contiguous for x in layouts if isinstance(x, np.ndarray)
+    ):
+        return result
+    # Zeros are no matrix to solve with, and floats no index. C order is then the best guess.
+    with (
+        contextlib.suppress(np.linalg.LinAlgError, IndexError, TypeError),
+        np.errstate(all="ignore"),
+    ):
+        strides = function(*_blank(args), **{k: _blank(x) for k, x in kwargs.items()}).strides
+        order = np.argsort(-np.abs(strides), kind="stable")
+        return cast(T, result.transpose(order).copy().transpose(np.argsort(order)))
+    return result
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for x in value:
+            yield from _leaves(x)
+    else:
+        yield value
+
+
+def _blank(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_blank, value))
+    if isinstance(value, Traced):
+        return np.zeros_like(value.place.ghost, value.dtype)
+    return 0.0 if isinstance(value, Node) else value
 
 
 def as_traced(value: Any) -> Traced:
@@ -260,9 +329,10 @@ def _index(entry: Any) -> list[Any]:
         return [arrays.constant(x) for x in mask.nonzero()]
     if type(entry) is int:
         return [as_node(entry)]
-    if (index := Traced(entry)).dtype.kind not in "iu" and index.size:
+    if seen((index := Traced(entry)).dtype) == BOOL and index.size:
         refuse("an index that is a mask of data; use np.where")
-    return [index.node]
+    # A direct call has worked, so a float is an integer that came from an untraced function.
+    return [whole(index.node) if index.dtype == REAL and index.size else index.node]
 
 
 class Parameter(np.ndarray[Any, Any]):

@@ -16,14 +16,17 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._expression.affine import filled
 from masterflow._expression.array_batch import evaluate_arrays
-from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of
+from masterflow._expression.copying import is_library
+from masterflow._expression.dtypes import REAL, narrowed_each, seen_as
+from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
-from masterflow._expression.integers import overflowing
+from masterflow._expression.integers import Direct
 from masterflow._expression.opaque import Opaque, as_results, identical
 from masterflow._expression.rebinding import rebound
 from masterflow._expression.refusal import REFUSALS, Untraceable, refuse
-from masterflow._expression.traced import Parameter, Traced
+from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Array, Floats
 
 PROBES = 8  # samples on which a trace is checked; the first is one that a run could really meet
@@ -74,14 +77,14 @@ def trace_call(
         expected = _call_on_probes(bound, label, arguments)
         first = expected[0]
         try:
-            results = contextvars.copy_context().run(_trace, function, arguments, parameters)
+            results = contextvars.copy_context().run(_trace, bound, arguments)
             _check(results, expected)
         except Untraceable as refusal:
             results = _call_opaquely(bound, label, arguments, first, refusal)
     for key, result in results.items():
-        dtypes = (sample[key].dtype for sample in expected.values() if key in sample)
-        kind = {"b": bool, "i": np.int64, "u": np.int64}.get(np.result_type(*dtypes).kind, float)
-        results[key] = Traced(result, kind)
+        if result.dtype == REAL:
+            dtypes = (sample[key].dtype for sample in expected.values() if key in sample)
+            results[key] = Traced(result, seen_as(np.result_type(*dtypes)))
     return results
 
 
@@ -91,13 +94,12 @@ def _call_on_probes(
     """Direct results, by the number of the sample. Only the first sample has to work."""
     named = arguments.items()
     values = probe([x.node for x in arguments.values()])
-    samples = {
-        name: own.astype(x.dtype, copy=False) for (name, x), own in zip(named, values, strict=True)
-    }
+    samples = {k: narrowed_each(own, x.dtype) for (k, x), own in zip(named, values, strict=True)}
+    direct = Direct(function)
 
     def call(k: int) -> dict[str | None, Array]:
         sample = {name: values[k].copy() for name, values in samples.items()}
-        returned = overflowing(function, sample) or function(**sample)
+        returned = direct.overflowing(sample) or direct.function(**sample)
         results = {key: np.array(x) for key, x in as_results(returned).items()}
         if any(x.dtype.kind not in "biuf" for x in results.values()):
             raise TypeError(f"it must return real numbers, not {returned!r}")
@@ -155,7 +157,7 @@ def _random_state(function: functools.partial[Any]) -> bytes:
 
 
 def _trace(
-    function: Callable[..., Any], arguments: Mapping[str, Traced], parameters: Mapping[str, Any]
+    function: Callable[..., Any], arguments: Mapping[str, Traced]
 ) -> dict[str | None, Traced]:
     operations = itertools.count(1)
 
@@ -166,31 +168,39 @@ def _trace(
     refusals: list[Untraceable] = []
     REFUSALS.set(refusals)
     ON_NEW_NODE.set(count)
-    given: dict[str, Any] = {name: x.copy() for name, x in arguments.items()} | {
-        name: x.view(Parameter) if isinstance(x, np.ndarray) else x
-        for name, x in parameters.items()
-    }
+    given = {name: x.copy() for name, x in arguments.items()}
     try:
         results = {key: Traced(x) for key, x in as_results(rebound(function)(**given)).items()}
     except Exception as error:  # the direct call worked, so the fault is the tracer's
         cause = refusals[0] if refusals else Untraceable("an operation that is not traced")
-        raise Untraceable(f"{cause}{_failing_line(error, function)}", cause.condition) from error
+        raise Untraceable(_blame(cause, error), cause.condition) from error
     if refusals:
         raise refusals[0]
     return results
 
 
-def _failing_line(error: Exception, function: Callable[..., Any]) -> str:
-    """The line of the user's file at which tracing stopped, and the call that it made."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-    lines = traceback.extract_tb(error.__traceback__)[1:]
-    own = [k for k, frame in enumerate(frames) if frame.f_globals is frames[0].f_globals]
+def _blame(cause: Untraceable, error: Exception) -> str:
+    """What stopped the trace, as the user wrote it: not what a library then did inside."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [frame.f_globals.get("__name__", "") for frame in frames]
+    own = [k for k, module in enumerate(modules) if not is_library(module)]
     if not own:
-        return ""
-    line, callees = lines[own[-1]], frames[own[-1] + 1 :]
-    if line.line:
-        return f" (line {line.lineno}: {line.line})"
-    return f" (in a call of {callees[0].f_code.co_name})" if callees else ""
+        return str(cause)
+    last = own[-1]
+    line = traceback.extract_tb(error.__traceback__)[last]
+    place = f" (line {line.lineno}: {line.line})" if line.line else ""
+    if last + 1 == len(frames):
+        return f"{cause}{place}"
+    callee = frames[last + 1].f_code.co_name
+    package = modules[last + 1].partition(".")[0]
+    if package not in ("masterflow", "numpy"):
+        return f"the function {callee} of {package}{place}"
+    return f"{cause}{place or f' (in a call of {callee})'}"
+
+
+def _unscaled(_: Node, node: Node) -> Node:
+    """A direct call lets a norm overflow."""
+    return filled(node, 1.0) if node.name == "scale" else node
 
 
 def _check(results: dict[str | None, Traced], expected: dict[int, dict[str | None, Array]]) -> None:
@@ -198,9 +208,8 @@ def _check(results: dict[str | None, Traced], expected: dict[int, dict[str | Non
     shapes = {key: x.shape for key, x in results.items()}
     if any({key: x.shape for key, x in sample.items()} != shapes for sample in expected.values()):
         raise mismatch
-    for key, values in zip(
-        results, probe(enforced([x.node for x in results.values()])), strict=True
-    ):
+    nodes = rebuilt([x.node for x in results.values()], _unscaled)
+    for key, values in zip(results, probe(enforced(nodes)), strict=True):
         if all((values[k] == sample[key]).all() for k, sample in expected.items()):
             continue
         direct = np.array([sample[key] for sample in expected.values()], float)
@@ -235,7 +244,7 @@ def _call_opaquely(
         ).astype(bool),
     )
     ends = np.cumsum([0, *(x.size for x in example.values())]).tolist()
-    call = Traced(Node("call", tuple(x.node for x in arguments.values()), opaque, (ends[-1],)))
+    call = Traced(Node("call", tuple(x.node for x in arguments.values()), opaque, (ends[-1] + 1,)))
     return {
         key: call[start : start + x.size].reshape(x.shape).copy()
         for (key, x), start in zip(example.items(), ends, strict=False)

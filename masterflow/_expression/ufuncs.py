@@ -10,7 +10,7 @@ from masterflow._expression.operations import OPERATIONS
 _LARGEST_EXPANDED_POWER = 64
 
 
-def is_sum_of_squares(total: Node) -> bool:
+def _is_sum_of_squares(total: Node) -> bool:
     """Or a multiple of one."""
     found: set[Node] = set()
     for node in walk([total]):
@@ -25,7 +25,10 @@ def is_sum_of_squares(total: Node) -> bool:
 
 def _square(x: Node) -> Node:
     """That of a norm or of an absolute value is a polynomial, and should look like one."""
-    if x.name == "sqrt" and is_sum_of_squares(*x.operands):
+    if x.name == "divide" and x.operands[1].name == "scale":  # a norm, kept from overflow
+        size = x.operands[1].operands[0]
+        return size.operands[0] if size.name == "sqrt" else x * x
+    if x.name == "sqrt" and _is_sum_of_squares(*x.operands):
         return x.operands[0]
     return _square(*x.operands) if x.name == "absolute" else x * x
 

@@ -1,9 +1,7 @@
 """Distributions of one array: a data field, added noise, or a random start."""
 
 import abc
-import pickle
 import sys
-from typing import Any
 
 import attrs
 import numpy as np
@@ -21,19 +19,17 @@ from masterflow._model.labels import (
     in_order,
     merged,
     oriented,
-    require_one_order,
     square,
     together,
 )
-from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
-from masterflow._model.values import Declared, brief, packed, read_only
+from masterflow._model.sources import Finite, Flat, Gaussian
+from masterflow._model.values import Declared, brief, read_only
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
 
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
 _ISOTROPIC = 8  # from so many on, a covariance that is white but for a few spikes is seen as such
-_MOST_ATOMS = 20_001  # a discrete SciPy distribution with more is sampled, but not summed
 
 
 class Distribution(Declared, abc.ABC):
@@ -270,116 +266,3 @@ class Discrete(Distribution):
             return Traced(draws.constants(self.values), dtype)[atom]
         weights = self.probabilities if np.ptp(self.probabilities) else None
         return draw_row(draws, {"value": self.values}, weights)["value"]
-
-
-@attrs.frozen(slots=False, eq=False, repr=False)
-class _FromScipy(Distribution):
-    """A SciPy distribution, sampled through its quantile function."""
-
-    variable: Any
-    is_discrete: bool
-
-    def __repr__(self) -> str:
-        if not hasattr(self.variable, "dist"):
-            return " ".join(str(self.variable).split())
-        given = [*map(brief, self.variable.args)]
-        given += [f"{name}={brief(value)}" for name, value in self.variable.kwds.items()]
-        return f"scipy.stats.{self.variable.dist.name}({', '.join(given)})"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(np.shape(self.variable.median()))
-
-    def _draw(self, draws: Draws) -> Traced:
-        shape, variable = self.shape, self.variable
-        is_classic = hasattr(variable, "ppf")
-        names = ("ppf", "isf", "cdf", "sf") if is_classic else ("icdf", "iccdf", "cdf", "ccdf")
-
-        def method(name: str, index: tuple[int, ...]) -> Any:
-            if is_classic and shape:  # one entry alone, at a cost that does not grow with the rest
-                args = [np.broadcast_to(x, shape)[index] for x in variable.args]
-                kwds = {k: np.broadcast_to(x, shape)[index] for k, x in variable.kwds.items()}
-                return lambda u: 1.0 * getattr(variable.dist, name)(u, *args, **kwds)
-            spread = (..., *[None] * len(shape))
-            return lambda u: 1.0 * getattr(variable, name)(u[spread])[..., *index]
-
-        methods = ([method(name, index) for name in names] for index in np.ndindex(shape))
-        nodes = [draws(Continuous(*own, has_density=not self.is_discrete)) for own in methods]  # type: ignore[misc]
-        is_whole = self.is_discrete and not np.any(variable.median() % 1)
-        return Traced(Traced(nodes).reshape(shape), np.int64 if is_whole else float)
-
-
-@attrs.frozen(slots=False, eq=False, repr=False)
-class _Atomic(_FromScipy):
-    """An array of independent discrete variables, each a list of atoms."""
-
-    components: tuple[Discrete, ...]
-
-    def _draw(self, draws: Draws) -> Traced:
-        samples = [x._draw(draws) for x in self.components]
-        return Traced(Traced(samples).reshape(self.shape), samples[0].dtype)
-
-
-def is_distribution(value: Any) -> bool:
-    """Whether a value is one of our distributions or one of SciPy's."""
-    return isinstance(value, Distribution) or hasattr(value, "ppf") or hasattr(value, "icdf")
-
-
-def as_distribution(value: Any, name: str) -> Distribution:
-    """Our own distribution as it is, or SciPy's in the form that serves theory best."""
-    if isinstance(value, Distribution):
-        return value
-    if not is_distribution(value) or isinstance(value, type):
-        raise ModelError(
-            f"{name} must be a distribution, such as Normal(std=2), Discrete([1.5]), "
-            f"MultivariateNormal, or a univariate one from scipy.stats; got {brief(value)}."
-        )
-    try:
-        with np.errstate(all="ignore"):
-            median = value.median()
-    except TypeError as error:
-        raise ModelError(f"{name} lacks its parameters; write scipy.stats.t(3), say.") from error
-    family = getattr(value, "dist", value)
-    is_discrete = isinstance(family, scipy.stats.rv_discrete) or any(
-        base.__name__ == "DiscreteDistribution" for base in type(value).__mro__
-    )
-    adapter = _FromScipy(pickle.loads(packed(value)), is_discrete)  # the user may change theirs
-    if np.isnan(median).any():
-        raise ModelError(f"{name} has parameters that SciPy does not allow: {adapter!r}.")
-    given = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
-    if any(map(np.ma.is_masked, given)):
-        raise ModelError(f"{name} has a masked parameter. Fill it, or leave that entry out.")
-    require_one_order((f"a parameter of {name}", dimensions_of(x)) for x in given)
-    converted = _simplest(adapter, family, np.asarray(median))
-    vars(converted)["_axes"] = merged(*map(dimensions_of, given))
-    return converted
-
-
-def _simplest(adapter: _FromScipy, family: Any, median: Floats) -> Distribution:
-    value = adapter.variable
-    if isinstance(value, scipy.stats.Normal):
-        return Normal(mean=value.mean(), std=value.standard_deviation())
-    if isinstance(family, type(scipy.stats.norm)):
-        return Normal(mean=value.mean(), std=value.std())
-    if isinstance(family, type(scipy.stats.uniform) | scipy.stats.Uniform):
-        return Uniform(low=value.support()[0], high=value.support()[1])
-    if not adapter.is_discrete or not (atoms := _as_atoms(value, median)):
-        return adapter
-    return _Atomic(value, True, tuple(atoms)) if adapter.shape else atoms[0]
-
-
-def _as_atoms(variable: Any, median: Floats) -> list[Discrete]:
-    """Each component of a discrete variable as a list of atoms, if all but 1e-30 fits in one."""
-    family = getattr(variable, "dist", variable)
-    if hasattr(family, "xk"):  # made by rv_discrete(values=...), and perhaps shifted
-        shifts = np.ravel(variable.support()[0]) - family.xk[0]
-        return [Discrete(family.xk + shift, probabilities=family.pk) for shift in shifts]
-    for count in (65, 1025, _MOST_ATOMS) if median.ndim else (_MOST_ATOMS,):
-        atoms = np.add.outer(np.arange(count) - count // 2, median)
-        with np.errstate(all="ignore"):
-            mass = variable.pmf(atoms).reshape(count, -1)
-        if mass[[0, -1]].max() <= 1e-34 and (abs(mass.sum(axis=0) - 1) < 1e-10).all():
-            columns = atoms.reshape(count, -1).T.astype(float if (median % 1).any() else int)
-            pairs = zip(columns, mass.T, strict=True)
-            return [Discrete(x[p > 1e-34], probabilities=p[p > 1e-34]) for x, p in pairs]
-    return []

@@ -9,7 +9,7 @@ import numpy as np
 from masterflow._expression.arrays import rows
 from masterflow._expression.batching import batched
 from masterflow._expression.graph import Node, Program, Shape, inputs_of
-from masterflow._expression.guards import enforced
+from masterflow._expression.guards import enforced, fallible
 from masterflow._expression.symbols import as_constants, symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe, probe
@@ -88,7 +88,9 @@ class Draws:
 
     def graph(self, given: Iterable[Node], outputs: Iterable[Traced]) -> RandomGraph:
         """The outputs, as a function of some inputs and of these draws."""
-        inputs, nodes = [*given, *self.nodes], enforced([x.node for x in outputs])
+        inputs = [*given, *self.nodes]
+        nodes = [x.node for x in outputs]
+        nodes = enforced(nodes, fallible(nodes, self.feeds))
         feeds = {
             k: Program.of(inputs, enforced(self.feeds[node]))
             for k, node in enumerate(self.nodes)

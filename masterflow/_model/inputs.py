@@ -12,6 +12,7 @@ import pandas as pd
 import scipy
 
 from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.dtypes import WIDE
 from masterflow._expression.symbols import symbols_in
 from masterflow._model.values import brief, read_only
 from masterflow._numerics.arrays import Array, Floats
@@ -75,19 +76,19 @@ def tolerance_of(value: Any, terms: int) -> float:
 
 
 @within_memory
-def as_numbers(value: Any, name: str, *, infinite: bool = False) -> Array:
+def as_numbers(value: Any, name: str, *, infinite: bool = False, nan: bool = False) -> Array:
     """A read-only array of bools, 64-bit integers or float64, with nothing missing."""
     array = as_array(value, name)
     if array.dtype.kind not in "biuf":
         raise ModelError(f"{name} must be a real number or an array of them; got {brief(value)}.")
-    if (bad := np.isnan(array) if infinite else ~np.isfinite(array)).any():
+    if not nan and (bad := np.isnan(array) if infinite else ~np.isfinite(array)).any():
         where = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
         found = "a masked value" if has_gaps(value) else array[bad][0]
         allowed = "a number" if infinite else "finite"
         raise ModelError(f"{name} must be {allowed}; got {found}{where}.")
     if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max:
         return read_only(array.astype(float) if fits_floats(array) else array)
-    return read_only(array.astype({"b": bool, "f": float}.get(array.dtype.kind, np.int64)))
+    return read_only(array.astype(WIDE[array.dtype.kind], copy=False))
 
 
 def fits_floats(array: Array) -> bool:

@@ -14,10 +14,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.dtypes import narrowed
 from masterflow._expression.graph import Program, Shape
 from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
-from masterflow._model.distributions import Distribution, as_distribution
+from masterflow._model.distributions import Distribution
 from masterflow._model.draws import Draws, Table, draw_row, signal_of
 from masterflow._model.functions import LargeIntegers, UserFunction
 from masterflow._model.inputs import (
@@ -32,6 +33,7 @@ from masterflow._model.labels import (
     is_labelled,
 )
 from masterflow._model.sampler import FORGOTTEN
+from masterflow._model.scipy_laws import as_distribution
 from masterflow._model.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
 from masterflow._model.stream import stretches_of
 from masterflow._model.tables import as_table, distinct
@@ -40,6 +42,7 @@ from masterflow._model.types import Formula, SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.filters import lattice_of
+from masterflow._storing import storable
 
 MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
 _ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
@@ -212,10 +215,10 @@ class DataMeasure(Declared, abc.ABC):
         for (name, x), (values,) in zip(
             fields.items(), stretches_of(graph, 1, steps, seed), strict=True
         ):
-            if np.isfinite(values).all() and not isinstance(x, LargeIntegers):
-                values = values.astype(x.dtype)
+            if not isinstance(x, LargeIntegers):
+                values = narrowed(values, x.dtype)
             result[name] = _along_steps(name, values, labels.get(f"the field {name!r}", ()))
-        return result if "step" in fields else result.assign_coords(step=np.arange(steps))
+        return storable(result if "step" in fields else result.assign_coords(step=np.arange(steps)))
 
 
 def _as_coefficients(given: ArrayLike, name: str) -> Floats:
@@ -229,7 +232,9 @@ def _along_steps(name: str, values: Array, axes: Dimensions) -> xr.DataArray:
     """With the labels of the field's own axes, where it has any."""
     dims = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
     coords = {
-        dim: list(x.labels) for dim, x in zip(dims, axes, strict=False) if is_labelled(x.labels)
+        dim: x.labels.to_flat_index().rename(dim)
+        for dim, x in zip(dims, axes, strict=False)
+        if is_labelled(x.labels)
     }
     return xr.DataArray(values, coords, ("step", *dims))
 

@@ -2,12 +2,13 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
+from masterflow._expression.functions import scale_of
 from masterflow._model.draws import Draws
 from masterflow._model.sources import StepCount
 
@@ -29,6 +30,11 @@ class Optimiser(abc.ABC):
         """The call that made it."""
 
 
+def _square(arrays: Iterable[Any]) -> Any:
+    """The squared length of several arrays together."""
+    return sum(np.sum(x * x) for x in arrays)
+
+
 @attrs.frozen(eq=False, slots=False)
 class Clipped(Optimiser):
     """``Q min(1, norm / |Q|)``."""
@@ -36,8 +42,12 @@ class Clipped(Optimiser):
     norm: float
 
     def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
-        square = sum(np.sum(x * x) for x in q.values())
-        factor = 1 / np.sqrt(np.maximum(square / self.norm / self.norm, 1))  # smooth at Q = 0
+        if sum(x.size for x in q.values()) == 1:  # the direction is known even if Q is infinite
+            return {part: np.clip(x, -self.norm, self.norm) for part, x in q.items()}
+        scale = scale_of(np.sqrt(_square(q.values())) + self.norm)  # so that no square overflows
+        square = _square(scale * x for x in q.values())
+        limit = scale * self.norm
+        factor = limit / np.sqrt(np.maximum(square, limit * limit))  # smooth at Q = 0
         return {part: factor * x for part, x in q.items()}
 
     def describe(self) -> str:

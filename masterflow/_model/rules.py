@@ -15,9 +15,13 @@ import scipy
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError
+from masterflow._expression.copying import copied
+from masterflow._expression.dtypes import widened
+from masterflow._expression.rebinding import rebound
 from masterflow._expression.symbols import symbols_in
+from masterflow._expression.traced import Traced
 from masterflow._model import optimisers, wrappers
-from masterflow._model.distributions import Distribution, as_distribution
+from masterflow._model.distributions import Distribution
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import (
     as_count,
@@ -31,6 +35,7 @@ from masterflow._model.inputs import (
 )
 from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
+from masterflow._model.scipy_laws import as_distribution
 from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
@@ -120,7 +125,10 @@ class UpdateRule(Declared):
         given |= {k: np.array(x) for k, x in given.items() if k not in names and type(x) is list}
         if self._is_loss:
             return descent_at(function, given, self.state, names)
-        return self.function(**given)
+        call = functools.partial(self.function, **given)
+        is_in_another_rule = any(isinstance(x, Traced) for x in given.values())
+        q: States = (rebound(call) if is_in_another_rule else copied(call, widened))()
+        return q
 
     def _with(self, **changes: Any) -> UpdateRule:
         changed = object.__new__(type(self))

@@ -13,9 +13,9 @@ import numpy as np
 
 from masterflow._errors import ModelError, within_memory
 from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.dtypes import narrowed, seen
 from masterflow._expression.graph import Node, Program, as_node, inputs_of
 from masterflow._expression.guards import enforced
-from masterflow._expression.opaque import narrowed
 from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws, Table
 from masterflow._model.functions import LargeIntegers, UserFunction
@@ -84,7 +84,7 @@ def tabulate(function: UserFunction, fields: dict[str, Traced], draws: Draws) ->
             "datum that can occur."
         )
     column = narrowed(table.reshape(-1, *result.shape), result.dtype)
-    is_whole = result.dtype.kind == "i" or all(x.dtype.kind in "iu" for x in given)
+    is_whole = seen(result.dtype).kind == "i" or all(x.dtype.kind in "iu" for x in given)
     is_rounded = is_whole and abs(table).max() >= EXACT_INTEGERS
     read = before & fingerprints(function.function)
     return Tabulation(read_only(column), key, sizes, read, is_rounded)

@@ -178,6 +178,13 @@ class Atoms:
     def __len__(self) -> int:
         return len(self.moves.chances) * len(self.nodes.weights)
 
+    def with_nodes(self, piece: slice) -> "Atoms":
+        """Each move with some of the nodes, which keep their weights."""
+        nodes = attrs.evolve(
+            self.nodes, values=self.nodes.values[piece], weights=self.nodes.weights[piece]
+        )
+        return attrs.evolve(self, nodes=nodes)
+
     @functools.cached_property
     def move(self) -> Integers:
         """That of each atom."""

@@ -1,6 +1,8 @@
 """Observables of degree two, as linear functions of the first and second moments."""
 
 import contextlib
+import functools
+import operator
 from typing import Any
 
 import attrs
@@ -19,9 +21,10 @@ from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Atoms, Moves, require_entries
 from masterflow._moments.gaussian_data import as_gaussian, gaussian_mean
 from masterflow._moments.teachers import Teacher, linearised_teacher
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, pieces
 
 MAX_FORMS = 2_500  # entries of quadratic observables, times the states of a chain that they read
+_ATOMS_AT_ONCE, _MOST_PIECES = 2**16, 32
 
 
 @attrs.frozen(eq=False)
@@ -76,6 +79,14 @@ def _over_gaussians(node: Node, rule: AffineRule) -> tuple[Node | None, Atoms | 
 
 
 def _over_atoms(node: Node, atoms: Atoms) -> Node:
+    """In pieces, so that no array of the graph is as long as a large table."""
+    count = len(atoms.nodes.weights)
+    length = max(_ATOMS_AT_ONCE // len(atoms.moves.chances), count // _MOST_PIECES, 1)
+    sums = (_sum_over(node, atoms.with_nodes(own)) for own in pieces(count, length))
+    return functools.reduce(operator.add, sums)
+
+
+def _sum_over(node: Node, atoms: Atoms) -> Node:
     values = map(arrays.constant, split_rows(atoms.values, [x.shape for x in atoms.inputs]))
     (stack,) = batched([node], dict(zip(atoms.inputs, values, strict=True)), len(atoms))
     terms: Any = Traced(stack).reshape(len(atoms), -1) * atoms.weights[:, None]

@@ -22,6 +22,8 @@ from masterflow._moments.entries import Entries
 from masterflow._moments.equations import Equations, Moments
 from masterflow._numerics.arrays import Floats, Integers, padded, pieces
 
+_NUMBERS_AT_ONCE = 2**17
+_BLOCK = 16  # columns that LAPACK reflects at once
 _MANY_NUMBERS = 4_096  # in a table whose passes cost more than their calls
 
 
@@ -44,55 +46,80 @@ class _Terms:
         c = np.nan_to_num(np.vecdot(u, b) / np.vecdot(u, u))
         return c if np.allclose(c[:, None] * u, b, 2e-15, 0) else None
 
-    def compressed(self) -> "_Terms":
-        """Fewer atoms, whose slope and offset have the same two moments for each move."""
-        (count, rank, size), moves = self.fields.shape, self.move[-1] + 1
+
+class _Reader:
+    """Finds A, and the terms of any of the atoms."""
+
+    def __init__(self, rule: AffineRule, atoms: Atoms) -> None:
+        self.size = size = size_of(rule.state)
+        fields = fields_of(rule.q, rule.state, atoms.inputs)
+        fields = fields if size_of(fields) <= size else list(dict.fromkeys(rule.q))
+        self.rank = size_of(fields)
+        free = [Node("input", shape=x.shape) for x in fields]
+        cut = substituted(rule.q, dict(zip(fields, free, strict=True)))
+        self._outer = Program.of([*rule.state, *free, *atoms.inputs], cut)
+        self._reverse = reverse_program(fields, rule.state, *atoms.inputs)
+        self._whole = Program.of([*rule.state, *atoms.inputs], rule.q)
+        states = np.vstack([np.zeros(size + self.rank), HUGE * np.eye(size, size + self.rank)])
+        datum = atoms.with_nodes(slice(1)).values[0]
+        values = evaluate_rows(self._outer, np.hstack([states, np.tile(datum, (size + 1, 1))]))
+        self.plain = (values[1:] - values[0]).T / HUGE
+
+    def terms(self, atoms: Atoms) -> _Terms:
+        """Those of these atoms."""
+        size, rank = self.size, self.rank
+        require_entries(len(atoms) * max(rank, 1) * size, "The slopes of the rule over the data")
+        directions, slopes = np.empty((2, len(atoms), rank, size))
+        offsets = np.empty((len(atoms), size))
+        for own in pieces(len(atoms), _NUMBERS_AT_ONCE // (size + rank + atoms.values.shape[1])):
+            data = atoms.values[own]
+            rest = _at(self._outer, np.zeros(size + rank), data)
+            for k, unit in enumerate(np.eye(rank)):
+                pushed = _at(self._outer, np.append(np.zeros(size), HUGE * unit), data)
+                directions[own, k] = (pushed - rest) / HUGE
+                slopes[own, k] = _at(self._reverse, unit, data)
+            offsets[own] = _at(self._whole, np.zeros(size), data)
+        if not all(np.isfinite(x).all() for x in (self.plain, directions, slopes, offsets)):
+            raise UnsupportedError("Q is inf or NaN for some data, so the state has no moments.")
+        return _Terms(atoms.move, atoms.weights, directions, slopes, offsets)
+
+    def compressed(self, atoms: Atoms) -> _Terms:
+        """Terms of fewer atoms, whose slope and offset have the same two moments for each move.
+
+        The triangle R of the rows ``sqrt(weight) (1, slope, offset)`` holds their mean in its first
+        row, and a root of their covariance below. It is updated for one piece of rows at a time.
+        """
+        size, moves = self.size, len(atoms.moves.chances)
         width = size * (size + 1)
-        if 4 * width * size * moves > count * rank or (self.weights <= 0).any():
-            return self
-        spend(in_numpy(6, count * width) + 4 * PRODUCT * count * width**2)
-        flat = np.hstack([(self.directions.mT @ self.fields).reshape(count, -1), self.offsets])
-        flat, weights = flat.reshape(moves, -1, width), self.weights.reshape(moves, 1, -1)
-        totals = weights.sum(axis=2, keepdims=True)
-        mean = weights / totals @ flat
-        root: Any = np.linalg.qr(np.sqrt(weights / totals).mT * (flat - mean), mode="r")
-        root *= np.sqrt(half := root.shape[1])
-        flat = np.concatenate([mean + root, mean - root], axis=1).reshape(-1, width)
-        slopes = flat[:, :-size].reshape(-1, size, size)
-        move = np.repeat(np.arange(moves), 2 * half)
-        identities = np.broadcast_to(np.eye(size), slopes.shape)
-        return _Terms(move, totals.ravel()[move] / (2 * half), identities, slopes, flat[:, -size:])
+        weights = atoms.nodes.weights
+        if 4 * width * size > len(weights) * self.rank or (weights <= 0).any():
+            return self.terms(atoms)
+        spend(in_numpy(6, len(atoms) * width) + 4 * PRODUCT * len(atoms) * width**2)
+        lapack: Any = scipy.linalg.lapack
+        origin = None  # the first atom's terms, so that a constant term has exactly no spread
+        triangle: Any = np.zeros((moves, width + 1, width + 1))
+        for own in pieces(len(weights), max(_NUMBERS_AT_ONCE // (moves * width), 2 * width)):
+            terms = self.terms(atoms.with_nodes(own))
+            slopes = (terms.directions.mT @ terms.fields).reshape(len(terms.move), -1)
+            flat = np.hstack([slopes, terms.offsets]).reshape(moves, -1, width)
+            origin = flat[:, :1].copy() if origin is None else origin
+            rows = np.insert(flat - origin, 0, 1.0, axis=2) * np.sqrt(weights[own, None])
+            for k in range(moves):
+                triangle[k] = lapack.dtpqrt(0, min(width, _BLOCK), triangle[k], rows[k])[0]
+        triangle = triangle / triangle[:, :1, :1]
+        mean = origin + triangle[:, :1, 1:]
+        root = np.sqrt(width) * triangle[:, 1:, 1:]
+        points = np.concatenate([mean + root, mean - root], axis=1).reshape(-1, width)
+        matrices = points[:, :-size].reshape(-1, size, size)
+        move = np.repeat(np.arange(moves), 2 * width)
+        identities = np.broadcast_to(np.eye(size), matrices.shape)
+        shares = atoms.moves.chances[move] * weights.sum() / (2 * width)
+        return _Terms(move, shares, identities, matrices, points[:, -size:])
 
 
-def _read(rule: AffineRule, atoms: Atoms) -> tuple[Floats, _Terms]:
-    """A, and the terms of the atoms."""
-    size, data = size_of(rule.state), atoms.values
-    fields = fields_of(rule.q, rule.state, atoms.inputs)
-    fields = fields if size_of(fields) <= size else list(dict.fromkeys(rule.q))
-    free, rank = [Node("input", shape=x.shape) for x in fields], size_of(fields)
-    require_entries(len(atoms) * max(rank, 1) * size, "The slopes of the rule over the data")
-    cut = substituted(rule.q, dict(zip(fields, free, strict=True)))
-    outer = Program.of([*rule.state, *free, *atoms.inputs], cut)
-
-    def at(program: Program, given: Floats, rows: Floats = data) -> Floats:
-        result = np.empty((len(rows), size))
-        for own in pieces(len(rows), 2**20 // (len(given) + data.shape[1])):
-            inputs = np.hstack([np.tile(given, (len(rows[own]), 1)), rows[own]])
-            result[own] = evaluate_rows(program, inputs)
-        return result
-
-    rest = at(outer, np.zeros(size + rank))
-    probes = np.hstack([HUGE * np.eye(size, size + rank), np.tile(data[0], (size, 1))])
-    plain = (evaluate_rows(outer, probes) - rest[0]).T / HUGE
-    directions, slopes = np.empty((2, len(atoms), rank, size))
-    reverse = reverse_program(fields, rule.state, *atoms.inputs)
-    for k, unit in enumerate(np.eye(rank)):
-        directions[:, k] = (at(outer, np.append(np.zeros(size), HUGE * unit)) - rest) / HUGE
-        slopes[:, k] = at(reverse, unit)
-    offsets = at(Program.of([*rule.state, *atoms.inputs], rule.q), np.zeros(size))
-    if not all(np.isfinite(x).all() for x in (plain, directions, slopes, offsets)):
-        raise UnsupportedError("Q is inf or NaN for some data, so the state has no moments.")
-    return plain, _Terms(atoms.move, atoms.weights, directions, slopes, offsets)
+def _at(program: Program, given: Floats, data: Floats) -> Floats:
+    """At one value of its first inputs, for each datum."""
+    return evaluate_rows(program, np.hstack([np.tile(given, (len(data), 1)), data]))
 
 
 class _Groups:
@@ -123,8 +150,9 @@ class TableEquations(Equations):
         states, size = self.moves.states, size_of(rule.state)
         require_entries(states * size**2, "The covariances, one for each state of the data,")
         self.entries = Entries(size)
-        self._plain, terms = _read(rule, atoms)
-        self._terms = terms = terms.compressed()
+        reader = _Reader(rule, atoms)
+        self._plain = reader.plain
+        self._terms = terms = reader.compressed(atoms)
         self._origins, targets = self.moves.origins[terms.move], self.moves.targets[terms.move]
         self._leaving, self._reaching = _Groups(self._origins, states), _Groups(targets, states)
         self._sum: Any = scipy.sparse.csr_array(

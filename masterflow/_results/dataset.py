@@ -10,6 +10,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Passage, Problem, Request, Uncertainty
 from masterflow._results.naming import Naming
 from masterflow._results.record import Run, record
+from masterflow._storing import storable
 
 Entry = tuple[tuple[str, ...], Any, dict[str, str]]
 
@@ -85,7 +86,7 @@ def to_dataset(
     found = [*problem.check(), *law.diagnostics, *_check_observables(law, request)]
     method = str(law.details.get("chosen", run["propagator"])).partition("(")[0]
     attributes = record(request.verb, found, **run | law.details) | {"method": method}
-    return xr.Dataset(variables, coords, attributes)
+    return storable(xr.Dataset(variables, coords, attributes))
 
 
 def _figure(

@@ -10,6 +10,7 @@ import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
 from masterflow._results.record import runs_of
+from masterflow._storing import storable
 
 
 def edges_of(result: Any) -> dict[str, list[float]]:
@@ -37,8 +38,27 @@ def require_same_bins(first: Any, other: Any) -> None:
         )
 
 
+def _blank(variable: Any) -> Any:
+    """What stands for a missing entry. NaN would count as true, and is no text."""
+    return {"b": False, "U": ""}.get(variable.dtype.kind, xr.core.dtypes.NA)
+
+
+def blanks_of(*results: Any) -> Any:
+    """The `fill_value` for xarray: by name, for the variables of some results."""
+    if isinstance(results[0], xr.DataArray):
+        return _blank(results[0])
+    return {name: _blank(x) for result in results for name, x in result.variables.items()}
+
+
+def blank_like(result: Any) -> Any:
+    """With its labels, and every figure missing."""
+    if isinstance(result, xr.Dataset):
+        return result.map(blank_like, keep_attrs=True).drop_attrs(deep=False)
+    return result.where(False, _blank(result)).drop_attrs(deep=False)
+
+
 def _filled(result: Any, widths: dict[Any, tuple[int, int]]) -> Any:
-    """Padded with NaN; or, where it holds text, with empty text."""
+    """Padded with blanks."""
     if not widths:
         return result
     if isinstance(result, xr.DataArray):
@@ -46,8 +66,7 @@ def _filled(result: Any, widths: dict[Any, tuple[int, int]]) -> Any:
     variables = {}
     for name, x in result.variables.items():
         own = {dim: widths[dim] for dim in x.dims if dim in widths}
-        blank = "" if x.dtype.kind == "U" else np.nan
-        x = x.astype(float) if own and x.dtype.kind in "biu" else x
+        blank = None if x.dtype.kind not in "bU" else _blank(x)
         variables[name] = x.pad(own, constant_values=blank, keep_attrs=True) if own else x
     coords = {name: variables.pop(name) for name in result.coords}
     return xr.Dataset(variables, coords, result.attrs)
@@ -63,14 +82,6 @@ def _padded(results: list[Any]) -> list[Any]:
     return [*map(_filled, results, widths)]
 
 
-def storable(result: Any) -> Any:
-    """Labels that netCDF cannot hold, such as tuples, stay as they are, and are saved as text."""
-    for x in result.coords.variables.values():
-        if x.dtype == object and not all(isinstance(label, str) for label in x.values.flat):
-            x.encoding["dtype"] = np.dtypes.StringDType()
-    return result
-
-
 @within_memory
 def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
     """Concatenate Datasets or DataArrays. What only some of them hold is NaN for the others.
@@ -80,7 +91,8 @@ def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
     varying = {"data_vars": "all"} if isinstance(results[0], xr.Dataset) else {}
     results = _padded([result.drop_vars(dim, errors="ignore") for result in results])
     options: Any = {"coords": "different", "compat": "equals", "join": "outer", **varying}
-    joined = xr.concat(results, dim, **options).assign_coords({dim: labels})
+    joined = xr.concat(results, dim, fill_value=blanks_of(*results), **options)
+    joined = joined.assign_coords({dim: labels})
     runs = [
         run | {"at": {dim: np.asarray(label).item()} | run.get("at", {})}
         for label, result in zip(labels, results, strict=True)

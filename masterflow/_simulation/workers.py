@@ -97,7 +97,8 @@ class Workers:
         if self._executor:
             tasks = as_finished(self._executor, task, items, result_bytes=self._result_bytes)
         elif self._threads > 1:
-            tasks = as_finished(self._pool, task, items, most=2 * self._threads + 1)
+            most = 2 * self._threads + 1
+            tasks = as_finished(self._pool, task, items, most=most, stops_itself=True)
         else:
             yield from map(task, items)
             return

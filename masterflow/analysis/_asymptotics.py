@@ -22,6 +22,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._storing import storable
 from masterflow._tasks import watched
 from masterflow.analysis._field import declared, location_error, overdamped
 from masterflow.analysis._long_run import LongRun
@@ -240,5 +241,5 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
     errors = location_error(linear.field, point)
     variables["location_uncertainty"] = entry(matrix[:1], errors, "uncertainty of the location")
     coords = {**dict.fromkeys(matrix, problem.layout.labels), "location": (matrix[0], point)}
-    result = xr.Dataset(variables, coords, record("asymptotics", found))
+    result = storable(xr.Dataset(variables, coords, record("asymptotics", found)))
     return result.assign_attrs(symmetries=kind.symmetries, quadrature_error=linear.error)

@@ -14,10 +14,11 @@ from masterflow._expression.graph import Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import nudged
-from masterflow._model.distributions import Distribution, as_distribution, is_distribution
+from masterflow._model.distributions import Distribution
 from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import require_one_order
+from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.states import as_states
 from masterflow._model.types import Formula, PerPart
 from masterflow._numerics.arrays import Floats

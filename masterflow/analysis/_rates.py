@@ -10,6 +10,7 @@ from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, as_interval
 from masterflow._results.record import record
+from masterflow._storing import storable
 
 _FEWEST, _UNSETTLED = 4, 0.1
 
@@ -121,4 +122,4 @@ def convergence_rate(
     fitted["local_decay"] = values.copy(data=local.reshape(values.shape))
     for name, x in fitted.items():
         x.attrs = {"long_name": name.replace("_", " ")}
-    return xr.Dataset(fitted, attrs=record("convergence_rate", found) | {"law": law})
+    return storable(xr.Dataset(fitted, attrs=record("convergence_rate", found) | {"law": law}))

@@ -10,12 +10,15 @@ from numpy.typing import ArrayLike
 from masterflow._model.chains import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
+from masterflow._problem import Diagnostic
 from masterflow._tasks import watched
 from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
 from masterflow.spectral._oja import Modes, Run
 from masterflow.spectral._report import mode_variables, report
 from masterflow.spectral._walk import walk_modes
 
+_CLEARLY = 0.9  # a ratio of two rates of decay that is past their errors
+_FEW_STATES = 200  # for these, all eigenvalues take a few milliseconds
 _SYMMETRISED = (
     "The modes are those of the mean of the chain and its time reversal, and may be far from "
     "its own, which can be complex. For those, use scipy.sparse.linalg.eigs."
@@ -69,6 +72,34 @@ def markov_spectrum(
     return report("markov_spectrum", run, variables, coords)
 
 
+def _name_alternating_mode(least: float, found: Modes, run: Run) -> None:
+    """An eigenvalue near -1 is as slow as one near 1. It warns if it is the slowest of all."""
+    if any(x.code == "irreversible" for x in run.diagnostics):
+        return
+    given = 1 + found.values[1 : run.modes]
+    outlasts = 1 + least < _CLEARLY * (1 - abs(given)) - 1e-12
+    if run.modes > 1 and outlasts[-1]:
+        message = (
+            f"The eigenvalue {least:.3g} is not among the {run.modes} greatest, but its mode, "
+            f"which changes sign at each step, decays more slowly than mode {outlasts.argmax() + 1}"
+            ". For all the slow modes, give the chain of two steps: P @ P, or every second state."
+        )
+        run.diagnostics.append(Diagnostic("alternating_mode", message, is_quiet=not outlasts.all()))
+
+
+def _least_eigenvalue(flux: Any) -> float:
+    """From above, by Lanczos's method. Its start is exact for a chain of period 2."""
+    root = np.sqrt(flux.sum(axis=1))
+    symmetric = flux / root / root[:, None]
+    if len(root) <= _FEW_STATES:
+        return float(np.linalg.eigvalsh(symmetric.toarray())[0])
+    _, parts = scipy.sparse.csgraph.connected_components(flux)
+    _, firsts = np.unique(parts, return_index=True)
+    depth = scipy.sparse.csgraph.dijkstra(flux, indices=firsts, unweighted=True, min_only=True)
+    start = root * (-1) ** depth
+    return float(scipy.sparse.linalg.eigsh(symmetric, 1, which="SA", v0=start, tol=0.01)[0][0])
+
+
 def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
     transition, classes = chain._source.transition, chain._source.classes
     recurrent, states = np.concatenate(classes), np.arange(transition.shape[0])
@@ -77,7 +108,9 @@ def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
     flux = flux_of(transition[recurrent][:, recurrent], law)
     if not is_balanced(flux, 1e-3):
         run.note("irreversible", f"The chain is not reversible. {_SYMMETRISED}")
+    least = _least_eigenvalue(flux + flux.T)
     found, _, _ = walk_modes(flux + flux.T, run, "the chain")
+    _name_alternating_mode(least, found, run)
     vectors = np.full((len(states), run.modes), np.nan)
     vectors[recurrent] = found.vectors
     others = np.setdiff1d(states, recurrent)
@@ -98,6 +131,7 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
     run.check_size(len(counts.states), "states that occur")
     both_ways = counts.matrix + counts.matrix.T
     visits = both_ways.sum(axis=1) / 2
+    least = _least_eigenvalue(both_ways)
     found, law, _ = walk_modes(both_ways, run, "the trajectories")
     if _is_plainly_irreversible(counts.matrix):
         run.note(
@@ -105,6 +139,7 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
             "Transitions are seen much more often one way than back: the chain is not reversible, "
             f"or the trajectories are far from equilibrium. {_SYMMETRISED}",
         )
+    _name_alternating_mode(least, found, run)
     _check_equilibrium(counts.matrix, found.first(run.modes), run)
     share = (law * (visits < RARELY)) @ found.vectors**2
     if (share > 0.5).any():

@@ -7,8 +7,8 @@ import xarray as xr
 
 from masterflow._numerics.arrays import Floats
 from masterflow._results.dataset import Entry
-from masterflow._results.joining import storable
 from masterflow._results.record import record
+from masterflow._storing import storable
 from masterflow.spectral._oja import Run
 
 

@@ -234,4 +234,4 @@ def test_gradients_of_random_programs(seed):
 
 def test_every_smooth_operation_has_its_slopes():
     smooth = {name for name, x in OPERATIONS.items() if x.form is Form.SMOOTH}
-    assert smooth - set(SLOPES) == {"shift"}
+    assert smooth - set(SLOPES) == {"shift", "scale"}

@@ -56,6 +56,7 @@ EXTREMES = np.array(
 EXTREMES = np.concatenate([EXTREMES, -EXTREMES])
 UNARY = """sqrt exp expm1 log log1p log2 log10 tanh expit sin cos arctan arcsin arccos erf
 absolute sign floor trunc rint negative isnan"""
+OUR_OWN = {"shift": 2, "gap": 2, "scale": 1, "side": 1}  # with their numbers of operands
 
 
 @pytest.mark.parametrize("name", UNARY.split())
@@ -73,7 +74,7 @@ def test_vector_functions_are_within_a_few_ulps_of_numpy(name):
 
 @pytest.mark.parametrize(
     "name",
-    sorted(set(OPERATIONS) - {*UNARY.split(), "where", "choose", "shift", "erfc", "logaddexp"}),
+    sorted(set(OPERATIONS) - {*UNARY.split(), "where", "choose", *OUR_OWN, "erfc", "logaddexp"}),
 )
 def test_binary_operations_match_numpy_on_the_extremes(name):
     pairs = np.array(np.meshgrid(EXTREMES, EXTREMES)).reshape(2, -1)
@@ -83,6 +84,16 @@ def test_binary_operations_match_numpy_on_the_extremes(name):
     ours = compiled(Program.of(nodes, [apply(name, *nodes)]), pairs)[0]
     ulps = 2 * (name == "power")  # below 1e-308 an ulp no longer shrinks
     np.testing.assert_allclose(ours, expected, rtol=2e-16 * ulps, atol=5e-324 * ulps)
+
+
+@pytest.mark.parametrize("name", OUR_OWN)
+@np.errstate(all="ignore")
+def test_the_readers_agree_on_operations_that_numpy_lacks(name):
+    pairs = np.array(np.meshgrid(EXTREMES, EXTREMES)).reshape(2, -1)[: OUR_OWN[name]]
+    pairs = pairs[:, pairs[0] >= 0] if name == "scale" else pairs
+    nodes = [Node("input") for _ in pairs]
+    ours = compiled(Program.of(nodes, [apply(name, *nodes)]), pairs)[0]
+    np.testing.assert_array_equal(ours, OPERATIONS[name].numpy(*pairs))
 
 
 def test_erfc_and_logaddexp_against_arbitrary_precision():

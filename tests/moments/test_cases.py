@@ -1,5 +1,7 @@
 """`ExactMoments` on models whose answers are known."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy
@@ -252,3 +254,27 @@ def test_a_long_table_follows_the_recursion_of_its_raw_moments(batch):
         raw = step @ raw @ step.T + (noise @ raw @ noise.mT).mean(axis=0) / batch
     np.testing.assert_allclose(run.w_mean[0], mean := raw[:12, 12], rtol=1e-12)
     np.testing.assert_allclose(run.covariance[0], raw[:12, :12] - np.outer(mean, mean), atol=1e-13)
+
+
+def test_a_long_table_is_read_in_pieces():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400_000, 5))
+    y = x.sum(axis=1) + rng.normal(size=len(x))
+    model = mf.Ensemble(mf.rules.lms, mf.Empirical({"x": x, "y": y}), 0.05, initial=np.zeros(5))
+    method, loss = mf.ExactMoments(cross_check=False), {"loss": lambda w, x, y: (y - w @ x) ** 2}
+    relaxation().stationary(method)  # the imports
+    tracemalloc.start()
+    try:
+        law = model.stationary(method)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * (x.nbytes + y.nbytes)
+    best = np.linalg.lstsq(x, y)[0]
+    np.testing.assert_allclose(law.w_mean, best, rtol=1e-12)
+    first = model.evolve(method, steps=[1], observe=loss)
+    np.testing.assert_allclose(first.w_variance[0], (0.05 * y[:, None] * x).var(axis=0), rtol=1e-12)
+    square = 0.05**2 * (x.T * y**2) @ x / len(x)
+    mean = 0.05 * y @ x / len(x)
+    expected = (y @ y - 2 * mean @ (y @ x) + np.sum(square * (x.T @ x))) / len(x)
+    np.testing.assert_allclose(first.loss_mean, expected, rtol=1e-12)

@@ -205,3 +205,16 @@ def test_short_trajectories_from_one_start_warn():
     paths[:8, 100:] = 1
     with pytest.warns(mf.AccuracyWarning, match="too short to be in equilibrium"):
         mf.spectral.markov_spectrum(paths, modes=2)
+
+
+def test_a_slow_mode_that_alternates_is_named():
+    one, other = (np.array([[1 + x, 1 - x], [1 - x, 1 + x]]) / 2 for x in (0.6, -0.9))
+    chain = mf.MarkovChain(np.kron(one, other))
+    with pytest.warns(mf.AccuracyWarning, match="eigenvalue -0.9 .*alternating_mode"):
+        found = mf.spectral.markov_spectrum(chain, modes=2)
+    np.testing.assert_allclose(found.eigenvalue, [1, 0.6])
+    np.testing.assert_allclose(mf.spectral.markov_spectrum(chain, modes=4).eigenvalue[-1], -0.9)
+    walk = np.cumsum(np.random.default_rng(0).choice([-1, 1, 75, -75], 100_000)) % 300
+    with pytest.warns(mf.AccuracyWarning) as caught:
+        mf.spectral.markov_spectrum(walk, modes=2, steps=10_000, seed=0)
+    assert any("eigenvalue -1 " in str(x.message) for x in caught)
