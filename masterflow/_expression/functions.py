@@ -94,9 +94,9 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return rounded.astype(a.dtype)
 
 
-def scale_of(size: Traced) -> Any:
-    """A power of two near ``1 / size``, even if the size has overflowed. It has no slope."""
-    return Traced(arrays.elementwise("scale", size.node))
+def scale_of(square: Traced) -> Any:
+    """A power of two near ``1 / sqrt(square)``, even if that has overflowed. It has no slope."""
+    return Traced(arrays.elementwise("scale", square.node))
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -112,8 +112,12 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
     if ord in (1, np.inf):
         return over_axis("add" if ord == 1 else "maximum", abs(x))
-    size = np.sqrt(over_axis("add", x * x)) if is_euclidean else over_axis("shift", abs(x))
-    scale = scale_of(size)
+    if is_euclidean:
+        scale = scale_of(over_axis("add", x * x))
+    else:  # a high power needs more than the rough scale of a square that has overflowed
+        largest = over_axis("shift", abs(x)) + 2.0**-1000  # so that the scale is finite at 0
+        rough = scale_of(largest**2)
+        scale = rough * scale_of((rough * largest) ** 2)
     x = x * (scale if keepdims or axis is None else np.expand_dims(scale, axis))
     if is_euclidean:
         return np.sqrt(over_axis("add", x * x)) / scale

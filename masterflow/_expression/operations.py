@@ -12,9 +12,7 @@ import scipy
 from masterflow._numerics.series import taylor_arithmetic as series
 from masterflow._numerics.series.taylor_arithmetic import select, value_of
 
-_OVERFLOWN = 2.0**600  # amid the lengths whose square is too large for a float
-_LEAST_NORMAL = 2.0**-1022
-_EXPONENT_BITS = 0x7FF << 52
+_HUGE = 2.0**600  # amid the lengths whose square is too large for a float
 
 
 class Form(enum.Enum):
@@ -134,17 +132,17 @@ def _gap(a: Any, b: Any) -> Any:
     return select(np.isinf(value_of(a)) & (value_of(a) == value_of(b)), 0.0, a - b)
 
 
-def _scale(size: Any) -> Any:
-    """The power of two that brings a size between 1 and 2."""
-    size = np.where(size == np.inf, _OVERFLOWN, np.where(size == 0, 1 / _OVERFLOWN, size))
-    _, exponent = np.frexp(np.maximum(size, _LEAST_NORMAL))
-    return np.ldexp(1.0, 1 - exponent)
+def _scale(square: Any) -> Any:
+    """A power of two near ``1 / sqrt(square)``, even if the square has overflowed or vanished."""
+    exponent = np.abs(square).view(np.int64) >> 52  # it has the bias 1023
+    scale = np.ldexp(1.0, 511 - exponent // 2)
+    return np.where(square == np.inf, 1 / _HUGE, np.where(square == 0, _HUGE, scale))
 
 
-def _scale_lanes(_: Any, size: Any) -> Any:
-    size = size.equal(np.inf).select(_OVERFLOWN, size.equal(0.0).select(1 / _OVERFLOWN, size))
-    size = (size > _LEAST_NORMAL).select(size, _LEAST_NORMAL)
-    return 1.0 / (size.as_bits() & _EXPONENT_BITS).as_real()
+def _scale_lanes(_: Any, square: Any) -> Any:
+    halved = (abs(square).as_bits() >> 53) << 52
+    scale = (halved.like(1023 + 511 << 52) - halved).as_real()
+    return square.equal(np.inf).select(1 / _HUGE, square.equal(0.0).select(_HUGE, scale))
 
 
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:

@@ -26,8 +26,7 @@ def _is_sum_of_squares(total: Node) -> bool:
 def _square(x: Node) -> Node:
     """That of a norm or of an absolute value is a polynomial, and should look like one."""
     if x.name == "divide" and x.operands[1].name == "scale":  # a norm, kept from overflow
-        size = x.operands[1].operands[0]
-        return size.operands[0] if size.name == "sqrt" else x * x
+        return x.operands[1].operands[0]
     if x.name == "sqrt" and _is_sum_of_squares(*x.operands):
         return x.operands[0]
     return _square(*x.operands) if x.name == "absolute" else x * x

@@ -44,7 +44,7 @@ class Clipped(Optimiser):
     def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
         if sum(x.size for x in q.values()) == 1:  # the direction is known even if Q is infinite
             return {part: np.clip(x, -self.norm, self.norm) for part, x in q.items()}
-        scale = scale_of(np.sqrt(_square(q.values())) + self.norm)  # so that no square overflows
+        scale = scale_of(_square(q.values()) + self.norm * self.norm)  # so that no square overflows
         square = _square(scale * x for x in q.values())
         limit = scale * self.norm
         factor = limit / np.sqrt(np.maximum(square, limit * limit))  # smooth at Q = 0
