@@ -13,16 +13,15 @@ def _attribute(value: Any) -> Any:
     if isinstance(value, str):
         return value
     is_flat = not isinstance(value, list | tuple) or all(map(np.isscalar, value))
-    if is_flat and (array := np.asarray(value)).dtype.kind in "iufU" and array.ndim <= 1:
-        return (
-            array.tolist() if isinstance(value, np.ndarray) and array.dtype.kind == "U" else value
-        )
-    return repr(value)
+    array = np.asarray(value if is_flat else None)
+    if array.dtype.kind not in "iufU" or array.ndim > 1:
+        return repr(value)
+    return array.tolist()
 
 
 def _prepare(variable: xr.Variable) -> None:
     variable.attrs = {name: _attribute(x) for name, x in variable.attrs.items()}
-    if variable.dtype == object and not all(isinstance(x, str) for x in variable.values.flat):
+    if variable.dtype == object and not all(type(x) is str for x in variable.values.flat):
         variable.encoding["dtype"] = np.dtypes.StringDType()
 
 

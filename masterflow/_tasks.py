@@ -132,13 +132,13 @@ class _Failure:
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
         trace = "".join(traceback.format_exception(error))
-        with contextlib.suppress(Exception):  # its own way, as for an OSError, if that works
-            if str(pickle.loads(data := packed(error))) == str(error):
-                return _revived, (data, trace)
-        try:
-            return _revived, (packed((type(error), error.args, vars(error))), trace)
-        except Exception:  # it holds something like an open file
-            return _revived, (packed((type(error), (str(error),), {})), trace)
+        kind = type(error)
+        # Its own way, as for an OSError; its attributes; or, if they do not travel, its text.
+        for form in (error, (kind, error.args, vars(error)), (kind, (str(error),), {})):
+            with contextlib.suppress(Exception):
+                if str(_revived(data := packed(form), trace).error) == str(error):
+                    return _revived, (data, trace)
+        return _revived, (packed(RuntimeError(f"{kind.__name__}: {error}")), trace)
 
 
 def _revived(data: bytes, trace: str) -> _Failure:

@@ -210,6 +210,15 @@ def test_an_error_comes_back_as_its_own_class(executor):
         mf.sweep(point, {"a": [7]}, executor=executor)
     assert caught.value.value == 7
 
+    def nested(a):
+        if a:
+            raise ExceptionGroup("several", [OwnError("the end", a)])
+        return a
+
+    with pytest.raises(Exception, match="several") as caught:
+        mf.sweep(nested, {"a": [1, 0]}, executor=executor)
+    assert caught.value.finished[1] == 0
+
 
 def test_ctrl_c_stops_the_workers(executor, tmp_path):
     """Without that, the pool would be busy for years."""

@@ -1,19 +1,28 @@
-"""A copy of a user's function in which some of the values that it reads are replaced.
+"""A copy of a user's function that reads narrow numbers as wide ones, and some values as others.
 
 It follows names through the user's own functions, containers, objects and modules, and stops at
-libraries. Nothing that another thread can see is changed.
+libraries. Only what leads to such a value is copied, so no other thread sees a change.
 """
 
 import abc
+import collections
 import copy
 import functools
 import sys
 import types
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
+
+from masterflow._expression.dtypes import widened
 
 _ATOMS = {bool, int, float, str, type(None)}
 _HOOKS = {"__init_subclass__", "__del__"}
+_TYPE_AWARE = {"iinfo", "finfo", "unpackbits"}  # a function that names these means its narrow type
+_LONG = 100  # items; in a longer container, one of each type stands for the others
+_LIBRARY_MAPPINGS = types.MappingProxyType, collections.UserDict, np.lib.npyio.NpzFile
 
 
 def is_library(module: str | None) -> bool:
@@ -26,7 +35,7 @@ def is_library(module: str | None) -> bool:
 
 def _is_plain_class(kind: type) -> bool:
     """Whether it is the user's throughout, and no hook would notice a subclass or a copy."""
-    own = [x for x in kind.__mro__ if x not in (object, abc.ABC)]
+    own = [x for x in kind.__mro__ if x not in (object, abc.ABC, typing.Generic)]
     if not own or type(kind) not in (type, abc.ABCMeta):
         return False
     return not any(is_library(x.__module__) or _HOOKS & vars(x).keys() for x in own)
@@ -37,19 +46,26 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-class Copier:
+def _are_same(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+class _Copier:
     """``replace`` gives a value's stand-in, or the value itself if it has none."""
 
     def __init__(self, replace: Callable[[Any], Any]) -> None:
-        self.replace = replace
-        self.has_replaced = False
+        self._replace = replace
         self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id
+        self.has_replaced = False
+        self.names: set[str] = set()  # in all the code that it has met
 
     def __call__(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
         """Of a module, only the ``names`` are copied."""
+        if type(value) in _ATOMS:
+            return value
         if id(value) in self._copies:
             return self._copies[id(value)][1]
-        if (new := self.replace(value)) is not value:
+        if (new := self._replace(value)) is not value:
             self.has_replaced = True
         elif isinstance(value, types.ModuleType):
             return value if is_library(value.__name__) else self._module(value, names)
@@ -64,14 +80,18 @@ class Copier:
         if kind is types.FunctionType:
             return value if is_library(value.__globals__.get("__name__")) else self._function(value)
         if kind is types.MethodType:
-            return kind(self(value.__func__), self(value.__self__))
+            return self._made(value, kind, value.__func__, value.__self__)
         if kind is functools.partial:
-            return kind(self(value.func), *self(value.args), **self(value.keywords))
+            return self._made(value, _partial, value.func, value.args, value.keywords)
         if kind in (staticmethod, classmethod):
-            return kind(self(value.__func__))
+            return self._made(value, kind, value.__func__)
         if kind is property:
-            return value.getter(self(value.fget))
-        if isinstance(value, list | tuple | dict):
+            return self._made(value, value.getter, value.fget)
+        if kind is functools._lru_cache_wrapper:
+            return self._made(value, lambda function: function, value.__wrapped__)
+        if isinstance(value, _LIBRARY_MAPPINGS):
+            return self._made(value, dict, dict(value))
+        if isinstance(value, list | tuple | set | frozenset | dict | collections.deque):
             return self._container(value)
         if isinstance(value, type):
             return self._class(value) if _is_plain_class(value) else value
@@ -79,27 +99,47 @@ class Copier:
             return self._instance(value)
         return value
 
-    def _container(self, value: Any) -> Any:
-        items = value.values() if isinstance(value, dict) else value
-        if _ATOMS.issuperset(map(type, items)):  # quickly, as it may be long
-            return value
+    def _made(self, value: Any, make: Callable[..., Any], *parts: Any) -> Any:
+        """Anew from the copies of its parts, if any of those differs."""
+        new = [self(x) for x in parts]
+        return value if _are_same(new, parts) else make(*new)
+
+    def _each(self, items: Any) -> Any:
+        """The copies as a list; or the items themselves, if none differs."""
+        if len(items) > _LONG:
+            examples = dict(zip(map(type, items), items, strict=True))
+            if np.ndarray not in examples and all(self(x) is x for x in examples.values()):
+                return items
         new = [self(x) for x in items]
-        if all(a is b for a, b in zip(new, items, strict=True)):
+        return items if _are_same(new, items) else new
+
+    def _container(self, value: Any) -> Any:
+        if isinstance(value, Mapping):  # a key that is copied elsewhere must still be found
+            old = value.keys(), value.values()
+            if _are_same(new := [self._each(x) for x in old], old):
+                return value
+            filled: Any = copy.copy(value)
+            filled.clear()
+            for key, item in zip(*new, strict=True):
+                filled[key] = item
+            return filled
+        if (items := self._each(value)) is value:
             return value
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), new)
-        filled = copy.copy(value)
-        for key, item in zip(
-            value if isinstance(value, dict) else range(len(new)), new, strict=True
-        ):
-            filled[key] = item
-        return filled
+        return tuple.__new__(type(value), items) if isinstance(value, tuple) else type(value)(items)
 
     def _class(self, kind: type) -> type:
+        """A subclass of it, and of the copies of its bases."""
         members = {name: x for base in kind.__mro__[-2::-1] for name, x in vars(base).items()}
-        own = {k: self(x) for k, x in members.items() if k == "__call__" or not k.startswith("__")}
+        own = {
+            name: self(x)
+            for name, x in members.items()
+            if not name.startswith("__") or name in ("__call__", "__init__", "__getitem__")
+        }
         changed = {name: x for name, x in own.items() if x is not members[name]}
-        return type(kind.__name__, (kind,), {**changed, "__slots__": ()}) if changed else kind
+        bases = [self(x) for x in kind.__bases__ if self(x) is not x]
+        if not changed and not bases:
+            return kind
+        return type(kind.__name__, (kind, *bases), {**own, "__slots__": ()})
 
     def _instance(self, value: Any) -> Any:
         state: Any = object.__getstate__(value)  # its attributes, or those and its slots
@@ -114,36 +154,53 @@ class Copier:
         return new
 
     def _module(self, module: types.ModuleType, names: frozenset[str]) -> types.ModuleType:
+        space = vars(module)
+        own = {name: self(space[name], names - {name}) for name in names & space.keys()}
+        if all(x is space[name] for name, x in own.items()):
+            return module
         new = types.ModuleType(module.__name__)
-        vars(new).update(vars(module))
-        vars(new).update({x: self(vars(module)[x], names - {x}) for x in names & set(vars(module))})
+        vars(new).update(space | own)
         return new
 
     def _function(self, function: Any) -> Any:
         code = function.__code__
         names = frozenset(_names(code))
+        self.names |= names
         space = dict(function.__globals__)
         cells = [types.CellType() for _ in code.co_freevars]
-        new = types.FunctionType(code, space, closure=tuple(cells))
+        new = types.FunctionType(code, space, function.__name__, closure=tuple(cells))
         self._copies[id(function)] = function, new  # it may call itself
-        new.__dict__ = vars(function)
-        new.__defaults__ = self(function.__defaults__)
-        new.__kwdefaults__ = self(function.__kwdefaults__)
-        space.update({name: self(space[name], names) for name in names & set(space)})
-        for name, cell, old in zip(
-            code.co_freevars, cells, function.__closure__ or (), strict=True
-        ):
+        changes = []
+
+        def follow(value: Any) -> Any:
+            changes.append((own := self(value, names)) is not value)
+            return own
+
+        for name in ("__dict__", "__defaults__", "__kwdefaults__", "__qualname__"):
+            setattr(new, name, follow(getattr(function, name)))
+        space.update({name: follow(space[name]) for name in names & space.keys()})
+        closure = function.__closure__ or ()
+        for name, cell, old in zip(code.co_freevars, cells, closure, strict=True):
             if old != types.CellType():  # it has a value; and `super` needs the true class
                 value = old.cell_contents
-                cell.cell_contents = value if name == "__class__" else self(value, names)
-        return new
+                cell.cell_contents = value if name == "__class__" else follow(value)
+        return new if any(changes) else function
 
 
-def copied(function: Callable[..., Any], replace: Callable[[Any], Any]) -> Callable[..., Any]:
-    """The copy; or the function itself, if it reads nothing that is replaced."""
-    copier = Copier(replace)
+def _partial(function: Any, arguments: Any, keywords: Any) -> Any:
+    return functools.partial(function, *arguments, **keywords)
+
+
+def copied(
+    function: Callable[..., Any], replace: Callable[[Any], Any] = lambda value: value
+) -> Callable[..., Any]:
+    """The copy; or the function itself, if it reads nothing that is narrow or replaced."""
+    copier = _Copier(lambda value: replace(widened(value)))
     try:
         new: Callable[..., Any] = copier(function)
+        if copier.names & _TYPE_AWARE:
+            copier = _Copier(replace)
+            new = copier(function)
     except RecursionError:  # it reads a long chain of objects
         return function
     return new if copier.has_replaced else function

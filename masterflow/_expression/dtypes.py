@@ -18,16 +18,26 @@ WIDE: dict[str, np.dtype[Any]] = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": RE
 
 def widened(value: Any) -> Any:
     """An array, a scalar or a table of NumPy's other number types, in ours. Else the value."""
-    if isinstance(value, pd.DataFrame):
-        narrow = {k: widened(x).dtype for k, x in value.items() if widened(x) is not x}
-        return value.astype(narrow) if narrow else value
-    is_array = isinstance(value, np.generic) or hasattr(type(value), "astype")
-    dtype = getattr(value, "dtype", None) if is_array else None
-    if not isinstance(dtype, np.dtype) or WIDE.get(dtype.kind, dtype) == dtype:
+    if isinstance(value, pd.DataFrame) or hasattr(type(value), "data_vars"):  # or a Dataset
+        changed = {name: new for name, x in value.items() if (new := widened(x)) is not x}
+        table = value.copy(deep=False) if changed else value
+        for name, column in changed.items():
+            table[name] = column
+        return table
+    dtype = getattr(value, "dtype", None) if hasattr(type(value), "astype") else None
+    if isinstance(value, pd.Series) and hasattr(dtype, "numpy_dtype"):  # it may have gaps
+        nullable: Any = {"i": "Int64", "u": "Int64", "f": "Float64"}.get(value.dtype.kind)
+        return value.astype(nullable) if nullable and "64" not in value.dtype.name else value
+    if not isinstance(dtype, np.dtype) or (wide := _wide(dtype)) == dtype:
         return value
-    if dtype == np.uint64 and value.size and value.max() > np.iinfo(INTEGER).max:
-        return value.astype(REAL)
-    return value.astype(WIDE[dtype.kind])
+    is_huge = dtype == np.uint64 and value.size and value.max() > np.iinfo(INTEGER).max
+    return value.astype(REAL if is_huge else wide)
+
+
+def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.names:
+        return np.dtype([(x, _wide(dtype[x].base), dtype[x].shape) for x in dtype.names])
+    return WIDE.get(dtype.kind, dtype)
 
 
 def seen_as(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -94,6 +94,12 @@ def _selects(node: Node) -> bool:
     return operation in ("where", "maximum", "minimum", "write")
 
 
+def _has_slopes(node: Node) -> bool:
+    """Of one that is not in `SLOPES`: whether it multiplies by something that may be NaN."""
+    is_sum = node.name == "reduce" and node.payload[0] == "add"
+    return node.name in ("absolute", "reduce", "scan", "solve", "cholesky") and not is_sum
+
+
 class Differentiation:
     """By some inputs. ``tie`` is the share of each side at a corner: 1/2, or NaN."""
 
@@ -148,21 +154,32 @@ class Differentiation:
         shares = backward(node, g, self.tie)
         masks = self._uses(node, used)
         for x, share, mask in zip(node.operands, shares, masks, strict=False):
-            if share is not None:
-                yield x, Adjoint(Traced(share).node, None if mask is None else Traced(mask).node)
+            if share is None:
+                continue
+            own = Adjoint(Traced(share).node, None if mask is None else Traced(mask).node)
+            if own.used is not None and _has_slopes(node) and self._may_be_infinite(node):
+                own = Adjoint(own.g).where(own.used)
+            yield x, own
 
     def _uses(self, node: Node, used: Node | None) -> Sequence[Any]:
         """The masks of the operands. They travel back as gradients do, where no slope enters."""
-        if node.name in ("solve", "cholesky") or (used is None and not _selects(node)):
+        if used is None and not _selects(node):
             return [None] * len(node.operands)
+        if node.name in ("solve", "cholesky"):  # each entry reads the whole matrix
+            uses = Traced(used).sum((-2, -1), keepdims=True)
+            return [np.broadcast_to(uses, x.shape) for x in node.operands]
         if node.name == "absolute":
             return [used]
-        if node.name == "reduce" and node.payload[0] == "multiply":
-            node = Node("reduce", node.operands, ("add", node.payload[1]), node.shape)
-        if node.name == "scan":
-            node = Node("scan", node.operands, "add", node.shape)
         everywhere = arrays.broadcast(as_node(1.0), node.shape)
-        return backward(node, everywhere if used is None else used, self.tie)
+        used = everywhere if used is None else used
+        if node.name not in ("reduce", "scan"):
+            return backward(node, used, self.tie)
+        payload = "add" if node.name == "scan" else ("add", node.payload[1])
+        (read,) = backward(Node(node.name, node.operands, payload, node.shape), used, self.tie)
+        if not _selects(node):
+            return [read]
+        (winners,) = backward(node, everywhere, self.tie)
+        return [np.where(Traced(read), winners, 0.0)]
 
     def pulled_back(
         self,

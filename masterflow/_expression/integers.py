@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from masterflow._expression.copying import copied
-from masterflow._expression.dtypes import widened
 
 _GROWING: set[Any] = {np.add, np.subtract, np.multiply, np.power, np.square, np.matmul, np.vecdot}
 _GROWING |= {np.dot, np.vdot, np.inner, np.outer, np.einsum, np.tensordot, np.left_shift}
@@ -70,7 +69,6 @@ class Unbounded(np.ndarray[Any, Any]):
 
 
 def _as_unbounded(value: Any) -> Any:
-    value = widened(value)
     return _guarded(value) if type(value) is np.ndarray else value
 
 
@@ -78,7 +76,7 @@ class Direct:
     """A function that reads narrow numbers as wide ones."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = copied(function, widened)
+        self.function = copied(function)
         self._unbounded = copied(function, _as_unbounded)
         self._reads_integers = self._unbounded is not function
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from masterflow._expression import functions
 from masterflow._expression.copying import copied
-from masterflow._expression.dtypes import widened
 from masterflow._expression.traced import Parameter, as_traced, has_traced
 
 
@@ -65,7 +64,6 @@ def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(value, types.ModuleType):
             is_ours = value.__name__ in ("numpy", "scipy", "scipy.special")
             return _Module(value, rebind) if is_ours else value
-        value = widened(value)
         return value.view(Parameter) if type(value) is np.ndarray else value
 
     return copied(function, rebind)

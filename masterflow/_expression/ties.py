@@ -21,8 +21,10 @@ from masterflow._expression.gradient import SINGULAR, Adjoint, Differentiation
 from masterflow._expression.graph import Node, apply, as_node, kinds_of, walk
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.slopes import KINKS, backward, zeros
+from masterflow._expression.traced import Traced
 
 _TESTS = (*KINKS, "sign", "less", "less_equal", "equal", "not_equal")
+_ZERO = as_node(0.0)
 _ROUNDING = 1e-9  # the relative gap between two branches that counts as no jump
 _STEEPEST = 1e150  # a slope past this is infinite, or the capped one of a root
 
@@ -50,11 +52,12 @@ class _Corners:
         self.by = by
         self.order = list(walk([loss], by.inputs))
         self.kinds = kinds_of([loss])
+        self.roots: dict[Node, frozenset[int]] = {}  # the kinds of those that move each node
         self.inside: set[Node] = set()  # of a piece, but not its end
         self.ends: list[Node] = []
         self.copies: dict[int, dict[Node, Node]] = {1: {}, -1: {}}
         self._tangents: dict[int, dict[Node, Node]] = {1: {}, -1: {}}
-        end_of = self._ends()
+        self.end_of = end_of = self._ends()
         awaited: dict[Node, set[Node]] = {}  # the ends of the pieces that hold a node
         for node in self.order:
             own = {end_of[node]} if node in end_of else set()
@@ -71,7 +74,7 @@ class _Corners:
 
     def _families(self) -> Iterator[tuple[list[Node], frozenset[int]]]:
         """The tests whose values have the same kinds of root, but for a lone kink."""
-        roots: dict[Node, frozenset[int]] = {}
+        roots = self.roots
         rivals: dict[int, frozenset[int]] = {}  # for a maximum over an axis, its entries' roots
         families = defaultdict(list)
         deciding = _deciding(self.order)
@@ -144,23 +147,28 @@ class _Corners:
     def _copy(self, node: Node, side: int, *, is_test: bool) -> None:
         copies = self.copies[side]
         operands = tuple(copies[x] if x in self.inside else x for x in node.operands)
-        copies[node] = copy = Node(node.name, operands, node.payload, node.shape)
-        self.kinds[copy] = self.kinds[node]
-        if not is_test:
-            return
-        a, b = (*operands, as_node(0.0))[:2]
+        copies[node] = Node(node.name, operands, node.payload, node.shape)
+        self.kinds[copies[node]] = self.kinds[node]
+        if is_test:
+            copies[node] = self._decided(node, side, *operands)
+
+    def _decided(self, test: Node, side: int, a: Node, b: Node = _ZERO) -> Node:
+        """A test on the copies of its operands, with a tie broken as those move."""
         speed = elementwise("subtract", self._tangent(a, side), self._tangent(b, side))
-        lead = apply("where", apply("equal", a, b), apply("side", speed), apply("sign", a - b))
-        if node.name == "sign":
-            copies[node] = lead
-        elif node.name == "absolute":
-            copies[node] = lead * a
-        elif node.name in KINKS:
-            if_above, if_below = (a, b) if node.name == "maximum" else (b, a)
-            otherwise = apply("where", apply("less", lead, 0.0), if_below, copy)
-            copies[node] = apply("where", apply("less", 0.0, lead), if_above, otherwise)
-        else:
-            copies[node] = apply(node.name, lead, 0.0)
+        lead = apply("side", speed)
+        # It compares the originals, so that theory meets no new place where Q may jump.
+        first, second = (*test.operands, _ZERO)[:2]
+        is_tied = apply("equal", first, second)
+        if test.name not in KINKS:
+            broken = lead if test.name == "sign" else apply(test.name, lead, 0.0)
+            return apply("where", is_tied, broken, test)
+        order = apply("less", second, first) - apply("less", first, second)
+        lead = apply("where", is_tied, lead, order)
+        if test.name == "absolute":
+            return lead * a
+        if_above, if_below = (a, b) if test.name == "maximum" else (b, a)
+        otherwise = apply("where", apply("less", lead, 0.0), if_below, 0.5 * (a + b))
+        return apply("where", apply("less", 0.0, lead), if_above, otherwise)
 
     def _piece(self, end: Node) -> tuple[list[Node], dict[Node, None]]:
         """Its nodes, with the branches back to their roots; and the nodes that enter it."""
@@ -176,6 +184,21 @@ class _Corners:
                     nodes.append(x)
         return nodes, inlets
 
+    def _agreements(
+        self, sides: list[Node], adjoint: Adjoint, inlets: dict[Node, None], others: list[Node]
+    ) -> Iterator[Node]:
+        """Whether both sides have one gradient by each of the values that are not tested.
+
+        If not, the piece jumps by an amount that only happens to be 0 here.
+        """
+        if not others:
+            return
+        above, below = (self.by.pulled_back([(x, adjoint)], inlets) for x in sides)
+        for x in others:
+            a, b = (Traced(own[x].g if x in own else zeros(x.shape)) for own in (above, below))
+            gap, size = (Traced(np.sum(np.square(own))).node for own in (a - b, a + b))
+            yield _is_at_most(gap, _ROUNDING**2 * size)
+
     def shares(self, end: Node, adjoint: Adjoint) -> Iterator[tuple[Node, Adjoint]]:
         """From the gradient by the end of a piece to those by the nodes that enter it."""
         nodes, inlets = self._piece(end)
@@ -185,6 +208,11 @@ class _Corners:
         if any(x.name in _TESTS and x.name not in KINKS for x in nodes):
             above, below = (x - end for x in sides)
             is_continuous = _is_at_most(above * above + below * below, _ROUNDING**2 * end * end)
+            tests = (x for x in nodes if x in self.end_of)
+            tested = frozenset().union(*(self.roots[x] for x in tests))
+            others = [x for x in inlets if self.by.moves(x) and not self.roots[x] <= tested]
+            for agrees in self._agreements(sides, half, inlets, others):
+                is_continuous = apply("logical_and", is_continuous, agrees)
             seeds = [(x, half.where(is_continuous)) for x in sides]
             seeds.append((end, adjoint.where(1.0 - is_continuous)))
         means = self.by.pulled_back(seeds, inlets)

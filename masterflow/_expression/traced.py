@@ -44,10 +44,12 @@ def _holds(dtype: np.dtype[Any], value: Traced) -> bool:
     return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
 
 
-def _as_seen(value: Traced) -> Traced:
-    """As a truth value, if an untraced function has so far given those."""
-    if value.dtype == BOOL or seen(value.dtype) != BOOL:
+def _as_seen(value: Traced, use: Any) -> Traced:
+    """One that an untraced function has so far given as a truth value, for a use that needs one."""
+    if value.dtype == BOOL or use is np.multiply:
         return value
+    if use is np.add:
+        refuse("a sum of untraced values that may be truth values or numbers; use | or astype")
     node = value.node
     return Traced(guarded(node, apply("equal", node, node * node)), BOOL)
 
@@ -209,7 +211,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if isinstance(key, Traced) and seen(key.dtype) == BOOL and key.shape == self.shape:
             if new.size > 1:
                 refuse("an index that is a mask of data; use np.where")
-            key, new = ..., np.where(_as_seen(key), new, self)  # type: ignore[assignment]
+            key, new = ..., np.where(_as_seen(key, np.where), new, self)  # type: ignore[assignment]
         self.at(key)[0].write(new.node)
 
     def __bool__(self) -> bool:
@@ -252,7 +254,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         else:
             operands = [Traced(x) for x in inputs]
             if ufunc.__name__ in ON_TRUTH_VALUES and all(seen(x.dtype) == BOOL for x in operands):
-                operands = [_as_seen(x) for x in operands]
+                operands = [_as_seen(x, ufunc) for x in operands]
             # Python's own numbers adapt to the type of the array that they meet.
             given = (
                 type(x) if type(x) in (int, float) else y.dtype

@@ -32,12 +32,18 @@ def _square(x: Node) -> Node:
     return _square(*x.operands) if x.name == "absolute" else x * x
 
 
+def _root(x: Node) -> Node:
+    """That of a square has a corner, and should look like one."""
+    is_square = x.name == "multiply" and x.operands[0] is x.operands[1]
+    return apply("absolute", x.operands[0]) if is_square else apply("sqrt", x)
+
+
 def power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
     if not exponent.is_number or not math.isfinite(p := exponent.payload):
         return apply("power", base, exponent)
     if p == 0.5:
-        return apply("sqrt", base)
+        return _root(base)
     if not (abs(p) <= _LARGEST_EXPANDED_POWER and p == int(p)):
         return apply("power", base, exponent)
     if p <= 0:
@@ -71,6 +77,7 @@ UFUNCS |= {
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": _square,
+    "sqrt": _root,
     "reciprocal": lambda x: 1.0 / x,
     "fabs": UFUNCS["absolute"],
     "ceil": lambda x: -apply("floor", -x),

@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.copying import copied
-from masterflow._expression.dtypes import widened
 from masterflow._expression.rebinding import rebound
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
@@ -127,7 +126,7 @@ class UpdateRule(Declared):
             return descent_at(function, given, self.state, names)
         call = functools.partial(self.function, **given)
         is_in_another_rule = any(isinstance(x, Traced) for x in given.values())
-        q: States = (rebound(call) if is_in_another_rule else copied(call, widened))()
+        q: States = (rebound if is_in_another_rule else copied)(call)()
         return q
 
     def _with(self, **changes: Any) -> UpdateRule:

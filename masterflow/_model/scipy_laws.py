@@ -4,6 +4,7 @@ Where SciPy has no formula for the quantiles it solves for them one at a time, w
 milliseconds or, in a heavy discrete tail, for ever. Those are tabulated once from the density.
 """
 
+import contextlib
 import functools
 import math
 import pickle
@@ -26,10 +27,12 @@ from masterflow._numerics.inversion import Inverse
 _WINDOWS = (2**5, 2**9, 2**13, 2**16)  # atoms on each side of the centre, tried in turn
 _NEGLIGIBLE = 1e-34  # the chance of an atom that is left out
 _MASS_TOLERANCE = 1e-6  # SciPy's own densities are often no better
+_EXACT_MASS = 1e-10  # any more that is missing may lie in a far mode, so that is sought
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 # These have a method for the quantiles, but it is a root finder: slow, or wild in the far tails.
 _SOLVED = {"invgauss", "ksone", "kstwo", "ncf", "nct", "ncx2", "skewnorm", "wald"}
 _SOLVED |= {"binom", "nbinom", "poisson"}
+_SLOW = {"ksone", "kstwo", "levy_stable", "studentized_range"}  # a density takes milliseconds
 _NEW_NAMES = {"ppf": "icdf", "isf": "iccdf", "sf": "ccdf", "var": "variance"}
 
 
@@ -156,14 +159,21 @@ def _continuous(entry: _Entry) -> Continuous:
     quartiles = entry("ppf", _QUARTILES)
     if entry.family == "vonmises":
         low, high = entry("ppf", np.array([1e-300, 1 - 1e-16]))  # its density repeats for ever
-    table = Inverse(functools.partial(entry, "logpdf"), low, high, quartiles)
+    build = functools.partial(Inverse, functools.partial(entry, "logpdf"), low, high, quartiles)
+    table = None
+    with contextlib.suppress(FloatingPointError):
+        table = build()
+    if entry.family not in _SLOW and not (table and abs(table.mass - 1) <= _EXACT_MASS):
+        table = build(is_rough=True)
+    if table is None:
+        raise FloatingPointError
     _require_unit(table.mass)
     return Continuous(table.quantile, table.upper_quantile, table.below, table.above)
 
 
 def _discrete(entry: _Entry) -> Discrete | Continuous:
     """As a list of atoms, if all but a negligible share fits in one."""
-    low, high = entry("support").reshape(2, -1)[:, 0]  # poisson_binom repeats them
+    low, high = entry("support")
     family: Any = getattr(entry.variable, "dist", None)
     if hasattr(family, "xk"):  # from rv_discrete(values=)
         return Discrete(family.xk + _whole(low - family.xk[0]), probabilities=family.pk)
@@ -174,11 +184,14 @@ def _discrete(entry: _Entry) -> Discrete | Continuous:
     centre = origin
     if entry("pmf", origin) <= _NEGLIGIBLE:  # only then, since some means are long sums
         centre = origin + np.round(entry("mean") - origin)
+    # A chance is a ratio of huge numbers, such as factorials, and loses their digits.
+    rounding = min(_EXACT_MASS + 1e-13 * abs(centre - origin), _MASS_TOLERANCE)
     for reach in _WINDOWS:
         atoms = centre + np.arange(max(-reach, low - centre), min(reach, high - centre) + 1)
         chances = entry("pmf", atoms)
         edges = chances[[0, -1]][atoms[[0, -1]] != [low, high]]
-        if (edges <= _NEGLIGIBLE).all() and abs(chances.sum() - 1) <= _MASS_TOLERANCE:
+        tolerance = rounding if len(edges) else _MASS_TOLERANCE
+        if (edges <= _NEGLIGIBLE).all() and abs(chances.sum() - 1) <= tolerance:
             kept = chances > _NEGLIGIBLE
             return Discrete(_whole(atoms[kept]), probabilities=chances[kept] / chances.sum())
     if _has_formula(entry.variable):
@@ -202,7 +215,7 @@ def _long_tail(entry: _Entry, low: float, high: float, centre: float) -> _LongTa
     def log_density(x: Floats) -> Floats:
         """Between two atoms, it is a straight line."""
         left = np.minimum(np.floor(x), high - low - 1)
-        first, second = entry("logpmf", low + left + [[0], [1]])
+        first, second = np.log(entry("pmf", low + left + [[0], [1]]))
         return np.asarray(first + (x - left) * (second - first))
 
     bulk = count + min(count, (high - low - count) / 4) * np.array([0.5, 1, 3])
@@ -280,10 +293,14 @@ def as_distribution(value: Any, name: str) -> Distribution:
     except TypeError as error:
         raise ModelError(f"{name} lacks its parameters; write scipy.stats.t(3), say.") from error
     given = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
-    if np.isnan(value.cdf(-np.inf)).any():
-        raise ModelError(f"{name} has parameters that SciPy does not allow: {_text(value)}.")
     if any(map(np.ma.is_masked, given)):
         raise ModelError(f"{name} has a masked parameter. Fill it, or leave that entry out.")
+    if any(isinstance(x, list | tuple) for x in given):  # some families compute with them as given
+        value = value.dist(
+            *map(np.asarray, value.args), **{k: np.asarray(x) for k, x in value.kwds.items()}
+        )
+    if np.isnan(value.support()).any():
+        raise ModelError(f"{name} has parameters that SciPy does not allow: {_text(value)}.")
     require_one_order((f"a parameter of {name}", dimensions_of(x)) for x in given)
     try:
         converted = _converted(value, name)
@@ -313,7 +330,7 @@ def _converted(variable: Any, name: str) -> Distribution:
     is_discrete = isinstance(family, stats.rv_discrete) or any(
         base.__name__ == "DiscreteDistribution" for base in type(variable).__mro__
     )
-    shape = np.shape(variable.cdf(-np.inf))
+    shape = np.shape(variable.support()[0])
     convert = _discrete if is_discrete else _continuous
     components = tuple(convert(_Entry(variable, shape, index)) for index in np.ndindex(shape))
     if not shape and isinstance(components[0], Discrete):

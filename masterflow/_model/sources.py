@@ -19,13 +19,13 @@ import scipy
 from masterflow._cost import counted_apart
 from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program, Shape
-from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._numerics.chains.mixing import mixing_time
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
 from masterflow._numerics.filters import Lattice
 
-_MOST_FROZEN = 2_000  # states of a controlled chain whose whole matrix is written out
+_MOST_FROZEN = 25_000_000  # transitions of a controlled chain that are written out: 300 MB
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -101,6 +101,19 @@ class Controlled(Finite):
 
     initial: Floats
     row: Program | None  # i, the parts that it is fed -> the law of j; None outside a model
+
+    def transition_at(self, parts: Floats) -> Any:
+        """Its sparse matrix at one value of the parts; None if that is too large, or not finite."""
+        assert self.row
+        states = np.arange(len(self.initial))
+        blocks, entries = [], 0
+        for own in pieces(len(states), 2**20 // len(states)):
+            inputs = np.column_stack([states[own], parts.repeat(len(states[own]), axis=0)])
+            blocks.append(scipy.sparse.csr_array(evaluate_rows(self.row, inputs)))
+            entries += blocks[-1].nnz
+            if entries > _MOST_FROZEN or not np.isfinite(blocks[-1].data).all():
+                return None
+        return scipy.sparse.vstack(blocks, "csr")
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -246,14 +259,11 @@ class RandomGraph:
         """With each controlled chain as it is at one state, to ask how long that remembers."""
         sources = list(self.sources)
         for k, source in self.needed.items():
-            if not isinstance(source, Controlled) or len(source.initial) > _MOST_FROZEN:
+            if not isinstance(source, Controlled):
                 continue
-            assert source.row
             inputs = np.pad(state, (0, self.feeds[k].sizes[0] - len(state)))
-            parts = evaluate_rows(self.feeds[k], inputs[None]).repeat(len(source.initial), axis=0)
-            rows = evaluate_rows(source.row, np.column_stack([np.arange(len(parts)), parts]))
-            if np.isfinite(rows).all():
-                matrix = scipy.sparse.csr_array(rows)
+            matrix = source.transition_at(evaluate_rows(self.feeds[k], inputs[None]))
+            if matrix is not None:
                 sources[k] = Chain(matrix.nnz, transition=matrix, initial=source.initial)
         is_changed = any(isinstance(x, Controlled) for x in self.sources)
         return attrs.evolve(self, sources=tuple(sources)) if is_changed else self

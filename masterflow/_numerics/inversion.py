@@ -19,7 +19,8 @@ _DEPTH = 160.0  # the table reaches down to exp(-160) of the peak: past the node
 _NOISY = 25.0  # below exp(-25) of the peak, a density that rises again is its formula's rounding
 _TOLERANCE = 1e-9  # of an interval's error, relative to the root of its mass
 _MOST_NODES = 1_000  # one value of some densities takes 10 ms
-_CELLS = 16  # into which each interval is cut for the integral
+_FAR, _FIRST_PANELS = 40.0, 1_600  # the range of y that a rough density is scanned over
+_CELLS = 32  # into which each interval is cut for the integral
 
 
 @attrs.frozen
@@ -108,28 +109,55 @@ def _spline(log_density: Callable[[Floats], Floats]) -> tuple[Floats, Any]:
         doubtful = halves[is_rough].reshape(-1, 2)
 
 
+def _panels(log_density: Callable[[Floats], Floats]) -> Floats:
+    """For a density with zeros, steps or far modes: the edges of panels on which it is smooth."""
+    u = np.append(scipy.special.roots_sh_legendre(8)[0], [0, 1])
+    found = [np.linspace(-_FAR, _FAR, _FIRST_PANELS + 1)]
+    starts, width = found[0][:-1], 2 * _FAR / _FIRST_PANELS
+    # A polynomial through Gauss's nodes must also meet the ends, or a step could hide there.
+    to_ends = np.vander([0, 1], 8) @ np.linalg.inv(np.vander(u[:8]))
+    while 0 < len(starts) <= _FIRST_PANELS:
+        values = np.exp(log_density(starts[:, None] + width * u))
+        misfit = abs(values[:, :8] @ to_ends.T - values[:, 8:]).max(axis=1)
+        starts = starts[misfit * width > _TOLERANCE / 1000]
+        width /= 2
+        found.append(starts + width)
+        starts = np.append(starts, starts + width)
+    return np.unique(np.concatenate(found))
+
+
 class Inverse:
     """The law of a density between two ends. ``bulk`` holds three points like its quartiles.
 
     ``mass`` is the density's integral, by which the caller can judge the table. It raises
-    FloatingPointError if the density fails within the bulk.
+    FloatingPointError if the density fails within the bulk. With ``is_rough`` it uses no spline,
+    but some hundred times more values.
     """
 
     @np.errstate(all="ignore")
     def __init__(
-        self, log_density: Callable[[Floats], Floats], low: float, high: float, bulk: Floats
+        self,
+        log_density: Callable[[Floats], Floats],
+        low: float,
+        high: float,
+        bulk: Floats,
+        *,
+        is_rough: bool = False,
     ) -> None:
         first, centre, last = _Warp(low, high).unbounded(bulk)
         self._warp = warp = _Warp(low, high, centre, last - first)
 
         def of_y(y: Floats) -> Floats:
             x = warp.x(y)
-            values = np.full(len(y), np.nan)
+            values = np.full(y.shape, np.nan)
             if (is_inside := (low < x) & (x < high)).any():
                 values[is_inside] = log_density(x[is_inside])
             return np.asarray(values + warp.log_slope(y))
 
-        nodes, spline = _spline(of_y)
+        def without_gaps(y: Floats) -> Floats:
+            return np.nan_to_num(of_y(y), nan=-np.inf, posinf=-np.inf)
+
+        nodes, spline = (_panels(without_gaps), without_gaps) if is_rough else _spline(of_y)
         places = np.arange((len(nodes) - 1) * _CELLS + 1) / _CELLS
         edges = np.interp(places, np.arange(len(nodes)), nodes)
         u, weights = scipy.special.roots_sh_legendre(4)

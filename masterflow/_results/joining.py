@@ -1,6 +1,7 @@
 """Join results along a new dimension."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,14 +41,19 @@ def require_same_bins(first: Any, other: Any) -> None:
 
 def _blank(variable: Any) -> Any:
     """What stands for a missing entry. NaN would count as true, and is no text."""
-    return {"b": False, "U": ""}.get(variable.dtype.kind, xr.core.dtypes.NA)
+    if variable.dtype == bool:
+        return False
+    is_text = variable.dtype.kind in "UO" and all(isinstance(x, str) for x in variable.values.flat)
+    return "" if is_text else xr.core.dtypes.NA
 
 
-def blanks_of(*results: Any) -> Any:
-    """The `fill_value` for xarray: by name, for the variables of some results."""
-    if isinstance(results[0], xr.DataArray):
-        return _blank(results[0])
-    return {name: _blank(x) for result in results for name, x in result.variables.items()}
+def blanks_of(*results: xr.Dataset) -> dict[Any, Any]:
+    """The `fill_value` for xarray: by name, where a variable is of one kind in all results."""
+    blanks = defaultdict(set)
+    for result in results:
+        for name, x in result.variables.items():
+            blanks[name].add(_blank(x))
+    return {name: own.pop() for name, own in blanks.items() if len(own) == 1}
 
 
 def blank_like(result: Any) -> Any:
@@ -57,17 +63,20 @@ def blank_like(result: Any) -> Any:
     return result.where(False, _blank(result)).drop_attrs(deep=False)
 
 
+def _in_numpy(result: xr.Dataset) -> xr.Dataset:
+    """Pandas' own types, such as categories, can be neither padded nor saved."""
+    own = {name: x for name, x in result.data_vars.items() if not isinstance(x.dtype, np.dtype)}
+    return result.assign({name: (x.dims, np.asarray(x.data), x.attrs) for name, x in own.items()})
+
+
 def _filled(result: Any, widths: dict[Any, tuple[int, int]]) -> Any:
     """Padded with blanks."""
     if not widths:
         return result
-    if isinstance(result, xr.DataArray):
-        return _filled(result.to_dataset(name="_"), widths)["_"].rename(result.name)
     variables = {}
     for name, x in result.variables.items():
         own = {dim: widths[dim] for dim in x.dims if dim in widths}
-        blank = None if x.dtype.kind not in "bU" else _blank(x)
-        variables[name] = x.pad(own, constant_values=blank, keep_attrs=True) if own else x
+        variables[name] = x.pad(own, constant_values=_blank(x), keep_attrs=True) if own else x
     coords = {name: variables.pop(name) for name in result.coords}
     return xr.Dataset(variables, coords, result.attrs)
 
@@ -88,9 +97,12 @@ def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
 
     Each run keeps its labels under ``at``.
     """
-    varying = {"data_vars": "all"} if isinstance(results[0], xr.Dataset) else {}
-    results = _padded([result.drop_vars(dim, errors="ignore") for result in results])
-    options: Any = {"coords": "different", "compat": "equals", "join": "outer", **varying}
+    if isinstance(first := results[0], xr.DataArray):
+        whole = join([x.to_dataset(name="_").assign_attrs(x.attrs) for x in results], dim, labels)
+        array = whole["_"].drop_attrs(deep=False).assign_attrs(whole.attrs)
+        return array.rename(first.name)
+    results = _padded([_in_numpy(result.drop_vars(dim, errors="ignore")) for result in results])
+    options: Any = {"coords": "different", "compat": "equals", "join": "outer", "data_vars": "all"}
     joined = xr.concat(results, dim, fill_value=blanks_of(*results), **options)
     joined = joined.assign_coords({dim: labels})
     runs = [

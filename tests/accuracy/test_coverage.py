@@ -448,6 +448,17 @@ def regimes(kind, switch):
     return mf.ControlledChain(lambda current, w: matrix[current], states=2), 1
 
 
+def test_a_slow_regime_of_a_controlled_chain_with_many_states():
+    states = np.arange(2100)
+    chain = mf.ControlledChain(
+        lambda current, w: (1 - 1e-9) * (states == current) + 1e-9 * (states == 2099 - current),
+        states=2100,
+    )
+    data = mf.Independent(chain, x=mf.Normal())
+    model = model_of(lambda w, x, current: (current > 0) + x - w, data, 0.1, 0.0)
+    assert_covers(model.stationary(mf.MonteCarlo(members=64, seed=0)), "w_mean", 0.5, np.inf)
+
+
 @pytest.mark.parametrize("kind", ["large", "controlled"])
 @pytest.mark.parametrize(("switch", "within"), [(0.01, 0.02), (1e-9, np.inf)])
 def test_a_regime_of_the_data_that_no_member_has_met(kind, switch, within):

@@ -5,6 +5,8 @@ import pytest
 from scipy.special import expit, log_softmax, logsumexp, softmax
 
 import masterflow as mf
+from masterflow._expression.switches import in_sign_form, switches
+from masterflow._problem import RandomMap
 from support import NO_DATA, coin, model_of, paths
 
 norm = np.linalg.norm
@@ -22,6 +24,13 @@ def q_of(loss, w, **data):
 
 def relu(u):
     return np.maximum(u, 0)
+
+
+METRIC = np.array([[2.0, -1.0], [-1.0, 2.0]])
+
+
+def huber(r):
+    return np.where(abs(r) <= 1, r * r / 2, abs(r) - 0.5)
 
 
 def stable_sigmoid(w):
@@ -43,6 +52,7 @@ def stable_sigmoid(w):
         (lambda w: abs(relu(w)), 0.5),
         (lambda w: np.sign(w) * (abs(w) * np.array([1, 2])).sum(), 3),
         (lambda w: np.heaviside(w, 0) * np.tanh(w), 0.5),
+        (lambda w: np.sign(w) * np.sqrt(w * w), 1),
         (stable_sigmoid, 0.25),
     ],
 )
@@ -68,6 +78,10 @@ def test_a_maximum_is_shared(loss):
         (lambda w: np.where(w[0] >= 0, 1 + w[1], 3 * w[1]), [0, 2], [0, -1]),
         (lambda w: (w[:2] == w[:2].max()) @ w[2:], [1, 2, 0, 0], [0, 0, 0, -1]),
         (lambda w: (relu(w[:2]).sum() == 0) * w[2], [-1, -2, 0], [0, 0, -1]),
+        (lambda w: np.where(w @ np.zeros(2) > 0, w[0], w[1]), [1, 1], [0, -1]),
+        (lambda w: np.where(relu(w) @ np.ones(2) > 0, w[0] - w[1], 0), [-1, -1], [0, 0]),
+        (lambda w: np.where(w @ w >= 0, w[0], 0), [0, 0], [-1, 0]),
+        (lambda w: np.where(norm(w) > 1, norm(w) - 0.5, w @ w / 2), [0, 1], [0, -1]),
         (lambda w: w[np.argmax(w)], [1, 1], [-1, 0]),
     ],
 )
@@ -89,6 +103,15 @@ NAN_ROW = np.array([[1.0, 2.0], [np.nan, np.inf], [3.0, 0.0]])
         (lambda w: np.where(w == 0, 1, np.sin(w) / w), 0, 0),
         (lambda w: np.where(w > 1, np.log(w) * np.sqrt(w) + np.log(w) ** 2, 2 * w), -1, -2),
         (lambda w: np.maximum(np.log(w), -5) + w, 0, -1),
+        (lambda w: np.where(w > 0, abs(np.log(w)), 0), -1, 0),
+        (lambda w: np.where([1, 0, 1], huber(NAN_ROW @ w), 0).sum(), [1, 1], [-4, -2]),
+        (lambda w: np.where([1, 0, 1], (NAN_ROW * w).max(1), 0).sum(), [1, 1], [-3, -2]),
+        (lambda w: np.where([1, 0, 1], (NAN_ROW * w).prod(1), 0).sum(), [1, 1], [-2, -2]),
+        (
+            lambda w: np.where(w[0] > 0, w[1], np.linalg.solve(METRIC, np.log(-w))[0]),
+            [1, 1],
+            [0, -1],
+        ),
         (lambda w: np.max(np.log(w)), [0, 2], [0, -0.5]),
         (lambda w: np.log(w)[1], [0, 2], [0, -0.5]),
         (lambda w: -np.log(softmax(w))[0], [0, -800], [0, 0]),
@@ -113,9 +136,6 @@ def test_a_missing_datum_can_be_skipped(kernel):
 def test_a_branch_that_is_taken_keeps_its_fault():
     for loss, w in [(np.sqrt, 0.0), (lambda w: np.where(w < 1, np.sqrt(w), 0), -1.0)]:
         assert not np.isfinite(mf.gradient_descent(lambda w, f=loss: f(w))(w=w))
-
-
-METRIC = np.array([[2.0, -1.0], [-1.0, 2.0]])
 
 
 @pytest.mark.parametrize(
@@ -219,3 +239,13 @@ def test_random_losses_against_central_differences(seed, where):
     differences = [(loss(w + step) - loss(w - step)) / 2e-8 for step in 1e-8 * np.eye(3)]
     tolerance = 1e-5 * (1 + abs(loss(w)) + np.abs(differences).max())
     np.testing.assert_allclose(-mf.gradient_descent(loss)(w=w), differences, rtol=0, atol=tolerance)
+
+
+def test_theory_splits_a_loss_with_ties_no_more_than_its_gradient():
+    by_hand = model_of(lambda w, x: np.clip(2 * x - w, -1, 1))
+    from_loss = by_hand.replace(rule=mf.gradient_descent(lambda w, x: huber(2 * x - w)))
+    laws = [x.stationary(mf.MasterEquation()).w_variance for x in (by_hand, from_loss)]
+    np.testing.assert_allclose(*laws, rtol=1e-6)
+    function = RandomMap.of(from_loss._problem().increment_graph)
+    found = switches(in_sign_form(function.program, function.continuous), function.continuous)
+    assert len(found) == 3  # r = -1, 0 and 1

@@ -43,6 +43,15 @@ SMALL = np.array([3, 5], np.uint8)
 SQUARED = np.array([300], np.int16)
 LARGE = np.array([60_000])
 FRAME = pd.DataFrame({"g": SMALL, "name": ["a", "b"]})
+DATASET = FRAME.to_xarray()
+RECORDS = FRAME[["g"]].to_records()
+NULLABLE = FRAME.g.astype("UInt8")
+FROZEN = types.MappingProxyType({"g": SMALL})
+
+
+@functools.cache
+def cached(k):
+    return SMALL[k]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -70,6 +79,12 @@ HOLDERS = {"list": [SMALL], "object": Settings(SMALL), "space": types.SimpleName
         (lambda w, k: Settings.shared[k] - Settings.shared[1], -2),
         (lambda w, k, values=SMALL: values[k] - values[1], -2),
         (lambda w, k: FRAME.g[0] - FRAME.g[1], -2),
+        (lambda w, k: DATASET.g.values[0] - DATASET.g.values[1], -2),
+        (lambda w, k: RECORDS["g"][0] - RECORDS["g"][1], -2),
+        (lambda w, k: NULLABLE[0] - NULLABLE[1], -2),
+        (lambda w, k: FROZEN["g"][k] - FROZEN["g"][1], -2),
+        (lambda w, k: cached(0) - cached(1), -2),
+        (lambda w, k: SMALL[k] / np.iinfo(SMALL.dtype).max, 3 / 255),
         (lambda w, k: (k < 1).astype(np.float32) + (k < 1).astype(np.int32), 2),
     ],
 )
@@ -77,6 +92,34 @@ def test_integers_never_wrap(rule, q):
     assert first_step(rule) == q
     with pytest.warns(mf.PerformanceWarning):
         assert first_step(lambda w, k: math.sin(0 * w) + rule(w, k)) == q
+
+
+class Activation:
+    def slope(self, k):
+        return np.sum(SMALL[k])
+
+
+class Steeper(Activation):
+    def slope(self, k):
+        return super().slope(k) - 5
+
+
+def test_a_copied_object_keeps_its_class_and_its_place_as_a_key():
+    unit = Steeper()
+    weights = {unit: 10, first_log_chance: 100}
+
+    def rule(w, k):
+        is_known = isinstance(unit, Activation) and unit in set(weights)
+        return is_known * weights.get(unit, 0) * unit.slope(k) + weights.get(first_log_chance, 0)
+
+    assert first_step(rule) == 80 == mf.rule(rule)(w=0.0, k=0)
+
+
+@uncompiled
+def test_what_was_a_truth_value_may_be_a_number():
+    data = NOISE.derive(y=lambda x: True if x < 2.5 else 0.25)
+    for rule, ends in [(lambda w, y: y * y, {1, 0.0625}), (lambda w, y: y + y, {1, 0.5})]:
+        assert set(paths(model_of(rule, data, 1), [1], members=2000)[0]) == ends
 
 
 @uncompiled
@@ -101,7 +144,7 @@ def test_no_type_is_guessed_from_probes(otherwise):
 @uncompiled
 def test_untraced_integers_and_truth_values_still_serve_as_such():
     data = NOISE.derive(k=lambda x: int(x > 0), on=lambda x: bool(x > 0))
-    sgd = mf.gradient_descent(lambda w, k, on: w[2 * k] + w[1] * (~on + ~on))
+    sgd = mf.gradient_descent(lambda w, k, on: w[2 * k] + w[1] * (~on | ~on))
     ends = paths(model_of(sgd, data, 1, np.zeros(3)), [1])[0]
     assert {tuple(x) for x in ends} == {(-1, -1, 0), (0, 0, -1)}
     assert set(paths(model_of(lambda w, k: [5, 7][k], data, 1), [1])[0]) == {5, 7}

@@ -25,7 +25,7 @@ def source_of(law):
         stats.zipf(4),
         stats.zipf(4, loc=-0.5),
         stats.poisson(1e7),
-        stats.binom(10**9, 0.3),
+        stats.binom(10**12, 0.3),
         stats.poisson_binom([0.1, 0.6, 0.7]),
         stats.geom(1e-9),
         stats.randint(0, 10**9),
@@ -59,6 +59,11 @@ def test_a_large_vocabulary(a):
     assert source_of(stats.zipfian(a, 10**15)).quantile(np.ones(1)) == 10**15
 
 
+def test_parameters_in_lists():
+    run = relaxation(mf.Independent(x=stats.randint([0, 1], [5, 9])), 1, [0, 0]).evolve(steps=[1])
+    np.testing.assert_allclose(run.w_mean[0], [2, 4.5])
+
+
 def test_an_array_of_lists_of_chances():
     law = stats.poisson_binom([[0.1, 0.6, 0.7], [0.5, 0.5, 1]])
     run = relaxation(mf.Independent(x=law), 1, [0, 0]).evolve(mf.ExactMoments(), steps=[1])
@@ -84,6 +89,47 @@ def test_a_table_keeps_the_digits_of_both_tails(law):
         assert np.all(abs(found - levels) < 1e-8 * np.sqrt(levels))
     np.testing.assert_allclose(source.below(source.quantile(levels)), levels, rtol=1e-6)
     assert source.quantile(np.array([0.0, 1.0])).tolist() == list(law.support())
+
+
+def with_density(density, low, high):
+    return type("Own", (stats.rv_continuous,), {"_pdf": lambda _, x: density(x)})(a=low, b=high)()
+
+
+class TwoAtoms(stats.rv_discrete):
+    def _pmf(self, k):
+        return (k == 0) * (1 - 5e-7) + (k == 1000) * 5e-7
+
+
+class TwoModes(stats.rv_continuous):
+    def _pdf(self, x):
+        return 0.99 * stats.norm.pdf(x) + 0.01 * stats.norm.pdf(x - 30)
+
+    def _cdf(self, x):
+        return 0.99 * special.ndtr(x) + 0.01 * special.ndtr(x - 30)
+
+
+@pytest.mark.parametrize(
+    ("law", "points", "chances"),
+    [
+        (with_density(lambda x: 1.5 * x * x, -1, 1), [-0.5, 0.1], [0.4375, 0.5005]),
+        (with_density(lambda x: np.where(x < 1, 0.75, 0.25), 0, 2), [0.9, 1.5], [0.675, 0.875]),
+        (abs(stats.Uniform(a=-1, b=3)), [0.5, 2], [0.25, 0.75]),
+        (TwoModes()(), [0, 30], [0.495, 0.995]),
+    ],
+)
+def test_densities_with_zeros_steps_and_far_modes(law, points, chances):
+    source = source_of(law)
+    np.testing.assert_allclose(source.below(np.array(points)), chances, atol=1e-9)
+    np.testing.assert_allclose(source.quantile(np.array(chances)), points, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("law", "square"),
+    [(TwoAtoms(b=1000)(), 0.5), (stats.make_distribution(stats.skellam)(mu1=3, mu2=2), 6)],
+)
+def test_all_atoms_are_found(law, square):
+    run = model_of(lambda w, x: x * x, mf.Independent(x=law), 1).evolve(steps=[1])
+    assert run.w_mean == pytest.approx(square)
 
 
 def test_a_law_that_floats_cannot_hold_is_refused_at_once():

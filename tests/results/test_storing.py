@@ -94,11 +94,14 @@ def test_a_step_past_32_bits(tmp_path):
 
 
 def test_what_a_swept_function_adds(tmp_path):
-    notes = {"on": True, "none": None, "options": {"a": 1}, "grid": np.eye(2), "list": [1, 2]}
+    notes = {"on": True, "none": None, "options": {"a": 1}, "grid": np.eye(2), "list": range(2)}
 
     def point(n):
         variables = {
             "text": ("k", ["a"] * n),
+            "word": ("k", np.array(["a"] * n, object)),
+            "class": ("j", pd.Categorical(["b"] * n)),
+            "mixed": ("k", [True] if n == 1 else [0.5, 0.5]),
             "day": ("k", DAYS[:n]),
             "count": ("j", np.arange(n), notes),
             "anything": ((), np.array({"n": n})),
@@ -108,6 +111,8 @@ def test_what_a_swept_function_adds(tmp_path):
 
     result = mf.sweep(point, {"n": [1, 2]})
     assert result.text.values.tolist() == [["a", ""], ["a", "a"]]
+    assert result.word.values.tolist() == [["a", ""], ["a", "a"]]
+    np.testing.assert_array_equal(result.mixed, [[1, np.nan], [0.5, 0.5]])
     assert_reopens_whole(result, tmp_path)
 
 
