@@ -44,7 +44,8 @@ class _Terms:
             return None
         u, b = self.directions[:, 0], self.offsets
         c = np.nan_to_num(np.vecdot(u, b) / np.vecdot(u, u))
-        return c if np.allclose(c[:, None] * u, b, 2e-15, 0) else None
+        rows = pieces(len(c), _NUMBERS_AT_ONCE // u.shape[1])
+        return c if all(np.allclose(c[k, None] * u[k], b[k], 2e-15, 0) for k in rows) else None
 
 
 class _Reader:
@@ -122,6 +123,13 @@ def _at(program: Program, given: Floats, data: Floats) -> Floats:
     return evaluate_rows(program, np.hstack([np.tile(given, (len(data), 1)), data]))
 
 
+def _images(seen: Floats, fields: Floats, directions: Floats, added: Floats | float) -> Floats:
+    """``(V S V' + added) U`` for each atom, from ``V S``. Only a single field has ``added``."""
+    if fields.shape[1] == 1:
+        return np.asarray((np.vecdot(seen, fields) + added)[..., None] * directions)
+    return np.asarray(seen @ fields.mT @ directions)
+
+
 class _Groups:
     """The atoms that leave each state of the chain, or reach it."""
 
@@ -162,8 +170,11 @@ class TableEquations(Equations):
         self._fields = self._leaving.gathered(terms.fields)
         self._weighted = self._reaching.gathered(terms.directions * terms.weights[:, None, None]).mT
         shares = (self.moves.long_run[self._origins] * terms.weights)[:, None, None]
-        pairs = (shares * terms.directions, terms.fields)
-        self.slope = self._plain + np.tensordot(*pairs, axes=([0, 1], [0, 1]))
+        self._pieces = list(pieces(len(shares), _NUMBERS_AT_ONCE // max(terms.fields[0].size, 1)))
+        self.slope = self._plain + sum(
+            np.tensordot(shares[k] * terms.directions[k], terms.fields[k], axes=([0, 1], [0, 1]))
+            for k in self._pieces
+        )
         self._targets = terms.targets() if states == 1 else None
         numbers = terms.fields.size + states * size**2
         self._cost = in_numpy(50, 0) + in_numpy(3, numbers) + 3 * PRODUCT * numbers * size
@@ -219,22 +230,33 @@ class TableEquations(Equations):
         pull = self._plain @ mixed  # E[slope S]
         twice = pull @ self._plain.T  # E[slope S slope']
         if terms.fields.size:
-            seen = self._leaving.scattered(self._fields @ squares, terms.fields.shape)
             if self.moves.states == 1:
                 random = self.slope @ squares - pull
+                noise = self._noise_in_pieces(squares[0], added)
             else:
+                seen = self._leaving.scattered(self._fields @ squares, terms.fields.shape)
                 random = self._weighted @ self._reaching.gathered(seen)
-            if terms.fields.shape[1] == 1:
-                images = (np.vecdot(seen, terms.fields) + added)[..., None] * terms.directions
-            else:
-                images = seen @ terms.fields.mT @ terms.directions
+                images = _images(seen, terms.fields, terms.directions, added)
+                noise = self._weighted @ self._reaching.gathered(images)
             crossed = random @ self._plain.T
-            twice += crossed + crossed.mT + self._weighted @ self._reaching.gathered(images)
+            twice += crossed + crossed.mT + noise
             pull += random
         if self._batch > 1:
             twice = (twice + (self._batch - 1) * self.slope @ squares @ self.slope.T) / self._batch
         half = gains[:, None] * (pull + twice * (gains / 2))
         return np.asarray((mixed - squares + half + half.mT).reshape(second.shape))
+
+    def _noise_in_pieces(self, square: Floats, added: Floats | float) -> Floats:
+        """``E[U' (V S V' + added) U]`` for independent data, which may be a long table."""
+        terms, total = self._terms, np.zeros(square.shape)
+        rank, size = terms.fields.shape[1:]
+        for k in self._pieces:
+            fields = terms.fields[k]
+            seen = (fields.reshape(-1, size) @ square).reshape(fields.shape)
+            own = added[k] if isinstance(added, np.ndarray) else added
+            images = _images(seen, fields, terms.directions[k], own)
+            total += self._weighted[0, :, k.start * rank : k.stop * rank] @ images.reshape(-1, size)
+        return total
 
     def forcing(self, now: Moments, gains: Floats, follows: bool = False) -> tuple[Floats, Floats]:
         """With ``follows``, the new second moments are taken about the new mean."""
