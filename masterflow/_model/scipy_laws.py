@@ -184,13 +184,13 @@ def _discrete(entry: _Entry) -> Discrete | Continuous:
     centre = origin
     if entry("pmf", origin) <= _NEGLIGIBLE:  # only then, since some means are long sums
         centre = origin + np.round(entry("mean") - origin)
-    # A chance is a ratio of huge numbers, such as factorials, and loses their digits.
-    rounding = min(_EXACT_MASS + 1e-13 * abs(centre - origin), _MASS_TOLERANCE)
+    # SciPy's own laws have one mode, so whatever a window then lacks is their rounding.
+    has_one_mode = type(family).__module__.startswith("scipy")
     for reach in _WINDOWS:
         atoms = centre + np.arange(max(-reach, low - centre), min(reach, high - centre) + 1)
         chances = entry("pmf", atoms)
         edges = chances[[0, -1]][atoms[[0, -1]] != [low, high]]
-        tolerance = rounding if len(edges) else _MASS_TOLERANCE
+        tolerance = _MASS_TOLERANCE if has_one_mode or not len(edges) else _EXACT_MASS
         if (edges <= _NEGLIGIBLE).all() and abs(chances.sum() - 1) <= tolerance:
             kept = chances > _NEGLIGIBLE
             return Discrete(_whole(atoms[kept]), probabilities=chances[kept] / chances.sum())
@@ -295,10 +295,6 @@ def as_distribution(value: Any, name: str) -> Distribution:
     given = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
     if any(map(np.ma.is_masked, given)):
         raise ModelError(f"{name} has a masked parameter. Fill it, or leave that entry out.")
-    if any(isinstance(x, list | tuple) for x in given):  # some families compute with them as given
-        value = value.dist(
-            *map(np.asarray, value.args), **{k: np.asarray(x) for k, x in value.kwds.items()}
-        )
     if np.isnan(value.support()).any():
         raise ModelError(f"{name} has parameters that SciPy does not allow: {_text(value)}.")
     require_one_order((f"a parameter of {name}", dimensions_of(x)) for x in given)

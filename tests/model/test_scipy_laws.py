@@ -59,11 +59,6 @@ def test_a_large_vocabulary(a):
     assert source_of(stats.zipfian(a, 10**15)).quantile(np.ones(1)) == 10**15
 
 
-def test_parameters_in_lists():
-    run = relaxation(mf.Independent(x=stats.randint([0, 1], [5, 9])), 1, [0, 0]).evolve(steps=[1])
-    np.testing.assert_allclose(run.w_mean[0], [2, 4.5])
-
-
 def test_an_array_of_lists_of_chances():
     law = stats.poisson_binom([[0.1, 0.6, 0.7], [0.5, 0.5, 1]])
     run = relaxation(mf.Independent(x=law), 1, [0, 0]).evolve(mf.ExactMoments(), steps=[1])
