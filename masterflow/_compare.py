@@ -11,6 +11,7 @@ from masterflow._model.values import brief, keywords, settings_of
 from masterflow._problem import Propagator
 from masterflow._results.bins import Drafts, SharedBins
 from masterflow._results.joining import blanks_of, edges_of, join
+from masterflow._storing import storable
 
 
 def compare(
@@ -76,7 +77,7 @@ def compare(
     joined: xr.Dataset = join(list(results.values()), "propagator", list(results))
     supported = [label in results for label in labelled]
     joined = joined.reindex(propagator=list(labelled), fill_value=blanks_of(joined))
-    return joined.assign_coords(supported=("propagator", supported))
+    return storable(joined.assign_coords(supported=("propagator", supported)))
 
 
 def _labelled(propagators: Any) -> dict[str, Propagator]:

@@ -41,8 +41,9 @@ def _is_plain_class(kind: type) -> bool:
     return not any(is_library(x.__module__) or _HOOKS & vars(x).keys() for x in own)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    """The globals and attributes that it names, in inner functions too."""
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return set(code.co_names).union(*inner)
 
 
@@ -164,7 +165,7 @@ class _Copier:
 
     def _function(self, function: Any) -> Any:
         code = function.__code__
-        names = frozenset(_names(code))
+        names = frozenset(names_in(code))
         self.names |= names
         space = dict(function.__globals__)
         cells = [types.CellType() for _ in code.co_freevars]

@@ -77,7 +77,7 @@ def tolerance_of(value: Any, terms: int) -> float:
 
 @within_memory
 def as_numbers(value: Any, name: str, *, infinite: bool = False, nan: bool = False) -> Array:
-    """A read-only array of bools, 64-bit integers or float64, with nothing missing."""
+    """A read-only array of bools, 64-bit integers or float64. Only ``nan`` allows gaps."""
     array = as_array(value, name)
     if array.dtype.kind not in "biuf":
         raise ModelError(f"{name} must be a real number or an array of them; got {brief(value)}.")

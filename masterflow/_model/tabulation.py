@@ -13,6 +13,7 @@ import numpy as np
 
 from masterflow._errors import ModelError, within_memory
 from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.copying import is_library, names_in
 from masterflow._expression.dtypes import narrowed, seen
 from masterflow._expression.graph import Node, Program, as_node, inputs_of
 from masterflow._expression.guards import enforced
@@ -102,7 +103,7 @@ def fingerprints(function: Callable[..., Any]) -> frozenset[bytes]:
         elif inspect.ismethod(value):
             pending += [value.__func__, value.__self__]
         elif inspect.isfunction(value):
-            pending += _read_by(value) if "site-packages" not in value.__code__.co_filename else []
+            pending += [] if is_library(value.__globals__.get("__name__")) else _read_by(value)
         else:
             with contextlib.suppress(Exception):  # such as an open file
                 digests.add(hashlib.sha256(packed((len(pending), value))).digest())
@@ -111,10 +112,7 @@ def fingerprints(function: Callable[..., Any]) -> frozenset[bytes]:
 
 def _read_by(function: Any) -> list[Any]:
     """Its defaults, its closure, the globals that it names, and such names in their modules."""
-    codes, names = [function.__code__], set()
-    for code in codes:
-        names.update(code.co_names)
-        codes += filter(inspect.iscode, code.co_consts)
+    names = names_in(function.__code__)
     found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it has no value yet

@@ -11,7 +11,6 @@ import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
 from masterflow._results.record import runs_of
-from masterflow._storing import storable
 
 
 def edges_of(result: Any) -> dict[str, list[float]]:
@@ -93,7 +92,7 @@ def _padded(results: list[Any]) -> list[Any]:
 
 @within_memory
 def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
-    """Concatenate Datasets or DataArrays. What only some of them hold is NaN for the others.
+    """Concatenate Datasets or DataArrays. What only some of them hold is blank for the others.
 
     Each run keeps its labels under ``at``.
     """
@@ -110,7 +109,6 @@ def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
         for label, result in zip(labels, results, strict=True)
         for run in runs_of(result)
     ]
-    joined = storable(joined)
     if runs:
         joined.attrs.pop("method", None)  # it is that of a single run
     return joined.assign_attrs(runs=json.dumps(runs)) if runs else joined
