@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._errors import ModelError
 from masterflow._expression.dtypes import widened
 
 _ATOMS = {bool, int, float, str, type(None)}
 _HOOKS = {"__init_subclass__", "__del__"}
-_TYPE_AWARE = {"iinfo", "finfo", "unpackbits"}  # a function that names these means its narrow type
 _LONG = 100  # items; in a longer container, one of each type stands for the others
 _LIBRARY_MAPPINGS = types.MappingProxyType, collections.UserDict, np.lib.npyio.NpzFile
 
@@ -90,6 +90,9 @@ class _Copier:
             return self._made(value, value.getter, value.fget)
         if kind is functools._lru_cache_wrapper:
             return self._made(value, lambda function: function, value.__wrapped__)
+        if kind is np.vectorize:
+            options = {name: getattr(value, name) for name in ("otypes", "excluded", "signature")}
+            return self._made(value, functools.partial(np.vectorize, **options), value.pyfunc)
         if isinstance(value, _LIBRARY_MAPPINGS):
             return self._made(value, dict, dict(value))
         if isinstance(value, list | tuple | set | frozenset | dict | collections.deque):
@@ -196,12 +199,23 @@ def copied(
     function: Callable[..., Any], replace: Callable[[Any], Any] = lambda value: value
 ) -> Callable[..., Any]:
     """The copy; or the function itself, if it reads nothing that is narrow or replaced."""
-    copier = _Copier(lambda value: replace(widened(value)))
+    integers = set()  # the narrow types that it reads
+
+    def replace_wide(value: Any) -> Any:
+        wide = widened(value)
+        if wide is not value and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
+            integers.add(str(value.dtype))
+        return replace(wide)
+
+    copier = _Copier(replace_wide)
     try:
         new: Callable[..., Any] = copier(function)
-        if copier.names & _TYPE_AWARE:
-            copier = _Copier(replace)
-            new = copier(function)
     except RecursionError:  # it reads a long chain of objects
         return function
+    if integers and {"iinfo", "dtype"} <= copier.names:
+        kind = min(integers)
+        raise ModelError(
+            f"A function reads an array of {kind} and asks iinfo about a dtype. Such an array is "
+            f"read as int64, so that it cannot wrap round. Name the type: np.iinfo(np.{kind})."
+        )
     return new if copier.has_replaced else function

@@ -46,6 +46,7 @@ FRAME = pd.DataFrame({"g": SMALL, "name": ["a", "b"]})
 DATASET = FRAME.to_xarray()
 RECORDS = FRAME[["g"]].to_records()
 NULLABLE = FRAME.g.astype("UInt8")
+SPREAD = np.vectorize(lambda k: SMALL[k] - SMALL[1])
 FROZEN = types.MappingProxyType({"g": SMALL})
 
 
@@ -84,7 +85,9 @@ HOLDERS = {"list": [SMALL], "object": Settings(SMALL), "space": types.SimpleName
         (lambda w, k: NULLABLE[0] - NULLABLE[1], -2),
         (lambda w, k: FROZEN["g"][k] - FROZEN["g"][1], -2),
         (lambda w, k: cached(0) - cached(1), -2),
-        (lambda w, k: SMALL[k] / np.iinfo(SMALL.dtype).max, 3 / 255),
+        (lambda w, k: (SMALL[k] - SMALL[1]) / np.iinfo(np.uint8).max, -2 / 255),
+        (lambda w, k: SMALL[k] - SMALL[1] + np.finfo(w.dtype).tiny, -2),
+        (lambda w, k: SPREAD(0), -2),
         (lambda w, k: (k < 1).astype(np.float32) + (k < 1).astype(np.int32), 2),
     ],
 )
@@ -92,6 +95,11 @@ def test_integers_never_wrap(rule, q):
     assert first_step(rule) == q
     with pytest.warns(mf.PerformanceWarning):
         assert first_step(lambda w, k: math.sin(0 * w) + rule(w, k)) == q
+
+
+def test_the_range_of_a_widened_type_is_refused():
+    with pytest.raises(mf.ModelError, match=r"np.iinfo\(np.uint8\)"):
+        first_step(lambda w, k: SMALL[k] / np.iinfo(SMALL.dtype).max)
 
 
 class Activation:
