@@ -24,9 +24,9 @@ from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.scipy_laws import as_distribution, is_distribution
-from masterflow._model.sources import StepCount
 from masterflow._model.types import PerPart, SciPyDistribution
-from masterflow._model.values import Declared, brief, keywords, read_only, settings_of
+from masterflow._model.values import Declared, brief, keywords, settings_of
+from masterflow._numerics.arrays import read_only
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._problem import (
     Average,
@@ -41,6 +41,7 @@ from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming
 from masterflow._results.text import recursion
+from masterflow._sources.sources import StepCount
 from masterflow._tasks import watched
 
 _AUTO = Auto()

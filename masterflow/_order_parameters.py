@@ -8,11 +8,11 @@ import numpy as np
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_flag
 from masterflow._model.values import brief
-from masterflow._overlaps.chain import Chain, chain_of
-from masterflow._overlaps.symmetry import Symmetry
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
 from masterflow._propagators.fluid_limit import FluidLimit
 from masterflow._propagators.perturbative_ou import PerturbativeOU
+from masterflow._reductions.overlaps.chain import Chain, chain_of
+from masterflow._reductions.overlaps.symmetry import Symmetry
 from masterflow._simulation.sampling import Sampling
 
 

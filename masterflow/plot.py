@@ -13,10 +13,11 @@ from matplotlib.lines import Line2D
 
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
+from masterflow._grids.bounds import as_bounds, limits
 from masterflow._model.types import Bounds
 from masterflow._model.values import brief
 from masterflow._numerics.cubature.splines import mesh
-from masterflow._problem import Feature, as_bounds, limits
+from masterflow._problem import Feature
 from masterflow._results.joining import binned_names
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._fixed_points import fixed_points

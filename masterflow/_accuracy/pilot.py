@@ -14,12 +14,11 @@ import numpy as np
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expression.arrays import constant
 from masterflow._expression.graph import Program
-from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._order_parameters import OrderParameters
-from masterflow._overlaps.chain import Chain, chain_of
 from masterflow._problem import Law, Problem, Propagator, Request
+from masterflow._reductions.overlaps.chain import Chain, chain_of
 from masterflow._simulation.extent import SCOUTS, scouted
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
@@ -28,6 +27,7 @@ from masterflow._simulation.stationary import FEWEST_SEARCHERS, TimeAverages
 from masterflow._simulation.transient import Transient
 from masterflow._simulation.wells import Wells
 from masterflow._simulation.workers import Workers
+from masterflow._sources.sources import RandomGraph
 
 SECONDS = 0.15  # of its steps and records; compilation comes on top
 FEWEST, _MOST = 64, 32_768  # members; the most give a variance to 0.8%

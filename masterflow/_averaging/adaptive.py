@@ -19,11 +19,11 @@ from masterflow._expression import structure
 from masterflow._expression.operations import Form
 from masterflow._expression.scalars import whole_of
 from masterflow._expression.switches import in_sign_form, switches
-from masterflow._model.sources import Continuous, Finite, Flat, Gaussian
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.cubature.quadratures import Quadrature
-from masterflow._problem import RandomMap
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Continuous, Finite, Flat, Gaussian
 
 CONVERGED = 1e-9  # errors are relative to the mean absolute value of what is averaged
 TOLERABLE = 2e-3  # a larger error gets a warning

@@ -10,14 +10,14 @@ import attrs
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.array_batch import evaluate_arrays, split_rows
 from masterflow._expression.batching import batched
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.numpy_reader import evaluate_arrays, split_rows
 from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature.quadratures import Quadrature
-from masterflow._problem.random_map import RandomMap
+from masterflow._sources.random_map import RandomMap
 
 _NUMBERS_AT_ONCE = 2**20  # nodes times components
 _ROWS_AT_ONCE = 32  # of a Jacobian

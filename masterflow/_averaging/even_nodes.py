@@ -15,10 +15,11 @@ from masterflow._averaging.adaptive import relative, sobol_nodes
 from masterflow._averaging.iterated import Samples
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._expression.switches import in_sign_form, switches
-from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import quadratures
-from masterflow._problem import Problem, RandomMap
+from masterflow._problem import Problem
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Continuous
 
 _REACH, _FEWEST, _GOLDEN = 7.0, 12, (5**0.5 - 1) / 2
 _SAMPLES_AT_ONCE = 2**14

@@ -10,9 +10,10 @@ import numpy as np
 from masterflow._averaging.adaptive import CONVERGED, TOLERABLE, AdaptiveQuadrature
 from masterflow._averaging.array_sums import ArraySums
 from masterflow._errors import PerformanceWarning, UnsupportedError, warn
-from masterflow._model.sources import Cycle
 from masterflow._numerics.arrays import Floats, pieces
-from masterflow._problem import Diagnostic, RandomMap
+from masterflow._problem import Diagnostic
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Cycle
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
 _FEW_VARIABLES, _ROUGH_NODES = 32, 2**14

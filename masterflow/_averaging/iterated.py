@@ -14,14 +14,14 @@ import scipy
 
 from masterflow._cost import in_numpy, spend
 from masterflow._expression import structure
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program, apply
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import Form
 from masterflow._expression.switches import switches
-from masterflow._model.sources import Continuous, Flat, Gaussian
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.cubature.crossings import crossings
+from masterflow._sources.sources import Continuous, Flat, Gaussian
 
 _COUNTS = (13, 19, 29, 43, 65, 97, 145, 217, 325, 487, 731, 1097)  # nodes a piece, by level
 _MOST_GRID_NODES, _MOST_GRID_DIMENSIONS = 2**15, 3

@@ -13,7 +13,8 @@ from masterflow._expression import structure
 from masterflow._expression.switches import in_sign_form
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import common_unit
-from masterflow._problem import Diagnostic, RandomMap
+from masterflow._problem import Diagnostic
+from masterflow._sources.random_map import RandomMap
 
 MAX_JUMPS = 100_000
 MAX_SAMPLES = 10**9  # points times outcomes

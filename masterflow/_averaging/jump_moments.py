@@ -20,7 +20,8 @@ from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.series import fitting
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.polynomials import Polynomial
-from masterflow._problem import Diagnostic, Feature, Problem, RandomMap, features, require_room
+from masterflow._problem import Diagnostic, Feature, Problem, features, require_room
+from masterflow._sources.random_map import RandomMap
 
 _NUMBERS_AT_ONCE = 2**21
 _MOST_DIMENSIONS = 30

@@ -5,9 +5,9 @@ import numpy as np
 import scipy
 
 from masterflow._expression.graph import Node, Program, new_inputs
-from masterflow._model.sources import Chain, Cycle, Finite
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import RandomMap
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Chain, Cycle, Finite
 
 
 def as_chain(source: Chain | Cycle) -> Chain:

@@ -11,11 +11,11 @@ import numpy as np
 
 from masterflow._averaging.iterated import IteratedQuadrature, Samples, Switch
 from masterflow._expression import structure
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, apply, new_inputs
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.switches import switches
-from masterflow._model.sources import Continuous, Gaussian
 from masterflow._numerics.arrays import Floats
+from masterflow._sources.sources import Continuous, Gaussian
 
 _ROUNDING = 1e-13
 

@@ -16,13 +16,13 @@ from masterflow._averaging.iterated import IteratedQuadrature, Samples, times
 from masterflow._averaging.orthants import Orthants
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.switches import in_sign_form, specialised
-from masterflow._model.sources import Finite
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import quadratures
-from masterflow._problem import RandomMap
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Finite
 
 MAX_OUTCOMES = 2**22  # samples for one point
 MAX_NUMBERS = 2**25  # in the first, coarsest set of them; it is copied several times

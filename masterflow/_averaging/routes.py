@@ -18,10 +18,11 @@ from masterflow._expression import structure
 from masterflow._expression.operations import Form
 from masterflow._expression.scalars import Whole, whole_of
 from masterflow._expression.switches import in_sign_form, switches
-from masterflow._model.sources import Continuous, Finite
 from masterflow._numerics.arrays import Floats, ranks
 from masterflow._numerics.cubature.quadratures import Quadrature
-from masterflow._problem import Problem, RandomMap
+from masterflow._problem import Problem
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Continuous, Finite
 
 _FEW_SOURCES = 3  # past this, splitting at mere corners costs more than Sobol points
 _MOST_NODES = 2**17  # of a sampled average

@@ -13,7 +13,7 @@ from masterflow._averaging.expectation import Expectation, differences
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._expression.graph import Program
 from masterflow._numerics.arrays import Floats, padded
-from masterflow._problem import RandomMap
+from masterflow._sources.random_map import RandomMap
 
 _FEW_BRANCHES = 8  # with more, outputs are cheaper one or two at a time
 _ROUGH_NODES = 2**11  # with two sources, enough for about 1e-5

@@ -7,8 +7,8 @@ import numpy as np
 from masterflow._backend.kernel import Kernel, Leg, Ports
 from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._backend.loop_kernel import LoopKernel
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.scalars import in_scalars, scalar_count
 from masterflow._expression.tracing import MAX_OPERATIONS
 from masterflow._numerics.arrays import Floats

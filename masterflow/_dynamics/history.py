@@ -17,14 +17,15 @@ from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._errors import UnsupportedError
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
-from masterflow._model.sources import Chain, Controlled, Cycle, Finite, Flat, RandomGraph
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.chains.lags import Tape, Transitions
-from masterflow._problem import Problem, RandomMap
-from masterflow._problem.long_run import Record, transition_matrix
-from masterflow._problem.record_error import STRETCHES, STUDENT
+from masterflow._problem import Problem
+from masterflow._sources.long_run import Record, transition_matrix
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.record_error import STRETCHES, STUDENT
+from masterflow._sources.sources import Chain, Controlled, Cycle, Finite, Flat, RandomGraph
 
 MAX_DENSE = 2_000  # states of a chain
 FOR_EVER = 2**50  # steps

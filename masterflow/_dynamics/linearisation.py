@@ -9,9 +9,9 @@ from masterflow._dynamics.history import has_history
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
-from masterflow._model.sources import Controlled
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, Problem
+from masterflow._sources.sources import Controlled
 
 _MOST_SLOPES = 2**24  # numbers held at once
 _UNDERSTATED = 1.5  # a variance that is low by this factor gets a warning

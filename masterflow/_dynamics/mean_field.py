@@ -11,7 +11,7 @@ import scipy
 
 from masterflow._averaging import average
 from masterflow._errors import ConvergenceError
-from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.taylor import nudged
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats

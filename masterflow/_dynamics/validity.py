@@ -6,11 +6,11 @@ from masterflow._averaging import average, sobol_nodes, state_degree
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
-from masterflow._model.sources import is_dependent
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature import gaussian
 from masterflow._problem import Diagnostic
+from masterflow._sources.sources import is_dependent
 
 
 def _spread_of_fast_parts(field: MeanField, point: Floats) -> Floats:

@@ -19,15 +19,10 @@ from masterflow._expansion.coloured import (
     stationary_errors,
 )
 from masterflow._expansion.dropped import in_the_tails
-from masterflow._expansion.next_term import (
-    MARGIN,
-    Correction,
-    Probes,
-    observed,
-    piled_up,
-)
+from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.paths import between
 from masterflow._problem import Feature, Law, Request, Uncertainty, features
 
@@ -81,12 +76,12 @@ class _Flow:
         following = [None] * len(steps) if following is None else following
         *found, coloured = zip(*map(self.step, states, gains, following), strict=True)
         rates, lags, noises = map(np.array, found)
-        lags, covariances = piled_up(steps, rates, lags, noises, self.spread)
+        lags, covariances = propagated_moments(steps, rates, lags, noises, self.spread)
         if request.verb == "stationary":
             covariances[0] = covariances[1]
         defects = [*map(self.probes.defect, states, covariances, gains)]
         shifts, spreads = (np.array([getattr(x, k) for x in defects]) for k in ("shift", "spread"))
-        shifts, spreads = piled_up(steps, rates, shifts, spreads)
+        shifts, spreads = propagated_moments(steps, rates, shifts, spreads)
         if self.history:
             if request.verb == "stationary":
                 sampling = np.array([stationary_errors(rates[-1], coloured[-1])[0]] * 2)

@@ -10,12 +10,12 @@ from masterflow._dynamics.history import FOR_EVER, History, Noise
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._expansion.mean_path import mean_path
-from masterflow._expansion.next_term import piled_up
 from masterflow._expansion.recursions import CovarianceRecursion, MomentRecursion
-from masterflow._model.sources import Cycle, RandomGraph, is_stationary
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.paths import checkpoints
 from masterflow._numerics.series.edgeworth import Edgeworth
+from masterflow._sources.sources import Cycle, RandomGraph, is_stationary
 
 FOR_ANSWERS, ALONG_A_PATH = 2**23, 2**19  # numbers that a `History` may evaluate at one state
 _KNOTS, _FIRST_STEPS = 30, 5
@@ -44,7 +44,9 @@ def sampling_errors(
     late = covariances[min(int(np.searchsorted(steps, 2 * memory)), len(steps) - 1)]
     pushes = late * np.exp(-steps / (memory or 1))[:, None, None] * bool(memory) * share
     errors = np.concatenate([[x.errors for x in noises], np.stack([*more, pushes], axis=1)], axis=1)
-    means, spreads = piled_up(steps, rates, np.array([x.drift_errors.T for x in noises]), errors)
+    means, spreads = propagated_moments(
+        steps, rates, np.array([x.drift_errors.T for x in noises]), errors
+    )
     variances = spreads.diagonal(0, 2, 3)
     mean = np.sqrt((means**2).sum(axis=2) + share * abs(variances[:, -1]))
     return mean, np.hypot.reduce(variances, axis=1)

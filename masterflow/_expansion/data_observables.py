@@ -21,13 +21,14 @@ from masterflow._expansion.coloured import ALONG_A_PATH, start_memory
 from masterflow._expansion.next_term import MARGIN, square_root
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._expression.graph import Node, Program, new_inputs
-from masterflow._model.sources import Gaussian, RandomGraph, is_dependent
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._numerics.paths import between, checkpoints
-from masterflow._problem import Law, Problem, RandomMap, Request
+from masterflow._problem import Law, Problem, Request
 from masterflow._problem.law import ROUNDING
-from masterflow._problem.long_run import Record, weighted
+from masterflow._sources.long_run import Record, weighted
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Gaussian, RandomGraph, is_dependent
 
 _WORK = 5e8  # for all rows, as in `work_of`
 _FEWEST, _MOST, _PROBED = 2**10, 2**19, 2**11  # samples for one row

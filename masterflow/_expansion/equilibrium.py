@@ -24,18 +24,13 @@ from masterflow._expansion import remainder
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.coloured import FOR_ANSWERS, stationary_errors
 from masterflow._expansion.dropped import with_dropped
-from masterflow._expansion.next_term import (
-    Correction,
-    Defect,
-    Probes,
-    offsets,
-    piled_up,
-)
+from masterflow._expansion.next_term import Correction, Defect, Probes, offsets
 from masterflow._expansion.observables import observables
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
 from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._numerics.series.hierarchy import cumulant_terms, derivatives_needed
@@ -169,7 +164,7 @@ def _correction(
             green_kubo.lagged(gains)(covariance),
         ]
     for_ever = np.array([0, int(min(40 * relaxation_time(rates), 2**62))])
-    parts = piled_up(for_ever, *(np.array([x, x]) for x in (rates, shift, drives)))[1][1]
+    parts = propagated_moments(for_ever, *(np.array([x, x]) for x in (rates, shift, drives)))[1][1]
     spread = parts.sum(axis=0)
     if green_kubo:  # these may cancel by accident, while the terms that are left out do not
         np.fill_diagonal(spread, np.maximum(abs(spread), abs(parts).max(axis=0) / 2).diagonal())

@@ -16,12 +16,12 @@ from masterflow._errors import ConvergenceError, MasterflowError, ModelError, Un
 from masterflow._expression.structure import non_polynomial_inputs
 from masterflow._expression.symbols import exact, formulas, stand_in
 from masterflow._model.schedules import Constant
-from masterflow._model.sources import Finite, Flat, Gaussian
 from masterflow._model.states import as_about
 from masterflow._numerics.arrays import Array
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, features
+from masterflow._sources.sources import Finite, Flat, Gaussian
 
 MAX_ATOMS, MAX_UNKNOWNS, MAX_ORDER = 1_000, 40, 16
 _SUPPORTED = {Feature.SEVERAL_COMPONENTS, Feature.RANDOM_START}

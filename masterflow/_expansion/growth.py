@@ -12,10 +12,11 @@ from masterflow._errors import UnsupportedError
 from masterflow._expansion.closure import Closure
 from masterflow._expansion.truncation import MAX_MOMENTS
 from masterflow._expression.graph import Node, Program, apply, new_inputs
-from masterflow._model.sources import Finite
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.series import polynomials as poly
-from masterflow._problem import Problem, RandomMap
+from masterflow._problem import Problem
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Finite
 
 
 def _log_radius(driver: Driver, blocks: Floats) -> float:

@@ -16,11 +16,11 @@ from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._expansion.observables import observables
 from masterflow._expression.switches import continued
-from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Request
+from masterflow._sources.sources import Gaussian
 
 MARGIN = 1.5  # on the leading term, for the roughness of its probes and the terms beyond
 _MARGIN_OF_MEANS = 1.2  # their terms beyond are counted separately
@@ -158,35 +158,6 @@ class Probes:
         points, nodes = mean + 1.5 * offsets(covariance), few_nodes(function, 1).nodes
         smooth = attrs.evolve(function, program=piece).values(points, nodes)
         return not np.allclose(function.values(points, nodes), smooth, 1e-9, 0)
-
-
-def piled_up(
-    steps: Integers, rates: Floats, shifts: Floats, noises: Floats, first: Floats | None = None
-) -> tuple[Floats, Floats]:
-    """``m <- M m + shift`` and ``S <- M S M' + noise``, with ``M = 1 + rates``.
-
-    They start from 0, or S from ``first``.
-
-    The coefficients are given at the steps, and their mean is used in between. Long stretches are
-    crossed by doubling. ``noises`` may have further axes after the first.
-    """
-    means, covariances = np.zeros(shifts.shape), np.zeros(noises.shape)
-    covariances[0] = 0.0 if first is None else first
-    for k, count in enumerate(np.diff(steps).tolist()):
-        late = (count - 1) / (2 * count)  # the last of these steps starts before the next row
-        rate, shift, noise = (x[k] + late * (x[k + 1] - x[k]) for x in (rates, shifts, noises))
-        mean, covariance, step = means[k], covariances[k], np.eye(len(rate)) + rate
-        while count:
-            if count % 2:
-                mean, covariance = step @ mean + shift, step @ covariance @ step.T + noise
-            if count := count // 2:
-                shift, noise, step = (
-                    step @ shift + shift,
-                    step @ noise @ step.T + noise,
-                    step @ step,
-                )
-        means[k + 1], covariances[k + 1] = mean, covariance
-    return means, covariances
 
 
 @attrs.frozen(eq=False)

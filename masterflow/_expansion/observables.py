@@ -6,7 +6,8 @@ import numpy as np
 from masterflow._averaging import state_degree
 from masterflow._expression.graph import Program, new_inputs
 from masterflow._expression.structure import used_inputs
-from masterflow._problem import RandomMap, Request
+from masterflow._problem import Request
+from masterflow._sources.random_map import RandomMap
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -13,9 +13,10 @@ import scipy
 from masterflow._averaging import JumpMoments, average
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expression.graph import Node, Program
-from masterflow._model.sources import Continuous
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Histogram, Law, RandomMap, Request, Uncertainty
+from masterflow._problem import Histogram, Law, Request, Uncertainty
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Continuous
 
 _BINNED_POINTS = 2**20  # for bins on observables
 

@@ -9,14 +9,15 @@ from masterflow._averaging import average
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.observables import Observable, observables
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, new_inputs
-from masterflow._model.sources import Gaussian
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth, hermite_sum
-from masterflow._problem import Diagnostic, Histogram, Law, RandomMap, Request, Uncertainty
+from masterflow._problem import Diagnostic, Histogram, Law, Request, Uncertainty
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Gaussian
 
 MAX_HERMITE_TERMS = 20_000
 _MARGIN = 3  # from the change between two quadratures to a bound

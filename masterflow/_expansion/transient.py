@@ -14,12 +14,13 @@ from masterflow._expansion import remainder, shape
 from masterflow._expansion.coloured import recursion_for
 from masterflow._expansion.dropped import with_dropped
 from masterflow._expansion.mean_path import mean_path
-from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed, piled_up
+from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
 from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
 
@@ -98,7 +99,9 @@ def _corrections(
     gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
     defects = [*map(probes.defect, law.mean, law.covariance, gains)]
     drives = (np.array([getattr(x, k) for x in defects]) for k in ("rates", "shift", "spread"))
-    corrections = map(Correction, law.mean, law.covariance, *piled_up(steps, *drives), defects)
+    corrections = map(
+        Correction, law.mean, law.covariance, *propagated_moments(steps, *drives), defects
+    )
     return [*(map(Correction.widened, corrections, *estimated) if estimated else corrections)]
 
 
@@ -121,7 +124,7 @@ def _errors(
         noises = np.array([x.noise + x.spread for x in defects])
         change = rates @ covariance + covariance @ rates.mT + noises
         drives = drifts[:, None] * drifts[..., None] + (rates @ change + change @ rates.mT) / 2
-        lags, extra = piled_up(steps, rates, np.matvec(rates, drifts) / 2, drives)
+        lags, extra = propagated_moments(steps, rates, np.matvec(rates, drifts) / 2, drives)
         true = zip(mean - lags, covariance - extra, strict=True)
         errors += MARGIN * abs(figures - [observed(request, *x) for x in true])
     return errors, figures[:, 1]

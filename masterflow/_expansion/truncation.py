@@ -6,10 +6,10 @@ from masterflow._averaging import Driver, coefficient_count, state_degree
 from masterflow._dynamics.history import has_history
 from masterflow._expansion.closure import term_count
 from masterflow._expansion.observables import cumulants_needed
-from masterflow._model.sources import Cycle
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, Request, features
+from masterflow._sources.sources import Cycle
 
 MAX_COMPONENTS, MAX_ORDER = 500, 16
 MAX_UNKNOWNS = 10_000  # cumulants of one degree, which are one dense linear system

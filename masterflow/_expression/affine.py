@@ -9,10 +9,10 @@ import scipy
 
 from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import broadcast
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Instruction, Node, Program, as_node, rebuilt, walk
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import form_of
 from masterflow._numerics.arrays import pieces

@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import Window
 from masterflow._expression.graph import Node, Program, Shape, apply, as_node, new_inputs
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.ufuncs import power
 from masterflow._numerics.arrays import Array, Floats

@@ -15,8 +15,8 @@ import numpy as np
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import constant
-from masterflow._expression.batch import run
 from masterflow._expression.graph import Instruction, Program, Symbolic
+from masterflow._expression.numpy_reader import run
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Array

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from masterflow._cost import in_numpy, spend
-from masterflow._expression.batch import perform, run
 from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.numpy_reader import perform, run
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series.taylor_arithmetic import Monomials, Series, value_of

@@ -17,12 +17,12 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.affine import filled
-from masterflow._expression.array_batch import evaluate_arrays
 from masterflow._expression.copying import is_library
 from masterflow._expression.dtypes import REAL, narrowed_each, seen_as
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
 from masterflow._expression.integers import Direct
+from masterflow._expression.numpy_reader import evaluate_arrays
 from masterflow._expression.opaque import Opaque, as_results, identical
 from masterflow._expression.rebinding import rebound
 from masterflow._expression.refusal import REFUSALS, Untraceable, refuse

@@ -9,16 +9,10 @@ import numpy as np
 
 from masterflow._averaging import start_atoms
 from masterflow._dynamics.quasi_potential import QuasiPotential
+from masterflow._grids.bounds import check_wells_outside, require_one_well, require_within
 from masterflow._grids.domain import Axis, Core, Domain, End
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import (
-    Diagnostic,
-    Problem,
-    Request,
-    check_wells_outside,
-    require_one_well,
-    require_within,
-)
+from masterflow._problem import Diagnostic, Problem, Request
 
 NOTABLE_MASS = 1e-4  # as much as the error that a grid aims at
 _HEIGHT = 24.0  # the density has fallen by this many factors of e at a free end

@@ -9,9 +9,10 @@ import numpy as np
 
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import inputs_through
+from masterflow._grids.point_masses import PointMasses, joined
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, along_axes, mesh
-from masterflow._problem import Law, PointMasses, Request, joined
+from masterflow._problem import Law, Request
 
 Linear = Callable[[Floats], Floats]
 _ROUGH_POINTS = 2**18

@@ -12,9 +12,10 @@ from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.basins import NOTABLE_MASS, Basins, refitted
 from masterflow._grids.changes import TOLERABLE, Change, change
 from masterflow._grids.domain import Domain, End
+from masterflow._grids.point_masses import PointMasses, joined
 from masterflow._grids.reader import Solution
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, PointMasses, Uncertainty, joined
+from masterflow._problem import Diagnostic, Law, Uncertainty
 
 _WIDENINGS = (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # far out, these are factors of e
 _RARE = 1e-8  # a chance per step that a simulation would hardly show

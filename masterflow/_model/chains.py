@@ -29,12 +29,12 @@ from masterflow._model.labels import (
     square,
 )
 from masterflow._model.measures import BuiltIn
-from masterflow._model.sampler import SUM_TOLERANCE
-from masterflow._model.sources import Chain, Controlled
 from masterflow._model.tables import distinct
 from masterflow._model.types import Formula, MatrixLike
-from masterflow._model.values import brief, read_only
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Array, Floats, read_only
+from masterflow._sources.sampler import SUM_TOLERANCE
+from masterflow._sources.sources import Chain, Controlled
 
 MAX_CONTROLLED = 2**20  # states; the number of a transition must be exact as a float
 

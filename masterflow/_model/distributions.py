@@ -22,11 +22,11 @@ from masterflow._model.labels import (
     square,
     together,
 )
-from masterflow._model.sources import Finite, Flat, Gaussian
-from masterflow._model.values import Declared, brief, read_only
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._model.values import Declared, brief
+from masterflow._numerics.arrays import Array, Floats, read_only
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
+from masterflow._sources.sources import Finite, Flat, Gaussian
 
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
 _ISOTROPIC = 8  # from so many on, a covariance that is white but for a few spikes is seen as such

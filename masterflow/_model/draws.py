@@ -16,7 +16,8 @@ from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.functions import LargeIntegers
 from masterflow._model.inputs import EXACT_INTEGERS, fits_floats
 from masterflow._model.labels import Dimensions
-from masterflow._model.sources import (
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._sources.sources import (
     DelayLine,
     Filter,
     Finite,
@@ -26,7 +27,6 @@ from masterflow._model.sources import (
     StepCount,
     is_stationary,
 )
-from masterflow._numerics.arrays import Array, Floats
 
 
 class Draws:

@@ -14,8 +14,8 @@ import scipy
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._expression.dtypes import WIDE
 from masterflow._expression.symbols import symbols_in
-from masterflow._model.values import brief, read_only
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Array, Floats, read_only
 
 MAX_INPUT = 400_000_000  # numbers in one array; it is copied a few times on the way in
 EXACT_INTEGERS = 2**53  # a float holds every integer below this
@@ -136,6 +136,17 @@ def as_decay(value: Any, name: str) -> float:
     if not (isinstance(number, numbers.Real) and 0 <= float(number) < 1):
         raise ModelError(f"{name} must be a number, at least 0 and below 1; got {brief(value)}.")
     return float(number)
+
+
+def as_interval(value: Any, name: str) -> tuple[float, float]:
+    """A pair (low, high)."""
+    ends = as_reals(value, name, infinite=True)
+    if ends.shape != (2,) or not ends[0] < ends[1]:
+        raise ModelError(
+            f"{name} must be (low, high) with low < high, where either may be infinite; got "
+            f"{brief(value)}."
+        )
+    return float(ends[0]), float(ends[1])
 
 
 def as_count(value: Any, name: str, *, least: int = 0) -> int:

@@ -32,16 +32,16 @@ from masterflow._model.labels import (
     Dimensions,
     is_labelled,
 )
-from masterflow._model.sampler import FORGOTTEN
 from masterflow._model.scipy_laws import as_distribution
-from masterflow._model.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
-from masterflow._model.stream import stretches_of
 from masterflow._model.tables import as_table, distinct
 from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
 from masterflow._model.types import Formula, SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, keywords
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.filters import lattice_of
+from masterflow._sources.sampler import FORGOTTEN
+from masterflow._sources.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
+from masterflow._sources.stream import stretches_of
 from masterflow._storing import storable
 
 MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0

@@ -19,10 +19,10 @@ from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Discrete, Distribution, Normal, Uniform
 from masterflow._model.draws import Draws
 from masterflow._model.labels import dimensions_of, merged, require_one_order
-from masterflow._model.sources import Continuous, Finite
 from masterflow._model.values import brief, packed
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.inversion import Inverse
+from masterflow._sources.sources import Continuous, Finite
 
 _WINDOWS = (2**5, 2**9, 2**13, 2**16)  # atoms on each side of the centre, tried in turn
 _NEGLIGIBLE = 1e-34  # the chance of an atom that is left out

@@ -12,18 +12,18 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, within_memory
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.copying import is_library, names_in
 from masterflow._expression.dtypes import narrowed, seen
 from masterflow._expression.graph import Node, Program, as_node, inputs_of
 from masterflow._expression.guards import enforced
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws, Table
 from masterflow._model.functions import LargeIntegers, UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS
-from masterflow._model.sources import Finite
-from masterflow._model.values import packed, read_only
-from masterflow._numerics.arrays import Array
+from masterflow._model.values import packed
+from masterflow._numerics.arrays import Array, read_only
+from masterflow._sources.sources import Finite
 
 MAX_TABULATED_ATOMS = 2**20  # with more, the function is computed at each step instead
 

@@ -109,10 +109,3 @@ def brief(value: Any) -> str:
 def roughly(numbers: Array) -> str:
     """The first few, to three digits."""
     return reprlib.repr([float(f"{x:.3g}") for x in numbers[:7]])
-
-
-def read_only(array: Any) -> Array:
-    """A copy that cannot be written to."""
-    copy = np.array(array, order="C")
-    copy.flags.writeable = False
-    return copy

@@ -14,9 +14,9 @@ from masterflow._model.distributions import Distribution
 from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import Dimensions
-from masterflow._model.sources import Finite
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
+from masterflow._sources.sources import Finite
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -10,9 +10,9 @@ from masterflow._expression.arrays import constant
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.inner_products import factored
-from masterflow._model.sources import Chain, Cycle, DelayLine, Filter, RandomGraph, Signal, Source
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
+from masterflow._sources.sources import Chain, Cycle, DelayLine, Filter, RandomGraph, Signal, Source
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -12,14 +12,15 @@ import scipy
 from masterflow._averaging import Expectation, as_chain
 from masterflow._errors import UnsupportedError
 from masterflow._expression.graph import Node, Program
-from masterflow._model.sources import Chain, Cycle, Finite, RandomGraph, Source
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._numerics.arrays import Floats, Integers, ranks
 from masterflow._numerics.chains.stationary import stationary_law
 from masterflow._numerics.chains.structure import closed_classes
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.matrices import MAX_ENTRIES
-from masterflow._problem import Diagnostic, RandomMap
+from masterflow._problem import Diagnostic
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import Chain, Cycle, Finite, RandomGraph, Source
 
 MAX_MOVES = 1_000_000  # of all chains together, through one minibatch
 SCRAMBLES = 4  # the independent parts of a sampled quadrature

@@ -7,14 +7,14 @@ import numpy as np
 
 from masterflow._expression import arrays
 from masterflow._expression.affine import degrees, exceeds, filled, substituted
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, inputs_of, walk
 from masterflow._expression.inner_products import bottlenecks, in_order, size_of
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import Flat, Gaussian, Signal, Source, is_dependent
 from masterflow._moments.atoms import Nodes
 from masterflow._numerics.cubature.gaussian import factor
+from masterflow._sources.sources import Flat, Gaussian, Signal, Source, is_dependent
 
 MAX_FIELDS = 64
 _EXACT = 1e-9  # the relative error of a quadrature that counts as none

@@ -18,8 +18,7 @@ import scipy
 from masterflow._cost import PRODUCT, PYTHON_CALL, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import degrees
-from masterflow._expression.array_batch import evaluate_rows
-from masterflow._model.sources import Filter, Signal, is_stationary
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._moments.atoms import Nodes
 from masterflow._moments.polynomials import (
     Polynomial,
@@ -40,6 +39,7 @@ from masterflow._numerics.matrices import (
     sparse,
 )
 from masterflow._problem.problem import followed
+from masterflow._sources.sources import Filter, Signal, is_stationary
 
 MAX_MOMENTS = 10_000  # monomials times the states of a chain
 _TERMS_PER_MOMENT = 200  # products that the search may take, for each moment that it may have

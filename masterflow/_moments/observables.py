@@ -11,11 +11,11 @@ import numpy as np
 from masterflow._errors import UnsupportedError
 from masterflow._expression import arrays
 from masterflow._expression.affine import affine_map, degrees
-from masterflow._expression.array_batch import evaluate_rows, split_rows
 from masterflow._expression.batching import batched
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.inner_products import size_of
+from masterflow._expression.numpy_reader import evaluate_rows, split_rows
 from masterflow._expression.traced import Traced
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Atoms, Moves, require_entries

@@ -17,15 +17,15 @@ import numpy as np
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import degrees, exceeds, first_above
 from masterflow._expression.arrays import reshape
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, inputs_of, new_inputs, walk
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.scalars import in_scalars, whole_of
 from masterflow._expression.traced import Traced
-from masterflow._model.sampler import Sampler
-from masterflow._model.sources import DelayLine, Filter
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Moves, Nodes, require_entries
 from masterflow._numerics.arrays import Floats
+from masterflow._sources.sampler import Sampler
+from masterflow._sources.sources import DelayLine, Filter
 
 Polynomial = dict[int, float]
 BITS = 7

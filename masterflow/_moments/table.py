@@ -13,9 +13,9 @@ import scipy
 from masterflow._cost import PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import HUGE, reverse_program, substituted
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.inner_products import fields_of, size_of
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import Atoms, require_entries
 from masterflow._moments.entries import Entries

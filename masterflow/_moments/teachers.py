@@ -12,13 +12,13 @@ import numpy as np
 import scipy
 
 from masterflow._expression.affine import affine_map, degrees, substituted
-from masterflow._expression.array_batch import evaluate_rows, split_rows
 from masterflow._expression.graph import Node, Program, inputs_of, walk
 from masterflow._expression.inner_products import bottlenecks, in_order, size_of
+from masterflow._expression.numpy_reader import evaluate_rows, split_rows
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import Gaussian, Signal, Source, is_dependent
 from masterflow._moments.atoms import Nodes
 from masterflow._numerics.arrays import Floats
+from masterflow._sources.sources import Gaussian, Signal, Source, is_dependent
 
 _FEW_FIELDS = 4  # that all the labels read; their quadrature converges in no more dimensions
 _NULL = 1e-13  # a share of a label's variance that is rounding

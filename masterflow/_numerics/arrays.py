@@ -28,3 +28,10 @@ def padded(owner: Integers, values: Array, rows: int, filler: float) -> Array:
     table = np.full((*values.shape[:-1], rows, counts.max(initial=0)), filler)
     table[..., owner, ranks(counts)] = values
     return table
+
+
+def read_only(array: Any) -> Array:
+    """A copy that cannot be written to."""
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return copy

@@ -1,13 +1,5 @@
 """A model as propagators see it, what they are asked, and what they answer."""
 
-from masterflow._problem.bounds import (
-    as_bounds,
-    as_interval,
-    check_wells_outside,
-    limits,
-    require_one_well,
-    require_within,
-)
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.features import BEYOND_A_CHAIN, ROUGH, Feature, features
 from masterflow._problem.law import (
@@ -19,9 +11,7 @@ from masterflow._problem.law import (
     Sublattice,
     Uncertainty,
 )
-from masterflow._problem.point_masses import PointMasses, joined
 from masterflow._problem.problem import Average, Problem, followed
 from masterflow._problem.propagator import Propagator
-from masterflow._problem.random_map import RandomMap
 from masterflow._problem.request import MAX_RECORDED, Axis, Interval, Request, Verb, require_room
 from masterflow._problem.tracing import trace_problem

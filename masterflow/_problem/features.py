@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._model.sources import Chain, Controlled, Cycle, Shuffle, StepCount
-from masterflow._problem.long_run import needs_record, why_unaveraged
 from masterflow._problem.problem import Problem
+from masterflow._sources.long_run import needs_record, why_unaveraged
+from masterflow._sources.sources import Chain, Controlled, Cycle, Shuffle, StepCount
 
 
 class Feature(enum.Enum):

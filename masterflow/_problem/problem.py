@@ -8,21 +8,21 @@ import attrs
 import numpy as np
 
 from masterflow._errors import UnsupportedError
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import constant, elementwise
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.text import formula
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
 from masterflow._model.optimisers import Momentum
 from masterflow._model.schedules import Changes, Schedule, constant_rate
-from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
-from masterflow._problem.long_run import recorded, weighted
-from masterflow._problem.random_map import RandomMap
+from masterflow._sources.long_run import recorded, weighted
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import RandomGraph
 from masterflow._tasks import progress_bar
 
 MAX_FOLLOWED = 10**10  # steps; at a microsecond each they take hours

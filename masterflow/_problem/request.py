@@ -10,15 +10,14 @@ import attrs
 import numpy as np
 
 from masterflow._errors import UnsupportedError
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import constant
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, inputs_of
+from masterflow._expression.numpy_reader import evaluate, evaluate_rows
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
-from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._sources.sources import RandomGraph
 
 Verb = Literal["evolve", "stationary", "first_passage"]
 

@@ -19,10 +19,10 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Constant, Schedule
-from masterflow._model.sources import RandomGraph, Shuffle, is_dependent
 from masterflow._numerics.arrays import Floats
-from masterflow._problem.long_run import needs_record
 from masterflow._problem.problem import Average, Problem
+from masterflow._sources.long_run import needs_record
+from masterflow._sources.sources import RandomGraph, Shuffle, is_dependent
 
 
 def state_input(start: Traced, rng: np.random.Generator) -> Traced:

@@ -20,7 +20,6 @@ from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expression.arrays import constant
 from masterflow._expression.graph import Program
 from masterflow._model.inputs import as_flag, as_real
-from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import along
 from masterflow._problem import (
@@ -35,6 +34,7 @@ from masterflow._problem import (
     Uncertainty,
     features,
 )
+from masterflow._sources.sources import RandomGraph
 
 MAX_SOLVER_STEPS = 200_000
 _MOST_STAGES = 1_000

@@ -12,11 +12,11 @@ from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import stand_in_for
 from masterflow._model.functions import UserFunction
-from masterflow._model.inputs import as_count, as_numbers
+from masterflow._model.inputs import as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Integers
-from masterflow._problem import Interval, Problem, Request, Verb, as_interval, require_room
+from masterflow._problem import Interval, Problem, Request, Verb, require_room
 
 Observables = Mapping[str, Callable[..., Any]]
 

@@ -13,10 +13,10 @@ from masterflow._model.increment import trace_increment
 from masterflow._model.measures import DataMeasure
 from masterflow._model.optimisers import Optimiser
 from masterflow._model.rules import UpdateRule
-from masterflow._model.sources import StepCount
 from masterflow._model.values import brief
 from masterflow._model.wrappers import Magnified, Wrapper
 from masterflow._problem import Problem
+from masterflow._sources.sources import StepCount
 
 
 def _symbols(rule: UpdateRule) -> dict[str, str]:

@@ -15,12 +15,12 @@ from masterflow._cost import in_numpy
 from masterflow._expression.arrays import reshape
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.traced import Traced
-from masterflow._model.sampler import Memory, Sampler
-from masterflow._model.sources import RandomGraph, is_dependent
-from masterflow._model.stream import Stream
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._simulation.simulator import sample_cost
+from masterflow._sources.sampler import Memory, Sampler
+from masterflow._sources.sources import RandomGraph, is_dependent
+from masterflow._sources.stream import Stream
 
 _MOST_DATA = 10_000  # their noise is then 1% of that of one datum
 _CALLS, _BLOCK = 60, 256  # into NumPy at each recorded step, for a block of about so many members

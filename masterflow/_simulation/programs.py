@@ -11,9 +11,9 @@ import attrs
 from masterflow._backend.kernel import Ports
 from masterflow._expression.arrays import reduce
 from masterflow._expression.graph import Node, Program, apply, as_node
-from masterflow._model.sampler import RandomNumbers, Sampler
-from masterflow._model.stream import WarmUp, first_memory
 from masterflow._problem import Problem, Request
+from masterflow._sources.sampler import RandomNumbers, Sampler
+from masterflow._sources.stream import WarmUp, first_memory
 
 
 @attrs.frozen(eq=False)

@@ -14,12 +14,16 @@ import numpy as np
 from masterflow._backend.kernel import work_of
 from masterflow._backend.streams import padded, seed_streams
 from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.structure import degree, non_polynomial_inputs
-from masterflow._model.outliers import oddness
-from masterflow._model.sampler import Sampler
-from masterflow._model.sources import (
+from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._problem import Problem, Request
+from masterflow._simulation.unmet import UNMET
+from masterflow._simulation.wells import is_affine
+from masterflow._sources.outliers import oddness
+from masterflow._sources.sampler import Sampler
+from masterflow._sources.sources import (
     Chain,
     Continuous,
     Controlled,
@@ -29,10 +33,6 @@ from masterflow._model.sources import (
     Gaussian,
     RandomGraph,
 )
-from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._problem import Problem, Request
-from masterflow._simulation.unmet import UNMET
-from masterflow._simulation.wells import is_affine
 
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
 _COMMON = 0.1  # an atom with this chance is as good as never missed

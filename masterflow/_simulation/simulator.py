@@ -28,13 +28,13 @@ from masterflow._cost import (
     in_numpy,
     spend,
 )
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
-from masterflow._model.sources import Continuous, RandomGraph
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._simulation.programs import Programs, programs_of
 from masterflow._simulation.readout import readout
+from masterflow._sources.sources import Continuous, RandomGraph
 
 _RECORD_BUFFER, _SUM_BUFFER, _DRAW_BUFFER = 2**18, 2**15, 2**16  # numbers in one call
 _BLOCK = 2**21  # numbers that the members of a block carry

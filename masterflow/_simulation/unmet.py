@@ -5,9 +5,9 @@ import numpy as np
 
 from masterflow._expression.ranges import ranges
 from masterflow._expression.structure import dependencies, mask_of
-from masterflow._model.sources import Continuous, Cycle, Finite, RandomGraph
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Problem, Request
+from masterflow._sources.sources import Continuous, Cycle, Finite, RandomGraph
 
 UNMET = 3.0  # expected events, of which none comes one time in twenty
 

@@ -15,13 +15,13 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
 from masterflow._model.schedules import PowerLaw, constant_rate
-from masterflow._model.sources import is_dependent
 from masterflow._model.types import States
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._sources.sources import is_dependent
 from masterflow._storing import storable
 from masterflow._tasks import watched
 from masterflow.analysis._field import declared, location_error, overdamped

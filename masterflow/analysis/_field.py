@@ -12,7 +12,7 @@ from masterflow._expansion.coloured import FOR_ANSWERS
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Feature, Problem
 from masterflow._problem.law import ROUNDING
-from masterflow._problem.long_run import Record
+from masterflow._sources.long_run import Record
 from masterflow.analysis._points import problem_of
 
 MAX_COMPONENTS = 500

@@ -11,10 +11,10 @@ from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expansion.coloured import FOR_ANSWERS
 from masterflow._expansion.next_term import MARGIN, square_root
 from masterflow._model.optimisers import Momentum
-from masterflow._model.sources import Chain, Cycle
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import TOLERATED, Diagnostic
 from masterflow._problem.law import ROUNDING
+from masterflow._sources.sources import Chain, Cycle
 
 _SMALL = 1e-3  # the share of a relaxation in one step, at which differences are taken
 _FORGETTING = 1e-10  # in each step, so that the sum over a periodic chain has a limit

@@ -22,9 +22,10 @@ from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.states import as_states
 from masterflow._model.types import Formula, PerPart
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem, RandomMap
+from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
+from masterflow._sources.random_map import RandomMap
 from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import at_points

@@ -6,9 +6,10 @@ import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError
+from masterflow._model.inputs import as_interval
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, as_interval
+from masterflow._problem import Diagnostic
 from masterflow._results.record import record
 from masterflow._storing import storable
 

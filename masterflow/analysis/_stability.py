@@ -14,12 +14,11 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
-from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.structure import inputs_through
 from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
 from masterflow._model.rules import one_part
-from masterflow._model.sources import Continuous
 from masterflow._model.values import brief
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.growth import Growth, growth_of
@@ -27,6 +26,7 @@ from masterflow._moments.relaxation import NEUTRAL
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
 from masterflow._results.record import record
+from masterflow._sources.sources import Continuous
 from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import problem_of

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
+from masterflow._grids.point_masses import PointMasses, joined
 from masterflow._model.inputs import as_weights
-from masterflow._model.values import brief, read_only
-from masterflow._problem import Diagnostic, Law, PointMasses, Problem, Propagator, Request, joined
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import read_only
+from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
 from masterflow.extend._recursion import Recursion, as_flat_states
 
 

@@ -7,12 +7,13 @@ from numpy.typing import ArrayLike
 
 from masterflow._averaging import raw_moments
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._expression.batch import evaluate
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._model.inputs import as_count
-from masterflow._model.sources import is_dependent
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, RandomMap, features
+from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, features
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.sources import is_dependent
 
 
 class Recursion:

@@ -10,18 +10,18 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
-from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._model.draws import Draws
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import oriented
 from masterflow._model.layout import Layout
 from masterflow._model.measures import DataMeasure
 from masterflow._model.schedules import Schedule
-from masterflow._model.sources import Controlled, Finite, Signal
 from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
 from masterflow._model.types import TableLike
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
+from masterflow._sources.sources import Controlled, Finite, Signal
 from masterflow._tasks import watched
 from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
 from masterflow.spectral._report import mode_variables, report

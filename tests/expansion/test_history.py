@@ -18,7 +18,7 @@ ERROR = {"error": lambda w, x, y: (y - w @ x) ** 2}
 @pytest.fixture(autouse=True)
 def short_records(monkeypatch):
     """They keep these tests quick, and the uncertainties have to follow."""
-    monkeypatch.setattr("masterflow._problem.long_run._MOST_ROWS", 2**15)
+    monkeypatch.setattr("masterflow._sources.long_run._MOST_ROWS", 2**15)
 
 
 def assert_covered(result, name, true, within=np.inf):

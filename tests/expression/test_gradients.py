@@ -6,7 +6,7 @@ from scipy.special import expit, log_softmax, logsumexp, softmax
 
 import masterflow as mf
 from masterflow._expression.switches import in_sign_form, switches
-from masterflow._problem import RandomMap
+from masterflow._sources.random_map import RandomMap
 from support import NO_DATA, coin, model_of, paths
 
 norm = np.linalg.norm

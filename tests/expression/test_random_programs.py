@@ -9,12 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._backend.loop_kernel import LoopKernel
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.arrays import constant
-from masterflow._expression.batch import evaluate
 from masterflow._expression.batching import batched
 from masterflow._expression.gradient import SLOPES, gradient
 from masterflow._expression.graph import Node, Program
+from masterflow._expression.numpy_reader import evaluate, evaluate_rows
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._expression.scalars import in_scalars, scalar_count
 from support import array_program, one_step

@@ -8,8 +8,8 @@ import pytest
 import scipy.special
 
 from masterflow._backend.lane_kernel import LaneKernel
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Node, Program, apply
+from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.scalars import in_scalars
 from masterflow._expression.taylor import expand

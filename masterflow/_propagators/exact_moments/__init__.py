@@ -8,13 +8,13 @@ import numpy as np
 from masterflow._cost import PRODUCT, in_numpy
 from masterflow._errors import UnsupportedError
 from masterflow._model.inputs import as_flag
-from masterflow._model.sources import Finite
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.atoms import Moves
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
+from masterflow._sources.sources import Finite
 
 _REFUSED = (
     Feature.PROJECTION,

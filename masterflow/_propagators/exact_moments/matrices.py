@@ -11,8 +11,8 @@ import scipy
 from masterflow._dynamics.mean_field import start_point
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import HUGE, affine_map
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Node
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.atoms import SCRAMBLES, Atoms, Moves, Nodes
 from masterflow._moments.equations import Equations, Moments

@@ -8,6 +8,7 @@ import numpy as np
 
 from masterflow._averaging import Driver, JumpLaw, average_cost, has_lattice, why_not_finite
 from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._grids.bounds import as_bounds, limits, require_one_well, require_within
 from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds
 from masterflow._numerics.arrays import Floats
@@ -22,10 +23,6 @@ from masterflow._problem import (
     Propagator,
     Request,
     Uncertainty,
-    as_bounds,
-    limits,
-    require_one_well,
-    require_within,
 )
 from masterflow._propagators.exact_piecewise.long_run import LongRun
 from masterflow._propagators.exact_piecewise.readout import read_out

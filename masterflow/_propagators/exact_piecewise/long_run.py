@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from masterflow._errors import ConvergenceError
+from masterflow._grids.bounds import check_wells_outside
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.absorption import Escape, escape, limit_law
-from masterflow._problem import Diagnostic, check_wells_outside
+from masterflow._problem import Diagnostic
 from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
 from masterflow._propagators.exact_piecewise.window import Window, negligible
 

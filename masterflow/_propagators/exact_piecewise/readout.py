@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 import attrs
 import numpy as np
 
+from masterflow._grids.point_masses import PointMasses, joined
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.commensurate import common_unit
-from masterflow._problem import Diagnostic, Histogram, Law, PointMasses, Request, Sublattice, joined
+from masterflow._problem import Diagnostic, Histogram, Law, Request, Sublattice
 from masterflow._propagators.exact_piecewise.sites import Sites
 
 _OCCUPIED = 1e-6  # a site with less mass does not show in a histogram

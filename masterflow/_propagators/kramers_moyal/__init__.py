@@ -11,18 +11,10 @@ from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
+from masterflow._grids.bounds import as_bounds, limits
 from masterflow._model.inputs import as_count, as_flag
 from masterflow._model.types import Bounds, PerPart
-from masterflow._problem import (
-    Feature,
-    Law,
-    Problem,
-    Propagator,
-    Request,
-    as_bounds,
-    features,
-    limits,
-)
+from masterflow._problem import Feature, Law, Problem, Propagator, Request, features
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
 from masterflow._propagators.kramers_moyal.neglected import with_neglected

@@ -12,6 +12,7 @@ from masterflow._averaging import average
 from masterflow._errors import UnsupportedError
 from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Axis, Domain, End
+from masterflow._grids.point_masses import PointMasses
 from masterflow._grids.reader import Reader, Solution
 from masterflow._grids.refinement import Plan, Scheme
 from masterflow._model.values import brief
@@ -20,7 +21,7 @@ from masterflow._numerics.chains.absorption import escape, limit_law
 from masterflow._numerics.chains.diffusion import degenerate_gaps, line_rates, plane_rates
 from masterflow._numerics.chains.relaxation import Relaxation
 from masterflow._numerics.cubature.splines import Splines, mesh, products_at
-from masterflow._problem import Diagnostic, Law, Passage, PointMasses, Problem
+from masterflow._problem import Diagnostic, Law, Passage, Problem
 
 _GAIN_DRIFT, _FINAL_GAIN_DRIFT = 0.04, 1e-3  # within a stretch that gets one gain
 

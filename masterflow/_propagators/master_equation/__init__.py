@@ -7,18 +7,10 @@ import attrs
 from masterflow._averaging import average_cost, has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
+from masterflow._grids.bounds import as_bounds, limits
 from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds, PerPart
-from masterflow._problem import (
-    BEYOND_A_CHAIN,
-    Feature,
-    Law,
-    Problem,
-    Propagator,
-    Request,
-    as_bounds,
-    limits,
-)
+from masterflow._problem import BEYOND_A_CHAIN, Feature, Law, Problem, Propagator, Request
 from masterflow._propagators.master_equation.scheme import Master
 
 

@@ -24,7 +24,8 @@ from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, mesh, power_sums, products_at
 from masterflow._numerics.matrices import factorised
-from masterflow._problem import Problem, RandomMap, Request
+from masterflow._problem import Problem, Request
+from masterflow._sources.random_map import RandomMap
 
 _RIPPLE = {1: 1e-6, 2: 3e-5}  # by dimension; more held mass than this is real
 

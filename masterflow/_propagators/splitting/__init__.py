@@ -10,13 +10,13 @@ from masterflow._expression.graph import Program
 from masterflow._expression.guards import enforced
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
-from masterflow._model.sources import Cycle
 from masterflow._model.types import Formula
 from masterflow._problem import Feature, Law, Problem, Request
 from masterflow._propagators.splitting.excursions import Score
 from masterflow._propagators.splitting.search import Search
 from masterflow._simulation.sampling import Sampling, entropy, with_origin
 from masterflow._simulation.simulator import Simulator, sample_cost
+from masterflow._sources.sources import Cycle
 
 _MOST_CARRIED = 10**8  # numbers in one replica
 

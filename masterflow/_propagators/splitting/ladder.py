@@ -5,7 +5,7 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from masterflow._expression.array_batch import evaluate_rows
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._propagators.splitting.excursions import (
     ARMED,

@@ -8,7 +8,6 @@ import numpy as np
 
 from masterflow._cost import seconds_left
 from masterflow._errors import ConvergenceError
-from masterflow._model.sources import RandomGraph
 from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
@@ -22,6 +21,7 @@ from masterflow._simulation.rare_data import RareData
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.unseen import witnesses
 from masterflow._simulation.workers import Workers
+from masterflow._sources.sources import RandomGraph
 
 LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
 _NEGLIGIBLE = 1e-3  # the share of the exits for which a bound gets no levels

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import erf
 
 import masterflow as mf
-from masterflow._overlaps.white import chi_square
+from masterflow._reductions.overlaps.white import chi_square
 from support import simulation, warns
 
 N = 20

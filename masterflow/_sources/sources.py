@@ -17,8 +17,8 @@ import numpy as np
 import scipy
 
 from masterflow._cost import counted_apart
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program, Shape
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._numerics.chains.mixing import mixing_time
 from masterflow._numerics.chains.stationary import stationary_law

@@ -8,12 +8,12 @@ from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.kernel import Kernel, Leg, Ports, work_of
 from masterflow._backend.streams import padded, seed_streams
 from masterflow._cost import in_numpy, spend
-from masterflow._expression.array_batch import evaluate_rows, split_rows
 from masterflow._expression.graph import Node, Program
+from masterflow._expression.numpy_reader import evaluate_rows, split_rows
 from masterflow._expression.traced import Traced
-from masterflow._model.sampler import Sampler
-from masterflow._model.sources import RandomGraph
 from masterflow._numerics.arrays import Array, Floats, pieces
+from masterflow._sources.sampler import Sampler
+from masterflow._sources.sources import RandomGraph
 
 _WORK_AT_ONCE, _DRAWN_AT_ONCE = 2**28, 2**18  # in one leg, so that Ctrl-C is heard
 

@@ -7,23 +7,12 @@ from typing import Any
 import numpy as np
 
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._model.inputs import as_reals
+from masterflow._model.inputs import as_interval
 from masterflow._model.layout import Layout
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
-
-
-def as_interval(value: Any, name: str) -> tuple[float, float]:
-    """A pair (low, high)."""
-    ends = as_reals(value, name, infinite=True)
-    if ends.shape != (2,) or not ends[0] < ends[1]:
-        raise ModelError(
-            f"{name} must be (low, high) with low < high, where either may be infinite; got "
-            f"{brief(value)}."
-        )
-    return float(ends[0]), float(ends[1])
 
 
 def as_bounds(value: Any, name: str) -> Mapping[str, tuple[float, float]] | None:

@@ -10,10 +10,10 @@ from masterflow._expression.graph import Node
 from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws
 from masterflow._numerics.arrays import Floats
-from masterflow._overlaps.coordinates import Blocks, Coordinates
-from masterflow._overlaps.long_axis import LongAxis
-from masterflow._overlaps.symmetry import Symmetry
-from masterflow._overlaps.white import white_vectors
+from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates
+from masterflow._reductions.overlaps.long_axis import LongAxis
+from masterflow._reductions.overlaps.symmetry import Symmetry
+from masterflow._reductions.overlaps.white import white_vectors
 
 CONSTANTS = "the constants"
 OVERLAPS, RESIDUAL = "<overlaps>", "<residual>"  # no argument of a rule can have these names

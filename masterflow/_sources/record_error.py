@@ -6,12 +6,12 @@ import numpy as np
 
 from masterflow._backend.kernel import work_of
 from masterflow._errors import UnsupportedError
-from masterflow._expression.array_batch import evaluate_rows
 from masterflow._expression.graph import Program
-from masterflow._model.outliers import outliers
-from masterflow._model.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_sinh
+from masterflow._sources.outliers import outliers
+from masterflow._sources.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
 
 _MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
 _NODES, _WORK, _CALL = 100, 2**25, 2**14  # the last is the work of one call into Python

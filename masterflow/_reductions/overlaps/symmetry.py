@@ -11,12 +11,12 @@ import scipy
 from masterflow._errors import UnsupportedError
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.inner_products import factored
-from masterflow._model.sources import Gaussian
 from masterflow._numerics.arrays import Floats
-from masterflow._overlaps.coordinates import MAX_CONSTANTS, Coordinates
-from masterflow._overlaps.long_axis import Asymmetry, LongAxis, Place
-from masterflow._overlaps.spikes import with_spikes_apart
 from masterflow._problem import Problem, Request
+from masterflow._reductions.overlaps.coordinates import MAX_CONSTANTS, Coordinates
+from masterflow._reductions.overlaps.long_axis import Asymmetry, LongAxis, Place
+from masterflow._reductions.overlaps.spikes import with_spikes_apart
+from masterflow._sources.sources import Gaussian
 
 MAX_ROWS, MAX_WHITE = 64, 1_024  # vectors in the state, and white ones in a step
 _ROUNDING = 1e-13  # the share of a vector that may lie outside a basis which spans it

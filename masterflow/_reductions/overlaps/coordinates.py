@@ -19,7 +19,7 @@ from masterflow._expression.arrays import Window, elementwise
 from masterflow._expression.graph import Node, as_node, walk
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats
-from masterflow._overlaps.long_axis import Asymmetry, LongAxis
+from masterflow._reductions.overlaps.long_axis import Asymmetry, LongAxis
 
 MAX_CONSTANTS = 64
 Blocks = dict[str, Any]

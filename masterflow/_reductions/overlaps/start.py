@@ -8,16 +8,16 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import probe
 from masterflow._model.draws import Draws
-from masterflow._model.sources import Gaussian
-from masterflow._overlaps.long_axis import Asymmetry, LongAxis
-from masterflow._overlaps.rows import (
+from masterflow._reductions.overlaps.long_axis import Asymmetry, LongAxis
+from masterflow._reductions.overlaps.rows import (
     CONSTANTS,
     NULL,
     packed,
     stacked,
     with_white,
 )
-from masterflow._overlaps.symmetry import MAX_WHITE, Symmetry, basis_of, constants_in
+from masterflow._reductions.overlaps.symmetry import MAX_WHITE, Symmetry, basis_of, constants_in
+from masterflow._sources.sources import Gaussian
 
 
 def start_of(symmetry: Symmetry, draws: Draws) -> dict[str, Traced]:

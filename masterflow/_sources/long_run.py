@@ -19,7 +19,9 @@ from masterflow._expression.graph import Node, Program
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import degree, inputs_through, non_polynomial_inputs
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import (
+from masterflow._numerics.arrays import read_only
+from masterflow._sources.record_error import STRETCHES, record_error
+from masterflow._sources.sources import (
     Chain,
     Continuous,
     Controlled,
@@ -36,9 +38,7 @@ from masterflow._model.sources import (
     StepCount,
     is_dependent,
 )
-from masterflow._model.stream import stretches_of
-from masterflow._model.values import read_only
-from masterflow._problem.record_error import STRETCHES, record_error
+from masterflow._sources.stream import stretches_of
 
 MAX_STEERED = 64  # states; each average solves for their law, once for each transition
 _SEED = 1957

@@ -7,9 +7,8 @@ from collections.abc import Collection
 import attrs
 import numpy as np
 
-from masterflow._expression.array_batch import evaluate_rows
-from masterflow._expression.batch import evaluate
 from masterflow._expression.graph import Program
+from masterflow._expression.numpy_reader import evaluate, evaluate_rows
 from masterflow._expression.operations import Form
 from masterflow._expression.scalars import in_scalars, whole_of
 from masterflow._expression.structure import (
@@ -23,10 +22,10 @@ from masterflow._expression.structure import (
 )
 from masterflow._expression.switches import in_sign_form
 from masterflow._expression.taylor import expand
-from masterflow._model.outliers import outliers
-from masterflow._model.sources import Continuous, Finite, RandomGraph, Source
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.series.taylor_arithmetic import monomials
+from masterflow._sources.outliers import outliers
+from masterflow._sources.sources import Continuous, Finite, RandomGraph, Source
 
 _LONG = 20  # entries in the average array, past which NumPy is faster on whole arrays
 

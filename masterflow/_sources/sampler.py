@@ -14,7 +14,9 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import Window, reshape, rows, view
 from masterflow._expression.graph import Node, Shape, apply, rebuilt
 from masterflow._expression.traced import Traced
-from masterflow._model.sources import (
+from masterflow._numerics.arrays import Array, Floats, read_only
+from masterflow._numerics.chains.structure import alias_table
+from masterflow._sources.sources import (
     Chain,
     Continuous,
     Controlled,
@@ -31,9 +33,6 @@ from masterflow._model.sources import (
     StepCount,
     is_stationary,
 )
-from masterflow._model.values import read_only
-from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.chains.structure import alias_table
 
 SUM_TOLERANCE = 1e-6  # of probabilities that a function gives; they may have been single floats
 MAX_IN_TURN = 4_096  # data in a minibatch of which each needs the one before

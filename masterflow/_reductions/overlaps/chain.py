@@ -19,11 +19,12 @@ from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws
 from masterflow._model.layout import Layout
 from masterflow._model.schedules import Changes, Constant, Schedule, constant_rate
-from masterflow._model.sources import DelayLine, Filter
 from masterflow._numerics.arrays import Integers
 from masterflow._numerics.paths import checkpoints
-from masterflow._overlaps.coordinates import Blocks, Coordinates
-from masterflow._overlaps.rows import (
+from masterflow._problem import Extent, Law, Problem, Request
+from masterflow._problem.tracing import state_input
+from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates
+from masterflow._reductions.overlaps.rows import (
     CONSTANTS,
     NULL,
     OVERLAPS,
@@ -33,10 +34,9 @@ from masterflow._overlaps.rows import (
     stacked,
     with_white,
 )
-from masterflow._overlaps.start import require_resolved, start_of
-from masterflow._overlaps.symmetry import Symmetry
-from masterflow._problem import Extent, Law, Problem, Request
-from masterflow._problem.tracing import state_input
+from masterflow._reductions.overlaps.start import require_resolved, start_of
+from masterflow._reductions.overlaps.symmetry import Symmetry
+from masterflow._sources.sources import DelayLine, Filter
 
 
 def _factor(gram: Any, is_sampled: bool) -> Any:

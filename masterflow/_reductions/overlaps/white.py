@@ -12,9 +12,9 @@ import numpy as np
 import scipy
 
 from masterflow._model.draws import Draws
-from masterflow._model.sources import Continuous, Gaussian
 from masterflow._numerics.arrays import Floats
-from masterflow._overlaps.coordinates import Blocks
+from masterflow._reductions.overlaps.coordinates import Blocks
+from masterflow._sources.sources import Continuous, Gaussian
 
 REST = "the rest"
 _REACH, _DEGREE = 8.5, 48  # a normal number passes this once in 1e17

@@ -1,0 +1,1 @@
+"""From a `Problem` to a smaller one, and the way back."""

@@ -1,0 +1,1 @@
+"""All randomness, as sources: their laws, their samplers and their sums over lags."""
