@@ -9,7 +9,7 @@ from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_flag
 from masterflow._model.values import brief
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
-from masterflow._propagators.fluid_limit import FluidLimit
+from masterflow._propagators.fluid_limit import FluidLimit, from_its_mean
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._reductions.overlaps.chain import Chain, chain_of
 from masterflow._reductions.overlaps.symmetry import Symmetry
@@ -57,7 +57,7 @@ class OrderParameters(Propagator):
     method: Propagator = FluidLimit()  # noqa: RUF009  (it is frozen)
     cross_check: bool = attrs.field(default=True, kw_only=True)
 
-    features = frozenset(Feature) - {Feature.BRANCH, Feature.ADAPTIVE_STEP}
+    features = frozenset(Feature) - {Feature.BRANCH}
 
     def __attrs_post_init__(self) -> None:
         method = self.method
@@ -91,7 +91,10 @@ class OrderParameters(Propagator):
             chain = self._chain(problem, request)
         except UnsupportedError as refusal:
             return [str(refusal)]
-        reasons = self.method._refusals(chain.problem, chain.request)
+        # Overlaps hardly vary at a random start, so their ODE may start from their mean.
+        is_flow = isinstance(self.method, FluidLimit)
+        reduced = from_its_mean(chain.problem) if is_flow else chain.problem
+        reasons = self.method._refusals(reduced, chain.request)
         is_large = chain.places[: problem.size] < 0
         if (chain.places[request.kept] < 0).any():
             reasons.append("OrderParameters cannot keep a large part. Leave it out of `keep`.")

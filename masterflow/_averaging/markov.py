@@ -1,4 +1,4 @@
-"""Data from a Markov chain: the rule given a transition, and Poisson's equation."""
+"""Data from a Markov chain: the rule, given a transition."""
 
 import attrs
 import numpy as np
@@ -68,26 +68,3 @@ class Driver:
         transitions = np.linspace(0, self.chain.size - 1, count).round()
         repeated = np.repeat(points, count, axis=0)
         return np.column_stack([repeated, np.tile(transitions, len(points))])
-
-    def solve_poisson(self, values: Floats, forgetting: float = 0.0) -> Floats:
-        """For each transition, the expected sum of all later ``values``, less their mean.
-
-        ``values`` is g, as (transition, ...), in Poisson's equation ``(I - P) h = g - mean g``.
-        With ``forgetting``, each further step counts that much less.
-        """
-        chain, flat = self.chain, values.reshape(len(values), -1)
-        centred = (flat - chain.probabilities @ flat) * chain.transition.data[:, None]
-        expected = np.add.reduceat(centred, chain.transition.indptr[:-1])
-        (kept,) = chain.classes
-        moves = chain.transition - scipy.sparse.diags_array(chain.transition.diagonal())
-        # The diagonal of I - P is a sum, not a difference, so a slow chain keeps its digits.
-        generator = scipy.sparse.diags_array(moves.sum(axis=1)) - moves
-        operator = (1 - forgetting) * generator + forgetting * scipy.sparse.eye_array(self.states)
-        if not forgetting:  # h is fixed up to a constant
-            kept = kept[kept != chain.stationary.argmax()]
-        solution = np.zeros(expected.shape)
-        if len(kept):
-            matrix = scipy.sparse.csr_array(operator)[kept][:, kept].tocsc()
-            solution[kept] = scipy.sparse.linalg.splu(matrix).solve(expected[kept])
-        solution -= chain.stationary @ solution
-        return np.asarray((1 - forgetting) * solution[self.targets].reshape(values.shape))

@@ -24,9 +24,13 @@ class GreenKubo:
         self._drifts = self._given.mean(self._pairs)  # for each transition
         self._weighted = self._drifts * self.driver.chain.probabilities[:, None]
 
+    def _later(self, values: Floats, forgetting: float = 0.0) -> Floats:
+        """`Transitions.later`, for values as (transition, ...)."""
+        return self.driver.chain.lags().later(values.T, forgetting).T
+
     def diffusion(self, forgetting: float = 0.0) -> Floats:
         """The long-run covariance of Q: the sum of ``Cov(Q(n + k), Q(n))`` over all lags k."""
-        lagged = self.driver.solve_poisson(self._drifts, forgetting).T @ self._weighted
+        lagged = self._later(self._drifts, forgetting).T @ self._weighted
         return np.asarray(self.model.diffusion(self.point[None])[0] + lagged + lagged.T)
 
     def bias(self, gains: Floats, rates: Floats, covariance: Floats) -> Floats:
@@ -35,7 +39,7 @@ class GreenKubo:
 
     def force(self, gains: Floats, covariance: Floats) -> Floats:
         """``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``."""
-        d, slopes = len(gains), self.driver.solve_poisson(self._given.jacobian(self._pairs))
+        d, slopes = len(gains), self._later(self._given.jacobian(self._pairs))
         force = np.einsum("tij,tj->i", slopes, self._weighted * gains)
         here = self.point[None]
         (drift,) = JumpMoments(self.model.problem.summand, [2], here).at(here)
@@ -47,7 +51,7 @@ class GreenKubo:
         """What the correlation of dQ/ds with its past adds to the growth of a covariance."""
         slopes = gains[:, None] * self._given.jacobian(self._pairs)
         chances = self.driver.chain.probabilities
-        later = self.driver.solve_poisson(slopes) * chances[:, None, None]
+        later = self._later(slopes) * chances[:, None, None]
         now = slopes - np.tensordot(chances, slopes, 1)
         drift = (later @ now).sum(axis=0)
 

@@ -17,18 +17,23 @@ from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._errors import UnsupportedError
-from masterflow._expression.graph import Program
-from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._numerics.chains.lags import Tape, Transitions
 from masterflow._problem import Problem
-from masterflow._sources.long_run import Record, transition_matrix
+from masterflow._sources.lags import FOR_EVER, Lags, Transitions
 from masterflow._sources.random_map import RandomMap
 from masterflow._sources.record_error import STRETCHES, STUDENT
-from masterflow._sources.sources import Chain, Controlled, Cycle, Finite, Flat, RandomGraph
+from masterflow._sources.sources import (
+    Chain,
+    Controlled,
+    Cycle,
+    Dependent,
+    Finite,
+    Flat,
+    RandomGraph,
+    Record,
+)
 
 MAX_DENSE = 2_000  # states of a chain
-FOR_EVER = 2**50  # steps
 _MOST_NODES = 2**12  # of the independent sources, for one datum
 # Standard errors. That of a noise is lower, since `Correction` puts a margin on it.
 _OF_A_DRIFT, _OF_A_NOISE = STUDENT, 1.5
@@ -130,23 +135,12 @@ class History:
         values = pointwise.values(np.zeros((1, 0)), np.vstack([states, flat]))
         return values.reshape(-1, *nodes.shape[1:])
 
-    @functools.cached_property
-    def _matrix(self) -> Program:
-        inputs = self.graph.program.nodes()[0]
-        matrix = transition_matrix(self.graph, self._place, inputs)
-        return Program.of(inputs[: self.graph.given], [matrix.node])
-
-    def _past(self, point: Floats) -> Tape | Transitions:
+    def _past(self, point: Floats) -> Lags:
         source = self.source
-        if isinstance(source, Controlled):
-            matrix = evaluate_rows(self._matrix, point[None]).reshape(len(source.initial), -1)
-            return Transitions.of(matrix)
-        if isinstance(source, Chain):
-            if (states := len(source.stationary)) > MAX_DENSE:
-                raise UnsupportedError(f"{states:,} states are past the limit of {MAX_DENSE:,}.")
-            targets, matrix = source.transition.indices, source.transition.toarray()
-            return Transitions(matrix, source.stationary, source.origins, targets)
-        return Tape(len(self._rows), self._rows.shape[1], getattr(source, "memory", 1))
+        assert isinstance(source, Dependent)
+        if isinstance(source, Chain) and (states := len(source.stationary)) > MAX_DENSE:
+            raise UnsupportedError(f"{states:,} states are past the limit of {MAX_DENSE:,}.")
+        return source.lags(self._rows, self.graph.fed(self._place, point[None]))
 
     def samples(self, points: Floats) -> tuple[Floats, Floats]:
         """Values as (point, output, sample), and weights as (point, sample)."""
@@ -154,7 +148,7 @@ class History:
         weights = [np.outer(self._past(x).chances, self._nodes[1]).ravel() for x in points]
         return values.reshape(*values.shape[:2], -1), np.array(weights)
 
-    def _pushes(self, point: Floats, gains: Floats) -> tuple[Tape | Transitions, Floats, Floats]:
+    def _pushes(self, point: Floats, gains: Floats) -> tuple[Lags, Floats, Floats]:
         """The past; e for each row and node; and its mean over the nodes."""
         past, q = self._past(point), self._values(point)[: len(point)]
         spend(in_numpy(120, 0) + in_numpy(10, q.size))
@@ -178,7 +172,7 @@ class History:
             return np.asarray(half + half.mT)
 
         instant = by_stretch(e * np.outer(past.chances, self._nodes[1]), e)
-        lags, is_cut = past.lags(means, step_map, step)
+        lags, is_cut = past.count(means, step_map, step)
         each = instant + (from_lags := lagged(lags))
         covariance, errors = each.mean(axis=0), np.zeros((STRETCHES + 2, d, d))
         drift_errors = np.zeros((STRETCHES, d))
@@ -204,23 +198,24 @@ class History:
         share = 2 * math.sqrt(min(step, relaxation) / period)
         return min(share, 2.0) * (math.exp(-step / relaxation) if is_whole else 1.0)
 
-    def _force(self, point: Floats, past: Tape | Transitions, moved: Floats) -> Floats:
+    def _force(self, point: Floats, past: Lags, moved: Floats) -> Floats:
         """``E[dQ/ds h]``, by differences."""
         up, down = (self._values(point, side * moved) @ self._nodes[1] for side in (1, -1))
         if not (isinstance(self.source, Controlled) and isinstance(past, Transitions)):
             return np.asarray((up - down) @ past.chances / 2)
         # The move changes which transition is taken, and with it all later data.
-        later, states = past.later(self._values(point) @ self._nodes[1]), len(past.law)
+        later = past.later(self._values(point) @ self._nodes[1])
+        states = np.arange(len(past.law))
         for side, values in ((1, up), (-1, down)):
-            matrices = evaluate_rows(self._matrix, point + side * moved[:, ::states].T)
-            rows = matrices.reshape(states, states, states)[range(states), range(states)]
-            values[:] = (values + later) * (past.law[:, None] * rows).ravel()
+            fed = self.graph.fed(self._place, point + side * moved[:, :: len(states)].T)
+            chances = past.law[:, None] * self.source.rows_at(states, fed)
+            values[:] = (values + later) * chances.ravel()
         return np.asarray((up - down).sum(axis=1) / 2)
 
     def force(self, point: Floats, gains: Floats, rates: Floats, step: int = FOR_EVER) -> Floats:
         """``E[dQ/ds h]`` at a step, and the same for any further outputs."""
         (past, _, means), step_map = self._pushes(point, gains), np.eye(len(point)) + rates
-        moved = past.summed(means, step_map, past.lags(means, step_map, step)[0])
+        moved = past.summed(means, step_map, past.count(means, step_map, step)[0])
         return self._force(point, past, moved)
 
     def defect(
@@ -229,7 +224,7 @@ class History:
         """What the lags add to the shift and the spread of a `Defect`, for probes about a mean."""
         points, step_map = mean + np.vstack([0 * mean, offsets]), np.eye(len(mean)) + rates
         pushes = [self._pushes(x, gains) for x in points]
-        lags = max(past.lags(means, step_map, FOR_EVER)[0] for past, _, means in pushes[:2])
+        lags = max(past.count(means, step_map, FOR_EVER)[0] for past, _, means in pushes[:2])
         forces, noises = [], []
         for point, (past, _, means) in zip(points, pushes, strict=True):
             moved = past.summed(means, step_map, lags)
@@ -241,12 +236,8 @@ class History:
 
     def memory(self, point: Floats) -> float:
         """Roughly, the steps in which the data forget by a factor e."""
-        past = self._past(point)
-        if isinstance(past, Transitions):
-            second = abs(np.linalg.eigvals(past.matrix - past.law)).max()
-            return float(1 / max(1 - second, 1e-12))
         values = self._values(point) @ self._nodes[1]
-        return past.window(values - values.mean(axis=1, keepdims=True)) / 4
+        return self._past(point).memory(values - values.mean(axis=1, keepdims=True))
 
     def imbalance(self, start: Floats) -> float:
         """The most, in standard deviations, by which the first data can be off their long run."""

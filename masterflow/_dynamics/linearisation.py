@@ -64,7 +64,7 @@ class Linearisation:
 
     def diffusion(self, points: Floats, *, diagonal: bool = False) -> Floats:
         """D at each point."""
-        second = self.second.rougher() if self.problem.is_reduced else self.second
+        second = self.second.rougher() if self.problem.tolerance else self.second
         return second.covariance(points, diagonal=diagonal) / self.problem.batch
 
     def check_mean_square(

@@ -50,8 +50,8 @@ class MeanField:
 
     @property
     def rough(self) -> "MeanField":
-        """For slopes and for estimates of an error, in a chain of overlaps."""
-        if not self.problem.is_reduced:
+        """For slopes and for estimates of an error, where the problem's tolerance allows it."""
+        if not self.problem.tolerance:
             return self
         other = copy.copy(self)
         other.average = self.average.rougher()
@@ -148,9 +148,9 @@ class MeanField:
             methods = [functools.partial(method, jac=slope) for method in methods]
         if self.average.sums and self.average.choice.is_sampled:  # more would follow the noise
             rtol = max(rtol, self.average.error / 1000)
-        if self.problem.is_reduced:  # an overlap that is 0 by symmetry starts as rounding
+        if self.problem.tolerance:  # a component that is 0 by symmetry starts as rounding
             floor = np.maximum(floor, 1e-14 * self.sizes)
-            rtol = max(rtol, min(self.average.error / 10, 1e-5), 1e-7)
+            rtol = max(rtol, min(self.average.error / 10, self.problem.tolerance / 100), 1e-7)
         for method in methods:
             begin = functools.partial(method, velocity, t_bound=end, rtol=rtol, atol=floor)
             held = self.problem.touches(state)

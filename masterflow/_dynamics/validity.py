@@ -41,7 +41,7 @@ def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
     the part by dependent data that the part remembers, as with an eligibility trace.
     """
     problem = field.problem
-    if not any(problem.fast) or problem.momentum:
+    if not problem.has_other_fast_parts:
         return []
     offsets = _spread_of_fast_parts(field, point)
     points = np.vstack([point, point + offsets])

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from masterflow._dynamics.green_kubo import GreenKubo
-from masterflow._dynamics.history import FOR_EVER, History, Noise, has_history
+from masterflow._dynamics.history import History, Noise, has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._dynamics.mean_field import MeanField, start_point
@@ -25,6 +25,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.paths import between
 from masterflow._problem import Feature, Law, Request, Uncertainty, features
+from masterflow._sources.lags import FOR_EVER
 
 _UNLUCKY = 2.0  # standard deviations by which all members stray, if they read the same record
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from masterflow._dynamics.history import FOR_EVER, History, Noise
+from masterflow._dynamics.history import History, Noise
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._expansion.mean_path import mean_path
@@ -15,6 +15,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.paths import checkpoints
 from masterflow._numerics.series.edgeworth import Edgeworth
+from masterflow._sources.lags import FOR_EVER
 from masterflow._sources.sources import Cycle, RandomGraph, is_stationary
 
 FOR_ANSWERS, ALONG_A_PATH = 2**23, 2**19  # numbers that a `History` may evaluate at one state

@@ -14,7 +14,7 @@ import numpy as np
 
 from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._backend.kernel import work_of
-from masterflow._dynamics.history import FOR_EVER, History
+from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
 from masterflow._expansion.coloured import ALONG_A_PATH, start_memory
@@ -26,9 +26,10 @@ from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._numerics.paths import between, checkpoints
 from masterflow._problem import Law, Problem, Request
 from masterflow._problem.law import ROUNDING
-from masterflow._sources.long_run import Record, weighted
+from masterflow._sources.lags import FOR_EVER
+from masterflow._sources.long_run import weighted
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Gaussian, RandomGraph, is_dependent
+from masterflow._sources.sources import Gaussian, RandomGraph, Record, is_dependent
 
 _WORK = 5e8  # for all rows, as in `work_of`
 _FEWEST, _MOST, _PROBED = 2**10, 2**19, 2**11  # samples for one row

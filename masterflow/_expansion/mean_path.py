@@ -28,7 +28,7 @@ def mean_path(
     problem, state = model.problem, start
     chunk = 2 ** (min(max(chunk, 1), 2**15).bit_length() - 1)
     advance, length = _advance, 2**15 if problem.size <= _MOST_COMPONENTS else chunk
-    if has_history(problem) or problem.is_reduced:
+    if has_history(problem) or problem.tolerance:
         advance, length = _in_strides, min(2**22 // problem.size**2 + 1, 2**15)
     for piece in followed(last, length, "mean path"):
         gains = problem.gains(np.arange(piece.start, piece.stop))[:, problem.layout.owners]

@@ -39,9 +39,7 @@ class MomentRecursion(abc.ABC):
 
     def _along(self, path: Floats, function: Callable[[Floats], Floats]) -> Floats:
         return (
-            roughly_along(path, function)
-            if self.model.problem.is_reduced
-            else along(path, function)
+            roughly_along(path, function) if self.model.problem.tolerance else along(path, function)
         )
 
     def refine(self, points: Floats) -> bool:

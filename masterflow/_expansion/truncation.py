@@ -58,7 +58,7 @@ class Truncation:
         if Feature.FAST_PART in present and request.verb == "stationary":
             if self.order:
                 reasons.append("Beside a fast part, the stationary law has no series in the gain.")
-            if Feature.MARKOV_DATA in present and not problem.momentum:
+            if Feature.MARKOV_DATA in present and problem.has_other_fast_parts:
                 reasons.append("A fast part does not average Markov data; use evolve.")
         if present & {*WITH_HISTORY, Feature.CLOCK}:
             return reasons + self._reasons_in_history(name, problem, request, present)
@@ -77,7 +77,7 @@ class Truncation:
     ) -> list[str]:
         kinds = [x.value for x in Feature if x in present & WITH_HISTORY]
         reasons = [f"With {x}, {name} has only order 0." for x in kinds if self.order]
-        if Feature.FAST_PART in present and not problem.momentum:
+        if problem.has_other_fast_parts:
             reasons += [f"A fast part, other than momentum, does not average {x}." for x in kinds]
         sources = problem.increment_graph.needed.values()
         is_fixed = any(isinstance(x, Cycle) and x.start is not None for x in sources)

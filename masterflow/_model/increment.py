@@ -27,8 +27,13 @@ class Increment(NamedTuple):
     offered: dict[str, Any]  # the names that a further wrapper may use
 
 
-def trace_increment(rule: UpdateRule, state: Parts, data: DataMeasure, draws: Draws) -> Increment:
-    """Q for the user's parts, and for those that optimisers add."""
+def trace_increment(
+    rule: UpdateRule, state: Parts, data: DataMeasure, draws: Draws, minibatches: Any = None
+) -> Increment:
+    """Q for the user's parts, and for those that optimisers add.
+
+    A list of ``minibatches`` is given the size of each, and the mean of Q over it.
+    """
     if shared := [name for name in state if name in data.fields]:
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
     parameters = rule._bound()
@@ -63,6 +68,8 @@ def trace_increment(rule: UpdateRule, state: Parts, data: DataMeasure, draws: Dr
         stacks = draws.stacked(first, stage, [*q.values(), *datum.values()])
         mean = {part: x.sum(axis=0) / stage for part, x in zip(q, stacks, strict=False)}
         datum = {name: x[0] for name, x in zip(datum, stacks[len(q) :], strict=True)}
+        if minibatches is not None:
+            minibatches.append((stage, [x.node for x in mean.values()]))
         return Increment(mean, datum, state | parameters)
 
     found = through(len(rule._stages), state)

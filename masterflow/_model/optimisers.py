@@ -55,8 +55,8 @@ class Clipped(Optimiser):
 
 
 @attrs.frozen(eq=False, slots=False)
-class Momentum(Optimiser):
-    """``v' = decay v + Q``."""
+class HeavyBall(Optimiser):
+    """``v' = decay v + Q``: Polyak (1964); with ``nesterov``, Sutskever et al. (2013)."""
 
     memories = ("velocity",)
     decay: float
@@ -65,24 +65,14 @@ class Momentum(Optimiser):
     def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
         new: dict[str, Any] = {}
         for part, x in q.items():
-            v = new[f"{part}_velocity"] = self.decay * state[f"{part}_velocity"] + x
+            v = self.decay * state[f"{part}_velocity"] + x
+            new[f"{part}_velocity"] = v
             new[part] = x + self.decay * v if self.nesterov else v
         return new
 
     def describe(self) -> str:
-        return f"with_momentum({self.decay}{', nesterov=True' * self.nesterov})"
-
-
-@attrs.frozen(eq=False, slots=False)
-class RestingMomentum(Optimiser):
-    """``Q / (1 - decay)``: either kind of momentum, once its velocity has caught up with Q."""
-
-    decay: float
-
-    def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
-        return {part: x * (1 / (1 - self.decay)) for part, x in q.items()}
-
-    def describe(self) -> str:
+        if self.nesterov:
+            return f"with_momentum({self.decay}, nesterov=True)"
         return f"with_momentum({self.decay})"
 
 

@@ -282,7 +282,7 @@ class UpdateRule(Declared):
         rule(lms).minibatch(8).with_momentum(0.5)
         """
         settings = as_decay(decay, "decay"), as_flag(nesterov, "nesterov")
-        return self._optimised(optimisers.Momentum(*settings))
+        return self._optimised(optimisers.HeavyBall(*settings))
 
     def rmsprop(self, square_decay: float = 0.9, *, epsilon: float = 1e-8) -> UpdateRule:
         """Tieleman and Hinton's RMSProp: move by ``gain * Q / (sqrt(s') + epsilon)``.
@@ -329,17 +329,10 @@ class UpdateRule(Declared):
         parts += tuple(name for name, own in self._added.items() if own in parts)
         return self._with(_stages=(*self._stages, wrappers.Magnified(parts, factor)))
 
-    def _unbatched(self) -> tuple[UpdateRule, int]:
-        """A rule and a count, such that this rule is the mean of that many independent copies."""
-        stages, size = list(self._stages), 1
-        linear = wrappers.Preconditioned | optimisers.Momentum | optimisers.RestingMomentum
-        for k, stage in reversed(list(enumerate(stages))):
-            if isinstance(stage, int):
-                size *= stage
-                del stages[k]
-            elif not isinstance(stage, linear):
-                break  # only these commute with a mean
-        return self._with(_stages=tuple(stages)), size
+    def _unbatched(self) -> UpdateRule:
+        """Without its last minibatch."""
+        last = max(k for k, x in enumerate(self._stages) if isinstance(x, int))
+        return self._with(_stages=self._stages[:last] + self._stages[last + 1 :])
 
     @property
     def _optimisers(self) -> list[optimisers.Optimiser]:
@@ -350,21 +343,6 @@ class UpdateRule(Declared):
         """The parts that optimisers add, each with the user's part whose shape it has."""
         memories = (name for stage in self._optimisers for name in stage.memories)
         return {f"{part}_{name}": part for name in memories for part in self.state}
-
-    @property
-    def _momentum(self) -> optimisers.Momentum | None:
-        """Its only optimiser with a memory, if that is momentum, and what follows is linear."""
-        linear = wrappers.Preconditioned, wrappers.Magnified
-        *earlier, last = [None, *(x for x in self._stages if not isinstance(x, linear))]
-        is_alone = not any(isinstance(x, optimisers.Optimiser) and x.memories for x in earlier)
-        return last if isinstance(last, optimisers.Momentum) and is_alone else None
-
-    def _overdamped(self) -> UpdateRule:
-        """With its `_momentum` at rest, as at a small gain."""
-        if not (momentum := self._momentum):
-            return self
-        resting = optimisers.RestingMomentum(momentum.decay)
-        return self._with(_stages=tuple(resting if x is momentum else x for x in self._stages))
 
     def _bound(self) -> dict[str, Any]:
         """The value of each parameter."""

@@ -1,11 +1,13 @@
 """The features of a model that decide which methods can treat it."""
 
 import enum
+import itertools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from masterflow._model.momentum import readers
 from masterflow._problem.problem import Problem
 from masterflow._sources.long_run import needs_record, why_unaveraged
 from masterflow._sources.sources import Chain, Controlled, Cycle, Shuffle, StepCount
@@ -36,22 +38,29 @@ class Feature(enum.Enum):
     CONTROLLED_DATA = "data that the state steers (a ControlledChain)"
     RESHUFFLED_DATA = "data without replacement (Reshuffled)"
     CLOCK = "a step that depends on its number (a Clock, or the bias correction of adam)"
-    ADAPTIVE_STEP = "a step that is divided by its own running size (adam or rmsprop)"
+    ADAPTIVE_STEP = "a step that is divided by a fast part (as in adam or rmsprop)"
 
 
 SMOOTH_AND_INDEPENDENT = frozenset(
     {Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN, Feature.GAIN_PER_PART, Feature.RANDOM_START}
 )
 # These have no smooth mean field.
-ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA, Feature.CLOCK, Feature.ADAPTIVE_STEP)
+ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA, Feature.CLOCK)
 # With these, the state and that of one finite chain do not fix the law of a step.
 BEYOND_A_CHAIN = (
     Feature.FILTERED_DATA,
     Feature.CONTROLLED_DATA,
     Feature.RESHUFFLED_DATA,
     Feature.CLOCK,
-    Feature.ADAPTIVE_STEP,
 )
+
+
+def _divides_by_fast_part(problem: Problem) -> bool:
+    if not any(problem.fast):
+        return False
+    inputs, nodes = problem.increment_graph.program.nodes()
+    moving = readers(nodes, list(itertools.compress(inputs, problem.fast)))
+    return any(x.name == "divide" and x.operands[1] in moving for x in moving)
 
 
 def features(problem: Problem, among: Collection[Feature] = tuple(Feature)) -> set[Feature]:
@@ -82,6 +91,6 @@ def features(problem: Problem, among: Collection[Feature] = tuple(Feature)) -> s
         Feature.CONTROLLED_DATA: count(Controlled),
         Feature.RESHUFFLED_DATA: count(Shuffle),
         Feature.CLOCK: count(StepCount),
-        Feature.ADAPTIVE_STEP: any(part.endswith("_square") for part in problem.added),
+        Feature.ADAPTIVE_STEP: Feature.ADAPTIVE_STEP in among and _divides_by_fast_part(problem),
     }
     return {feature for feature in among if present[feature]}

@@ -16,7 +16,7 @@ from masterflow._expression.text import formula
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
-from masterflow._model.optimisers import Momentum
+from masterflow._model.momentum import Momentum, momentum_in
 from masterflow._model.schedules import Changes, Schedule, constant_rate
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
@@ -64,8 +64,6 @@ class Problem:
     schedules: tuple[Schedule, ...]  # one for each part
     averages: tuple[Average, ...]
     added: tuple[str, ...]  # by optimisers
-    momentum: Momentum | None  # if that is all that adds parts, and enters linearly
-    overdamped: Callable[[], "Problem"]  # without the velocity, and with Q / (1 - decay)
     fields: dict[str, Any]  # the type of each
     datum_graph: Program  # parts, sources -> the fields; of a minibatch, its first
     lone_datum: Callable[[Iterable[str]], RandomGraph]  # some fields, outside any minibatch
@@ -80,7 +78,7 @@ class Problem:
     probes: tuple[Probe, ...]  # for the inputs of Q
     symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
     checks: tuple[Callable[[], str], ...]  # each complains if a derived field is out of date
-    is_reduced: bool = False  # a chain of overlaps: its start is narrow, and its averages are dear
+    tolerance: float = 0.0  # the share of a drift or a noise that theory may miss, to save work
 
     @functools.cached_property
     def start(self) -> RandomMap:
@@ -158,17 +156,49 @@ class Problem:
         declared = len(self.schedules) - len(self.averages)
         return [constant_rate(x) for x in self.schedules[:declared]]
 
-    @property
-    def fast(self) -> list[bool]:
-        """Which declared parts an optimiser added; or else, which have gain 1 beside others."""
-        if self.added:
-            return [part in self.added for part in list(self.state)[: len(self.rates)]]
-        return [rate == 1 and len(self.rates) > 1 for rate in self.rates]
+    @functools.cached_property
+    def momentum(self) -> Momentum | None:
+        """The velocity, if the last parts with the gain 1 and no walls are one."""
+        is_walled = np.isfinite([self.low, self.high]).any(axis=0)
+        walled = set(self.layout.owners[is_walled])
+        ones = [k for k, rate in enumerate(self.rates) if rate == 1 and k not in walled]
+        # The weights may have the gain 1 too. What optimisers add is never split.
+        for first in range(len(ones) - max(len(self.added), 1) + 1):
+            if found := momentum_in(self.increment_graph, ones[first:]):
+                return found
+        return None
 
     @property
-    def is_added(self) -> Array:
-        """Which components an optimiser added."""
-        return np.array([part in self.added for part in self.state])[self.layout.owners]
+    def velocities(self) -> list[str]:
+        """The names of the parts of `momentum`."""
+        return [list(self.state)[k] for k in self.momentum.parts] if self.momentum else []
+
+    @property
+    def is_velocity(self) -> Array:
+        """Which components belong to those."""
+        return np.isin(list(self.state), self.velocities)[self.layout.owners]
+
+    @property
+    def slow_layout(self) -> Layout:
+        """That of the other parts."""
+        shapes = {k: x for k, x in self.layout.shapes.items() if k not in self.velocities}
+        return attrs.evolve(self.layout, shapes=shapes)
+
+    @functools.cached_property
+    def fast(self) -> list[bool]:
+        """Which declared parts have the gain 1 beside others.
+
+        If all have it, only those that optimisers added are fast, or else those of a velocity.
+        """
+        is_fast = [rate == 1 and len(self.rates) > 1 for rate in self.rates]
+        if all(is_fast) and (memory := self.added or self.velocities):
+            return [part in memory for part in list(self.state)[: len(is_fast)]]
+        return is_fast
+
+    @property
+    def has_other_fast_parts(self) -> bool:
+        """Whether any fast part is no velocity."""
+        return sum(self.fast) > len(self.velocities)
 
     @property
     def is_steady(self) -> bool:

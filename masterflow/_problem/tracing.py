@@ -1,12 +1,13 @@
 """From the declared pieces of a model to its `Problem`."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._expression.graph import Node, Program
+from masterflow._expression.affine import exceeds
+from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe, probe
@@ -31,6 +32,25 @@ def state_input(start: Traced, rng: np.random.Generator) -> Traced:
     moved = samples[PROBES // 2 :]
     moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
     return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
+
+
+class _Step(NamedTuple):
+    """A rule, traced."""
+
+    q: RandomGraph
+    inputs: list[Node]
+    datum: dict[str, Traced]
+    fields: Program  # of the datum
+    copies: int  # Q is the mean of so many copies of the rule without its last minibatch; or 0
+
+
+def _copies(q: list[Node], parts: list[Node], minibatches: list[tuple[int, list[Node]]]) -> int:
+    """The size of the last minibatch, if Q is affine in its mean and adds no noise; or 0."""
+    if not minibatches:
+        return 0
+    size, means = minibatches[-1]
+    is_linear = set(inputs_of(q, set(means))) <= {*means, *parts} and not exceeds(1, q, means)
+    return size if is_linear else 0
 
 
 def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
@@ -73,14 +93,20 @@ def trace_problem(
     checks: dict[object, Callable[[], str]] = {}
     symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
-    def trace(rule: UpdateRule) -> tuple[RandomGraph, list[Node], dict[str, Traced]]:
-        own, draws = {part: state[part] for part in declared}, Draws()
-        q, datum, _ = trace_increment(rule, own, data, draws)
+    def trace(rule: UpdateRule) -> _Step:
+        draws = Draws()
+        minibatches: list[tuple[int, list[Node]]] = []
+        q, datum, _ = trace_increment(
+            rule, {k: state[k] for k in declared}, data, draws, minibatches
+        )
+        copies = _copies([x.node for x in q.values()], parts, minibatches)
         q |= {average.name: state[average.part] - state[average.name] for average in averages}
         symbols.update(draws.symbols)
         labelled.extend(draws.axes)
         checks.update(draws.checks)
-        return draws.graph(parts, q.values()), parts + draws.nodes, datum
+        inputs = parts + draws.nodes
+        fields = Program.of(inputs, [x.node for x in datum.values()])
+        return _Step(draws.graph(parts, q.values()), inputs, datum, fields, copies)
 
     def lone_datum(names: Iterable[str]) -> RandomGraph:
         draws = Draws({part: state[part] for part in declared})
@@ -88,42 +114,40 @@ def trace_problem(
         return draws.graph(parts, [datum[name] for name in names])
 
     parts = [x.node for x in state.values()]
-    increment, inputs, datum = trace(rule)
+    whole = trace(rule)
     require_one_order(labelled)
     layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))
-    single, batch = rule._unbatched()
-    if any(is_dependent(x) and not isinstance(x, Shuffle) for x in increment.needed.values()):
+    summand = whole
+    batch = 1
+    if not any(is_dependent(x) and not isinstance(x, Shuffle) for x in whole.q.needed.values()):
+        single = rule
+        while summand.copies:
+            batch *= summand.copies
+            single = single._unbatched()
+            summand = trace(single)
+    if batch == 1 or needs_record(summand.q):  # a minibatch of reshuffled rows is left in each copy
+        summand = whole
         batch = 1
-    whole = increment, Program.of(inputs, [x.node for x in datum.values()])
-    summand, summand_datum = whole
-    if batch > 1:
-        summand, own_inputs, own = trace(single)
-        summand_datum = Program.of(own_inputs, [x.node for x in own.values()])
-    if needs_record(summand):  # a minibatch of reshuffled rows is left in each copy
-        (summand, summand_datum), batch = whole, 1
     all_schedules = [*schedules.values(), *[Constant(1)] * len(rule._added)]
     all_schedules += [Averaging(average.start, average.decay) for average in averages]
-    rest = data, schedules, initial, boxes, averages, axes
     low, high = _walls(layout, boxes)
     return Problem(
         layout=layout,
         schedules=tuple(all_schedules),
         averages=averages,
         added=tuple(rule._added),
-        momentum=rule._momentum,
-        overdamped=functools.partial(trace_problem, rule._overdamped(), *rest),
-        fields={name: x.dtype for name, x in datum.items()},
-        datum_graph=whole[1],
+        fields={name: x.dtype for name, x in whole.datum.items()},
+        datum_graph=whole.fields,
         lone_datum=lone_datum,
         start_graph=start_draws.graph([], start.values()),
-        increment_graph=increment,
-        summand_graph=summand,
-        summand_datum=summand_datum,
+        increment_graph=whole.q,
+        summand_graph=summand.q,
+        summand_datum=summand.fields,
         batch=batch,
         low=low,
         high=high,
         state=state,
         symbols=symbols,
         checks=tuple(checks.values()),
-        probes=tuple(x.payload for x in inputs),
+        probes=tuple(x.payload for x in whole.inputs),
     )

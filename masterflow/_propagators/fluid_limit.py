@@ -11,7 +11,6 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import average_cost
-from masterflow._dynamics.history import FOR_EVER
 from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
 from masterflow._errors import ConvergenceError, UnsupportedError
@@ -34,6 +33,8 @@ from masterflow._problem import (
     Uncertainty,
     features,
 )
+from masterflow._reductions.momentum import at_zero_velocity, overdamped, with_velocity
+from masterflow._sources.lags import FOR_EVER
 from masterflow._sources.sources import RandomGraph
 
 MAX_SOLVER_STEPS = 200_000
@@ -77,16 +78,16 @@ class FluidLimit(Propagator):
         self._convert(as_flag, "cross_check")
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
-        problem = problem.overdamped() if problem.momentum else problem
-        reasons = super()._refusals(_from_its_mean(problem), request.without_data)
+        problem = overdamped(problem)
+        reasons = super()._refusals(problem, request.without_data)
         is_steered = not reasons and Feature.CONTROLLED_DATA in features(problem)
         if is_steered and (True, True) in problem.summand.tests:
             reasons.append(
                 "Beside a ControlledChain, a rule that jumps with the state is averaged over fixed "
                 "samples. Its mean is then a staircase, which the ODE cannot follow."
             )
-        size = 0 if request.steps is None else int(request.steps[-1]) * problem.size
-        size //= problem.size if problem.is_reduced else 1  # only its gains are tabulated
+        # Where parts hold the gains that vary, only those are tabulated.
+        size = request.last_step * (1 if problem.carried else problem.size)
         if size > MAX_TABULATED and (problem.averages or _has_several_clocks(problem)):
             reasons.append(
                 f"With averages or several varying gains, FluidLimit follows every step: "
@@ -105,9 +106,10 @@ class FluidLimit(Propagator):
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.fields:
             return with_data_observables(self._solve, problem, request, is_spread=False)
-        spread = start_moments(problem)[1] if problem.is_reduced else None
-        problem = _from_its_mean(problem)
-        start, slow = start_point(problem), problem.overdamped() if problem.momentum else problem
+        spread = start_moments(problem)[1] if problem.start_graph.needed else None
+        problem = from_its_mean(problem)
+        start = start_point(problem)
+        slow = overdamped(problem)
         whole = MeanField(problem, start)
         field = MeanField(slow, start_point(slow)) if problem.momentum else whole
         tolerances = max(self.rtol, 1e-13), self.atol
@@ -121,7 +123,7 @@ class FluidLimit(Propagator):
             states = _with_velocity(whole, rest[None], np.array([FOR_EVER]))
         else:
             states = path(request.steps)
-            if field.average.refine(states[:, ~problem.is_added]):
+            if field.average.refine(states[:, ~problem.is_velocity]):
                 states = path(request.steps)
 
         values = request.measure(states[:, :, None])
@@ -151,14 +153,14 @@ class FluidLimit(Propagator):
             law, whole, request, functools.partial(path, is_rough=True), spread
         )
         moved = abs(law.mean - request.measure(start[:, None]).T)
-        loosest = max(tolerances[0], 1e-5 * (problem.is_reduced and request.steps is not None))
+        loosest = max(tolerances[0], 0.0 if request.steps is None else problem.tolerance / 100)
         solver = np.minimum(10 * (loosest * abs(law.mean) + self.atol), moved)
         return law.uncertain_by(Uncertainty(solver, 0 * solver)) if law.uncertainty else law
 
 
-def _from_its_mean(problem: Problem) -> Problem:
-    """Overlaps hardly vary at a random start. Their spread counts as noise that the ODE ignores."""
-    if not (problem.is_reduced and problem.start_graph.sources):
+def from_its_mean(problem: Problem) -> Problem:
+    """With the mean of its start. The spread about that counts as noise that the ODE ignores."""
+    if not problem.start_graph.needed:
         return problem
     parts = problem.layout.split(start_moments(problem)[0]).values()
     return attrs.evolve(problem, start_graph=RandomGraph(Program.of([], map(constant, parts)), ()))
@@ -192,16 +194,16 @@ def _clock(problem: Problem, steps: Integers) -> tuple[Floats, Callable[[float],
 
 
 def _with_velocity(field: MeanField, slow: Floats, steps: Integers) -> Floats:
-    """Whole states, from the other parts. The velocity is what a steady Q gives from rest."""
+    """Whole states, from those of the overdamped problem."""
     problem = field.problem
     if not problem.momentum:
         return slow
-    states, decay = np.zeros((len(slow), problem.size)), problem.momentum.decay
-    states[:, ~problem.is_added] = slow
+    states = at_zero_velocity(problem, slow)
     alive = np.isfinite(slow).all(axis=1)
-    drift = np.full(states.shape, np.nan)
-    drift[alive] = along(states[alive], field.average.mean) if alive.any() else 0.0
-    return np.where(problem.is_added, drift * (1 - decay ** steps[:, None]) / (1 - decay), states)
+    pushes = np.full(states.shape, np.nan)
+    if alive.any():
+        pushes[alive] = along(states[alive], field.average.mean)
+    return with_velocity(problem, states, pushes, start_point(problem), steps)
 
 
 def _with_carried_gains(

@@ -70,7 +70,12 @@ class PerturbativeOU(Propagator):
 
     _verbs = frozenset({"evolve", "stationary"})
     _most_components = MAX_COMPONENTS
-    features = SMOOTH_AND_INDEPENDENT | {Feature.FAST_PART, Feature.MARKOV_DATA, *WITH_HISTORY}
+    features = SMOOTH_AND_INDEPENDENT | {
+        Feature.FAST_PART,
+        Feature.ADAPTIVE_STEP,
+        Feature.MARKOV_DATA,
+        *WITH_HISTORY,
+    }
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_count, "order")
@@ -86,7 +91,7 @@ class PerturbativeOU(Propagator):
     def _cost(self, problem: Problem, request: Request) -> float:
         size, steps = problem.size, request.last_step
         terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
-        points = 30 + min(steps, 1000 if size <= 8 or problem.is_reduced else steps)
+        points = 30 + min(steps, 1000 if size <= 8 or problem.tolerance else steps)
         averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
         extras = 0.7 if features(problem, WITH_HISTORY) else 0.0
         needs_nodes = exceeds(4, request.graph.inline(inputs := request.graph.nodes()[0]), inputs)

@@ -8,7 +8,6 @@ state steers is averaged exactly, over its stationary law at that state.
 import math
 from typing import Any
 
-import attrs
 import numpy as np
 
 from masterflow._backend.kernel import work_of
@@ -20,6 +19,7 @@ from masterflow._expression.operations import Form
 from masterflow._expression.structure import degree, inputs_through, non_polynomial_inputs
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import read_only
+from masterflow._sources.markov import law_of
 from masterflow._sources.record_error import STRETCHES, record_error
 from masterflow._sources.sources import (
     Chain,
@@ -27,14 +27,15 @@ from masterflow._sources.sources import (
     Controlled,
     Cycle,
     DelayLine,
+    Dependent,
     Filter,
     Finite,
     Flat,
     Gaussian,
     RandomGraph,
+    Record,
     Shuffle,
     Signal,
-    Source,
     StepCount,
     is_dependent,
 )
@@ -48,26 +49,17 @@ _WORK = 2**23  # of one average over a record, as in `work_of`
 _ONCE = 8  # times as much for an affine rule, which is averaged only once
 
 
-@attrs.frozen(eq=False, slots=False, kw_only=True)
-class Record(Cycle):
-    """`STRETCHES` independent stretches of stationary data, end to end."""
-
-    memory: int  # roughly, the steps that its signals remember
-    period: float  # the steps after which a Trajectory in it repeats; inf if there is none
-    error: float  # of an average over it, relative to the spread of what is averaged
-
-    @classmethod
-    def of(cls, data: RandomGraph, size: int, measured: list[float]) -> "Record":
-        """Its error is what the memory of its signals implies, or any larger one measured."""
-        memory = sum(
-            source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
-            for k, source in enumerate(data.sources)
-            if isinstance(source, DelayLine | Filter)
-        )
-        memory = max(math.ceil(memory), 1)
-        periods = [x.size / math.prod(n) for x, n in data.drawn if isinstance(x, Cycle | Shuffle)]
-        error = max([_STANDARD_ERRORS * math.sqrt(memory / size), *measured])
-        return cls(size, memory=memory, period=max(periods, default=math.inf), error=error)
+def _record(data: RandomGraph, size: int, measured: list[float]) -> Record:
+    """Its error is what the memory of its signals implies, or any larger one that was measured."""
+    memory = sum(
+        source.memory(0.1) * math.prod(source.shape) / data.feeds[k].sizes[1]
+        for k, source in enumerate(data.sources)
+        if isinstance(source, DelayLine | Filter)
+    )
+    memory = max(math.ceil(memory), 1)
+    periods = [x.size / math.prod(n) for x, n in data.drawn if isinstance(x, Cycle | Shuffle)]
+    error = max([_STANDARD_ERRORS * math.sqrt(memory / size), *measured])
+    return Record(size, remembered=memory, period=max(periods, default=math.inf), error=error)
 
 
 def needs_record(graph: RandomGraph) -> bool:
@@ -100,20 +92,6 @@ def why_unaveraged(graph: RandomGraph) -> str:
     return ""
 
 
-def _in_the_long_run(source: Source | Signal) -> Source | Signal:
-    """The same source, which starts in its stationary law."""
-    match source:
-        case DelayLine() | Filter():
-            return attrs.evolve(source, is_stationary=True)
-        case Cycle():
-            return attrs.evolve(source, is_settled=True)
-        case Chain():
-            chain = attrs.evolve(source, initial=None)
-            vars(chain)["stationary"] = source.stationary  # of the class that the start leads to
-            return chain
-    return source
-
-
 def _data_alone(
     graph: RandomGraph, chosen: list[int], columns: list[int], watched: list[int]
 ) -> RandomGraph:
@@ -125,7 +103,8 @@ def _data_alone(
         for place, k in enumerate(chosen)
         if k in graph.feeds
     }
-    sources = tuple(_in_the_long_run(graph.sources[k]) for k in chosen)
+    own = (graph.sources[k] for k in chosen)
+    sources = tuple(x.in_the_long_run() if isinstance(x, Dependent) else x for x in own)
     outputs = [inputs[graph.given + k] for k in columns]
     outputs += [Traced(inputs[graph.given + k]).reshape(-1)[0].node for k in watched]
     return RandomGraph(Program.of(drawn, outputs), sources, feeds)
@@ -177,7 +156,7 @@ def recorded(graph: RandomGraph) -> RandomGraph:
         tables = stretches_of(data, STRETCHES, size // STRETCHES, _SEED)
         tables, draws = tables[: len(columns)], tables[len(columns) :]
         measured = [record_error(graph, *x) for x in zip(watched, draws, strict=True)]
-        record = Record.of(data, size, measured)
+        record = _record(data, size, measured)
     inputs, row = graph.program.nodes()[0], Node("input")
     values = list(inputs)
     for k, table in zip(columns, tables, strict=True):
@@ -187,17 +166,6 @@ def recorded(graph: RandomGraph) -> RandomGraph:
     return RandomGraph(program, (*(needed[k] for k in free), record))
 
 
-def transition_matrix(graph: RandomGraph, k: int, inputs: list[Node]) -> Any:
-    """That of the controlled chain which is source k, traced on the graph's inputs."""
-    chain, current = graph.sources[k], Node("input")
-    assert isinstance(chain, Controlled)
-    assert chain.row
-    row = chain.row.inline([current, *graph.feeds[k].inline(inputs)])
-    states = len(chain.initial)
-    matrix: Any = Traced(*batched(row, {current: constant(np.arange(states))}, states))
-    return matrix / matrix.sum(axis=1, keepdims=True)
-
-
 def weighted(graph: RandomGraph) -> RandomGraph:
     """With all transitions of a controlled chain alike, and their true chances in the outputs.
 
@@ -205,10 +173,14 @@ def weighted(graph: RandomGraph) -> RandomGraph:
     """
     for k, chain in graph.needed.items():
         if isinstance(chain, Controlled):
-            inputs, states = graph.program.nodes()[0], len(chain.initial)
-            matrix = transition_matrix(graph, k, inputs)
-            law = np.linalg.solve((np.eye(states) - matrix + 1).T, np.ones(states))
-            chances = (chain.size * law[:, None] * matrix).reshape(-1).node
+            assert chain.row
+            inputs = graph.program.nodes()[0]
+            states = len(chain.initial)
+            current = Node("input")
+            row = chain.row.inline([current, *graph.feeds[k].inline(inputs)])
+            matrix: Any = Traced(*batched(row, {current: constant(np.arange(states))}, states))
+            matrix = matrix / matrix.sum(axis=1, keepdims=True)
+            chances = (chain.size * law_of(matrix)[:, None] * matrix).reshape(-1).node
             weight = view(chances, (), Window(0, (), ((chain.size, 1),)), inputs[graph.given + k])
             outputs = [x * weight for x in graph.program.inline(inputs)]
             sources = tuple(Finite(x.size) if x is chain else x for x in graph.sources)

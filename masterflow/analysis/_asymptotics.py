@@ -19,12 +19,13 @@ from masterflow._model.types import States
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
+from masterflow._reductions.momentum import at_zero_velocity, overdamped
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow._sources.sources import is_dependent
 from masterflow._storing import storable
 from masterflow._tasks import watched
-from masterflow.analysis._field import declared, location_error, overdamped
+from masterflow.analysis._field import admitted, location_error, unaveraged, without_velocity
 from masterflow.analysis._long_run import LongRun
 
 _REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RESHUFFLED_DATA, Feature.SEVERAL_CHAINS)
@@ -171,7 +172,8 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
     >>> round(late.critical_rate.item(), 9), round(late.decay.item(), 9), late.covariance.item()
     (5.0, 0.2, inf)
     """
-    problem = declared(overdamped(model), "asymptotics", _REFUSED)
+    whole = unaveraged(model)
+    problem = admitted(overdamped(whole), "asymptotics", _REFUSED)
     rates, exponents = _power_laws(problem)
     is_alike = all(x == problem.schedules[0] for x in problem.schedules)
     found = problem.check()
@@ -180,7 +182,7 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
         found.append(Diagnostic("unknown_schedule", message))
         exponents = np.full(len(rates), np.nan)
     speeds = rates / rates.max() * 1e-3 ** np.unique(exponents, return_inverse=True)[1]  # late on
-    linear, point = locate(problem, speeds, about)
+    linear, point = locate(problem, speeds, without_velocity(whole, about))
     search = Equilibria(linear.field, speeds, start_moments(problem)[0])
     for corner in check_corner(linear.field, point):
         raise UnsupportedError(corner.message, "Use MonteCarlo.")
@@ -192,7 +194,7 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
             "linear theory here.",
             "Choose another with about=, or use MonteCarlo.",
         )
-    long_run = LongRun(linear, point, model.rule._momentum)
+    long_run = LongRun(linear, point, whole)
     jacobian, noise = linear.jacobian(point[None])[0], long_run.diffusion
     units = search.units(point)
     jacobian, noise = jacobian * units / units[:, None], noise / np.outer(units, units)
@@ -208,12 +210,11 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
         is_finite, shape = np.isfinite(covariance).all(), (len(point),) * 2
         covariance = basis @ covariance @ basis.T if is_finite else np.full(shape, covariance.max())
         decay = np.full(len(point), decay.min())
-    whole, at = linear, point
-    if model.rule._momentum and not exponents.any():  # its velocity decides which gains are stable
-        with_velocity = declared(model, "asymptotics", ())
-        at = np.append(point, np.zeros(len(point)))
-        whole = Linearisation(with_velocity, at)
-    found += _check_gains(whole, at, *_power_laws(whole.problem), decay)
+    if whole.momentum and not exponents.any():  # its velocity decides which gains are stable
+        at = at_zero_velocity(whole, point)
+        found += _check_gains(Linearisation(whole, at), at, *_power_laws(whole), decay)
+    else:
+        found += _check_gains(linear, point, *_power_laws(problem), decay)
     found += [*linear.check_averages(), *long_run.check()]
     inverse, ratios = basis @ np.linalg.inv(jacobian), rates / rates[0]
     spread = continuous_covariance(ratios[:, None] * jacobian, np.outer(ratios, ratios) * noise)

@@ -1,5 +1,6 @@
 """The mean field of a model, for the tools that study it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,36 @@ from masterflow._expansion.coloured import FOR_ANSWERS
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Feature, Problem
 from masterflow._problem.law import ROUNDING
-from masterflow._sources.long_run import Record
-from masterflow.analysis._points import problem_of
+from masterflow._sources.sources import Record
+from masterflow.analysis._points import refuse, traced
 
 MAX_COMPONENTS = 500
 
 
-def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
-    """A model without its averaged parts, if it has none of the features that a tool refuses."""
-    size = sum(model._sizes.values()) if isinstance(model, Ensemble) else 0
-    if size and model._averages and size <= 2 * MAX_COMPONENTS:
-        model = model._unaveraged()
-    if size > MAX_COMPONENTS:
-        reason = f"{size:,} components are past the limit of {MAX_COMPONENTS}."
+def unaveraged(model: Any) -> Problem:
+    """The problem of a model without its averaged parts."""
+    return traced(model._unaveraged() if isinstance(model, Ensemble) and model._averages else model)
+
+
+def admitted(problem: Problem, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
+    """The same problem, if it is small and has none of the features that a tool refuses."""
+    if problem.size > MAX_COMPONENTS:
+        reason = f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}."
         raise UnsupportedError(reason, "Study the model with MonteCarlo.")
-    return problem_of(model, tool, refused)
+    refuse(problem, tool, refused)
+    return problem
 
 
-def overdamped(model: Any) -> Any:
-    """A model whose momentum is at rest, as in the mean ODE; anything else as it is."""
-    if isinstance(model, Ensemble) and model.rule._momentum:
-        return model._unaveraged(rule=model.rule._overdamped())
-    return model
+def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
+    """The `unaveraged` problem, if it is `admitted`."""
+    return admitted(unaveraged(model), tool, refused)
+
+
+def without_velocity(problem: Problem, states: Any) -> Any:
+    """States as a user gave them, less any velocity. At a fixed point it is 0."""
+    if not isinstance(states, Mapping):
+        return states
+    return {part: x for part, x in states.items() if part not in problem.velocities}
 
 
 def relative_gains(problem: Problem) -> Floats:

@@ -15,10 +15,17 @@ from masterflow._errors import ConvergenceError
 from masterflow._model.states import as_states
 from masterflow._model.types import States
 from masterflow._numerics.arrays import Floats
+from masterflow._reductions.momentum import overdamped
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow._tasks import watched
-from masterflow.analysis._field import declared, location_error, overdamped, relative_gains
+from masterflow.analysis._field import (
+    admitted,
+    location_error,
+    relative_gains,
+    unaveraged,
+    without_velocity,
+)
 from masterflow.analysis._points import at_points
 
 
@@ -78,7 +85,9 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
     >>> points.location.values.ravel().round(9) + 0, points.stable.values
     (array([-1.,  0.,  1.]), array([ True, False,  True]))
     """
-    problem = declared(overdamped(model), "fixed_points")
+    whole = unaveraged(model)
+    problem = admitted(overdamped(whole), "fixed_points")
+    guesses = without_velocity(whole, guesses)
     given = None if guesses is None else as_states(problem.layout, guesses, "guesses")
     start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)

@@ -1,19 +1,20 @@
 """The noise and the bias about a fixed point, in the limit of small gain."""
 
-import functools
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 
 from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.history import History, has_history
 from masterflow._dynamics.linearisation import Linearisation
+from masterflow._dynamics.mean_field import MeanField
 from masterflow._expansion.coloured import FOR_ANSWERS
 from masterflow._expansion.next_term import MARGIN, square_root
-from masterflow._model.optimisers import Momentum
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import TOLERATED, Diagnostic
+from masterflow._problem import TOLERATED, Diagnostic, Problem
 from masterflow._problem.law import ROUNDING
+from masterflow._reductions.momentum import at_zero_velocity
 from masterflow._sources.sources import Chain, Cycle
 
 _SMALL = 1e-3  # the share of a relaxation in one step, at which differences are taken
@@ -21,16 +22,18 @@ _FORGETTING = 1e-10  # in each step, so that the sum over a periodic chain has a
 
 
 class LongRun:
-    """For a model whose momentum, if it had any, is at rest."""
+    """For the overdamped form of the ``whole`` problem."""
 
-    def __init__(self, model: Linearisation, point: Floats, momentum: Momentum | None) -> None:
-        self.model, self.point, self.momentum = model, point, momentum
+    def __init__(self, model: Linearisation, point: Floats, whole: Problem) -> None:
+        self.model = model
+        self.point = point
+        self.whole = whole
         problem, size = model.problem, len(point)
         self._needed = problem.increment_graph.needed.values()
         is_markov = any(isinstance(x, Chain) for x in self._needed)
         self.error = 2 * model.error + ROUNDING  # of a variance, as a share of it
         self._rates = -_FORGETTING * np.eye(size)
-        if has_history(problem) or (is_markov and momentum):
+        if has_history(problem) or (is_markov and whole.momentum):
             self._lags: History | GreenKubo = History(
                 problem.recorded_graph, FOR_ANSWERS, is_once=True
             )
@@ -74,13 +77,23 @@ class LongRun:
             _SMALL
             / abs(np.linalg.eigvals(gains[:, None] * self.model.jacobian(point[None])[0])).max()
         )
-        lagged = functools.partial(self._lags.force, point, small * gains)
-        force = lagged(self._rates)
-        if self.momentum:  # after k steps, a push has moved the state by 1 - decay**k of its all
-            decay = self.momentum.decay
-            force -= decay ** (1 + self.momentum.nesterov) * lagged(
-                (decay - 1) * np.eye(len(point))
-            )
+        force = self._lagged_force(self._lags, small * gains)
         steps = square_root(small * covariance).T
         bends = mean(point + steps) + mean(point - steps) - 2 * mean(point[None])
         return np.asarray((force + bends.sum(axis=0) / 2) / small)
+
+    def _lagged_force(self, history: History, gains: Floats) -> Floats:
+        """``E[dQ/ds h]``, where h is how far past data have moved the state."""
+        momentum = self.whole.momentum
+        if not momentum:
+            return history.force(self.point, gains, self._rates)
+        # A velocity delays each push, so h is that of the whole state.
+        is_velocity = self.whole.is_velocity
+        point = at_zero_velocity(self.whole, self.point)
+        gains = at_zero_velocity(self.whole, gains) + is_velocity
+        jacobian = MeanField(self.whole, point, 1).jacobian(point)
+        rates = gains[:, None] * jacobian * is_velocity - _FORGETTING * np.diag(~is_velocity)
+        history = attrs.evolve(history, graph=self.whole.recorded_graph)
+        force = history.force(point, gains, rates)
+        passed_on = jacobian[:, is_velocity] @ momentum.at_rest(force[is_velocity])
+        return np.asarray((force + passed_on)[~is_velocity])

@@ -13,15 +13,25 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Feature, Problem, features
 
 
-def problem_of(model: Any, tool: str, refused: Collection[Feature] = BEYOND_A_CHAIN) -> Problem:
-    """A model, traced, if it has none of the features that a tool refuses."""
+def traced(model: Any) -> Problem:
+    """The problem of what a tool was given as its model."""
     if not isinstance(model, Ensemble):
         raise ModelError(f"model must be an Ensemble; got {brief(model)}.")
-    present = features(problem := model._numeric_problem(), refused)
-    if reasons := [
-        f"{tool} cannot treat {x.value}." for x in dict.fromkeys(refused) if x in present
-    ]:
+    return model._numeric_problem()
+
+
+def refuse(problem: Problem, tool: str, refused: Collection[Feature]) -> None:
+    """Raise if the problem has any of these features."""
+    present = features(problem, refused)
+    reasons = [f"{tool} cannot treat {x.value}." for x in Feature if x in present]
+    if reasons:
         raise UnsupportedError(reasons, "Study the model with MonteCarlo.")
+
+
+def problem_of(model: Any, tool: str, refused: Collection[Feature] = BEYOND_A_CHAIN) -> Problem:
+    """A model, traced, if it has none of the features that a tool refuses."""
+    problem = traced(model)
+    refuse(problem, tool, refused)
     return problem
 
 

@@ -38,6 +38,8 @@ from masterflow._reductions.overlaps.start import require_resolved, start_of
 from masterflow._reductions.overlaps.symmetry import Symmetry
 from masterflow._sources.sources import DelayLine, Filter
 
+_TOLERANCE = 1e-3  # averages over the overlaps are dear, and theory errs by 1 / N anyway
+
 
 def _factor(gram: Any, is_sampled: bool) -> Any:
     """Cholesky's, where a pivot that is only rounding gives a null column.
@@ -175,7 +177,6 @@ def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Chain:
         schedules=tuple(schedules.values()),
         averages=(),
         added=(),
-        momentum=None,
         fields={},
         datum_graph=nothing,
         summand_datum=nothing,
@@ -187,7 +188,7 @@ def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Chain:
         high=walls[1],
         state=state,
         probes=tuple(x.payload for x in nodes + draws.nodes),
-        is_reduced=True,
+        tolerance=_TOLERANCE,
     )
     observed = {name: coordinates.number(x) for name, x in symmetry.observed.items()}
     return Chain(reduced, _asked(request, quantities, places, nodes, draws, observed), places)
