@@ -58,6 +58,12 @@ def heavy_ball(gain=0.1):
     return model_of(rule, NOISE, {"w": mf.Constant(gain), "v": mf.Constant(1)})
 
 
+def coloured_noise():
+    """With a fast part that is no velocity."""
+    rule = mf.rule(lambda w, v, x: {"w": v - w, "v": x - v / 2}, state=("w", "v"))
+    return model_of(rule, NOISE, {"w": mf.Constant(0.1), "v": mf.Constant(1)})
+
+
 def baird():
     features = np.hstack([2 * np.eye(7), np.ones((7, 1))])
     features[6, 6:] = 1, 2

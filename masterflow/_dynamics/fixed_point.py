@@ -1,13 +1,12 @@
 """The fixed point about which a stationary law is expanded."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from masterflow._averaging import sobol_nodes
 from masterflow._dynamics.linearisation import Linearisation, start_moments
-from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
+from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._model.states import as_about
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -25,11 +24,11 @@ def flat_direction(point: Floats, cause: str = "a flat minimum or a symmetry") -
 
 def locate(problem: Problem, gains: Floats, about: Any) -> tuple[Linearisation, Floats]:
     """The fixed point that the start leads to, or that near ``about``; and the model there."""
-    if about is not None and problem.momentum:
-        with contextlib.suppress(ModelError):  # the velocity may be left out, since it is 0 there
-            slow = problem.slow_layout
-            about = slow.split(as_about(slow, about)) | dict.fromkeys(problem.velocities, 0.0)
-    guess = start_moments(problem)[0] if about is None else as_about(problem.layout, about)
+    guess = np.zeros(problem.size)  # at a fixed point there is no velocity
+    if about is None:
+        guess = start_moments(problem)[0]
+    else:
+        guess[~problem.is_velocity] = problem.slow_states(lambda layout: as_about(layout, about))
     model = Linearisation(problem, guess)
     point = _reached(model, guess, gains) if about is None else model.field.root_near(guess)
     if point is None:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._errors import UnsupportedError
+from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.arrays import constant, elementwise
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
@@ -183,6 +183,13 @@ class Problem:
         """That of the other parts."""
         shapes = {k: x for k, x in self.layout.shapes.items() if k not in self.velocities}
         return attrs.evolve(self.layout, shapes=shapes)
+
+    def slow_states(self, read: Callable[[Layout], Floats]) -> Floats:
+        """Those other parts of a user's states, who may have given the velocity or left it out."""
+        try:
+            return read(self.slow_layout)
+        except ModelError:
+            return read(self.layout)[..., ~self.is_velocity]
 
     @functools.cached_property
     def fast(self) -> list[bool]:

@@ -1,5 +1,6 @@
 """The late behaviour about a stable fixed point (Leen 1998, section 4.2)."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
 from masterflow._model.schedules import PowerLaw, constant_rate
+from masterflow._model.states import as_about
 from masterflow._model.types import States
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
@@ -25,7 +27,7 @@ from masterflow._results.record import record
 from masterflow._sources.sources import is_dependent
 from masterflow._storing import storable
 from masterflow._tasks import watched
-from masterflow.analysis._field import admitted, location_error, unaveraged, without_velocity
+from masterflow.analysis._field import admitted, location_error, unaveraged
 from masterflow.analysis._long_run import LongRun
 
 _REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RESHUFFLED_DATA, Feature.SEVERAL_CHAINS)
@@ -182,7 +184,9 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
         found.append(Diagnostic("unknown_schedule", message))
         exponents = np.full(len(rates), np.nan)
     speeds = rates / rates.max() * 1e-3 ** np.unique(exponents, return_inverse=True)[1]  # late on
-    linear, point = locate(problem, speeds, without_velocity(whole, about))
+    if about is not None:
+        about = whole.slow_states(functools.partial(as_about, about=about))
+    linear, point = locate(problem, speeds, about)
     search = Equilibria(linear.field, speeds, start_moments(problem)[0])
     for corner in check_corner(linear.field, point):
         raise UnsupportedError(corner.message, "Use MonteCarlo.")

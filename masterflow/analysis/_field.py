@@ -1,6 +1,5 @@
 """The mean field of a model, for the tools that study it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,13 +35,6 @@ def admitted(problem: Problem, tool: str, refused: tuple[Feature, ...] = ROUGH) 
 def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
     """The `unaveraged` problem, if it is `admitted`."""
     return admitted(unaveraged(model), tool, refused)
-
-
-def without_velocity(problem: Problem, states: Any) -> Any:
-    """States as a user gave them, less any velocity. At a fixed point it is 0."""
-    if not isinstance(states, Mapping):
-        return states
-    return {part: x for part, x in states.items() if part not in problem.velocities}
 
 
 def relative_gains(problem: Problem) -> Floats:

@@ -24,7 +24,6 @@ from masterflow.analysis._field import (
     location_error,
     relative_gains,
     unaveraged,
-    without_velocity,
 )
 from masterflow.analysis._points import at_points
 
@@ -87,8 +86,9 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
     """
     whole = unaveraged(model)
     problem = admitted(overdamped(whole), "fixed_points")
-    guesses = without_velocity(whole, guesses)
-    given = None if guesses is None else as_states(problem.layout, guesses, "guesses")
+    given = None
+    if guesses is not None:
+        given = whole.slow_states(lambda layout: as_states(layout, guesses, "guesses"))
     start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)
     search, found = Equilibria(field, speeds, start), list[Equilibrium]()

@@ -6,8 +6,8 @@ import masterflow as mf
 from masterflow.analysis._asymptotics import asymptotics
 from masterflow.analysis._rates import convergence_rate
 from support import (
+    coloured_noise,
     double_well,
-    heavy_ball,
     model_of,
     oja,
     quartic,
@@ -146,7 +146,7 @@ def test_time_scales_that_the_leading_order_does_or_does_not_describe():
 def test_refusals_and_other_schedules():
     for model, cause in [
         (quartic(), "flat"),
-        (heavy_ball(), "fast part"),
+        (coloured_noise(), "fast part"),
         (double_well(0.1).replace(initial=0), "source"),
     ]:
         with pytest.raises(mf.UnsupportedError, match=cause):

@@ -219,7 +219,7 @@ def test_an_observable_of_independent_data_is_exact():
         (lambda x: x.replace(rule=RELAX.with_momentum().signed()).evolve(OU, steps=1), "fast part"),
         (lambda x: mf.analysis.stability_limit(x, moment=0), "filtered"),
         (lambda x: mf.analysis.jump_moments(x, points=[0]), "filtered"),
-        (lambda x: mf.analysis.fixed_points(x.replace(rule=RELAX.rmsprop())), "rmsprop"),
+        (lambda x: mf.analysis.asymptotics(x.replace(rule=RELAX.rmsprop())), "fast part"),
         (lambda x: mf.analysis.asymptotics(x.replace(data=mf.Clock(field="x"))), "Clock"),
         (
             lambda x: mf.analysis.asymptotics(x.replace(data=mf.Reshuffled({"x": [1]}))),

@@ -54,7 +54,7 @@ def descent(loss, q, data):
 
 PAIRS = {
     "momentum": lambda: momentum(linear, NOISE),
-    "rmsprop": lambda: rmsprop(linear, NOISE),
+    "rmsprop": lambda: rmsprop(linear, coin([-1, 0.25, 2])),
     "loss": lambda: descent(lambda w, x: (x - w) ** 2 / 2, linear, NOISE),
     "momentum, curved and coloured": lambda: momentum(curved, COLOURED),
     "momentum, at the gain 1": lambda: momentum(linear, NOISE, 1),
@@ -102,6 +102,11 @@ def assert_alike(first, second):
     assert first[1] == second[1]
     if first[1] is None:
         assert first[0] == second[0]
+    elif first[0].attrs.get("method") == "MonteCarlo" and "Auto" in first[0].runs:
+        # The two graphs may differ in cost, and so in the members that Auto affords.
+        assert second[0].method == "MonteCarlo"
+        for name in ("w_mean", "w_variance"):
+            assert (abs(first[0][name] - second[0][name]) <= first[0][f"{name}_uncertainty"]).all()
     else:
         xr.testing.assert_allclose(first[0], second[0], rtol=1e-6, atol=1e-9)
 

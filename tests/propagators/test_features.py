@@ -204,7 +204,7 @@ class Shuffled(Markov):
 
 
 class Clocked(Plain):
-    feature, row = Feature.CLOCK, "`Clock`"
+    feature, row = Feature.CLOCK, "`Clock`, `adam`"
 
     def model(self):
         rule = mf.rule(lambda w, z, n: self.q(w, z + (n > 9)))
@@ -215,7 +215,7 @@ class Clocked(Plain):
 
 
 class Adaptive(Plain):
-    feature, row = Feature.ADAPTIVE_STEP, "`rmsprop`, `adam`"
+    feature, row = Feature.ADAPTIVE_STEP, "`rmsprop`"
 
     def model(self):
         return super().model(mf.rule(self.q).rmsprop())
@@ -285,11 +285,12 @@ SMOOTH = {Plain, Varying, Pair, GainPerPart, OwnMeasure}
 TREATS = {
     "MonteCarlo": set(CASES),
     "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected, *BEYOND[:3]},
-    "PerturbativeOU": SMOOTH | {Fast, Averaged, Markov, Recorded, RandomStart, Filtered, Steered},
+    "PerturbativeOU": SMOOTH
+    | {Fast, Averaged, Markov, Recorded, RandomStart, Filtered, Steered, Adaptive},
     "ExactMoments": set(CASES) - {Projected, Jump, Branch, *BEYOND[1:]},
     "ExactPiecewise": set(CASES) - {Averaged, TwoChains, *BEYOND},
     "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
-    "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND},
+    "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND[:4]},
     "Splitting": set(CASES) - {Splitting, Shuffled, Clocked},
     "Langevin": SMOOTH | {Averaged, RandomStart},
 }
@@ -314,6 +315,11 @@ def must_answer(verb, case, name):
         return set()
     if name not in ("Auto", "MonteCarlo", "Splitting") and case in (Filtered, Steered):
         return {np.positive}  # no free noise blurs their jump
+    if (name, case) == (
+        "MasterEquation",
+        Adaptive,
+    ):  # the grid of a passage reaches squares below 0
+        return {np.sign} if verb == "first_passage" else set(SQUASHES)
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
     only = {
         "ExactPiecewise": {np.sign},
@@ -394,7 +400,7 @@ def test_moments_are_right_or_refused(case, verb, name):
         is_rough = name in SMALL_GAIN or (is_warned and case is Branch)
         slack = GAIN * is_rough * (1 if case in (Projected, Jump, Branch) else 0.25)
         assert abs(mean - values.mean()) < noise * values.std() + slack
-        assert not is_warned or case in (Projected, Jump, Branch, Splitting, Fast)
+        assert not is_warned or case in (Projected, Jump, Branch, Splitting, Fast, Adaptive)
         if name != "FluidLimit" and not (is_warned and slack == GAIN):
             scatter = np.std((values - values.mean()) ** 2)
             assert abs(variance - values.var()) < noise * scatter + 4 * slack * variance

@@ -6,7 +6,16 @@ import scipy.integrate
 import scipy.special
 
 import masterflow as mf
-from support import NO_DATA, approximate, baird, coin, heavy_ball, model_of, relaxation, warns
+from support import (
+    NO_DATA,
+    approximate,
+    baird,
+    coin,
+    coloured_noise,
+    model_of,
+    relaxation,
+    warns,
+)
 
 pytestmark = approximate
 
@@ -133,7 +142,7 @@ def test_a_rare_event_in_the_data_is_found():
 
 def test_refusals():
     with pytest.raises(mf.UnsupportedError, match=r"fast part.*MonteCarlo"):
-        heavy_ball(3.9).evolve(ODE, steps=1)
+        coloured_noise().evolve(ODE, steps=1)
     with pytest.raises(mf.ConvergenceError, match="not finite"):
         model_of(lambda w, x: x / x, coin([0, 1])).evolve(ODE, steps=1)
 
