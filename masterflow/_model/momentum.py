@@ -90,7 +90,7 @@ def _pushes(q: list[Node], moving: set[Node], varying: set[Node]) -> list[Floats
 
 
 def _in_proportion(own: Floats, push: Floats) -> bool:
-    return not own.any() or (push.any() and math.isclose(own[0] * push[1], own[1] * push[0]))
+    return math.isclose(own[0] * push[1], own[1] * push[0]) and bool(push.any() or not own.any())
 
 
 @np.errstate(all="ignore")

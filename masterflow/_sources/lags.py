@@ -176,7 +176,7 @@ class Transitions(Lags):
         right = self._by_state((g - (g @ self.chances)[:, None]) * self.probabilities, self.origins)
         # The diagonal of I - P is a sum, not a difference, so a slow chain keeps its digits.
         moves = (1 - forgetting) * self.probabilities * (self.origins != self.targets)
-        operator = scipy.sparse.diags_array(np.bincount(self.origins, moves) + forgetting)
+        operator: Any = scipy.sparse.diags_array(np.bincount(self.origins, moves) + forgetting)
         operator -= scipy.sparse.csr_array((moves, (self.origins, self.targets)), operator.shape)
         free = self.reached
         if not forgetting:  # u is fixed only up to a constant

@@ -138,7 +138,7 @@ class Controlled(Finite, Dependent):
         assert self.row
         fed = np.broadcast_to(fed, (len(states), fed.shape[-1]))
         laws = evaluate_rows(self.row, np.column_stack([states, fed]))
-        return laws / laws.sum(axis=1, keepdims=True)
+        return np.asarray(laws / laws.sum(axis=1, keepdims=True))
 
     def frozen(self, fed: Floats) -> "Chain | Controlled":
         """The chain at one value of the parts; or itself, if that is too large or not finite."""

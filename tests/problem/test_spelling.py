@@ -98,11 +98,11 @@ def outcome(call, *arguments, **named):
     return result, sorted(mf.analysis.diagnostics(result).code)
 
 
-def assert_alike(first, second):
+def assert_alike(first, second, is_auto=False):
     assert first[1] == second[1]
     if first[1] is None:
         assert first[0] == second[0]
-    elif first[0].attrs.get("method") == "MonteCarlo" and "Auto" in first[0].runs:
+    elif is_auto and first[0].method == "MonteCarlo":
         # The two graphs may differ in cost, and so in the members that Auto affords.
         assert second[0].method == "MonteCarlo"
         for name in ("w_mean", "w_variance"):
@@ -116,7 +116,8 @@ def assert_alike(first, second):
 @pytest.mark.parametrize("pair", PAIRS)
 def test_every_method_treats_both_spellings_alike(pair, method):
     for verb, request in REQUESTS.items():
-        assert_alike(*(outcome(getattr(x, verb), method, **request) for x in PAIRS[pair]()))
+        both = (outcome(getattr(x, verb), method, **request) for x in PAIRS[pair]())
+        assert_alike(*both, isinstance(method, mf.Auto))
 
 
 @pytest.mark.parametrize(
