@@ -1,10 +1,9 @@
-"""Released names, signatures and defaults stay for good.
+"""The public names, signatures and defaults are those of the last release, but for listed changes.
 
-released_api.txt is that of commit 04933bc, and is never written again. api.txt is today's, so that
-nothing becomes public by accident: run this file as a script, and save what it prints.
+released_api.txt describes version 0.1.0 (commit ebb39c2). Write it again only at a release: run
+this file as a script, save what it prints, and empty `CHANGES`.
 """
 
-import ast
 import enum
 import inspect
 import re
@@ -12,74 +11,78 @@ from pathlib import Path
 
 import masterflow as mf
 
+# Each line that is new or differs from the release, with words of its step in docs/changelog.md.
+CHANGES = {
+    "mf.Auto(*, rtol=None, seconds=None, seed=0) < Propagator": "Auto(rtol=0.01)",
+    "mf.Ensemble.stationary(self, propagator=Auto(), *, observe=None, bins=None, covariance=True, "
+    "keep=None, local=False)": "local=True",
+    "mf.ExactMoments(*, cross_check=True) < Propagator": "cross_check=False",
+    "mf.ExactPiecewise(*, bounds=None, cross_check=True) < Propagator": "cross_check=False",
+    "mf.MasterEquation(*, bounds=None, cells=None, cross_check=True) < Propagator": (
+        "cross_check=False"
+    ),
+    "mf.OrderParameters(method=FluidLimit(), *, cross_check=True) < Propagator": (
+        "cross_check=False"
+    ),
+}
+
 
 def signature(function):
-    found = inspect.signature(function)
-    bare = [x.replace(annotation=x.empty) for x in found.parameters.values()]
-    return str(inspect.Signature(bare))
+    """Without annotations. A propagator with default settings is written without them."""
+    parameters = inspect.signature(function).parameters.values()
+    text = str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters]))
+    for x in parameters:
+        if isinstance(x.default, mf.Propagator):
+            kind = type(x.default)
+            text = text.replace(repr(kind()), f"{kind.__name__}()")
+    return text
+
+
+def described_class(name, kind):
+    """Its constructor, its public bases, and the members that those lack."""
+    bases = [x for x in kind.__mro__[1:-1] if hasattr(mf, x.__name__) or issubclass(x, Exception)]
+    arguments = signature(kind) if inspect.isfunction(kind.__init__) else ""
+    yield name + arguments + (f" < {', '.join(x.__name__ for x in bases)}" if bases else "")
+    known = set(re.findall(r"\w+", arguments)).union(*map(dir, bases))
+    for key in sorted(set(dir(kind)) - known):
+        if not key.startswith("_") or key == "__call__":
+            member = getattr(kind, key)
+            yield f"{name}.{key}" + (signature(member) if inspect.isfunction(member) else "")
 
 
 def described(name, value):
+    """One line for each public thing."""
     if inspect.ismodule(value):
         for key in sorted(value.__all__):
-            yield from described(f"{name}.{key}", getattr(value, key))
+            member = getattr(value, key)
+            if value is not mf and member is getattr(mf, key, None):
+                yield f"{name}.{key} = mf.{key}"
+            else:
+                yield from described(f"{name}.{key}", member)
     elif isinstance(value, enum.EnumType):
         yield f"{name}: {', '.join(sorted(value.__members__))}"
     elif isinstance(value, mf.UpdateRule):
         yield f"{name} = rule{signature(value.function)}"
     elif inspect.isclass(value):
-        bases = [x.__name__ for x in value.__mro__[1:-1] if hasattr(mf, x.__name__) or is_error(x)]
-        arguments = signature(value) if inspect.isfunction(value.__init__) else ""
-        yield name + arguments + (f" < {', '.join(bases)}" if bases else "")
-        for key, member in sorted(vars(value).items()):
-            if not key.startswith("_") or key == "__call__":
-                yield f"{name}.{key}" + (signature(member) if inspect.isfunction(member) else "")
+        yield from described_class(name, value)
     else:
         yield name + (signature(value) if callable(value) else "")
-
-
-def is_error(kind):
-    return issubclass(kind, Exception)
 
 
 def api():
     return [*described("mf", mf), *described("mf.symbolic", mf.symbolic)]
 
 
-def pinned(name):
-    return Path(__file__).with_name(name).read_text("utf-8").splitlines()
+def by_name(lines):
+    return {re.match(r"[\w.]+", line).group(): line for line in lines}
 
 
-def parsed(line):
-    """The name; what a call can pass by position and by keyword; what it must; the rest."""
-    name, inside, rest = re.fullmatch(r"([\w.]+(?: = rule)?)(?:\((.*)\))?(.*)", line).groups()
-    found = ast.parse(f"def f({inside or ''}): pass").body[0].args
-    positional = [x.arg for x in found.posonlyargs + found.args]
-    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
-    names = positional + [x.arg for x in found.kwonlyargs]
-    keywords = set(names[len(found.posonlyargs) :])
-    keywords |= {stars for stars, x in (("*", found.vararg), ("**", found.kwarg)) if x}
-    defaults = {k: x and ast.unparse(x) for k, x in zip(names, defaults, strict=True)}
-    return name, (positional, keywords, defaults, set(re.findall(r"\w+", rest)))
-
-
-def test_the_api_is_the_pinned_one():
-    assert api() == pinned("api.txt")
-
-
-NEW_DEFAULTS = {("mf.Auto", "rtol")}  # each has its upgrade step in docs/changelog.md
-
-
-def test_released_calls_still_bind():
-    today = dict(map(parsed, api()))
-    for name, (positional, keywords, defaults, rest) in map(parsed, pinned("released_api.txt")):
-        new_positional, new_keywords, new_defaults, new_rest = today[name]
-        assert new_positional[: len(positional)] == positional, name
-        assert keywords <= new_keywords, name
-        assert rest <= new_rest, name
-        kept = {k: x for k, x in defaults.items() if x and (name, k) not in NEW_DEFAULTS}
-        assert kept.items() <= new_defaults.items(), name
-        assert all(x or defaults.get(k, "new") is None for k, x in new_defaults.items()), name
+def test_the_api_is_the_released_one_but_for_changes_with_an_upgrade_step():
+    here = Path(__file__).parent
+    released = (here / "released_api.txt").read_text("utf-8").splitlines()
+    assert by_name(api()) == by_name(released) | by_name(CHANGES)
+    changelog = (here / "../../docs/changelog.md").read_text("utf-8")
+    assert [line for line, words in CHANGES.items() if words not in changelog] == []
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ def test_a_stored_comparison_is_analysed_and_drawn():
     assert len(mf.plot.learning_curve(run, "square").get_legend().get_texts()) == 2
     assert mf.plot.densities(run.sel(step=10)).has_data()
 
-    edges, methods = np.linspace(-1, 1.5, 11), [simulation(paths=2), mf.PerturbativeOU()]
+    edges = np.linspace(-1, 1.5, 11)
+    methods = [simulation(paths=2), mf.PerturbativeOU()]
     request = {"bins": {"w": edges}, "covariance": True, "observe": {"square": lambda w: w**2}}
     assert layout(mf.compare(MODEL.evolve, methods, steps=10, **request)) >= layout(run)
 
