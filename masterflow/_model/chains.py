@@ -16,12 +16,12 @@ from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe, probe
-from masterflow._model.draws import Draws, Table
+from masterflow._model.draws import Draws, Fields, row_of
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count, as_reals, as_weights, tolerance_of
 from masterflow._model.labels import (
     Dimension,
-    aligned,
+    Dimensions,
     in_order,
     is_labelled,
     oriented,
@@ -31,61 +31,62 @@ from masterflow._model.labels import (
 from masterflow._model.measures import BuiltIn
 from masterflow._model.tables import distinct
 from masterflow._model.types import Formula, MatrixLike
-from masterflow._model.values import brief
-from masterflow._numerics.arrays import Array, Floats, read_only
+from masterflow._model.values import brief, invalid
+from masterflow._numerics.arrays import Floats, read_only
 from masterflow._sources.sampler import SUM_TOLERANCE
 from masterflow._sources.sources import Chain, Controlled
 
 MAX_CONTROLLED = 2**20  # states; the number of a transition must be exact as a float
 
 
-@within_memory
 def _as_transition(given: Any) -> Any:
     """A read-only CSR matrix whose rows sum to 1, with no stored zero."""
     matrix: Any = given if scipy.sparse.issparse(given) else as_reals(given, "transition")
-    if matrix.dtype.kind == "c":
-        raise ModelError("transition must hold probabilities; got complex numbers.")
     if matrix.ndim != 2 or not matrix.shape[0] == matrix.shape[1] > 0:
         raise ModelError(f"transition must be a square matrix; got shape {matrix.shape}.")
-    matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+    matrix = scipy.sparse.csr_array(matrix, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    if (as_reals(matrix.data, "transition") < 0).any():
-        raise ModelError(f"transition must hold probabilities; got {matrix.data.min()}.")
+    matrix.data = as_reals(matrix.data, "transition")
+    if (matrix.data < 0).any():
+        raise invalid("transition", "hold probabilities", matrix.data.min())
     sums = matrix.sum(axis=1)
-    if (wrong := np.flatnonzero(abs(sums - 1) > tolerance_of(given, len(sums)))).size:
+    is_wrong = abs(sums - 1) > tolerance_of(given, len(sums))
+    if is_wrong.any():
+        row = is_wrong.argmax()
         raise ModelError(
-            f"Each row of transition must sum to 1; row {wrong[0]} sums to {sums[wrong[0]]:.12g}. "
-            "Entry [i, j] is the probability of going from i to j."
+            f"Each row of transition must sum to 1; row {row} sums to {sums[row]:.12g}. Entry "
+            "[i, j] is the probability of going from i to j."
         )
     matrix.data = read_only(matrix.data / np.repeat(sums, np.diff(matrix.indptr)))
     return matrix
 
 
 def _as_ends(fields: Iterable[str]) -> tuple[str, ...]:
-    if isinstance(fields, str) or len(names := distinct(fields)) != 2:
-        raise ModelError(f"fields must be two names, for X(n) and X(n + 1); got {fields!r}.")
+    names = () if isinstance(fields, str) else distinct(fields)
+    if len(names) != 2:
+        raise invalid("fields", "be two names, for X(n) and X(n + 1)", fields)
     return names
 
 
-def _certainly(state: Any, states: int) -> Array:
-    """The law of a given first state."""
-    if as_count(state, "initial") >= states:
-        raise ModelError(f"initial must be a state below {states}; got {brief(state)}.")
-    return np.asarray(np.arange(states) == state)
-
-
-def _number_of(state: Any, labels: Any) -> Any:
-    """A state that is given by its label, as its number."""
-    if not is_labelled(labels) or not labels.is_unique or not labels.isin([state]).any():
-        return state
-    number = labels.get_loc(state)
-    if state != number and state in range(len(labels)):
-        raise ModelError(
-            f"initial={state} may be the label of state {number}, or the number of the state that "
-            f"is labelled {labels[state]}. Give probabilities, as a Series with those labels."
-        )
-    return number
+def _as_initial(initial: Any, states: pd.Index) -> Floats:
+    """The law of X(0), from probabilities, or from one state's label or number."""
+    count = len(states)
+    if not np.ndim(initial):
+        if is_labelled(states) and states.is_unique and states.isin([initial]).any():
+            number = states.get_loc(initial)
+            if initial != number and initial in range(count):
+                raise ModelError(
+                    f"initial={initial} may be the label of state {number}, or the number of the "
+                    f"state that is labelled {states[initial]}. Give probabilities, as a Series "
+                    "with those labels."
+                )
+            initial = number
+        if as_count(initial, "initial") >= count:
+            raise invalid("initial", f"be a state below {count}", initial)
+        initial = np.arange(count) == initial
+    initial = in_order(initial, [0], states, "initial", "transition")
+    return as_weights(initial, "initial", count, normalised=True)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -112,7 +113,8 @@ class MarkovChain(BuiltIn):
     transition: Any
     initial: Floats | None
     fields: tuple[str, ...]
-    _source: Chain = attrs.field(repr=False)
+    _source: Chain
+    _axes: Dimensions  # the labels of the states
 
     @within_memory
     def __init__(
@@ -125,20 +127,14 @@ class MarkovChain(BuiltIn):
         names = _as_ends(fields)
         transition = oriented(transition, [names[0], "from"], [names[1], "to"])
         transition, axis = square(transition, "transition")
-        numbers = (
-            Dimension(None, pd.RangeIndex(len(axis.labels))) if is_labelled(axis.labels) else axis
-        )
-        if permutation(axis.labels, numbers.labels) is not None:  # the labels are the states
-            transition, axis = in_order(transition, numbers, "", ""), numbers
+        if is_labelled(axis.labels):
+            numbers = pd.RangeIndex(len(axis.labels))
+            if permutation(axis.labels, numbers) is not None:  # the labels are the states
+                transition = in_order(transition, [0, 1], numbers, "transition", "its states")
+                axis = Dimension(None, numbers)
         matrix = _as_transition(transition)
-        states, law = matrix.shape[0], None
-        vars(self)["_axes"] = (axis,)
-        if initial is not None and np.ndim(initial) == 0:
-            initial = _certainly(_number_of(initial, axis.labels), states)
-        if initial is not None:
-            order = Dimension(None, pd.RangeIndex(states) if axis.labels is None else axis.labels)
-            initial = aligned(initial, "initial", (order,), "transition")
-            law = as_weights(initial, "initial", states, normalised=True)
+        states = pd.RangeIndex(matrix.shape[0]) if axis.labels is None else axis.labels
+        law = None if initial is None else _as_initial(initial, states)
         source = Chain(matrix.nnz, transition=matrix, initial=law)
         if law is None and len(source.classes) > 1:
             raise ModelError(
@@ -146,12 +142,12 @@ class MarkovChain(BuiltIn):
                 "single stationary law to start from. Give `initial`: a state, or probabilities."
             )
         as_given = matrix if scipy.sparse.issparse(transition) else read_only(matrix.toarray())
-        self.__attrs_init__(as_given, law, names, source)
+        self.__attrs_init__(as_given, law, names, source, (axis,))
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
+    def _draw(self, draws: Draws) -> Fields:
         draws.note_fields({self.fields[0]: self._axes})
         ends = self._source.origins, self._source.transition.indices.astype(np.int64)
-        return Table(dict(zip(self.fields, ends, strict=True))).row(draws(self._source))
+        return row_of(dict(zip(self.fields, ends, strict=True)), draws(self._source))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -185,6 +181,7 @@ class ControlledChain(BuiltIn):
     states: int
     initial: Floats
     fields: tuple[str, ...]
+    _function: UserFunction
 
     @within_memory
     def __init__(
@@ -195,18 +192,18 @@ class ControlledChain(BuiltIn):
         initial: ArrayLike = 0,
         fields: Iterable[str] = ("current", "following"),
     ) -> None:
-        UserFunction(transition, "The transition of a ControlledChain")
-        if (states := as_count(states, "states", least=1)) > MAX_CONTROLLED:
+        function = UserFunction(transition, f"The transition {brief(transition)}")
+        states = as_count(states, "states", least=1)
+        if states > MAX_CONTROLLED:
             raise UnsupportedError(f"{states:,} states are past the limit of {MAX_CONTROLLED:,}.")
-        initial = initial if np.ndim(initial) else _certainly(initial, states)
-        initial = aligned(initial, "initial", (Dimension(None, pd.RangeIndex(states)),), "states")
-        law = as_weights(initial, "initial", states, normalised=True)
-        self.__attrs_init__(transition, states, law, _as_ends(fields))
+        law = _as_initial(initial, pd.RangeIndex(states))
+        self.__attrs_init__(transition, states, law, _as_ends(fields), function)
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
+    def _draw(self, draws: Draws) -> Fields:
         row, parts = (None, []) if draws.state is None else self._row(draws.state)
         atom = draws(Controlled(self.states**2, initial=self.initial, row=row))
         draws.feeds[atom.node] = parts
+        # The atom is current * states + following. The half keeps rounding away from the floor.
         current = np.floor((atom + 0.5) * (1 / self.states))
         # The clip changes nothing, but shows that an index is in range.
         following = np.clip(atom - self.states * current, 0, self.states - 1)
@@ -215,7 +212,7 @@ class ControlledChain(BuiltIn):
 
     def _row(self, state: Mapping[str, Traced]) -> tuple[Program, list[Node]]:
         """The function, traced; and the parts that it takes."""
-        function = UserFunction(self.transition, f"The transition {brief(self.transition)}")
+        function = self._function
         samples = (self.initial.argmax() + np.arange(float(PROBES))) % self.states
         current = Traced(Node("input", (), Probe(samples.view, atoms=self.states)), np.int64)
         offered = {**state, "current": current, self.fields[0]: current}
@@ -230,8 +227,8 @@ class ControlledChain(BuiltIn):
             ) from None
         row = function.trace(offered).astype(float)
         first = probe([row.node])[0][0]
-        is_law = first.shape == (self.states,) and first.min() >= 0
-        if not (is_law and abs(first.sum() - 1) <= SUM_TOLERANCE):
+        is_law = first.min() >= 0 and abs(first.sum() - 1) <= SUM_TOLERANCE
+        if first.shape != (self.states,) or not is_law:
             raise ModelError(
                 f"{function.label} must return {self.states} probabilities that sum to 1; at the "
                 f"start it gives {brief(first)}."

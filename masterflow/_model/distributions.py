@@ -2,6 +2,7 @@
 
 import abc
 import sys
+from typing import Any
 
 import attrs
 import numpy as np
@@ -14,7 +15,8 @@ from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws, draw_row
 from masterflow._model.inputs import as_formulas, as_numbers, as_weights, common_shape, tolerance_of
 from masterflow._model.labels import (
-    aligned,
+    UNLABELLED,
+    Dimensions,
     dimensions_of,
     in_order,
     merged,
@@ -22,12 +24,13 @@ from masterflow._model.labels import (
     square,
     together,
 )
-from masterflow._model.values import Declared, brief
+from masterflow._model.values import Declared, invalid
 from masterflow._numerics.arrays import Array, Floats, read_only
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
 from masterflow._sources.sources import Finite, Flat, Gaussian
 
+# Both were found by trial.
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
 _ISOTROPIC = 8  # from so many on, a covariance that is white but for a few spikes is seen as such
 
@@ -42,6 +45,8 @@ class Distribution(Declared, abc.ABC):
     >>> isinstance(mf.Normal(std=2), mf.Distribution)
     True
     """
+
+    _axes: Dimensions = ()  # the labels of one sample
 
     @property
     @abc.abstractmethod
@@ -70,13 +75,14 @@ class Normal(Distribution):
 
     mean: Floats
     std: Floats
+    _axes: Dimensions
 
     def __init__(self, *, mean: ArrayLike = 0.0, std: ArrayLike = 1.0) -> None:
-        mean, std, vars(self)["_axes"] = together(mean=mean, std=std)
-        self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(std, "std"))
+        mean, std, axes = together(mean=mean, std=std)
+        self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(std, "std"), axes)
         common_shape(mean=self.mean, std=self.std)
         if not symbols_in(self.std) and (self.std < 0).any():
-            raise ModelError(f"std must be at least 0; got {brief(self.std)}.")
+            raise invalid("std", "be at least 0", self.std)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,13 +90,13 @@ class Normal(Distribution):
         return common_shape(mean=self.mean, std=self.std)
 
     def _draw(self, draws: Draws) -> Traced:
-        mean, std = map(draws.constants, (self.mean, self.std))
-        return Traced(draws(Gaussian(), self.shape) * std + mean)
+        z = draws(Gaussian(), self.shape)
+        return Traced(z * draws.constants(self.std) + draws.constants(self.mean))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
 class MultivariateNormal(Distribution):
-    """A normal vector with correlated components.
+    """A normal vector with correlated components, ``mean + L z`` with ``L L' = covariance``.
 
     Parameters
     ----------
@@ -107,72 +113,76 @@ class MultivariateNormal(Distribution):
 
     mean: Floats
     covariance: Floats
+    _axes: Dimensions
+    _factor: Floats
+    _spikes: tuple[float, Floats, Floats] | None  # c, U and V, if the covariance is c I + U V'
 
     @one_blas_thread()
     def __init__(self, *, mean: ArrayLike, covariance: ArrayLike) -> None:
         covariance, rows = square(covariance, "covariance")
-        vars(self)["_axes"] = axes = merged(dimensions_of(mean)[:1], (rows,))
-        covariance = in_order(covariance, axes[0], "covariance", "mean")
-        vars(self)["_rounding"] = tolerance_of(covariance, 1)
-        self.__attrs_init__(as_formulas(mean, "mean"), as_formulas(covariance, "covariance"))
-        shape = self.covariance.shape
-        if (
-            len(shape) != 2
-            or not shape[0] == shape[1] > 0
-            or self.mean.shape not in ((), shape[:1])
-        ):
+        axes = merged(dimensions_of(mean)[:1], (rows,))
+        covariance = in_order(covariance, [0, 1], axes[0].labels, "covariance", "mean")
+        centre = as_formulas(mean, "mean")
+        matrix = as_formulas(covariance, "covariance")
+        shape = matrix.shape
+        if len(shape) != 2 or not shape[0] == shape[1] > 0 or centre.shape not in ((), shape[:1]):
             raise ModelError(
-                f"Got a mean of shape {self.mean.shape} and a covariance of shape {shape}; "
-                "give shapes (d,) and (d, d)."
+                f"Got a mean of shape {centre.shape} and a covariance of shape {shape}; give "
+                "shapes (d,) and (d, d)."
             )
-        vars(self)["_root"] = read_only(self._factor())
-        is_large = shape[0] >= _ISOTROPIC and not symbols_in(self.covariance)
-        vars(self)["_spikes"] = spikes_of(self.covariance) if is_large else None
+        factor = _cholesky(matrix, tolerance_of(covariance, 1))
+        is_large = len(matrix) >= _ISOTROPIC and not symbols_in(matrix)
+        spikes = spikes_of(matrix) if is_large else None
+        self.__attrs_init__(centre, matrix, axes, read_only(factor), spikes)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample."""
         return self.covariance.shape[:1]
 
-    def _factor(self) -> Floats:
-        """A matrix L with ``L L' = covariance``, triangular but for the order of its rows."""
-        if symbols_in(self.covariance):
-            matrix = sys.modules["sympy"].Matrix(self.covariance)
-            if not matrix.is_symmetric():
-                raise ModelError(f"covariance must be symmetric; got {brief(self.covariance)}.")
-            return np.array(matrix.cholesky(hermitian=False), object)
-        scale = np.sqrt(abs(self.covariance.diagonal()))
-        divisor = np.where(scale > 0, scale, 1.0)
-        correlation = self.covariance / np.outer(divisor, divisor)  # the units may differ widely
-        if abs(correlation - correlation.T).max() > (rounding := vars(self)["_rounding"]):
-            raise ModelError(f"covariance must be symmetric; got {brief(self.covariance)}.")
-        if np.linalg.eigvalsh(correlation)[0] < -rounding * len(scale):
-            raise ModelError(
-                f"covariance must be positive semi-definite; got {brief(self.covariance)}, which "
-                f"has the eigenvalue {np.linalg.eigvalsh(self.covariance)[0]:.6g}."
-            )
-        lower, order, rank, _ = scipy.linalg.lapack.dpstrf(correlation, lower=True)
-        return np.asarray(scale[:, None] * np.tril(lower)[np.argsort(order), :rank])
-
     def _draw(self, draws: Draws) -> Traced:
-        factor, spikes = vars(self)["_root"], vars(self)["_spikes"]
-        if spikes:  # the symmetric root, which is quicker, and shows that the rest is white
-            (level, left, right), z = spikes, draws(Gaussian(), self.shape)
-            if np.count_nonzero(self.covariance) == np.count_nonzero(self.covariance.diagonal()):
-                own = z * np.sqrt(self.covariance.diagonal())
-            else:
-                values, turn = np.linalg.eigh(right.T @ left)
-                excess, axes = np.sqrt(np.maximum(level + values, 0)) - level**0.5, left @ turn
-                own = level**0.5 * z + (axes * excess) @ (z @ axes)
-            return Traced(own + draws.constants(self.mean))
-        z = draws(Gaussian(), factor.shape[1:])
-        if len(factor) > _FEW_COMPONENTS:
-            is_diagonal = np.count_nonzero(factor, axis=1).max() == 1
-            own = z[abs(factor).argmax(axis=1)] * factor.sum(axis=1) if is_diagonal else factor @ z
-            return Traced(own + draws.constants(self.mean))
-        used = [(row, row != 0) for row in factor]
-        rows = [z[own] @ draws.constants(row[own]) if own.any() else 0.0 for row, own in used]
-        return Traced(Traced(rows) + draws.constants(self.mean))
+        return Traced(self._deviation(draws) + draws.constants(self.mean))
+
+    def _deviation(self, draws: Draws) -> Any:
+        """L z, written so that theory sees the structure of the covariance."""
+        if not self._spikes and len(self._factor) <= _FEW_COMPONENTS:
+            z = draws(Gaussian(), self._factor.shape[1:])
+            rows = zip(self._factor, self._factor != 0, strict=True)
+            return Traced([z[k] @ draws.constants(row[k]) if k.any() else 0.0 for row, k in rows])
+        variances = self.covariance.diagonal()
+        if np.count_nonzero(self.covariance) == np.count_nonzero(variances):
+            return draws(Gaussian(), self.shape) * np.sqrt(variances)
+        if not self._spikes:
+            return self._factor @ draws(Gaussian(), self._factor.shape[1:])
+        # The symmetric root is quicker, and shows that the rest is white.
+        level, left, right = self._spikes
+        excess, turn = np.linalg.eigh(right.T @ left)
+        directions = left @ turn
+        stretch = np.sqrt(np.maximum(level + excess, 0)) - level**0.5
+        z = draws(Gaussian(), self.shape)
+        return level**0.5 * z + (directions * stretch) @ (z @ directions)
+
+
+def _cholesky(covariance: Floats, rounding: float) -> Any:
+    """L with ``L L' = covariance``, by Cholesky's method with pivoting.
+
+    It has as many columns as the rank, and is triangular but for the order of its rows.
+    """
+    if symbols_in(covariance):
+        matrix = sys.modules["sympy"].Matrix(covariance)
+        if not matrix.is_symmetric():
+            raise invalid("covariance", "be symmetric", covariance)
+        return np.array(matrix.cholesky(hermitian=False), object)
+    scale = np.sqrt(abs(covariance.diagonal()))
+    divisor = np.where(scale > 0, scale, 1.0)
+    correlation = covariance / np.outer(divisor, divisor)  # the units may differ widely
+    if abs(correlation - correlation.T).max() > rounding:
+        raise invalid("covariance", "be symmetric", covariance)
+    if np.linalg.eigvalsh(correlation)[0] < -rounding * len(scale):
+        cause = f"It has the eigenvalue {np.linalg.eigvalsh(covariance)[0]:.6g}."
+        raise invalid("covariance", "be positive semi-definite", covariance, cause)
+    lower, order, rank, _ = scipy.linalg.lapack.dpstrf(correlation, lower=True)
+    return scale[:, None] * np.tril(lower)[np.argsort(order), :rank]
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -192,13 +202,14 @@ class Uniform(Distribution):
 
     low: Floats
     high: Floats
+    _axes: Dimensions
 
     def __init__(self, *, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> None:
-        low, high, vars(self)["_axes"] = together(low=low, high=high)
-        self.__attrs_init__(as_formulas(low, "low"), as_formulas(high, "high"))
+        low, high, axes = together(low=low, high=high)
+        self.__attrs_init__(as_formulas(low, "low"), as_formulas(high, "high"), axes)
         common_shape(low=self.low, high=self.high)
         if not symbols_in([self.low, self.high]) and (self.low > self.high).any():
-            raise ModelError(f"low must not exceed high; got {self!r}.")
+            raise invalid("low", "not exceed high", self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -206,7 +217,8 @@ class Uniform(Distribution):
         return common_shape(low=self.low, high=self.high)
 
     def _draw(self, draws: Draws) -> Traced:
-        low, high = map(draws.constants, (self.low, self.high))
+        low = draws.constants(self.low)
+        high = draws.constants(self.high)
         return Traced(draws(Flat(), self.shape) * (high - low) + low)
 
 
@@ -229,27 +241,24 @@ class Discrete(Distribution):
 
     values: Array
     probabilities: Floats
+    _axes: Dimensions
 
     def __init__(self, values: ArrayLike, *, probabilities: ArrayLike | None = None) -> None:
-        if len(own := dimensions_of(probabilities)) == 1:
-            values = oriented(values, {own[0].name} - {None})
-            probabilities = aligned(
-                probabilities, "probabilities", dimensions_of(values)[:1], "values"
-            )
-        vars(self)["_axes"] = dimensions_of(values)[1:]
+        values = oriented(values, {x.name for x in dimensions_of(probabilities)} - {None})
+        (_, labels), *axes = dimensions_of(values) or [UNLABELLED]
+        chances = in_order(probabilities, [0], labels, "probabilities", "values")
         atoms = (as_formulas if symbols_in(values) else as_numbers)(values, "values")
         if not (atoms.ndim and atoms.size):
-            raise ModelError(f"values must list at least one atom; got {brief(values)}.")
-        given = np.full(len(atoms), 1 / len(atoms)) if probabilities is None else probabilities
-        if symbols_in(given):
-            given = as_formulas(given, "probabilities")
-            if given.shape != atoms.shape[:1] or not given.sum().equals(1):
-                raise ModelError(
-                    f"probabilities must be one for each atom, and sum to 1; got {brief(given)}."
-                )
+            raise invalid("values", "list at least one atom", values)
+        if chances is None:
+            chances = np.full(len(atoms), 1 / len(atoms))
+        if symbols_in(chances):
+            chances = as_formulas(chances, "probabilities")
+            if chances.shape != atoms.shape[:1] or not chances.sum().equals(1):
+                raise invalid("probabilities", "be one for each atom, and sum to 1", chances)
         else:
-            given = as_weights(given, "probabilities", len(atoms), normalised=True)
-        self.__attrs_init__(atoms, given)
+            chances = as_weights(chances, "probabilities", len(atoms), normalised=True)
+        self.__attrs_init__(atoms, chances, tuple(axes))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -257,12 +266,11 @@ class Discrete(Distribution):
         return self.values.shape[1:]
 
     def _draw(self, draws: Draws) -> Traced:
-        if symbols := symbols_in([self.values, self.probabilities]):
-            draws.symbols |= symbols
-            chances = np.abs([*map(stand_in, self.probabilities)])
-            source = Finite(len(chances), chances / chances.sum(), self.probabilities)
-            atom = draws(source)
-            dtype = self.values.dtype if self.values.dtype != object else float
-            return Traced(draws.constants(self.values), dtype)[atom]
-        weights = self.probabilities if np.ptp(self.probabilities) else None
-        return draw_row(draws, {"value": self.values}, weights)["value"]
+        symbols = symbols_in([self.values, self.probabilities])
+        if not symbols:
+            weights = self.probabilities if np.ptp(self.probabilities) else None
+            return draw_row(draws, {"value": self.values}, weights)["value"]
+        draws.symbols |= symbols
+        chances = np.abs([*map(stand_in, self.probabilities)])
+        atom = draws(Finite(len(chances), chances / chances.sum(), self.probabilities))
+        return draws.constants(self.values)[atom]

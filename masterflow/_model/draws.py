@@ -1,32 +1,36 @@
 """How a model takes its sources: as input nodes, one for each array of them."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
+from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import rows
 from masterflow._expression.batching import batched
-from masterflow._expression.graph import Node, Program, Shape, inputs_of
+from masterflow._expression.dtypes import narrowed
+from masterflow._expression.graph import Node, Program, Shape
 from masterflow._expression.guards import enforced, fallible
 from masterflow._expression.symbols import as_constants, symbols_in
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, Probe, probe
+from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.functions import LargeIntegers
-from masterflow._model.inputs import EXACT_INTEGERS, fits_floats
+from masterflow._model.inputs import EXACT_INTEGERS, MAX_INPUT, fits_floats
 from masterflow._model.labels import Dimensions
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._sources.sources import (
-    DelayLine,
-    Filter,
     Finite,
     RandomGraph,
     Signal,
     Source,
     StepCount,
-    is_stationary,
 )
+from masterflow._sources.stream import stretches_of
+
+Fields = dict[str, Traced]  # one datum
+
+_RESIDUES = 2**11  # an integer has 64 bits, of which a float holds the first 53
 
 
 class Draws:
@@ -36,20 +40,21 @@ class Draws:
         self.state = state  # for data that it steers; None while a measure is only being checked
         self.sources: list[Source | Signal] = []  # one for each node
         self.nodes: list[Node] = []
-        self.feeds: dict[Node, list[Node]] = {}
-        self.symbols: set[Any] = set()
+        self.feeds: dict[Node, list[Node]] = {}  # what a signal or a controlled chain follows
+        self.symbols: set[Any] = set()  # SymPy's
         self.axes: list[tuple[str, Dimensions]] = []  # of the labelled arrays that the rule sees
-        self.checks: dict[object, Callable[[], str]] = {}  # of tables that may be out of date
+        self.checks: dict[object, Callable[[], str]] = {}  # each says if its table is out of date
 
     def __call__(self, source: Source | StepCount, shape: Shape = ()) -> Traced:
         """Copies of a source."""
-        number, atoms = len(self.nodes), source.size if isinstance(source, Finite) else 0
         if isinstance(source, StepCount):
-            steps = np.arange(float(PROBES)) ** 3
-            return Traced(self.add(source, Probe(steps.view), ()), np.int64)
+            steps = Probe(lambda: np.arange(float(PROBES)) ** 3)  # early steps, and later ones
+            return Traced(self.add(source, steps, ()), np.int64)
+        seed = len(self.nodes)
+        atoms = source.size if isinstance(source, Finite) else 0
 
         def sample() -> Floats:
-            u = np.random.default_rng(number).random((PROBES, *shape))
+            u = np.random.default_rng(seed).random((PROBES, *shape))
             return np.floor(u * atoms) if atoms else source.quantile(u)
 
         node = self.add(source, Probe(sample, atoms=atoms), shape)
@@ -76,8 +81,7 @@ class Draws:
                 self.sources.append(source)
                 continue
             if isinstance(source, Signal):
-                samples = Probe(functools.partial(_rolled, node.payload, count))
-                stacks[node] = self.add(source, samples, (count, *node.shape))
+                stacks[node] = self.add(source, lagged(node.payload, count), (count, *node.shape))
                 self.feeds[node] = batched(self.feeds[node], stacks, count)
             else:
                 stacks[node] = self(source, (count, *node.shape)).node
@@ -98,9 +102,24 @@ class Draws:
         }
         return RandomGraph(Program.of(inputs, nodes), tuple(self.sources), feeds)
 
+    def stretch(self, fields: Fields, steps: int, seed: int) -> dict[str, Array]:
+        """The values of some fields for one member, as (step, ...)."""
+        if self.symbols:
+            raise UnsupportedError("These data hold symbols.", "Give them numbers.")
+        size = steps * sum(x.size for x in fields.values())
+        if size > MAX_INPUT:
+            raise UnsupportedError(f"{size:,} numbers are past the limit of {MAX_INPUT:,}.")
+        # Each field by itself, so that one which fails leaves the others as they are.
+        program = Program.of(self.nodes, [enforced([x.node])[0] for x in fields.values()])
+        stretches = stretches_of(attrs.evolve(self.graph([], []), program=program), 1, steps, seed)
+        return {
+            name: values if isinstance(x, LargeIntegers) else narrowed(values, x.dtype)
+            for (name, x), (values,) in zip(fields.items(), stretches, strict=True)
+        }
+
     def note_fields(self, axes: Mapping[str, Dimensions]) -> None:
         """Remember the labels of data fields."""
-        self.axes += [(f"the field {name!r}", x) for name, x in axes.items() if x]
+        self.axes += [(f"the field {name!r}", x) for name, x in axes.items()]
 
     def constants(self, values: Array) -> Traced:
         """Numbers or SymPy expressions, whose symbols are noted."""
@@ -108,57 +127,32 @@ class Draws:
         return as_constants(values)
 
 
-def _rolled(samples: Probe, count: int) -> Floats:
+def lagged(samples: Probe, count: int) -> Probe:
     """Each sample with the ones before it, along a new second axis."""
-    return np.asarray(samples.values[np.subtract.outer(range(PROBES), range(count)) % PROBES])
+    return Probe(lambda: samples.values[np.subtract.outer(range(PROBES), range(count)) % PROBES])
 
 
-def signal_of(
-    draws: Draws, feed: Traced, make: Callable[[Shape, bool], DelayLine | Filter]
-) -> Traced:
-    """One more signal. ``make`` takes the shape of its feed, and whether that is stationary."""
-    read = set(inputs_of([feed.node]))
-    earlier = (x for x, node in zip(draws.sources, draws.nodes, strict=True) if node in read)
-    source = make(feed.shape, all(map(is_stationary, earlier)))
-    samples = Probe(lambda: probe([feed.node])[0])
-    if isinstance(source, DelayLine):
-        samples = Probe(functools.partial(_rolled, samples, source.taps))
-        signal = Traced(draws.add(source, samples, (source.taps, *feed.shape)), feed.dtype)
-    else:
-        signal = Traced(draws.add(source, samples, feed.shape), float)
-    draws.feeds[draws.nodes[-1]] = [feed.node]
-    return signal
+def entry_of(column: Array, atom: Traced) -> Traced:
+    """``column[atom]``. Integers that a float would round are read in two pieces."""
+    if fits_floats(column):
+        return Traced(rows(column, atom.node), column.dtype)
+    residue = np.where(abs(column.astype(float)) < EXACT_INTEGERS, 0, column % _RESIDUES)
+    return LargeIntegers(entry_of(column - residue, atom), entry_of(residue, atom))
 
 
-class Table:
-    """Named arrays with one row an atom."""
-
-    def __init__(self, columns: Mapping[str, Array]) -> None:
-        self._residues = {name: _residue(x) for name, x in columns.items() if not fits_floats(x)}
-        self.columns = {
-            **columns,
-            **{name: columns[name] - x for name, x in self._residues.items()},
-        }
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
-
-    def row(self, atom: Traced) -> dict[str, Traced]:
-        """Each array's entry for an atom."""
-        fields = {name: Traced(rows(x, atom.node), x.dtype) for name, x in self.columns.items()}
-        for name, residue in self._residues.items():
-            fields[name] = LargeIntegers(fields[name], Table({name: residue}).row(atom)[name])
-        return fields
+def row_of(table: Mapping[str, Array], atom: Traced) -> Fields:
+    """Each column's entry for an atom."""
+    return {name: entry_of(column, atom) for name, column in table.items()}
 
 
-def _residue(column: Array) -> Array:
-    """The bits past a float's 53, of the 64 that an integer has."""
-    return np.where(abs(column.astype(float)) < EXACT_INTEGERS, 0, column % 2**11)
-
-
-def draw_row(draws: Draws, columns: dict[str, Array], weights: Floats | None) -> dict[str, Traced]:
+def draw_row(draws: Draws, table: Mapping[str, Array], weights: Floats | None) -> Fields:
     """A random row of a table. Rows of weight 0 are left out, so no function ever sees them."""
     if weights is not None and not weights.all():
-        columns, weights = {k: x[weights > 0] for k, x in columns.items()}, weights[weights > 0]
-    table = Table(columns)
-    return table.row(draws(Finite(len(table), weights)))
+        table = {name: column[weights > 0] for name, column in table.items()}
+        weights = weights[weights > 0]
+    return row_of(table, draws(Finite(length_of(table), weights)))
+
+
+def length_of(table: Mapping[str, Array]) -> int:
+    """The number of its rows."""
+    return len(next(iter(table.values())))

@@ -1,5 +1,6 @@
 """A user's function of one sample, whose arguments are found by name."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from masterflow._expression.graph import walk
 from masterflow._expression.refusal import refuse
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import trace_call
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 
 
 class LargeIntegers(Traced):
@@ -23,17 +24,18 @@ class LargeIntegers(Traced):
         self.residue = residue
 
 
-def _with_residues(function: Callable[..., Any], names: list[str], /, **arguments: Any) -> Any:
-    for name in names:
-        if isinstance(residue := arguments.pop(f"{name} residue"), Traced):
-            refuse(f"integers in {name!r} that floats would round; convert it if they may")
-        arguments[name] = arguments[name] + residue
+def _with_residue(function: Callable[..., Any], name: str, /, **arguments: Any) -> Any:
+    """Call a function on the exact integers. Only a direct call can hold those."""
+    residue = arguments.pop(f"{name} residue")
+    if isinstance(residue, Traced):
+        refuse(f"integers in {name!r} that floats would round; convert it if they may")
+    arguments[name] = arguments[name] + residue
     return function(**arguments)
 
 
 @attrs.frozen(eq=False, slots=False)
 class UserFunction:
-    """A function, and the words by which messages name it."""
+    """A function, and the words by which messages name it. Its signature is checked at once."""
 
     function: Callable[..., Any]
     label: str
@@ -43,18 +45,12 @@ class UserFunction:
 
     def arguments(self) -> dict[str, inspect.Parameter]:
         """The arguments, by name."""
-        try:
-            arguments = inspect.signature(self.function).parameters.values()
-        except (TypeError, ValueError):
-            arguments = None
-        if arguments is None or any(
-            x.kind in (x.POSITIONAL_ONLY, x.VAR_POSITIONAL) for x in arguments
-        ):
-            raise ModelError(
-                f"{self.label} must be a function with named arguments, such as "
-                f"lambda w: np.abs(w); got {brief(self.function)}."
-            )
-        return {x.name: x for x in arguments if x.kind is not x.VAR_KEYWORD}
+        with contextlib.suppress(TypeError, ValueError):  # it has no signature
+            arguments = inspect.signature(self.function).parameters
+            if not any(x.kind in (x.POSITIONAL_ONLY, x.VAR_POSITIONAL) for x in arguments.values()):
+                return {name: x for name, x in arguments.items() if x.kind is not x.VAR_KEYWORD}
+        requirement = "be a function with named arguments, such as lambda w: np.abs(w)"
+        raise invalid(self.label, requirement, self.function)
 
     def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         """The offered values that the function takes. An argument with a default may go without."""
@@ -69,24 +65,24 @@ class UserFunction:
 
     def trace_all(self, offered: Mapping[str, Any]) -> dict[str | None, Traced]:
         """Call it on traced arrays; any other value on offer is a parameter."""
-        given = self.select(offered)
-        arrays = {name: x for name, x in given.items() if isinstance(x, Traced)}
-        parameters = {name: x for name, x in given.items() if name not in arrays}
-        large = {name: x.residue for name, x in arrays.items() if isinstance(x, LargeIntegers)}
-        exact = {name: x for name, x in large.items() if x is not None}
-        function = (
-            functools.partial(_with_residues, self.function, list(exact))
-            if exact
-            else self.function
-        )
-        arrays |= {f"{name} residue": x for name, x in exact.items()}
+        function = self.function
+        arrays: dict[str, Traced] = {}
+        parameters = {}
+        rounded = []
+        for name, x in self.select(offered).items():
+            if not isinstance(x, Traced):
+                parameters[name] = x
+                continue
+            arrays[name] = x
+            if isinstance(x, LargeIntegers):
+                if x.residue is None:
+                    rounded.append(name)
+                else:
+                    arrays[f"{name} residue"] = x.residue
+                    function = functools.partial(_with_residue, function, name)
         results = trace_call(function, self.label, arrays, parameters)
-        is_untraced = (
-            any(x.name == "call" for result in results.values() for x in walk([result.node]))
-            if large
-            else False
-        )
-        if is_untraced and (rounded := [name for name in large if name not in exact]):
+        # A trace refuses what needs the last digits. A direct call would get wrong ones.
+        if rounded and any(x.name == "call" for x in walk([x.node for x in results.values()])):
             raise ModelError(
                 f"{self.label} takes {rounded[0]!r}, whose integers pass 2**53 and were rounded. "
                 "Compute it in this function or, if rounding does no harm, derive it as a float."

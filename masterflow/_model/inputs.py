@@ -14,12 +14,14 @@ import scipy
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._expression.dtypes import WIDE
 from masterflow._expression.symbols import symbols_in
-from masterflow._model.values import brief
+from masterflow._model.values import brief, invalid
 from masterflow._numerics.arrays import Array, Floats, read_only
 
 MAX_INPUT = 400_000_000  # numbers in one array; it is copied a few times on the way in
 EXACT_INTEGERS = 2**53  # a float holds every integer below this
 _PROBABILITY_TOLERANCE = 1e-9  # thirds typed to twelve digits pass; 0.5 + 0.49999 does not
+_LEAST_ROUNDINGS = 4  # units in the last place that even a short sum may be off by; found by trial
+_MOST_ROUNDING = 1e-2  # of a sum of probabilities, in any precision; a choice
 
 
 def has_gaps(value: Any) -> bool:
@@ -35,14 +37,18 @@ def _from_objects(array: Array) -> Array:
     if not all(isinstance(x, numbers.Real | decimal.Decimal | np.bool_) for x in cells.flat):
         return array
     plain = np.array(cells.tolist())
-    if plain.dtype == object and any(isinstance(x, int) and float(x) != x for x in cells.flat):
+    if plain.dtype != object:
+        return plain
+    if any(isinstance(x, int) and float(x) != x for x in cells.flat):
         raise OverflowError
-    return plain.astype(float) if plain.dtype == object else plain
+    return plain.astype(float)
 
 
 def as_array(value: Any, name: str) -> Array:
     """A plain array of any type, with NaN for what is masked or missing."""
-    if (size := math.prod(shape := getattr(value, "shape", None) or ())) > MAX_INPUT:
+    shape = getattr(value, "shape", None) or ()
+    size = math.prod(shape)
+    if size > MAX_INPUT:
         raise UnsupportedError(
             f"{name} has the shape {shape}: {size:,} numbers, past the limit of {MAX_INPUT:,}.",
             "A transition or adjacency matrix may be a scipy.sparse array of any size.",
@@ -52,27 +58,32 @@ def as_array(value: Any, name: str) -> Array:
             return np.array([as_array(x, name) for x in value])
         is_sparse = bool(scipy.sparse.issparse(value))
         array = np.asarray(value.toarray() if is_sparse else value)
-        array = _from_objects(array) if array.dtype == object else array
+        if array.dtype == object:
+            array = _from_objects(array)
     except OverflowError:
         raise ModelError(
             f"{name} holds an integer of more than 64 bits, which would be rounded. Convert it to "
             "a float if that does no harm."
         ) from None
-    except ValueError:
-        return np.asarray(None)  # ragged
-    is_masked = np.ma.is_masked(value) and array.dtype.kind in "biuf"
-    return np.where(value.mask, np.nan, array) if is_masked else array
+    except ValueError:  # It is ragged. The caller refuses it, as it does any other object.
+        return np.asarray(None)
+    if np.ma.is_masked(value) and array.dtype.kind in "biuf":
+        return np.where(value.mask, np.nan, array)
+    return array
 
 
 def tolerance_of(value: Any, terms: int) -> float:
-    """How far a sum of probabilities may be from 1, given the precision in which they came."""
-    is_frame = isinstance(value, pd.DataFrame)
-    kinds = set(value.dtypes) if is_frame else [value.dtype if hasattr(value, "dtype") else None]
+    """How far a sum of probabilities may be from 1, given the precision in which they came.
+
+    The rounding errors of the terms add up as a random walk, to ``eps * sqrt(terms)``.
+    """
     if isinstance(value, list | tuple) and value:
         return tolerance_of(value[0], terms)
-    kinds = [getattr(x, "numpy_dtype", x) for x in kinds]
-    rounding = max((np.finfo(x).eps for x in kinds if x in (np.float16, np.float32)), default=0)
-    return float(np.clip(rounding * max(4, math.sqrt(terms)), _PROBABILITY_TOLERANCE, 1e-2))
+    given = value.dtypes if isinstance(value, pd.DataFrame) else [getattr(value, "dtype", None)]
+    dtypes = {getattr(x, "numpy_dtype", x) for x in given}  # pandas' nullable types name theirs
+    eps = max((np.finfo(x).eps for x in dtypes if x in (np.float16, np.float32)), default=0)
+    rounding = eps * max(_LEAST_ROUNDINGS, math.sqrt(terms))
+    return float(np.clip(rounding, _PROBABILITY_TOLERANCE, _MOST_ROUNDING))
 
 
 @within_memory
@@ -80,8 +91,9 @@ def as_numbers(value: Any, name: str, *, infinite: bool = False, nan: bool = Fal
     """A read-only array of bools, 64-bit integers or float64. Only ``nan`` allows gaps."""
     array = as_array(value, name)
     if array.dtype.kind not in "biuf":
-        raise ModelError(f"{name} must be a real number or an array of them; got {brief(value)}.")
-    if not nan and (bad := np.isnan(array) if infinite else ~np.isfinite(array)).any():
+        raise invalid(name, "be a real number or an array of them", value)
+    bad = np.isnan(array) if infinite else ~np.isfinite(array)
+    if not nan and bad.any():
         where = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
         found = "a masked value" if has_gaps(value) else array[bad][0]
         allowed = "a number" if infinite else "finite"
@@ -111,10 +123,11 @@ def as_formulas(value: Any, name: str) -> Array:
         is_sympy = type(value).__module__.startswith("sympy")  # such as sqrt(2)
         return as_reals(np.array(value, float) if is_sympy else value, name)
     sympify = functools.partial(sys.modules["sympy"].sympify, strict=True)
-    return read_only(np.array(np.frompyfunc(sympify, 1, 1)(np.array(value, object)), object))
+    return read_only(np.vectorize(sympify, [object])(np.array(value, object)))
 
 
 def _scalar(value: Any) -> Any:
+    """A NumPy scalar as Python's; None if it is masked."""
     if np.ma.is_masked(value):
         return None
     return value.item() if getattr(value, "shape", None) == () else value
@@ -126,7 +139,7 @@ def as_real(value: Any, name: str, *, positive: bool = False) -> float:
     is_real = isinstance(number, numbers.Real) and math.isfinite(number)
     if not is_real or number < 0 or (positive and number == 0):
         bound = "above 0" if positive else "at least 0"
-        raise ModelError(f"{name} must be a finite number, {bound}; got {brief(value)}.")
+        raise invalid(name, f"be a finite number, {bound}", value)
     return float(number)
 
 
@@ -134,7 +147,7 @@ def as_decay(value: Any, name: str) -> float:
     """The share of an average that is kept at each step."""
     number = _scalar(value)
     if not (isinstance(number, numbers.Real) and 0 <= float(number) < 1):
-        raise ModelError(f"{name} must be a number, at least 0 and below 1; got {brief(value)}.")
+        raise invalid(name, "be a number, at least 0 and below 1", value)
     return float(number)
 
 
@@ -142,10 +155,7 @@ def as_interval(value: Any, name: str) -> tuple[float, float]:
     """A pair (low, high)."""
     ends = as_reals(value, name, infinite=True)
     if ends.shape != (2,) or not ends[0] < ends[1]:
-        raise ModelError(
-            f"{name} must be (low, high) with low < high, where either may be infinite; got "
-            f"{brief(value)}."
-        )
+        raise invalid(name, "be (low, high) with low < high, where either may be infinite", value)
     return float(ends[0]), float(ends[1])
 
 
@@ -154,21 +164,22 @@ def as_count(value: Any, name: str, *, least: int = 0) -> int:
     number = _scalar(value)
     is_whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
     if not is_whole or isinstance(number, bool) or number < least:
-        raise ModelError(f"{name} must be a whole number, at least {least}; got {brief(value)}.")
+        raise invalid(name, f"be a whole number, at least {least}", value)
     return int(number)
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """Text such as "no" would count as true."""
+    """True or False, and nothing else: text such as "no" would count as true."""
     if not isinstance(value, bool | np.bool_):
-        raise ModelError(f"{name} must be True or False; got {brief(value)}.")
+        raise invalid(name, "be True or False", value)
     return bool(value)
 
 
 def as_seed(value: Any, name: str) -> int | None:
     """A whole number or None. A NumPy Generator gives one."""
-    is_generator = isinstance(value, np.random.Generator)
-    return int(value.integers(2**53)) if is_generator else as_optional_count(value, name)
+    if isinstance(value, np.random.Generator):
+        return int(value.integers(EXACT_INTEGERS))
+    return as_optional_count(value, name)
 
 
 def as_optional_count(value: Any, name: str, *, least: int = 0) -> int | None:
@@ -182,13 +193,14 @@ def as_weights(value: Any, name: str, count: int, *, normalised: bool) -> Floats
     if weights.shape != (count,):
         raise ModelError(f"{name} must be {count} numbers, one each; got shape {weights.shape}.")
     if weights.min() < 0 or not weights.any():
-        raise ModelError(f"{name} must be at least 0, and not all 0; got {brief(weights)}.")
-    if normalised and abs(weights.sum() - 1) > tolerance_of(value, count):
+        raise invalid(name, "be at least 0, and not all 0", weights)
+    total = weights.sum()
+    if normalised and abs(total - 1) > tolerance_of(value, count):
         raise ModelError(
-            f"{name} must sum to 1; got {brief(weights)}, whose sum is {weights.sum():.12g}. "
+            f"{name} must sum to 1; got {brief(weights)}, whose sum is {total:.12g}. "
             "Divide them by their sum."
         )
-    return read_only(weights / weights.sum())
+    return read_only(weights / total)
 
 
 def common_shape(**arrays: Array) -> tuple[int, ...]:

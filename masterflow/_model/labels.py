@@ -4,7 +4,7 @@ An index of 0, 1, 2, ... is no labels, except beside another order of the same n
 """
 
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +31,11 @@ def dimensions_of(value: Any) -> Dimensions:
     """Those of a Series, a DataFrame or a DataArray; none for anything else."""
     if isinstance(value, pd.Series | pd.DataFrame):
         return tuple(Dimension(index.name, index) for index in value.axes)
-    if not _is_xarray(value):
+    if not (hasattr(value, "indexes") and hasattr(value, "shape")):
         return ()
+    # xarray calls an unnamed axis dim_0, dim_1, ...
     names = [None if dim == f"dim_{k}" else dim for k, dim in enumerate(value.dims)]
     return tuple(map(Dimension, names, map(value.indexes.get, value.dims)))
-
-
-def _is_xarray(value: Any) -> bool:
-    return hasattr(value, "indexes") and hasattr(value, "isel") and hasattr(value, "shape")
 
 
 def is_labelled(labels: Any) -> bool:
@@ -52,81 +49,90 @@ def permutation(labels: Any, wanted: Any) -> Integers | None:
         return None
     if labels.equals(wanted):
         return np.arange(len(labels))
-    # A file's header is text, even where its first column holds the same labels as numbers.
-    flat = labels.to_flat_index(), wanted.to_flat_index()
-    for own, other in (flat, [x.map(str) for x in flat]):
-        if own.is_unique and other.is_unique and (order := own.get_indexer(other)).min() >= 0:
-            return np.asarray(order)
-    return None
+    own = labels.to_flat_index()
+    other = wanted.to_flat_index()
+    if not own.isin(other).all():
+        # A file's header is text, even where its first column holds the same labels as numbers.
+        own = own.map(str)
+        other = other.map(str)
+    if not (own.is_unique and other.is_unique):
+        return None
+    order: Integers = own.get_indexer(other)
+    return order if order.min() >= 0 else None
 
 
 def is_reordered(labels: Any, other: Any) -> bool:
     """Whether two indices hold the same labels in different orders."""
-    return (order := permutation(labels, other)) is not None and bool((np.diff(order) < 0).any())
+    order = permutation(labels, other)
+    return order is not None and bool((np.diff(order) < 0).any())
 
 
-def _transposed(value: Any, order: Sequence[int]) -> Any:
-    if _is_xarray(value):
-        return value.transpose(*(value.dims[k] for k in order))
-    return value if list(order) == sorted(order) else value.T
+def _transposed(value: Any, ranks: list[int]) -> Any:
+    """With its dimensions sorted by their ranks."""
+    if ranks == sorted(ranks):
+        return value
+    if isinstance(value, pd.DataFrame):
+        return value.T
+    return value.transpose(*(value.dims[k] for k in np.argsort(ranks, kind="stable")))
 
 
 def oriented(value: Any, first: Collection[Hashable], last: Collection[Hashable] = ()) -> Any:
     """With the dimensions of these names first, and last."""
-    names = [x.name for x in dimensions_of(value)]
-    ranks = [(name in last) - (name in first) for name in names]
-    return _transposed(value, np.argsort(ranks, kind="stable").tolist()) if names else value
+    return _transposed(value, [(x.name in last) - (x.name in first) for x in dimensions_of(value)])
 
 
-def _reordered(value: Any, axis: int, wanted: Any, name: str, other: str) -> Any:
-    labels = dimensions_of(value)[axis].labels
-    if (order := permutation(labels, wanted)) is not None:
-        return (
-            value.isel({value.dims[axis]: order})
-            if _is_xarray(value)
-            else value.take(order, axis=axis)
-        )
-    if is_labelled(labels) and is_labelled(wanted):
-        extra, lacking = (a[~a.isin(b)].tolist() for a, b in ((labels, wanted), (wanted, labels)))
-        repeated = [*labels[labels.duplicated()], *wanted[wanted.duplicated()]]
-        cause = f"only {name} has {brief(extra)}, and only {other} has {brief(lacking)}"
-        raise ModelError(
-            f"The labels of {name} do not match those of {other}: "
-            f"{cause if extra or lacking else f'{brief(repeated)} are repeated'}. Give both the "
-            "same labels, or match by position with to_numpy()."
-        )
+def in_order(value: Any, axes: Collection[int], wanted: Any, name: str, other: str) -> Any:
+    """A value with some axes in the order of the labels ``wanted``, which are those of ``other``.
+
+    Where either has no labels, they are matched by position.
+    """
+    for axis, (_, labels) in enumerate(dimensions_of(value)):
+        if axis not in axes:
+            continue
+        order = permutation(labels, wanted)
+        if order is not None:
+            is_pandas = isinstance(value, pd.Series | pd.DataFrame)
+            value = value.take(order, axis) if is_pandas else value.isel({value.dims[axis]: order})
+        elif is_labelled(labels) and is_labelled(wanted):
+            extra = labels[~labels.isin(wanted)].tolist()
+            lacking = wanted[~wanted.isin(labels)].tolist()
+            cause = f"only {name} has {brief(extra)}, and only {other} has {brief(lacking)}"
+            if not (extra or lacking):
+                repeated = [*labels[labels.duplicated()], *wanted[wanted.duplicated()]]
+                cause = f"{brief(repeated)} are repeated"
+            raise ModelError(
+                f"The labels of {name} do not match those of {other}: {cause}. Give both the "
+                "same labels, or match by position with to_numpy()."
+            )
     return value
 
 
-def aligned(value: Any, name: str, to: Dimensions, other: str, *, from_first: bool = False) -> Any:
+def aligned(value: Any, name: str, to: Dimensions, other: str) -> Any:
     """A value in the order of the dimensions ``to``, which are those of ``other``.
 
-    Dimensions pair up by name if they can, and otherwise from the last, as NumPy broadcasts.
+    Dimensions pair up by name if all those of one array have a namesake in the other. Otherwise
+    they pair up from the last, as NumPy broadcasts.
     """
-    names, wanted = [x.name for x in dimensions_of(value)], [x.name for x in to]
+    names = [x.name for x in dimensions_of(value)]
+    wanted = [x.name for x in to]
     if not names or not to:
         return value
-    shared = [x for x in names if x is not None and names.count(x) == wanted.count(x) == 1]
-    if len(shared) == len(names):
-        value = _transposed(value, np.argsort([wanted.index(x) for x in names]).tolist())
-        for axis, place in enumerate(places := sorted(map(wanted.index, names))):
-            value = _reordered(value, axis, to[place].labels, name, other)
-        if from_first or places == list(range(len(to)))[-len(places) :]:
-            return value
-        return np.expand_dims(as_array(value, name), [k for k in range(len(to)) if k not in places])
-    if len(shared) == len(to):
-        rest = [k for k, x in enumerate(names) if x not in shared]
-        own = [names.index(x) for x in wanted]
-        value = _transposed(value, own + rest if from_first else rest + own)
-    axes = range(min(len(names), len(to))) if from_first else range(-min(len(names), len(to)), 0)
-    for axis in axes:
-        own_name = dimensions_of(value)[axis].name
-        if own_name != wanted[axis] and (own_name in shared or wanted[axis] in shared):
+    shared = [x for x in wanted if x is not None and names.count(x) == wanted.count(x) == 1]
+    is_by_name = len(shared) == min(len(names), len(to))
+    if is_by_name:
+        value = _transposed(value, [shared.index(x) if x in shared else -1 for x in names])
+        to = tuple(x for x in to if x.name in shared)
+    for axis, partner in zip(reversed(range(len(names))), reversed(to), strict=False):
+        own = dimensions_of(value)[axis].name
+        if own != partner.name and (own in shared or partner.name in shared):
             raise ModelError(
                 f"{name} has the dimensions {names}, and {other} has {wanted}. Give them the same "
                 "names, or match by position with to_numpy()."
             )
-        value = _reordered(value, axis % len(names), to[axis].labels, name, other)
+        value = in_order(value, [axis], partner.labels, name, other)
+    if is_by_name and shared != wanted[-len(shared) :]:  # NumPy would pair it with other axes
+        lacking = [k for k, x in enumerate(wanted) if x not in shared]
+        return np.expand_dims(as_array(value, name), lacking)
     return value
 
 
@@ -143,45 +149,40 @@ def merged(*each: Dimensions) -> Dimensions:
 
 
 def together(**pair: Any) -> tuple[Any, Any, Dimensions]:
-    """Two arrays that broadcast, in the order of the larger; and their dimensions."""
+    """Two arrays that broadcast, in the order of the one with more axes; and their dimensions."""
     lead, other = sorted(pair, key=lambda name: -len(dimensions_of(pair[name])))
-    pair[other] = aligned(pair[other], other, dimensions_of(pair[lead]), lead)
+    axes = dimensions_of(pair[lead])
+    pair[other] = aligned(pair[other], other, axes, lead)
     first, second = pair.values()
-    return first, second, merged(dimensions_of(pair[lead]), dimensions_of(pair[other]))
+    return first, second, merged(axes, dimensions_of(pair[other]))
 
 
 def square(matrix: Any, name: str) -> tuple[Any, Dimension]:
     """A matrix with its columns in the order of its rows, and their labels."""
     if len(dimensions_of(matrix)) != 2:
         return matrix, UNLABELLED
-    rows, columns = (x.labels for x in dimensions_of(matrix))
-    matrix = _reordered(matrix, 1, rows, f"the columns of {name}", "its rows")
-    is_unnamed = not is_labelled(rows) and permutation(columns, rows) is None
-    return matrix, Dimension(None, columns if is_unnamed and is_labelled(columns) else rows)
-
-
-def in_order(matrix: Any, dimension: Dimension, name: str, other: str) -> Any:
-    """A `square` matrix with both axes in the order of a dimension."""
-    for axis in range(len(dimensions_of(matrix))):
-        matrix = _reordered(matrix, axis, dimension.labels, name, other)
-    return matrix
+    (_, rows), (_, columns) = dimensions_of(matrix)
+    matrix = in_order(matrix, [1], rows, f"the columns of {name}", "its rows")
+    # Labels of the columns that do not match are an error, unless the rows have none.
+    takes_columns = is_labelled(columns) and permutation(columns, rows) is None
+    return matrix, Dimension(None, columns if takes_columns else rows)
 
 
 def require_one_order(arrays: Iterable[tuple[str, Dimensions]]) -> None:
     """A rule sees plain arrays, so those with the same labels must have them in the same order."""
-    distinct = {id(dimensions): (name, dimensions) for name, dimensions in arrays if dimensions}
+    # An array may be listed twice, and is not to be compared with itself.
+    distinct = {id(axes): (name, axes) for name, axes in arrays if axes}
     for (name, own), (other, theirs) in itertools.combinations(distinct.values(), 2):
-        names = [
-            [x.name for x in a if x.name in {y.name for y in b} - {None}]
-            for a, b in ((own, theirs), (theirs, own))
-        ]
-        clashes = [names] * (names[0] != names[1])
+        shared = {x.name for x in own} & {x.name for x in theirs} - {None}
+        order = [x.name for x in own if x.name in shared]
+        their_order = [x.name for x in theirs if x.name in shared]
         for a, b in itertools.product(own, theirs):
             if is_reordered(a.labels, b.labels):
-                clashes.append([a.labels.tolist(), b.labels.tolist()])
-        if clashes:
+                order = a.labels.tolist()
+                their_order = b.labels.tolist()
+        if order != their_order:
             raise ModelError(
-                f"The order is {brief(clashes[0][0])} in {name}, but {brief(clashes[0][1])} in "
-                f"{other}, and the rule matches them by position. Put them in one order, with "
-                "reindex or transpose; or drop the labels with to_numpy()."
+                f"The order is {brief(order)} in {name}, but {brief(their_order)} in {other}, and "
+                "the rule matches them by position. Put them in one order, with reindex or "
+                "transpose; or drop the labels with to_numpy()."
             )

@@ -14,24 +14,28 @@ from masterflow._errors import ModelError
 from masterflow._model.labels import Dimensions
 from masterflow._numerics.arrays import Array, Integers
 
+_MOST_OFFERED = 12  # labels in a message: about one line
+
 
 @attrs.frozen(eq=False, slots=False)
 class Layout:
-    """Named arrays, flattened one after another. Their scalars are called components."""
+    """Named arrays, flattened one after another. Their scalars are called components.
+
+    A million `labels` take a second to make, so the other methods do without them if they can.
+    """
 
     shapes: dict[str, tuple[int, ...]]
     axes: Mapping[str, Dimensions] = attrs.Factory(dict)  # of the arrays that have labels
-    others: tuple[
-        tuple[str, Dimensions], ...
-    ] = ()  # the labelled arrays that a rule sees beside them
+    others: tuple[tuple[str, Dimensions], ...] = ()  # labelled arrays that a rule also sees
 
     def __attrs_post_init__(self) -> None:
         if not any(re.match(re.escape(a) + r"_\d", b) for a in self.shapes for b in self.shapes):
-            return  # a million labels take a second
+            return  # no name begins like a label
         names = Counter([*self.labels, *(name for name, shape in self.shapes.items() if shape)])
-        if repeated := [name for name, count in names.items() if count > 1]:
+        ((name, count),) = names.most_common(1)
+        if count > 1:
             raise ModelError(
-                f"{repeated[0]!r} names both a quantity and a component of another; rename one."
+                f"{name!r} names both a quantity and a component of another; rename one."
             )
 
     @functools.cached_property
@@ -58,8 +62,10 @@ class Layout:
 
     def split(self, flat: Array) -> dict[str, Array]:
         """The named arrays, from an array whose last axis runs over the components."""
-        lead, shapes = flat.shape[:-1], self.shapes.items()
-        return {name: flat[..., self.slices[name]].reshape(lead + shape) for name, shape in shapes}
+        return {
+            name: flat[..., self.slices[name]].reshape(flat.shape[:-1] + shape)
+            for name, shape in self.shapes.items()
+        }
 
     def label(self, position: int) -> str:
         """One of `labels`."""
@@ -70,12 +76,14 @@ class Layout:
     def position(self, label: str, purpose: str) -> int:
         """Where a component lies."""
         for name, shape in self.shapes.items():
-            if found := re.fullmatch(re.escape(name) + "_(0|[1-9][0-9]*)" * len(shape), str(label)):
+            found = re.fullmatch(re.escape(name) + "_(0|[1-9][0-9]*)" * len(shape), str(label))
+            if found:
                 at = tuple(map(int, found.groups()))
                 if all(map(operator.lt, at, shape)):
                     return int(self.slices[name].start + np.ravel_multi_index(at, shape))
-        some = ", ".join(repr(self.label(k)) for k in range(min(self.size, 12)))
+        some = [self.label(k) for k in range(min(self.size, _MOST_OFFERED))]
+        rest = " and others" if self.size > _MOST_OFFERED else ""
         raise ModelError(
             f"The keys of {purpose} must name scalar quantities or components; got {label!r}. "
-            f"Choose from {some}{', ...' * (self.size > 12)}."
+            f"Choose from {', '.join(map(repr, some))}{rest}."
         )

@@ -36,7 +36,9 @@ def descent(
             "operations that compile, or give its gradient to mf.rule."
         ) from None
     kept = set(fallible(slopes))
-    if lost := [x for x in fallible([value]) if x not in kept]:
+    # A step of the loss that can fail must still fail, even if the gradient does not need it.
+    lost = [x for x in fallible([value]) if x not in kept]
+    if lost:
         slopes = enforced(slopes, lost)
     return dict(zip(parts, map(Traced, slopes), strict=True))
 
@@ -54,6 +56,7 @@ def descent_at(
         if name not in parameters or isinstance(x, Traced)
     }
     state = {part: arrays[part].astype(float) for part in parts}
+    # The derivative is taken in fresh inputs, since the data or other parts may depend on a part.
     inputs = {part: stand_in_for(x) for part, x in state.items()}
     q = descent(loss, {**given, **arrays, **inputs}, parts)
     places = {inputs[part].node: state[part].node for part in parts}

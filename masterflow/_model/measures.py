@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import functools
+import secrets
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
@@ -13,19 +12,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from masterflow._errors import ModelError, UnsupportedError, within_memory
-from masterflow._expression.dtypes import narrowed
-from masterflow._expression.graph import Program, Shape
-from masterflow._expression.guards import enforced
+from masterflow._errors import ModelError, within_memory
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Distribution
-from masterflow._model.draws import Draws, Table, draw_row, signal_of
-from masterflow._model.functions import LargeIntegers, UserFunction
+from masterflow._model.draws import Draws, Fields, draw_row, length_of, row_of
+from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import (
-    MAX_INPUT,
     as_count,
     as_optional_count,
-    as_reals,
     as_seed,
 )
 from masterflow._model.labels import (
@@ -33,20 +27,14 @@ from masterflow._model.labels import (
     is_labelled,
 )
 from masterflow._model.scipy_laws import as_distribution
+from masterflow._model.signals import as_coefficients, signal_field, stable_filter
 from masterflow._model.tables import as_table, distinct
-from masterflow._model.tabulation import Tabulation, fingerprints, tabulate
+from masterflow._model.tabulation import derived_field
 from masterflow._model.types import Formula, SciPyDistribution, TableLike
-from masterflow._model.values import Declared, brief, keywords
+from masterflow._model.values import Declared, brief, invalid, keywords
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.filters import lattice_of
-from masterflow._sources.sampler import FORGOTTEN
 from masterflow._sources.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
-from masterflow._sources.stream import stretches_of
 from masterflow._storing import storable
-
-MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
-_ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
-_Maker = Callable[[Shape, bool], DelayLine | Filter]
 
 
 class DataMeasure(Declared, abc.ABC):
@@ -71,14 +59,13 @@ class DataMeasure(Declared, abc.ABC):
         return self._definition().fields
 
     def _definition(self) -> DataMeasure:
-        if not isinstance(measure := self.define(), DataMeasure) or measure is self:
-            raise ModelError(
-                f"{type(self).__name__}.define must return another DataMeasure, such as "
-                f"Independent(x=Normal()).derive(...); got {brief(measure)}."
-            )
+        measure = self.define()
+        if not isinstance(measure, DataMeasure) or measure is self:
+            requirement = "return another DataMeasure, such as Independent(x=Normal()).derive(...)"
+            raise invalid(f"{type(self).__name__}.define", requirement, measure)
         return measure
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
+    def _draw(self, draws: Draws) -> Fields:
         """One datum, as a function of sources."""
         return self._definition()._draw(draws)
 
@@ -103,9 +90,10 @@ class DataMeasure(Declared, abc.ABC):
         measure = self
         for name, function in functions.items():
             fields = distinct([*measure.fields, name])
-            formula = UserFunction(function, f"The derived field {name!r}")
-            tabulation = tabulate(formula, measure._draw(draws := Draws()), draws)
-            measure = _Derived(measure, fields, formula, tabulation)
+            read = derived_field(
+                UserFunction(function, f"The derived field {name!r}"), measure._draw
+            )
+            measure = _Extended(measure, fields, f"derive({name}={brief(function)})", read)
         return measure
 
     def filtered(
@@ -131,22 +119,10 @@ class DataMeasure(Declared, abc.ABC):
         >>> pulse.filtered("u", a=[1, -0.5], name="y").sample(4).y.values
         array([1.   , 0.5  , 0.25 , 0.125])
         """
-        b, a = _as_coefficients(b, "b"), _as_coefficients(a, "a")
-        if not a[0]:
-            raise ModelError(f"a[0] multiplies y(n), and must not be 0; got a={brief(a)}.")
-        lattice = lattice_of(b, a)
-        radii = abs(np.linalg.eigvals(lattice.rotation[:-1, :-1]) if lattice else np.roots(a))
-        if (radius := radii.max(initial=0.0)) >= 1 - _ON_THE_CIRCLE:
-            raise ModelError(
-                f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, "
-                "and all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
-            )
-        make = functools.partial(
-            Filter, b=b / a[0], a=a / a[0], lattice=lattice, radii=radii.astype(float)
-        )
-        return self._with_signal(
-            field, name, make, f"filtered({field!r}, b={brief(b)}, a={brief(a)}"
-        )
+        b = as_coefficients(b, "b")
+        a = as_coefficients(a, "a")
+        call = f"filtered({field!r}, b={brief(b)}, a={brief(a)}, name={name!r})"
+        return self._with_signal(field, stable_filter(b, a), name, call)
 
     def delay_line(self, field: str, *, taps: int, name: str) -> DataMeasure:
         """Add the field ``(u(n), u(n - 1), ..., u(n - taps + 1))``. It starts as for `filtered`.
@@ -166,24 +142,16 @@ class DataMeasure(Declared, abc.ABC):
         [[0, 0], [1, 0], [2, 1]]
         """
         taps = as_count(taps, "taps", least=1)
-        make = functools.partial(DelayLine, taps=taps)
-        return self._with_signal(field, name, make, f"delay_line({field!r}, taps={taps}")
+        call = f"delay_line({field!r}, taps={taps}, name={name!r})"
+        return self._with_signal(field, DelayLine((), True, taps), name, call)
 
-    def _with_signal(self, field: str, name: str, make: _Maker, call: str) -> DataMeasure:
+    def _with_signal(
+        self, field: str, kind: DelayLine | Filter, name: str, call: str
+    ) -> DataMeasure:
         if field not in self.fields:
-            raise ModelError(f"field must be one of {list(self.fields)}; got {brief(field)}.")
-        if not (isinstance(name, str) and name):
-            raise ModelError(f"name must be that of the new field, such as 'x'; got {brief(name)}.")
-        if (memory := make((), True).memory(FORGOTTEN)) > MAX_MEMORY:
-            raise UnsupportedError(
-                f"{call}) remembers {memory:,} data, past the limit of {MAX_MEMORY:,}.",
-                "Write so slow a signal as a part of the state.",
-            )
-        if isinstance(self._draw(Draws())[field], LargeIntegers):
-            raise ModelError(
-                f"The integers in {field!r} pass 2**53. Derive floats from them first."
-            )
-        return _WithSignal(self, distinct([*self.fields, name]), field, make, call)
+            raise invalid("field", f"be one of {list(self.fields)}", field)
+        read = signal_field(self._draw, field, kind, call)
+        return _Extended(self, distinct([*self.fields, _as_name(name, "name")]), call, read)
 
     @within_memory
     def sample(self, steps: int, *, seed: int | None = None) -> xr.Dataset:
@@ -201,42 +169,27 @@ class DataMeasure(Declared, abc.ABC):
         >>> mf.Trajectory({"x": [5, 6, 7]}, start=0).sample(4).x.values
         array([5, 6, 7, 5])
         """
-        steps, seed = as_count(steps, "steps"), as_seed(seed, "seed")
-        seed = int(np.random.default_rng().integers(2**31)) if seed is None else seed
-        fields = self._draw(draws := Draws(state={}))
-        if draws.symbols:
-            raise UnsupportedError("These data hold symbols.", "Give them numbers.")
-        if (size := steps * sum(x.size for x in fields.values())) > MAX_INPUT:
-            raise UnsupportedError(f"{size:,} numbers are past the limit of {MAX_INPUT:,}.")
-        program = Program.of(draws.nodes, [enforced([x.node])[0] for x in fields.values()])
-        graph = attrs.evolve(draws.graph([], []), program=program)
-        labels = dict(draws.axes)
-        result = xr.Dataset(attrs={"seed": str(seed) if seed >= 2**63 else seed})
-        for (name, x), (values,) in zip(
-            fields.items(), stretches_of(graph, 1, steps, seed), strict=True
-        ):
-            if not isinstance(x, LargeIntegers):
-                values = narrowed(values, x.dtype)
-            result[name] = _along_steps(name, values, labels.get(f"the field {name!r}", ()))
+        steps = as_count(steps, "steps")
+        seed = as_seed(seed, "seed")
+        if seed is None:
+            seed = secrets.randbits(31)
+        draws = Draws(state={})
+        fields = self._draw(draws)
+        result = xr.Dataset(attrs={"seed": str(seed) if seed >= 2**63 else seed})  # as netCDF can
+        for name, values in draws.stretch(fields, steps, seed).items():
+            dims = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
+            result[name] = ("step", *dims), values
+            axes = dict(draws.axes).get(f"the field {name!r}", ())
+            for dim, (_, labels) in zip(dims, axes, strict=False):
+                if is_labelled(labels):
+                    result.coords[dim] = labels.to_flat_index().rename(dim)
         return storable(result if "step" in fields else result.assign_coords(step=np.arange(steps)))
 
 
-def _as_coefficients(given: ArrayLike, name: str) -> Floats:
-    values = np.atleast_1d(as_reals(given, name))
-    if values.ndim > 1 or not values.size:
-        raise ModelError(f"{name} must be a sequence of coefficients; got shape {values.shape}.")
-    return values
-
-
-def _along_steps(name: str, values: Array, axes: Dimensions) -> xr.DataArray:
-    """With the labels of the field's own axes, where it has any."""
-    dims = [f"{name}_dim_{k}" for k in range(values.ndim - 1)]
-    coords = {
-        dim: x.labels.to_flat_index().rename(dim)
-        for dim, x in zip(dims, axes, strict=False)
-        if is_labelled(x.labels)
-    }
-    return xr.DataArray(values, coords, ("step", *dims))
+def _as_name(value: str, name: str) -> str:
+    if not (isinstance(value, str) and value):
+        raise invalid(name, "be a name for the new field, such as 'x'", value)
+    return value
 
 
 class BuiltIn(DataMeasure):
@@ -287,14 +240,27 @@ class Independent(BuiltIn):
         given = [*map(repr, self.measures), keywords(self.distributions)]
         return f"Independent({', '.join(filter(None, given))})"
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
+    def _draw(self, draws: Draws) -> Fields:
         fields = {name: x for measure in self.measures for name, x in measure._draw(draws).items()}
         draws.note_fields({name: x._axes for name, x in self.distributions.items()})
         return fields | {name: x._draw(draws) for name, x in self.distributions.items()}
 
 
+@attrs.frozen(slots=False, eq=False, repr=False)
+class _Rows(BuiltIn):
+    """A measure whose datum is a row of a table."""
+
+    table: Mapping[str, Array]
+    _axes: Mapping[str, Dimensions]
+    fields: tuple[str, ...] = attrs.field(init=False, repr=False)
+
+    @fields.default
+    def _columns(self) -> tuple[str, ...]:
+        return tuple(self.table)
+
+
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Empirical(BuiltIn):
+class Empirical(_Rows):
     """Rows of a table, drawn with replacement.
 
     Parameters
@@ -310,21 +276,18 @@ class Empirical(BuiltIn):
     ('x', 'y')
     """
 
-    table: Mapping[str, Array]
     weights: Floats | None
-    fields: tuple[str, ...] = attrs.field(repr=False)
 
     def __init__(self, table: TableLike, *, weights: ArrayLike | None = None) -> None:
-        columns, chances, vars(self)["_labels"] = as_table(table, weights)
-        self.__attrs_init__(columns, chances, tuple(columns))
+        self.__attrs_init__(*as_table(table, weights))
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
-        draws.note_fields(vars(self)["_labels"])
-        return draw_row(draws, dict(self.table), self.weights)
+    def _draw(self, draws: Draws) -> Fields:
+        draws.note_fields(self._axes)
+        return draw_row(draws, self.table, self.weights)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Trajectory(BuiltIn):
+class Trajectory(_Rows):
     """Rows of a table in their recorded order, wrapping round.
 
     Parameters
@@ -341,25 +304,23 @@ class Trajectory(BuiltIn):
     ('x', 'y')
     """
 
-    table: Mapping[str, Array]
-    fields: tuple[str, ...] = attrs.field(repr=False)
-    start: int | None = None
+    start: int | None
 
     def __init__(self, table: TableLike, *, start: int | None = None) -> None:
-        columns, _, vars(self)["_labels"] = as_table(table)
-        start, rows = as_optional_count(start, "start"), len(next(iter(columns.values())))
+        columns, axes, _ = as_table(table)
+        start = as_optional_count(start, "start")
+        rows = length_of(columns)
         if start is not None and start >= rows:
-            raise ModelError(f"start must be the position of a row, below {rows:,}; got {start:,}.")
-        self.__attrs_init__(columns, tuple(columns), start)
+            raise invalid("start", f"be the position of a row, below {rows:,}", start)
+        self.__attrs_init__(columns, axes, start)
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
-        draws.note_fields(vars(self)["_labels"])
-        table = Table(dict(self.table))
-        return table.row(draws(Cycle(len(table), start=self.start)))
+    def _draw(self, draws: Draws) -> Fields:
+        draws.note_fields(self._axes)
+        return row_of(self.table, draws(Cycle(length_of(self.table), start=self.start)))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
-class Reshuffled(BuiltIn):
+class Reshuffled(_Rows):
     """Rows of a table without replacement. Each member has a fresh order in every epoch.
 
     A minibatch takes the next rows, across the end of an epoch too.
@@ -376,17 +337,13 @@ class Reshuffled(BuiltIn):
     [[1, 2, 3], [1, 2, 3]]
     """
 
-    table: Mapping[str, Array]
-    fields: tuple[str, ...] = attrs.field(repr=False)
-
     def __init__(self, table: TableLike) -> None:
-        columns, _, vars(self)["_labels"] = as_table(table)
-        self.__attrs_init__(columns, tuple(columns))
+        columns, axes, _ = as_table(table)
+        self.__attrs_init__(columns, axes)
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
-        draws.note_fields(vars(self)["_labels"])
-        table = Table(dict(self.table))
-        return table.row(draws(Shuffle(len(table))))
+    def _draw(self, draws: Draws) -> Fields:
+        draws.note_fields(self._axes)
+        return row_of(self.table, draws(Shuffle(length_of(self.table))))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -410,63 +367,26 @@ class Clock(BuiltIn):
     field: str = "n"
     fields: tuple[str, ...] = attrs.field(init=False, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        if not (isinstance(self.field, str) and self.field):
-            raise ModelError(f"field must be a name, such as 'n'; got {brief(self.field)}.")
-        vars(self)["fields"] = (self.field,)
+    @fields.default
+    def _one_field(self) -> tuple[str, ...]:
+        return (_as_name(self.field, "field"),)
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
+    def _draw(self, draws: Draws) -> Fields:
         return {self.field: draws(StepCount())}
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
-class _WithSignal(BuiltIn):
-    """A measure with a filter or a delay line on one of its fields."""
-
-    base: DataMeasure
-    fields: tuple[str, ...] = attrs.field()
-    feed: str
-    make: _Maker
-    call: str
-
-    def __repr__(self) -> str:
-        return f"{self.base!r}.{self.call}, name={self.fields[-1]!r})"
-
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
-        fields = self.base._draw(draws)
-        return fields | {self.fields[-1]: signal_of(draws, fields[self.feed], self.make)}
-
-
-@attrs.frozen(slots=False, eq=False, repr=False)
-class _Derived(BuiltIn):
-    """A measure with one more field."""
+class _Extended(BuiltIn):
+    """A measure with one more field: derived, filtered or delayed."""
 
     base: DataMeasure
     fields: tuple[str, ...]
-    function: UserFunction
-    tabulation: Tabulation | None
+    call: str  # that made it
+    read: Callable[[Fields, Draws], Traced]
 
     def __repr__(self) -> str:
-        return f"{self.base!r}.derive({keywords({self.fields[-1]: self.function.function})})"
+        return f"{self.base!r}.{self.call}"
 
-    def _draw(self, draws: Draws) -> dict[str, Traced]:
-        first = len(draws.nodes)
+    def _draw(self, draws: Draws) -> Fields:
         fields = self.base._draw(draws)
-        if self.tabulation is None:
-            return fields | {self.fields[-1]: self.function.trace(fields)}
-        draws.checks[self.tabulation] = self._check
-        return fields | {self.fields[-1]: self.tabulation.read(fields, draws.nodes[first:])}
-
-    def _check(self) -> str:
-        """A complaint, if the function would no longer give its table."""
-        assert self.tabulation
-        if fingerprints(self.function.function) >= self.tabulation.fingerprints:
-            return ""
-        with contextlib.suppress(ModelError):
-            now = tabulate(self.function, self.base._draw(draws := Draws()), draws)
-            if now and np.array_equal(now.values, self.tabulation.values):
-                return ""
-        return (
-            f"{self.function.label} was tabulated by derive, and something that it reads has "
-            "changed since. It keeps the old values. Call derive again for the new ones."
-        )
+        return fields | {self.fields[-1]: self.read(fields, draws)}

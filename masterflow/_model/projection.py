@@ -1,6 +1,7 @@
 """Projections: walls that are part of a model."""
 
 import copy
+from typing import Any
 
 import attrs
 import numpy as np
@@ -30,25 +31,31 @@ class Box(Declared):
 
     low: Floats
     high: Floats
+    _given: tuple[Any, Any] | None  # the two with their labels, until the state's are known
 
     def __init__(self, *, low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> None:
-        low, high, vars(self)["_axes"] = together(low=low, high=high)
+        low, high, axes = together(low=low, high=high)
         self.__attrs_init__(
-            as_reals(low, "low", infinite=True), as_reals(high, "high", infinite=True)
+            as_reals(low, "low", infinite=True),
+            as_reals(high, "high", infinite=True),
+            copy.deepcopy((low, high)) if axes else None,
         )
-        vars(self)["_given"] = copy.deepcopy((low, high)) if self._axes else None
         common_shape(low=self.low, high=self.high)
         if ((self.low > self.high) | np.isposinf(self.low) | np.isneginf(self.high)).any():
             raise ModelError(f"{self!r} holds no point; low must not exceed high.")
 
     def _aligned(self, to: Dimensions) -> "Box":
         """In the order of a part's dimensions."""
-        if not self._axes:
+        if self._given is None:
             return self
-        low, high = (aligned(x, "the Box", to, "the state") for x in vars(self)["_given"])
-        return Box(low=np.asarray(low), high=np.asarray(high))
+        low, high = self._given
+        return Box(
+            low=np.asarray(aligned(low, "the Box", to, "the state")),
+            high=np.asarray(aligned(high, "the Box", to, "the state")),
+        )
 
     def _from_afar(self) -> "Box":
-        """Every finite wall is at 0."""
-        low, high = (np.where(np.isfinite(x), 0.0, x) for x in (self.low, self.high))
+        """As the ODE at infinity sees it: every finite wall is at 0."""
+        walls = np.array(np.broadcast_arrays(self.low, self.high))
+        low, high = np.where(np.isfinite(walls), 0.0, walls)
         return Box(low=low, high=high)

@@ -1,5 +1,8 @@
 """Schedules: the gain at each step."""
 
+# mypy knows only converters that are plain functions, and no attrs.Converter.
+# mypy: disable-error-code="misc"
+
 import abc
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -10,11 +13,12 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
 from masterflow._model.inputs import as_array, as_count, as_real, as_reals
-from masterflow._model.labels import dimensions_of
-from masterflow._model.values import Declared, brief
+from masterflow._model.labels import dimensions_of, is_labelled
+from masterflow._model.values import Declared, brief, checked, invalid
 from masterflow._numerics.arrays import Array, Floats, Integers
 
 _OneOrMany = TypeVar("_OneOrMany", float, Array)
+_REAL = checked(as_real)
 
 
 class Schedule(Declared, abc.ABC):
@@ -49,6 +53,10 @@ def _like(step: _OneOrMany, gain: Any) -> _OneOrMany:
     return cast("_OneOrMany", gain if np.ndim(step) else np.asarray(gain).item())
 
 
+def _as_rate(rate: float) -> float:
+    return rate if symbols_in(rate) else as_real(rate, "rate")
+
+
 class _Vectorised(Schedule):
     """A schedule whose formula takes an array of steps too."""
 
@@ -73,11 +81,7 @@ class Constant(_Vectorised):
     0.05
     """
 
-    rate: float
-
-    def __attrs_post_init__(self) -> None:
-        if not symbols_in(self.rate):
-            self._convert(as_real, "rate")
+    rate: float = attrs.field(converter=_as_rate)
 
     def _gains(self, steps: Integers) -> Floats:
         if symbols_in(self.rate):
@@ -106,18 +110,15 @@ class PowerLaw(_Vectorised):
     0.2
     """
 
-    rate: float
-    exponent: float = attrs.field(default=1.0, kw_only=True)
-    offset: float = attrs.field(default=1.0, kw_only=True)
-
-    def __attrs_post_init__(self) -> None:
-        self._convert(as_real, "rate", "exponent")
-        self._convert(as_real, "offset", positive=True)
+    rate: float = attrs.field(converter=_REAL)
+    exponent: float = attrs.field(default=1.0, kw_only=True, converter=_REAL)
+    offset: float = attrs.field(
+        default=1.0, kw_only=True, converter=checked(as_real, positive=True)
+    )
 
     def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
-        gain = self.rate / np.add(step, self.offset) ** self.exponent
-        return _like(step, gain)
+        return _like(step, self.rate / np.add(step, self.offset) ** self.exponent)
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -139,13 +140,9 @@ class Staircase(_Vectorised):
     0.025
     """
 
-    rate: float
-    every: int = attrs.field(kw_only=True)
-    factor: float = attrs.field(default=0.5, kw_only=True)
-
-    def __attrs_post_init__(self) -> None:
-        self._convert(as_real, "rate", "factor")
-        self._convert(as_count, "every", least=1)
+    rate: float = attrs.field(converter=_REAL)
+    every: int = attrs.field(kw_only=True, converter=checked(as_count, least=1))
+    factor: float = attrs.field(default=0.5, kw_only=True, converter=_REAL)
 
     def __call__(self, step: _OneOrMany) -> _OneOrMany:
         """The gain at a step, or at an array of steps."""
@@ -171,20 +168,22 @@ class Cosine(_Vectorised):
     final
         The last gain.
 
+    References
+    ----------
+    I. Loshchilov and F. Hutter, SGDR: stochastic gradient descent with warm restarts, ICLR (2017).
+
     Examples
     --------
     >>> mf.Cosine(0.4, steps=6, warmup=2)(np.arange(8)).round(3)
     array([0.2  , 0.4  , 0.4  , 0.341, 0.2  , 0.059, 0.   , 0.   ])
     """
 
-    rate: float
-    steps: int = attrs.field(kw_only=True)
-    warmup: int = attrs.field(default=0, kw_only=True)
-    final: float = attrs.field(default=0.0, kw_only=True)
+    rate: float = attrs.field(converter=_REAL)
+    steps: int = attrs.field(kw_only=True, converter=checked(as_count))
+    warmup: int = attrs.field(default=0, kw_only=True, converter=checked(as_count))
+    final: float = attrs.field(default=0.0, kw_only=True, converter=_REAL)
 
     def __attrs_post_init__(self) -> None:
-        self._convert(as_real, "rate", "final")
-        self._convert(as_count, "steps", "warmup")
         if self.steps <= self.warmup:
             raise ModelError(
                 f"steps counts the warm-up too, so it must be above warmup={self.warmup}; got "
@@ -196,8 +195,8 @@ class Cosine(_Vectorised):
         n = np.asarray(step, float)
         done = np.minimum((n - self.warmup) / (self.steps - self.warmup), 1)
         falling = self.final + (self.rate - self.final) * (1 + np.cos(np.pi * done)) / 2
-        gain = np.where(n < self.warmup, self.rate * (n + 1) / max(self.warmup, 1), falling)
-        return _like(step, gain)
+        rising = self.rate * (n + 1) / max(self.warmup, 1)
+        return _like(step, np.where(n < self.warmup, rising, falling))
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -286,25 +285,27 @@ def as_schedule(value: Any, name: str) -> Schedule:
         return _Function(value)
     array = as_array(value, name)
     if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
-        raise ModelError(
-            f"{name} must be a number, a function of the step, an array with one gain for each "
-            f"step, or a Schedule such as PowerLaw(0.1); got {brief(value)}."
+        raise invalid(
+            name,
+            "be a number, a function of the step, an array with one gain for each step, or a "
+            "Schedule such as PowerLaw(0.1)",
+            value,
         )
     if not array.ndim:
         return Constant(as_real(array, name))
     for _, labels in dimensions_of(value):
-        if labels is not None and list(labels) != list(range(len(array))):
-            raise ModelError(
-                f"The labels of {name} must be the steps 0, 1, 2, ...; got {brief(list(labels))}. "
-                "Give its values alone, or a dict for one schedule per part."
+        if is_labelled(labels):
+            advice = "Give its values alone, or a dict for one schedule per part."
+            raise invalid(
+                f"The labels of {name}", "be the steps 0, 1, 2, ...", list(labels), advice
             )
     gains = as_reals(array, name)
-    as_real(gains.min(), f"{name}[{gains.argmin()}]")
+    as_real(gains.min(), f"{name}[{gains.argmin()}]")  # none may be negative
     return _Listed(gains)
 
 
 def constant_rate(schedule: Schedule) -> float | None:
-    """The gain, if it is known never to change."""
+    """The gain, if it is known never to change. A user's subclass may change it in any way."""
     if type(schedule) is Constant:
         return schedule.rate
     if type(schedule) is PowerLaw and schedule.exponent == 0:

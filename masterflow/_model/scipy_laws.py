@@ -1,13 +1,25 @@
 """The laws of `scipy.stats` as distributions, each sampled and averaged in bounded time.
 
-Where SciPy has no formula for the quantiles it solves for them one at a time, which takes
-milliseconds or, in a heavy discrete tail, for ever. Those are tabulated once from the density.
+A law is read in the first of these forms that fits it:
+
+1. one of ours, if it is normal or uniform;
+2. a list of atoms, if it is discrete and not too wide;
+3. SciPy's formula for its quantiles;
+4. a table of quantiles, built once from the density. Where SciPy has no formula it solves for them
+   one at a time, which takes milliseconds or, in a heavy discrete tail, for ever.
+
+SciPy has two interfaces: the classic one of ``gamma(2)``, and the new one of ``Normal(mu=1)``.
+Here a *variable* is of either, and may be an array. A *law* is one of its components, and has the
+classic methods. A FloatingPointError means that a law fits none of the forms.
 """
 
 import contextlib
+import copy
 import functools
 import math
 import pickle
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -15,17 +27,21 @@ import numpy as np
 import scipy
 
 from masterflow._errors import ModelError, UnsupportedError
+from masterflow._expression.graph import Shape
 from masterflow._expression.traced import Traced
 from masterflow._model.distributions import Discrete, Distribution, Normal, Uniform
 from masterflow._model.draws import Draws
-from masterflow._model.labels import dimensions_of, merged, require_one_order
-from masterflow._model.values import brief, packed
+from masterflow._model.labels import Dimensions, dimensions_of, merged, require_one_order
+from masterflow._model.values import brief, invalid, packed
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.inversion import Inverse
 from masterflow._sources.sources import Continuous, Finite
 
-_WINDOWS = (2**5, 2**9, 2**13, 2**16)  # atoms on each side of the centre, tried in turn
-_NEGLIGIBLE = 1e-34  # the chance of an atom that is left out
+_Draw = Callable[[Draws], Traced]
+
+_LISTED = 2**16  # atoms that are listed on each side of the centre, at most; a choice
+_WINDOWS = (2**5, 2**9, 2**13, _LISTED)  # such numbers of atoms, tried in turn
+_NEGLIGIBLE = 1e-34  # the chance of an atom that is left out: below the square of rounding
 _MASS_TOLERANCE = 1e-6  # SciPy's own densities are often no better
 _EXACT_MASS = 1e-10  # any more that is missing may lie in a far mode, so that is sought
 _QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -33,243 +49,37 @@ _QUARTILES = np.array([0.25, 0.5, 0.75])
 _SOLVED = {"invgauss", "ksone", "kstwo", "ncf", "nct", "ncx2", "skewnorm", "wald"}
 _SOLVED |= {"binom", "nbinom", "poisson"}
 _SLOW = {"ksone", "kstwo", "levy_stable", "studentized_range"}  # a density takes milliseconds
-_NEW_NAMES = {"ppf": "icdf", "isf": "iccdf", "sf": "ccdf", "var": "variance"}
-
-
-@functools.cache
-def _zipfian() -> Any:
-    """SciPy's adds up all n terms of its normalisation for each atom, if a is at most 1."""
-
-    def total(a: float, n: float) -> float:
-        first = min(n, _WINDOWS[-1]) + 0.5
-        span = math.log((n + 0.5) / first)
-        rest = first ** (1 - a) * span * scipy.special.exprel((1 - a) * span)  # as an integral
-        return float(np.sum(np.arange(1.0, first) ** -a) + rest)
-
-    class Zipfian(type(scipy.stats.zipfian)):  # type: ignore[misc]
-        def _pmf(self, k: Floats, a: Floats, n: Floats) -> Floats:
-            return np.asarray(k ** -a.astype(float) / total(a.flat[0], n.flat[0]))
-
-    return Zipfian(a=1, name="zipfian")
-
-
-@attrs.frozen(eq=False)
-class _Entry:
-    """One component of a SciPy variable, of either interface, with the classic methods."""
-
-    variable: Any
-    shape: tuple[int, ...]
-    index: tuple[int, ...]
-
-    @functools.cached_property
-    def parameters(self) -> tuple[list[Any], dict[str, Any]]:
-        """Of a classic one: so a call costs the same, however many components there are."""
-        variable = self.variable
-        if not self.shape:
-            return variable.args, variable.kwds
-
-        def own(x: Any) -> Any:
-            is_listed = self.family == "poisson_binom" and np.ndim(x) > len(self.shape)
-            return np.broadcast_to(x, self.shape + np.shape(x)[-1:] * is_listed)[self.index]
-
-        return [own(x) for x in variable.args], {k: own(x) for k, x in variable.kwds.items()}
-
-    @property
-    def family(self) -> str:
-        """Its name, if it is a classic one."""
-        return self.variable.dist.name if hasattr(self.variable, "dist") else ""
-
-    def __call__(self, name: str, *points: Any) -> Any:
-        if hasattr(self.variable, "dist"):
-            args, kwds = self.parameters
-            family = _zipfian() if self.family == "zipfian" else self.variable.dist
-            return np.asarray(getattr(family, name)(*points, *args, **kwds), float)
-        spread = (np.asarray(x)[..., *[None] * len(self.shape)] for x in points)
-        values = getattr(self.variable, _NEW_NAMES.get(name, name))(*spread)
-        place: Any = (..., *self.index)
-        return np.asarray(values, float)[place]
-
-    def source(self, *, has_density: bool) -> Continuous:
-        """With SciPy's own functions."""
-        own = pickle.loads(packed(self))  # the user may change theirs
-        ppf, isf, cdf, sf = (functools.partial(own, x) for x in ("ppf", "isf", "cdf", "sf"))
-        return Continuous(ppf, isf, cdf, sf, has_density)
-
-
-@attrs.frozen(eq=False)
-class _LongTail:
-    """Atoms one apart: a list of the first, and after them a density that is rounded."""
-
-    first: float
-    chances: Floats  # the last is that of the whole tail
-    tail: Inverse
-
-    def _from(self, place: Any, share_beyond: Floats) -> Floats:
-        """The atom at a place in the list; or in the tail, with that chance above it."""
-        values = self.first + np.asarray(place, float)
-        is_far = place >= len(self.chances) - 1
-        share = np.minimum(share_beyond[is_far] / self.chances[-1], 1)
-        values[is_far] = self.first + np.ceil(self.tail.upper_quantile(share) - 0.5)
-        return np.asarray(values)
-
-    @functools.cached_property
-    def _below(self) -> Floats:
-        return np.cumsum(self.chances)
-
-    @functools.cached_property
-    def _above(self) -> Floats:
-        return np.cumsum(self.chances[::-1])[::-1][1:]
-
-    def quantile(self, u: Floats) -> Floats:
-        return self._from(np.searchsorted(self._below, u), 1 - u)
-
-    def upper_quantile(self, u: Floats) -> Floats:
-        return self._from(np.searchsorted(-self._above, -u), u)
-
-    def above(self, x: Floats) -> Floats:
-        place = np.floor(x - self.first)
-        listed = np.interp(place, np.arange(len(self._above)), self._above, left=1)
-        return np.asarray(listed * self.tail.above(place + 0.5))
-
-    def below(self, x: Floats) -> Floats:
-        return 1 - self.above(x)
-
-
-def _has_formula(variable: Any) -> bool:
-    """For its quantiles."""
-    if hasattr(variable, "dist"):
-        generic = scipy.stats.rv_continuous._ppf, scipy.stats.rv_discrete._ppf
-        return type(variable.dist)._ppf not in generic and variable.dist.name not in _SOLVED
-    try:
-        variable.icdf(0.5, method="formula")
-    except NotImplementedError:
-        return False
-    return True
-
-
-def _require_unit(mass: float) -> None:
-    if not abs(mass - 1) <= _MASS_TOLERANCE:
-        raise FloatingPointError
-
-
-def _continuous(entry: _Entry) -> Continuous:
-    if _has_formula(entry.variable):
-        return entry.source(has_density=True)
-    low, high = entry("support")
-    quartiles = entry("ppf", _QUARTILES)
-    if entry.family == "vonmises":
-        low, high = entry("ppf", np.array([1e-300, 1 - 1e-16]))  # its density repeats for ever
-    build = functools.partial(Inverse, functools.partial(entry, "logpdf"), low, high, quartiles)
-    table = None
-    with contextlib.suppress(FloatingPointError):
-        table = build()
-    if entry.family not in _SLOW and not (table and abs(table.mass - 1) <= _EXACT_MASS):
-        table = build(is_rough=True)
-    if table is None:
-        raise FloatingPointError
-    _require_unit(table.mass)
-    return Continuous(table.quantile, table.upper_quantile, table.below, table.above)
-
-
-def _discrete(entry: _Entry) -> Discrete | Continuous:
-    """As a list of atoms, if all but a negligible share fits in one."""
-    low, high = entry("support")
-    family: Any = getattr(entry.variable, "dist", None)
-    if hasattr(family, "xk"):  # from rv_discrete(values=)
-        return Discrete(family.xk + _whole(low - family.xk[0]), probabilities=family.pk)
-    origin = low  # any point of its lattice
-    if math.isinf(low):
-        args, kwds = entry.parameters if family else ([], {"loc": 0})
-        origin = kwds["loc"] if "loc" in kwds else [*args, 0][family.numargs]
-    centre = origin
-    if entry("pmf", origin) <= _NEGLIGIBLE:  # only then, since some means are long sums
-        centre = origin + np.round(entry("mean") - origin)
-    # SciPy's own laws have one mode, so whatever a window then lacks is their rounding.
-    has_one_mode = type(family).__module__.startswith("scipy")
-    for reach in _WINDOWS:
-        atoms = centre + np.arange(max(-reach, low - centre), min(reach, high - centre) + 1)
-        chances = entry("pmf", atoms)
-        edges = chances[[0, -1]][atoms[[0, -1]] != [low, high]]
-        tolerance = _MASS_TOLERANCE if has_one_mode or not len(edges) else _EXACT_MASS
-        if (edges <= _NEGLIGIBLE).all() and abs(chances.sum() - 1) <= tolerance:
-            kept = chances > _NEGLIGIBLE
-            return Discrete(_whole(atoms[kept]), probabilities=chances[kept] / chances.sum())
-    if _has_formula(entry.variable):
-        if not np.isfinite(entry("ppf", _QUARTILES)).all():
-            raise FloatingPointError
-        return entry.source(has_density=False)
-    law = _long_tail(entry, low, high, centre - low)
-    return Continuous(law.quantile, law.upper_quantile, law.below, law.above, has_density=False)
-
-
-def _whole(values: Any) -> Any:
-    return values if np.any(values % 1) else np.asarray(values).astype(np.int64)
-
-
-def _long_tail(entry: _Entry, low: float, high: float, centre: float) -> _LongTail:
-    """``centre`` is the distance from the first atom to the bulk."""
-    count = _WINDOWS[-1]
-    if math.isinf(low):
-        raise FloatingPointError
-
-    def log_density(x: Floats) -> Floats:
-        """Between two atoms, it is a straight line."""
-        left = np.minimum(np.floor(x), high - low - 1)
-        first, second = np.log(entry("pmf", low + left + [[0], [1]]))
-        return np.asarray(first + (x - left) * (second - first))
-
-    bulk = count + min(count, (high - low - count) / 4) * np.array([0.5, 1, 3])
-    if centre and count < centre - (spread := np.sqrt(entry("var"))):  # a bell, far out
-        bulk = centre + min(spread, high - low - centre) * np.array([-0.5, 0, 0.5])
-    tail = Inverse(log_density, count - 0.5, high - low + 0.5, bulk)
-    chances = np.append(entry("pmf", low + np.arange(count)), tail.mass)
-    _require_unit(chances.sum())
-    return _LongTail(low, chances / chances.sum(), tail)
+_NEW_NAMES = {
+    "support": "support",
+    "logpdf": "logpdf",
+    "pmf": "pmf",
+    "cdf": "cdf",
+    "sf": "ccdf",
+    "ppf": "icdf",
+    "isf": "iccdf",
+    "mean": "mean",
+    "var": "variance",
+}
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
 class _FromScipy(Distribution):
-    """A SciPy distribution. Each component is a list of atoms, or a source."""
+    """A SciPy variable, which prints as the call that made it."""
 
-    text: str
-    components: tuple[Discrete | Continuous, ...]
-    _shape: tuple[int, ...]
-    is_whole: bool
+    call: str
+    draw: _Draw
+    _shape: Shape
+    _axes: Dimensions
 
     def __repr__(self) -> str:
-        return self.text
+        return self.call
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self._shape
 
     def _draw(self, draws: Draws) -> Traced:
-        samples = [x._draw(draws) if isinstance(x, Discrete) else draws(x) for x in self.components]
-        return Traced(Traced(samples).reshape(self.shape), np.int64 if self.is_whole else float)
-
-
-@attrs.frozen(slots=False, eq=False)
-class _Mixture(Distribution):
-    """One of several scalar distributions, chosen at random."""
-
-    components: tuple[Distribution, ...]
-    weights: Floats
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ()
-
-    def _draw(self, draws: Draws) -> Traced:
-        chosen = draws(Finite(len(self.weights), self.weights))
-        return Traced([x._draw(draws) for x in self.components])[chosen]
-
-
-def _text(variable: Any) -> str:
-    if not hasattr(variable, "dist"):
-        return " ".join(str(variable).split())
-    given = [*map(brief, variable.args)]
-    given += [f"{name}={brief(value)}" for name, value in variable.kwds.items()]
-    return f"scipy.stats.{variable.dist.name}({', '.join(given)})"
+        return self.draw(draws)
 
 
 def is_distribution(value: Any) -> bool:
@@ -283,54 +93,235 @@ def as_distribution(value: Any, name: str) -> Distribution:
     if isinstance(value, Distribution):
         return value
     if not is_distribution(value) or isinstance(value, type):
-        raise ModelError(
-            f"{name} must be a distribution, such as Normal(std=2), Discrete([1.5]), "
-            f"MultivariateNormal, or a univariate one from scipy.stats; got {brief(value)}."
+        raise invalid(
+            name,
+            "be a distribution, such as Normal(std=2), Discrete([1.5]), MultivariateNormal, or a "
+            "univariate one from scipy.stats",
+            value,
         )
-    try:
-        if isinstance(value, scipy.stats.rv_continuous | scipy.stats.rv_discrete):
+    if isinstance(value, scipy.stats.rv_continuous | scipy.stats.rv_discrete):
+        try:
             value = value()
-    except TypeError as error:
-        raise ModelError(f"{name} lacks its parameters; write scipy.stats.t(3), say.") from error
-    given = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
-    if any(map(np.ma.is_masked, given)):
+        except TypeError as error:
+            raise ModelError(
+                f"{name} lacks its parameters; write scipy.stats.t(3), say."
+            ) from error
+    parameters = [*getattr(value, "args", ()), *getattr(value, "kwds", {}).values()]
+    if any(map(np.ma.is_masked, parameters)):
         raise ModelError(f"{name} has a masked parameter. Fill it, or leave that entry out.")
-    if np.isnan(value.support()).any():
-        raise ModelError(f"{name} has parameters that SciPy does not allow: {_text(value)}.")
-    require_one_order((f"a parameter of {name}", dimensions_of(x)) for x in given)
+    call = _call_of(value)
+    low, _ = value.support()
+    if np.isnan(low).any():
+        raise ModelError(f"{name} has parameters that SciPy does not allow: {call}.")
+    axes = [dimensions_of(x) for x in parameters]
+    require_one_order((f"a parameter of {name}", x) for x in axes)
     try:
-        converted = _converted(value, name)
+        return _FromScipy(call, _draw_of(value, np.shape(low)), np.shape(low), merged(*axes))
     except (ArithmeticError, ValueError) as error:
         raise UnsupportedError(
-            f"{name} is {_text(value)}, whose quantiles SciPy cannot give in bounded time, and "
-            f"whose density does not sum to 1 within {_MASS_TOLERANCE:g} in a table.",
+            f"{name} is {call}, whose quantiles SciPy cannot give in bounded time, and whose "
+            f"density does not sum to 1 within {_MASS_TOLERANCE:g} in a table.",
             "Use a sample of it, as in Empirical({'x': law.rvs(10**6)}).",
         ) from error
-    vars(converted)["_axes"] = merged(*map(dimensions_of, given))
-    return converted
 
 
-def _converted(variable: Any, name: str) -> Distribution:
-    stats, family = scipy.stats, getattr(variable, "dist", variable)
-    if isinstance(variable, stats.Normal):
-        return Normal(mean=variable.mean(), std=variable.standard_deviation())
+def _call_of(variable: Any) -> str:
+    """The call that made a variable, on one line."""
+    if not hasattr(variable, "dist"):
+        return " ".join(str(variable).split())
+    family = variable.dist.name
+    if hasattr(variable.dist, "xk"):
+        family = f"rv_discrete(values=({brief(variable.dist.xk)}, {brief(variable.dist.pk)}))"
+    given = [*map(brief, variable.args), *(f"{k}={brief(x)}" for k, x in variable.kwds.items())]
+    return f"scipy.stats.{family}({', '.join(given)})"
+
+
+def _draw_of(variable: Any, shape: Shape) -> _Draw:
+    """How one sample is made from sources."""
+    stats = scipy.stats
+    family = getattr(variable, "dist", variable)
+    if isinstance(family, stats.Normal):
+        return Normal(mean=variable.mean(), std=variable.standard_deviation())._draw
     if isinstance(family, type(stats.norm)):
-        return Normal(mean=variable.mean(), std=variable.std())
+        return Normal(mean=variable.mean(), std=variable.std())._draw
     if isinstance(family, type(stats.uniform) | stats.Uniform):
         low, high = variable.support()
-        return Uniform(low=low, high=high)
-    if isinstance(variable, stats.Mixture):
-        is_used = np.flatnonzero(variable.weights)
-        parts = tuple(as_distribution(variable.components[k], name) for k in is_used)
-        return _Mixture(parts, variable.weights[is_used])
-    is_discrete = isinstance(family, stats.rv_discrete) or any(
-        base.__name__ == "DiscreteDistribution" for base in type(variable).__mro__
+        return Uniform(low=low, high=high)._draw
+    if isinstance(family, stats.Mixture):
+        used = np.flatnonzero(variable.weights)
+        parts = [_draw_of(variable.components[k], ()) for k in used]
+        choice = Finite(len(used), variable.weights[used])
+        return lambda draws: Traced([draw(draws) for draw in parts])[draws(choice)]
+    # The base class of the new discrete variables is private.
+    bases = {x.__name__ for x in type(family).__mro__}
+    convert = _discrete if bases & {"rv_discrete", "DiscreteDistribution"} else _continuous
+    law_of = _classic_law if hasattr(variable, "dist") else _new_law
+    has_formula = _has_formula(variable)
+    parts = [convert(law_of(variable, shape, index), has_formula) for index in np.ndindex(shape)]
+    if not shape:
+        return parts[0]
+    return lambda draws: Traced([draw(draws) for draw in parts]).reshape(shape)
+
+
+def _has_formula(variable: Any) -> bool:
+    """Whether SciPy has one for the quantiles."""
+    if hasattr(variable, "dist"):
+        generic = scipy.stats.rv_continuous._ppf, scipy.stats.rv_discrete._ppf
+        return type(variable.dist)._ppf not in generic and variable.dist.name not in _SOLVED
+    try:
+        variable.icdf(0.5, method="formula")
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _classic_law(variable: Any, shape: Shape, index: Shape) -> Any:
+    """A copy with one component's parameters, so a call costs the same however many there are."""
+
+    def own(parameter: Any) -> Any:
+        listed = np.shape(parameter)[len(shape) :]  # poisson_binom has a list for each component
+        return np.broadcast_to(parameter, shape + listed)[index]
+
+    law = copy.copy(variable)
+    law.args = tuple(map(own, variable.args))
+    law.kwds = {name: own(x) for name, x in variable.kwds.items()}
+    law.name = variable.dist.name
+    law.loc = law.kwds.get("loc", (*law.args[law.dist.numargs :], 0)[0])  # it follows the shapes
+    if law.name == "zipfian":
+        law.pmf = _zipfian_pmf(*law.args, **law.kwds)
+    return law
+
+
+def _new_law(variable: Any, shape: Shape, index: Shape) -> Any:
+    """Each call evaluates all components, and returns one."""
+
+    def call(method: str, *points: Any) -> Any:
+        spread = (np.reshape(x, np.shape(x) + (1,) * len(shape)) for x in points)
+        values: Any = np.asarray(getattr(variable, method)(*spread), float)
+        return values[..., *index]
+
+    methods = {classic: functools.partial(call, new) for classic, new in _NEW_NAMES.items()}
+    return SimpleNamespace(name="", dist=None, loc=0, **methods)
+
+
+def _zipfian_pmf(a: float, n: float, loc: float = 0) -> Callable[[Floats], Floats]:
+    """``k**-a / sum(j**-a for j in 1..n)``. If a <= 1, SciPy adds up all n terms for each k.
+
+    Past the first terms the sum is an integral, by the midpoint rule.
+    """
+    edge = min(n, _LISTED) + 0.5
+    span = math.log((n + 0.5) / edge)
+    integral = edge ** (1 - a) * span * scipy.special.exprel((1 - a) * span)
+    total = np.sum(np.arange(1.0, edge) ** -a) + integral
+    return lambda k: np.float_power(k - loc, -a) / total
+
+
+def _by_formula(law: Any, *, has_density: bool) -> Continuous:
+    own = pickle.loads(packed(law))  # the user may change theirs
+    return Continuous(own.ppf, own.isf, own.cdf, own.sf, has_density)
+
+
+def _continuous(law: Any, has_formula: bool) -> _Draw:
+    source = _by_formula(law, has_density=True) if has_formula else _by_table(law)
+    return lambda draws: draws(source)
+
+
+def _by_table(law: Any) -> Continuous:
+    """As a smooth density if that holds all the mass, and otherwise as a rough one."""
+    low, high = law.support()
+    if law.name == "vonmises":  # its density repeats for ever
+        low, high = law.ppf([1e-300, 1 - 1e-16])
+    quartiles = law.ppf(_QUARTILES)
+    attempts = [(False, _EXACT_MASS), (True, _MASS_TOLERANCE)]
+    if law.name in _SLOW:
+        attempts = [(False, _MASS_TOLERANCE)]
+    for is_rough, tolerance in attempts:
+        with contextlib.suppress(FloatingPointError):
+            table = Inverse(law.logpdf, low, high, quartiles, is_rough=is_rough)
+            if abs(table.mass - 1) <= tolerance:
+                return Continuous(table.quantile, table.upper_quantile, table.below, table.above)
+    raise FloatingPointError
+
+
+def _discrete(law: Any, has_formula: bool) -> _Draw:
+    """As a list of atoms, if all but a negligible share fits in one."""
+    low, high = np.array(law.support(), float)
+    if hasattr(law.dist, "xk"):  # from rv_discrete(values=)
+        atoms = law.dist.xk + _narrowed(low - law.dist.xk[0])
+        return Discrete(atoms, probabilities=law.dist.pk)._draw
+    centre = low if math.isfinite(low) else law.loc  # a point of its lattice
+    if law.pmf(centre) <= _NEGLIGIBLE:  # only then, since some means are long sums
+        centre += np.round(law.mean() - centre)
+    # SciPy's own laws have one mode, so whatever a window then lacks is their rounding.
+    has_one_mode = type(law.dist).__module__.startswith("scipy")
+    for reach in _WINDOWS:
+        atoms = centre + np.arange(max(-reach, low - centre), min(reach, high - centre) + 1)
+        chances = law.pmf(atoms)
+        at_cuts = chances[[0, -1]][atoms[[0, -1]] != [low, high]]
+        tolerance = _MASS_TOLERANCE if has_one_mode or not len(at_cuts) else _EXACT_MASS
+        if (at_cuts <= _NEGLIGIBLE).all() and abs(chances.sum() - 1) <= tolerance:
+            kept = chances > _NEGLIGIBLE
+            return Discrete(
+                _narrowed(atoms[kept]), probabilities=chances[kept] / chances.sum()
+            )._draw
+    if has_formula:
+        source = _by_formula(law, has_density=False)
+    else:
+        source = _by_list_and_table(law, low, high, centre)
+    quartiles = source.quantile(_QUARTILES)
+    if not np.isfinite(quartiles).all():
+        raise FloatingPointError
+    dtype = _narrowed(quartiles).dtype
+    return lambda draws: Traced(draws(source), dtype)
+
+
+def _narrowed(values: Any) -> Any:
+    """As integers, if they all are."""
+    return values if np.any(values % 1) else values.astype(np.int64)
+
+
+def _by_list_and_table(law: Any, low: float, high: float, centre: float) -> Continuous:
+    """A wide discrete law: a list of its first atoms, and after them a density that is rounded.
+
+    Places are counted from the first atom, and ``centre`` is an atom in the bulk.
+    """
+    if math.isinf(low):
+        raise FloatingPointError
+    last = high - low
+    middle = centre - low
+
+    def log_density(place: Floats) -> Any:
+        """Between two atoms, it is a straight line."""
+        left = np.minimum(np.floor(place), last - 1)
+        first, second = np.log(law.pmf(low + left + [[0], [1]]))
+        return first + (place - left) * (second - first)
+
+    # Three points that stand for the quartiles of the tail. They only set the table's scale.
+    bulk = _LISTED + min(_LISTED, (last - _LISTED) / 4) * np.array([0.5, 1, 3])
+    if middle:
+        spread = np.sqrt(law.var())
+        if middle - spread > _LISTED:  # a bell, far out
+            bulk = middle + min(spread, last - middle) * np.array([-0.5, 0, 0.5])
+    tail = Inverse(log_density, _LISTED - 0.5, last + 0.5, bulk)
+    chances = np.append(law.pmf(low + np.arange(_LISTED)), tail.mass)
+    if not abs(chances.sum() - 1) <= _MASS_TOLERANCE:
+        raise FloatingPointError
+    survival = np.cumsum(chances[::-1])[::-1][1:] / chances.sum()  # past each listed atom
+
+    def upper_quantile(u: Floats) -> Any:
+        place = np.searchsorted(-survival, -u).astype(float)
+        is_far = place == _LISTED
+        place[is_far] = np.ceil(tail.upper_quantile(u[is_far] / survival[-1]) - 0.5)
+        return low + place
+
+    def above(x: Floats) -> Any:
+        place = np.floor(x - low)
+        return np.interp(place, np.arange(_LISTED), survival, left=1) * tail.above(place + 0.5)
+
+    return Continuous(
+        quantile=lambda u: upper_quantile(1 - u),
+        upper_quantile=upper_quantile,
+        below=lambda x: 1 - above(x),
+        above=above,
+        has_density=False,
     )
-    shape = np.shape(variable.support()[0])
-    convert = _discrete if is_discrete else _continuous
-    components = tuple(convert(_Entry(variable, shape, index)) for index in np.ndindex(shape))
-    if not shape and isinstance(components[0], Discrete):
-        return components[0]
-    atoms = (x.values if isinstance(x, Discrete) else x.quantile(_QUARTILES) for x in components)
-    is_whole = is_discrete and not any(np.any(x % 1) for x in atoms)
-    return _FromScipy(_text(variable), components, shape, is_whole)

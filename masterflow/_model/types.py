@@ -29,7 +29,7 @@ class SciPyDistribution(Protocol):
         """Its ends."""
 
 
-class Columns(Protocol):
+class DataFrameLike(Protocol):
     """A DataFrame or a Dataset."""
 
     def keys(self) -> object:
@@ -39,6 +39,6 @@ class Columns(Protocol):
 PerPart: TypeAlias = T | Mapping[str, T]
 States: TypeAlias = PerPart[ArrayLike]
 Formula: TypeAlias = Callable[..., States]  # its arguments are parts and fields, by name
-TableLike: TypeAlias = Mapping[str, ArrayLike] | Columns
+TableLike: TypeAlias = Mapping[str, ArrayLike] | DataFrameLike
 MatrixLike: TypeAlias = ArrayLike | Sparse
 Bounds: TypeAlias = Mapping[str, tuple[float, float]]

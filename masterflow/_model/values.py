@@ -1,4 +1,4 @@
-"""What all declared objects share: read-only arrays, printing and pickling."""
+"""What all declared objects share: checked fields, printing and pickling."""
 
 import dataclasses
 import inspect
@@ -16,26 +16,33 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._numerics.arrays import Array
 
+_MOST_SHOWN = 12  # numbers of an array that are printed: about one line
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # scipy.stats.Normal picks its class in __new__, and would come back as N(0, 1). It is
         # converted on entry, but can still sit inside a mixture or a truncated variable.
-        if (stats := sys.modules.get("scipy.stats")) and type(value) is stats.Normal:
+        stats = sys.modules.get("scipy.stats")
+        if stats and type(value) is stats.Normal:
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
 def packed(value: Any) -> bytes:
     """A pickle that carries lambdas, and keeps arrays read-only."""
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+def checked(convert: Callable[..., Any], **options: Any) -> Any:
+    """The attrs converter ``convert(value, name of the field, **options)``."""
+    return attrs.Converter(lambda x, field: convert(x, field.name, **options), takes_field=True)
 
 
 class Declared:
     """Base of the frozen attrs classes in the public API."""
-
-    _axes: tuple[Any, ...] = ()  # the labels of the arrays that it was given
 
     def __new__(cls, /, *arguments: Any, **named: Any) -> Self:
         if arguments and cls.__init__.__module__.startswith("masterflow."):
@@ -58,15 +65,15 @@ class Declared:
 
 
 class _PositionalError(ModelError, TypeError):
-    """Python itself raises a TypeError for these."""
+    """An option was given by position. Python itself raises a TypeError for that."""
 
 
 def _require_keywords(kind: type, arguments: tuple[Any, ...], named: Mapping[str, Any]) -> None:
     """Python's own message counts the arguments, and does not name them."""
-    code = inspect.unwrap(kind.__init__).__code__  # type: ignore[misc]
-    count = code.co_argcount - 1
-    names = [x for x in code.co_varnames[count + 1 :][: code.co_kwonlyargcount] if x not in named]
-    if 0 < len(arguments) - count <= len(names) and not code.co_flags & inspect.CO_VARARGS:
+    signature = inspect.getfullargspec(inspect.unwrap(kind.__init__))  # type: ignore[misc]
+    count = len(signature.args) - 1  # without self
+    names = [x for x in signature.kwonlyargs if x not in named]
+    if 0 < len(arguments) - count <= len(names):
         rest = dict(zip(names, arguments[count:], strict=False))
         call = ", ".join([*map(brief, arguments[:count]), keywords({**rest, **named})])
         raise _PositionalError(
@@ -77,7 +84,8 @@ def _require_keywords(kind: type, arguments: tuple[Any, ...], named: Mapping[str
 
 def settings_of(value: Any) -> dict[str, Any]:
     """The public attributes of an object of an attrs class, a dataclass or a plain class."""
-    if attrs.has(kind := type(value)):
+    kind = type(value)
+    if attrs.has(kind):
         names = [field.name for field in attrs.fields(kind) if field.repr]
     elif dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind) if field.repr]
@@ -99,13 +107,18 @@ def brief(value: Any) -> str:
         return "a masked value"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {brief(x)}" for key, x in value.items()) + "}"
-    if isinstance(value, np.ndarray | np.generic) and value.size <= 12:
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_SHOWN:
         return repr(value.tolist())
     if hasattr(value, "shape"):
         return f"<array of shape {value.shape}>"
     return getattr(value, "__name__", None) or reprlib.repr(value)
 
 
+def invalid(name: str, requirement: str, value: Any, advice: str = "") -> ModelError:
+    """The error "<name> must <requirement>; got <value>. <advice>"."""
+    return ModelError(f"{name} must {requirement}; got {brief(value)}. {advice}".rstrip())
+
+
 def roughly(numbers: Array) -> str:
-    """The first few, to three digits."""
+    """The first few, to three digits. `reprlib` shows six, and an ellipsis for the seventh."""
     return reprlib.repr([float(f"{x:.3g}") for x in numbers[:7]])

@@ -18,7 +18,7 @@ import numpy as np
 from masterflow._numerics.arrays import Floats
 
 _DIGITS = 120  # each stage cancels digits, so the coefficients are found in long arithmetic
-_HARMLESS = 100  # times by which the direct form amplifies rounding; moments square that
+_HARMLESS = 100  # times by which the direct form may amplify rounding; moments square that
 
 
 class Lattice(NamedTuple):
@@ -33,7 +33,15 @@ class Lattice(NamedTuple):
 
 
 def lattice_of(b: Floats, a: Floats) -> Lattice | None:
-    """That of B / A. None if it is unstable, or if the direct form, which is cheaper, will do."""
+    """That of B / A. None if it is unstable, or if the direct form, which is cheaper, will do.
+
+    Levinson's recursion, run backwards, lowers the order m of A one stage at a time:
+
+        k = a[m],    A(z) <- (A(z) - k z**-m A(1 / z)) / (1 - k**2).
+
+    The filter is stable if every reflection coefficient k is below 1 in size, and then k is the
+    sine of that stage's rotation. The ladder's weights expand B in the reversed A of each stage.
+    """
     order = len(a) - 1
     with decimal.localcontext(prec=_DIGITS):
         exact: Any = np.vectorize(decimal.Decimal)
@@ -41,12 +49,13 @@ def lattice_of(b: Floats, a: Floats) -> Lattice | None:
         denominator = exact(a) / first
         numerator = exact(np.pad(b, (0, max(len(a) - len(b), 0)))) / first
         weights = np.empty(len(numerator))
-        sines, cosines = np.empty((2, order))
+        sines = np.empty(order)
+        cosines = np.empty(order)
         gain = decimal.Decimal(1)  # the standard deviation at a stage, before it is normalised
         for m in reversed(range(len(numerator))):
             weights[m] = numerator[m] * gain
             numerator[m + 1 - len(denominator) : m + 1] -= numerator[m] * denominator[::-1]
-            if 0 < m <= order:  # Levinson's recursion, backwards
+            if 0 < m <= order:
                 reflection = denominator[-1]
                 if abs(reflection) >= 1:
                     return None

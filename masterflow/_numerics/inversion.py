@@ -1,73 +1,80 @@
 """Quantiles from a density alone, by a table that takes a bounded number of its values.
 
-A change of variable ``x(y)`` moves the ends of the support to infinity and draws in the tails. The
-logarithm of the density of y is then smooth, and a spline through it is refined by bisection. Its
-integrals from either end keep their relative precision far into the tails.
+1. The variable ``y = asinh((v - centre) / width)`` moves the ends of the support to infinity and
+   draws in the tails. Here v is x, a logarithm of the distance to an end, or a logit.
+2. The logarithm of the density of y is then smooth, and a spline through it is refined by
+   bisection. A rough density gets panels instead, on each of which it is smooth.
+3. Its integrals from below and from above give ``logit F = log(below / above)``, which keeps the
+   relative precision of both tails.
+4. Cubic Hermite splines give the logit from y, and y from the logit.
+
+`scipy.stats.sampling` bounds the absolute error in F instead, so it cuts the tails off long before
+a quadrature can tell that a moment is infinite.
+
+References
+----------
+W. Hörmann and J. Leydold, Continuous random variate generation by fast numerical inversion, ACM
+Transactions on Modeling and Computer Simulation 13, 347 (2003): inversion by Hermite splines.
+
+F. N. Fritsch and R. E. Carlson, Monotone piecewise cubic interpolation, SIAM Journal on Numerical
+Analysis 17, 238 (1980).
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 import scipy
 
 from masterflow._numerics.arrays import Floats
 
+_Curve = Callable[[Any], Any]
+
 _DEPTH = 160.0  # the table reaches down to exp(-160) of the peak: past the nodes of any quadrature
 _NOISY = 25.0  # below exp(-25) of the peak, a density that rises again is its formula's rounding
-_TOLERANCE = 1e-9  # of an interval's error, relative to the root of its mass
-_MOST_NODES = 1_000  # one value of some densities takes 10 ms
-_FAR, _FIRST_PANELS = 40.0, 1_600  # the range of y that a rough density is scanned over
+_TOLERANCE = 1e-9  # of an interval's error, relative to the root of its mass; the manual's aim
+_MOST_NODES = 1_000  # values of a density for one spline; each may take 10 ms
+_DEGREE = 5  # of that spline
+# These were found by trial.
+_GROWTH = 1.25  # of the steps in y by which the range of a density is sought
+_LEAST_STEP = 1e-3  # in y; the end of that range is found to this
+_FAR = 40.0  # a rough density is scanned for |y| up to this
+_FIRST_PANELS = 1_600  # in that scan; bisection stops if more than so many are rough at once
+_PANEL_NODES = 8  # at which a panel is tested
+_PANEL_TOLERANCE = 1e-12  # of the mass that a step inside a panel may misplace
 _CELLS = 32  # into which each interval is cut for the integral
 
 
-@attrs.frozen
-class _Warp:
-    """``y = asinh((v - centre) / width)``, where v is x, ``log(x - low)`` or a logit."""
+def _unbounded(low: float, high: float) -> tuple[_Curve, _Curve, _Curve]:
+    """A variable v that runs over all reals: v(x), x(v), and ``log(dx / dv)`` at v."""
+    if math.isinf(low) and math.isinf(high):
+        return np.positive, np.positive, np.zeros_like
+    if math.isinf(high):
+        return lambda x: np.log(x - low), lambda v: low + np.exp(v), np.positive
+    if math.isinf(low):
+        return lambda x: -np.log(high - x), lambda v: high - np.exp(-v), np.negative
 
-    low: float
-    high: float
-    centre: float = 0.0
-    width: float = 1.0
+    def x_of(v: Floats) -> Floats:
+        gap = (high - low) * scipy.special.expit(-abs(v))  # to the nearer end, to keep its digits
+        return np.where(v < 0, low + gap, high - gap)
 
-    def unbounded(self, x: Any) -> Any:
-        """V."""
-        if math.isinf(self.low):
-            return x if math.isinf(self.high) else -np.log(self.high - x)
-        return np.log(x - self.low) - (0 if math.isinf(self.high) else np.log(self.high - x))
-
-    def y(self, x: Any) -> Any:
-        return np.arcsinh((self.unbounded(x) - self.centre) / self.width)
-
-    def x(self, y: Any) -> Any:
-        v = self.centre + self.width * np.sinh(y)
-        if math.isinf(self.low):
-            return v if math.isinf(self.high) else self.high - np.exp(-v)
-        if math.isinf(self.high):
-            return self.low + np.exp(v)
-        gap = (self.high - self.low) * scipy.special.expit(-abs(v))
-        return np.where(v < 0, self.low + gap, self.high - gap)
-
-    def log_slope(self, y: Any) -> Any:
-        """``log(dx / dy)``."""
-        v = self.centre + self.width * np.sinh(y)
-        inner = np.log(self.width * np.cosh(y))
-        if math.isinf(self.low):
-            return inner if math.isinf(self.high) else inner - v
-        if math.isinf(self.high):
-            return inner + v
-        return inner + np.log(self.high - self.low) - np.logaddexp(0, v) - np.logaddexp(0, -v)
+    return (
+        lambda x: np.log(x - low) - np.log(high - x),
+        x_of,
+        lambda v: np.log(high - low) - np.logaddexp(0, v) - np.logaddexp(0, -v),
+    )
 
 
-def _outwards(log_density: Callable[[Floats], Floats], side: int) -> dict[float, float]:
+def _outwards(log_density: _Curve, side: int) -> dict[float, float]:
     """Its values in growing steps from 0, and then in shrinking ones up to where it ends."""
-    found = {0.0: log_density(np.zeros(1))[0]}
-    y, step = 0.0, side / 2
-    has_met_end = False
-    while abs(step) > 1e-3:
-        value, peak = log_density(np.array([y + step]))[0], max(found.values())
+    y = 0.0
+    found = {y: log_density(np.zeros(1))[0]}
+    step = side / 2
+    factor = _GROWTH
+    while abs(step) > _LEAST_STEP:
+        (value,) = log_density(np.array([y + step]))
+        peak = max(found.values())
         is_noise = found[y] < peak - _NOISY and value > found[y]
         if peak - 2 * _DEPTH < value < math.inf and not is_noise:
             y += step
@@ -75,55 +82,57 @@ def _outwards(log_density: Callable[[Floats], Floats], side: int) -> dict[float,
             if value < peak - _DEPTH:
                 break
         else:
-            has_met_end = True
-        step *= 0.5 if has_met_end else 1.25
+            factor = 0.5
+        step *= factor
     return found
 
 
-def _through(y: Floats, values: Floats) -> Callable[[Floats], Floats]:
-    """A quintic spline, held near the chords: it would ring where the values are noisy."""
-    spline = scipy.interpolate.make_interp_spline(y, values, k=5)
+def _through(y: Floats, values: list[float]) -> _Curve:
+    """A spline that is held near its chords: it would ring where the values are noisy."""
+    spline = scipy.interpolate.make_interp_spline(y, values, k=_DEGREE)
     return lambda at: np.minimum(spline(at), np.interp(at, y, values) + 1)
 
 
-def _spline(log_density: Callable[[Floats], Floats]) -> tuple[Floats, Any]:
-    """Its nodes, and itself. There is none if the density fails around 0."""
+def _spline(log_density: _Curve) -> tuple[Floats, _Curve]:
+    """For a smooth density: the nodes of a spline through its logarithm, and the spline."""
     values = _outwards(log_density, -1) | _outwards(log_density, 1)
-    y = np.array(sorted(values))
-    if len(y) < 6 or not math.isfinite(values[0.0]):
+    if len(values) <= _DEGREE or not math.isfinite(values[0.0]):
         raise FloatingPointError
-    doubtful = np.column_stack([y[:-1], y[1:]])
+    doubtful = np.lib.stride_tricks.sliding_window_view(sorted(values), 2)  # intervals
     while True:
         y = np.array(sorted(values))
-        spline = _through(y, np.array([values[k] for k in y]))
+        spline = _through(y, [values[k] for k in y])
         if not 0 < len(doubtful) <= _MOST_NODES - len(y):
             return y, spline
-        middles = doubtful.mean(axis=1)
-        true, guessed = log_density(middles), spline(middles)
-        mass = np.exp(np.fmax(true, guessed) - max(values.values())) * np.ptp(doubtful, axis=1)
+        left, right = doubtful.T
+        middle = (left + right) / 2
+        true = log_density(middle)
+        guessed = spline(middle)
+        mass = np.exp(np.fmax(true, guessed) - max(values.values())) * (right - left)
         is_known = np.isfinite(true)
-        values.update(zip(middles[is_known], true[is_known], strict=True))
-        is_rough = is_known & (abs(true - guessed) * np.sqrt(mass) > _TOLERANCE)
-        is_rough = scipy.ndimage.binary_dilation(is_rough) & is_known  # new nodes bend those beside
-        halves = np.column_stack([doubtful[:, 0], middles, middles, doubtful[:, 1]])
-        doubtful = halves[is_rough].reshape(-1, 2)
+        values.update(zip(middle[is_known], true[is_known], strict=True))
+        is_off = is_known & (abs(true - guessed) * np.sqrt(mass) > _TOLERANCE)
+        is_off = scipy.ndimage.binary_dilation(is_off) & is_known  # new nodes bend those beside
+        doubtful = np.column_stack([left, middle, middle, right])[is_off].reshape(-1, 2)
 
 
-def _panels(log_density: Callable[[Floats], Floats]) -> Floats:
-    """For a density with zeros, steps or far modes: the edges of panels on which it is smooth."""
-    u = np.append(scipy.special.roots_sh_legendre(8)[0], [0, 1])
-    found = [np.linspace(-_FAR, _FAR, _FIRST_PANELS + 1)]
-    starts, width = found[0][:-1], 2 * _FAR / _FIRST_PANELS
-    # A polynomial through Gauss's nodes must also meet the ends, or a step could hide there.
-    to_ends = np.vander([0, 1], 8) @ np.linalg.inv(np.vander(u[:8]))
+def _panels(log_density: _Curve) -> Floats:
+    """For a density with zeros, steps or far modes: the edges of panels on which it is smooth.
+
+    There the polynomial through Gauss's nodes also meets the panel's ends, so no step can hide.
+    """
+    u, _ = scipy.special.roots_sh_legendre(_PANEL_NODES)
+    to_ends = np.vander([0, 1], len(u)) @ np.linalg.inv(np.vander(u))
+    edges, width = np.linspace(-_FAR, _FAR, _FIRST_PANELS + 1, retstep=True)
+    starts = edges[:-1]
     while 0 < len(starts) <= _FIRST_PANELS:
-        values = np.exp(log_density(starts[:, None] + width * u))
-        misfit = abs(values[:, :8] @ to_ends.T - values[:, 8:]).max(axis=1)
-        starts = starts[misfit * width > _TOLERANCE / 1000]
+        density = np.exp(log_density(np.add.outer(width * np.append(u, [0, 1]), starts)))
+        misfit = abs(to_ends @ density[:-2] - density[-2:]).max(axis=0)
+        starts = starts[misfit * width > _PANEL_TOLERANCE]
         width /= 2
-        found.append(starts + width)
         starts = np.append(starts, starts + width)
-    return np.unique(np.concatenate(found))
+        edges = np.union1d(edges, starts)
+    return edges
 
 
 class Inverse:
@@ -136,57 +145,64 @@ class Inverse:
 
     @np.errstate(all="ignore")
     def __init__(
-        self,
-        log_density: Callable[[Floats], Floats],
-        low: float,
-        high: float,
-        bulk: Floats,
-        *,
-        is_rough: bool = False,
+        self, log_density: _Curve, low: float, high: float, bulk: Floats, *, is_rough: bool = False
     ) -> None:
-        first, centre, last = _Warp(low, high).unbounded(bulk)
-        self._warp = warp = _Warp(low, high, centre, last - first)
+        v_of, x_of, log_slope = _unbounded(low, high)
+        first, centre, last = v_of(bulk)
+        width = last - first
+        self._y_of_x: _Curve = lambda x: np.arcsinh((v_of(np.clip(x, low, high)) - centre) / width)
+        self._x_of_y: _Curve = lambda y: x_of(centre + width * np.sinh(y))
 
-        def of_y(y: Floats) -> Floats:
-            x = warp.x(y)
+        def log_density_of_y(y: Floats) -> Any:
+            v = centre + width * np.sinh(y)
+            x = x_of(v)
+            is_inside = (low < x) & (x < high)
             values = np.full(y.shape, np.nan)
-            if (is_inside := (low < x) & (x < high)).any():
+            if is_inside.any():
                 values[is_inside] = log_density(x[is_inside])
-            return np.asarray(values + warp.log_slope(y))
+            values += log_slope(v) + np.log(width * np.cosh(y))
+            return np.where(np.isfinite(values), values, -np.inf)
 
-        def without_gaps(y: Floats) -> Floats:
-            return np.nan_to_num(of_y(y), nan=-np.inf, posinf=-np.inf)
+        if is_rough:
+            self._integrate(_panels(log_density_of_y), log_density_of_y)
+        else:
+            self._integrate(*_spline(log_density_of_y))
 
-        nodes, spline = (_panels(without_gaps), without_gaps) if is_rough else _spline(of_y)
-        places = np.arange((len(nodes) - 1) * _CELLS + 1) / _CELLS
-        edges = np.interp(places, np.arange(len(nodes)), nodes)
+    def _integrate(self, nodes: Floats, log_density: _Curve) -> None:
+        """Find the mass and the two splines, from the density of y."""
+        edges = np.append(np.linspace(nodes[:-1], nodes[1:], _CELLS, False, axis=1), nodes[-1])
         u, weights = scipy.special.roots_sh_legendre(4)
         widths = np.diff(edges)
-        cells = np.exp(spline(edges[:-1, None] + widths[:, None] * u)) @ weights * widths
-        self.mass = float(cells.sum())
-        below, above = np.cumsum(cells)[:-1], np.cumsum(cells[::-1])[::-1][1:]
-        y, logits = edges[1:-1], np.log(below / above)
-        slopes = np.exp(spline(y)) * (1 / below + 1 / above)
+        cells = np.exp(log_density(edges[:-1, None] + np.outer(widths, u))) @ weights * widths
+        self.mass = cells.sum()
+        below = np.cumsum(cells)[:-1]
+        above = np.cumsum(cells[::-1])[::-1][1:]
+        y = edges[1:-1]
+        logits = np.log(below / above)
+        slopes = np.exp(log_density(y)) * (1 / below + 1 / above)
         is_rising = np.isfinite(logits * slopes) & (np.diff(logits, prepend=-np.inf) > 0)
         if is_rising.sum() < 2:
             raise FloatingPointError
-        y, logits, slopes = y[is_rising], logits[is_rising], slopes[is_rising]
-        self._logit = scipy.interpolate.CubicHermiteSpline(y, logits, slopes)
-        # A steeper tangent would let the cubic turn back, where the density all but vanishes.
+        y, logits, slopes = np.compress(is_rising, [y, logits, slopes], axis=1)
+        self._logit_of_y = scipy.interpolate.CubicHermiteSpline(y, logits, slopes)
+        # With a tangent of over three secants the cubic may turn back (Fritsch and Carlson), as it
+        # would where the density all but vanishes.
         secants = np.pad(np.diff(y) / np.diff(logits), 1, mode="edge")
         tangents = np.fmin(1 / slopes, 3 * np.minimum(secants[:-1], secants[1:]))
-        self._y = scipy.interpolate.CubicHermiteSpline(logits, y, tangents)
+        self._y_of_logit = scipy.interpolate.CubicHermiteSpline(logits, y, tangents)
 
     @np.errstate(all="ignore")
     def _at_logit(self, logit: Floats) -> Floats:
-        y = self._y(np.clip(logit, *self._y.x[[0, -1]]))
-        return np.asarray(self._warp.x(np.where(np.isinf(logit), logit, y)))
+        """Past the table, its last value; but the end of the support for a chance of 0."""
+        y = self._y_of_logit(np.clip(logit, *self._y_of_logit.x[[0, -1]]))
+        return np.asarray(self._x_of_y(np.where(np.isinf(logit), logit, y)))
 
     @np.errstate(all="ignore")
     def _logit_at(self, x: Floats) -> Floats:
-        y = self._warp.y(np.clip(x, self._warp.low, self._warp.high))
-        within = np.clip(y, *self._logit.x[[0, -1]])
-        return np.where(within == y, self._logit(within), (y - within) * np.inf)
+        """Infinite past the table."""
+        y = self._y_of_x(x)
+        within = np.clip(y, *self._logit_of_y.x[[0, -1]])
+        return np.where(within == y, self._logit_of_y(within), (y - within) * np.inf)
 
     def quantile(self, u: Floats) -> Floats:
         """The value that has this chance below it."""
@@ -198,8 +214,8 @@ class Inverse:
 
     def below(self, x: Floats) -> Floats:
         """The distribution function."""
-        return np.asarray(scipy.special.expit(self._logit_at(x)))
+        return scipy.special.expit(self._logit_at(x))
 
     def above(self, x: Floats) -> Floats:
         """Its complement."""
-        return np.asarray(scipy.special.expit(-self._logit_at(x)))
+        return scipy.special.expit(-self._logit_at(x))

@@ -1,3 +1,7 @@
+"""Distributions and measures give the law that was declared."""
+
+import types
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +11,10 @@ import xarray as xr
 
 import masterflow as mf
 from support import assert_mean, assert_within_errors, paths, relaxation, simulation
+
+
+def slow(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.slow)
 
 
 def samples(data, count=20_000, shape=()):
@@ -20,10 +28,13 @@ def samples(data, count=20_000, shape=()):
         (mf.Normal(mean=3, std=2), scipy.stats.norm(3, 2).cdf),
         (mf.Uniform(low=-1, high=3), scipy.stats.uniform(-1, 4).cdf),
         *(
-            (x, x.cdf)
+            slow(x, x.cdf)
             for x in (scipy.stats.norm(3, 2), scipy.stats.uniform(1, 2), scipy.stats.gamma(2))
         ),
-        *((x, x.cdf) for x in (scipy.stats.Normal(mu=3, sigma=2), scipy.stats.Uniform(a=1, b=4))),
+        *(
+            slow(x, x.cdf)
+            for x in (scipy.stats.Normal(mu=3, sigma=2), scipy.stats.Uniform(a=1, b=4))
+        ),
         *((x, x.cdf) for x in (scipy.stats.truncate(scipy.stats.Normal(mu=1), 0, 2),)),
     ],
 )
@@ -35,11 +46,11 @@ def test_continuous_distributions(ours, cdf):
     ("distribution", "mean", "variance"),
     [
         (mf.Discrete([0, 1, 5, 9], probabilities=[0.5, 0.3, 0.2, 0]), 1.3, 3.61),
-        (scipy.stats.poisson(3, loc=1), 4, 3),
-        (scipy.stats.Binomial(n=10, p=0.3), 3, 2.1),
-        (scipy.stats.rv_discrete(values=([0.5, 2.0], [0.5, 0.5])), 1.25, 0.5625),
-        (scipy.stats.laplace(1, 2), 1, 8),
-        (scipy.stats.t(9), 0, 9 / 7),
+        slow(scipy.stats.poisson(3, loc=1), 4, 3),
+        slow(scipy.stats.Binomial(n=10, p=0.3), 3, 2.1),
+        slow(scipy.stats.rv_discrete(values=([0.5, 2.0], [0.5, 0.5])), 1.25, 0.5625),
+        slow(scipy.stats.laplace(1, 2), 1, 8),
+        slow(scipy.stats.t(9), 0, 9 / 7),
         (scipy.stats.expon(scale=[1, 2]), [1, 2], [1, 4]),
     ],
 )
@@ -57,7 +68,7 @@ def test_simulation_and_theory_see_the_same_moments(distribution, mean, variance
 
 
 @pytest.mark.parametrize(
-    "covariance", [[[1, 0.5], [0.5, 2]], [[1, 2], [2, 4]], [[0, 0], [0, 1e-20]]]
+    "covariance", [slow([[1, 0.5], [0.5, 2]]), [[1, 2], [2, 4]], slow([[0, 0], [0, 1e-20]])]
 )
 def test_multivariate_normal(covariance):
     data = mf.Independent(x=mf.MultivariateNormal(mean=[0, 0], covariance=covariance))
@@ -65,6 +76,22 @@ def test_multivariate_normal(covariance):
     np.testing.assert_allclose(theory.covariance[0], covariance, rtol=1e-12)
     stderr = np.sqrt(2 * np.outer(*[np.diag(covariance)] * 2) / 20_000)
     assert np.all(abs(np.cov(samples(data, shape=2).T) - covariance) <= 4 * stderr)
+
+
+SPIKE = np.linspace(0, 1, 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "covariance",
+    [np.diag(SPIKE), np.eye(40) + np.outer(SPIKE, SPIKE), np.minimum.outer(SPIKE, SPIKE)],
+    ids=["diagonal", "spiked", "dense"],
+)
+def test_a_large_multivariate_normal(covariance):
+    data = mf.Independent(x=mf.MultivariateNormal(mean=0, covariance=covariance))
+    found = np.cov(data.sample(20_000, seed=0).x.T)
+    stderr = np.sqrt(2 * np.outer(np.diag(covariance), np.diag(covariance)) / 20_000)
+    assert np.all(abs(found - covariance) <= 5 * stderr)  # the largest of 820 errors
 
 
 @pytest.mark.parametrize("form", [dict, pd.DataFrame, lambda x: xr.Dataset(pd.DataFrame(x))])
@@ -84,8 +111,10 @@ def test_trajectory_keeps_the_order_and_wraps():
 TRANSITION = np.array([[0.7, 0.3, 0], [0, 0.5, 0.5], [0.2, 0.1, 0.7]])
 
 
-@pytest.mark.parametrize("form", [np.array, scipy.sparse.coo_array, scipy.sparse.csr_matrix])
-@pytest.mark.parametrize("initial", [None, 1, [0.5, 0, 0.5]])
+@pytest.mark.parametrize(
+    "form", [slow(np.array), scipy.sparse.coo_array, slow(scipy.sparse.csr_matrix)]
+)
+@pytest.mark.parametrize("initial", [None, slow(1), slow([0.5, 0, 0.5])])
 def test_markov_chain_follows_its_matrix(form, initial):
     chain = mf.MarkovChain(form(TRANSITION), initial=initial, fields=("i", "j"))
     pairs = paths(relaxation(chain.derive(x=lambda i, j: 3 * i + j), 1), 4, members=20_000)[1:]
@@ -102,7 +131,8 @@ def test_markov_chain_follows_its_matrix(form, initial):
 
 
 def test_derive_tabulates_finite_data_once():
-    features, calls = {0: 5.0, 1: 7.0, 2: 9.0}, []
+    features = {0: 5.0, 1: 7.0, 2: 9.0}
+    calls = []
 
     def feature(current):
         calls.append(current)
@@ -121,6 +151,31 @@ def test_derive_tabulates_over_several_sources():
         entry=lambda i, j: table[i, j], x=lambda entry, i, j: entry - 3 * i - j + 10 * entry
     )
     assert set(samples(data, 200)) == {0, 10, 20, 30, 40, 50}
+
+
+@pytest.mark.parametrize("holder", ["array", slow("object"), slow("number")])
+def test_a_stale_table_is_named(holder):
+    table = np.zeros(3000)
+    settings = types.SimpleNamespace(offset=0)
+    shift = 0
+    data = mf.Independent(k=mf.Discrete(range(3000)))
+    model = relaxation(data.derive(x=lambda k: table[k] + settings.offset + shift))
+    settings.unread = 1
+    assert model.stationary(mf.FluidLimit()).w_mean == 0
+    table[1234] = holder == "array"
+    settings.offset = holder == "object"
+    shift = holder == "number"
+    with pytest.warns(mf.AccuracyWarning, match="'x' was tabulated"):
+        assert model.stationary(mf.FluidLimit()).w_mean == 0
+    with pytest.warns(mf.AccuracyWarning, match="fixed_points: stale_field"):
+        mf.analysis.fixed_points(model)
+
+
+def test_a_table_finds_its_sources_behind_those_of_another_measure():
+    pair = mf.Independent(i=mf.Discrete([0, 1]), j=mf.Discrete([0, 1, 2]), z=mf.Normal())
+    data = mf.Independent(mf.Empirical({"a": [5, 6]}), pair.derive(x=lambda i, j: 10 * i + j))
+    drawn = data.sample(50, seed=0)
+    np.testing.assert_array_equal(drawn.x, 10 * drawn.i + drawn.j)
 
 
 def test_probabilities_typed_to_twelve_digits_are_accepted():

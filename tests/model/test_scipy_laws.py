@@ -19,22 +19,28 @@ def source_of(law):
     )
 
 
+WIDE = [
+    stats.zipf(4, loc=-0.5),
+    stats.poisson(1e7),
+    stats.binom(10**12, 0.3),
+    stats.poisson_binom([0.1, 0.6, 0.7]),
+    stats.geom(1e-9),
+    stats.randint(0, 10**9),
+    stats.logser(1 - 1e-6),
+    stats.betabinom(10**6, 2, 3),
+    stats.skellam(1e4, 2e4, loc=0.5),
+    stats.exponnorm(1.5, loc=1e6, scale=1e-3),
+    stats.Mixture([stats.Normal(mu=-50), stats.Uniform(a=9, b=10)], weights=[0.25, 0.75]),
+]
+
+
+def slow(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     "law",
-    [
-        stats.zipf(4),
-        stats.zipf(4, loc=-0.5),
-        stats.poisson(1e7),
-        stats.binom(10**12, 0.3),
-        stats.poisson_binom([0.1, 0.6, 0.7]),
-        stats.geom(1e-9),
-        stats.randint(0, 10**9),
-        stats.logser(1 - 1e-6),
-        stats.betabinom(10**6, 2, 3),
-        stats.skellam(1e4, 2e4, loc=0.5),
-        stats.exponnorm(1.5, loc=1e6, scale=1e-3),
-        stats.Mixture([stats.Normal(mu=-50), stats.Uniform(a=9, b=10)], weights=[0.25, 0.75]),
-    ],
+    [stats.zipf(4), *map(slow, WIDE)],
     ids=lambda x: getattr(getattr(x, "dist", x), "name", "mixture"),
 )
 @pytest.mark.filterwarnings("ignore:.*heavy_tail")
@@ -50,7 +56,7 @@ def test_wide_laws(law):
     assert_mean(run, "w", 1)
 
 
-@pytest.mark.parametrize("a", [0.5, 1, 1.2])
+@pytest.mark.parametrize("a", [slow(0.5), 1, slow(1.2)])
 def test_a_large_vocabulary(a):
     chances = np.arange(1.0, 10**6 + 1) ** -a
     above = [chances[k:].sum() / chances.sum() for k in (1, 1000, 500_000)]
@@ -79,7 +85,8 @@ def test_the_far_tail_of_a_discrete_law():
     "law", [stats.invgauss(0.15), stats.exponnorm(1.5), stats.skewnorm(4), stats.argus(1)]
 )
 def test_a_table_keeps_the_digits_of_both_tails(law):
-    source, levels = source_of(law), np.array([1e-12, 1e-9, 1e-3, 0.3, 0.5])
+    source = source_of(law)
+    levels = np.array([1e-12, 1e-9, 1e-3, 0.3, 0.5])
     for found in (law.sf(source.upper_quantile(levels)), law.cdf(source.quantile(levels))):
         assert np.all(abs(found - levels) < 1e-8 * np.sqrt(levels))
     np.testing.assert_allclose(source.below(source.quantile(levels)), levels, rtol=1e-6)
@@ -106,10 +113,14 @@ class TwoModes(stats.rv_continuous):
 @pytest.mark.parametrize(
     ("law", "points", "chances"),
     [
-        (with_density(lambda x: 1.5 * x * x, -1, 1), [-0.5, 0.1], [0.4375, 0.5005]),
+        (
+            with_density(lambda x: 1.5 * x * x, -1, 1),
+            [-0.5, 0.1],
+            [0.4375, 0.5005],
+        ),  # (1 + x^3) / 2
         (with_density(lambda x: np.where(x < 1, 0.75, 0.25), 0, 2), [0.9, 1.5], [0.675, 0.875]),
-        (abs(stats.Uniform(a=-1, b=3)), [0.5, 2], [0.25, 0.75]),
-        (TwoModes()(), [0, 30], [0.495, 0.995]),
+        slow(abs(stats.Uniform(a=-1, b=3)), [0.5, 2], [0.25, 0.75]),
+        slow(TwoModes()(), [0, 30], [0.495, 0.995]),
     ],
 )
 def test_densities_with_zeros_steps_and_far_modes(law, points, chances):
@@ -120,7 +131,13 @@ def test_densities_with_zeros_steps_and_far_modes(law, points, chances):
 
 @pytest.mark.parametrize(
     ("law", "square"),
-    [(TwoAtoms(b=1000)(), 0.5), (stats.make_distribution(stats.skellam)(mu1=3, mu2=2), 6)],
+    [
+        slow(TwoAtoms(b=1000)(), 1000**2 * 5e-7),
+        # Skellam's law has the mean mu1 - mu2 + loc and the variance mu1 + mu2.
+        slow(stats.make_distribution(stats.skellam)(mu1=3, mu2=2), 1 + 5),
+        (stats.skellam(mu1=3, mu2=2), 1 + 5),
+        slow(stats.skellam(3, 2, 0.5), 1.5**2 + 5),
+    ],
 )
 def test_all_atoms_are_found(law, square):
     run = model_of(lambda w, x: x * x, mf.Independent(x=law), 1).evolve(steps=[1])
@@ -138,7 +155,8 @@ def moments_of(law):
     width = max(high - low, 1e-3) if hasattr(law, "pdf") else max(high - low, 1)
     if hasattr(law, "pmf"):
         x = centre + np.arange(-40 * width, 40 * width)
-        below, above = law.cdf(x[0] - 1), law.sf(x[-1])
+        below = law.cdf(x[0] - 1)
+        above = law.sf(x[-1])
         return np.tanh((x - centre) / width) @ law.pmf(x) + above - below, centre, width
     # By parts, with t = tanh: 1 - the integral of the distribution function over t.
     ends = np.tanh((np.array(law.support()) - centre) / width)

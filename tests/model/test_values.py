@@ -1,3 +1,5 @@
+"""Declared values are frozen, can be copied, and print as the calls that made them."""
+
 import copy
 import pickle
 
@@ -30,7 +32,9 @@ def elaborate():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-@pytest.mark.parametrize("build", [elaborate, heavy_ball, baird])
+@pytest.mark.parametrize(
+    "build", [elaborate, *(pytest.param(x, marks=pytest.mark.slow) for x in (heavy_ball, baird))]
+)
 def test_models_survive_copying(clone, build):
     model = build()
     twin = clone(model)
@@ -67,3 +71,41 @@ def test_objects_are_frozen(value):
 def test_errors_survive_pickling():
     error = pickle.loads(pickle.dumps(mf.UnsupportedError(["One.", "Two."], "Do this.")))
     assert (error.reasons, str(error)) == (("One.", "Two."), "One. Two. Do this.")
+
+
+@pytest.mark.parametrize(
+    ("build", "advice"),
+    [
+        (lambda: mf.Uniform(0, 1), r"Uniform\(low=0, high=1\)"),
+        (lambda: mf.PowerLaw(4, 1, 50), r"PowerLaw\(4, exponent=1, offset=50\)"),
+        (lambda: mf.Normal(0, std=2), r"Normal\(mean=0, std=2\)"),
+        (lambda: mf.MonteCarlo(100), r"MonteCarlo\(members=100\)"),
+        (lambda: mf.MarkovChain([[1]], 0), "initial=0"),
+        (lambda: mf.Ensemble(decorated, mf.Independent(), mf.Constant(1), 0), "initial=0"),
+    ],
+)
+def test_positional_arguments_are_shown_their_keywords(build, advice):
+    with pytest.raises(TypeError, match=advice):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("value", "call"),
+    [
+        (mf.Staircase(1, every=1e3), "Staircase(rate=1.0, every=1000, factor=0.5)"),
+        (mf.Clock(field="t"), "Clock(field='t')"),
+        (mf.Trajectory({"x": [1, 2]}, start=1), "Trajectory(table={'x': [1, 2]}, start=1)"),
+        (mf.Independent(x=scipy.stats.norm(3)), "Independent(x=scipy.stats.norm(3))"),
+        (
+            mf.Clock().delay_line("n", taps=2, name="x").derive(y=lambda x: x[1]),
+            "Clock(field='n').delay_line('n', taps=2, name='x').derive(y=<lambda>)",
+        ),
+    ],
+)
+def test_a_value_prints_as_the_call_that_made_it(value, call):
+    assert repr(value) == repr(copy.deepcopy(value)) == call
+
+
+def test_schedules_compare_by_their_settings():
+    assert {mf.PowerLaw(1), copy.deepcopy(mf.PowerLaw(np.float32(1)))} == {mf.PowerLaw(1.0)}
+    assert mf.PowerLaw(1) != mf.PowerLaw(1, offset=2)
