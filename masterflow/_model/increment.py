@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from masterflow._errors import ModelError
+from masterflow._expression.graph import Node
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
+from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.draws import Draws
 from masterflow._model.functions import LargeIntegers
 from masterflow._model.inputs import as_formulas
@@ -27,8 +31,20 @@ class Increment(NamedTuple):
     offered: dict[str, Any]  # the names that a further wrapper may use
 
 
+def state_input(start: Traced, rng: np.random.Generator) -> Traced:
+    """An input whose samples are starts, and points near them: w = 0 alone would check little."""
+    samples = probe([start.node])[0].copy()
+    moved = samples[PROBES // 2 :]
+    moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
+    return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
+
+
 def trace_increment(
-    rule: UpdateRule, state: Parts, data: DataMeasure, draws: Draws, minibatches: Any = None
+    rule: UpdateRule,
+    state: Parts,
+    data: DataMeasure,
+    draws: Draws,
+    minibatches: list[tuple[int, list[Node]]] | None = None,
 ) -> Increment:
     """Q for the user's parts, and for those that optimisers add.
 
@@ -79,7 +95,8 @@ def trace_increment(
 def _unwrapped(
     rule: UpdateRule, state: Parts, datum: Parts, parameters: Mapping[str, Any]
 ) -> Increment:
-    function, offered = rule._user_function, {**state, **datum, **parameters}
+    function = rule._user_function
+    offered = {**state, **datum, **parameters}
     own = {name: x for name, x in offered.items() if name not in rule._added}
     results: dict[Any, Traced] = (
         descent(function, own, rule.state) if rule._is_loss else function.trace_all(own)

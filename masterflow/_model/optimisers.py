@@ -82,7 +82,7 @@ def _moving_average(old: Any, new: Any, decay: float) -> Any:
 
 @attrs.frozen(eq=False, slots=False)
 class RMSProp(Optimiser):
-    """``Q / (sqrt(s') + epsilon)``."""
+    """``Q / (sqrt(s') + epsilon)``: Tieleman and Hinton (2012)."""
 
     memories = ("square",)
     square_decay: float
@@ -99,6 +99,11 @@ class RMSProp(Optimiser):
         return f"rmsprop({self.square_decay}, epsilon={self.epsilon})"
 
 
+def _bias_correction(decay: float, count: Any) -> Any:
+    """``1 / (1 - decay**count)``, with all its digits."""
+    return -1 / np.expm1(count * math.log(decay)) if decay else 1.0
+
+
 @attrs.frozen(eq=False, slots=False)
 class Adam(Optimiser):
     """Algorithm 1 of Kingma and Ba (2015)."""
@@ -110,10 +115,8 @@ class Adam(Optimiser):
 
     def apply(self, q: Parts, state: Parts, draws: Draws) -> dict[str, Any]:
         count = draws(StepCount(is_datum=False)) + 1
-        first, second = (
-            -1 / np.expm1(count * math.log(d)) if d else 1.0  # 1 / (1 - d**count), with all digits
-            for d in (self.decay, self.square_decay)
-        )
+        first = _bias_correction(self.decay, count)
+        second = _bias_correction(self.square_decay, count)
         new: dict[str, Any] = {}
         for part, x in q.items():
             v = _moving_average(state[f"{part}_velocity"], x, self.decay)

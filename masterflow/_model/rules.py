@@ -38,7 +38,7 @@ from masterflow._model.scipy_laws import as_distribution
 from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
-MAX_BATCH = 2**16
+MAX_BATCH = 2**16  # data; each has its own random numbers, in every member
 
 
 def one_part(part: str | None, parts: tuple[str, ...]) -> str:
@@ -90,8 +90,10 @@ class UpdateRule(Declared):
     def __repr__(self) -> str:
         several = len(self.state) > 1
         maker = "gradient_descent" if self._is_loss else "rule"
-        text = f"{maker}({brief(self.function)}{f', state={self.state}' * several})"
-        text += f".bind({keywords(self.parameters)})" * bool(self.parameters)
+        state = f", state={self.state}" if several else ""
+        text = f"{maker}({brief(self.function)}{state})"
+        if self.parameters:
+            text += f".bind({keywords(self.parameters)})"
         for stage in self._stages:
             if isinstance(stage, int):
                 text += f".minibatch({stage})"
@@ -101,8 +103,8 @@ class UpdateRule(Declared):
                 text += f" at infinity in {', '.join(stage.parts)}"
             else:
                 method, argument = stage.describe()
-                given = filter(None, [argument, f"part={stage.part!r}" * several])
-                text += f".{method}({', '.join(given)})"
+                part = f"part={stage.part!r}" if several else ""
+                text += f".{method}({', '.join(filter(None, [argument, part]))})"
         return text
 
     def __call__(self, /, **arguments: object) -> States:
@@ -118,7 +120,8 @@ class UpdateRule(Declared):
         >>> mf.rules.lms(w=np.zeros(2), x=np.array([1.0, 2.0]), y=3.0)
         array([3., 6.])
         """
-        function, names = self._user_function, self._defaults()
+        function = self._user_function
+        names = self._defaults()
         parameters = self._with(parameters={**self.parameters, **arguments})._bound()
         given = function.select(parameters | arguments)
         given |= {k: np.array(x) for k, x in given.items() if k not in names and type(x) is list}
@@ -240,12 +243,14 @@ class UpdateRule(Declared):
         rule(lms).minibatch(8)
         """
         stages = (*self._stages, as_count(size, "size", least=1))
-        for call in (x.describe() for x in self._optimisers if x.memories):
+        if remembering := [x for x in self._optimisers if x.memories]:
+            call = remembering[0].describe()
             raise ModelError(
                 f"minibatch after {call} would average that optimiser's updates, not the "
                 f"gradients. Write .minibatch({size}).{call}."
             )
-        if (count := math.prod(x for x in stages if isinstance(x, int))) > MAX_BATCH:
+        count = math.prod(x for x in stages if isinstance(x, int))
+        if count > MAX_BATCH:
             raise UnsupportedError(
                 f"A minibatch of {count:,} is past the limit of {MAX_BATCH:,}.",
                 "FluidLimit gives the mean path, which is that of any large batch.",
@@ -281,8 +286,8 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.minibatch(8).with_momentum(0.5)
         rule(lms).minibatch(8).with_momentum(0.5)
         """
-        settings = as_decay(decay, "decay"), as_flag(nesterov, "nesterov")
-        return self._optimised(optimisers.HeavyBall(*settings))
+        decay = as_decay(decay, "decay")
+        return self._optimised(optimisers.HeavyBall(decay, as_flag(nesterov, "nesterov")))
 
     def rmsprop(self, square_decay: float = 0.9, *, epsilon: float = 1e-8) -> UpdateRule:
         """Tieleman and Hinton's RMSProp: move by ``gain * Q / (sqrt(s') + epsilon)``.
@@ -295,8 +300,8 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.rmsprop(0.99)
         rule(lms).rmsprop(0.99, epsilon=1e-08)
         """
-        settings = as_decay(square_decay, "square_decay"), as_real(epsilon, "epsilon")
-        return self._optimised(optimisers.RMSProp(*settings))
+        square_decay = as_decay(square_decay, "square_decay")
+        return self._optimised(optimisers.RMSProp(square_decay, as_real(epsilon, "epsilon")))
 
     def adam(
         self, decay: float = 0.9, square_decay: float = 0.999, *, epsilon: float = 1e-8
@@ -312,8 +317,9 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.minibatch(32).adam()
         rule(lms).minibatch(32).adam(0.9, 0.999, epsilon=1e-08)
         """
-        decays = as_decay(decay, "decay"), as_decay(square_decay, "square_decay")
-        return self._optimised(optimisers.Adam(*decays, as_real(epsilon, "epsilon")))
+        decay = as_decay(decay, "decay")
+        square_decay = as_decay(square_decay, "square_decay")
+        return self._optimised(optimisers.Adam(decay, square_decay, as_real(epsilon, "epsilon")))
 
     def _optimised(self, stage: optimisers.Optimiser) -> UpdateRule:
         for name in (f"{part}_{memory}" for part in self.state for memory in stage.memories):

@@ -66,12 +66,14 @@ def _divides_by_fast_part(problem: Problem) -> bool:
 def features(problem: Problem, among: Collection[Feature] = tuple(Feature)) -> set[Feature]:
     """The features that a model has. Some take long to find, so only those asked for are."""
     graph = problem.increment_graph
-    sources, is_filtered = graph.needed.values(), problem.batch == 1 and needs_record(graph)
+    sources = graph.needed.values()
+    is_filtered = problem.batch == 1 and needs_record(graph)
 
     def count(kind: Any) -> int:
         return sum(isinstance(x, kind) for x in sources)
 
     def jumps() -> bool:
+        """Whether some test reads the state, and no continuous datum."""
         return not why_unaveraged(graph) and (True, False) in problem.summand.tests
 
     present = {

@@ -13,7 +13,7 @@ from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
 
 TOLERATED = 0.1  # theory warns of an uncertainty past this share of its scale
-ROUNDING = 1e-12  # the relative error of a long chain of exact operations
+ROUNDING = 1e-12  # the relative error of some thousands of operations, each good to 1e-16
 
 
 @attrs.frozen(eq=False)
@@ -48,9 +48,9 @@ class Extent:
     def union(cls, extents: "list[Extent]") -> "Extent":
         """NaN where none has a finite range."""
         ends = np.array([[x.low, x.high] for x in extents])
-        low, high = np.where(np.isfinite(ends), ends, np.nan).swapaxes(0, 1)
+        ends[~np.isfinite(ends)] = np.nan
         sublattices = {k: sublattice for x in extents for k, sublattice in x.sublattices.items()}
-        return cls(np.fmin.reduce(low), np.fmax.reduce(high), sublattices)
+        return cls(np.fmin.reduce(ends[:, 0]), np.fmax.reduce(ends[:, 1]), sublattices)
 
 
 @attrs.frozen(eq=False)
@@ -81,9 +81,9 @@ class Uncertainty:
     def between(cls, first: "Law", second: "Law") -> "Uncertainty":
         """The distances between two answers to one request, in the figures that both have."""
         distances: dict[str, Any] = {}
-        others = second.figures
         for name, a in first.figures.items():
-            if name in others and np.shape(a) == np.shape(b := others[name]):
+            b = second.figures.get(name)
+            if b is not None and np.shape(a) == np.shape(b):
                 is_same = (a == b) | (np.isnan(a) & np.isnan(b))
                 gap = np.where(is_same, 0.0, abs(a - b))
                 distances[name] = np.nan_to_num(gap, nan=np.inf, posinf=np.inf)
@@ -104,7 +104,8 @@ class Uncertainty:
 
     def combined(self, other: "Uncertainty", how: Callable[[Any, Any], Any]) -> "Uncertainty":
         """Figure by figure."""
-        return Uncertainty(*map(how, *(attrs.astuple(x, recurse=False) for x in (self, other))))
+        own = attrs.astuple(self, recurse=False)
+        return Uncertainty(*map(how, own, attrs.astuple(other, recurse=False)))
 
     def __add__(self, other: "Uncertainty") -> "Uncertainty":
         return self.combined(other, operator.add)
@@ -165,7 +166,7 @@ class Law:
 
     @np.errstate(all="ignore")
     def covariance_errors(self) -> Floats:
-        """Each is as large, beside its two spreads, as that of the worse of the two variances.
+        """``max(r_i, r_j) s_i s_j``, for the spreads s and the relative errors r of the variances.
 
         Two equally likely values have a sharp variance, but no sharp covariance with anything
         else. So the error of the mean counts too.
@@ -173,14 +174,13 @@ class Law:
         errors = self.uncertainty or Uncertainty.everywhere(self, np.nan)
         assert self.covariance is not None
         size = self.covariance.shape[1]
-        variance, own = abs(self.variance[:, :size]), errors.variance[:, :size]
+        variance = abs(self.variance[:, :size])
+        own = errors.variance[:, :size]
         doubt = np.maximum(own, np.sqrt(variance) * errors.mean[:, :size])
         spread = np.sqrt(variance + doubt)
         share = np.where(np.isinf(spread), 1.0, doubt / (spread**2 + 1e-300))
-        implied = (
-            np.maximum(share[:, :, None], share[:, None]) * spread[:, :, None] * spread[:, None]
-        )
-        implied = np.fmax(implied, errors.covariance)
+        worse = np.maximum(share[:, :, None], share[:, None])
+        implied = np.fmax(worse * spread[:, :, None] * spread[:, None], errors.covariance)
         implied[:, range(size), range(size)] = own
         return np.asarray(implied)
 
@@ -202,12 +202,13 @@ class Law:
         """With only the kept components."""
         if self.mean.shape[1] == len(request.kept):
             return self
-        kept, crossed, errors = request.kept, request.kept[: request.crossed], self.uncertainty
+        kept = request.kept
+        crossed = kept[: request.crossed]
         own = {x: getattr(self, x) for x in ("mean", "variance", "mean_stderr", "paths")}
         own = {name: x[..., kept] for name, x in own.items() if x is not None}
         if self.covariance is not None:
             own["covariance"] = self.covariance[:, crossed[:, None], crossed]
-        if errors:
+        if errors := self.uncertainty:
             cross: Any = errors.covariance
             own["uncertainty"] = attrs.evolve(
                 errors,
@@ -250,7 +251,8 @@ class Law:
         assert self.histogram
         mass, diagnostics, error = self.histogram(request)
         law = attrs.evolve(self, mass=mass, histogram=None).noting(*diagnostics)
-        if not (errors := self.uncertainty):
+        errors = self.uncertainty
+        if not errors:
             return law
         binned = [axis.component for axis in request.axes]
         moments = np.array([self.mean, self.variance, errors.mean, errors.variance])[..., binned]

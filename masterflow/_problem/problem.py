@@ -203,6 +203,11 @@ class Problem:
         return is_fast
 
     @property
+    def lead(self) -> int:
+        """The first part that is not fast. Its gain sets the time of the mean ODE."""
+        return self.fast.index(False) if False in self.fast else 0
+
+    @property
     def has_other_fast_parts(self) -> bool:
         """Whether any fast part is no velocity."""
         return sum(self.fast) > len(self.velocities)
@@ -227,9 +232,11 @@ class Problem:
 
     def stepped(self, state: Iterable[Node], gains: Iterable[Any], q: Iterable[Node]) -> list[Node]:
         """The graph of ``clip(state + gains * q)``, for parts or for components."""
-        new, start = [], 0
+        new = []
+        own = slice(0, 0)
         for s, gain, jump in zip(state, gains, q, strict=True):
-            own, moved = slice(start, start := start + s.size), s + gain * jump
+            own = slice(own.stop, own.stop + s.size)
+            moved = s + gain * jump
             for name, walls in (("maximum", self.low[own]), ("minimum", self.high[own])):
                 if np.isfinite(walls).any():
                     moved = elementwise(name, moved, constant(walls.reshape(s.shape)))
@@ -246,9 +253,9 @@ class Problem:
         by_part = [*map(constant, self.layout.split(units).values())]
 
         def rescaled(graph: RandomGraph) -> RandomGraph:
-            inputs, given = graph.program.nodes()[0], graph.given
-            state = [x * unit for x, unit in zip(inputs[:given], by_part, strict=False)]
-            outputs = zip(graph.program.inline(state + inputs[given:]), by_part, strict=True)
+            inputs = graph.program.nodes()[0]
+            state = [x * unit for x, unit in zip(inputs[: graph.given], by_part, strict=False)]
+            outputs = zip(graph.program.inline(state + inputs[graph.given :]), by_part, strict=True)
             return RandomGraph(Program.of(inputs, [x / unit for x, unit in outputs]), graph.sources)
 
         increment = rescaled(self.averaged_graph)
@@ -282,7 +289,7 @@ class Problem:
         return [x for x in self.schedules if isinstance(x, Changes)]
 
     def turns(self, last: int) -> Integers:
-        """The first and last steps, and those by which such a gain has changed much."""
+        """The first and last steps, and those by which such a gain has changed by a factor e."""
         if not (self.carried and last):
             return np.unique([0, last])
         gains = np.array([x.values(np.arange(last + 1)) for x in self.carried])
@@ -291,8 +298,8 @@ class Problem:
         return np.union1d(np.flatnonzero(np.diff(stages, prepend=0)) + 1, [0, last])
 
     def ode_time(self, steps: Integers) -> Floats:
-        """The summed gain of the first part that is not fast, before each of the sorted steps."""
-        lead = self.fast.index(False) if False in self.fast else 0
+        """The summed gain of the `lead`, before each of the sorted steps."""
+        lead = self.lead
         if (rate := self.rates[lead]) is not None:
             return np.asarray(rate * steps, float)
         time = np.zeros(len(steps))

@@ -62,7 +62,8 @@ class Propagator(Declared):
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         """Every reason why it cannot answer, as far as that is known before any work."""
         require_room(attrs.evolve(request, columns=None).numbers)  # theory finds all components
-        name, unsupported = type(self).__name__, features(problem, set(Feature) - self.features)
+        name = type(self).__name__
+        unsupported = features(problem, set(Feature) - self.features)
         reasons = [f"{name} cannot treat {x.value}." for x in Feature if x in unsupported]
         is_written = request.verb != "first_passage" and hasattr(self, request.verb)
         if request.verb not in self._verbs and not is_written:

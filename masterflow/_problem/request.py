@@ -70,8 +70,12 @@ class Interval:
         Both are arrays, or traced.
         """
         ahead = value + ON_THE_EDGE * step
-        above = ahead > self.low if np.isfinite(self.low) else True
-        return above & (ahead < self.high) if np.isfinite(self.high) else above
+        inside: Any = True
+        if np.isfinite(self.low):
+            inside = ahead > self.low
+        if np.isfinite(self.high):
+            inside = inside & (ahead < self.high)
+        return inside
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -134,12 +138,13 @@ class Request:
     @property
     def crossed(self) -> int:
         """The number of kept components whose covariance is wanted. They come first."""
-        return int(np.searchsorted(self.kept, self.state_size)) * self.covariance
+        return int(np.searchsorted(self.kept, self.state_size)) if self.covariance else 0
 
     @functools.cached_property
     def reported(self) -> Layout:
         """The quantities that are kept."""
-        slices, shapes = self.quantities.slices, self.quantities.shapes
+        slices = self.quantities.slices
+        shapes = self.quantities.shapes
         return Layout({name: x for name, x in shapes.items() if slices[name].start in self.kept})
 
     def narrowed(self, values: Floats) -> Floats:
@@ -169,9 +174,8 @@ class Request:
     @property
     def volumes(self) -> Floats:
         """That of each cell."""
-        return np.asarray(
-            functools.reduce(np.multiply.outer, (np.diff(x.edges) for x in self.axes))
-        )
+        widths = [np.diff(x.edges) for x in self.axes]
+        return np.asarray(functools.reduce(np.multiply.outer, widths))
 
     @property
     def numbers(self) -> int:
@@ -219,14 +223,20 @@ class Request:
         """As `arrays`, for some components."""
         arrays = self.arrays(state)
         starts = np.cumsum([0, *(x.size for x in arrays)])
-        places = ((np.searchsorted(starts, k, side="right") - 1, k) for k in chosen)
-        return [Traced(arrays[own]).reshape(-1)[int(k - starts[own])] for own, k in places]
+        components = []
+        for k in chosen:
+            own = np.searchsorted(starts, k, side="right") - 1
+            components.append(Traced(arrays[own]).reshape(-1)[int(k - starts[own])])
+        return components
 
     @functools.cached_property
     def stays_inside(self) -> Program:
         """From the parts after a step, and those before it, to whether it ends within `leaves`."""
-        new, old = (self.graph.nodes()[0] for _ in range(2))
-        now, before = (self.components(x, (k.component for k in self.leaves)) for x in (new, old))
+        new = self.graph.nodes()[0]
+        old = self.graph.nodes()[0]
+        bounded = [x.component for x in self.leaves]
+        now = self.components(new, bounded)
+        before = self.components(old, bounded)
         inside = Traced(True)
         for interval, own, earlier in zip(self.leaves, now, before, strict=True):
             inside = inside & interval.holds(own, own - earlier)
@@ -238,12 +248,14 @@ class Request:
         slot = np.zeros(inside.shape, np.int64)
         for axis, cells in zip(self.axes, self.cells, strict=True):
             cell = np.searchsorted(axis.thresholds, values[:, axis.component], side="right") - 1
-            slot, inside = slot * cells + cell, inside & (cell >= 0) & (cell < cells)
+            slot = slot * cells + cell
+            inside &= (cell >= 0) & (cell < cells)
         return np.where(inside, slot, self.slots - 1)
 
     def histogram(self, values: Floats, weights: Floats | None = None) -> Array:
         """Each slot's count or weight, as (row, slot), from values as (row, component, sample)."""
-        rows, slots = len(values), self.slots
+        rows = len(values)
+        slots = self.slots
         if not slots:
             return np.zeros((rows, 0), np.int64)
         flat = self.slots_of(values) + slots * np.arange(rows)[:, None]

@@ -10,10 +10,9 @@ from masterflow._expression.affine import exceeds
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.distributions import Distribution
 from masterflow._model.draws import Draws
-from masterflow._model.increment import trace_increment
+from masterflow._model.increment import state_input, trace_increment
 from masterflow._model.labels import Dimensions, require_one_order
 from masterflow._model.layout import Layout
 from masterflow._model.measures import DataMeasure
@@ -24,14 +23,6 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem.problem import Average, Problem
 from masterflow._sources.long_run import needs_record
 from masterflow._sources.sources import RandomGraph, Shuffle, is_dependent
-
-
-def state_input(start: Traced, rng: np.random.Generator) -> Traced:
-    """An input whose samples are starts, and points near them: w = 0 alone would check little."""
-    samples = probe([start.node])[0].copy()
-    moved = samples[PROBES // 2 :]
-    moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
-    return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
 
 
 class _Step(NamedTuple):
@@ -54,11 +45,13 @@ def _copies(q: list[Node], parts: list[Node], minibatches: list[tuple[int, list[
 
 
 def _walls(layout: Layout, boxes: Mapping[str, Box]) -> tuple[Floats, Floats]:
-    low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
+    low = np.full(layout.size, -np.inf)
+    high = np.full(layout.size, np.inf)
     for part, box in boxes.items():
         own = box._aligned(layout.axes.get(part, ()))
         try:
-            layout.split(low)[part][...], layout.split(high)[part][...] = own.low, own.high
+            layout.split(low)[part][...] = own.low
+            layout.split(high)[part][...] = own.high
         except ValueError:
             raise ModelError(
                 f"{box!r} does not fit {part!r}, which has shape {layout.shapes[part]}. Give "
@@ -77,7 +70,8 @@ def trace_problem(
     axes: Mapping[str, Dimensions],
 ) -> Problem:
     """Trace a model, and so check that its pieces fit."""
-    start_draws, rng = Draws(), np.random.default_rng(0)
+    start_draws = Draws()
+    rng = np.random.default_rng(0)
     start = {
         part: x._draw(start_draws) * 1.0 if isinstance(x, Distribution) else Traced(x)
         for part, x in initial.items()

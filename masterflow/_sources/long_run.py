@@ -42,10 +42,12 @@ from masterflow._sources.sources import (
 from masterflow._sources.stream import stretches_of
 
 MAX_STEERED = 64  # states; each average solves for their law, once for each transition
-_SEED = 1957
+_SEED = 1957  # any will do; the record is the same in every call
 _STANDARD_ERRORS = 2.5  # with one independent datum in each memory time
-_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 2**12, 2**20, 2**23
-_WORK = 2**23  # of one average over a record, as in `work_of`
+_FEWEST_ROWS = 2**12  # for an error of a few percent
+_MOST_ROWS = 2**20
+_MOST_NUMBERS = 2**23  # in a record: 64 MB
+_ADDITIONS = 2**23  # in one average over a record
 _ONCE = 8  # times as much for an affine rule, which is averaged only once
 
 
@@ -115,18 +117,37 @@ def _is_affine(program: Program, inputs: set[int]) -> bool:
 
 
 def _affordable_rows(graph: RandomGraph, width: int) -> int:
-    program, is_affine = graph.program, _is_affine(graph.program, set(range(graph.given)))
-    work = _WORK * (_ONCE if is_affine else 1) * (not program.calls)
+    program = graph.program
+    if program.calls:
+        return _FEWEST_ROWS
+    work = _ADDITIONS * (_ONCE if _is_affine(program, set(range(graph.given))) else 1)
     most = min(work / (work_of(program) + width), _MOST_NUMBERS / width)
     return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
 
 
-def _lap(data: RandomGraph) -> int:
+def _period(data: RandomGraph) -> int:
     """The steps that hold all that can happen, if a Trajectory is all that is random; or 0."""
     match [(x, math.prod(shape)) for x, shape in data.drawn if not isinstance(x, Signal)]:
         case [(Cycle(size=size, start=start), n)] if start is not None or math.gcd(size, n) == 1:
             return size // math.gcd(size, n)
     return 0
+
+
+def _integrated(graph: RandomGraph) -> tuple[list[int], bool]:
+    """The continuous sources that need no record; and whether they blur a jump."""
+    needed = graph.needed
+    fed = set().union(*(graph.read_by(graph.feeds[k]) for k in needed if k in graph.feeds))
+    unfed = [k for k, x in needed.items() if isinstance(x, Continuous) and k not in fed]
+    tested = inputs_through(graph.program, Form.JUMP)
+    blurring = [k for k in unfed if graph.given + k in tested]
+    if blurring and not tested.isdisjoint(range(graph.given)):
+        return blurring, True
+    added: list[int] = []
+    for k in unfed:  # one node gives their mean, so long as the outputs stay affine in them all
+        inputs = {graph.given + j for j in (*added, k)}
+        if isinstance(needed[k], Gaussian | Flat) and _is_affine(graph.program, inputs):
+            added.append(k)
+    return added, False
 
 
 def recorded(graph: RandomGraph) -> RandomGraph:
@@ -135,31 +156,27 @@ def recorded(graph: RandomGraph) -> RandomGraph:
         raise UnsupportedError(reason)
     if not needs_record(graph):
         return graph
-    needed, blurring = graph.needed, inputs_through(graph.program, Form.JUMP)
-    fed = set().union(*(graph.read_by(graph.feeds[k]) for k in needed if k in graph.feeds))
-    unread = [k for k, x in needed.items() if isinstance(x, Continuous) and k not in fed]
-    has_jump = not blurring.isdisjoint(range(graph.given))
-    free = [k for k in unread if has_jump and graph.given + k in blurring]
-    is_split = bool(free)
-    for k in unread:  # one node gives their mean, so long as the outputs stay affine in them all
-        if isinstance(needed[k], Gaussian | Flat) and not is_split:
-            free += [k] * _is_affine(graph.program, {graph.given + j for j in (*free, k)})
+    needed = graph.needed
+    free, is_split = _integrated(graph)
     chosen = [k for k in needed if k not in free]
     columns = sorted(graph.read_by(graph.program).intersection(chosen))
     watched = [k for k in chosen if not isinstance(needed[k], Signal)]
     data = _data_alone(graph, chosen, columns, watched)
     width = data.program.sizes[1] - len(watched)
-    if (size := _lap(data)) and size * width <= _MOST_NUMBERS:
-        record, tables = Cycle(size), stretches_of(data, 1, size, _SEED)[: len(columns)]
+    size = _period(data)
+    if size and size * width <= _MOST_NUMBERS:
+        tables = stretches_of(data, 1, size, _SEED)
+        record = Cycle(size)
     else:
         size = _FEWEST_ROWS if is_split else _affordable_rows(graph, width)
         tables = stretches_of(data, STRETCHES, size // STRETCHES, _SEED)
-        tables, draws = tables[: len(columns)], tables[len(columns) :]
-        measured = [record_error(graph, *x) for x in zip(watched, draws, strict=True)]
+        draws = zip(watched, tables[len(columns) :], strict=True)
+        measured = [record_error(graph, k, drawn) for k, drawn in draws]
         record = _record(data, size, measured)
-    inputs, row = graph.program.nodes()[0], Node("input")
+    inputs = graph.program.nodes()[0]
+    row = Node("input")
     values = list(inputs)
-    for k, table in zip(columns, tables, strict=True):
+    for k, table in zip(columns, tables, strict=False):
         values[graph.given + k] = rows(read_only(table.reshape(size, *table.shape[2:])), row)
     kept = [*inputs[: graph.given], *(inputs[graph.given + k] for k in free), row]
     program = Program.of(kept, graph.program.inline(values))

@@ -10,13 +10,14 @@ from masterflow._numerics.arrays import Floats, Integers, pieces
 
 _NOTABLE = 0.01  # of the variance of a column, in one row
 _FAR = 100  # an oddness, which a normal value has at ten standard deviations
-_MOST = 64
+_MOST = 64  # rows; each joins every sampled average
 
 
 @np.errstate(all="ignore")
 def oddness(programs: Iterable[Program], chances: Floats) -> Floats:
     """For each atom, the squared standard scores of its rows in the tables of that length."""
-    total = np.zeros(size := len(chances))
+    size = len(chances)
+    total = np.zeros(size)
     tables = {
         id(table): np.asarray(table, float).reshape(size, -1)
         for program in programs
@@ -25,7 +26,8 @@ def oddness(programs: Iterable[Program], chances: Floats) -> Floats:
     }
     for table in tables.values():
         spend(in_numpy(4, table.size))
-        mean, rows = chances @ table, [*pieces(size, 2**16 // table.shape[1] + 1)]
+        mean = chances @ table
+        rows = [*pieces(size, 2**16 // table.shape[1] + 1)]  # so that no copy of it is made
         variance = sum(chances[own] @ (table[own] - mean) ** 2 for own in rows)
         for own in rows:
             total[own] += (table[own] - mean) ** 2 @ np.nan_to_num(1 / variance, posinf=0)

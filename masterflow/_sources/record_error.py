@@ -14,8 +14,11 @@ from masterflow._sources.outliers import outliers
 from masterflow._sources.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
 
 _MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
-_NODES, _WORK, _CALL = 100, 2**25, 2**14  # the last is the work of one call into Python
-STRETCHES, STUDENT = 16, 2.13  # independent ones in a record; Student's 95% point for so many
+_NODES = 100  # that stand for a continuous law, tails included
+_ADDITIONS = 2**25  # that the check of one source may take
+_PYTHON_CALL = 2**14  # additions that take as long
+STRETCHES = 16  # independent ones in a record
+STUDENT = 2.13  # Student's 95% point for so many
 
 
 def _effects(graph: RandomGraph, program: Program, k: int, values: Floats) -> Floats:
@@ -41,7 +44,8 @@ def _scatter(effects: Floats) -> float:
     """For (stretch, step, output): the largest error of a mean or mean square, over the spread."""
     errors = [0.0]
     for x in (effects, effects**2):
-        spread, means = x.std(axis=(0, 1)), x.mean(axis=1)
+        spread = x.std(axis=(0, 1))
+        means = x.mean(axis=1)
         varies = spread > 1e-9 * abs(means).max(axis=0)
         errors += [*means.std(axis=0, ddof=1)[varies] / spread[varies]]
     return STUDENT * max(errors) / math.sqrt(len(effects))
@@ -53,7 +57,8 @@ def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
     order = np.argsort(nodes)
     nearest = np.interp(drawn.ravel(), nodes[order], np.arange(len(order))).round().astype(int)
     seen = np.bincount(order[nearest], minlength=len(order)) / drawn.size
-    true, own = (x @ (effects - x @ effects) ** 2 for x in (weights, seen))
+    true = weights @ (effects - weights @ effects) ** 2
+    own = seen @ (effects - seen @ effects) ** 2
     varies = (true > 1e-18 * (weights @ effects) ** 2) & np.isfinite(own)
     return float(np.max(1 - own / true, where=varies, initial=0.0))
 
@@ -61,20 +66,25 @@ def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
 @np.errstate(all="ignore")
 def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
     """The relative error that the draws of source k bring, given as (stretch, step)."""
-    source, inputs, errors = graph.sources[k], graph.program.nodes()[0], [0.0]
+    source = graph.sources[k]
+    inputs = graph.program.nodes()[0]
+    scatter = 0.0
     readers = [x for x in (graph.program, *graph.feeds.values()) if _is_defined(graph, x, k, drawn)]
     program = Program.of(inputs, [output for x in readers for output in x.inline(inputs)])
-    most = int(_WORK / (work_of(program) + program.sizes[0] + _CALL * len(program.calls)))
+    most = int(
+        _ADDITIONS / (work_of(program) + program.sizes[0] + _PYTHON_CALL * len(program.calls))
+    )
     if isinstance(source, Chain | Cycle):  # how long these remember is not known
         steps = np.random.default_rng(0).permutation(drawn.shape[1])[: max(most // len(drawn), 64)]
         effects = _effects(graph, program, k, drawn[:, steps])
-        errors.append(_scatter(effects.reshape(len(drawn), len(steps), program.sizes[1])))
+        scatter = _scatter(effects.reshape(len(drawn), len(steps), program.sizes[1]))
     if isinstance(source, Continuous):
         law = tanh_sinh(source.quantile, source.upper_quantile, _NODES)
     else:
         assert isinstance(source, Finite)
         law = atoms(source.probabilities)
-    share, traced = 0.0, [x for x in readers if not x.calls]
+    share = 0.0
+    traced = [x for x in readers if not x.calls]
     if len(law.weights) <= most and not isinstance(source, Cycle):
         share = _missed(law, _effects(graph, program, k, law.nodes), drawn)
     elif type(source) is Finite and len(rows := outliers(traced, source.probabilities)):
@@ -88,4 +98,4 @@ def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
             f"Theory averages these data over a record of {drawn.size:,} steps, which lacks "
             f"{share:.0%} of their variance: they have rare events, a heavy tail or a slow chain."
         )
-    return max(*errors, share)
+    return max(scatter, share)

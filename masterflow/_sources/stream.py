@@ -15,7 +15,9 @@ from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._sources.sampler import Sampler
 from masterflow._sources.sources import RandomGraph
 
-_WORK_AT_ONCE, _DRAWN_AT_ONCE = 2**28, 2**18  # in one leg, so that Ctrl-C is heard
+# In one call of a kernel, so that Ctrl-C is heard.
+_ADDITIONS_AT_ONCE = 2**28
+_DRAWN_AT_ONCE = 2**18
 
 
 class Stream:
@@ -24,15 +26,18 @@ class Stream:
     def __init__(self, sampler: Sampler, recorded: list[Node], memory: list[Node]) -> None:
         carried = [Node("input", shape=x.shape) for x in recorded] + [x.now for x in sampler.memory]
         self.program = Program.of(carried + sampler.inputs, recorded + memory)
-        self.numbers, sizes = sampler.numbers, [x.size for x in carried]
+        self.numbers = sampler.numbers
+        sizes = [x.size for x in carried]
         counts = self.numbers.normals, self.numbers.uniforms
         self.ports = Ports(sum(sizes), 0, *counts, sum(sizes[: len(recorded)]))
         self._kernels: dict[bool, Kernel | None] = {}
 
     def run(self, rows: Floats, streams: Array, steps: range) -> Floats:
         """Advance ``rows``, as (member, carried). Returns the records, as (member, step, row)."""
-        count, is_fed = len(rows), bool(self.numbers.quantiles)
-        if (is_few := count < streams.shape[1] // 2) not in self._kernels:
+        count = len(rows)
+        is_fed = bool(self.numbers.quantiles)
+        is_few = count < streams.shape[1] // 2
+        if is_few not in self._kernels:
             self._kernels[is_few] = kernel_for(self.program, self.ports, None, count, is_fed)
         kernel = self._kernels[is_few]
         uncompiled = functools.partial(advance_in_numpy, self.program, self.ports)
@@ -41,13 +46,13 @@ class Stream:
         carried = np.array(rows.T, order="F")
         if kernel and not kernel.by_member:
             carried = carried.take(np.arange(streams.shape[1]), axis=1, mode="wrap")
-        length = int(_WORK_AT_ONCE / (count * (work_of(self.program) + 1)))
+        length = int(_ADDITIONS_AT_ONCE / (count * (work_of(self.program) + 1)))
         length = min(length, _DRAWN_AT_ONCE // (streams.shape[1] * self.ports.draws + 1))
         records = np.empty((count, len(steps), self.ports.recorded))
         for piece in pieces(len(steps), max(length, 1)):
             own = steps[piece]
             numbers = self.numbers.draw(streams, own) if is_fed or not kernel else streams
-            keep = np.arange(len(own) * bool(self.ports.recorded))
+            keep = np.arange(len(own) if self.ports.recorded else 0)
             leg = Leg(carried, numbers, np.empty((len(own), 0)), own.start, keep)
             found = kernel.advance(leg) if kernel else uncompiled(leg)
             if len(keep):
@@ -77,9 +82,11 @@ def first_memory(sampler: Sampler, start: Sampler) -> list[Node]:
 
 def stretches_of(graph: RandomGraph, members: int, steps: int, seed: int) -> list[Floats]:
     """Each output of a graph that has no given inputs, as (member, step, ...)."""
-    sampler, start = Sampler(), Sampler()
+    sampler = Sampler()
+    start = Sampler()
     outputs = graph.program.inline(sampler.samples(graph, []))
-    streams, first = seed_streams(seed, 0, padded(members)), first_memory(sampler, start)
+    streams = seed_streams(seed, 0, padded(members))
+    first = first_memory(sampler, start)
     numbers = start.numbers.draw(streams, range(1))[0].T[:members]
     memory = evaluate_rows(Program.of(start.inputs, first), numbers)
     if sampler.lead:

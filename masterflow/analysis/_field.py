@@ -40,7 +40,7 @@ def declared(model: Any, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Pro
 def relative_gains(problem: Problem) -> Floats:
     """Each component's first gain, over that of the first part that is not fast."""
     gains = problem.gains(np.zeros(1, int))[0]
-    lead = gains[problem.fast.index(False) if False in problem.fast else 0]
+    lead = gains[problem.lead]
     return np.asarray(gains[problem.layout.owners] / lead if lead else np.ones(problem.size))
 
 

@@ -102,9 +102,9 @@ def assert_alike(first, second, is_auto=False):
     assert first[1] == second[1]
     if first[1] is None:
         assert first[0] == second[0]
-    elif is_auto and first[0].method == "MonteCarlo":
+    elif is_auto and "w_mean_stderr" in first[0]:
         # The two graphs may differ in cost, and so in the members that Auto affords.
-        assert second[0].method == "MonteCarlo"
+        assert second[0].method == first[0].method
         for name in ("w_mean", "w_variance"):
             assert (abs(first[0][name] - second[0][name]) <= first[0][f"{name}_uncertainty"]).all()
     else:

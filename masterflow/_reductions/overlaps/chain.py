@@ -17,12 +17,12 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.traced import Traced
 from masterflow._model.draws import Draws
+from masterflow._model.increment import state_input
 from masterflow._model.layout import Layout
 from masterflow._model.schedules import Changes, Constant, Schedule, constant_rate
 from masterflow._numerics.arrays import Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Extent, Law, Problem, Request
-from masterflow._problem.tracing import state_input
 from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates
 from masterflow._reductions.overlaps.rows import (
     CONSTANTS,
