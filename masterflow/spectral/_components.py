@@ -1,4 +1,4 @@
-"""Principal components, from rows that are drawn at random."""
+"""Principal components, from rows that are drawn at random (Oja, 1982)."""
 
 import math
 from collections.abc import Mapping
@@ -23,12 +23,25 @@ from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._sources.sources import Controlled, Finite, Signal
 from masterflow._tasks import watched
-from masterflow.spectral._oja import Modes, Operator, Run, leading_modes
-from masterflow.spectral._report import mode_variables, report
+from masterflow.spectral._oja import TINY, Modes, Operator, Run, leading_modes
+from masterflow.spectral._report import recorded, spectrum
 
-_ROUNDING = 1e-24  # variances below this share of the total count as 0
+# Variances, as shares of the largest. Singular values are good to about 1e-16, so their squares to
+# about 1e-32; the margins above that are rules of thumb.
+_NEGLIGIBLE = 1e-24
+_DOUBTFUL = 1e-20  # of a mode
+_SMALL_FEATURE = 1e-16  # the square of a feature's range
+
+# These are rules of thumb.
 _BATCH = 256  # rows in one product
-_SAMPLED_ROWS, _SAMPLED_NUMBERS = 2**19, 2**24
+_FULL_GAIN = 64 * _BATCH  # rows, after which the gain starts to fall
+_TOLERANCE = 0.01  # of an eigenvalue, relative to itself
+
+# A sample of continuous data. With the most rows, a Gaussian variance is good to 0.2%.
+_FEWEST_ROWS = 1024
+_MOST_ROWS = 2**19
+_MOST_NUMBERS = 2**24  # 128 MB
+_ROWS_AT_ONCE = 2**14
 
 
 @watched
@@ -67,54 +80,50 @@ def principal_components(
     array([9., 4.])
     """
     run = Run(modes, steps, schedule, seed)
-    rows, weights, features = _draw(data, run) if isinstance(data, DataMeasure) else _read(data)
-    run.check_size(rows.shape[1], "features")
-    is_sample = weights is None
-    found = leading_modes(_Covariance(rows, weights), run.modes, run, "the data").first(run.modes)
-    floor, ranges = 1e4 * _ROUNDING * found.values[0], np.ptp(rows, axis=0)
-    if found.values[-1] < floor and ((ranges > 0) & (ranges**2 < 1e4 * floor)).any():
+    if isinstance(data, DataMeasure):
+        rows, probabilities, features = _draw(data, run)
+    else:
+        rows, features = _read(data)
+        probabilities = None
+        run.check_size(len(features), "features")
+    covariance = _Covariance(rows, probabilities)
+    values, vectors, residuals, _ = leading_modes(covariance, run.modes, run, "the data")
+    del covariance  # it is as large as the data
+    is_doubtful = values < _DOUBTFUL * values[0]
+    ranges = np.ptp(rows, axis=0)
+    if is_doubtful.any() and any((ranges > 0) & (ranges**2 < _SMALL_FEATURE * values[0])):
         run.note(
             "rounding",
             "The features differ so much in scale that rounding hides the variance of mode "
-            f"{(found.values < floor).argmax()}. Rescale them.",
+            f"{is_doubtful.argmax()}. Rescale them.",
         )
-    if is_sample:
-        assert isinstance(data, DataMeasure)
-        found = _checked_afresh(found, _Covariance(_draw(data, run)[0], None), run)
-    variables = mode_variables("feature", found.values.clip(0), found.vectors, found.residuals)
-    coords = {"feature": features, "mode": np.arange(run.modes)}
-    return report("principal_components", run, variables, coords)
+    if isinstance(data, DataMeasure) and probabilities is None:
+        residuals = _Covariance(_draw(data, run)[0], None).check(values, vectors, run)
+    result = spectrum(values.clip(0), vectors, residuals, "feature", features)
+    return recorded(result, "principal_components", run)
 
 
 class _Covariance(Operator):
-    """``sum_r share_r x_r x_r'`` for centred rows x."""
+    """``sum_r share_r x_r x_r'`` for centred rows x. By default each share is ``1 / (n - 1)``."""
 
     def __init__(self, rows: Floats, shares: Floats | None) -> None:
-        self.shares = np.full(len(rows), 1 / (len(rows) - 1)) if shares is None else shares
+        count, self.dimension = rows.shape
+        self.shares = np.full(count, 1 / (count - 1)) if shares is None else shares
         self.rows = rows - np.average(rows, axis=0, weights=self.shares)
-        self.dimension = rows.shape[1]
-        self.weights, self.work_of_a_step = np.ones(self.dimension), 2 + self.dimension / 8
-        # Long rows are drawn more often and count for less, so that no outlier jolts the block.
-        lengths = np.einsum("ij,ij->i", self.rows, self.rows)
-        if not np.isfinite(trace := self.shares @ lengths):
+        self.weights = np.ones(self.dimension)
+        self.work_of_a_step = 2 + self.dimension / 8
+        squares = np.einsum("ij,ij->i", self.rows, self.rows)
+        trace = self.shares @ squares
+        if not np.isfinite(trace):
             raise ModelError("The squares of the data overflow. Rescale the features.")
-        stress = 1 + lengths / (trace or 1)
-        self._cumulative = np.cumsum(self.shares * stress)
-        self._importance = self._cumulative[-1] / stress
-        self._negligible = _ROUNDING * trace or 1e-300
+        # Long rows are drawn more often and count for less, so that no outlier jolts the block.
+        frequency = 1 + squares / (trace or 1)
+        self._cumulative = np.cumsum(self.shares * frequency)
+        self._importance = self._cumulative[-1] / frequency
+        self._negligible = _NEGLIGIBLE * trace or TINY
 
-    def apply(self, block: Floats) -> Floats:
-        return self.rows.T @ (self.shares[:, None] * (self.rows @ block))
-
-    def best_in(self, block: Floats) -> Modes:
-        # Singular values keep twice the digits of eigenvalues, which unscaled features need.
-        triangle = np.linalg.qr(np.sqrt(self.shares)[:, None] * (self.rows @ block), mode="r")
-        _, lengths, rotation = np.linalg.svd(triangle)
-        values, block = np.pad(lengths**2, (0, len(rotation) - len(lengths))), block @ rotation.T
-        residual = self.apply(block) - values * block
-        for _ in range(2):  # what lies within the block is rounding
-            residual -= block @ (block.T @ residual)
-        return Modes(values, block, np.linalg.norm(residual, axis=0))
+    def _residual(self, values: Floats, vectors: Floats) -> Floats:
+        return self.rows.T @ (self.shares[:, None] * (self.rows @ vectors)) - values * vectors
 
     def orthonormal(self, block: Floats) -> Floats:
         basis, triangle = np.linalg.qr(block)
@@ -123,44 +132,81 @@ class _Covariance(Operator):
     def advance(
         self, block: Floats, values: Floats, run: Run, done: int, most: int
     ) -> tuple[Floats, int, float]:
-        count, scale = min(_BATCH, most), np.maximum(values, self._negligible)
+        count = min(_BATCH, most)
         drawn = np.searchsorted(self._cumulative, run.rng.random(count) * self._cumulative[-1])
         x = self.rows[drawn]
         image = x.T @ (self._importance[drawn, None] * (x @ block))
-        if (gain := run.gain(done)) is not None:
+        scale = np.maximum(values, self._negligible)
+        gain = run.gain(done)
+        if gain is not None:
             return block + gain * image, count, min(gain * count * scale[run.modes - 1], 1.0)
         # Each column has a gain to suit its own variance, which may be millions below the first.
-        h = 1 / math.sqrt(1 + done / _BATCH / 64)
-        return block + h / (_BATCH * scale) * image, count, h * count / _BATCH
+        h = 1 / math.sqrt(1 + done / _FULL_GAIN) / _BATCH
+        return block + h / scale * image, count, h * count
+
+    def ritz_modes(self, block: Floats) -> Modes:
+        # Singular values keep twice the digits of eigenvalues, which unscaled features need.
+        triangle = np.linalg.qr(np.sqrt(self.shares)[:, None] * (self.rows @ block), mode="r")
+        _, singular, rotation = np.linalg.svd(triangle)
+        values = np.pad(singular**2, (0, len(rotation) - len(singular)))  # there may be few rows
+        block = block @ rotation.T
+        residual = self._residual(values, block)
+        for _ in range(2):  # what lies within the block is rounding
+            residual -= block @ (block.T @ residual)
+        return Modes(values, block, np.linalg.norm(residual, axis=0))
 
     def tolerance(self, values: Floats) -> Floats:
-        return 0.01 * abs(values) + 100 * self._negligible
+        return _TOLERANCE * values + 100 * self._negligible
+
+    def check(self, values: Floats, vectors: Floats, run: Run) -> Floats:
+        """The residuals of modes from another sample, which hold the error of sampling too."""
+        squares = (self.rows @ vectors) ** 2
+        stderr = squares.std(axis=0) / math.sqrt(len(squares))
+        error = np.maximum(abs(squares.mean(axis=0) - values), 2 * stderr)
+        is_off = error > 4 * self.tolerance(values)
+        if is_off.any():
+            k = is_off.argmax()
+            run.note(
+                "sampling_error",
+                f"A sample of {len(squares):,} rows fixes eigenvalue {k} only to "
+                f"{error[k] / values[k]:.0%}: the data have heavy tails or very many features. If "
+                "their variance is finite, draw a larger table and pass that.",
+            )
+        return np.asarray(np.linalg.norm(self._residual(values, vectors), axis=0))
 
 
-def _read(data: Any) -> tuple[Floats, Floats, Any]:
-    """The rows, the share of each, and the features' labels."""
+def _read(data: Any) -> tuple[Floats, Any]:
+    """The rows of an array or a table, and the labels of its features."""
     if isinstance(data, Mapping | pd.DataFrame):
         table = as_table(data).arrays
         rows = np.hstack([x.reshape(len(x), -1) for x in table.values()], dtype=float)
         features: Any = Layout({name: x.shape[1:] for name, x in table.items()}).labels
-        features = data.columns.to_flat_index() if isinstance(data, pd.DataFrame) else features
     else:
         data = oriented(data, ROW_NAMES, FEATURE_NAMES)
         rows = as_reals(data, "data")
         if rows.ndim != 2:
             raise ModelError(f"data must be an array as (row, feature); got {brief(rows)}.")
-        is_labelled = isinstance(data, xr.DataArray)
-        features = data[data.dims[1]].values if is_labelled else range(rows.shape[1])
+        features = np.arange(rows.shape[1])
     if len(rows) < 2:
         raise ModelError(f"data must have at least two rows; got {len(rows)}.")
-    return rows, np.full(len(rows), 1 / (len(rows) - 1)), pd.Index(features).rename(None)
+    if isinstance(data, pd.DataFrame):
+        features = data.columns.to_flat_index().rename(None)
+    if isinstance(data, xr.DataArray):
+        features = data[data.dims[1]].values
+    return rows, features
 
 
 def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]]:
-    """Every datum and its probability, if they are few enough; otherwise a sample, and None."""
-    fields = data._draw(draws := Draws())
-    for complaint in filter(None, (check() for check in draws.checks.values())):
-        run.note("stale_field", complaint)
+    """Rows, their probabilities, and the labels of the features.
+
+    The rows are all possible data, if those are few enough. Otherwise they are a sample, and the
+    probabilities are None.
+    """
+    draws = Draws()
+    fields = data._draw(draws)
+    for check in draws.checks.values():
+        if complaint := check():
+            run.note("stale_field", complaint)
     features = Layout({name: x.shape for name, x in fields.items()}).labels
     run.check_size(len(features), "features")
     graph = draws.graph([], fields.values())
@@ -169,40 +215,25 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
             f"data must have a law that can be drawn from afresh; got {data!r}. Give the rows of "
             "data.sample(steps) instead."
         )
-    sources = graph.flat_sources
-    count, shares = min(_SAMPLED_ROWS, max(_SAMPLED_NUMBERS // len(features), 1024)), None
-    finite = [source for source in sources if isinstance(source, Finite)]
-    sizes = [source.size for source in finite]
-    if len(finite) == len(sources) and (len(finite) == 1 or math.prod(sizes) <= count):
-        atoms = np.indices(sizes).reshape(len(sizes), count := math.prod(sizes))
-        chances = [source.probabilities[k] for source, k in zip(finite, atoms, strict=True)]
-        shares = np.prod([np.ones(count), *chances], axis=0)
+    sources: Any = graph.flat_sources
+    count = np.clip(_MOST_NUMBERS // len(features), _FEWEST_ROWS, _MOST_ROWS)
+    sizes = [x.size for x in sources if isinstance(x, Finite)]
+    probabilities: Any = None
+    if len(sizes) == len(sources) and (len(sizes) == 1 or math.prod(sizes) <= count):
+        count = math.prod(sizes)
+        atoms = np.indices(sizes, float).reshape(len(sizes), count)
+        probabilities = np.ones(1)
+        for source in sources:
+            probabilities = np.kron(probabilities, source.probabilities)
     rows = np.empty((count, len(features)))
-    for piece in pieces(count, 2**14):
+    for piece in pieces(count, _ROWS_AT_ONCE):
         size = piece.stop - piece.start
-        if shares is None:
-            inputs = [source.quantile(run.rng.random(size)) for source in sources]
+        if probabilities is None:
+            inputs = np.array([x.quantile(run.rng.random(size)) for x in sources])
         else:
-            inputs = list(atoms[:, piece].astype(float))
-        rows[piece] = evaluate_rows(graph.program, np.reshape(inputs, (-1, size)).T)
-    if not (is_finite := np.isfinite(rows).all(axis=0)).all():
+            inputs = atoms[:, piece]
+        rows[piece] = evaluate_rows(graph.program, inputs.T)
+    is_finite = np.isfinite(rows).all(axis=0)
+    if not is_finite.all():
         raise ModelError(f"The field {features[is_finite.argmin()]} is inf or NaN for some data.")
-    return rows, shares, features
-
-
-def _checked_afresh(found: Modes, fresh: _Covariance, run: Run) -> Modes:
-    """Residuals on a second sample, so that they hold the error of sampling too."""
-    image = fresh.apply(found.vectors)
-    squares = (fresh.rows @ found.vectors) ** 2
-    error = np.maximum(
-        abs(squares.mean(axis=0) - found.values), 2 * squares.std(axis=0) / math.sqrt(len(squares))
-    )
-    if (is_off := error > 4 * fresh.tolerance(found.values)).any():
-        run.note(
-            "sampling_error",
-            f"A sample of {len(squares):,} rows fixes eigenvalue {is_off.argmax()} only to "
-            f"{(error / found.values)[is_off][0]:.0%}: the data have heavy tails or very many "
-            "features. If their variance is finite, draw a larger table and pass that.",
-        )
-    residuals = np.linalg.norm(image - found.values * found.vectors, axis=0)
-    return Modes(found.values, found.vectors, residuals)
+    return rows, probabilities, features

@@ -10,19 +10,22 @@ from numpy.typing import ArrayLike
 from masterflow._model.chains import MarkovChain
 from masterflow._model.schedules import Schedule
 from masterflow._numerics.arrays import Array
-from masterflow._problem import Diagnostic
+from masterflow._results.dataset import entry
 from masterflow._tasks import watched
-from masterflow.spectral._chains import RARELY, count_transitions, flux_of, is_balanced, law_of
+from masterflow.spectral._chains import is_balanced, law_of, scaled_rows
 from masterflow.spectral._oja import Modes, Run
-from masterflow.spectral._report import mode_variables, report
-from masterflow.spectral._walk import walk_modes
+from masterflow.spectral._report import recorded, spectrum
+from masterflow.spectral._trajectories import FEW_VISITS, count_transitions
+from masterflow.spectral._walk import ROUNDING, walk_modes
 
-_CLEARLY = 0.9  # a ratio of two rates of decay that is past their errors
 _FEW_STATES = 200  # for these, all eigenvalues take a few milliseconds
-_SYMMETRISED = (
-    "The modes are those of the mean of the chain and its time reversal, and may be far from "
-    "its own, which can be complex. For those, use scipy.sparse.linalg.eigs."
-)
+
+# When to warn. These are rules of thumb.
+_IMBALANCE = 1e-3  # the relative difference between a flux and the one back, in a given chain
+_COUNTED_IMBALANCE = 0.05  # its root mean square, in counts
+_SIGNIFICANCE = 1e-6  # the chance that a reversible chain's counts are called irreversible
+_SLOWER = 0.9  # a ratio of two rates of decay that is past their errors
+_RATE_MISMATCH = 0.3  # relative, between counts that are read one way and both ways
 
 
 @watched
@@ -60,104 +63,108 @@ def markov_spectrum(
     array([1. , 0.7])
     """
     run = Run(modes, steps, schedule, seed)
-    found, states = (
-        _of_chain(chain, run) if isinstance(chain, MarkovChain) else _of_trajectories(chain, run)
-    )
-    variables = mode_variables("state", 1 + found.values, found.vectors, found.residuals)
-    shift = found.values[: run.modes]  # eigenvalue - 1
+    if isinstance(chain, MarkovChain):
+        found, states = _of_chain(chain, run)
+    else:
+        found, states = _of_trajectories(chain, run)
+    result = spectrum(1 + found.values, found.vectors, found.residuals, "state", states)
+    decay = np.maximum(found.values, -2 - found.values)  # abs(eigenvalue) - 1, with all its digits
     with np.errstate(divide="ignore"):
-        timescale = 1 / abs(np.log1p(np.where(shift < -1, -2 - shift, shift)))
-    variables["timescale"] = (("mode",), timescale, {"long_name": "relaxation time in steps"})
-    coords = {"state": states, "mode": np.arange(run.modes)}
-    return report("markov_spectrum", run, variables, coords)
-
-
-def _name_alternating_mode(least: float, found: Modes, run: Run) -> None:
-    """An eigenvalue near -1 is as slow as one near 1. It warns if it is the slowest of all."""
-    if any(x.code == "irreversible" for x in run.diagnostics):
-        return
-    given = 1 + found.values[1 : run.modes]
-    outlasts = 1 + least < _CLEARLY * (1 - abs(given)) - 1e-12
-    if run.modes > 1 and outlasts[-1]:
-        message = (
-            f"The eigenvalue {least:.3g} is not among the {run.modes} greatest, but its mode, "
-            f"which changes sign at each step, decays more slowly than mode {outlasts.argmax() + 1}"
-            ". For all the slow modes, give the chain of two steps: P @ P, or every second state."
-        )
-        run.diagnostics.append(Diagnostic("alternating_mode", message, is_quiet=not outlasts.all()))
-
-
-def _least_eigenvalue(flux: Any) -> float:
-    """From above, by Lanczos's method. Its start is exact for a chain of period 2."""
-    root = np.sqrt(flux.sum(axis=1))
-    symmetric = flux / root / root[:, None]
-    if len(root) <= _FEW_STATES:
-        return float(np.linalg.eigvalsh(symmetric.toarray())[0])
-    _, parts = scipy.sparse.csgraph.connected_components(flux)
-    _, firsts = np.unique(parts, return_index=True)
-    depth = scipy.sparse.csgraph.dijkstra(flux, indices=firsts, unweighted=True, min_only=True)
-    start = root * (-1) ** depth
-    return float(scipy.sparse.linalg.eigsh(symmetric, 1, which="SA", v0=start, tol=0.01)[0][0])
+        result["timescale"] = entry(["mode"], 1 / abs(np.log1p(decay)), "relaxation time in steps")
+    return recorded(result, "markov_spectrum", run)
 
 
 def _of_chain(chain: MarkovChain, run: Run) -> tuple[Modes, Array]:
-    transition, classes = chain._source.transition, chain._source.classes
-    recurrent, states = np.concatenate(classes), np.arange(transition.shape[0])
+    transition = chain._source.transition
+    classes = chain._source.classes
+    recurrent = np.concatenate(classes)
     run.check_size(len(recurrent), "states that the chain keeps visiting")
     law = np.concatenate([law_of(transition[own][:, own]) for own in classes])
-    flux = flux_of(transition[recurrent][:, recurrent], law)
-    if not is_balanced(flux, 1e-3):
-        run.note("irreversible", f"The chain is not reversible. {_SYMMETRISED}")
-    least = _least_eigenvalue(flux + flux.T)
-    found, _, _ = walk_modes(flux + flux.T, run, "the chain")
-    _name_alternating_mode(least, found, run)
-    vectors = np.full((len(states), run.modes), np.nan)
-    vectors[recurrent] = found.vectors
-    others = np.setdiff1d(states, recurrent)
+    flux = scaled_rows(transition[recurrent][:, recurrent], law)
+    doubt = "" if is_balanced(flux, _IMBALANCE) else "The chain is not reversible."
+    found = _symmetrised_modes(flux + flux.T, doubt, run, "the chain")
+    states = np.arange(transition.shape[0])
+    others = np.delete(states, recurrent)
     # No eigenvalue of a block exceeds its greatest row sum.
-    if len(others) and transition[others][:, others].sum(axis=1).max() > max(
-        1 + found.values[run.modes - 1], 0
-    ):
+    if transition[others][:, others].sum(axis=1).max(initial=0) > max(1 + found.values[-1], 0):
         run.note(
             "transient_states",
             f"The chain is in {len(others):,} of its states only for a while, or never. They are "
             "left out, and so is any slow mode that lives on them, such as the escape from them.",
         )
-    return Modes(found.values, vectors, found.residuals), states
+    vectors = np.full((len(states), run.modes), np.nan)
+    vectors[recurrent] = found.vectors
+    return found._replace(vectors=vectors), states
 
 
 def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
-    counts = count_transitions(paths, run)
-    run.check_size(len(counts.states), "states that occur")
-    both_ways = counts.matrix + counts.matrix.T
+    counts, states = count_transitions(paths, run)
+    run.check_size(len(states), "states that occur")
+    both_ways = counts + counts.T
     visits = both_ways.sum(axis=1) / 2
-    least = _least_eigenvalue(both_ways)
-    found, law, _ = walk_modes(both_ways, run, "the trajectories")
-    if _is_plainly_irreversible(counts.matrix):
-        run.note(
-            "irreversible",
+    doubt = ""
+    if _is_plainly_irreversible(counts):
+        doubt = (
             "Transitions are seen much more often one way than back: the chain is not reversible, "
-            f"or the trajectories are far from equilibrium. {_SYMMETRISED}",
+            "or the trajectories are far from equilibrium."
         )
-    _name_alternating_mode(least, found, run)
-    _check_equilibrium(counts.matrix, found.first(run.modes), run)
-    share = (law * (visits < RARELY)) @ found.vectors**2
-    if (share > 0.5).any():
+    found = _symmetrised_modes(both_ways, doubt, run, "the trajectories")
+    _check_equilibrium(counts, found, run)
+    is_on_rare = np.average((visits < FEW_VISITS) * found.vectors.T**2, 1, visits) > 0.5
+    if is_on_rare.any():
         run.note(
             "rare_states",
-            f"Mode {(share > 0.5).argmax()} lives on states that were seen fewer than {RARELY} "
+            f"Mode {is_on_rare.argmax()} lives on states that were seen fewer than {FEW_VISITS} "
             "times, so it may be an accident of the sample. Record more, or merge rare states.",
         )
-    return found, counts.states
+    return found, states
+
+
+def _symmetrised_modes(flux: Any, doubt: str, run: Run, label: str) -> Modes:
+    """The modes of a symmetric flux. ``doubt`` says why the chain's own flux is not, if so."""
+    least = _least_eigenvalue(flux)
+    found, _, _ = walk_modes(flux, run, label)
+    # An eigenvalue near -1 is as slow as one near 1.
+    outlasts = 1 + least < _SLOWER * (1 - abs(1 + found.values[1:])) - 10 * ROUNDING
+    if doubt:
+        run.note(
+            "irreversible",
+            f"{doubt} The modes are those of the mean of the chain and its time reversal, and may "
+            "be far from its own, which can be complex. For those, use scipy.sparse.linalg.eigs.",
+        )
+    elif any(outlasts[-1:]):
+        run.note(
+            "alternating_mode",
+            f"The eigenvalue {least:.3g} is not among the {run.modes} greatest, but its mode, "
+            f"which changes sign at each step, decays more slowly than mode {outlasts.argmax() + 1}"
+            ". For all the slow modes, give the chain of two steps: P @ P, or every second state.",
+            is_quiet=not outlasts.all(),
+        )
+    return found
+
+
+def _least_eigenvalue(flux: Any) -> Any:
+    """For many states, from above, by Lanczos's method. Its start is exact for the period 2."""
+    root = np.sqrt(flux.sum(axis=1))
+    symmetric = flux / root / root[:, None]
+    if len(root) <= _FEW_STATES:
+        return np.linalg.eigvalsh(symmetric.toarray())[0]
+    _, parts = scipy.sparse.csgraph.connected_components(flux)
+    _, firsts = np.unique(parts, return_index=True)
+    depth = scipy.sparse.csgraph.dijkstra(flux, indices=firsts, unweighted=True, min_only=True)
+    start = root * (-1) ** depth
+    return scipy.sparse.linalg.eigsh(symmetric, 1, which="SA", v0=start, tol=0.01)[0][0]
 
 
 def _check_equilibrium(counts: Any, found: Modes, run: Run) -> None:
-    """In equilibrium, regressing a mode's next change on its value gives the same eigenvalue."""
+    """In equilibrium, ``E f(X_n) (f(X_n+1) - f(X_n)) = (eigenvalue - 1) E f(X_n)**2``."""
     leaving = counts.sum(axis=1)
-    f = found.vectors - leaving @ found.vectors / leaving.sum()
-    change = (f * (counts @ f - leaving[:, None] * f)).sum(axis=0)
-    expected = found.values * (leaving @ f**2)
-    if (is_off := (found.values < 0) & (abs(change - expected) > 0.3 * abs(expected))).any():
+    f = found.vectors - np.average(found.vectors, 0, leaving)
+    square = leaving @ f**2
+    change = (f * (counts @ f)).sum(axis=0) - square
+    expected = found.values * square
+    is_off = (found.values < 0) & (abs(change - expected) > _RATE_MISMATCH * abs(expected))
+    if is_off.any():
         run.note(
             "not_in_equilibrium",
             f"Mode {is_off.argmax()} relaxes at another rate if the transitions are read forwards "
@@ -167,11 +174,13 @@ def _check_equilibrium(counts: Any, found: Modes, run: Run) -> None:
 
 
 def _is_plainly_irreversible(counts: Any) -> bool:
-    """Bowker's chi-squared test of symmetry, for an imbalance that is large enough to matter."""
+    """Bowker's (1948) test of symmetry, for an imbalance that is large enough to matter.
+
+    Its statistic is the sum over pairs of ``(n_ij - n_ji)**2 / (n_ij + n_ji)``.
+    """
     both = scipy.sparse.triu(counts + counts.T, 1, "csr")
-    skew = scipy.sparse.triu(counts - counts.T, 1, "csr")
-    statistic = skew.power(2).multiply(both.power(-1)).sum()
+    statistic = ((counts - counts.T) ** 2 * both**-1).sum()
     # What enters a state leaves it, so only the cycles of the graph are free to be out of balance.
     freedom = max(both.nnz - counts.shape[0] + 1, 1)
-    is_significant = scipy.special.chdtrc(freedom, statistic) < 1e-6
-    return bool(is_significant and statistic - freedom > 0.05**2 * both.sum())
+    is_significant = scipy.special.chdtrc(freedom, statistic) < _SIGNIFICANCE
+    return bool(is_significant and statistic - freedom > _COUNTED_IMBALANCE**2 * both.sum())

@@ -6,18 +6,20 @@ import numpy as np
 import xarray as xr
 
 from masterflow._numerics.arrays import Floats
-from masterflow._results.dataset import Entry
+from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow._storing import storable
 from masterflow.spectral._oja import Run
 
+# A share of the largest entry. Any number well below 1 would do.
+_NEARLY_LARGEST = 0.62
 
-def report(kind: str, run: Run, variables: dict[str, Entry], coords: dict[str, Any]) -> xr.Dataset:
-    """A Dataset that records how it was made."""
+
+def recorded(result: xr.Dataset, kind: str, run: Run) -> xr.Dataset:
+    """A result with the record of how it was made."""
     schedule = run.schedule and repr(run.schedule)
-    attributes = record(kind, run.diagnostics, steps=run.taken, schedule=schedule, seed=run.seed)
-    result: xr.Dataset = storable(xr.Dataset(variables, coords, attributes))
-    return result
+    notes = record(kind, run.diagnostics, steps=run.steps_taken, schedule=schedule, seed=run.seed)
+    return storable(result.assign_attrs(notes))
 
 
 def with_fixed_sign(vectors: Floats) -> Floats:
@@ -26,17 +28,17 @@ def with_fixed_sign(vectors: Floats) -> Floats:
     The largest itself would not do: in a symmetric problem, noise decides between two.
     """
     size = np.nan_to_num(abs(vectors))
-    first = (size >= 0.62 * size.max(axis=0)).argmax(axis=0)
-    return np.asarray(vectors * np.sign(vectors[first, np.arange(vectors.shape[1])]))
+    first = (size >= _NEARLY_LARGEST * size.max(axis=0)).argmax(axis=0)
+    return np.asarray(vectors * np.sign(vectors[first].diagonal()))
 
 
-def mode_variables(
-    dim: str, values: Floats, vectors: Floats, residuals: Floats
-) -> dict[str, Entry]:
-    """The variables that every spectrum has. Guards are left out."""
-    modes = vectors.shape[1]
-    return {
-        "eigenvalue": (("mode",), values[:modes], {"long_name": "eigenvalue"}),
-        "eigenvector": ((dim, "mode"), with_fixed_sign(vectors), {"long_name": "eigenvector"}),
-        "residual": (("mode",), residuals[:modes], {"long_name": "norm of W v - eigenvalue v"}),
+def spectrum(
+    values: Floats, vectors: Floats, residuals: Floats, dim: str, labels: Any
+) -> xr.Dataset:
+    """The variables that every spectrum has. The entries of a vector lie along ``dim``."""
+    variables = {
+        "eigenvalue": entry(["mode"], values, "eigenvalue"),
+        "eigenvector": entry([dim, "mode"], with_fixed_sign(vectors), "eigenvector"),
+        "residual": entry(["mode"], residuals, "norm of W v - eigenvalue v"),
     }
+    return xr.Dataset(variables, {dim: labels, "mode": np.arange(len(values))})

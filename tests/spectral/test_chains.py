@@ -1,3 +1,7 @@
+"""Spectra and risk-sensitive costs of given and of recorded chains."""
+
+import bisect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +10,8 @@ from numpy.testing import assert_allclose
 
 import masterflow as mf
 
-spectrum, risk = mf.spectral.markov_spectrum, mf.spectral.risk_sensitive_cost
+spectrum = mf.spectral.markov_spectrum
+risk = mf.spectral.risk_sensitive_cost
 THREE = np.array([[0.5, 0.5, 0], [0.25, 0.5, 0.25], [0, 0.5, 0.5]])
 CYCLIC = np.array([[0.2, 0.7, 0.1], [0.1, 0.2, 0.7], [0.7, 0.1, 0.2]])
 
@@ -17,20 +22,32 @@ def queue(buffer, up=1 / 3):
 
 
 def path_of(P, steps, seed=0):
-    thresholds, states = np.cumsum(P, axis=1)[:, :-1], [0]
-    for u in np.random.default_rng(seed).random(steps):
-        states.append(int(thresholds[states[-1]].searchsorted(u)))
+    thresholds = np.cumsum(P, axis=1)[:, :-1].tolist()
+    states = [0]
+    for u in np.random.default_rng(seed).random(steps).tolist():
+        states.append(bisect.bisect_left(thresholds[states[-1]], u))
     return np.array(states)
 
 
-def test_b11_the_path_on_three_nodes():
+def growth_of(P, costs, theta):
+    """Lambda: the logarithm of the spectral radius of exp(theta c) P, by a dense solve."""
+    return np.log(abs(np.linalg.eigvals(np.exp(theta * np.array(costs))[:, None] * P)).max())
+
+
+def slope_of(P, costs, theta):
+    return (growth_of(P, costs, theta + 1e-5) - growth_of(P, costs, theta - 1e-5)) / 2e-5
+
+
+def test_the_path_on_three_nodes():
     result = spectrum(mf.MarkovChain([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]]), modes=3)
     assert_allclose(result.eigenvalue, [1, 0, -1], atol=1e-12)
     assert_allclose(result.eigenvector.sel(mode=0), [1, 1, 1])
     assert_allclose(result.eigenvector.sel(mode=1), np.sqrt(2) * np.array([1, 0, -1]), atol=1e-12)
 
 
-@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    "form", [pytest.param(np.asarray, marks=pytest.mark.slow), scipy.sparse.csr_array]
+)
 def test_a_queue_has_cosine_eigenvalues(form):
     P = queue(29, 0.45)
     result = spectrum(mf.MarkovChain(form(P)), modes=3, seed=0)
@@ -103,16 +120,17 @@ def test_bad_trajectories(chain, message):
 
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize(
-    ("P", "cost", "theta", "growth", "tolerance"),
+    ("P", "cost", "theta", "tolerance"),
     [
-        (THREE, [0, 1, 2], 0.5, 0.6611845051712485, 0.008),
-        (queue(19), lambda x: x == 0, 0.5, 0.33651899790622664, 0.008),
-        (queue(19), np.arange(20), -0.2, -0.0974661729203058, 0.004),
-        (CYCLIC, {0: 0, 1: 1, 2: 2}, 0.5, 0.5342807294680585, 0.008),
+        (THREE, [0, 1, 2], 0.5, 0.008),
+        (queue(19), lambda x: x == 0, 0.5, 0.008),
+        (queue(19), np.arange(20), -0.2, 0.004),
+        (CYCLIC, {0: 0, 1: 1, 2: 2}, 0.5, 0.008),
     ],
     ids=["three states", "empty queue", "short queue", "cyclic"],
 )
-def test_growth_rate(P, cost, theta, growth, tolerance, recorded):
+def test_growth_rate(P, cost, theta, tolerance, recorded):
+    growth = growth_of(P, [cost(x) if callable(cost) else cost[x] for x in range(len(P))], theta)
     result = risk(path_of(P, 100_000) if recorded else mf.MarkovChain(P), cost, theta=theta, seed=0)
     assert result.growth_rate == pytest.approx(growth, abs=tolerance if recorded else 2e-4)
 
@@ -121,27 +139,28 @@ def test_growth_rate(P, cost, theta, growth, tolerance, recorded):
     ("chain", "slack"), [(mf.MarkovChain(THREE), 1e-4), (path_of(THREE, 10**5), 1)]
 )
 def test_slope_and_rate_function(chain, slack):
-    result = risk(chain, [0, 1, 2], theta=[0, 0.4091816185481406, 0.5], seed=0)
-    assert_allclose(result.growth_slope, [1, 1.5, 1.5680247576820836], atol=0.02 * slack)
-    assert_allclose(result.rate_function[:2], [0, 0.09200784554591979], atol=0.005 * slack)
+    costs = [0, 1, 2]
+    theta = scipy.optimize.brentq(lambda x: slope_of(THREE, costs, x) - 1.5, 0, 1)
+    legendre = 1.5 * theta - growth_of(THREE, costs, theta)
+    result = risk(chain, costs, theta=[0, theta, 0.5], seed=0)
+    assert_allclose(result.growth_slope, [1, 1.5, slope_of(THREE, costs, 0.5)], atol=0.02 * slack)
+    assert_allclose(result.rate_function[:2], [0, legendre], atol=0.005 * slack)
 
 
 def test_a_large_chain_that_is_not_reversible():
     rng = np.random.default_rng(0)
     P = rng.random((40, 40)) ** 8 + 3 * np.roll(np.eye(40), 1, axis=1)
-    P, cost = P / P.sum(axis=1, keepdims=True), rng.random(40)
-
-    def growth(theta):
-        return np.log(abs(np.linalg.eigvals(np.exp(theta * cost)[:, None] * P)).max())
-
+    P /= P.sum(axis=1, keepdims=True)
+    cost = rng.random(40)
     result = risk(mf.MarkovChain(P), cost, theta=[-1, 2], seed=0)
-    assert_allclose(result.growth_rate, [growth(-1), growth(2)], atol=1e-3)
-    slopes = [(growth(theta + 1e-5) - growth(theta - 1e-5)) / 2e-5 for theta in (-1, 2)]
+    assert_allclose(result.growth_rate, [growth_of(P, cost, x) for x in (-1, 2)], atol=1e-3)
+    slopes = [slope_of(P, cost, x) for x in (-1, 2)]
     assert_allclose(result.growth_slope, slopes, atol=5e-3)
 
 
-@pytest.mark.parametrize(("buffer", "growth"), [(9, 0.6356048), (19, 1.6356046), (39, 3.6356046)])
-def test_an_unbounded_queue_warns(buffer, growth):
+@pytest.mark.parametrize("buffer", [9, 19, 39])
+def test_an_unbounded_queue_warns(buffer):
+    growth = growth_of(queue(buffer), range(buffer + 1), 0.1)
     with pytest.warns(mf.AccuracyWarning, match="twisted law"):
         result = risk(mf.MarkovChain(queue(buffer)), lambda x: x, theta=0.1, seed=0)
     assert result.growth_rate == pytest.approx(growth, abs=1e-3)
@@ -181,20 +200,22 @@ RARE = np.hstack([np.full((20, 1), 1e-6), np.full((20, 19), (1 - 1e-6) / 19)])
     [
         ([[0.9, 0.1, 0], [0, 0.5, 0.5], [1, 0, 0]], [0, 0, 1000], 0.1),
         (np.roll(np.eye(4), 1, 1), [0, 1, 0, -1], 50),
-        (RARE, np.eye(20)[0], 1),
+        pytest.param(RARE, np.eye(20)[0], 1, marks=pytest.mark.slow),
         (0.9 * np.roll(np.eye(12), 1, 1) + 0.1 * np.eye(12), np.arange(12) / 12, 3),
     ],
 )
 def test_extreme_and_tiny_growth_rates_against_a_high_power(transition, cost, theta):
     def growth(at):
-        power, total = np.exp(at * np.array(cost))[:, None] * transition, 0
+        power = np.exp(at * np.array(cost))[:, None] * transition
+        total = 0
         for k in range(1, 61):  # the 2**60th power, by squaring
             power = power @ power
-            total += np.log(size := power.max()) / 2**k
-            power /= size
+            total += np.log(power.max()) / 2**k
+            power /= power.max()
         return total
 
-    value, slope = growth(theta), (growth(theta + 1e-5) - growth(theta - 1e-5)) / 2e-5
+    value = growth(theta)
+    slope = (growth(theta + 1e-5) - growth(theta - 1e-5)) / 2e-5
     found = mf.spectral.risk_sensitive_cost(mf.MarkovChain(transition), cost, theta=theta, seed=1)
     assert found.growth_rate.item() == pytest.approx(value, rel=1e-4, abs=1e-11)
     assert found.rate_function.item() == pytest.approx(theta * slope - value, rel=1e-3, abs=1e-8)
@@ -208,8 +229,10 @@ def test_short_trajectories_from_one_start_warn():
 
 
 def test_a_slow_mode_that_alternates_is_named():
-    one, other = (np.array([[1 + x, 1 - x], [1 - x, 1 + x]]) / 2 for x in (0.6, -0.9))
-    chain = mf.MarkovChain(np.kron(one, other))
+    def flip(eigenvalue):
+        return eigenvalue * np.eye(2) + (1 - eigenvalue) / 2
+
+    chain = mf.MarkovChain(np.kron(flip(0.6), flip(-0.9)))
     with pytest.warns(mf.AccuracyWarning, match="eigenvalue -0.9 .*alternating_mode"):
         found = mf.spectral.markov_spectrum(chain, modes=2)
     np.testing.assert_allclose(found.eigenvalue, [1, 0.6])

@@ -1,3 +1,5 @@
+"""Principal components, against the singular value decomposition."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,9 +16,8 @@ def table(scales, rows=2_000, is_heavy=False):
     rng = np.random.default_rng(0)
     rotation = np.linalg.qr(rng.normal(size=(len(scales),) * 2)).Q
     shape = (rows, len(scales))
-    return (
-        rng.standard_t(2, shape) if is_heavy else rng.normal(size=shape)
-    ) * scales @ rotation + 100 * scales[0]
+    draws = rng.standard_t(2, shape) if is_heavy else rng.normal(size=shape)
+    return draws * scales @ rotation + 100 * scales[0]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,7 @@ def test_finite_data_are_summed_with_their_weights():
     assert_allclose(components(data, modes=2).eigenvalue, [3, 0], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_continuous_data():
     data = mf.Independent(x=mf.Normal(mean=5, std=[3, 2, *[1] * 10])).derive(y=lambda x: x[0])
     result = components(data, modes=2, seed=0)

@@ -1,3 +1,5 @@
+"""Spectral clustering, against dense eigenvectors; and the step along one edge."""
+
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -26,9 +28,12 @@ def planted(groups, size, inside=0.4, across=0.02):
     return 1.0 * (upper | upper.T), labels
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(1, 10))]
+)
 def test_karate(seed):
-    result, (values, vectors) = partition(KARATE, seed=seed), exact(KARATE)
+    result = partition(KARATE, seed=seed)
+    values, vectors = exact(KARATE)
     clubs = np.array([club == "Officer" for _, club in nx.karate_club_graph().nodes(data="club")])
     assert_allclose(result.eigenvalue, values[:2], atol=1e-3)
     assert np.count_nonzero(result.cluster != clubs) <= 3
@@ -38,19 +43,21 @@ def test_karate(seed):
 @pytest.mark.parametrize(
     "graph",
     [
-        nx.karate_club_graph(),  # weighted
+        pytest.param(nx.karate_club_graph(), marks=pytest.mark.slow),
         nx.les_miserables_graph(),
-        nx.barbell_graph(20, 5),
-        nx.path_graph(100),
-        nx.barabasi_albert_graph(200, 2, seed=0),
+        pytest.param(nx.barbell_graph(20, 5), marks=pytest.mark.slow),
+        pytest.param(nx.path_graph(100), marks=pytest.mark.slow),
+        pytest.param(nx.barabasi_albert_graph(200, 2, seed=0), marks=pytest.mark.slow),
     ],
     ids=["weighted", "named", "barbell", "path", "hubs"],
 )
 def test_against_a_direct_method(graph):
-    result, adjacency = partition(graph, modes=3, seed=0), nx.to_numpy_array(graph)
+    result = partition(graph, modes=3, seed=0)
+    adjacency = nx.to_numpy_array(graph)
     assert result.node.values.tolist() == list(graph)
     assert_allclose(1 - result.eigenvalue, 1 - exact(adjacency)[0][:3], rtol=0.02, atol=1e-12)
-    root, vectors = np.sqrt(adjacency.sum(axis=1)), result.eigenvector.values
+    root = np.sqrt(adjacency.sum(axis=1))
+    vectors = result.eigenvector.values
     misfit = adjacency / np.outer(root, root) @ vectors - result.eigenvalue.values * vectors
     assert_allclose(result.residual, np.linalg.norm(misfit, axis=0), atol=1e-12)
 
@@ -60,6 +67,7 @@ def test_six_groups():
     assert partition(adjacency, modes=6, seed=0).cluster.values.tolist() == labels.tolist()
 
 
+@pytest.mark.slow
 def test_every_form_of_a_graph_gives_the_same_bits():
     expected = partition(KARATE, seed=1)
     shuffled = pd.DataFrame(KARATE).sample(frac=1, axis="columns", random_state=0)
@@ -67,13 +75,14 @@ def test_every_form_of_a_graph_gives_the_same_bits():
         xr.testing.assert_identical(partition(form, seed=1), expected)
 
 
+@pytest.mark.slow
 def test_signs_do_not_depend_on_the_seed():
     first, *others = (partition(nx.path_graph(30), modes=3, seed=seed) for seed in range(5))
     for other in others:
         assert_allclose(other.eigenvector, first.eigenvector, atol=0.02)
 
 
-def test_b11_two_triangles_and_a_lone_node():
+def test_two_triangles_and_a_lone_node():
     adjacency = scipy.linalg.block_diag(1 - np.eye(3), 1 - np.eye(3), [[0]])
     for seed in range(3):
         result = partition(adjacency, modes=3, seed=seed)
@@ -101,6 +110,7 @@ def test_too_short_a_run_warns(options):
         partition(KARATE, seed=0, **options)
 
 
+@pytest.mark.slow
 def test_a_tie_warns():
     with pytest.warns(mf.AccuracyWarning, match="same eigenvalue"):
         partition(nx.cycle_graph(40), seed=0)
@@ -139,7 +149,8 @@ def test_a_block_past_the_limit_is_refused():
 
 def test_the_compiled_step_follows_the_declared_rule():
     """On the same edges, the two spans part by the square of the gain a step."""
-    rng, root = np.random.default_rng(0), np.sqrt(KARATE.sum(axis=1))
+    rng = np.random.default_rng(0)
+    root = np.sqrt(KARATE.sum(axis=1))
     edges = Edges(scipy.sparse.csr_array(KARATE / root[:, None] ** 2), np.zeros(34))
     ends, shares = edges.draw(40, rng)
     u = np.subtract(*(np.eye(34) / root)[ends.T])
@@ -165,7 +176,9 @@ def test_the_compiled_step_follows_the_declared_rule():
 
 def test_edges_are_drawn_so_that_the_mean_step_is_the_generator():
     rng = np.random.default_rng(0)
-    rates, killing, count = rng.random((4, 4)) * (1 - np.eye(4)), np.array([0, 1, 0, 0.5]), 10**6
+    rates = rng.random((4, 4)) * (1 - np.eye(4))
+    killing = np.array([0, 1, 0, 0.5])
+    count = 10**6
     ends, shares = Edges(scipy.sparse.csr_array(rates), killing).draw(count, rng)
     seen = np.zeros((5, 5))
     np.add.at(seen, tuple(ends.T), shares / count)
@@ -175,11 +188,9 @@ def test_edges_are_drawn_so_that_the_mean_step_is_the_generator():
 
 
 def test_smoothing_a_long_run_keeps_the_modes(monkeypatch):
-    monkeypatch.setattr("masterflow.spectral._oja.CHEAP", 0)
-    degrees = KARATE.sum(axis=1)
-    exact = np.linalg.eigvalsh(KARATE / np.sqrt(np.outer(degrees, degrees)))[::-1][:3]
+    monkeypatch.setattr("masterflow.spectral._oja._LONG_RUN", 0)
     found = mf.spectral.graph_partition(KARATE, modes=3, seed=0)
-    assert_allclose(found.eigenvalue, exact, atol=0.005)
+    assert_allclose(found.eigenvalue, exact(KARATE)[0][:3], atol=0.005)
 
 
 def test_a_lone_node_leaves_the_other_clusters_alone():
