@@ -9,8 +9,8 @@ from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.values import brief, keywords, settings_of
 from masterflow._problem import Propagator
-from masterflow._results.bins import Drafts, SharedBins
-from masterflow._results.joining import blanks_of, edges_of, join
+from masterflow._results.bins import SharedBins
+from masterflow._results.joining import edges_of, join
 from masterflow._storing import storable
 
 
@@ -54,29 +54,27 @@ def compare(
     if not callable(method):
         raise ModelError(f"method must be a verb, such as model.evolve; got {brief(method)}.")
     labelled = _labelled(propagators)
-    # A function other than a verb might put another question to each propagator.
-    is_verb = isinstance(getattr(method, "__self__", None), Ensemble)
-    drafts = Drafts(tuple(labelled.values()), is_reusable=is_verb)
-    if isinstance(bins := request.get("bins"), Mapping):
-        request["bins"] = {name: SharedBins(x, drafts) for name, x in bins.items()}
-    results: dict[str, xr.Dataset] = {}
+    bins = request.get("bins")
+    if isinstance(bins, Mapping):
+        # A function other than a verb might put another question to each propagator.
+        is_verb = isinstance(getattr(method, "__self__", None), Ensemble)
+        request["bins"] = bins = SharedBins(bins, list(labelled.values()), is_verb)
+    results = {}
     reasons: list[str] = []
-    for label, propagator in labelled.items():
+    for k, propagator in enumerate(labelled.values()):
         try:
-            results[label] = method(propagator, **request)
+            results[k] = method(propagator, **request)
         except UnsupportedError as refusal:
             if unsupported == "raise":
                 raise
             reasons += refusal.reasons
         else:
-            if request.get("bins"):
-                edges = edges_of(results[label]).items()
-                request["bins"] = {name: SharedBins(x, drafts) for name, x in edges}
+            if isinstance(bins, SharedBins):
+                bins.update(edges_of(results[k]))
     if not results:
         raise UnsupportedError(dict.fromkeys(reasons), "None of these propagators can answer.")
-    joined: xr.Dataset = join(list(results.values()), "propagator", list(results))
-    supported = [label in results for label in labelled]
-    joined = joined.reindex(propagator=list(labelled), fill_value=blanks_of(joined))
+    joined: xr.Dataset = join(results, "propagator", list(labelled))
+    supported = [k in results for k in range(len(labelled))]
     return storable(joined.assign_coords(supported=("propagator", supported)))
 
 
@@ -88,16 +86,22 @@ def _labelled(propagators: Any) -> dict[str, Propagator]:
             "propagators must be a list or a mapping, such as [MonteCarlo(), FluidLimit()]; "
             f"got {brief(listed or propagators)}."
         )
-    is_mapping = isinstance(propagators, Mapping)
-    labels = map(str, propagators) if is_mapping else (_label(x, listed) for x in listed)
-    labelled: dict[str, Propagator] = {}
-    for label, propagator in zip(labels, listed, strict=True):
-        labelled[f"{label} {len(labelled)}" if label in labelled else label] = propagator
+    labels = (
+        propagators if isinstance(propagators, Mapping) else [_label(x, listed) for x in listed]
+    )
+    labelled = {}
+    for k, label in enumerate(map(str, labels)):
+        labelled[f"{label} {k}" if label in labelled else label] = listed[k]
     return labelled
 
 
-def _label(propagator: Propagator, others: list[Propagator]) -> str:
-    kin = [settings_of(other) for other in others if type(other) is type(propagator)]
-    own = settings_of(propagator).items()
-    differing = {k: x for k, x in own if any(brief(other.get(k)) != brief(x) for other in kin)}
-    return type(propagator).__name__ + (f"({keywords(differing)})" if differing else "")
+def _label(propagator: Propagator, everyone: list[Propagator]) -> str:
+    """Its class, with the settings in which others of that class differ from it."""
+    kind = type(propagator)
+    others = [settings_of(x) for x in everyone if type(x) is kind]
+    differing = {
+        name: value
+        for name, value in settings_of(propagator).items()
+        if any(brief(other.get(name)) != brief(value) for other in others)
+    }
+    return f"{kind.__name__}({keywords(differing)})" if differing else kind.__name__

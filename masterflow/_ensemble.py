@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
@@ -17,83 +16,42 @@ from masterflow._accuracy import Auto, advising
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._model.distributions import Distribution
-from masterflow._model.inputs import as_count, as_decay, as_flag, as_reals
-from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
+from masterflow._model.inputs import as_count, as_decay, as_flag
+from masterflow._model.labels import Dimensions
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule, one_part
 from masterflow._model.schedules import Schedule, as_schedule
-from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, settings_of
-from masterflow._numerics.arrays import read_only
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._problem import (
     Average,
     Problem,
     Propagator,
-    Request,
     Verb,
     trace_problem,
 )
-from masterflow._results.arguments import Observables, as_kept, as_mapping, as_steps, parse_request
+from masterflow._results.arguments import (
+    Observables,
+    as_instance,
+    as_kept,
+    as_mapping,
+    as_steps,
+    parse_request,
+    require_steady,
+)
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
-from masterflow._results.naming import Naming
+from masterflow._results.naming import Naming, as_coords, as_dims
+from masterflow._results.parts import as_box, as_start, by_part, per_part
 from masterflow._results.text import recursion
-from masterflow._sources.sources import StepCount
 from masterflow._tasks import watched
 
 _AUTO = Auto()
-_QUICK_TO_TRACE = 500  # components; a smaller model is traced first, and refused with all reasons
-
-
-def _instance_of(kind: type, example: str) -> Callable[[Any, str], Any]:
-    def check(value: Any, name: str) -> Any:
-        if not isinstance(value, kind):
-            raise ModelError(
-                f"{name} must be a {kind.__name__}, such as {example}; got {brief(value)}."
-            )
-        return value
-
-    return check
-
-
-def _as_start(value: Any, name: str) -> Any:
-    start = as_distribution(value, name) if is_distribution(value) else as_reals(value, name)
-    if 0 in start.shape:
-        raise ModelError(f"{name} must hold at least one number; got shape {start.shape}.")
-    return value.copy() if dimensions_of(value) else start
-
-
-def _as_dims(value: Any, name: str) -> tuple[str, ...]:
-    dims = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(dim, str) and dim for dim in dims):
-        raise ModelError(f"{name} must be names, such as ('row', 'column'); got {brief(value)}.")
-    return dims
-
-
-def _as_labels(values: list[Any]) -> Any:
-    """A tuple is one label."""
-    if any(isinstance(x, tuple) for x in values):
-        return np.fromiter(values, object)
-    return np.array(values, float) if np.array(values).dtype.kind == "f" else values
-
-
-def _as_coords(value: Any) -> Any:
-    coords = as_mapping(value, "coords", "{'feature': ['age', 'height']}")
-    labels = {dim: read_only(_as_labels(list(x))) for dim, x in coords.items()}
-    return MappingProxyType(labels) if labels else None
-
-
-def _per_part(
-    value: Any, name: str, each: Callable[[Any, str], Any], optional: bool = False
-) -> Any:
-    """Convert one value, or a mapping of them by part."""
-    if not isinstance(value, Mapping):
-        return None if optional and value is None else each(value, name)
-    given = {part: x for part, x in value.items() if not (optional and x is None)}
-    return MappingProxyType({part: each(x, f"{name}[{part!r}]") for part, x in given.items()})
+# Components. A larger model may take seconds to trace, so its size is checked first. A smaller
+# one is traced first, so that a refusal can give all its reasons.
+_QUICK_TO_TRACE = 500
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -132,14 +90,16 @@ class Ensemble(Declared):
     rule: UpdateRule
     data: DataMeasure
     schedule: Any
-    initial: Any = attrs.field(kw_only=True)
-    projection: Any = attrs.field(default=None, kw_only=True)
-    dims: Any = attrs.field(default=None, kw_only=True)
-    coords: Any = attrs.field(default=None, kw_only=True, converter=_as_coords)
-    _averages: tuple[Average, ...] = attrs.field(default=(), init=False, repr=False)
-    _given_start: Any = attrs.field(default=None, init=False, repr=False)  # with its labels
-    _sizes: dict[str, int] = attrs.field(factory=dict, init=False, repr=False)
+    initial: Any
+    projection: Any
+    dims: Any
+    coords: Any
+    _given_start: Any  # with its labels, which `initial` has lost
+    _starts: dict[str, Any]  # by part
+    _start_axes: dict[str, Dimensions]  # of the parts that have labels
+    _averages: tuple[Average, ...] = ()
 
+    @within_memory
     def __init__(
         self,
         rule: UpdateRule,
@@ -151,89 +111,75 @@ class Ensemble(Declared):
         dims: PerPart[Iterable[str] | None] = None,
         coords: Mapping[str, Iterable[object]] | None = None,
     ) -> None:
+        parts = as_instance(rule, "rule", UpdateRule, "mf.rule(lambda w, x: x - w)").state
+        given = per_part(initial, "initial", as_start, parts)
+        dims = per_part(dims, "dims", as_dims, parts, optional=True)
+        labels = as_coords(coords)
+        naming = Naming(by_part(dims, parts), labels or {})
+        starts = {}
+        axes = {}
+        for part, start in by_part(given, parts).items():
+            starts[part], axes[part] = naming.arranged(part, start)
         self.__attrs_init__(
-            rule, data, schedule, initial=initial, projection=projection, dims=dims, coords=coords
+            rule,
+            as_instance(data, "data", DataMeasure, "Independent(x=Normal())"),
+            per_part(schedule, "schedule", as_schedule, parts),
+            MappingProxyType(starts) if isinstance(given, Mapping) else starts[parts[0]],
+            per_part(projection, "projection", as_box, parts, optional=True),
+            dims,
+            labels,
+            given,
+            starts,
+            {part: x for part, x in axes.items() if x},
         )
-
-    @within_memory
-    def __attrs_post_init__(self) -> None:
-        _instance_of(UpdateRule, "mf.rule(lambda w, x: x - w)")(self.rule, "rule")
-        _instance_of(DataMeasure, "Independent(x=Normal())")(self.data, "data")
-        for name in ("schedule", "initial") * (len(self.rule.state) > 1):
-            given = getattr(self, name)
-            if isinstance(given, pd.Series) and set(given.index) == set(self.rule.state):
-                vars(self)[name] = given.to_dict()
-        self._convert(_per_part, "schedule", each=as_schedule)
-        self._convert(_per_part, "initial", each=_as_start)
-        self._convert(_per_part, "projection", each=_instance_of(Box, "Box(low=0)"), optional=True)
-        self._convert(_per_part, "dims", each=_as_dims, optional=True)
-        vars(self)["_given_start"] = self._given_start if self._averages else self.initial
-        self._naming().check(layout := self._problem().layout)
-        starts, is_one = self._starts()[0], not isinstance(self.initial, Mapping)
-        initial = starts[self.rule.state[0]] if is_one else MappingProxyType(starts)
-        sizes = {part: math.prod(shape) for part, shape in layout.shapes.items()}
-        vars(self).update(initial=initial, _sizes=sizes)
-
-    def _starts(self) -> tuple[dict[str, Any], dict[str, Dimensions]]:
-        """Each part's start, in the order of `dims` and `coords`; and its labels, if it has any."""
-        starts, axes, coords = self._by_part("_given_start", every=True), {}, self.coords or {}
-        for part, start in starts.items():
-            dims = self._naming().dims_of(part, start.shape) if self.dims or coords else ()
-            named = tuple(
-                Dimension(x, pd.Index(list(coords[x])) if x in coords else None) for x in dims
-            )
-            start = aligned(start, "initial", named, "coords")
-            starts[part] = as_reals(start, "initial") if dimensions_of(starts[part]) else start
-            axes[part] = merged(
-                named, start._axes if isinstance(start, Distribution) else dimensions_of(start)
-            )
-        return starts, {part: x for part, x in axes.items() if x}
+        self._naming().check(self._problem().layout)
 
     def __repr__(self) -> str:
-        averaged = (
-            f".averaged({x.part!r}, start={x.start}{f', decay={x.decay}' * (x.decay is not None)})"
-            for x in self._averages
-        )
-        return super().__repr__() + "".join(averaged)
+        text = super().__repr__()
+        for x in self._averages:
+            decay = "" if x.decay is None else f", decay={x.decay}"
+            text += f".averaged({x.part!r}, start={x.start}{decay})"
+        return text
 
     def __str__(self) -> str:
-        initial = self._by_part("initial", every=True)
-        return recursion(self._problem(), self.rule, self.data, initial)
+        return recursion(self._problem(), self.rule, self.data, self._starts)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(str(self))
 
-    def _by_part(self, name: str, *, every: bool) -> dict[str, Any]:
-        value, parts = getattr(self, name), self.rule.state
-        if not isinstance(value, Mapping):
-            return {} if value is None else dict.fromkeys(parts, value)
-        if not set(value) <= set(parts) or (every and len(value) < len(parts)):
-            raise ModelError(
-                f"{'initial' if name == '_given_start' else name} has the keys {list(value)}, but "
-                f"the parts of the state are {list(parts)}. A rule "
-                "with several parts names them in rule(state=...)."
-            )
-        return {part: value[part] for part in parts if part in value}
-
     def _problem(self) -> Problem:
         """Traced afresh each time, so that it follows any global values that the rule reads."""
-        schedules, (initial, axes) = self._by_part("schedule", every=True), self._starts()
-        boxes = self._by_part("projection", every=False)
-        return trace_problem(self.rule, self.data, schedules, initial, boxes, self._averages, axes)
+        schedules = by_part(self.schedule, self.rule.state)
+        boxes = by_part(self.projection, self.rule.state)
+        return trace_problem(
+            self.rule, self.data, schedules, self._starts, boxes, self._averages, self._start_axes
+        )
 
     def _numeric_problem(self) -> Problem:
-        if (problem := self._problem()).symbols:
+        problem = self._problem()
+        if problem.symbols:
             raise UnsupportedError(
                 f"The model holds the symbols {', '.join(sorted(map(str, problem.symbols)))}.",
                 "Give them numbers, or use masterflow.symbolic.",
             )
         return problem
 
+    def _for_all_parts(self, declared: dict[str, Any]) -> dict[str, Any]:
+        """A part that an optimiser or an average adds is like the part that it follows."""
+        added = self.rule._added | {x.name: x.part for x in self._averages}
+        return declared | {name: declared[x] for name, x in added.items() if x in declared}
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        """The components of each part, which are known without tracing."""
+        return self._for_all_parts({k: math.prod(x.shape) for k, x in self._starts.items()})
+
     def _naming(self) -> Naming:
-        dims = self._by_part("dims", every=False)
-        alike = self.rule._added | {x.name: x.part for x in self._averages}
-        dims |= {name: dims[part] for name, part in alike.items() if part in dims}
-        return Naming(dims, self.coords or {})
+        return Naming(self._for_all_parts(by_part(self.dims, self.rule.state)), self.coords or {})
+
+    def _unaveraged(self, **changes: Any) -> Ensemble:
+        """A new model without averaged parts."""
+        return type(self)(**settings_of(self) | {"initial": self._given_start} | changes)
 
     def _with_averages(self, averages: tuple[Average, ...]) -> Ensemble:
         """Set the averages of a model that nobody else has seen yet."""
@@ -243,8 +189,8 @@ class Ensemble(Declared):
             if names.count(average.name) > 1:
                 raise ModelError(f"The state already has a part named {average.name!r}.")
         if averages:
-            vars(self)["_averages"] = averages
-            self.__attrs_post_init__()
+            object.__setattr__(self, "_averages", averages)  # they are no argument of the class
+            self._naming().check(self._problem().layout)
         return self
 
     def replace(self, **changes: object) -> Ensemble:
@@ -257,17 +203,13 @@ class Ensemble(Declared):
         >>> model.replace(schedule=mf.PowerLaw(1.0)).schedule
         PowerLaw(rate=1.0, exponent=1.0, offset=1.0)
         """
-        known = [field.name for field in attrs.fields(Ensemble) if field.init]
+        known = list(settings_of(self))
         if not set(changes) <= set(known):
             raise ModelError(
                 f"replace takes the arguments {known}; got {keywords(changes)}. The gain, or "
                 "learning rate, is `schedule`."
             )
         return self._unaveraged(**changes)._with_averages(self._averages)
-
-    def _unaveraged(self, **changes: Any) -> Ensemble:
-        """A new model without averaged parts."""
-        return attrs.evolve(self, **{"initial": self._given_start, **changes})
 
     def averaged(
         self, part: str | None = None, *, start: int = 0, decay: float | None = None
@@ -300,8 +242,9 @@ class Ensemble(Declared):
     def at_infinity(self, part: str | None = None) -> Ensemble:
         """The model with Q replaced by the limit of ``Q(r s) / r`` for large r.
 
-        Its `FluidLimit` is Borkar and Meyn's ODE at infinity. If that returns to the origin, the
-        algorithm stays bounded under a decreasing gain. The limit is taken at ``r = 2**100``.
+        Its `FluidLimit` is the ODE at infinity (Borkar and Meyn, 2000). If that returns to the
+        origin, the algorithm stays bounded under a decreasing gain. The limit is taken at
+        ``r = 2**100``, and must agree with the value at ``2**80``.
 
         Parameters
         ----------
@@ -321,10 +264,10 @@ class Ensemble(Declared):
         0.367879
         """
         self._numeric_problem()
-        walls = self._by_part("projection", every=False).items()
+        walls = by_part(self.projection, self.rule.state).items()
         boxes = {name: box._from_afar() if part in (None, name) else box for name, box in walls}
-        rules = (self.rule._magnified(part, 2.0**k) for k in (80, 100))
-        near, far = (self.replace(rule=rule, projection=boxes or None) for rule in rules)
+        far = self.replace(rule=self.rule._magnified(part, 2.0**100), projection=boxes or None)
+        near = far.replace(rule=self.rule._magnified(part, 2.0**80))
         if not agree(near._problem().increment, far._problem().increment):
             raise UnsupportedError(
                 "Q(r s) / r has no limit for large r: Q grows faster than the state, or keeps "
@@ -505,47 +448,43 @@ class Ensemble(Declared):
         *,
         local: bool = False,
     ) -> xr.Dataset:
-        _instance_of(Propagator, "MonteCarlo()")(propagator, "propagator")
-        steps = as_steps(steps) if steps is not None or verb == "evolve" else None
-        rows = len(steps) if verb == "evolve" else 1
-        kept = as_kept(keep, self._sizes)
-        if (size := sum(self._sizes.values())) > _QUICK_TO_TRACE:
-            recorded = sum(self._sizes[part] for part in kept)
-            propagator._require_size(size, rows * recorded * (1 + recorded * bool(covariance)))
-        problem, naming = self._numeric_problem(), self._naming()
-        kept = propagator._reported(problem) if keep is None else kept
-        request = parse_request(problem, verb, observe, covariance, steps, leaves, kept)
-        request = attrs.evolve(request, names_parts=keep is not None, is_local=local)
+        as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
+        if steps is not None or verb == "evolve":
+            steps = as_steps(steps)
+        size = sum(self._sizes.values())
+        if size > _QUICK_TO_TRACE:
+            propagator._require_size(size, 0)
+        problem = self._numeric_problem()
+        kept = propagator._reported(problem) if keep is None else as_kept(keep, list(problem.state))
+        request = parse_request(
+            problem,
+            verb,
+            observe,
+            leaves,
+            kept,
+            steps=steps,
+            covariance=bool(covariance and kept),
+            names_parts=keep is not None,
+            is_local=local,
+        )
         for schedule in problem.schedules:
-            schedule._require(0 if request.steps is None else int(request.steps[-1]))
+            schedule._require(request.last_step)
         bins = as_mapping(bins, "bins", "{'w': 80}")
+        naming = self._naming()
         naming.check(request.quantities, bins)
         reasons = propagator._refusals(problem, request)
-        if verb == "stationary" and (cause := _why_unsteady(problem, request)):
-            raise UnsupportedError(
-                [f"A model with {cause} has no stationary law.", *reasons],
-                "Use evolve, with MonteCarlo for one.",
-            )
+        if verb == "stationary":
+            require_steady(problem, request, reasons)
         with advising(propagator, problem, request):
             if reasons:
                 raise UnsupportedError(reasons)
             law, request = binned_law(propagator, problem, request, bins)
-        name = type(propagator).__name__
-        settings = {key: _plain(value) for key, value in settings_of(propagator).items()}
-        run: dict[str, Any] = {"model": repr(self), "propagator": name, "settings": settings}
-        run |= {"local": True} if local else {}
-        return to_dataset(law, problem, request, naming, run)
-
-
-def _why_unsteady(problem: Problem, request: Request) -> str:
-    """What makes the step, or what is observed, depend on n for ever."""
-    if not problem.is_steady:
-        late = "an average that begins after step 0, or has no decay"
-        return "a gain that varies" if None in problem.rates else f"an averaged part ({late})"
-    graph = problem.increment_graph
-    graphs = [graph, attrs.evolve(graph, program=request.fields or graph.program)]
-    sources = (x for own in graphs for x in own.needed.values())
-    return "a Clock" * any(isinstance(x, StepCount) and x.is_datum for x in sources)
+        run = {
+            "model": repr(self),
+            "propagator": type(propagator).__name__,
+            "settings": {name: _plain(x) for name, x in settings_of(propagator).items()},
+        }
+        return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
 
 
 def _plain(value: Any) -> Any:

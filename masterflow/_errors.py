@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 # The warnings of a task, which nobody would see on a worker.
-HELD: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
+HELD_WARNINGS: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
 # The frames of these packages, such as those of decorators, lie between ours and the user's.
 _NOT_THE_USER = ("masterflow", "numpy", "contextlib", "functools")
 
@@ -103,12 +103,15 @@ def warn(message: str, category: type[Warning]) -> None:
         kind is category and action in ("ignore", "error") and (not text or text.match(message))
         for action, text, kind, *_ in list(warnings.filters)
     )
-    if (held := HELD.get()) is not None and not is_filtered:
+    held = HELD_WARNINGS.get()
+    if held is not None and not is_filtered:
         held.append(category(message))
         return
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+REACTION_SECONDS = 0.1  # between two looks for Ctrl-C; a person hardly notices so short a delay
 
 
 class _Interrupt(BaseException):
@@ -60,7 +60,7 @@ class Stop:
         deciding = threading.Lock()  # so that no interrupt reaches the worker's next task
 
         def watch() -> None:
-            while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            while not done.wait(REACTION_SECONDS):
                 with deciding:
                     if not done.is_set() and self._is_given():
                         _raise_in(worker, _Interrupt)

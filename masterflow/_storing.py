@@ -10,19 +10,12 @@ Result = TypeVar("Result", xr.Dataset, xr.DataArray)
 
 
 def _attribute(value: Any) -> Any:
+    """Text, a number, or a flat list of either: netCDF has nothing else."""
     if isinstance(value, str):
         return value
     is_flat = not isinstance(value, list | tuple) or all(map(np.isscalar, value))
     array = np.asarray(value if is_flat else None)
-    if array.dtype.kind not in "iufU" or array.ndim > 1:
-        return repr(value)
-    return array.tolist()
-
-
-def _prepare(variable: xr.Variable) -> None:
-    variable.attrs = {name: _attribute(x) for name, x in variable.attrs.items()}
-    if variable.dtype == object and not all(type(x) is str for x in variable.values.flat):
-        variable.encoding["dtype"] = np.dtypes.StringDType()
+    return array.tolist() if array.dtype.kind in "iufU" and array.ndim <= 1 else repr(value)
 
 
 def storable(result: Result) -> Result:
@@ -31,11 +24,14 @@ def storable(result: Result) -> Result:
     result = result.reset_index(stacked) if stacked else result.copy(deep=False)
     for name, x in list(result.coords.items()):
         if not isinstance(x.dtype, np.dtype):  # one of pandas' own
-            result = result.assign_coords({name: (x.dims, x.to_index().astype(object), x.attrs)})
-    result.attrs = {name: _attribute(x) for name, x in result.attrs.items()}
-    own = result.variables if isinstance(result, xr.Dataset) else result.coords.variables
-    for variable in own.values():
-        _prepare(variable)
-    if isinstance(result, xr.DataArray):
-        _prepare(result.variable)
+            result.coords[name] = x.dims, x.to_index().astype(object), x.attrs
+    arrays: Any = (
+        result.data_vars.variables if isinstance(result, xr.Dataset) else {0: result.variable}
+    )
+    variables: list[xr.Variable] = [*arrays.values(), *result.coords.variables.values()]
+    for holder in (result, *variables):
+        holder.attrs = {name: _attribute(x) for name, x in holder.attrs.items()}
+    for variable in variables:
+        if variable.dtype == object and not all(type(x) is str for x in variable.values.flat):
+            variable.encoding["dtype"] = np.dtypes.StringDType()
     return result

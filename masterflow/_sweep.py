@@ -19,13 +19,14 @@ from masterflow._expression.dtypes import widened
 from masterflow._model.values import brief, keywords
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._results.arguments import as_mapping
-from masterflow._results.joining import blank_like, join, require_same_bins
-from masterflow._results.record import logged
+from masterflow._results.joining import join, require_same_bins
+from masterflow._results.record import RunEntry, logged
 from masterflow._storing import storable
 from masterflow._tasks import as_executor, as_finished, is_in_task, outcome, progress_bar
 
 MAX_POINTS = 1_000_000  # each result is held as an xarray object of some kilobytes
-_MOST_NAMED = 20  # failed points
+_MOST_NAMED = 20  # failed points in the notes of an error, which then fill a screen
+Grid = dict[str, list[Any]]
 
 
 def sweep(
@@ -75,11 +76,54 @@ def sweep(
     >>> mf.sweep(spread, {"rate": [0.02, 0.04]}).w_variance.values.round(9)
     array([0.01, 0.02])
     """
+    grid = _as_grid(parameters)
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    calls = _calls(function, points, as_executor(executor, "executor"))
+    returned = []
+    results: dict[int, Any] = {}  # by the position of the point, as are the failures
+    failures = {}
+    try:
+        with closing(calls), progress_bar("sweep", "points", progress, len(points)) as bar:
+            for k, call in calls:
+                try:
+                    value, runs = call()
+                except Exception as error:
+                    failures[k] = error
+                    traceback.clear_frames(error.__traceback__)  # they may hold large arrays
+                else:
+                    returned.append((points[k], value))
+                    result = _as_result(value, runs, points[k])
+                    require_same_bins(next(iter(results.values()), result), result)
+                    results[k] = result
+                bar.update()
+        if failures:
+            raise failures[min(failures)]
+        return _joined(results, grid)
+    except BaseException as error:  # Ctrl-C too
+        for k in sorted(failures)[:_MOST_NAMED]:
+            error.add_note(
+                f"The sweep failed at {keywords(points[k])}: {type(failures[k]).__name__}: "
+                f"{failures[k]}"
+            )
+        _attach(error, returned, results, grid)
+        error.add_note(f"{len(returned)} of {len(points)} points finished.")
+        raise
+
+
+def _attach(error: Any, returned: list[Any], results: dict[int, Any], grid: Grid) -> None:
+    """Let an error carry the work that was done."""
+    error.returned = returned
+    error.finished = None
+    error.add_note("This error's attribute `returned` lists each finished point with its result.")
+    with contextlib.suppress(Exception):  # the join itself may be what failed
+        error.finished = _joined(results, grid)
+        error.add_note("Its attribute `finished` holds them joined, with NaN for the others.")
+
+
+def _as_grid(parameters: Any) -> Grid:
     given = as_mapping(parameters, "parameters", "{'rate': [0.1, 0.2]}")
-    grid = {
-        name: _listed(x) for name, x in given.items() if np.iterable(x) and not isinstance(x, str)
-    }
-    if not grid or len(grid) < len(given) or not all(grid.values()):
+    grid = {name: _listed(values) for name, values in given.items()}
+    if not grid or not all(grid.values()):
         raise ModelError(
             f"parameters must list one or more values for each name, as in {{'rate': [0.1, 0.2]}}; "
             f"got {brief(given)}."
@@ -90,117 +134,71 @@ def sweep(
             "limit for a sweep.",
             "Use a coarser grid, or sweep a piece of it at a time.",
         )
-    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    results: dict[int, Any] = {}
-    failures: dict[int, Exception] = {}
-    returns: list[tuple[dict[str, Any], Any]] = []
-    calls = _calls(function, points, as_executor(executor, "executor"))
-    try:
-        with closing(calls), progress_bar("sweep", "points", progress, len(points)) as bar:
-            for k, call in calls:
-                try:
-                    returned, runs = call()
-                except Exception as error:
-                    failures[k] = error
-                    traceback.clear_frames(error.__traceback__)  # they may hold large arrays
-                else:
-                    returns.append((points[k], returned))
-                    result = _checked(returned, points[k], next(iter(results.values()), None))
-                    is_bare = runs and "runs" not in result.attrs
-                    results[k] = result.assign_attrs(runs=json.dumps(runs)) if is_bare else result
-                bar.update()
-        if failures:
-            raise failures[min(failures)]
-        return _joined(results, grid)
-    except BaseException as error:  # Ctrl-C too
-        for k in sorted(failures)[:_MOST_NAMED]:
-            cause = f"{type(failures[k]).__name__}: {failures[k]}"
-            is_raised = failures[k] is error
-            error.add_note(_place(points[k]) if is_raised else f"At {keywords(points[k])}: {cause}")
-        vars(error).update(finished=None, returned=returns)
-        with contextlib.suppress(Exception):  # the join itself may be what failed
-            vars(error)["finished"] = _joined(results, grid)
-        if len(returns) > len(results) * (vars(error)["finished"] is not None):
-            error.add_note("This error's attribute `returned` lists each point with its result.")
-        if vars(error)["finished"] is not None:
-            error.add_note(
-                f"{len(results)} of {len(points)} points finished. They are in this error's "
-                "attribute `finished`, with NaN for the others."
-            )
-        raise
+    return grid
 
 
 def _listed(values: Any) -> list[Any]:
-    """No more than it takes to see that there are too many."""
-    plain = np.asarray(values) if isinstance(values, xr.DataArray) else values
+    """No more than it takes to see that there are too many; none, for a lone value."""
+    if isinstance(values, str) or not np.iterable(values):
+        return []
+    plain = values.values if isinstance(values, xr.DataArray) else values
     return list(itertools.islice(plain, MAX_POINTS + 1))
-
-
-def _place(point: Mapping[str, Any]) -> str:
-    return f"This was in the sweep, at {keywords(point)}."
 
 
 def _calls(
     function: Callable[..., Any], points: list[dict[str, Any]], executor: Executor | None
-) -> Generator[tuple[int, Callable[[], Any]], None, None]:
-    """For each point, as its turn comes, its position and a call that gives result and runs."""
+) -> Generator[tuple[int, Callable[[], Any]]]:
+    """For each point, as its turn comes, its position and a call that gives its value and runs."""
+    work = functools.partial(logged, function)
     if executor is None or is_in_task():  # a task must not wait for its own pool
-        yield from enumerate(functools.partial(logged, function, point) for point in points)
+        yield from enumerate(functools.partial(work, point) for point in points)
         return
-    tasks = as_finished(executor, functools.partial(logged, function), points)
-    with one_blas_thread(), closing(tasks):  # or the first thread to finish would lift the limit
+    # BLAS is limited here too, or the first thread to finish would lift the limit.
+    with one_blas_thread(), closing(as_finished(executor, work, points)) as tasks:
         for k, future in tasks:
-            yield k, functools.partial(outcome, future, _place(points[k]))
+            place = f" This was in the sweep, at {keywords(points[k])}."
+            yield k, functools.partial(outcome, future, place)
 
 
-def _joined(results: Mapping[int, Any], grid: Mapping[str, list[Any]]) -> xr.Dataset | xr.DataArray:
-    count = math.prod(map(len, grid.values()))
-    is_partial = len(results) < count
-    blank = blank_like(results[min(results)]) if is_partial else None
-    parts: list[xr.Dataset | xr.DataArray] = [results.get(k, blank) for k in range(count)]
-    for name, values in reversed(list(grid.items())):
-        labels, size = _labels(values), len(values)
-        parts = [join(parts[k : k + size], name, labels) for k in range(0, len(parts), size)]
-    joined: Any = parts[0].assign_attrs(results[min(results)].attrs | parts[0].attrs)
-    stored: xr.Dataset | xr.DataArray = storable(joined)
-    return stored
+def _as_result(value: Any, runs: list[RunEntry], point: dict[str, Any]) -> Any:
+    """What the function returned at a point, with a record of the runs that it made."""
+    if isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
+        value = xr.DataArray(value)
+    if not isinstance(value, xr.Dataset | xr.DataArray):
+        raise ModelError(
+            f"The function must return a Dataset, a DataArray or a number; got {brief(value)} at "
+            f"{keywords(point)}."
+        )
+    for name in point:
+        if name in value.dims or name in getattr(value, "data_vars", ()):
+            raise ModelError(f"The parameter {name!r} has a name that the result uses; rename it.")
+    if runs and "runs" not in value.attrs:
+        return value.assign_attrs(runs=json.dumps(runs))
+    return value
+
+
+def _joined(results: dict[int, Any], grid: Grid) -> xr.Dataset | xr.DataArray:
+    """Join along the last parameter, then along the one before it, and so on."""
+    for name, values in reversed(grid.items()):
+        rows: dict[int, Any] = {}
+        for k in sorted(results):
+            row, position = divmod(k, len(values))
+            rows.setdefault(row, {})[position] = results[k]
+        labels = _labels(values)
+        results = {row: join(own, name, labels) for row, own in rows.items()}
+    joined: xr.Dataset | xr.DataArray = storable(results[0])
+    return joined
 
 
 def _labels(values: list[Any]) -> list[Any]:
     """Numbers and strings as they are. Different values that print alike get their positions."""
     if all(isinstance(x, str) for x in values):
         return values
-    is_numeric = all(isinstance(x, int | float | np.number) for x in values)
-    if (
-        is_numeric
-        and np.array(values).dtype != object
-        and len(set(np.array(values).tolist())) == len(set(values))
-    ):
-        return [widened(x) for x in values]
+    if all(isinstance(x, int | float | np.number) for x in values):
+        array = np.array(values)
+        if array.dtype != object and len(set(array.tolist())) == len(set(values)):
+            return list(map(widened, values))
     texts = [x if isinstance(x, str) else brief(x) for x in values]
     while len(set(texts)) < len(texts):
         texts = [f"{x} #{k}" if texts.count(x) > 1 else x for k, x in enumerate(texts)]
     return texts
-
-
-def _checked(returned: Any, point: Mapping[str, Any], other: Any) -> Any:
-    try:
-        result = _as_result(returned, point)
-        require_same_bins(result if other is None else other, result)
-    except ModelError as error:
-        error.add_note(_place(point))
-        raise
-    return result
-
-
-def _as_result(returned: Any, names: Iterable[str]) -> Any:
-    if isinstance(returned, int | float | np.number | np.bool_ | np.ndarray):
-        returned = xr.DataArray(returned)
-    if not isinstance(returned, xr.Dataset | xr.DataArray):
-        raise ModelError(
-            f"The function must return a Dataset, a DataArray or a number; got {brief(returned)}."
-        )
-    for name in names:
-        if name in returned.dims or name in getattr(returned, "data_vars", ()):
-            raise ModelError(f"The parameter {name!r} has a name that the result uses; rename it.")
-    return returned

@@ -9,30 +9,34 @@ import math
 import pickle
 import sys
 import threading
-import time
 import traceback
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, ParamSpec, TypeVar
 
+import attrs
 from tqdm import tqdm
 
-from masterflow._errors import HELD, ModelError, warn, within_memory
+from masterflow._errors import HELD_WARNINGS, ModelError, warn, within_memory
 from masterflow._model.values import brief, packed
-from masterflow._stop import Stop
+from masterflow._stop import REACTION_SECONDS, Stop
 
-_MOST_TASKS, _FEWEST_TASKS, _BYTES_UNDER_WAY = 1024, 4, 2**29
-_SECONDS_BEFORE_BAR = 2.0
+# How many tasks are under way at once. These are rules of thumb.
+_FEWEST_TASKS = 4
+_MOST_TASKS = 1024
+_BYTES_UNDER_WAY = 2**29
+
+_SECONDS_BEFORE_BAR = 2.0  # as the manual promises
 _BARS: list[str] = []  # those that are open, shown or not
-_CLOCK = threading.Lock()  # held by the call that counts the seconds
+_STOPWATCH = threading.Lock()  # held by the one call that counts the seconds
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def is_in_task() -> bool:
     """Whether this code was handed to an executor."""
-    return HELD.get() is not None
+    return HELD_WARNINGS.get() is not None
 
 
 def as_executor(value: Any, name: str) -> Any:
@@ -45,7 +49,7 @@ def as_executor(value: Any, name: str) -> Any:
     return value
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     """Whether output goes to a terminal or a notebook, and not to a log."""
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
@@ -58,10 +62,10 @@ def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> I
         total=total,
         unit=f" {unit}",
         unit_scale=not total,
-        mininterval=1.0 if _is_watched() else math.inf,
+        mininterval=1.0 if _is_interactive() else math.inf,
         maxinterval=math.inf,
         leave=bool(shown),
-        disable=is_in_task() or not _is_watched() if shown is None else not shown,
+        disable=is_in_task() or not _is_interactive() if shown is None else not shown,
         delay=0 if shown else _SECONDS_BEFORE_BAR,
     )
     _BARS.append(label)
@@ -73,41 +77,40 @@ def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> I
 
 
 def _count_seconds(done: threading.Event) -> None:
-    start, width = time.monotonic(), 0
+    """A bar cannot do this, since tqdm draws only when work is reported to it."""
+    seconds = width = 0
     while not done.wait(1.0):
-        if not _BARS and (seconds := time.monotonic() - start) > _SECONDS_BEFORE_BAR:
-            width = sys.stderr.write(f"\rmasterflow: working, {seconds:.0f} s")
+        seconds += 1
+        if not _BARS and seconds >= _SECONDS_BEFORE_BAR:
+            width = sys.stderr.write(f"\rmasterflow: working, {seconds} s")
             sys.stderr.flush()
-    sys.stderr.write(f"\r{'':{width}}\r" * bool(width))
+    if width:
+        sys.stderr.write(f"\r{'':{width}}\r")
+
+
+@contextlib.contextmanager
+def _stopwatch() -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        if not is_in_task() and _is_interactive() and _STOPWATCH.acquire(blocking=False):
+            cleanup.callback(_STOPWATCH.release)
+            done = threading.Event()
+            thread = cleanup.enter_context(ThreadPoolExecutor(1))
+            cleanup.callback(done.set)
+            thread.submit(_count_seconds, done)
+        yield
 
 
 def watched(function: Callable[P, T]) -> Callable[P, T]:
-    """A verb or a tool. Work that has no bar of its own still shows that it is under way."""
-    function = within_memory(function)
-
-    @functools.wraps(function)
-    def shown(*arguments: P.args, **named: P.kwargs) -> T:
-        if is_in_task() or not _is_watched() or not _CLOCK.acquire(blocking=False):
-            return function(*arguments, **named)
-        clock = threading.Thread(
-            target=_count_seconds, args=[done := threading.Event()], daemon=True
-        )
-        try:
-            clock.start()
-            return function(*arguments, **named)
-        finally:
-            done.set()
-            _CLOCK.release()
-            clock.join()
-
-    return shown
+    """A verb or a tool. Work that has no bar of its own shows a count of seconds."""
+    return _stopwatch()(within_memory(function))
 
 
 class _Parcel:
     """A value that is packed only if it leaves the process, and opened only where it is used."""
 
     def __init__(self, value: Any, data: bytes = b"") -> None:
-        self.value, self.data = value, data
+        self.value = value
+        self.data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.data = self.data or packed(self.value)
@@ -120,23 +123,26 @@ class _Parcel:
 _unpack_once = functools.lru_cache(maxsize=1)(pickle.loads)  # all tasks of a job share their work
 
 
+@attrs.frozen
 class _Failure:
-    """A task's exception, which leaves the process as its class and its attributes.
+    """A task's exception, in a form that can leave the process.
 
-    Plain pickling would lose a script's own class, and fails if ``__init__`` has other arguments.
+    A ProcessPoolExecutor cannot send a class that a function defined. Worse, the whole pool breaks
+    on an exception whose ``__init__`` does not take its ``args``.
     """
 
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+    error: BaseException
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
-        trace = "".join(traceback.format_exception(error))
         kind = type(error)
+        trace = "".join(traceback.format_exception(error))
         # Its own way, as for an OSError; its attributes; or, if they do not travel, its text.
-        for form in (error, (kind, error.args, vars(error)), (kind, (str(error),), {})):
+        forms: Any = error, (kind, error.args, vars(error)), (kind, [str(error)], {})
+        for form in forms:
             with contextlib.suppress(Exception):
-                if str(_revived(data := packed(form), trace).error) == str(error):
+                data = packed(form)
+                if str(_revived(data, trace).error) == str(error):
                     return _revived, (data, trace)
         return _revived, (packed(RuntimeError(f"{kind.__name__}: {error}")), trace)
 
@@ -147,21 +153,22 @@ def _revived(data: bytes, trace: str) -> _Failure:
         kind, arguments, attributes = error
         error = kind.__new__(kind)
         error.args = arguments
-        vars(error).update(attributes)
+        error.__setstate__(attributes)
     error.__cause__ = RuntimeError(f"On the worker:\n{trace}")
     return _Failure(error)
 
 
 def _task(work: _Parcel, item: _Parcel, stop: Stop | None, name: str) -> tuple[Any, list[Warning]]:
     """``name`` is unique, since Dask would take equal tasks for one, though they may be random."""
-    token = HELD.set(held := list[Warning]())
+    held: list[Warning] = []
+    token = HELD_WARNINGS.set(held)
     try:
         with stop.heeded() if stop else contextlib.nullcontext():
             return work.open(_unpack_once)(item.open(pickle.loads)), held
     except Exception as error:
         return _Failure(error), []
     finally:
-        HELD.reset(token)
+        HELD_WARNINGS.reset(token)
 
 
 def outcome(future: Future[Any], place: str = "") -> Any:
@@ -170,7 +177,7 @@ def outcome(future: Future[Any], place: str = "") -> Any:
     if isinstance(result, _Failure):
         raise result.error
     for warning in held:
-        warn(f"{warning} {place}".strip(), type(warning))
+        warn(f"{warning}{place}", type(warning))
     return result
 
 
@@ -182,27 +189,28 @@ def as_finished(
     most: int = _MOST_TASKS,
     result_bytes: int = 0,
     stops_itself: bool = False,
-) -> Generator[tuple[int, Future[Any]], None, None]:
+) -> Generator[tuple[int, Future[Any]]]:
     """The position and the future of each ``work(item)``, as it ends.
 
     Tasks start only so far ahead of the oldest, which bounds the memory that they hold. Closing
     cancels those that wait, and interrupts those that run, unless the work ``stops_itself``.
     """
-    parcel, sent = _Parcel(work), 0
-    running: dict[Future[Any], int] = {}
+    parcel = _Parcel(work)
+    sent = 0
+    running: dict[Future[Any], int] = {}  # with their positions
     stop = None if stops_itself else Stop()
     try:
         while running or sent < len(items):
             room = max(_BYTES_UNDER_WAY // (len(parcel.data) + result_bytes + 1), _FEWEST_TASKS)
-            if sent < min(len(items), next(iter(running.values()), sent) + min(room, most)):
+            oldest = next(iter(running.values()), sent)
+            if sent < min(len(items), oldest + room, oldest + most):
                 item = _Parcel(items[sent])
-                future = executor.submit(_task, parcel, item, stop, uuid.uuid4().hex)
-                running[future] = sent
+                running[executor.submit(_task, parcel, item, stop, uuid.uuid4().hex)] = sent
                 sent += 1
-                continue
-            # A wait without end can be deaf to Ctrl-C.
-            for future in sorted(wait(running, 0.1, FIRST_COMPLETED).done, key=running.__getitem__):
-                yield running.pop(future), future
+            else:
+                done, _ = wait(running, REACTION_SECONDS, FIRST_COMPLETED)  # or Ctrl-C is unheard
+                for future in sorted(done, key=running.__getitem__):
+                    yield running.pop(future), future
     finally:
         for future in running:
             future.cancel()

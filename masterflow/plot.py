@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -25,36 +26,54 @@ from masterflow.analysis._jumps import jump_moments
 
 __all__ = ["densities", "learning_curve", "phase_portrait"]
 
-_MOST_CURVES, _MOST_STEPS, _MOST_PATHS = 40, 6, 20
-# Laws that agree would hide one another.
+# What the eye can still tell apart.
+_MOST_CURVES = 40
+_MOST_STEPS = 6  # of a density
+_MOST_PATHS = 20  # beside each curve
+_CYCLE_COLOURS = 10  # in Matplotlib's default cycle; more curves get shades of a colour map
+_LEGEND_INSIDE = 7  # entries; a longer legend stands beside the axes
+_LEGEND_ROWS = 21
+
+# Laws that agree would hide one another, if all were drawn alike.
 _DASHES: tuple[Any, ...] = ("-", "--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 4)))
+_CONTOURS = np.array([0.05, 0.25, 0.5, 0.75])  # shares of the peak
+# By the number of components: the points along each axis for the flow, and for guesses.
+_PORTRAIT_POINTS = {1: (400, 41), 2: (40, 7)}
+_BAND: dict[str, Any] = {"alpha": 0.25, "linewidth": 0}
 
 
 class _Curve(NamedTuple):
+    """One slice of a result."""
+
     label: str
-    method: str  # the two halves of the label
-    others: str
+    method: str  # the label's word for the propagator
+    case: str  # the rest of it: components, steps and swept values
     values: xr.Dataset
 
 
-def _curves(result: xr.Dataset, name: str, along: Sequence[Hashable]) -> Iterator[_Curve]:
-    """Each slice of a variable across its other dimensions, labelled, unless it is all NaN."""
-    dims = [dim for dim in result[name].dims if dim not in along]
-    if (count := np.prod([result.sizes[dim] for dim in dims])) > _MOST_CURVES:
+def _curves(result: xr.Dataset, name: str, along: list[str]) -> list[_Curve]:
+    """The slices across a variable's other dimensions, but for those that are all NaN."""
+    sizes = {dim: size for dim, size in result[name].sizes.items() if dim not in along}
+    count = math.prod(sizes.values())
+    if count > _MOST_CURVES:
         raise ModelError(
-            f"That would be {count} curves, along {dims}; at most {_MOST_CURVES} are drawn. Choose "
-            "some with result.sel or result.isel."
+            f"That would be {count} curves, along {list(sizes)}; at most {_MOST_CURVES} are drawn. "
+            "Choose some with result.sel or result.isel."
         )
-    for index in itertools.product(*(range(result.sizes[dim]) for dim in dims)):
-        own = result.isel(dict(zip(dims, index, strict=True)))
-        values = {dim: result[dim].values[k] for dim, k in zip(dims, index, strict=True)}
-        words = {k: x if isinstance(x, str) else f"{k} = {brief(x)}" for k, x in values.items()}
-        if own[name].notnull().any():
-            alone = own.propagator.values if "propagator" in own.coords else name
-            label, method = ", ".join(words.values()) or alone, words.pop("propagator", "")
-            yield _Curve(
-                _literal(label), _literal(method), _literal(", ".join(words.values())), own
-            )
+    curves = []
+    for index in np.ndindex(*sizes.values()):
+        place = dict(zip(sizes, index, strict=True))
+        curve = result.isel(place)
+        if curve[name].notnull().any():
+            words = {dim: _word(dim, result[dim].values[k]) for dim, k in place.items()}
+            label = ", ".join(words.values()) or _literal(np.asarray(curve.get("propagator", name)))
+            method = words.pop("propagator", "")
+            curves.append(_Curve(label, method, ", ".join(words.values()), curve))
+    return curves
+
+
+def _word(dim: Hashable, label: Any) -> str:
+    return _literal(label if isinstance(label, str) else f"{dim} = {brief(label)}")
 
 
 def _literal(text: object) -> str:
@@ -70,18 +89,19 @@ def _in_decibels(values: Any) -> Any:
     return 10 * np.log10(values.where(values > 0))
 
 
-def _legend(ax: Axes, palette: Mapping[str, Any], methods: list[str]) -> None:
+def _legend(ax: Axes, colours: dict[str, Any], dashes: dict[str, Any]) -> None:
     """With both colours and line styles, it explains each once."""
     keys = ax.get_legend_handles_labels()[0]
-    if palette and len(methods) > 1:
-        keys = [Line2D([], [], color=x, label=name) for name, x in palette.items()]
-        keys += [Line2D([], [], c="0.3", linestyle=_dashes(x, methods), label=x) for x in methods]
-    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
-    ax.legend(handles=keys, ncols=1 + len(keys) // 21, **(beside if len(keys) > 7 else {}))
-
-
-def _dashes(key: str, keys: list[str]) -> Any:
-    return _DASHES[keys.index(key) % len(_DASHES)]
+    if len(colours) > 1 and len(dashes) > 1:
+        keys = [Line2D([], [], color=x, label=name) for name, x in colours.items()]
+        keys += [Line2D([], [], color="0.3", linestyle=x, label=name) for name, x in dashes.items()]
+    if len(keys) > _LEGEND_INSIDE:
+        columns = 1 + len(keys) // _LEGEND_ROWS
+        ax.legend(
+            handles=keys, ncols=columns, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small"
+        )
+    elif keys:
+        ax.legend(handles=keys)
 
 
 def learning_curve(
@@ -129,46 +149,49 @@ def learning_curve(
     'mean of w'
     """
     name = f"{quantity}_mean"
-    curves = [x[:-5] for x in map(str, result) if x.endswith("_mean") and "step" in result[x].dims]
-    if quantity not in curves:
+    if name not in result or "step" not in result[name].dims:
+        means = [x for x in map(str, result) if x.endswith("_mean") and "step" in result[x].dims]
         raise ModelError(
             f"quantity must have a mean at each step, as in a result of evolve; got {quantity!r}, "
-            f"and this result has {curves}."
+            f"and this result has {[x.removesuffix('_mean') for x in means]}."
         )
-    if decibels and (least := float(result[name].min())) < 0:
+    if decibels and result[name].min() < 0:
         raise ModelError(
             f"Decibels need a quantity that is not negative; the mean of {quantity} reaches "
-            f"{least:.3g}. Observe its square."
+            f"{result[name].min().item():.3g}. Observe its square."
         )
-    result = result.isel(step=result.step.values > 0) if log_steps else result
-    slices, ax = list(_curves(result, name, ["step"])), _axes(ax)
+    if log_steps:
+        result = result.isel(step=result.step > 0)
+    curves = _curves(result, name, ["step"])
+    dashes = dict(zip(dict.fromkeys(x.method for x in curves), itertools.cycle(_DASHES)))
+    colours: dict[str, Any] = {x.case: None for x in curves}  # None is the next of the cycle
+    if len(colours) > _CYCLE_COLOURS:
+        shades = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(colours)))
+        colours = dict(zip(colours, shades, strict=True))
     shown = _in_decibels if decibels else lambda x: x
-    methods = list(dict.fromkeys(x.method for x in slices))
-    colours = list(dict.fromkeys(x.others for x in slices))
-    shades = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(colours)))
-    palette = dict(zip(colours, shades, strict=True)) if len(colours) > 10 else {}
-    for label, method, others, own in slices:
-        key = others if len(colours) > 1 else method
-        style = {"linestyle": _dashes(method, methods), "color": palette.get(key)}
-        (line,) = ax.plot(own.step, shown(own[name]), label=label, **style)
-        colour = palette[key] = line.get_color()
+    ax = _axes(ax)
+    for label, method, case, curve in curves:
+        mean = curve[name]
+        (line,) = ax.plot(curve.step, shown(mean), label=label, ls=dashes[method], c=colours[case])
+        colour = line.get_color()
+        if len(colours) > 1:  # with a single case, each method has a colour too
+            colours[case] = colour
         # A result that was stored without uncertainties may have standard errors.
-        band = own.get(f"{name}_uncertainty", 2 * own.get(f"{name}_stderr", np.nan))
-        if np.isfinite(band).any():
-            low = np.maximum(own[name] - band, own[name] / 10) if decibels else own[name] - band
-            ends = shown(low), shown(own[name] + band)
-            ax.fill_between(own.step, *ends, color=colour, alpha=0.25, linewidth=0)
-        if (paths := own.get(f"{quantity}_paths")) is not None and paths.notnull().any():
-            paths = shown(paths.isel(member=slice(_MOST_PATHS)).transpose("step", "member"))
-            ax.plot(own.step, paths, color=colour, alpha=0.3, linewidth=0.5, zorder=1)
-    if not decibels and 0 < 10 * result[name].min() < result[name].max():
+        band = curve.get(f"{name}_uncertainty", 2 * curve.get(f"{name}_stderr", np.nan))
+        low = np.maximum(mean - band, mean / 10) if decibels else mean - band
+        ax.fill_between(curve.step, shown(low), shown(mean + band), color=colour, **_BAND)
+        paths = curve.get(f"{quantity}_paths")
+        if paths is not None and paths.notnull().any():
+            paths = shown(paths.head(member=_MOST_PATHS).transpose("step", "member"))
+            ax.plot(curve.step, paths, color=colour, alpha=0.3, linewidth=0.5, zorder=1)
+    least = result[name].min().item()
+    if not decibels and 0 < 10 * least < result[name].max():
         ax.set_yscale("log")
-        ax.set_ylim(bottom=float(result[name].min()) / 2)  # a band may reach down to 0
-    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}" + ", dB" * decibels))
+        ax.set_ylim(bottom=least / 2)  # a band may reach down to 0
+    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}{', dB' if decibels else ''}"))
     if log_steps:
         ax.set_xscale("log")
-    if slices:
-        _legend(ax, palette if len(colours) > 1 else {}, methods)
+    _legend(ax, colours, dashes)
     return ax
 
 
@@ -199,33 +222,34 @@ def densities(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     binned = binned_names(result)
     if len(binned) > 2:
         raise ModelError(f"densities draws one or two binned names; got {binned}. Bin fewer.")
-    if (steps := result.sizes.get("step", 0)) > _MOST_STEPS:  # the first is often a spike
-        rows = np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:]
+    steps = result.sizes.get("step", 0)
+    if steps > _MOST_STEPS:
+        rows = np.linspace(0, steps - 1, _MOST_STEPS + 1)[1:]  # the first is often a spike
         result = result.isel(step=rows.round().astype(int))
-    slices, ax = list(_curves(result, "density", binned)), _axes(ax)
-    bands = []
-    for number, (dashes, (label, *_, own)) in enumerate(zip(itertools.cycle(_DASHES), slices)):
+    curves = _curves(result.transpose(..., *binned[::-1]), "density", binned)
+    cells = [result[name] for name in binned]
+    ax = _axes(ax)
+    for (label, _, _, curve), dashes in zip(curves, itertools.cycle(_DASHES)):
+        density = curve.density.values
+        band = np.asarray(curve.get("density_uncertainty", np.nan))
         if len(binned) == 1:
-            (line,) = ax.plot(own[binned[0]], own.density, linestyle=dashes, label=label)
-            if np.isfinite(band := own.get("density_uncertainty", np.nan)).any():
-                bands.append((own[binned[0]], own.density, band, line.get_color()))
-            continue
-        levels = np.array([0.05, 0.25, 0.5, 0.75]) * (float(slices[0].values.density.max()) or 1.0)
-        heights, color = own.density.transpose(*binned[::-1]), f"C{number}"
-        ax.contour(*(own[x] for x in binned), heights, levels, colors=color, linestyles=[dashes])
-        ax.add_line(Line2D([], [], color=color, linestyle=dashes, label=label))
-        if np.isfinite(own.get("density_uncertainty", np.nan)).any():
+            (line,) = ax.plot(*cells, density, linestyle=dashes, label=label)
+            top = 1.5 * result.density.max().item()  # a wide band must not flatten the curves
+            low = np.maximum(density - band, density.clip(max=0))
+            high = np.minimum(density + band, top)
+            ax.fill_between(cells[0], low, high, color=line.get_color(), **_BAND)
+        else:
+            (line,) = ax.plot([], [], linestyle=dashes, label=label)  # for the legend
+            colours = [line.get_color()]
+            levels = _CONTOURS * (curves[0].values.density.max().item() or 1.0)
+            ax.contour(*cells, density, levels, colors=colours, linestyles=[dashes])
             # A contour may lie wherever its level is within the uncertainty of the density.
-            gaps = abs(heights.values[..., None] - levels).min(axis=-1)
-            slack = own.density_uncertainty.transpose(*binned[::-1]).values - gaps
-            if np.nanmax(slack) > 0:
-                ax.contourf(*(own[x] for x in binned), slack, [0, np.inf], colors=color, alpha=0.15)
-    for cells, density, band, shade in bands:
-        top = 1.5 * float(result.density.max())  # a wide band must not flatten the curves
-        ends = np.maximum(density - band, np.minimum(density, 0)), np.minimum(density + band, top)
-        ax.fill_between(cells, *ends, color=shade, alpha=0.25, linewidth=0)
-    ax.set(xlabel=_literal(binned[0]), ylabel=_literal([*binned, "probability density"][1]))
-    if slices:
+            slack = band - abs(density[..., None] - levels).min(axis=-1)
+            if (slack > 0).any():
+                ax.contourf(*cells, slack, [0, np.inf], colors=colours, alpha=0.15)
+    names = [*map(_literal, binned), "probability density"]
+    ax.set(xlabel=names[0], ylabel=names[1])
+    if curves:
         ax.legend()
     return ax
 
@@ -257,31 +281,34 @@ def phase_portrait(model: Ensemble, *, bounds: Bounds, ax: Axes | None = None) -
     """
     problem = declared(model, "phase_portrait", (Feature.CLOCK,))
     layout = problem.layout
-    ends = limits(as_bounds(bounds, "bounds"), problem.layout)
-    model = model._unaveraged()
-    if layout.size > 2 or not np.isfinite(ends).all():
+    low, high = limits(as_bounds(bounds, "bounds"), layout)
+    if layout.size > 2 or not np.isfinite([low, high]).all():
         raise ModelError(
             "phase_portrait needs finite bounds for each of one or two components; got "
             f"{brief(bounds)} for {brief(layout.labels)}."
         )
-    axes = np.linspace(ends[0], ends[1], 400 if layout.size == 1 else 40).T
-    drift = jump_moments(model, points=layout.split(mesh(list(axes)).T), order=1).drift.values
-    drift, ax = drift * relative_gains(problem), _axes(ax)
+
+    def grid(count: int) -> dict[str, Any]:
+        return layout.split(mesh(list(np.linspace(low, high, count).T)).T)
+
+    model = model._unaveraged()
+    for_flow, for_guesses = _PORTRAIT_POINTS[layout.size]
+    ticks = np.linspace(low, high, for_flow).T
+    drift = jump_moments(model, points=grid(for_flow), order=1).drift.values
+    flow = drift * relative_gains(problem)
+    ax = _axes(ax)
     if layout.size == 1:
         ax.axhline(0, color="0.7", linewidth=0.8)
-        ax.plot(axes[0], drift[:, 0])
+        ax.plot(*ticks, flow)
     else:
-        across, upwards = drift.reshape(40, 40, 2).T
-        ax.streamplot(axes[0], axes[1], across, upwards, color="0.55", linewidth=0.8)
-        ax.set_ylim(*ends[:, 1])
-    guesses = mesh(list(np.linspace(ends[0], ends[1], 41 if layout.size == 1 else 7).T)).T
+        across, upwards = flow.reshape(for_flow, for_flow, 2).T
+        ax.streamplot(ticks[0], ticks[1], across, upwards, color="0.55", linewidth=0.8)
+        ax.set_ylim(low[1], high[1])
     with contextlib.suppress(ConvergenceError, UnsupportedError):  # none, or a drift that jumps
-        points = fixed_points(model, guesses=layout.split(guesses))
-        for kind in np.unique(points.kind):
-            own = points.isel(point=points.kind == kind)
-            x, y = np.pad(own.location.values, ((0, 0), (0, 2 - layout.size))).T
-            ax.plot(x, y, "o", fillstyle="full" if own.stable.all() else "none", label=str(kind))
+        for kind, points in fixed_points(model, guesses=grid(for_guesses)).groupby("kind"):
+            x, y = np.pad(points.location, [(0, 0), (0, 2 - layout.size)]).T
+            ax.plot(x, y, "o", fillstyle="full" if points.stable.all() else "none", label=kind)
         ax.legend()
     names = [*map(_literal, layout.labels), "mean of Q"]
-    ax.set(xlim=tuple(ends[:, 0]), xlabel=names[0], ylabel=names[1])
+    ax.set(xlim=(low[0], high[0]), xlabel=names[0], ylabel=names[1])
     return ax

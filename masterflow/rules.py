@@ -11,7 +11,7 @@ __all__ = ["lms", "markov_oja", "matrix_oja", "nlms", "oja"]
 
 @rule
 def lms(w: Any, x: Any, y: Any) -> Any:
-    """Widrow and Hoff's least mean squares: ``Q = (y - w.x) x``.
+    """Least mean squares (Widrow and Hoff, 1960): ``Q = (y - w.x) x``.
 
     Examples
     --------
@@ -25,7 +25,7 @@ def lms(w: Any, x: Any, y: Any) -> Any:
 
 @rule
 def nlms(w: Any, x: Any, y: Any) -> Any:
-    """Normalised LMS: ``Q = (y - w.x) x / x.x``. An input of 0 gives NaN.
+    """Normalised LMS (Nagumo and Noda, 1967): ``Q = (y - w.x) x / x.x``. An input of 0 gives NaN.
 
     Examples
     --------
@@ -44,7 +44,7 @@ def _columns(M: Any) -> Any:
 
 @rule
 def oja(M: Any, x: Any) -> Any:
-    """Oja's subspace rule for the sample ``x x'``: ``Q = (I - M M') x x' M``.
+    """Oja's subspace rule (1989) for the sample ``x x'``: ``Q = (I - M M') x x' M``.
 
     ``M`` is (feature, mode), or a vector for one mode. Its columns come to span the leading
     eigenvectors of ``E x x'``, in some rotation. Borkar and Meyn's Lipschitz form is
@@ -105,9 +105,11 @@ def markov_oja(
     >>> limit.M_mean.values.round(4), limit.pi_mean.values.round(4)
     (array([1., 1.]), array([0.6667, 0.3333]))
     """
-    m, visit = _columns(M), np.arange(len(pi)) == current
+    m = _columns(M)
+    visit = np.arange(len(pi)) == current
     jump = m[following] - m[current] if difference else m[following]
-    image = (shift + difference) * m + np.outer(visit, jump / pi[current])
+    diagonal = shift + 1 if difference else shift
+    image = diagonal * m + np.outer(visit, jump / pi[current])  # a sample of (shift I + P) M
     weighted = pi[:, None] * m
     q = (image - m @ (weighted.T @ image)) / (1 + np.sum(weighted * m))
     return {"M": q.reshape(np.shape(M)), "pi": visit - pi}

@@ -2,11 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
@@ -38,16 +37,16 @@ def require_same_bins(first: Any, other: Any) -> None:
         )
 
 
-def _blank(variable: Any) -> Any:
-    """What stands for a missing entry. NaN would count as true, and is no text."""
+def _blank(variable: xr.Variable) -> Any:
+    """What stands for a missing entry, where NaN will not do: it counts as true, and is no text."""
     if variable.dtype == bool:
         return False
     is_text = variable.dtype.kind in "UO" and all(isinstance(x, str) for x in variable.values.flat)
     return "" if is_text else xr.core.dtypes.NA
 
 
-def blanks_of(*results: xr.Dataset) -> dict[Any, Any]:
-    """The `fill_value` for xarray: by name, where a variable is of one kind in all results."""
+def _blanks(results: Iterable[xr.Dataset]) -> dict[Any, Any]:
+    """The ``fill_value`` of xarray, for the variables that are of one kind in all results."""
     blanks = defaultdict(set)
     for result in results:
         for name, x in result.variables.items():
@@ -55,60 +54,33 @@ def blanks_of(*results: xr.Dataset) -> dict[Any, Any]:
     return {name: own.pop() for name, own in blanks.items() if len(own) == 1}
 
 
-def blank_like(result: Any) -> Any:
-    """With its labels, and every figure missing."""
-    if isinstance(result, xr.Dataset):
-        return result.map(blank_like, keep_attrs=True).drop_attrs(deep=False)
-    return result.where(False, _blank(result)).drop_attrs(deep=False)
-
-
-def _in_numpy(result: xr.Dataset) -> xr.Dataset:
-    """Pandas' own types, such as categories, can be neither padded nor saved."""
-    own = {name: x for name, x in result.data_vars.items() if not isinstance(x.dtype, np.dtype)}
-    return result.assign({name: (x.dims, np.asarray(x.data), x.attrs) for name, x in own.items()})
-
-
-def _filled(result: Any, widths: dict[Any, tuple[int, int]]) -> Any:
-    """Padded with blanks."""
-    if not widths:
-        return result
-    variables = {}
-    for name, x in result.variables.items():
-        own = {dim: widths[dim] for dim in x.dims if dim in widths}
-        variables[name] = x.pad(own, constant_values=_blank(x), keep_attrs=True) if own else x
-    coords = {name: variables.pop(name) for name in result.coords}
-    return xr.Dataset(variables, coords, result.attrs)
-
-
-def _padded(results: list[Any]) -> list[Any]:
-    """With one length along each dimension that has no labels to align by."""
-    sizes = pd.DataFrame(
-        [{k: n for k, n in x.sizes.items() if k not in x.indexes} for x in results]
-    )
-    lacking = (sizes.max() - sizes).to_dict("records") or [{}] * len(results)
-    widths = ({dim: (0, int(n)) for dim, n in own.items() if n > 0} for own in lacking)
-    return [*map(_filled, results, widths)]
-
-
 @within_memory
-def join(results: Sequence[Any], dim: str, labels: Any) -> Any:
-    """Concatenate Datasets or DataArrays. What only some of them hold is blank for the others.
+def join(results: Mapping[int, Any], dim: str, labels: list[Any]) -> Any:
+    """Datasets or DataArrays along ``dim``. They are given by the positions of their labels.
 
-    Each run keeps its labels under ``at``.
+    Whatever is missing is blank: a whole result, a variable, or the end of a short dimension.
+    Each run keeps its label under ``at``.
     """
-    if isinstance(first := results[0], xr.DataArray):
-        whole = join([x.to_dataset(name="_").assign_attrs(x.attrs) for x in results], dim, labels)
-        array = whole["_"].drop_attrs(deep=False).assign_attrs(whole.attrs)
-        return array.rename(first.name)
-    results = _padded([_in_numpy(result.drop_vars(dim, errors="ignore")) for result in results])
-    options: Any = {"coords": "different", "compat": "equals", "join": "outer", "data_vars": "all"}
-    joined = xr.concat(results, dim, fill_value=blanks_of(*results), **options)
-    joined = joined.assign_coords({dim: labels})
+    first = results[min(results)]
+    if isinstance(first, xr.DataArray):
+        datasets = {k: x.to_dataset(name="_", promote_attrs=True) for k, x in results.items()}
+        whole = join(datasets, dim, labels)
+        return whole["_"].assign_attrs(whole.attrs).rename(first.name)
+    # pandas' own types, such as categories, can be neither padded nor saved.
+    parts = [x.drop_vars(dim, errors="ignore").as_numpy() for x in results.values()]
+    # xarray aligns by labels only, so a dimension that has none is numbered for the while.
+    bare = {d for x in parts for d in x.dims} - {d for x in parts for d in x.indexes}
+    parts = [x.assign_coords({d: range(x.sizes[d]) for d in bare & set(x.dims)}) for x in parts]
+    blanks = _blanks(parts)
+    joined = xr.concat(parts, dim, "all", "different", "equals", fill_value=blanks, join="outer")
+    joined = joined.drop_vars(bare).assign_coords({dim: list(results)})
+    joined = joined.reindex({dim: range(len(labels))}, fill_value=blanks, copy=False)
     runs = [
-        run | {"at": {dim: np.asarray(label).item()} | run.get("at", {})}
-        for label, result in zip(labels, results, strict=True)
+        run | {"at": {dim: np.asarray(labels[k]).item()} | run.get("at", {})}
+        for k, result in results.items()
         for run in runs_of(result)
     ]
     if runs:
         joined.attrs.pop("method", None)  # it is that of a single run
-    return joined.assign_attrs(runs=json.dumps(runs)) if runs else joined
+        joined.attrs["runs"] = json.dumps(runs)
+    return joined.assign_coords({dim: labels})

@@ -1,31 +1,69 @@
-"""The names of dimensions and variables in a result, and the check that none collide."""
+"""The names of a result's variables and dimensions, and the labels along those."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import attrs
+import numpy as np
+import pandas as pd
 
 from masterflow._errors import ModelError
+from masterflow._model.distributions import Distribution
+from masterflow._model.inputs import as_reals
+from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.layout import Layout
-from masterflow._numerics.arrays import Array
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Array, read_only
+from masterflow._results.arguments import as_mapping
 
-RESERVED = (
-    *("step", "ode_time", "member", "component", "other_component", "propagator", "supported"),
-    *("diverged", "covariance", "probability", "density", "outside", "leaked"),
-    *("passage_mean", "passage_variance", "passage_probability", "passage_mean_stderr"),
-    *("survival", "censored"),
-    *(f"{x}_uncertainty" for x in ("diverged", "covariance", "probability", "density", "outside")),
-    *(f"passage_{x}_uncertainty" for x in ("mean", "variance", "probability")),
-    *("survival_uncertainty", "censored_uncertainty"),
-)
-_STATISTICS = (
-    "mean",
-    "variance",
-    "mean_stderr",
-    "paths",
-    "mean_uncertainty",
-    "variance_uncertainty",
-)
+# The variables of schema 1, with their long names. First those that each quantity has, which are
+# named as in `Law`.
+STATISTICS = {
+    "mean": "mean of {}",
+    "variance": "variance of {}",
+    "mean_stderr": "standard error of the mean of {}",
+    "paths": "{}",
+}
+FIGURES = {
+    "covariance": "covariance",
+    "probability": "probability of the cell",
+    "density": "probability density",
+    "outside": "probability of no cell",
+    "diverged": "share of members that are not finite",
+    "leaked": "mass held at the edge of the window in a step",
+    "passage_mean": "mean passage time",
+    "passage_variance": "variance of the passage time",
+    "passage_probability": "probability of leaving",
+    "passage_mean_stderr": "standard error of the mean passage time",
+    "survival": "probability of being inside still",
+    "censored": "share still inside at the last step",
+}
+_COORDS = "step", "ode_time", "member", "component", "other_component", "propagator", "supported"
+
+
+def as_dims(value: Any, name: str) -> tuple[str, ...]:
+    """One name, or several."""
+    dims = tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,)
+    if not all(isinstance(dim, str) and dim for dim in dims):
+        raise ModelError(f"{name} must be names, such as ('row', 'column'); got {brief(value)}.")
+    return dims
+
+
+def as_coords(value: Any) -> Mapping[str, Array] | None:
+    """Read-only labels by dimension, if there are any."""
+    coords = as_mapping(value, "coords", "{'feature': ['age', 'height']}")
+    labels = {dim: read_only(_as_labels(list(x))) for dim, x in coords.items()}
+    return MappingProxyType(labels) if labels else None
+
+
+def _as_labels(values: list[Any]) -> Array:
+    """A tuple is one label. Floats are given the one width that pandas can index by."""
+    if any(isinstance(x, tuple) for x in values):
+        return np.fromiter(values, object)
+    labels = np.array(values)
+    return labels.astype(float) if labels.dtype.kind == "f" else labels
 
 
 @attrs.frozen(eq=False)
@@ -39,12 +77,22 @@ class Naming:
         """The dimensions of a quantity."""
         return self.dims.get(name, tuple(f"{name}_dim_{k}" for k in range(len(shape))))
 
+    def arranged(self, part: str, start: Any) -> tuple[Any, Dimensions]:
+        """A part's start, without labels but in the order of these; and the labels that it has."""
+        dims = self.dims_of(part, start.shape) if self.dims or self.coords else ()
+        indexes = {dim: pd.Index(list(labels)) for dim, labels in self.coords.items()}
+        named = tuple(Dimension(dim, indexes.get(dim)) for dim in dims)
+        if not dimensions_of(start):
+            return start, merged(named, start._axes) if isinstance(start, Distribution) else named
+        start = aligned(start, "initial", named, "coords")
+        return as_reals(start, "initial"), merged(named, dimensions_of(start))
+
     def check(self, quantities: Layout, binned: Iterable[str] = ()) -> None:
         """Raise unless these quantities can share one Dataset."""
         lengths: dict[str, int] = {}
         for name, shape in quantities.shapes.items():
             dims = self.dims_of(name, shape)
-            if len(set(dims)) != len(dims) or len(dims) != len(shape):
+            if not len(set(dims)) == len(dims) == len(shape):
                 raise ModelError(
                     f"{name!r} has shape {shape}, so it needs {len(shape)} different names in "
                     f"dims; got {dims}."
@@ -56,18 +104,17 @@ class Naming:
                         f"in {name!r}. Give them different names."
                     )
         for dim, labels in self.coords.items():
-            if dim not in lengths or labels.shape != (lengths[dim],):
+            if labels.shape != (lengths.get(dim),):
                 raise ModelError(
                     f"coords has labels of shape {labels.shape} for {dim!r}, but the dimensions "
                     f"and their lengths are {lengths}."
                 )
-        names = Counter([*RESERVED, *lengths])
-        names.update(
-            f"{name}_{statistic}" for name in quantities.shapes for statistic in _STATISTICS
-        )
+        figures = [*FIGURES, *(f"{name}_{x}" for name in quantities.shapes for x in STATISTICS)]
+        names = Counter([*_COORDS, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)])
         names.update(name + suffix for name in binned for suffix in ("", "_lower", "_upper"))
-        if repeated := [name for name, count in names.items() if count > 1]:
+        name, count = names.most_common(1)[0]
+        if count > 1:
             raise ModelError(
-                f"The name {repeated[0]!r} would stand for two things in the result. Rename the "
-                "part, observable or dimension that it comes from."
+                f"The name {name!r} would stand for two things in the result. Rename the part, "
+                "observable or dimension that it comes from."
             )

@@ -20,19 +20,23 @@ from masterflow._sources.sources import StepCount
 
 
 def _symbols(rule: UpdateRule) -> dict[str, str]:
-    return {part: f"Q_{part}" if rule.state[1:] else "Q" for part in rule.state}
+    """What each part's Q is called."""
+    return {part: f"Q_{part}" if len(rule.state) > 1 else "Q" for part in rule.state}
 
 
 def _stages(rule: UpdateRule, data: DataMeasure, state: Mapping[str, Traced]) -> Iterator[str]:
     """Q for one datum, and then what each wrapper makes of it."""
-    draws, symbols, own = Draws(), _symbols(rule), {part: state[part] for part in rule.state}
-    first, _, offered = trace_increment(rule._with(_stages=()), own, data, draws)
-    q, known = {part: stand_in_for(x) for part, x in own.items()}, len(draws.nodes)
+    symbols = _symbols(rule)
+    declared = {part: state[part] for part in rule.state}
+    draws = Draws()
+    first, _, offered = trace_increment(rule._with(_stages=()), declared, data, draws)
+    of_data = len(draws.nodes)  # any later draws are the wrappers' own
+    q = {part: stand_in_for(x) for part, x in declared.items()}
 
     def text(value: Any, **further: Any) -> str:
         named = {**state, **offered, **{symbols[k]: x for k, x in q.items()}, **further}
         names = {name: x.node for name, x in named.items() if isinstance(x, Traced)}
-        for node, source in zip(draws.nodes[known:], draws.sources[known:], strict=True):
+        for node, source in zip(draws.nodes[of_data:], draws.sources[of_data:], strict=True):
             names["n" if isinstance(source, StepCount) else "random"] = node
         return formula(Traced(value).node, names)
 
@@ -50,8 +54,8 @@ def _stages(rule: UpdateRule, data: DataMeasure, state: Mapping[str, Traced]) ->
             yield from (f"{x} = {text(new[part], **memory)}" for part, x in symbols.items())
         elif isinstance(stage, Magnified):
             far = ", ".join(f"{stage.factor:g} * {part}" for part in stage.parts)
-            yield from (f"{symbols[k]} = {symbols[k]}({far}) / {stage.factor:g}" for k in own)
-        else:
+            yield from (f"{x} = {x}({far}) / {stage.factor:g}" for x in symbols.values())
+        else:  # the size of a minibatch
             yield from (f"{x} = mean of {x} over {stage} data" for x in symbols.values())
 
 
@@ -60,14 +64,15 @@ def recursion(
 ) -> str:
     """One step, as assignments in the user's names. Shapes are left out."""
     lines = list(_stages(rule, data, problem.state))
-    updates = zip(_symbols(rule).items(), problem.schedules, problem.rates, strict=False)
-    for (part, symbol), schedule, rate in updates:
-        step = f"{part} + {f'{schedule!r}(n)' if rate is None else rate} * {symbol}"
+    for k, (part, symbol) in enumerate(_symbols(rule).items()):
+        gain = f"{problem.schedules[k]!r}(n)" if problem.rates[k] is None else problem.rates[k]
+        step = f"{part} + {gain} * {symbol}"
         own = problem.layout.slices[part]
-        has_walls = np.isfinite([problem.low[own], problem.high[own]]).any()
-        lines.append(f"{part} <- {f'clip({step})' if has_walls else step}")
+        if np.isfinite([problem.low[own], problem.high[own]]).any():
+            step = f"clip({step})"
+        lines.append(f"{part} <- {step}")
     for x in problem.averages:
-        decay = f", with decay {x.decay}" * (x.decay is not None)
+        decay = "" if x.decay is None else f", with decay {x.decay}"
         lines.append(f"{x.name} = mean of {x.part} from step {x.start}{decay}")
     starts = ", ".join(f"{part} = {brief(x)}" for part, x in initial.items())
     return "\n".join([*lines, f"data: {data!r}", f"start: {starts}"])

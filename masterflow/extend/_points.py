@@ -47,26 +47,29 @@ def _read(points: Any, request: Request, name: str) -> Law:
     weights = np.full(len(states), 1 / len(states))
     if points.probabilities is not None:
         weights = as_weights(points.probabilities, "probabilities", len(states), normalised=True)
-    states, weights = states[weights > 0], weights[weights > 0]
+    states = states[weights > 0]
+    weights = weights[weights > 0]
     law = PointMasses(request, states.T).law(weights[None])
     diverged = weights @ ~np.isfinite(states).all(axis=1)
-
     # The moments place automatic bins, however few the points.
     return attrs.evolve(law, diverged=np.array([diverged]), extent=None).masked()
 
 
 def solve_by_points(propagator: Propagator, problem: Problem, request: Request) -> Law:
     """The law from a user's propagator, which gives `Points` for each row of the request."""
-    name, recursion = type(propagator).__name__, Recursion(problem)
+    name = type(propagator).__name__
+    recursion = Recursion(problem)
     steps = () if request.steps is None else (read_only(request.steps),)
     answers = getattr(propagator, request.verb)(recursion, *steps)
-    answers = answers if steps and np.iterable(answers) else [answers]
+    if not steps or not np.iterable(answers):
+        answers = [answers]
     rows = [_read(x, request, name) for x in itertools.islice(answers, request.rows + 1)]
     if len(rows) != request.rows:
         count = len(rows) if len(rows) < request.rows else "more"
         raise ModelError(f"{name} must yield Points for each of {request.rows} steps; got {count}.")
     law = joined(rows).noting(*recursion._diagnostics.values())
-    if (share := law.diverged.max()) > 0:
+    share = law.diverged.max()
+    if share > 0:
         message = f"{100 * share:.3g}% of {name}'s law is at inf or NaN. The moments are then NaN."
         return law.noting(Diagnostic("diverged", message))
     return law

@@ -15,6 +15,8 @@ from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, features
 from masterflow._sources.random_map import RandomMap
 from masterflow._sources.sources import is_dependent
 
+_ABOVE_0 = 2.0**-53  # the spacing of uniform floats; the quantile at 0 may be infinite
+
 
 class Recursion:
     """``s(n + 1) = project(s(n) + gains(n) * Q(s(n), x(n)))``, with all parts in one flat state.
@@ -71,7 +73,8 @@ class Recursion:
 
         A chain or a trajectory is averaged over its stationary law. A doubtful average is reported.
         """
-        order, present = as_count(order, "order", least=1), features(self._problem)
+        order = as_count(order, "order", least=1)
+        present = features(self._problem)
         if reasons := [f"moments cannot treat {x.value}." for x in BEYOND_A_CHAIN if x in present]:
             raise UnsupportedError(reasons)
         moments, _, found = raw_moments(self._problem, as_flat_states(states, self.size), order)
@@ -91,11 +94,12 @@ def as_flat_states(given: Any, size: int) -> Floats:
 
 
 def _sample(function: RandomMap, given: Floats, rng: np.random.Generator) -> Floats:
+    """A function at each row of ``given``, with its sources drawn by their quantiles."""
     if not isinstance(rng, np.random.Generator):
         raise ModelError(f"rng must come from np.random.default_rng(seed); got {brief(rng)}.")
     count = len(given)
     draws = [
-        source.quantile(rng.uniform(2.0**-53, 1, count)) if k in function.used else np.zeros(count)
+        source.quantile(rng.uniform(_ABOVE_0, 1, count)) if k in function.used else np.zeros(count)
         for k, source in enumerate(function.sources, function.given)
     ]
     return evaluate(function.program, [*given.T, *draws], (count,)).T
