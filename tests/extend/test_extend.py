@@ -8,8 +8,7 @@ import pytest
 import scipy.stats
 
 import masterflow as mf
-from masterflow._problem.features import Feature
-from masterflow.extend._points import Points
+from masterflow.extend import Feature, Points
 from support import assert_within_errors, manual, relaxation, signed, three_states
 
 EXTENSIONS = manual("extending.md", "model = ")
@@ -40,8 +39,11 @@ class Fixed(mf.Propagator):
 @pytest.mark.parametrize(
     "model",
     [
-        relaxation(EXTENSIONS["Contaminated"]()),
-        relaxation(mf.Independent(x=scipy.stats.expon()), initial=mf.Uniform()),
+        pytest.param(relaxation(EXTENSIONS["Contaminated"]()), marks=pytest.mark.slow),
+        pytest.param(
+            relaxation(mf.Independent(x=scipy.stats.expon()), initial=mf.Uniform()),
+            marks=pytest.mark.slow,
+        ),
         relaxation(mf.Empirical({"x": [0, 1, 5]}, weights=[3, 2, 1])),
         signed(relaxation(projection=mf.Box(low=0))),
     ],

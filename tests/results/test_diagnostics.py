@@ -36,7 +36,7 @@ def test_a_run_that_diverges_says_so_after_loading(method, engine, tmp_path):
     assert {x.filename for x in caught} == {__file__}
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("is_remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_they_keep_their_labels_through_compare_sweep_and_an_executor(is_remote):
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with pool, pytest.warns(mf.AccuracyWarning) as caught:
@@ -113,7 +113,8 @@ def test_a_sound_result_has_none_and_a_bare_array_is_refused():
 
 
 def test_the_warning_filters_are_left_alone():
-    before, seen = list(warnings.filters), []
+    before = list(warnings.filters)
+    seen = []
 
     def rule(w, x):
         seen.append(list(warnings.filters) == before)
@@ -138,7 +139,9 @@ def test_every_code_is_in_the_manual():
     "method", [mf.FluidLimit(), mf.PerturbativeOU(order=2), mf.ExactPiecewise()]
 )
 def test_automatic_bins_solve_once(method, monkeypatch):
-    model, calls, solve = signed(relaxation(gain=0.002)), [], type(method)._solve
+    model = signed(relaxation(gain=0.002))
+    calls = []
+    solve = type(method)._solve
     monkeypatch.setattr(type(method), "_solve", lambda *x: calls.append(1) or solve(*x))
     automatic = mf.compare(model.stationary, [simulation(200), method], bins={"w": 12})
     assert len(calls) == 1

@@ -1,3 +1,5 @@
+"""The arguments of the verbs, and how faulty ones are explained."""
+
 import json
 
 import numpy as np

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import fractions
 
+import networkx
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,7 +60,10 @@ def assert_reopens_whole(result, path):
         assert stored[name].dims == x.dims
 
 
-@pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.parametrize(
+    "kind",
+    [x if x in ("cut", "pairs") else pytest.param(x, marks=pytest.mark.slow) for x in LABELS],
+)
 def test_any_labels(kind, tmp_path):
     labels = LABELS[kind]
     named = relaxation(initial=[0, 1], dims={"w": ["group"]}, coords={"group": labels})
@@ -128,3 +132,14 @@ def test_truth_values_are_padded_with_false(tmp_path):
     assert found.stable.values.tolist() == [[True, False, True], [True, False, False], [False] * 3]
     assert found.stable.dtype == bool
     assert_reopens_whole(found, tmp_path)
+
+
+@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+def test_tuples_as_labels_are_saved_as_text(engine, tmp_path):
+    def parts(seed):
+        return mf.spectral.graph_partition(networkx.grid_2d_graph(2, 5), seed=seed)
+
+    assert parts(0).node.values[1] == (0, 1)
+    for result in (parts(0), mf.sweep(parts, {"seed": [0, 1]})):
+        result.to_netcdf(tmp_path / "parts.nc", engine=engine)
+        assert xr.load_dataset(tmp_path / "parts.nc", engine=engine).node[1] == "(0, 1)"

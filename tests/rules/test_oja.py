@@ -1,4 +1,7 @@
-"""Oja's rules on small matrices, against values that were computed without masterflow."""
+"""Oja's rules on small matrices, against closed forms.
+
+Overflow steps, end points and shares that escape are from a plain NumPy loop over the rule.
+"""
 
 import numpy as np
 import pytest
@@ -7,12 +10,18 @@ from numpy.testing import assert_allclose
 import masterflow as mf
 from support import assert_within_errors, simulation
 
-W3, W4 = np.diag([3.0, 2, 1]), np.diag([4.0, 3, 2, 1])
+W3 = np.diag([3.0, 2, 1])
+W4 = np.diag([4.0, 3, 2, 1])
 DIAGONAL = np.ones(3) / np.sqrt(3)
 Q4 = np.array([[3, 1, 0.5, 0], [0, 2, 1.5, 1], [0, -1.5, 2, 0.5], [0, 0, 0, 1]])
-SAMPLES = mf.Independent(x=mf.Normal(std=np.sqrt([2, 1.5, 1, 0.5, 0.25])))
+VARIANCES = np.array([2, 1.5, 1, 0.5, 0.25])
+SAMPLES = mf.Independent(x=mf.Normal(std=np.sqrt(VARIANCES)))
 E1 = np.eye(5)[0]
-FLOOR = 14.607709750566894  # the limit of n E error for the eigenvector of the sample covariance
+GAPS = VARIANCES[0] - VARIANCES[1:]
+# For the eigenvector of the sample covariance, n times the mean squared tilt towards each other
+# axis j tends to Var(x_1 x_j) / gap_j^2. No gain does better than their sum.
+FLOORS = VARIANCES[0] * VARIANCES[1:] / GAPS**2
+FLOOR = FLOORS.sum()
 
 
 def lipschitz(M):
@@ -60,7 +69,8 @@ def test_only_the_symmetric_part_of_w_enters_dv_dt(skew):
     w = W4 + skew * (np.tri(4).T - np.tri(4))
     far = noiseless(w, FAR).at_infinity()
     check = mf.analysis.lyapunov_check(far, lambda M: np.trace(M.T @ w @ M), points=FAR)
-    assert_allclose([check.value.item(), check.drift.item()], [31, -102.16666666666667], atol=1e-6)
+    drift = -2 * np.sum((FAR.T @ W4 @ FAR) ** 2) / np.sum(FAR**2)
+    assert_allclose([check.value.item(), check.drift.item()], [31, drift], atol=1e-6)
 
 
 def test_unscaled_diverges():
@@ -98,19 +108,21 @@ def tilt(covariance):
     return np.trace(covariance.values[1:5, 1:5])
 
 
-@pytest.mark.parametrize(
-    ("rate", "offset", "limit"), [(4, 50, 15.8), (20, 200, 48.778513220170105)]
-)
-def test_variance_plain(rate, offset, limit):
+@pytest.mark.parametrize(("rate", "offset"), [(4, 50), (20, 200)])
+def test_variance_plain(rate, offset):
+    x = rate / 2 * GAPS  # the scaling halves the gain
+    limit = FLOORS @ (x**2 / (2 * x - 1))
     late = mf.analysis.asymptotics(streaming(mf.PowerLaw(rate, offset=offset)))
     assert tilt(late.covariance) == pytest.approx(limit, rel=1e-9)
     assert tilt(late.averaged_covariance) == pytest.approx(FLOOR, rel=1e-9)
 
 
-@pytest.mark.parametrize(
-    ("rate", "offset", "limit"), [(4, 50, 27.390476190476193), (20, 200, 16.066433833061357)]
-)
-def test_variance_on_the_running_mean(rate, offset, limit):
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "offset"), [(4, 50), (20, 200)])
+def test_variance_on_the_running_mean(rate, offset):
+    x = rate / 2 * GAPS
+    limit = FLOORS @ (2 * x / (2 * x - 1))
+
     @mf.rule(state=("M", "W"))
     def running(M, W, x):
         return {"M": lipschitz(M) * mf.rules.matrix_oja.function(M, W), "W": np.outer(x, x) - W}
@@ -126,11 +138,13 @@ def test_variance_with_the_matrix_gain_that_zap_tends_to():
     assert tilt(late.covariance) == pytest.approx(FLOOR, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_variance_averaged_simulated():
     model = streaming(mf.PowerLaw(1, exponent=0.7, offset=50)).averaged(start=2_000)
     observe = {"error": lambda M_average: 1 - M_average[0] ** 2 / (M_average @ M_average)}
     run = model.evolve(simulation(500), steps=[20_000], observe=observe)
-    assert 20_000 * run.error_mean.item() == pytest.approx(16.230788611740994, rel=0.2)
+    # The average leaves out the first tenth of the steps.
+    assert 20_000 * run.error_mean.item() == pytest.approx(FLOOR / 0.9, rel=0.2)
     assert_within_errors(20_000 * run.error_mean, FLOOR / 0.9, 20_000 * run.error_mean_stderr)
 
 
@@ -151,7 +165,8 @@ def test_nonsymmetric_subspace():
 
 def test_nonsymmetric_cycle():
     model, path = flow(2, np.pi * (18 + np.arange(401) / 100))
-    moved, plane = abs(path - path[0]).max(axis=(1, 2)), path @ path.mT
+    moved = abs(path - path[0]).max(axis=(1, 2))
+    plane = path @ path.mT
     turned = abs(plane - plane[0]).max(axis=(1, 2))
     assert list(np.flatnonzero(turned < 1e-6)) == [0, 200, 400]  # every 2 pi
     assert list(np.flatnonzero(moved < 1e-6)) == [0, 400]
@@ -166,6 +181,7 @@ def test_nonsymmetric_step():
 
     with pytest.warns(mf.AccuracyWarning, match="linearis"):
         limit = mf.analysis.stability_limit(model(0.01), moment="mean")
-    assert limit.item() == pytest.approx(0.10810810810810811, rel=1e-6)
+    lead = 2 - 1.5
+    assert limit.item() == pytest.approx(2 * lead / (lead**2 + 3**2), rel=1e-6)
     assert_allclose(end(model(0.105)), [1, 0, 0], atol=1e-6)
     assert abs(end(model(0.11))[0]) < 0.01

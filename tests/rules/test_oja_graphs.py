@@ -1,4 +1,7 @@
-"""Oja's rules on graphs and their walks, against values that were computed without masterflow."""
+"""Oja's rules on graphs and their walks, against closed forms.
+
+The median errors are from 40 random starts of a plain NumPy loop over the rule.
+"""
 
 from pathlib import Path
 
@@ -31,9 +34,11 @@ def edge_oja(M, a, b, *, shift):
 def samples(graph, matrix):
     """The shift, and a and b for each edge."""
     edges = EDGES[graph]
-    m, degrees = len(edges), np.bincount(edges.ravel())
+    m = len(edges)
+    degrees = np.bincount(edges.ravel())
     i, j = np.eye(len(degrees))[edges.T]
-    u, v = i / np.sqrt(degrees), j / np.sqrt(degrees)
+    u = i / np.sqrt(degrees)
+    v = j / np.sqrt(degrees)
     return {
         "adjacency": (degrees.max(), i, m * j),
         "Laplacian": (2 * degrees.max(), i - j, m * (j - i) / 2),
@@ -46,6 +51,24 @@ def eigenvectors(graph, matrix):
     """Of the mean of W, from the greatest eigenvalue down."""
     _, a, b = samples(graph, matrix)
     return np.linalg.eigh(a.T @ b + b.T @ a).eigenvectors[:, ::-1]
+
+
+def closed_form(graph, matrix, modes):
+    """The critical rate (1 + k) / (2 gap); each gap D_ij, for i <= k < j; and Var(v_j' W v_i)."""
+    _, a, b = samples(graph, matrix)
+    vectors = eigenvectors(graph, matrix)
+    W = (a @ vectors)[:, :, None] * (b @ vectors)[:, None]  # in the eigenbasis, without the shift
+    W = W + W.mT
+    values = W.mean(axis=0).diagonal()
+    gaps = values[:modes] - values[modes:, None]
+    return (1 + modes) / (2 * gaps.min()), gaps, W[:, modes:, :modes].var(axis=0)
+
+
+def limit_on_the_karate_club(times_critical):
+    """For two modes, a rate; and n E error = sum g^2 s_ij^2 / (2 g D_ij - 1), with g = rate / 3."""
+    critical, gaps, noise = closed_form("karate", "normalised Laplacian", 2)
+    g = times_critical * critical / 3
+    return 3 * g, np.sum(g**2 * noise / (2 * g * gaps - 1))
 
 
 def on_edges(graph, matrix, gain, start):
@@ -73,13 +96,19 @@ def tilt(covariance, vectors):
     return np.trace(np.kron(vectors[:, 2:] @ vectors[:, 2:].T, np.eye(2)) @ covariance.values)
 
 
+@pytest.mark.slow
 def test_asymptotics_on_the_karate_club():
     vectors = eigenvectors("karate", "normalised Laplacian")
-    gain, M = mf.PowerLaw(19.382768, offset=1000), vectors[:, :2]
+    critical, gaps, noise = closed_form("karate", "normalised Laplacian", 2)
+    rate, limit = limit_on_the_karate_club(2)
+    gain = mf.PowerLaw(rate, offset=1000)
+    M = vectors[:, :2]
     late = mf.analysis.asymptotics(on_edges("karate", "normalised Laplacian", gain, M), about=M)
-    assert late.critical_rate.item() == pytest.approx(9.691383941599096, rel=1e-8)
-    assert tilt(late.averaged_covariance, vectors) == pytest.approx(9.431579021622273, rel=1e-8)
-    assert tilt(late.covariance, vectors) == pytest.approx(17.28447257771203, rel=1e-6)
+    assert late.critical_rate.item() == pytest.approx(critical, rel=1e-8)
+    assert tilt(late.averaged_covariance, vectors) == pytest.approx(
+        np.sum(noise / gaps**2), rel=1e-8
+    )
+    assert tilt(late.covariance, vectors) == pytest.approx(limit, rel=1e-6)
 
 
 def linear_theory(graph, matrix, modes):
@@ -87,10 +116,12 @@ def linear_theory(graph, matrix, modes):
 
     The rule is called directly, since `asymptotics` takes seconds for each graph.
     """
-    (shift, a, b), vectors = samples(graph, matrix), eigenvectors(graph, matrix)
+    shift, a, b = samples(graph, matrix)
+    vectors = eigenvectors(graph, matrix)
     W = a[:, :, None] * b[:, None]
     W = shift * np.eye(len(vectors)) + W + W.mT
-    M, rest = vectors[:, :modes], vectors[:, modes:]
+    M = vectors[:, :modes]
+    rest = vectors[:, modes:]
 
     def tilting(M, W):
         return rest.T @ mf.rules.matrix_oja.function(M, W) * lipschitz(M)
@@ -100,30 +131,17 @@ def linear_theory(graph, matrix, modes):
     return rates, np.var([tilting(M, sample) for sample in W], axis=0)
 
 
-@pytest.mark.parametrize(
-    ("graph", "matrix", "critical", "floor"),
-    [
-        ("two_cluster", "adjacency", [0.31460325619747137, 12.645161719842266], 61.65686084938542),
-        ("two_cluster", "Laplacian", [0.6161894751255576, 6.237879131863667], 5.149270624972819),
-        ("two_cluster", "normalised", [3.193785800153698, 91.16689102393812], 70.45771107008991),
-        (
-            "two_cluster",
-            "normalised Laplacian",
-            [3.1937858001537, 91.166891023934],
-            4.5022781258779,
-        ),
-        ("karate", "adjacency", [0.7279547888383153, 3.2926198773457167], 44.3237499270039),
-        ("karate", "Laplacian", [3.4035026895015865, 9.269427544850998], 12.92199592822783),
-        ("karate", "normalised", [9.691383941599263, 19.947289840115534], 134.10247277381092),
-        ("karate", "normalised Laplacian", [9.6913839415991, 19.947289840116], 9.431579021622273),
-    ],
-)
-def test_critical_gains_and_the_floor_of_averaging(graph, matrix, critical, floor):
-    (two, noise), (three, _) = (linear_theory(graph, matrix, modes) for modes in (2, 3))
-    assert_allclose([0.5 / two.min(), 0.5 / three.min()], critical, rtol=1e-8)
-    assert np.sum(noise / two**2) == pytest.approx(floor, rel=1e-8)
+@pytest.mark.parametrize("modes", [2, 3])
+@pytest.mark.parametrize("matrix", ["adjacency", "Laplacian", "normalised", "normalised Laplacian"])
+@pytest.mark.parametrize("graph", EDGES)
+def test_critical_gains_and_the_floor_of_averaging(graph, matrix, modes):
+    critical, gaps, variances = closed_form(graph, matrix, modes)
+    rates, noise = linear_theory(graph, matrix, modes)
+    assert 0.5 / rates.min() == pytest.approx(critical, rel=1e-8)
+    assert np.sum(noise / rates**2) == pytest.approx(np.sum(variances / gaps**2), rel=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A few members dominate")  # only the median is used
 @pytest.mark.parametrize(
     ("matrix", "rate", "offset", "median"),
@@ -139,10 +157,10 @@ def test_median_error_on_two_clusters(matrix, rate, offset, median):
     assert np.median(error(M, eigenvectors("two_cluster", matrix))) == median
 
 
-@pytest.mark.parametrize(
-    ("rate", "limit"), [(19.382768, 17.28447257771203), (38.765536, 29.882511542406572)]
-)
-def test_central_limit_on_the_karate_club(rate, limit):
+@pytest.mark.slow
+@pytest.mark.parametrize("times_critical", [2, 4])
+def test_central_limit_on_the_karate_club(times_critical):
+    rate, limit = limit_on_the_karate_club(times_critical)
     vectors = eigenvectors("karate", "normalised Laplacian")
     gain = mf.PowerLaw(rate, offset=1000)
     model = on_edges("karate", "normalised Laplacian", gain, vectors[:, :2])
@@ -168,16 +186,18 @@ def karate_walk(start, difference=True):
 def test_markov_trace():
     """The mean field keeps the span of the right eigenvectors, and makes M' Pi M = I within it."""
     moves = np.vstack([EDGES["karate"], EDGES["karate"][:, ::-1]])  # all are equally likely
-    pi, vectors = np.bincount(moves[:, 0]) / len(moves), eigenvectors("karate", "normalised")
+    pi = np.bincount(moves[:, 0]) / len(moves)
+    vectors = eigenvectors("karate", "normalised")
     root = np.sqrt(pi)[:, None]
     M = vectors[:, :2] @ [[1.2, 0.3], [0, 0.7]] / root
     for _ in range(20):
         M = M + 0.75 * np.mean([mf.rules.markov_oja.function(M, pi, *x)["M"] for x in moves], 0)
-    assert np.sum(M**2) == pytest.approx(76.2850890326361, rel=1e-8)
+    assert np.sum(M**2) == pytest.approx(np.sum((vectors[:, :2] / root) ** 2), rel=1e-8)
     assert_allclose((root * M).T @ (root * M), np.eye(2), atol=1e-8)
     assert error(root * M, vectors) < 1e-20
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A few members dominate")  # only the median is used
 @pytest.mark.parametrize(("difference", "median"), [(False, 0.0064), (True, 0.00043)])
 def test_markov_karate(difference, median):

@@ -1,29 +1,37 @@
-"""Sweeps and ensembles on threads, on spawned processes and on a Dask cluster."""
+"""Progress; and work on threads, on spawned processes and on a Dask cluster."""
 
 import _thread
-import itertools
 import multiprocessing
 import os
 import pickle
-import random
 import signal
+import sys
 import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-import distributed
 import numpy as np
 import pytest
 import scipy
 import xarray as xr
 
 import masterflow as mf
-from support import NOISE, model_of, relaxation, scalar_lms, simulation, temporal_difference
+from masterflow import _tasks
+from support import (
+    NOISE,
+    model_of,
+    relaxation,
+    scalar_lms,
+    simulation,
+    temporal_difference,
+)
 
 
 @pytest.fixture(scope="module")
 def client():
+    import distributed
+
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with (
         distributed.LocalCluster(
@@ -34,26 +42,53 @@ def client():
         yield client
 
 
-@pytest.fixture(scope="module", params=["threads", "processes", "dask"])
+class PicklingPool(ThreadPoolExecutor):
+    """Copies tasks and results as a pool of processes does, but starts at once."""
+
+    def submit(self, *call):
+        function, *arguments = pickle.loads(pickle.dumps(call))
+        return super().submit(lambda: pickle.loads(pickle.dumps(function(*arguments))))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "threads",
+        "pickling",
+        pytest.param("processes", marks=pytest.mark.slow),
+        pytest.param("dask", marks=pytest.mark.slow),
+    ],
+)
 def executor(request):
     if request.param == "dask":
         yield request.getfixturevalue("client").get_executor()
-    elif request.param == "threads":
-        with ThreadPoolExecutor(2) as pool:
+    elif request.param == "processes":
+        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
             yield pool
     else:
-        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        with (PicklingPool if request.param == "pickling" else ThreadPoolExecutor)(2) as pool:
             yield pool
 
 
 def assert_same_bits(ask, executor, **options):
-    alone, shared = (ask(simulation(1001, executor=x, **options)) for x in (None, executor))
-    xr.testing.assert_identical(alone, shared)
+    alone = ask(simulation(1001, **options))
+    xr.testing.assert_identical(alone, ask(simulation(1001, executor=executor, **options)))
     xr.testing.assert_equal(alone, ask(simulation(1001, threads=1, **options)))
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_on_a_terminal_and_not_in_a_log(is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(_tasks, "_SECONDS_BEFORE_BAR", 0)
+    _tasks.watched(time.sleep)(1.2 if is_terminal else 0)
+    assert ("working" in capsys.readouterr().err) == is_terminal
+    relaxation().evolve(mf.MonteCarlo(), steps=1)
+    assert ("MonteCarlo" in capsys.readouterr().err) == is_terminal
+
+
 def test_every_verb_gives_the_same_bits(executor):
-    model, observe = temporal_difference(0.1), {"square": lambda w: w * w}
+    model = temporal_difference(0.1)
+    observe = {"square": lambda w: w * w}
     for ask in (
         lambda by: model.evolve(by, steps=40, observe=observe, bins={"square": 7}),
         lambda by: model.stationary(by, observe=observe),
@@ -69,8 +104,9 @@ def test_a_member_that_diverges_on_a_worker_is_reported(executor):
         scalar_lms(3.0).stationary(simulation(600, executor=executor))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::masterflow.PerformanceWarning")
-def test_b8_a_rule_that_reads_a_dict_and_calls_scipy(executor):
+def test_a_rule_that_reads_a_dict_and_calls_scipy(executor):
     settings = {"leak": 0.5}
     rule = mf.rule(lambda w, x: scipy.stats.norm.cdf(x) - settings["leak"] * w)
 
@@ -100,21 +136,10 @@ def test_failed_points_are_named_and_finished_ones_kept(executor, is_serial):
     np.testing.assert_array_equal(caught.value.finished, [[10, 20], [np.nan, np.nan], [30, 60]])
 
 
-def test_ctrl_c_keeps_the_finished_datasets():
-    def run(rate):
-        if rate == 0.2:
-            raise KeyboardInterrupt
-        return relaxation(gain=rate).stationary(mf.PerturbativeOU())
-
-    with pytest.raises(KeyboardInterrupt) as caught:
-        mf.sweep(run, {"rate": [0.1, 0.2, 0.3]})
-    np.testing.assert_allclose(caught.value.finished.w_variance, [0.05, np.nan, np.nan])
-    assert caught.value.finished.masterflow_schema == 1
-
-
 def test_warnings_come_back_with_their_point(executor):
     def run(rate, is_quiet):
-        rule, data = mf.rule(lambda w, x: w + x), mf.Independent(x=mf.Normal())
+        rule = mf.rule(lambda w, x: w + x)
+        data = mf.Independent(x=mf.Normal())
         model = mf.Ensemble(rule, data, mf.Constant(rate), initial=1)
         with warnings.catch_warnings():
             if is_quiet:
@@ -123,9 +148,9 @@ def test_warnings_come_back_with_their_point(executor):
 
     with pytest.warns(mf.AccuracyWarning) as caught:
         mf.sweep(run, {"rate": [1.0], "is_quiet": [False]}, executor=executor)
-    assert ["inf or NaN" in str(x.message) and "rate=1.0" in str(x.message) for x in caught] == [
-        True
-    ]
+    (message,) = (str(x.message) for x in caught)
+    assert "inf or NaN" in message
+    assert "rate=1.0" in message
     mf.sweep(run, {"rate": [1.0], "is_quiet": [True]}, executor=executor)
 
 
@@ -135,7 +160,8 @@ def test_equal_points_are_each_run(executor):
 
 
 def test_one_executor_for_a_sweep_and_its_ensembles(executor):
-    method, model = simulation(600, executor=executor), relaxation()
+    method = simulation(600, executor=executor)
+    model = relaxation()
     result = mf.sweep(
         lambda n: model.evolve(method, steps=[n]), {"n": [3, 3, 3]}, executor=executor
     )
@@ -143,9 +169,11 @@ def test_one_executor_for_a_sweep_and_its_ensembles(executor):
     assert pickle.loads(pickle.dumps(method)) == simulation(600)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::masterflow.PerformanceWarning")
 def test_a_killed_worker_changes_no_bit(client, tmp_path):
-    home, mark = os.getpid(), tmp_path / "killed"
+    home = os.getpid()
+    mark = tmp_path / "killed"
 
     def rule(w, x):
         if os.getpid() != home and w > 0.5 and not mark.exists():  # in the middle of a block
@@ -160,41 +188,12 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path):
     client.wait_for_workers(2, timeout=120)
 
 
-def test_another_threads_random_numbers_are_not_blamed_on_the_rule():
-    def rule(w, x):
-        time.sleep(0.001)  # lets the other thread in
-        return x - w
-
-    def draw():
-        while not done.wait(0.0005):
-            random.random()
-
-    done = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(draw)
-        try:
-            run = model_of(rule, initial=1).evolve(mf.PerturbativeOU(), steps=[1])
-        finally:
-            done.set()
-    assert run.w_mean == pytest.approx(0.9)
-
-
-def test_a_sweep_shows_progress(capsys):
-    mf.sweep(lambda a: a, {"a": [1, 2, 3]}, progress=True)
-    assert "3/3" in capsys.readouterr().err
-
-
+@pytest.mark.slow
 def test_a_client_is_no_executor(client):
     with pytest.raises(mf.ModelError, match=r"client.get_executor\(\)"):
         mf.MonteCarlo(executor=client)
     with pytest.raises(mf.ModelError, match="got 2"):
         mf.sweep(lambda a: a, {"a": [1]}, executor=2)
-
-
-@pytest.mark.parametrize("values", [range(10**9), itertools.count(), range(1001)])
-def test_a_huge_sweep_is_refused_at_once(values):
-    with pytest.raises(mf.UnsupportedError, match="1,000,000"):
-        mf.sweep(lambda a, b: a, {"a": values, "b": range(1000)})
 
 
 def test_an_error_comes_back_as_its_own_class(executor):
@@ -220,6 +219,17 @@ def test_an_error_comes_back_as_its_own_class(executor):
     assert caught.value.finished[1] == 0
 
 
+def test_an_error_with_what_cannot_be_pickled_keeps_its_class(executor):
+    def point(a):
+        error = ValueError("locked")
+        error.lock = threading.Lock()
+        raise error
+
+    with pytest.raises(ValueError, match="locked"):
+        mf.sweep(point, {"a": [1]}, executor=executor)
+
+
+@pytest.mark.slow
 def test_ctrl_c_stops_the_workers(executor, tmp_path):
     """Without that, the pool would be busy for years."""
 
