@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -49,9 +48,8 @@ from masterflow._results.text import recursion
 from masterflow._tasks import watched
 
 _AUTO = Auto()
-# Components. A larger model may take seconds to trace, so its size is checked first. A smaller
-# one is traced first, so that a refusal can give all its reasons.
-_QUICK_TO_TRACE = 500
+# Components. Past this, a refusal by size comes at once, with no search for further reasons.
+_QUICK_TO_SURVEY = 500
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -164,18 +162,12 @@ class Ensemble(Declared):
             )
         return problem
 
-    def _for_all_parts(self, declared: dict[str, Any]) -> dict[str, Any]:
-        """A part that an optimiser or an average adds is like the part that it follows."""
-        added = self.rule._added | {x.name: x.part for x in self._averages}
-        return declared | {name: declared[x] for name, x in added.items() if x in declared}
-
-    @property
-    def _sizes(self) -> dict[str, int]:
-        """The components of each part, which are known without tracing."""
-        return self._for_all_parts({k: math.prod(x.shape) for k, x in self._starts.items()})
-
     def _naming(self) -> Naming:
-        return Naming(self._for_all_parts(by_part(self.dims, self.rule.state)), self.coords or {})
+        """A part that an optimiser or an average adds has the dimensions of the one it follows."""
+        dims = by_part(self.dims, self.rule.state)
+        added = self.rule._added | {x.name: x.part for x in self._averages}
+        dims |= {name: dims[part] for name, part in added.items() if part in dims}
+        return Naming(dims, self.coords or {})
 
     def _unaveraged(self, **changes: Any) -> Ensemble:
         """A new model without averaged parts."""
@@ -451,10 +443,9 @@ class Ensemble(Declared):
         as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
         if steps is not None or verb == "evolve":
             steps = as_steps(steps)
-        size = sum(self._sizes.values())
-        if size > _QUICK_TO_TRACE:
-            propagator._require_size(size, 0)
         problem = self._numeric_problem()
+        if problem.size > _QUICK_TO_SURVEY:
+            propagator._require_size(problem.size, 0)
         kept = propagator._reported(problem) if keep is None else as_kept(keep, list(problem.state))
         request = parse_request(
             problem,

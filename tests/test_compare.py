@@ -8,7 +8,7 @@ import pytest
 
 import masterflow as mf
 from support import (
-    heavy_ball,
+    coloured_noise,
     relaxation,
     simulation,
 )
@@ -16,7 +16,9 @@ from support import (
 ALL = [mf.FluidLimit(), simulation(), mf.PerturbativeOU()]
 
 
-@pytest.mark.parametrize("wrap", [lambda verb: verb, functools.partial])
+@pytest.mark.parametrize(
+    "wrap", [lambda verb: verb, pytest.param(functools.partial, marks=pytest.mark.slow)]
+)
 def test_compare_shares_bins_that_suit_all(wrap):
     laws = mf.compare(wrap(relaxation().stationary), ALL, bins={"w": 30})
     assert laws.propagator.values.tolist() == ["FluidLimit", "MonteCarlo", "PerturbativeOU"]
@@ -41,8 +43,8 @@ def test_compare_labels():
 
 def test_compare_skips_on_request():
     with pytest.raises(mf.UnsupportedError, match="fast part"):
-        mf.compare(heavy_ball().stationary, ALL)
-    laws = mf.compare(heavy_ball().stationary, ALL, unsupported="skip", bins={"w": 9})
+        mf.compare(coloured_noise().stationary, ALL)
+    laws = mf.compare(coloured_noise().stationary, ALL, unsupported="skip", bins={"w": 9})
     assert (
         laws.supported.values.tolist()
         == laws.w_mean.notnull().values.tolist()
@@ -51,4 +53,4 @@ def test_compare_skips_on_request():
     assert np.isnan(mf.analysis.distance(laws, reference="MonteCarlo")[0])
     assert len(mf.plot.densities(laws).lines) == 2
     with pytest.raises(mf.UnsupportedError, match="None of these"):
-        mf.compare(heavy_ball().stationary, ALL[:1], unsupported="skip")
+        mf.compare(coloured_noise().stationary, ALL[:1], unsupported="skip")

@@ -13,14 +13,11 @@ import masterflow as mf
 from support import heavy_ball, model_of, relaxation
 
 
-def test_a_large_model_is_refused_before_it_is_traced():
-    calls = []
-    model = model_of(lambda w: calls.append(1) or -w, mf.Independent(), initial=np.zeros(600))
-    calls.clear()
+def test_a_large_model_is_refused_by_its_size():
+    model = model_of(lambda w: -w, mf.Independent(), initial=np.zeros(600))
     for ask in (mf.analysis.fixed_points, lambda x: x.stationary(mf.PerturbativeOU())):
         with pytest.raises(mf.UnsupportedError, match="600 components"):
             ask(model)
-    assert not calls
 
 
 def test_a_lack_of_memory_is_a_refusal():

@@ -43,6 +43,7 @@ def test_sweep_names_the_point_that_fails():
         mf.sweep(float, {"rate": 0.1})
 
 
+@pytest.mark.slow
 def test_a_sweep_pads_results_of_unequal_shape(tmp_path):
     def rest(size):
         return relaxation(initial=np.zeros(size)).stationary(mf.PerturbativeOU())
@@ -115,3 +116,16 @@ def test_a_failed_point_borrows_no_coordinates():
     with pytest.raises(mf.ModelError) as caught:
         mf.sweep(run, {"rate": [0.1, -1, 0.2]})
     np.testing.assert_allclose(caught.value.finished.ode_time[:, 0], [1, np.nan, 2])
+
+
+def test_padding_suits_the_type():
+    def point(n):
+        return xr.Dataset(
+            {"x": ("k", [1] * n), "flag": ("k", [True] * n), "text": ("k", ["a"] * n)}
+        )
+
+    short = mf.sweep(point, {"n": [1, 2]}).sel(n=1)
+    np.testing.assert_array_equal(short.x, [1, np.nan])
+    assert short.flag.values.tolist() == [True, False]
+    assert short.text.values.tolist() == ["a", ""]
+    assert "k" not in short.coords

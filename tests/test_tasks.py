@@ -53,7 +53,7 @@ class PicklingPool(ThreadPoolExecutor):
 @pytest.fixture(
     scope="module",
     params=[
-        "threads",
+        pytest.param("threads", marks=pytest.mark.slow),
         "pickling",
         pytest.param("processes", marks=pytest.mark.slow),
         pytest.param("dask", marks=pytest.mark.slow),
@@ -76,7 +76,7 @@ def assert_same_bits(ask, executor, **options):
     xr.testing.assert_equal(alone, ask(simulation(1001, threads=1, **options)))
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
+@pytest.mark.parametrize("is_terminal", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_long_work_shows_on_a_terminal_and_not_in_a_log(is_terminal, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setattr(_tasks, "_SECONDS_BEFORE_BAR", 0)

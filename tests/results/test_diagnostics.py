@@ -22,7 +22,7 @@ def squaring(start):
     return model_of(lambda w: w**2, NO_DATA, 1, start)
 
 
-@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+@pytest.mark.parametrize("engine", ["scipy", pytest.param("h5netcdf", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", [simulation(), mf.FluidLimit(), mf.PerturbativeOU()])
 def test_a_run_that_diverges_says_so_after_loading(method, engine, tmp_path):
     with pytest.warns(mf.AccuracyWarning) as caught:
@@ -89,7 +89,9 @@ CURVE = xr.DataArray(np.exp(-np.arange(100.0)), {"step": np.arange(100)})
 @pytest.mark.parametrize(
     ("tool", "argument", "options", "code"),
     [
-        (mf.analysis.stability_limit, double_well(0.1), {}, "linearised"),
+        pytest.param(
+            mf.analysis.stability_limit, double_well(0.1), {}, "linearised", marks=pytest.mark.slow
+        ),
         (mf.analysis.asymptotics, relaxation(gain=3), {}, "unstable_gain"),
         (mf.analysis.convergence_rate, CURVE, {}, "slope_unsettled"),
         (mf.analysis.jump_moments, model_of(lambda w, x: x / w), {"points": 0}, "not_finite"),
@@ -136,7 +138,12 @@ def test_every_code_is_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "method", [mf.FluidLimit(), mf.PerturbativeOU(order=2), mf.ExactPiecewise()]
+    "method",
+    [
+        mf.FluidLimit(),
+        pytest.param(mf.PerturbativeOU(order=2), marks=pytest.mark.slow),
+        pytest.param(mf.ExactPiecewise(), marks=pytest.mark.slow),
+    ],
 )
 def test_automatic_bins_solve_once(method, monkeypatch):
     model = signed(relaxation(gain=0.002))

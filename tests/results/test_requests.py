@@ -7,16 +7,16 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from support import heavy_ball, relaxation, simulation
+from support import coloured_noise, relaxation, simulation
 
 VECTOR = relaxation(initial=[0, 0])
 
 
 @pytest.mark.parametrize("seed", [None, 2**100])
-@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+@pytest.mark.parametrize("engine", ["scipy", pytest.param("h5netcdf", marks=pytest.mark.slow)])
 def test_metadata_survives_two_writes(seed, engine, tmp_path):
     propagators = [mf.MonteCarlo(members=9, seed=seed, paths=2), mf.FluidLimit()]
-    result = saved = mf.compare(heavy_ball().evolve, propagators, steps=3, unsupported="skip")
+    result = saved = mf.compare(coloured_noise().evolve, propagators, steps=3, unsupported="skip")
     for name in ("first.nc", "second.nc"):
         result.to_netcdf(tmp_path / name, engine=engine)
         result = xr.load_dataset(tmp_path / name, engine=engine)

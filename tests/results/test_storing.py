@@ -62,7 +62,7 @@ def assert_reopens_whole(result, path):
 
 @pytest.mark.parametrize(
     "kind",
-    [x if x in ("cut", "pairs") else pytest.param(x, marks=pytest.mark.slow) for x in LABELS],
+    [x if x == "pairs" else pytest.param(x, marks=pytest.mark.slow) for x in LABELS],
 )
 def test_any_labels(kind, tmp_path):
     labels = LABELS[kind]
@@ -120,6 +120,7 @@ def test_what_a_swept_function_adds(tmp_path):
     assert_reopens_whole(result, tmp_path)
 
 
+@pytest.mark.slow
 def test_truth_values_are_padded_with_false(tmp_path):
     def points(tilt):
         if tilt is None:

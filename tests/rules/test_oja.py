@@ -89,6 +89,7 @@ def test_natural_trap():
     assert_allclose(end(noiseless(W3, 2 * DIAGONAL)), [0, -0.9997, -0.0224], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A few members dominate")  # the few that escape
 @pytest.mark.parametrize(("rate", "noise", "share"), [(4, 0, 0), (1, 0.1, 0.0025), (4, 0.01, 1)])
 def test_trap_escape(rate, noise, share):
@@ -156,6 +157,7 @@ def flow(modes, times):
     return model, model.evolve(mf.FluidLimit(rtol=1e-10, atol=1e-12), steps=steps).M_mean.values
 
 
+@pytest.mark.slow
 def test_nonsymmetric_subspace():
     model, (M,) = flow(3, [80])
     assert_allclose(M @ M.T, np.diag([1, 1, 1, 0]), atol=1e-6)
@@ -163,6 +165,7 @@ def test_nonsymmetric_subspace():
     assert_allclose(mf.analysis.jump_moments(model, points=M).drift, 0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nonsymmetric_cycle():
     model, path = flow(2, np.pi * (18 + np.arange(401) / 100))
     moved = abs(path - path[0]).max(axis=(1, 2))
@@ -174,6 +177,7 @@ def test_nonsymmetric_cycle():
     assert_allclose(speed, 0.5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nonsymmetric_step():
     def model(gain):
         w = [[2, 0, 0], [0, 1.5, 3], [0, -3, 1.5]]

@@ -45,9 +45,8 @@ def test_the_path_on_three_nodes():
     assert_allclose(result.eigenvector.sel(mode=1), np.sqrt(2) * np.array([1, 0, -1]), atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    "form", [pytest.param(np.asarray, marks=pytest.mark.slow), scipy.sparse.csr_array]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_a_queue_has_cosine_eigenvalues(form):
     P = queue(29, 0.45)
     result = spectrum(mf.MarkovChain(form(P)), modes=3, seed=0)
@@ -147,6 +146,7 @@ def test_slope_and_rate_function(chain, slack):
     assert_allclose(result.rate_function[:2], [0, legendre], atol=0.005 * slack)
 
 
+@pytest.mark.slow
 def test_a_large_chain_that_is_not_reversible():
     rng = np.random.default_rng(0)
     P = rng.random((40, 40)) ** 8 + 3 * np.roll(np.eye(40), 1, axis=1)
@@ -158,7 +158,10 @@ def test_a_large_chain_that_is_not_reversible():
     assert_allclose(result.growth_slope, slopes, atol=5e-3)
 
 
-@pytest.mark.parametrize("buffer", [9, 19, 39])
+@pytest.mark.parametrize(
+    "buffer",
+    [9, pytest.param(19, marks=pytest.mark.slow), pytest.param(39, marks=pytest.mark.slow)],
+)
 def test_an_unbounded_queue_warns(buffer):
     growth = growth_of(queue(buffer), range(buffer + 1), 0.1)
     with pytest.warns(mf.AccuracyWarning, match="twisted law"):

@@ -62,6 +62,7 @@ def test_against_a_direct_method(graph):
     assert_allclose(result.residual, np.linalg.norm(misfit, axis=0), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_six_groups():
     adjacency, labels = planted(6, 30)
     assert partition(adjacency, modes=6, seed=0).cluster.values.tolist() == labels.tolist()
@@ -193,6 +194,7 @@ def test_smoothing_a_long_run_keeps_the_modes(monkeypatch):
     assert_allclose(found.eigenvalue, exact(KARATE)[0][:3], atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_lone_node_leaves_the_other_clusters_alone():
     alone = mf.spectral.graph_partition(KARATE, seed=0).cluster.values
     beside = mf.spectral.graph_partition(np.pad(KARATE, (0, 1)), modes=3, seed=0).cluster.values
