@@ -30,7 +30,7 @@ from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
 from masterflow._sources.sources import Finite, Flat, Gaussian
 
-# Both were found by trial.
+# Both are choices, with no derivation.
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0
 _ISOTROPIC = 8  # from so many on, a covariance that is white but for a few spikes is seen as such
 

@@ -20,7 +20,7 @@ from masterflow._numerics.arrays import Array, Floats, read_only
 MAX_INPUT = 400_000_000  # numbers in one array; it is copied a few times on the way in
 EXACT_INTEGERS = 2**53  # a float holds every integer below this
 _PROBABILITY_TOLERANCE = 1e-9  # thirds typed to twelve digits pass; 0.5 + 0.49999 does not
-_LEAST_ROUNDINGS = 4  # units in the last place that even a short sum may be off by; found by trial
+_LEAST_ROUNDINGS = 4  # units in the last place that even a short sum may be off by; a choice
 _MOST_ROUNDING = 1e-2  # of a sum of probabilities, in any precision; a choice
 
 

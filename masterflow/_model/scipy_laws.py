@@ -41,7 +41,7 @@ _Draw = Callable[[Draws], Traced]
 
 _LISTED = 2**16  # atoms that are listed on each side of the centre, at most; a choice
 _WINDOWS = (2**5, 2**9, 2**13, _LISTED)  # such numbers of atoms, tried in turn
-_NEGLIGIBLE = 1e-34  # the chance of an atom that is left out: below the square of rounding
+_NEGLIGIBLE = 1e-34  # the chance of an atom that is left out of a list; a choice
 _MASS_TOLERANCE = 1e-6  # SciPy's own densities are often no better
 _EXACT_MASS = 1e-10  # any more that is missing may lie in a far mode, so that is sought
 _QUARTILES = np.array([0.25, 0.5, 0.75])

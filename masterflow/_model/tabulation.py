@@ -81,6 +81,7 @@ def _tabulate(function: UserFunction, draw: _Draw) -> Tabulation | None:
     given += [x.residue for x in given if isinstance(x, LargeIntegers) and x.residue is not None]
     arguments = [x.node for x in given]
     needed = set(inputs_of(arguments))
+    # Every source that it needs must be a finite scalar.
     sizes = {
         k: source.size
         for k, source in enumerate(draws.sources, -len(draws.sources))
@@ -115,6 +116,7 @@ def _tabulate(function: UserFunction, draw: _Draw) -> Tabulation | None:
             "datum that can occur."
         )
     column = read_only(narrowed(table.reshape(-1, *result.shape), result.dtype))
+    # Whole numbers that went through floats have lost their last digits past 2**53.
     is_whole = seen(result.dtype).kind == "i" or all(x.dtype.kind in "iu" for x in given)
     is_rounded = is_whole and abs(table).max() >= EXACT_INTEGERS
     unchanged = before & fingerprints(function.function)

@@ -36,7 +36,7 @@ _NOISY = 25.0  # below exp(-25) of the peak, a density that rises again is its f
 _TOLERANCE = 1e-9  # of an interval's error, relative to the root of its mass; the manual's aim
 _MOST_NODES = 1_000  # values of a density for one spline; each may take 10 ms
 _DEGREE = 5  # of that spline
-# These were found by trial.
+# These are choices, with no derivation. The test of all SciPy's laws holds with them.
 _GROWTH = 1.25  # of the steps in y by which the range of a density is sought
 _LEAST_STEP = 1e-3  # in y; the end of that range is found to this
 _FAR = 40.0  # a rough density is scanned for |y| up to this

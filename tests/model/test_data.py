@@ -35,7 +35,7 @@ def samples(data, count=20_000, shape=()):
             slow(x, x.cdf)
             for x in (scipy.stats.Normal(mu=3, sigma=2), scipy.stats.Uniform(a=1, b=4))
         ),
-        *((x, x.cdf) for x in (scipy.stats.truncate(scipy.stats.Normal(mu=1), 0, 2),)),
+        *(slow(x, x.cdf) for x in (scipy.stats.truncate(scipy.stats.Normal(mu=1), 0, 2),)),
     ],
 )
 def test_continuous_distributions(ours, cdf):
@@ -51,7 +51,7 @@ def test_continuous_distributions(ours, cdf):
         slow(scipy.stats.rv_discrete(values=([0.5, 2.0], [0.5, 0.5])), 1.25, 0.5625),
         slow(scipy.stats.laplace(1, 2), 1, 8),
         slow(scipy.stats.t(9), 0, 9 / 7),
-        (scipy.stats.expon(scale=[1, 2]), [1, 2], [1, 4]),
+        slow(scipy.stats.expon(scale=[1, 2]), [1, 2], [1, 4]),
     ],
 )
 def test_simulation_and_theory_see_the_same_moments(distribution, mean, variance):

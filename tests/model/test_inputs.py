@@ -129,6 +129,7 @@ def test_single_precision_is_accepted_within_its_own():
             mf.MarkovChain(wrong)
 
 
+@pytest.mark.slow
 def test_what_was_given_may_change_afterwards():
     frozen = scipy.stats.expon(scale=2)
     target = pd.Series([1.0])

@@ -152,7 +152,7 @@ LABELLED = {
 }
 MAY_REFUSE = {"Normal and state", "SciPy", "columns", "Trajectory", "random start", "bind"}
 MAY_REFUSE |= {"preconditioned", "with_noise"}
-QUICK = {"Normal by name", "weights", "transition", "points by component"}
+QUICK = {"points by component"}
 
 
 class Shuffle:

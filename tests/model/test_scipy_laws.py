@@ -20,6 +20,7 @@ def source_of(law):
 
 
 WIDE = [
+    stats.zipf(4),
     stats.zipf(4, loc=-0.5),
     stats.poisson(1e7),
     stats.binom(10**12, 0.3),
@@ -38,9 +39,10 @@ def slow(*arguments):
     return pytest.param(*arguments, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "law",
-    [stats.zipf(4), *map(slow, WIDE)],
+    WIDE,
     ids=lambda x: getattr(getattr(x, "dist", x), "name", "mixture"),
 )
 @pytest.mark.filterwarnings("ignore:.*heavy_tail")
@@ -65,6 +67,7 @@ def test_a_large_vocabulary(a):
     assert source_of(stats.zipfian(a, 10**15)).quantile(np.ones(1)) == 10**15
 
 
+@pytest.mark.slow
 def test_an_array_of_lists_of_chances():
     law = stats.poisson_binom([[0.1, 0.6, 0.7], [0.5, 0.5, 1]])
     run = relaxation(mf.Independent(x=law), 1, [0, 0]).evolve(mf.ExactMoments(), steps=[1])

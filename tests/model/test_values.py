@@ -31,7 +31,10 @@ def elaborate():
     return mf.Ensemble(rule, data, schedule, initial=start, projection=mf.Box(low=0)).averaged()
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "clone",
+    [pytest.param(copy.deepcopy, marks=pytest.mark.slow), lambda x: pickle.loads(pickle.dumps(x))],
+)
 @pytest.mark.parametrize(
     "build", [elaborate, *(pytest.param(x, marks=pytest.mark.slow) for x in (heavy_ball, baird))]
 )
