@@ -17,6 +17,8 @@ from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.stationary import FEWEST_SEARCHERS, TimeAverages
 from masterflow._simulation.transient import Transient
 
+_FEWEST_SCOUTS = 128  # members that find the range of automatic bins; found by trial
+
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
 class MonteCarlo(Sampling):
@@ -81,7 +83,8 @@ class MonteCarlo(Sampling):
             reasons.append(f"A varying gain is followed for at most {MAX_FOLLOWED:,} steps.")
         if self.members > MAX_MEMBERS:
             reasons.append(f"{self.members:,} members are past the limit of {MAX_MEMBERS:,}.")
-        if (size := request.rows * len(request.kept) * self.paths) > MAX_RECORDED:
+        size = request.rows * len(request.kept) * self.paths
+        if size > MAX_RECORDED:
             reasons.append(
                 f"The paths would hold {size:,} numbers, past the limit of {MAX_RECORDED:,}. Keep "
                 "fewer paths, or give a sparser sequence of steps."
@@ -91,7 +94,7 @@ class MonteCarlo(Sampling):
     def _solve(self, problem: Problem, request: Request) -> Law:
         if not request.wants_extent:
             return self._simulate(problem, request)
-        count = min(max(self.members, 128), SCOUTS)
+        count = min(max(self.members, _FEWEST_SCOUTS), SCOUTS)
         scout = attrs.evolve(self, members=count, paths=count, seed=self.seed or 0)
         return with_extent(scout._simulate(problem, scouted(request)), request)
 
@@ -110,9 +113,10 @@ class MonteCarlo(Sampling):
         self._warn_if_slow(sample.simulator)
         numbers = request.rows * (2 * len(request.kept) + request.slots + request.crossed**2)
         with self._workers(sample.simulator, 8 * numbers) as workers:
-            if isinstance(sample, TimeAverages) and self.burn_in is None:
-                sample.search(workers)
-            elif isinstance(sample, TimeAverages) and self.burn_in is not None:
-                sample.take_burn_in(self.burn_in, self.members, workers)
+            if isinstance(sample, TimeAverages):
+                if self.burn_in is None:
+                    sample.search(workers)
+                else:
+                    sample.take_burn_in(self.burn_in, self.members, workers)
             sample.grow(self.members, workers)
         return with_origin(sample.law(), sample.simulator)

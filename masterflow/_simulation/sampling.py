@@ -3,11 +3,11 @@
 from concurrent.futures import Executor
 from typing import cast
 
+import attrs
 import numpy as np
 
 from masterflow._errors import PerformanceWarning, warn
 from masterflow._model.inputs import as_optional_count, as_seed
-from masterflow._model.values import packed
 from masterflow._problem import Diagnostic, Law, Propagator
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.workers import Workers, default_threads
@@ -31,15 +31,13 @@ class Sampling(Propagator):
         self._convert(as_executor, "executor")
 
     def __getstate__(self) -> bytes:
-        return packed({name: x for name, x in vars(self).items() if name != "executor"})
-
-    def __setstate__(self, state: bytes) -> None:
-        super().__setstate__(state)
-        vars(self)["executor"] = None
+        """An executor cannot be pickled, and stays behind."""
+        return Propagator.__getstate__(attrs.evolve(self, executor=None))  # type: ignore[misc]
 
     def _warn_if_slow(self, simulator: Simulator) -> None:
         """Before the run, since that is of no use after the wait."""
-        if (cause := simulator.why_slow()) and not simulator.request.wants_extent:
+        cause = simulator.why_slow()
+        if cause and not simulator.request.wants_extent:
             warn(f"{cause} [{type(self).__name__}: uncompiled]", PerformanceWarning)
 
     def _workers(self, simulator: Simulator, result_bytes: int = 0) -> Workers:

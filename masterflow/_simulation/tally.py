@@ -1,61 +1,52 @@
 """What is kept of a set of members. Tallies add, so memory does not grow with their number."""
 
-from __future__ import annotations
+from typing import Any, Self
 
 import attrs
 import numpy as np
 
-from masterflow._backend.moments import Moments
-from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import Diagnostic, Law, Request
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Diagnostic
+from masterflow._simulation.block import Failure
 from masterflow._simulation.tails import Extremes
 
-Failure = tuple[int, int]  # the step, and the member
+# Bounds on the cost of trying rare data and other wells. They were found by trial.
+_WITNESSES = 16  # states that are kept of a row
+_WITNESSED = 2**17  # numbers in them
+
+
+def witnesses(states: Floats) -> Floats:
+    """A few of the states, from (component, member) to (member, component)."""
+    return states[:, : np.clip(_WITNESSED // len(states), 2, _WITNESSES)].T.copy()
+
+
+def added(first: Any, second: Any) -> Any:
+    """Their sum, in which None counts as nothing."""
+    if first is None:
+        return second
+    return first if second is None else first + second
 
 
 @attrs.frozen(eq=False)
 class Tally:
-    """Each array has one row for each recorded step, or a single row."""
+    """What all verbs keep. Each has a subclass, whose further fields are `added` one by one."""
 
-    moments: Moments
-    counts: Integers  # (row, slot)
-    diverged: Integers
-    extremes: Extremes
+    states: Floats  # (checked row, member, component): the `witnesses` of the first block
     paths: Floats  # (row, component, member), of the members whose paths are wanted
-    failure: Failure | None
-    states: Floats  # (row, member, component): the `witnesses` of the first block
-    within: Moments | None = None  # of the variances over `FreshData`, as (row, column)
+    members: int
+    extremes: Extremes  # at the checked rows
 
-    def law(self, request: Request, samples: int) -> Law:
-        """That of the samples, as yet without an uncertainty."""
-        return Law(
-            mean=self.moments.mean,
-            variance=self.moments.variance,
-            diverged=self.diverged / samples,
-            covariance=self.moments.covariance if request.covariance else None,
-            mass=self.counts / samples,
-            mean_stderr=self.moments.stderr,
-            paths=self.paths.mT if self.paths.size else None,
-        ).masked()
-
-    def __add__(self, other: Tally) -> Tally:
-        has_paths = other.paths.size
-        return Tally(
-            moments=self.moments + other.moments,
-            counts=self.counts + other.counts,
-            diverged=self.diverged + other.diverged,
-            extremes=self.extremes + other.extremes,
-            paths=np.concatenate([self.paths, other.paths], axis=-1) if has_paths else self.paths,
-            failure=min(filter(None, (self.failure, other.failure)), default=None),
-            states=self.states,
-            within=self.within + other.within if self.within and other.within else None,
-        )
+    def __add__(self, other: Self) -> Self:
+        paths = np.concatenate([self.paths, other.paths], -1) if other.paths.size else self.paths
+        others = (attrs.astuple(x, recurse=False)[2:] for x in (self, other))
+        return type(self)(self.states, paths, *map(added, *others))
 
 
 def describe(failure: Failure) -> str:
     """Where a simulation first went wrong."""
+    step, member = failure
     return (
-        f"The state first became inf or NaN at step {failure[0]}, in member {failure[1]}: the gain "
+        f"The state first became inf or NaN at step {step}, in member {member}: the gain "
         "is too large, or the rule divides by zero or indexes out of range."
     )
 

@@ -1,7 +1,7 @@
-"""`evolve` by simulation."""
+"""`evolve` by simulation: the moments and histograms of the members at each requested step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -9,159 +9,183 @@ import numpy as np
 
 from masterflow._backend.moments import Moments
 from masterflow._cost import in_numpy, spend
-from masterflow._numerics.arrays import Floats
-from masterflow._problem import Law, Problem, Request, Uncertainty
-from masterflow._simulation.fresh_data import FreshData
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._problem import Law, Problem, Request
+from masterflow._simulation.block import Failure
+from masterflow._simulation.fresh_data import FreshData, fresh_data
 from masterflow._simulation.sample import Sample, coverage_factor, sampling_error
 from masterflow._simulation.simulator import Simulator
-from masterflow._simulation.tails import Extremes, tails_of, watched
-from masterflow._simulation.tally import Tally, divergence
+from masterflow._simulation.tails import Extremes, Tails, watched
+from masterflow._simulation.tally import Tally, divergence, witnesses
 from masterflow._simulation.unmet import binomial_error
-from masterflow._simulation.unseen import Seen, witnesses
 from masterflow._simulation.workers import Tick, Workers
 
-_MERGING = 60  # passes over the moments of a block, to join them to the others
+_MERGING = 60  # passes of NumPy over the figures of a block, to join them to the others
+_CHECKING = 150  # calls of NumPy, for the extremes and witnesses of one row
+
+
+@attrs.frozen(eq=False)
+class _StepTally(Tally):
+    """With one row for each requested step."""
+
+    moments: Moments
+    counts: Integers  # (row, slot)
+    diverged: Floats  # members
+    failures: list[Failure]  # the first of each block that has any
+    within: Moments | None  # of the variances over `FreshData`, as (row, column)
 
 
 class Transient(Sample):
     """The members at each requested step. About ``expected`` of them will be run."""
 
+    _total: _StepTally
+
     def __init__(
         self, problem: Problem, request: Request, seed: int, expected: int, paths: int = 0
     ) -> None:
-        self._fresh = fresh = FreshData.of(problem, request)
-        # Paths and bins see the datum that the step uses. Without them it need not be carried.
-        is_seen = paths or any(axis.component >= problem.size for axis in request.axes)
-        stepped = request.without_data if fresh and fresh.is_all and not is_seen else request
+        self._fresh = fresh = fresh_data(problem, request)
+        stepped = request
+        if fresh:
+            self._data = fresh.count
+            # Paths and bins see the datum that the step uses. Without them it need not be carried.
+            if fresh.is_all and not paths and all(x.component < problem.size for x in request.axes):
+                stepped = request.without_data
         simulator = Simulator(problem, stepped, seed, expected, tallies=not (fresh or paths))
         super().__init__(simulator, request, paths)
-        # Tails are looked at in a few rows only, early ones and late ones.
+        # A few early rows and a few late ones, with the first and the last.
         spaced = np.append(np.geomspace(1, request.rows, 5), np.linspace(1, request.rows, 4))
         self._checked = np.unique(spaced.round().astype(int)) - 1
-        self._total: Tally | None = None
 
     @property
     def steps(self) -> int:
         return self.request.last_step
 
     @property
-    def _merging(self) -> float:
-        request = self.request
-        figures = request.rows * (len(request.kept) + request.crossed**2 / 8 + request.slots / 8)
-        return in_numpy(_MERGING, figures) + in_numpy(150, 0) * len(self._checked)
+    def _steps_by_row(self) -> Floats:
+        return np.asarray(self.request.steps, float)
 
     def _looking(self, members: int) -> float:
         each = self.simulator.look_cost + (self._fresh.cost if self._fresh else 0.0)
-        return self.request.rows * members * each + self._merging
+        return self.request.rows * members * each + _merging_cost(self.request, self._checked)
 
-    def _run(self, blocks: Sequence[slice], workers: Workers) -> None:
-        members = blocks[-1].stop
-        work = functools.partial(self._tally, members)
-        for tally in workers.map(work, blocks, (members - self.members) * self.steps):
-            self._total = self._total + tally if self._total else tally
-            self.members = self._total.moments.count
+    def _tallies(self, members: int, workers: Workers) -> Iterator[Tally]:
+        simulator = self.simulator
+        work = functools.partial(_tally, simulator, self._fresh, self._checked, self.paths, members)
+        blocks = simulator.blocks(self.members, members)
+        return workers.map(work, blocks, (members - self.members) * self.steps)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_total": None}  # a worker needs nothing of the other members
-
-    def _seen(self, law: Law) -> Seen:
-        tally, rows, request = self._total, self._checked, self.request
-        assert tally
-        assert request.steps is not None
-        mean, variance = law.mean[rows], tally.moments.variance[rows]
-        tails = tails_of(request, tally.extremes, mean, variance + 0 * mean, self.members)
-        data = self._fresh.count if self._fresh else 1
-        return Seen(rows, tally.states, tails, self.members, request.steps.astype(float), data)
+    def _tails(self, law: Law) -> Tails:
+        mean = law.mean[self._checked]
+        variance = self._total.moments.variance[self._checked] + 0 * mean  # NaN beside a NaN
+        return self._total.extremes.tails(self.request, mean, variance, self.members)
 
     @np.errstate(all="ignore")
     def shown(self) -> Law:
-        tally, members, request = self._total, self.members, self.request
-        assert tally
-        law = tally.law(request, members)
-        if tally.failure:
-            law = law.noting(divergence(tally.failure, law.diverged[-1]))
-        steps = np.asarray(request.steps, float)
-        is_random = self.unseen.is_random(steps)
-        has_chances: Any = is_random[:, [axis.component for axis in request.axes]].any(axis=1)
-        can_diverge = is_random[:, : self.problem.size].any(axis=1) & (steps > 0)
-        errors = attrs.evolve(
-            sampling_error(tally.moments),
-            mass=has_chances[:, None] * binomial_error(tally.counts / members, members),
-            diverged=can_diverge * binomial_error(law.diverged, members),
+        total = self._total
+        members = self.members
+        request = self.request
+        mass = total.counts / members
+        diverged = total.diverged / members
+        binned = [axis.component for axis in request.axes]
+        has_chances: Any = self._can_differ[:, binned].any(axis=1, keepdims=True)
+        can_diverge = self._can_differ[:, : self.problem.size].any(axis=1)
+        errors = sampling_error(
+            total.moments,
+            mass=has_chances * binomial_error(mass, members),
+            diverged=can_diverge * (self._steps_by_row > 0) * binomial_error(diverged, members),
         )
-        latest = tally.states[max(np.sum(tally.diverged[self._checked] == 0) - 1, 0)]
-        states = np.broadcast_to(latest, (request.rows, *latest.shape))
-        law = attrs.evolve(law, uncertainty=errors, states=states)
-        if self._fresh and tally.within:
-            within, doubt = np.zeros((2, *law.variance.shape))
-            within[:, self._fresh.columns] = tally.within.mean
-            doubt[:, self._fresh.columns] = coverage_factor(members) * tally.within.stderr
-            errors += Uncertainty(np.zeros(doubt.shape), doubt)
-            law = attrs.evolve(law, variance=law.variance + within, uncertainty=errors)
+        last_sound = total.states[max(np.sum(diverged[self._checked] == 0) - 1, 0)]
+        law = self._law_of(
+            total.moments,
+            diverged=diverged,
+            mass=mass,
+            mean_stderr=total.moments.stderr,
+            uncertainty=errors,
+            states=np.broadcast_to(last_sound, (request.rows, *last_sound.shape)),
+        ).masked()
+        if self._fresh and total.within:  # Var f = Var m + E v
+            columns = self._fresh.columns
+            law.variance[:, columns] += total.within.mean
+            errors.variance[:, columns] += coverage_factor(members) * total.within.stderr
+        if total.failures:
+            return law.noting(divergence(min(total.failures), diverged[-1]))
         return law
 
-    def _tally(self, members: int, own: slice, tick: Tick) -> Tally:
-        """Of one block, among so many members."""
-        simulator, fresh, checked = self.simulator, self._fresh, self._checked
-        request, block = simulator.request, simulator.start(own)
-        assert request.steps is not None
-        spend(self._merging)
-        rows, size, count = request.rows, len(request.kept), len(block.members)
-        crossed, looked_at = request.crossed, watched(request)
-        mean, squares, cubes, fourths = np.empty((4, rows, size))
-        products = np.empty((rows, crossed, crossed))
-        sampled = np.empty((len(checked), len(looked_at), count))
-        counts = np.empty((rows, request.slots), np.int64)
-        diverged = np.zeros(rows, np.int64)
-        followed = np.empty((rows, size, np.count_nonzero(block.members < self.paths)))
-        streams = fresh.streams(simulator.seed, own) if fresh else np.empty(0)
-        within = np.empty((2, rows, len(fresh.columns) if fresh else 0))
 
-        def keep(here: slice, moments: Moments) -> None:
-            assert moments.higher is not None
-            mean[here], squares[here] = moments.mean, moments.squares
-            cubes[here], fourths[here] = moments.higher
+def _merging_cost(request: Request, checked: Integers) -> float:
+    """The seconds for each block, whatever its members."""
+    figures = request.rows * (len(request.kept) + (request.crossed**2 + request.slots) / 8)
+    return in_numpy(_MERGING, figures) + in_numpy(_CHECKING, 0) * len(checked)
 
-        def look(here: slice, states: Floats) -> Floats:
-            """Keep what these states show, and return the values at the last of them."""
-            spend(len(states) * count * simulator.look_cost + in_numpy(40, 0))
-            values = request.measure(states)
-            counts[here] = request.histogram(values)
+
+def _joined(pieces: list[Moments]) -> Moments:
+    """Those of the same members at consecutive rows."""
+    counts, *arrays, higher = zip(*(attrs.astuple(x, recurse=False) for x in pieces), strict=True)
+    mean, squares, products = map(np.concatenate, arrays)
+    return Moments(counts[0], mean, squares, products, np.hstack(higher))
+
+
+def _tally(
+    simulator: Simulator,
+    fresh: FreshData | None,
+    checked: Integers,
+    paths: int,
+    members: int,
+    own: slice,
+    tick: Tick,
+) -> _StepTally:
+    """That of one block, among so many members."""
+    request = simulator.request
+    assert request.steps is not None
+    block = simulator.start(own)
+    spend(_merging_cost(request, checked))
+    if fresh:
+        average = fresh.for_members(simulator.seed, own)
+    crossed = request.crossed
+    looked_at = watched(request)
+    # These grow by some rows at a time.
+    moments: list[Moments] = []
+    counts = []
+    followed = []
+    within = []
+    diverged: list[int] = []  # from the first failure on
+    # These grow by one checked row at a time.
+    sampled = []
+    states = []
+    for steps in np.split(request.steps, checked[:-1] + 1):  # each piece ends at a checked row
+        if simulator.can_tally and moments and not block.failure:
+            for sums, histogram in simulator.tally(block, steps, tick):
+                moments.append(sums)
+                counts.append(histogram)
+            values = request.narrowed(request.measure(block.seen[None]))
+            steps = steps[steps > block.step]  # none are left, unless a member has failed
+        for seen in simulator.visit(block, steps, tick):
+            spend(len(seen) * len(block.members) * simulator.look_cost + in_numpy(40, 0))
+            values = request.measure(seen)
+            counts.append(request.histogram(values))
             values = request.narrowed(values)
-            followed[here] = values[..., : followed.shape[-1]]
-            parts = states[:, : request.state_size]
+            followed.append(values[..., : max(paths - own.start, 0)].copy())
+            parts = seen[:, : block.size]
             if fresh:
-                for row, now, seen in zip(range(here.start, here.stop), parts, values, strict=True):
-                    seen[fresh.columns], scatter = fresh.moments(now, streams, row)
-                    spread = Moments.of(scatter)
-                    within[:, row] = spread.mean, spread.squares
-            keep(here, simulator.moments(values))
-            products[here] = Moments.of(values[:, :crossed], crossed).products
+                means, variances = np.stack([*map(average, parts)], axis=1)
+                values[:, fresh.columns] = means
+                within.append(simulator.moments(variances))
+            products = Moments.of(values[:, :crossed], crossed).products
+            moments.append(attrs.evolve(simulator.moments(values), products=products))
             if block.failure:
-                diverged[here] = (~np.isfinite(parts).all(axis=1)).sum(axis=1)
-            return np.asarray(values[-1])
-
-        done, kept = 0, []
-        for place, row in enumerate(checked):  # the last row is among them
-            last = None
-            if simulator.can_tally and row and not block.failure:
-                for moments, cells in simulator.tally(block, request.steps[done : row + 1], tick):
-                    here = slice(done, done := done + len(cells))
-                    keep(here, moments)
-                    counts[here] = cells
-            for states in simulator.visit(block, request.steps[done : row + 1], tick):
-                last = look(slice(done, done := done + len(states)), states)
-            if last is None:
-                last = request.narrowed(request.measure(simulator.seen(block)))
-            sampled[place] = last[looked_at]
-            kept.append(witnesses(block.rows[: self.problem.size, : count * (own.start == 0)]))
-        return Tally(
-            moments=Moments(count, mean, squares, products, np.array([cubes, fourths])),
-            counts=counts,
-            diverged=diverged,
-            extremes=Extremes.of(sampled, sampled, members),
-            paths=followed,
-            failure=block.failure,
-            states=np.array(kept),
-            within=Moments(count, within[0], within[1], np.empty((rows, 0, 0))) if fresh else None,
-        )
+                diverged.extend(np.sum(~np.isfinite(parts).all(axis=1), axis=1))
+        sampled.append(values[-1, looked_at])
+        if own.start == 0:
+            states.append(witnesses(block.state))
+    extremes = np.array(sampled)
+    return _StepTally(
+        states=np.array(states),
+        paths=np.concatenate(followed),
+        members=len(block.members),
+        extremes=Extremes.of(extremes, extremes, members),
+        moments=_joined(moments),
+        counts=np.concatenate(counts),
+        diverged=np.append(np.zeros(request.rows - len(diverged)), diverged),
+        failures=[block.failure] if block.failure else [],
+        within=_joined(within) if fresh else None,
+    )

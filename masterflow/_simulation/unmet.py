@@ -1,8 +1,13 @@
-"""Events that no member has met. Among n members, their chance may still be about 3 / n."""
+"""Events that no member has met.
 
-import attrs
+Among n members their chance may still be about 3 / n: the rule of three (Hanley and Lippman-Hand,
+1983). That holds only for what is random at all, which the graph shows.
+"""
+
 import numpy as np
+from numpy.typing import ArrayLike
 
+from masterflow._expression.graph import Program
 from masterflow._expression.ranges import ranges
 from masterflow._expression.structure import dependencies, mask_of
 from masterflow._numerics.arrays import Array, Floats
@@ -10,6 +15,7 @@ from masterflow._problem import Problem, Request
 from masterflow._sources.sources import Continuous, Cycle, Finite, RandomGraph
 
 UNMET = 3.0  # expected events, of which none comes one time in twenty
+_WIDER = 2.0 ** np.arange(1, 11)  # times the spread of the states; up to a thousand
 
 
 def binomial_error(share: Floats | float, members: int) -> Floats:
@@ -17,46 +23,72 @@ def binomial_error(share: Floats | float, members: int) -> Floats:
     return np.asarray(np.hypot(2 * np.sqrt(share * (1 - share) / members), UNMET / members))
 
 
-def _random_inputs(graph: RandomGraph) -> int:
-    """Those that differ between members, as the bits of an integer."""
-    mask = 0
+def _reads(program: Program, is_marked: ArrayLike) -> list[bool]:
+    """For each output, whether it depends on a marked input."""
+    masks = dependencies(program)
+    marked = mask_of(np.flatnonzero(is_marked).tolist())
+    return [bool(masks[k] & marked) for k in program.outputs]
+
+
+def _random_sources(graph: RandomGraph, any_phase: bool) -> list[bool]:
+    """For each source, whether it differs between members."""
+    found = [False] * graph.given
     for k, source in enumerate(graph.sources):
-        is_set = isinstance(source, Cycle) and source.start is not None
-        is_random = isinstance(source, Continuous) or (
-            isinstance(source, Finite) and source.size > 1 and not is_set
-        )
-        if k in graph.feeds:
-            is_random |= any(_reads(attrs.evolve(graph, program=graph.feeds[k]), mask))
-        mask |= is_random << (graph.given + k)
-    return mask
+        match source:
+            case Cycle() if source.start is not None and not any_phase:
+                found.append(False)
+            case Finite():
+                found.append(source.size > 1)
+            case Continuous():
+                found.append(True)
+            case _:
+                found.append(k in graph.feeds and any(_reads(graph.feeds[k], found)))
+    return found[graph.given :]
 
 
-def _reads(graph: RandomGraph, inputs: int) -> list[bool]:
-    """For each output."""
-    masks = dependencies(graph.program)
-    return [bool(masks[k] & inputs) for k in graph.program.outputs]
+def is_random(problem: Problem, request: Request, any_phase: bool = False) -> Array:
+    """Whether members can differ in each component, as (at step 0 or later, component).
 
-
-def is_random(problem: Problem, request: Request) -> Array:
-    """Whether members can differ in each component, as (at step 0 or later, component)."""
-    graph, start = problem.increment_graph, problem.start_graph
-    data = _random_inputs(graph)
-    parts = first = np.array(_reads(start, _random_inputs(start)))
-    for _ in parts:  # randomness passes from part to part
-        parts = parts | _reads(graph, data | mask_of(np.flatnonzero(parts).tolist()))
-    fields = _reads(attrs.evolve(graph, program=request.fields), data) if request.fields else []
-    masks, found = dependencies(request.graph), []
-    for own in first, parts:
-        inputs = mask_of(np.flatnonzero([*own, *fields]).tolist())
-        found.append([*own, *(bool(masks[k] & inputs) for k in request.graph.outputs)])
+    With ``any_phase`` they start anywhere in a record, as those of a time average do.
+    """
+    graph = problem.increment_graph
+    data = _random_sources(graph, any_phase)
+    first = _reads(problem.start_graph.program, _random_sources(problem.start_graph, False))
+    later = np.array(first)
+    for _ in first:  # randomness passes from part to part
+        later |= _reads(graph.program, [*later, *data])
+    found = []
+    for parts in first, later:
+        fields = _reads(request.fields, [*parts, *data]) if request.fields else []
+        found.append([*parts, *_reads(request.graph, [*parts, *fields])])
     return np.array(found)[:, request.quantities.owners]
 
 
 def bounds_of(problem: Problem, request: Request) -> Floats:
-    """Between which each component stays, as far as its formula shows; as (end, component)."""
+    """Between which each kept component stays, as far as its formula shows; as (end, component)."""
     parts = [(problem.low[x].min(), problem.high[x].max()) for x in problem.layout.slices.values()]
     if request.fields:
         parts += ranges(request.fields, parts)
     observed = np.reshape(ranges(request.graph, parts), (-1, 2))
     owners = request.quantities.owners[problem.size :] - len(problem.state)
-    return np.hstack([[problem.low, problem.high], observed[owners].T])
+    return np.hstack([[problem.low, problem.high], observed[owners].T])[:, request.kept]
+
+
+def nearest_change(
+    problem: Problem, request: Request, states: Floats, values: Floats, is_sought: Array
+) -> Floats:
+    """How far the sought components move from their values, once states lie wide enough to tell.
+
+    The states are (row, member, component), and the others (row, kept component).
+    """
+    centre = states.mean(axis=1, keepdims=True)
+    deviations = np.hstack([states - centre, centre - states])
+    is_sought = is_sought & np.any(deviations, axis=(1, 2))[:, None]
+    change = np.zeros(values.shape)
+    for factor in _WIDER:
+        if is_sought.any():
+            wider = np.clip(centre + factor * deviations, problem.low, problem.high)
+            moved = abs(request.narrowed(request.measure(wider.mT)) - values[..., None])
+            change += is_sought * np.nan_to_num(np.fmax.reduce(moved, axis=-1))
+            is_sought &= change == 0
+    return change

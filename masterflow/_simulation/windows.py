@@ -1,122 +1,155 @@
-"""Two consecutive windows of time, and whether an ensemble looks the same in both."""
+"""A block of members through two consecutive windows of time, with each member's time averages."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Self
 
 import attrs
 import numpy as np
-import scipy
 
 from masterflow._backend.moments import Moments, moments_by_member
+from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
+from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._simulation.block import Block, Failure
+from masterflow._simulation.halves import Halves
+from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.tails import Extremes, watched
+from masterflow._simulation.tally import Tally, added, describe, witnesses
+from masterflow._simulation.workers import Tick
 
-SHORTEST = 420  # divisible by every period up to 7
-SAMPLES = 2 * SHORTEST
+SHORTEST = 420  # steps in a window; divisible by every period up to 7
+_SAMPLES = 2 * SHORTEST  # the most steps that are looked at in a window
+_GOLDEN = 521  # coprime to those, and their share is near the golden ratio
+_GROUPS = 32  # of members, whose histograms are kept apart; their scatter gives an error to 13%
+_JUDGING = 400  # passes of NumPy over the members' averages, to rank and compare them
 
 
-def window(start: int, length: int) -> Integers:
-    """The steps that are sampled in a window whose length is ``SHORTEST`` times a power of 2.
+class Diverged(ConvergenceError):
+    """A member became inf or NaN, at this step."""
 
-    They are spread over the window and meet every remainder modulo 840 once, so a periodic chain
-    is averaged over whole periods.
-    """
-    remainders = np.arange(min(length, SAMPLES))
-    laps = remainders * 521 % SAMPLES * (length // SAMPLES) // SAMPLES  # 521/840: golden ratio
-    return start + np.sort(laps * SAMPLES + remainders)
+    step: int
+
+    @classmethod
+    def at(cls, failure: Failure) -> Self:
+        """With the message for it."""
+        error = cls(f"There is no stationary law. {describe(failure)}")
+        error.step = failure[0]
+        return error
 
 
 @attrs.frozen(eq=False)
-class Halves:
-    """Each member's mean and variance over time, as (window, component, member)."""
+class WindowTally(Tally):
+    """With one row, for all the steps that were looked at."""
 
-    means: Floats
-    variances: Floats
-    scale: Floats  # (component,): the largest size met, which sets the level of rounding
-
-    def __add__(self, other: Halves) -> Halves:
-        if self.means.shape[-1] >= 1024 and self.means.size > 2**21:
-            return self  # enough to judge by
-        means = np.concatenate([self.means, other.means], axis=-1)
-        variances = np.concatenate([self.variances, other.variances], axis=-1)
-        return Halves(means, variances, np.maximum(self.scale, other.scale))
-
-    def _statistics(self) -> Floats:
-        """Means and mean squared deviations, as (window, statistic, member), unless frozen."""
-        scale = np.where(self.scale > 0, self.scale, 1.0)[:, None]
-        means = self.means / scale
-        squares = self.variances / scale / scale + (means - means.mean(axis=(0, 2))[:, None]) ** 2
-        changes = np.concatenate([np.ptp(means, axis=0), np.ptp(np.sqrt(squares), axis=0)])
-        return np.concatenate([means, squares], axis=1)[:, ~(changes.max(axis=1) <= 1e-10)]
-
-    def drifts(self, false_alarm: float) -> bool:
-        """Whether the law differs between the windows, by paired t-tests over the members.
-
-        Values show a few members that move far. Ranks show a drift under a heavy tail.
-        """
-        statistics = self._statistics()
-        members = statistics.shape[-1]
-        if not statistics.size or members < 2:
-            return False
-        ranks = np.split(_ranks(np.concatenate(list(statistics), axis=-1)), 2, axis=-1)
-        changes = np.concatenate([statistics[1] - statistics[0], ranks[1] - ranks[0]])
-        limit = -scipy.special.stdtrit(members - 1, false_alarm / (2 * len(changes)))
-        stderr = changes.std(axis=-1, ddof=1) / np.sqrt(members)
-        return not np.all(abs(changes.mean(axis=-1)) <= limit * stderr)
-
-    def remembers(self, correlation: float) -> bool:
-        """Whether members keep their places from one window to the next, beyond chance."""
-        ranks = _ranks(self._statistics())
-        ranks -= ranks.mean(axis=-1, keepdims=True)
-        limit = (correlation + 3 / np.sqrt(ranks.shape[-1])) * np.linalg.norm(ranks, axis=-1).prod(
-            axis=0
-        )
-        return bool(np.any(np.vecdot(ranks[0], ranks[1]) > limit))
-
-    @property
-    def change(self) -> float:
-        """The largest change of a mean or a standard deviation, in standard deviations."""
-        spread = np.sqrt(self.variances.mean(axis=-1) + self.means.var(axis=-1))
-        changes = np.maximum(np.ptp(self.means.mean(axis=-1), axis=0), np.ptp(spread, axis=0))
-        return float(np.max(changes / (spread.min(axis=0) + 1e-10 * self.scale + 1e-300)))
+    moments: Moments  # over all those samples
+    averages: Moments  # over the members' time averages: of the values, and of squared deviations
+    counts: Integers  # (group of members, slot)
+    halves: Halves
 
 
-class OverTime:
-    """Each member's moments in two windows, and its range, as (..., component, member)."""
+@attrs.frozen(eq=False)
+class Windows:
+    """Two from the step ``start`` on. Their ``length`` is `SHORTEST` times a power of 2."""
 
-    def __init__(self, sizes: Floats) -> None:
-        self._scale = sizes.max(axis=1)  # of the judged components, before the windows
-        self._moments: dict[int, Moments] = {}
-
-    def add(self, half: int, values: Floats) -> None:
-        """More values, as (step, component, member)."""
-        ends = np.array([values.max(axis=0), values.min(axis=0)])
-        if self._moments:
-            ends = np.array(
-                [np.maximum(ends[0], self.range[0]), np.minimum(ends[1], self.range[1])]
-            )
-        self.range: Floats = ends
-        more = attrs.evolve(moments_by_member(np.moveaxis(values, 0, -1)), higher=None)
-        self._moments[half] = self._moments[half] + more if half in self._moments else more
+    simulator: Simulator
+    judged: Integers  # the components of the state by which a drift is judged
+    start: int
+    length: int
 
     @property
     def looks(self) -> int:
-        """Of each member, in both windows."""
-        return sum(x.count for x in self._moments.values())
+        """At each member, in both windows."""
+        return 2 * min(self.length, _SAMPLES)
 
-    @property
-    def means(self) -> Floats:
-        """In each window."""
-        return np.array([x.mean for x in self._moments.values()])
+    def cost(self, members: int) -> float:
+        """The seconds for the `Halves` of one block, apart from its steps."""
+        numbers = members * len(self.judged)
+        return 2 * self.looks * NUMPY_ENTRY * numbers + in_numpy(_JUDGING, numbers)
 
-    @property
-    def variances(self) -> Floats:
-        """In each window, about the member's own mean."""
-        return np.array([x.squares / x.count for x in self._moments.values()])
+    def _sampled(self, window: int) -> Integers:
+        """The steps that are looked at in the first or second window.
 
-    def halves(self, judged: Integers | slice) -> Halves:
-        """For the judged components."""
-        scale = np.maximum(self._scale, abs(self.range[:, judged]).max(axis=(0, 2)))
-        return Halves(self.means[:, judged], self.variances[:, judged], scale)
+        They are spread over it and meet every remainder modulo 840 once, so a periodic chain is
+        averaged over whole periods.
+        """
+        remainders = np.arange(self.looks // 2)
+        laps = remainders * _GOLDEN % _SAMPLES * (self.length // _SAMPLES) // _SAMPLES
+        return self.start + window * self.length + np.sort(laps * _SAMPLES + remainders)
 
+    def _averages(
+        self, block: Block, columns: Integers, observe: Callable[[Floats], Floats], tick: Tick
+    ) -> tuple[Halves, Floats, Floats]:
+        """Take a block through the windows, and average some columns of what is observed.
 
-def _ranks(values: Floats) -> Floats:
-    return np.asarray(scipy.stats.rankdata(values, axis=-1), float)
+        Returns the halves of the judged columns, which must be among them. Then for all, each
+        member's mean and variance as (statistic, window, column, member), and its highest and
+        lowest value.
+        """
+        spend(self.cost(len(block.members)))
+        sizes = abs(block.state[self.judged])
+        highest = lowest = np.full((len(columns), len(block.members)), np.nan)
+        averages = []
+        for window in 0, 1:
+            total = None
+            for seen in self.simulator.visit(block, self._sampled(window), tick):
+                if block.failure:
+                    raise Diverged.at(block.failure)
+                values = observe(seen)
+                if len(columns) < values.shape[1]:
+                    values = values[:, columns]
+                highest = np.fmax(highest, values.max(axis=0))
+                lowest = np.fmin(lowest, values.min(axis=0))
+                over_time = moments_by_member(np.moveaxis(values, 0, -1))
+                total = added(total, attrs.evolve(over_time, higher=None))
+            assert total
+            averages.append([total.mean, total.squares / total.count])
+        moments = np.stack(averages, axis=1)
+        judged = np.searchsorted(columns, self.judged)
+        scale = np.hstack([sizes, highest[judged], -lowest[judged]]).max(axis=1)
+        means, variances = moments[:, :, judged]
+        return Halves(means, variances, scale), moments, np.array([highest, lowest])
+
+    def watch(self, block: Block, tick: Tick) -> tuple[Halves, Block]:
+        """Look at the state alone. The block is returned, as another process advances a copy."""
+        return self._averages(block, self.judged, lambda seen: seen, tick)[0], block
+
+    def tally(self, paths: int, members: int, own: Block | slice, tick: Tick) -> WindowTally:
+        """That of one block, among so many members. It may have made part of its way already."""
+        simulator = self.simulator
+        request = simulator.request
+        block = own if isinstance(own, Block) else simulator.start(own)
+        crossed = request.crossed
+        counts = np.zeros((_GROUPS, request.slots), np.int64)
+        joint = None  # the moments of the components whose covariance is wanted
+
+        def observe(seen: Floats) -> Floats:
+            nonlocal joint
+            spend(len(seen) * len(block.members) * simulator.look_cost)
+            values = request.measure(seen)
+            if request.axes:
+                np.add.at(counts, (block.members % _GROUPS, request.slots_of(values)), 1)
+            if crossed > 1:
+                rows = values.swapaxes(0, 1)[request.kept[:crossed]]
+                joint = added(joint, Moments.of(rows.reshape(1, crossed, -1), crossed))
+            return values
+
+        columns = np.union1d(self.judged, request.kept)
+        halves, moments, ranges = self._averages(block, columns, observe, tick)
+        kept = np.searchsorted(columns, request.kept)
+        means, variances = moments[:, :, kept]
+        mean = means.mean(axis=(0, 2))
+        deviations = variances + (means - mean[:, None]) ** 2
+        samples = self.looks * len(block.members)
+        squares = samples * deviations.mean(axis=(0, 2))[None]
+        products = joint.products if joint else squares[:, None][:, :crossed, :crossed]
+        highest, lowest = ranges[:, None, kept[watched(request)]]
+        return WindowTally(
+            states=witnesses(block.state)[None],
+            paths=request.narrowed(request.measure(block.seen[None, :, block.members < paths])),
+            members=len(block.members),
+            extremes=Extremes.of(highest, lowest, members),
+            moments=Moments(samples, mean[None], squares, products),
+            averages=moments_by_member(np.mean([means, deviations], axis=1)),
+            counts=counts,
+            halves=halves,
+        )

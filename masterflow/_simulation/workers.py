@@ -17,8 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Tick = Callable[[int], None]  # work calls it between its pieces, with the member-steps done
 
-
-_SURELY_SLOW = 10**11  # updates; the bar need not wait to see that these take minutes
+_SURELY_SLOW = 10**11  # member-steps; the bar need not wait to see that these take minutes
 
 
 def default_threads() -> int:
@@ -35,12 +34,12 @@ def default_threads() -> int:
 def _task(
     work: Callable[[Item, Tick], Result], tick: Tick, limit: float, item: Item
 ) -> tuple[Result, float]:
-    """The result and its cost. Diverged members are counted, and warned of once."""
+    """The result and its cost. Overflows are quiet, since diverged members are warned of later."""
     with np.errstate(all="ignore"), counted_apart(limit) as meter:
         return work(item, tick), meter.spent
 
 
-class Workers:
+class Workers(contextlib.ExitStack):
     """A context in which `map` runs work. Leaving it, by Ctrl-C too, stops that work."""
 
     def __init__(
@@ -51,49 +50,44 @@ class Workers:
         result_bytes: int,
         label: str = "",
     ) -> None:
-        self._threads, self._executor, self._result_bytes = threads, executor, result_bytes
-        self._stop, self._lock = threading.Event(), threading.Lock()
-        self.done = 0  # member-steps
-        self._cleanup = contextlib.ExitStack()
-        self._bar = self._cleanup.enter_context(progress_bar(label, "updates", progress))
-        self._pool = self._cleanup.enter_context(ThreadPoolExecutor(threads))
-
-    def __enter__(self) -> "Workers":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stop.set()
-        self._cleanup.close()
+        super().__init__()
+        self._threads = threads
+        self._executor = executor
+        self._result_bytes = result_bytes
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
+        self._bar = self.enter_context(progress_bar(label, "updates", progress))
+        self._pool = self.enter_context(ThreadPoolExecutor(threads))
+        self.callback(self._stop.set)  # on leaving, this comes before the wait for the pool
 
     def tick(self, updates: int) -> None:
-        """Work is done. It may be more than was foreseen."""
+        """Count member-steps that are done. They may be more than were foreseen."""
         if self._stop.is_set():
             raise CancelledError
         with self._lock:
-            self.done += updates
             self._bar.total = max(self._bar.total, self._bar.n + updates)
             self._bar.update(updates)
 
     def map(
-        self, work: Callable[[Item, Tick], Result], items: Sequence[Item], updates: int
+        self, work: Callable[[Item, Tick], Result], items: Sequence[Item], updates: float
     ) -> Iterator[Result]:
         """The results in order, for work of so many member-steps. Few are held at a time.
 
         Their costs are counted in that order too, so work runs out alike on any workers.
         """
-        tick = (lambda _: None) if self._executor else self.tick
-        task = functools.partial(_task, work, tick, seconds_left())
-        for result, cost in self._in_order(task, items, updates):
-            yield result
-            spend(cost)
-
-    def _in_order(
-        self, task: Callable[[Item], Result], items: Sequence[Item], updates: int
-    ) -> Iterator[Result]:
         self._bar.total += int(updates)
         if updates > _SURELY_SLOW and not self._bar.disable:
             self._bar.delay = 0
             self._bar.refresh()
+        tick = (lambda _: None) if self._executor else self.tick
+        task = functools.partial(_task, work, tick, seconds_left())
+        for result, cost in self._in_order(task, items):
+            if self._executor:
+                self.tick(int(updates / len(items)))
+            yield result
+            spend(cost)
+
+    def _in_order(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         if self._executor:
             tasks = as_finished(self._executor, task, items, result_bytes=self._result_bytes)
         elif self._threads > 1:
@@ -102,11 +96,11 @@ class Workers:
         else:
             yield from map(task, items)
             return
-        early, turn = {}, 0
-        for position, future in self._cleanup.enter_context(contextlib.closing(tasks)):
-            early[position] = future
-            if self._executor:
-                self.tick(updates // len(items))
-            while turn in early:
-                yield outcome(early.pop(turn))
+        self.callback(tasks.close)
+        finished = {}
+        turn = 0
+        for position, future in tasks:
+            finished[position] = future
+            while turn in finished:
+                yield outcome(finished.pop(turn))
                 turn += 1

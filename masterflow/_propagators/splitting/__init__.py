@@ -12,13 +12,13 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
 from masterflow._model.types import Formula
 from masterflow._problem import Feature, Law, Problem, Request
-from masterflow._propagators.splitting.excursions import Score
-from masterflow._propagators.splitting.search import Search
+from masterflow._propagators.splitting.scores import Score
+from masterflow._propagators.splitting.search import DIRECT, RareExit
 from masterflow._simulation.sampling import Sampling, entropy, with_origin
 from masterflow._simulation.simulator import Simulator, sample_cost
 from masterflow._sources.sources import Cycle
 
-_MOST_CARRIED = 10**8  # numbers in one replica
+_MOST_CARRIED = 10**8  # numbers in one replica, which take 800 MB
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -53,6 +53,9 @@ class Splitting(Sampling):
 
     References
     ----------
+    R. J. Allen, P. B. Warren and P. R. ten Wolde, Sampling rare switching events in biochemical
+    networks, Physical Review Letters 94, 018104 (2005).
+
     F. Cerou and A. Guyader, Adaptive multilevel splitting for rare event analysis, Stochastic
     Analysis and Applications 25, 417 (2007).
 
@@ -88,7 +91,8 @@ class Splitting(Sampling):
         sources = problem.increment_graph.needed.values()
         if any(isinstance(x, Cycle) and x.start is not None for x in sources):
             reasons.append("With Trajectory(start=...) the step depends on its number.")
-        if (count := self.members * problem.size) > _MOST_CARRIED:
+        count = self.members * problem.size
+        if count > _MOST_CARRIED:
             reasons.append(
                 f"A replica would hold {count:,} numbers, past the limit of {_MOST_CARRIED:,}. "
                 "Lower `members`."
@@ -98,22 +102,19 @@ class Splitting(Sampling):
     def _traced_score(self, problem: Problem) -> Score | None:
         if self.score is None:
             return None
-        if (value := UserFunction(self.score, "score").trace(problem.state)).size != 1:
+        value = UserFunction(self.score, "score").trace(problem.state)
+        if value.size != 1:
             raise ModelError(f"score must return one number; got shape {value.shape}.")
-        program = Program.of(problem.state_nodes, enforced([(1.0 * value).reshape(()).node]))
-        return lambda inputs: program.inline(inputs[: program.inputs])[0]
+        return Score(Program.of(problem.state_nodes, enforced([(1.0 * value).node])))
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        steps = 2_000 / problem.slowest_gain  # in all replicas and levels, for each member
+        steps = 2_000 / problem.slowest_gain  # for each member, in all replicas and levels
         return float(self.members * steps * sample_cost(problem.increment_graph))
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:
-        seed, score = entropy(self.seed), self._traced_score(problem)
-        simulator = Simulator(problem, request, seed, self.members)
+        score = self._traced_score(problem)
+        simulator = Simulator(problem, request, entropy(self.seed), DIRECT * self.members)
         self._warn_if_slow(simulator)
         with self._workers(simulator, 8 * (self.members + 8 * request.quantities.size)) as workers:
-            search = Search(
-                problem, request, self.members, seed, workers, np.random.default_rng([seed, 0])
-            )
-            return with_origin(search.law(score), simulator)
+            return with_origin(RareExit(simulator, self.members, score, workers).law(), simulator)

@@ -1,107 +1,91 @@
-"""Members that run on the compiled kernels until their score passes a level, or falls back."""
+"""Members that run on the kernels until their score passes a level, or falls back."""
 
-from collections.abc import Callable
+import functools
 
 import attrs
 import numpy as np
 
 from masterflow._backend.streams import seed_streams
-from masterflow._expression.graph import Node, Program, apply, as_node
+from masterflow._expression.graph import apply, as_node, new_inputs
 from masterflow._expression.traced import Traced
-from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._problem import Problem, Request
-from masterflow._simulation.programs import Programs, programs_of
-from masterflow._simulation.simulator import Block, Simulator
+from masterflow._numerics.arrays import Array, Integers
+from masterflow._propagators.splitting.scores import Score
+from masterflow._simulation.block import Block
+from masterflow._simulation.programs import Carried, programs_of
+from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.workers import Tick
 
-Score = Callable[[list[Node]], Node]  # from the inputs of `Request.graph`
-# The last carried rows. A member is armed from a visit to the bottom until it passes the level. It
-# stops after so many passes, or at the floor.
+# The last carried rows:
+#   INSIDE, CLOCK         those of any first passage
+#   RUNNING               0 once the member has stopped, which freezes all that it carries
+#   SCORE, PEAK           its score, and the highest so far; that is inf once it has left
+#   ARMED                 1 from a visit to the BOTTOM until it passes the LEVEL
+#   PASSES                it stops after so many more of those, or when it falls to the FLOOR
 INSIDE, CLOCK, RUNNING, SCORE, PEAK, ARMED, PASSES, LEVEL, BOTTOM, FLOOR = range(-10, 0)
 
 
-def _with_stops(programs: Programs, score: Score, seen: int) -> Programs:
-    """A member that has stopped keeps all that it carries, the memory of its data too."""
-    inputs, opened = programs.step.nodes()[0], programs.opening
-    count, rows = len(programs.step.outputs), [Node("input") for _ in range(-RUNNING)]
+def _with_stops(score: Score, carried: Carried) -> Carried:
+    """With the rows from `RUNNING` on."""
+    rows = new_inputs(-RUNNING)
     running, _, peak, armed, passes, level, bottom, floor = map(Traced, rows)
-    running, armed = running != 0, armed != 0
-    moved = programs.step.inline(inputs)
-    now, is_inside = Traced(score(moved[:seen])), Traced(moved[-2]) != 0
-    has_passed = armed & ((now > level) | ~is_inside)
-    moved += [
-        Traced(x).node
-        for x in (
-            is_inside & (passes - has_passed > 0) & ~(now <= floor),
-            now,
-            np.where(is_inside, np.maximum(peak, now), np.inf),
-            (armed & ~has_passed) | (now <= bottom),
-            passes - has_passed,
-        )
+    now = score.of(carried.new)
+    is_inside = Traced(carried.new[-2]) != 0
+    is_armed = armed != 0
+    has_passed = is_armed & ((now > level) | ~is_inside)
+    passes = passes - has_passed
+    new = [
+        *carried.new,
+        is_inside & (passes > 0) & ~(now <= floor),
+        now,
+        np.where(is_inside, np.maximum(peak, now), np.inf),
+        (is_armed & ~has_passed) | (now <= bottom),
+        passes,
     ]
-    held = zip(moved, inputs[:count] + rows, strict=False)
-    outputs = [apply("where", running.node, *x) for x in held] + rows[LEVEL:]
-    assert opened
-    given = opened.nodes()[0]
-    first = opened.inline(given)
-    first += [first[-2], score(first[:seen]), *(as_node(0.0) for _ in rows[2:])]
-    return attrs.evolve(
-        programs,
-        opening=Program.of(given, first),
-        step=Program.of(inputs[:count] + rows + inputs[count:], outputs),
-        ports=attrs.evolve(programs.ports, carried=programs.ports.carried + len(rows)),
-    )
+    old = carried.old + rows
+    is_running = (running != 0).node
+    held = [apply("where", is_running, Traced(x).node, y) for x, y in zip(new, old, strict=False)]
+    first = [as_node(0.0)] * len(rows)
+    first[SCORE] = score.of(carried.first).node
+    return Carried(carried.first + first, old, held + rows[LEVEL:])
 
 
+def scored(plain: Simulator, score: Score, members: int) -> Simulator:
+    """The same first passage, for members that stop by a score."""
+    programs = programs_of(plain.problem, plain.request, functools.partial(_with_stops, score))
+    return Simulator(plain.problem, plain.request, plain.seed, members, programs)
+
+
+@attrs.frozen(eq=False)
 class Excursions:
-    """Those of one score."""
+    """Those of a `scored` simulator. Each method leaves its block as it is, and returns a copy."""
 
-    def __init__(
-        self, problem: Problem, request: Request, score: Score, seed: int, members: int
-    ) -> None:
-        programs = _with_stops(programs_of(problem, request), score, request.graph.inputs)
-        self.simulator = Simulator(problem, request, seed, members, programs)
-        inputs = request.graph.nodes()[0]
-        self.score = Program.of(inputs, [score(inputs)])
+    simulator: Simulator
+    rng: np.random.Generator
+    tick: Tick
 
-    def branched(self, block: Block, parents: Integers, rng: np.random.Generator) -> Block:
-        """Copies, each with a fresh random stream."""
-        new = block.select(parents)
-        new.streams = seed_streams(int(rng.integers(2**63)), 0, new.streams.shape[1])
-        new.step = -self.simulator.lead  # a stream begins with a whole pair of normal numbers
+    def branched(self, block: Block, parents: Integers | None = None) -> Block:
+        """Copies of these members, or of all, each with a fresh random stream."""
+        if parents is None:
+            parents = np.arange(len(block.members))
+        # The block may come from the simulator of another score, which has the other kernel.
+        new = attrs.evolve(block, by_member=self.simulator.by_member).select(parents)
+        new.streams = seed_streams(int(self.rng.integers(2**63)), 0, new.streams.shape[1])
+        new.step = -self.simulator.programs.lead  # a stream begins with a whole pair of normals
         return new
 
-    def run(self, block: Block, steps: int, tick: Tick) -> None:
-        """For at most so many steps. The block's own streams stay, so that a copy can replay."""
-        places, done = np.flatnonzero(block.rows[RUNNING]), 0
-        active = block.select(places) if len(places) else block
-        while len(places) and done < steps:
-            count = min(steps - done, self.simulator.steps_at_once(active), 16 + done // 2)
-            self.simulator.advance(active, count)
-            tick(count * len(places))
-            done += count
-            block.rows[:, places] = active.rows
-            if not (going := np.flatnonzero(active.rows[RUNNING])).size:
-                return
-            active, places = active.select(going), places[going]
-
-    def aimed(self, block: Block, level: float, bottom: float, passes: Array | float) -> Block:
-        """A copy that counts its passes of a level, and goes on from the bottom."""
+    def run(
+        self,
+        block: Block,
+        steps: int,
+        level: float = np.inf,
+        bottom: float = -np.inf,
+        passes: Array | float = np.inf,
+        floor: float = -np.inf,
+    ) -> Block:
+        """For so many steps, unless a member leaves, makes its passes, or falls to the floor."""
         new = block.copy()
-        new.rows[RUNNING], new.rows[PASSES] = new.rows[INSIDE], passes
-        new.rows[LEVEL:] = [[level], [bottom], [-np.inf]]
+        new.rows[RUNNING] = new.rows[INSIDE] * (passes > 0)
+        new.rows[PASSES] = passes
+        new.rows[LEVEL:] = [[level], [bottom], [floor]]
+        self.simulator.advance_while(new, RUNNING, steps, self.tick)
         return new
-
-    def climbed(self, block: Block, level: float, patience: int, tick: Tick) -> Block:
-        """A copy that has passed a level, left, or fallen back; or that is still running."""
-        new = block.copy()
-        rows = new.rows
-        rows[RUNNING] = rows[INSIDE] * (rows[SCORE] <= level)
-        rows[PEAK] = np.where(rows[INSIDE], rows[SCORE], np.inf)
-        rows[ARMED], rows[PASSES], rows[LEVEL], rows[FLOOR] = 1, 1, level, rows[BOTTOM]
-        self.run(new, patience, tick)
-        return new
-
-    def seen(self, block: Block) -> Floats:
-        """As `Request.measure` takes it."""
-        return self.simulator.seen(block)

@@ -1,12 +1,18 @@
-"""The rate of a rare exit, as a flux through a first level times the chance of each further one."""
+"""The rate of a rare exit, by forward flux sampling (Allen, Warren and ten Wolde, 2005).
 
-from collections.abc import Callable
+    rate = flux * P(level 2 | level 1) * ... * P(exit | last level)
+
+The flux counts how often a member rises from the bottom of the well through the first level. Each
+chance is the share of the excursions from one level that reach the next before they fall back.
+"""
+
+import operator
+from typing import NamedTuple, Self
 
 import attrs
 import numpy as np
 
-from masterflow._expression.numpy_reader import evaluate_rows
-from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._propagators.splitting.excursions import (
     ARMED,
     CLOCK,
@@ -17,15 +23,20 @@ from masterflow._propagators.splitting.excursions import (
     SCORE,
     Excursions,
 )
-from masterflow._simulation.simulator import Block
+from masterflow._propagators.splitting.scores import Score
+from masterflow._simulation.block import Block
+from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.workers import Tick
 
 _KEPT = 1 / 3  # the share that passes each level; near the least work for a given variance
+_MOST_LEVELS = 3_000  # ten times as many as the rarest exit needs, if each keeps a third
+_ENDLESS = 2.0**52  # passes; the largest count from which a float can still take 1
+# These values were found by trial.
 _FIRST = 0.85  # the quantile of the score that is the first level
 _PATIENCE = 200  # times in which the well forgets; an excursion that is longer is trapped
+_STUCK = 0.1  # the share of trapped members at which no further levels are sought
 _MOST_TRIES = 2**17  # members at a level that none has passed
-_MOST_LEVELS = 3_000  # ten times as many as the rarest exit needs, if each keeps a third
-_MANY = 2.0**52
+_MOST_CARRIED = 2**25  # numbers in them
 
 
 @attrs.define(eq=False)
@@ -35,132 +46,143 @@ class Rates:
     exits: float = 0.0
     trapped: float = 0.0
     diverged: float = 0.0
-    duration: float = 0.0  # the mean of those that leave
-    states: Floats | None = None  # at the exit, as (component, member)
-    trap: Floats | None = None
+    traps: tuple[Floats, ...] = ()  # states in which members were trapped
 
-    def add(self, other: "Rates") -> None:
-        """Count those of another way out too. The first trap that was found stays."""
-        self.exits += other.exits
-        self.trapped += other.trapped
-        self.diverged += other.diverged
-        self.trap = other.trap if self.trap is None else self.trap
+    def __add__(self, other: Self) -> "Rates":
+        return Rates(*map(operator.add, *(attrs.astuple(x, recurse=False) for x in (self, other))))
 
 
-def _evenly(weights: Array, count: int, rng: np.random.Generator) -> Integers:
-    """Systematic resampling: the units that are drawn, among all those of the weights."""
-    return np.asarray((rng.random() + np.arange(count)) * (weights.sum() / count), int)
+class Ladder(NamedTuple):
+    """The levels of a score, and the simulator that stops by it."""
+
+    simulator: Simulator
+    score: Score
+    forgetting: int  # steps, as in `Well`
+    bottom: float
+    levels: list[float]
+    rounding: float  # each level lies so far above a score, so that it splits no lattice site
 
 
-@attrs.frozen(eq=False)
-class Ladder:
-    """Levels of a score. An exit counts if it is ``credited``, which takes states."""
+def first_level(simulator: Simulator, score: Score, well: Block, forgetting: int) -> Ladder:
+    """The bottom is below the median of the score, and the level in the upper part of its bulk."""
+    scores = score.entries(well.seen)[:, score.entry]
+    bottom, level = np.quantile(scores, [0.5, _FIRST], method="lower")
+    rounding = 1e-9 * np.ptp(scores)
+    if level + rounding >= scores.max():  # on a lattice, many may sit at the top
+        level = bottom
+    if level + rounding >= scores.max():
+        bottom = level = scores.max(where=scores < bottom - rounding, initial=scores.min())
+    return Ladder(simulator, score, forgetting, bottom + rounding, [level + rounding], rounding)
 
-    excursions: Excursions
-    credited: Callable[[Floats], Array]
-    forgetting: int  # steps
-    bottom: float = np.nan
-    levels: tuple[float, ...] = ()
 
-    def _entrances(
-        self, well: Block, count: int, rng: np.random.Generator, tick: Tick
-    ) -> tuple[float, Block | None]:
-        """The flux from the bottom through the first level, and a fair sample of those passes.
+class Climb:
+    """So many members go up a ladder. They begin as a fair sample of the passes of its first level.
 
-        The members count their passes in a window. Then they replay it, up to the chosen ones.
-        """
-        own, aim = self.excursions, (self.levels[0], self.bottom)
-        well = own.aimed(own.branched(well, np.arange(len(well.members)), rng), *aim, _MANY)
+    After `follow` or `explore`, `rates` holds the result, and `exits` the members that have left.
+    """
+
+    exits: Block  # if their rate is not 0
+
+    def __init__(
+        self, ladder: Ladder, well: Block, count: int, rng: np.random.Generator, tick: Tick
+    ) -> None:
+        """The members count their passes in a window. Then they replay it, up to chosen ones."""
+        self.ladder = ladder
+        self.rates = Rates()
+        self._count = count
+        self._excursions = excursions = Excursions(ladder.simulator, rng, tick)
+        self._rate = 0.0  # that at which members get as far as the survivors are
+        window = 4 * ladder.forgetting
+        aim = ladder.levels[0], ladder.bottom
+
+        well = excursions.branched(well)
         well.rows[ARMED] = 0
-        own.run(well, 2 * self.forgetting, tick)
-        if not (inside := np.flatnonzero(well.rows[INSIDE])).size:
-            return 0.0, None
-        well = own.branched(well, inside, rng)
-        own.run(later := own.aimed(well, *aim, _MANY), 4 * self.forgetting, tick)
-        if not (passes := (_MANY - later.rows[PASSES]).astype(int)).any():
-            return 0.0, None
-        chosen, ends = _evenly(passes, count, rng), np.cumsum(passes)
+        well = excursions.run(well, window // 2, *aim)  # now `ARMED` has its steady law
+        if not well.rows[INSIDE].any():
+            return
+        well = excursions.branched(well.where(well.rows[INSIDE]))
+        later = excursions.run(well, window, *aim, _ENDLESS)
+        ends = np.cumsum(_ENDLESS - later.rows[PASSES])
+        if not ends[-1]:
+            return
+        self._rate = ends[-1] / np.sum(later.rows[CLOCK] - well.rows[CLOCK])
+        chosen = self._resampled(ends[-1], count)
         owners = np.searchsorted(ends, chosen, side="right")
-        again = own.aimed(well.select(owners), *aim, ends[owners] - chosen)
-        own.run(again, 4 * self.forgetting, tick)
-        again.rows[CLOCK] = 0
-        return passes.sum() / (later.rows[CLOCK] - well.rows[CLOCK]).sum(), again
+        self._survivors = excursions.run(well.select(owners), window, *aim, ends[owners] - chosen)
+        self._survivors.rows[CLOCK] = 0
 
-    def _survivors(self, block: Block, level: float, rate: float, rates: Rates) -> Array:
-        """After a climb. Those that end otherwise are added to the rates."""
-        seen, rows = self.excursions.seen(block), block.rows
-        is_finite = np.isfinite(seen[: self.excursions.simulator.problem.size]).all(axis=0)
-        rates.diverged += rate * np.mean(~is_finite)
-        if (is_trapped := rows[RUNNING] != 0).any():
-            rates.trapped += rate * is_trapped.mean()
-            rates.trap = np.median(seen[:, is_trapped], axis=1)
-        has_left = (rows[INSIDE] == 0) & is_finite
-        if has_left.any():
-            has_left[has_left] = self.credited(seen[:, has_left])
-        return np.asarray(has_left | ((rows[INSIDE] != 0) & (rows[SCORE] > level)))
+    def _resampled(self, total: int, count: int) -> Integers:
+        """Systematic resampling: so many of ``range(total)``, each about equally often."""
+        return np.asarray((self._excursions.rng.random() + np.arange(count)) * (total / count), int)
 
-    def _finished(self, block: Block, is_alive: Array, rate: float, rates: Rates) -> Rates:
-        if (has_left := is_alive & (block.rows[INSIDE] == 0)).any():
-            rates.exits, rates.duration = rate * has_left.mean(), block.rows[CLOCK, has_left].mean()
-            rates.states = self.excursions.seen(block)[:, has_left]
-        return rates
+    def _copies(self, count: int) -> Block:
+        """Of the survivors."""
+        parents = self._resampled(len(self._survivors.members), count)
+        return self._excursions.branched(self._survivors, parents)
 
-    def rates(self, well: Block, rng: np.random.Generator, tick: Tick) -> Rates:
-        """With the levels fixed beforehand, they are unbiased, however scores tie."""
-        count, rates = len(well.members), Rates()
-        rate, block = self._entrances(well, count, rng, tick)
-        parents = np.arange(count)
-        for level in [*self.levels[1:], np.inf] if block else ():
-            assert block
-            block = self.excursions.branched(block, parents, rng)
-            block = self.excursions.climbed(block, level, _PATIENCE * self.forgetting, tick)
-            is_alive = self._survivors(block, level, rate, rates)
-            if level == np.inf or not is_alive.any():
-                return self._finished(block, is_alive, rate, rates)
-            rate *= is_alive.mean()
-            parents = np.flatnonzero(is_alive)[_evenly(is_alive, count, rng)]
-        return rates
+    def _climbed(self, block: Block, level: float) -> Block:
+        """A copy that has passed a level, left, or fallen back; or is trapped, and still runs."""
+        rows = block.rows
+        rows[PEAK] = np.where(rows[INSIDE], rows[SCORE], np.inf)
+        rows[ARMED] = 1
+        steps = _PATIENCE * self.ladder.forgetting
+        bottom = self.ladder.bottom
+        return self._excursions.run(block, steps, level, bottom, rows[SCORE] <= level, bottom)
 
-    def explored(
-        self, well: Block, count: int, least: float, rng: np.random.Generator, tick: Tick
-    ) -> tuple["Ladder", Rates]:
-        """Find the levels, down to a least rate. Each is where a third of the excursions get."""
-        own, patience, rates = self.excursions, _PATIENCE * self.forgetting, Rates()
-        scores = evaluate_rows(own.score, own.seen(well).T)[:, 0]
-        bottom, first = np.quantile(scores, [0.5, _FIRST], method="lower")
-        fuzz = 1e-9 * np.ptp(scores)  # rounding must not split a lattice site
-        levels = [(first if first < scores.max() - fuzz else bottom) + fuzz]
-        if levels[0] >= scores.max():  # most sit at the top
-            bottom = levels[0] = (
-                scores.max(where=scores < bottom - fuzz, initial=scores.min()) + fuzz
-            )
-        ladder = attrs.evolve(self, bottom=bottom + fuzz, levels=tuple(levels))
-        rate, entrances = ladder._entrances(well, count, rng, tick)
-        is_alive, tries = np.ones(count, bool), count
-        while entrances and len(levels) < _MOST_LEVELS:
-            block = own.branched(
-                entrances, np.flatnonzero(is_alive)[_evenly(is_alive, tries, rng)], rng
-            )
-            peaks = own.climbed(block, np.inf, patience, tick).rows[PEAK]
-            inside = block.rows[SCORE, block.rows[INSIDE] != 0]  # others may have left far below
-            higher = np.unique(peaks[peaks > min(inside, default=levels[-1]) + fuzz])
-            if not len(higher):
-                if (tries := 16 * tries) > _MOST_TRIES or tries * len(block.rows) > 2**25:
-                    break
+    def _ascend(self, block: Block, level: float) -> float:
+        """Find the survivors at a level, and book the others. Returns the share that is trapped."""
+        block = self._climbed(block, level)
+        score = self.ladder.score
+        is_inside = block.rows[INSIDE] != 0
+        is_trapped = block.rows[RUNNING] != 0
+        has_left = ~is_inside & ~block.has_failed
+        has_left[has_left] = score.entries(block.seen[:, has_left]).argmax(axis=1) == score.entry
+        survives = has_left | (is_inside & (block.rows[SCORE] > level))
+        self.rates.exits = self._rate * has_left.mean()  # those that left earlier are among them
+        self.rates.diverged += self._rate * block.has_failed.mean()
+        self.rates.trapped += self._rate * is_trapped.mean()
+        if is_trapped.any():
+            self.rates.traps = (np.median(block.state[:, is_trapped], axis=1),)
+        self.exits = block.where(has_left)
+        self._survivors = block.where(survives)
+        self._rate *= survives.mean()
+        return float(is_trapped.mean())
+
+    def follow(self) -> None:
+        """With the levels fixed beforehand, the rates are unbiased, however scores tie."""
+        if not self._rate:
+            return
+        block = self._excursions.branched(self._survivors)
+        for level in self.ladder.levels[1:]:
+            self._ascend(block, level)
+            if not self._rate:
+                return
+            block = self._copies(self._count)
+        self._ascend(block, np.inf)
+
+    def explore(self, least: float) -> None:
+        """Add levels to the ladder, down to a least rate (Cerou and Guyader, 2007).
+
+        Each is the highest that a third of the excursions pass; or, where many tie, that any do.
+        """
+        levels = self.ladder.levels
+        rounding = self.ladder.rounding
+        tries = self._count
+        while self._rate and len(levels) < _MOST_LEVELS:
+            block = self._copies(tries)
+            peaks = self._climbed(block, np.inf).rows[PEAK]
+            starts = block.rows[SCORE, block.rows[INSIDE] != 0]  # others may have left far below
+            higher = peaks[peaks > min(starts, default=levels[-1]) + rounding]
+            if not higher.size:
+                tries *= 16
+                if tries > min(_MOST_TRIES, _MOST_CARRIED / len(block.rows)):
+                    return
                 continue
-            # The highest level that a third pass; or, where many tie, that any do.
-            target = max(np.quantile(peaks, 1 - _KEPT, method="lower"), higher[0])
-            level = (
-                target
-                if target == np.inf
-                else peaks.max(where=peaks < target - fuzz, initial=levels[-1]) + fuzz
-            )
-            entrances, tries = own.climbed(block, level, patience, tick), count
-            is_alive = ladder._survivors(entrances, level, rate, rates)
-            is_stuck = entrances.rows[RUNNING].mean() > 0.1
-            if level == np.inf or is_stuck or not rate * is_alive.mean() > least:
-                ladder._finished(entrances, is_alive, rate, rates)
-                break
-            rate *= is_alive.mean()
+            level = max(np.quantile(peaks, 1 - _KEPT, method="lower"), higher.min())
+            if level < np.inf:  # just above the next lower peak
+                level = peaks.max(where=peaks < level - rounding, initial=levels[-1]) + rounding
+            trapped = self._ascend(block, level)
+            if level == np.inf or trapped > _STUCK or self._rate <= least:
+                return
             levels.append(level)
-        return attrs.evolve(ladder, levels=tuple(levels)), rates
+            tries = self._count

@@ -1,39 +1,48 @@
 """The scores that lead to the exits, and those of the scouts that look for what they miss."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from masterflow._expression.graph import Node
+from masterflow._expression.graph import Node, Program
+from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.traced import Traced
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
-from masterflow._propagators.splitting.excursions import Score
 
-_FEW_FACES, _FEW_COMPONENTS = 4, 4
-
-
-class Route(NamedTuple):
-    """A score, and which exits it answers for."""
-
-    score: Score
-    credited: Callable[[Floats], Array]
+# Each of these costs a run of its own. The values were found by trial.
+_FEW_BOUNDS = 4  # that get a score each
+_FEW_COMPONENTS = 4  # along each of which scouts go
+_MOST_SAMPLES = 256  # states, from which the widest directions of a well are found
 
 
-def any_exit(states: Floats) -> Array:
-    """All count."""
-    return np.ones(states.shape[1], bool)
+class Score(NamedTuple):
+    """One entry of a program's output. It answers for the exits at which it is the largest entry.
 
-
-def routes(problem: Problem, request: Request, well: Floats) -> list[list[Route]]:
-    """Sets to try in turn. First one for each of a few bounds: a joint score follows just one.
-
-    Then one for all, which serves a state that swings from side to side as it grows.
+    The program takes the parts of the state, and perhaps the fields that observables read.
     """
-    values = request.measure(well)
-    faces = [
+
+    program: Program
+    entry: int = 0
+
+    def of(self, inputs: list[Node]) -> Traced:
+        """Its graph. Any further inputs are ignored."""
+        (entries,) = self.program.inline(inputs[: self.program.inputs])
+        return Traced(entries).reshape(-1)[self.entry]
+
+    def entries(self, seen: Floats) -> Floats:
+        """All of them as (member, entry), from `Block.seen`."""
+        return evaluate_rows(self.program, seen[: self.program.sizes[0]].T)
+
+
+def nearness_scores(problem: Problem, request: Request, well: Floats) -> Iterator[list[Score]]:
+    """Sets to try in turn. The nearness to a bound is 0 at the median of the well, and 1 on it.
+
+    First comes a score for each of a few bounds, since a joint one follows just one way out. Then
+    comes the joint one, which serves a state that swings from side to side as it grows.
+    """
+    reachable = [
         (x.component, bound)
         for x in request.leaves
         for bound in (x.low, x.high)
@@ -43,45 +52,30 @@ def routes(problem: Problem, request: Request, well: Floats) -> list[list[Route]
             or problem.low[x.component] <= bound <= problem.high[x.component]
         )
     ]
-    if not faces:
-        return []
-    components, bounds = (np.array(x) for x in zip(*faces, strict=True))
-    centres = np.median(values[components], axis=1)
+    if not reachable:
+        return
+    components, bounds = map(np.array, zip(*reachable, strict=True))
+    values = request.measure(well)[components]
+    centres = np.median(values, axis=1)
     gaps = bounds - centres
-
-    def nearness(chosen: Array, inputs: list[Node]) -> Node:
-        own: Any = np.stack(request.components(inputs, components[chosen]))
-        return Traced(np.max((own - centres[chosen]) / gaps[chosen])).node
-
-    def is_through(face: int, states: Floats) -> Array:
-        return np.asarray(
-            ((request.measure(states)[components].T - centres) / gaps).argmax(1) == face
-        )
-
-    order = np.argsort(-values[components].std(axis=1) / abs(gaps), kind="stable")
-    apart = [
-        Route(functools.partial(nearness, np.array([k])), functools.partial(is_through, k))
-        for k in order
-    ]
-    joint = [Route(functools.partial(nearness, order), any_exit)]
-    return [apart, joint] if 1 < len(order) <= _FEW_FACES else [joint]
+    inputs = request.graph.nodes()[0]
+    nearness: Any = (np.stack(request.components(inputs, components)) - centres) / gaps
+    if 1 < len(bounds) <= _FEW_BOUNDS:
+        nearest_first = np.argsort(-values.std(axis=1) / abs(gaps), kind="stable")
+        yield [Score(Program.of(inputs, [nearness.node]), k) for k in nearest_first.tolist()]
+    yield [Score(Program.of(inputs, [nearness.max().node]))]
 
 
-def scouts(problem: Problem, well: Floats) -> Iterator[Score]:
-    """Both ways along each axis, or along the widest two of many; and the distance."""
-    states = well[: problem.size].T
-    centre, spread = states.mean(axis=0), states.std(axis=0)
-    directions = np.eye(problem.size) if problem.size <= _FEW_COMPONENTS else None
-    if directions is None:
-        directions = np.linalg.svd((states - centre)[:256], full_matrices=False)[2][:2]
-
-    def offsets(inputs: list[Node]) -> Any:
-        return (
-            np.concatenate([Traced(x).reshape(-1) for x in inputs[: len(problem.state)]]) - centre
-        )
-
-    for direction in (*directions, *-directions):
-        yield lambda inputs, along=direction: Traced(offsets(inputs) @ along).node  # type: ignore[misc]
+def scout_scores(problem: Problem, well: Floats) -> list[Score]:
+    """Both ways along each axis of the well's states, or the widest two of many; and outwards."""
+    centre = well.mean(axis=1)
+    if problem.size <= _FEW_COMPONENTS:
+        directions = np.eye(problem.size)
+    else:
+        directions = np.linalg.svd(well.T[:_MOST_SAMPLES] - centre, full_matrices=False).Vh[:2]
+    offsets: Any = np.concatenate([x.reshape(-1) for x in problem.state.values()]) - centre
+    scores = [offsets @ x for x in (*directions, *-directions)]
     if problem.size > 1:
-        weights = 1 / np.where(spread > 0, spread, np.inf)
-        yield lambda inputs: Traced(np.sum((offsets(inputs) * weights) ** 2)).node
+        spread = well.std(axis=1)
+        scores.append(np.sum((offsets * np.where(spread > 0, 1 / spread, 0.0)) ** 2))
+    return [Score(Program.of(problem.state_nodes, [x.node])) for x in scores]

@@ -1,72 +1,82 @@
-"""Plain simulation from the start, until the members have left or forgotten where they were."""
+"""Plain simulation from the start, until the members have left or forgotten where they were.
 
-import attrs
+Those that remain are then in the quasi-stationary law of their well. The test is not that of
+`Halves`, which passes over a component that never moves. Here such a component must count as
+unsettled if it differs between members, since they may then leave at different rates.
+"""
+
+from typing import NamedTuple
+
 import numpy as np
 
 from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._propagators.splitting.excursions import CLOCK, INSIDE, Excursions
-from masterflow._simulation.simulator import Block
-from masterflow._simulation.workers import Tick
+from masterflow._simulation.block import Block
+from masterflow._simulation.tails import WATCHED, evenly_spaced
 
-_PATIENCE = 10.0  # seconds
-_FIRST, _LEAST_WAIT = 8, 2**14  # steps
-_FEWEST, _WATCHED = 50, 256  # members that show a well; components
+_SIGMAS = 4.5  # noise passes it about once in 150,000 tests, and there are up to a thousand
+# These values were found by trial.
+_FIRST_STEPS = 8
+_FEWEST = 50  # members that show a well
+_PATIENCE = 5.0  # seconds of work, after which it gives up
+_LEAST_WAIT = 2**14  # steps before that, if the rule compiles
 
 
-@attrs.frozen(eq=False)
-class Well:
+class Well(NamedTuple):
     """The members that stay in it."""
 
-    block: Block | None  # None if all have left
+    block: Block
     forgetting: int  # steps, which are at least two relaxation times
-    lifetime: float  # from those that left at the end; inf if none did
+    lifetime: float  # from those that left at the end; inf if none did, and 0 if all have
     is_settled: bool = True  # else only the quantities that have bounds are
 
 
-def free(excursions: Excursions, block: Block, steps: int, tick: Tick) -> Block:
-    """A copy, so many steps later."""
-    excursions.run(later := excursions.aimed(block, np.inf, -np.inf, np.inf), steps, tick)
-    return later
+def _is_zero_on_average(samples: Floats, rounding: Floats) -> Array:
+    stderr = samples.std(axis=-1) / samples.shape[-1] ** 0.5
+    return np.asarray(abs(samples.mean(axis=-1)) <= _SIGMAS * stderr + rounding)
 
 
-def _has_forgotten(before: Floats, after: Floats) -> Array:
-    """For each row: the law is the same, and a member's new place is independent of its old one."""
-    count, centre = before.shape[1], after.mean(axis=1, keepdims=True)
-    rounding = 1e-12 * abs(centre[:, 0]) + 1e-150
-    answer = np.ones(len(before), bool)
-    for old, new in (before - centre, after - centre), (abs(before - centre), abs(after - centre)):
-        shift = abs(np.mean(new - old, axis=1))
-        answer &= shift <= 4.5 * np.std(new - old, axis=1) / count**0.5 + rounding
-        product = (old - old.mean(axis=1)[:, None]) * (new - new.mean(axis=1)[:, None])
-        noise = 4.5 * product.std(axis=1) / count**0.5
-        answer &= abs(product.mean(axis=1)) <= noise + rounding**2
-    return answer
+def _has_forgotten(values: Floats) -> Array:
+    """For each component: its law is the same, and a member's new value tells nothing of its old.
+
+    The values are (before or after, component, member). Their deviations from the mean are tested,
+    and the sizes of those.
+    """
+    centre = values[1].mean(axis=1)
+    rounding = 1e-12 * abs(centre) + 1e-150
+    deviations = values - centre[:, None]
+    statistics = np.stack([deviations, abs(deviations)], axis=1)
+    products = np.prod(statistics - statistics.mean(axis=-1, keepdims=True), axis=0)
+    is_steady = _is_zero_on_average(statistics[1] - statistics[0], rounding)
+    return np.asarray(np.all(is_steady & _is_zero_on_average(products, rounding**2), axis=0))
 
 
-def settled(excursions: Excursions, members: slice, rng: np.random.Generator, tick: Tick) -> Well:
-    """It doubles the time until two looks agree."""
+def settled(excursions: Excursions, members: slice) -> Well:
+    """It doubles the time between two looks until they agree."""
     simulator = excursions.simulator
-    request, size = simulator.request, simulator.problem.size
+    request = simulator.request
     bounded = [x.component for x in request.leaves]
-    watched = [*bounded, *np.unique(np.linspace(0, size - 1, _WATCHED).astype(int))]
-    block = free(excursions, simulator.start(members), steps := _FIRST, tick)
-    work, partly = 0.0, None
-    while (inside := np.flatnonzero(block.rows[INSIDE])).size:
-        before = excursions.branched(block, inside, rng)
-        block = free(excursions, before, steps, tick)
+    watched = [*bounded, *evenly_spaced(request.state_size, WATCHED)]
+    steps = _FIRST_STEPS
+    block = excursions.run(simulator.start(members), steps)
+    work = 0.0
+    partly = None  # the first well since which the bounded quantities have been settled
+    while block.rows[INSIDE].any():
+        before = excursions.branched(block.where(block.rows[INSIDE]))
+        block = excursions.run(before, steps)
         stays = block.rows[INSIDE] != 0
-        exposure = (block.rows[CLOCK] - before.rows[CLOCK]).sum()
         if stays.sum() >= _FEWEST:
-            pair = (request.measure(excursions.seen(x)[:, stays])[watched] for x in (before, block))
-            has_forgotten = _has_forgotten(*pair)
-            lifetime = np.inf if stays.all() else exposure / np.sum(~stays)
-            well = Well(block.select(np.flatnonzero(stays)), steps, lifetime, all(has_forgotten))
+            values = [request.measure(x.seen[:, stays])[watched] for x in (before, block)]
+            has_forgotten = _has_forgotten(np.array(values))
+            exposure = np.sum(block.rows[CLOCK] - before.rows[CLOCK])
+            well = Well(block.where(stays), steps, exposure / np.sum(~stays), all(has_forgotten))
             if well.is_settled:
                 return well
-            partly = (partly or well) if has_forgotten[: len(bounded)].all() else None
-        work, steps = work + simulator.cost * steps * max(len(inside), _FEWEST), 2 * steps
-        if stays.any() and work > _PATIENCE / 2 and steps > _LEAST_WAIT * simulator.is_compiled:
+            partly = (partly or well) if all(has_forgotten[: len(bounded)]) else None
+        work += simulator.cost * steps * max(len(stays), _FEWEST)
+        steps *= 2
+        if stays.any() and work > _PATIENCE and (steps > _LEAST_WAIT or not simulator.is_compiled):
             if partly:
                 return partly
             raise ConvergenceError(
@@ -74,4 +84,4 @@ def settled(excursions: Excursions, members: slice, rng: np.random.Generator, ti
                 "settled in one well. They drift, lie in several wells, or are too few to show "
                 "one. Start in one well, and bound that; or raise `members`."
             )
-    return Well(None, steps, 0.0)
+    return Well(block, steps, 0.0)
