@@ -21,7 +21,9 @@ def white_lms(size, gain):
 
 
 def test_wide_lms_has_its_exact_learning_curve():
-    size, gain, steps = 1000, 5e-4, np.arange(0, 601, 50)
+    size = 1000
+    gain = 5e-4
+    steps = np.arange(0, 601, 50)
     error = {"error": lambda w: (w - 1) @ (w - 1)}
     run = white_lms(size, gain).evolve(simulation(40), steps=steps, observe=error, keep=())
     factor = 1 - 2 * gain + gain**2 * (size + 2)
@@ -48,8 +50,12 @@ def everything():
     ("verb", "asked"),
     [
         ("evolve", {"steps": 300, "bins": {"w_1": np.linspace(-1, 1, 9)}}),
-        ("evolve", {"steps": [0, 7], "covariance": True}),
-        ("first_passage", {"steps": [5, 400], "leaves": {"w_2": (-1, 0.5)}}),
+        pytest.param("evolve", {"steps": [0, 7], "covariance": True}, marks=pytest.mark.slow),
+        pytest.param(
+            "first_passage",
+            {"steps": [5, 400], "leaves": {"w_2": (-1, 0.5)}},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_both_kernels_follow_the_same_members(verb, asked, monkeypatch):
@@ -68,9 +74,11 @@ def test_the_loop_kernel_gives_the_same_bits_on_any_threads():
 
 def test_a_minibatch_of_a_table_on_the_loop_kernel():
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(50, 40)), rng.normal(size=50)
+    x = rng.normal(size=(50, 40))
+    y = rng.normal(size=50)
     model = model_of(mf.rules.lms.minibatch(33), mf.Empirical({"x": x, "y": y}), 0.05, np.zeros(40))
-    run, mean = model.evolve(simulation(400), steps=[30]), np.zeros(40)
+    run = model.evolve(simulation(400), steps=[30])
+    mean = np.zeros(40)
     for _ in range(30):
         mean += 0.05 * x.T @ (y - x @ mean) / 50
     assert (abs(run.w_mean - mean) < 4.5 * run.w_mean_stderr).all()
@@ -84,7 +92,7 @@ def two_parts():
 
 
 @pytest.mark.parametrize("method", [simulation(50, paths=2), mf.FluidLimit(), mf.PerturbativeOU()])
-@pytest.mark.parametrize("keep", [["v"], "u", ()])
+@pytest.mark.parametrize("keep", [["v"], pytest.param("u", marks=pytest.mark.slow), ()])
 @pytest.mark.filterwarnings("ignore::masterflow.AccuracyWarning")
 def test_keep_drops_parts_and_changes_nothing_else(method, keep):
     asked = {"steps": 12, "observe": {"size": lambda u: u @ u}, "covariance": bool(keep)}
@@ -122,7 +130,8 @@ def test_the_difference_of_truth_values_is_an_exclusive_or(kernel):
     model = model_of(
         lambda w, x: np.diff(x > 2)[0] - w, mf.Independent(x=mf.Normal(mean=[0, 0])), 1
     )
-    run, p = model.evolve(simulation(20_000), steps=[1]), scipy.special.ndtr(-2)
+    run = model.evolve(simulation(20_000), steps=[1])
+    p = scipy.special.ndtr(-2)
     assert abs(run.w_mean - 2 * p * (1 - p)) < 4 * run.w_mean_stderr
 
 
@@ -141,17 +150,21 @@ def test_logarithms_are_exact_at_powers(kernel):
     )
 
 
+@pytest.mark.slow
 def test_the_flow_and_the_fixed_point_of_a_matrix_of_weights():
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(90, 30)), rng.normal(size=(90, 20))
+    x = rng.normal(size=(90, 30))
+    y = rng.normal(size=(90, 20))
     rule = mf.rule(lambda w, x, y: np.outer(x, y - x @ w))
     model = model_of(rule, mf.Empirical({"x": x, "y": y}), 1e-4, np.zeros((30, 20)))
-    best, method = np.linalg.lstsq(x, y)[0], mf.FluidLimit(cross_check=False)
+    best = np.linalg.lstsq(x, y)[0]
+    method = mf.FluidLimit(cross_check=False)
     expected = best - scipy.linalg.expm(-x.T @ x / 90) @ best
     assert_allclose(model.evolve(method, steps=[10_000]).w_mean[0], expected, atol=1e-7)
     assert_allclose(model.stationary(method).w_mean, best, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_flow_of_a_rule_too_large_for_scalars():
     x = np.random.default_rng(0).normal(size=(4, 200))
     rule = mf.rule(lambda w, x: np.outer(x, x) - w**3 / 10**9 - w)
@@ -161,6 +174,7 @@ def test_the_flow_of_a_rule_too_large_for_scalars():
     assert_allclose(run.w_mean[0], (1 - np.exp(-1)) * x.T @ x / 4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_theory_differentiates_linear_algebra():
     matrix = np.array([[2.0, 0.5], [0.5, 1.0]])
     rule = mf.rule(lambda w, x: np.linalg.solve(matrix + np.outer(w, w), x - w))
@@ -174,12 +188,15 @@ def test_a_product_is_rounded_before_a_root_is_taken(kernel):
     def rule(w, square, root, x):
         return {"w": x, "square": x * x, "root": np.sqrt(square - w * w)}
 
-    data, start = mf.Independent(x=mf.Normal()), {"w": 0, "square": 0, "root": 0}
+    data = mf.Independent(x=mf.Normal())
+    start = {"w": 0, "square": 0, "root": 0}
     run = model_of(rule, data, 1, start).evolve(simulation(50), steps=[2])
     assert run.root_mean == 0
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 100, 1001])
+@pytest.mark.parametrize(
+    "size", [1, 2, 7, *(pytest.param(x, marks=pytest.mark.slow) for x in (100, 1001))]
+)
 def test_a_lone_member_draws_what_it_draws_in_a_crowd(size, monkeypatch):
     model = model_of(
         lambda w, x: x, mf.Independent(x=mf.Normal(mean=np.zeros(size))), 1, np.zeros(size)
@@ -192,11 +209,13 @@ def test_a_lone_member_draws_what_it_draws_in_a_crowd(size, monkeypatch):
     assert_array_equal(*runs)
 
 
+@pytest.mark.slow
 def test_the_flow_where_a_tensor_grid_would_have_more_nodes_than_a_float_can_count():
     run = white_lms(1030, 1e-4).evolve(mf.FluidLimit(cross_check=False), steps=[5000])
     assert_allclose(run.w_mean, 1 - np.exp(-0.5), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_wide_flow_warns_of_noise_that_explodes_before_its_first_recorded_step():
     with pytest.warns(mf.AccuracyWarning, match="any amount"):
         run = white_lms(520, 0.008).evolve(mf.FluidLimit(), steps=[10_000])
@@ -205,7 +224,8 @@ def test_a_wide_flow_warns_of_noise_that_explodes_before_its_first_recorded_step
 
 @pytest.mark.parametrize("members", [1, 2, 4])
 def test_few_members_give_the_stationary_variance(members):
-    gain, data = 0.003, mf.Independent(x=mf.Normal(mean=np.zeros(40)))
+    gain = 0.003
+    data = mf.Independent(x=mf.Normal(mean=np.zeros(40)))
     law = model_of(lambda w, x: x - w, data, gain, np.zeros(40)).stationary(simulation(members))
     ratios = law.w_variance / (gain / (2 - gain))
     assert abs(ratios.mean() - 1) < 4 * ratios.std() / np.sqrt(40) < 0.1

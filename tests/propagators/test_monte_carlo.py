@@ -27,16 +27,26 @@ from support import (
 
 @pytest.mark.filterwarnings("ignore:A few members")
 def test_bairds_counterexample():
-    run = baird().evolve(simulation(), steps=[1000])
-    assert_mean(run, "w", [114.4337] * 6 + [6.8500, 335.0012])
+    """Q is linear in w, so the mean follows the mean matrix. It grows to 335 in the last weight."""
+    features = np.hstack([2 * np.eye(7), np.ones((7, 1))])
+    features[6, 6:] = 1, 2
+    step = np.eye(8) + 0.01 * features.T @ (0.99 * features[6] - features) / 7
+    mean = np.linalg.matrix_power(step, 1000) @ [1, 1, 1, 1, 1, 1, 10, 1]
+    assert round(mean[-1]) == 335
+    assert_mean(baird().evolve(simulation(), steps=[1000]), "w", mean)
 
 
 def test_lms_runs_in_discrete_time():
-    """A Poisson clock would give 0.36788 and 0.13817."""
-    observe = {"square": lambda v: (v - 0.32768) ** 2}
+    """A step takes E v to 0.8 E v, and E v^2 to 0.72 E v^2 + 0.01.
+
+    A Poisson clock would give the mean 0.368 for 0.328, and the variance 0.138 for 0.115.
+    """
+    mean = 0.8**5
+    variance = 0.72**5 + 0.01 * (1 - 0.72**5) / (1 - 0.72) - mean**2
+    observe = {"square": lambda v: (v - mean) ** 2}
     run = scalar_lms(0.05, 1.0).evolve(simulation(400_000), steps=[5], observe=observe)
-    assert_mean(run, "v", 0.32768)
-    assert_within_errors(run.v_variance, 0.1149214464, run.square_mean_stderr)
+    assert_mean(run, "v", mean)
+    assert_within_errors(run.v_variance, variance, run.square_mean_stderr)
 
 
 def test_the_seed_alone_fixes_the_bits():
@@ -93,6 +103,7 @@ def test_a_sweep_compiles_once():
     assert len(np.unique(result.w_variance.sel(step=3))) == 12
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_members_times_steps():
     tracemalloc.start()
     relaxation().evolve(simulation(100_000, threads=2), steps=300, bins={"w": [-1, 0, 1]})
@@ -172,7 +183,8 @@ def test_gamblers_ruin():
 
 
 def test_passage_times_are_those_of_the_paths():
-    model, observe = relaxation(initial=[0, 0.1]), {"radius": lambda w: np.linalg.norm(w)}
+    model = relaxation(initial=[0, 0.1])
+    observe = {"radius": lambda w: np.linalg.norm(w)}
     radius = np.linalg.norm(paths(model, 3000, members=100), axis=-1)
     times = (radius >= 0.7).argmax(axis=0)
     run = model.first_passage(
@@ -195,13 +207,14 @@ def test_censored_passages_have_no_mean():
 
 
 def test_a_start_outside_has_left_and_a_nan_has_not():
-    assert WALK.first_passage(simulation(), leaves={"w": (0.1, 1)}, steps=5).passage_mean == 0
+    outside = WALK.first_passage(simulation(), leaves={"w": (0.1, 1)}, steps=5)
+    assert outside.passage_mean == outside.passage_mean_uncertainty == 0
     with pytest.warns(mf.AccuracyWarning, match="step 1, in member 0"):
         run = model_of(lambda w: w / w).first_passage(simulation(), leaves={"w": (-1, 1)}, steps=5)
     assert np.isnan([run.passage_mean, run.passage_probability]).all()
 
 
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_ctrl_c_stops_a_run_that_would_take_days(threads):
     before = threading.active_count()
     timer = threading.Timer(0.5, _thread.interrupt_main)

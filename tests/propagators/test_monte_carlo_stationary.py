@@ -30,12 +30,14 @@ def test_heavy_ball():
 
 
 def test_synaptic_plasticity():
+    """y = w - 1 goes to y + 0.1 or to 0.9 y - 0.1. So the moments of y close, power by power."""
     model = model_of(lambda w, x: np.where(x, 1.0, -w), coin([True, False]))
     law = model.stationary(simulation(), observe={"central": lambda w: (w - 1) ** np.array([2, 3])})
     assert_mean(law, "w", 1)
-    assert_mean(law, "central", [2 / 19, 0.0221402])
+    assert_mean(law, "central", [2 / 19, 6 / 271])
 
 
+@pytest.mark.slow
 def test_reflected_walk_is_geometric():
     model = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
     observe = {"at": lambda w: abs(w - np.arange(5) / 10) < 0.01}
@@ -54,28 +56,45 @@ def delay_line(gain):
         x = np.array([u, previous])
         return {"v": x * (e - x @ v), "previous": u - previous}
 
-    data, gains = (
-        mf.Independent(u=mf.Normal(), e=mf.Normal()),
-        {"v": mf.Constant(gain), "previous": mf.Constant(1)},
-    )
+    data = mf.Independent(u=mf.Normal(), e=mf.Normal())
+    gains = {"v": mf.Constant(gain), "previous": mf.Constant(1)}
     return model_of(rule, data, gains, {"v": [0, 0], "previous": 0})
 
 
-@pytest.mark.parametrize(
-    ("gain", "exact", "independent"), [(0.1, 0.124157, 0.125), (0.2, 0.331715, 1 / 3)]
-)
-def test_delay_line_differs_from_independence_theory(gain, exact, independent):
+def exact_delay_line_error(gain):
+    """E v.v, from the matrix E v v^T given the last input.
+
+    That is a polynomial of degree 4 in the input, so six Gauss nodes average its recursion exactly.
+    """
+    nodes, weights = np.polynomial.hermite_e.hermegauss(6)
+    weights /= weights.sum()
+    x = np.stack(np.meshgrid(nodes, nodes, indexing="ij"), axis=-1)  # (input, previous, tap)
+    outer = x[..., None] * x[..., None, :]
+    step = np.eye(2) - gain * outer
+    second = np.zeros((len(nodes), 2, 2))
+    for _ in range(500):
+        second = np.average(step @ second @ step + gain**2 * outer, axis=1, weights=weights)
+    return weights @ np.trace(second, axis1=1, axis2=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gain", [0.1, 0.2])
+def test_delay_line_differs_from_independence_theory(gain):
+    independent = gain / (1 - 2 * gain)
     law = delay_line(gain).stationary(simulation(20_000), observe={"error": lambda v: v @ v})
-    assert_mean(law, "error", exact)
+    assert_mean(law, "error", exact_delay_line_error(gain))
     assert abs(law.error_mean - independent) > 4 * law.error_mean_stderr
 
 
-@pytest.mark.parametrize("observe", [None, {"error": lambda v: v @ v}])
+@pytest.mark.parametrize(
+    "observe", [None, pytest.param({"error": lambda v: v @ v}, marks=pytest.mark.slow)]
+)
 def test_delay_line_without_a_fourth_moment_warns(observe):
     with pytest.warns(mf.AccuracyWarning, match="A few members dominate"):
         delay_line(0.3).stationary(simulation(), observe=observe)
 
 
+@pytest.mark.slow
 def test_theory_does_not_pretend_to_know_the_delay_line():
     with pytest.raises(mf.UnsupportedError, match="a fast part is noisy"):
         delay_line(0.1).stationary(mf.PerturbativeOU())
@@ -91,6 +110,7 @@ def test_lms_with_infinite_variance_and_with_no_law():
         scalar_lms(1.0).stationary(simulation())
 
 
+@pytest.mark.slow
 def test_standard_errors_are_honest():
     laws = [
         relaxation(gain=0.02, initial=5.0).stationary(simulation(100, seed=seed))
@@ -163,6 +183,7 @@ def test_the_burn_in_outlasts_the_start_of_a_slow_chain():
         regimes(1e-9).stationary(simulation(128))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.02, 0.025, 0.035])
 def test_bursts_that_last_many_steps_count_as_a_heavy_tail(gain):
     data = NOISE.filtered("x", a=[1, -0.7], name="u").delay_line("u", taps=16, name="v")

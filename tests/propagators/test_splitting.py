@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.stats
 import xarray as xr
 
 import masterflow as mf
@@ -22,6 +23,10 @@ from support import (
 
 BELOW_ZERO = {"w": (-np.inf, 0)}
 PLANE = mf.Independent(x=mf.Normal(std=np.ones(2)))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def splitting(members=1000, **options):
@@ -46,23 +51,57 @@ def assert_same_time(result, other):
     assert_within_errors(result.passage_mean, other.passage_mean.item(), errors)
 
 
-@pytest.mark.parametrize("size", [1, 20])
+def mean_exit_time(moves, exits):
+    """From state 0 of a chain, given the chances of its moves and of leaving.
+
+    States are eliminated without any subtraction (Grassmann, Taksar and Heyman, 1985), so the
+    longest times keep their digits.
+    """
+    times = np.ones(len(exits))
+    for k in range(len(exits) - 1, 0, -1):
+        visits = moves[:k, k] / (moves[k, :k].sum() + exits[k])
+        moves[:k, :k] += np.outer(visits, moves[k, :k])
+        exits[:k] += visits * exits[k]
+        times[:k] += visits * times[k]
+    return times[0] / exits[0]
+
+
+def quartic_time(gain, noise):
+    """From -1 to 0, with the integral over the next state taken by a Gauss rule on (-2.5, 0)."""
+    nodes, weights = np.polynomial.legendre.leggauss(300)
+    w = np.append(-1, 1.25 * (nodes - 1))
+    step = scipy.stats.norm((w + gain * (w - w**3))[:, None], gain * noise)
+    return mean_exit_time(step.pdf(w) * np.append(0, 1.25 * weights), step.sf(0)[:, 0])
+
+
+def clipped_well_time(gain):
+    """On the lattice from -1.5 up to 0. Below -1.2 every step goes up."""
+    w = gain * np.arange(-round(1.5 / gain), 0)
+    up = (1 + np.clip(2 * (w - w**3), -1, 1)) / 2
+    moves = np.diag(up[:-1], 1) + np.diag(1 - up[1:], -1)
+    order = np.argsort(abs(w + 1))
+    return mean_exit_time(moves[np.ix_(order, order)], np.where(w == w[-1], up, 0)[order])
+
+
+@pytest.mark.parametrize("size", [1, slow(20)])
 @pytest.mark.parametrize(
-    ("gain", "noise", "time"),
-    [(0.1, 1, 4168.939283), (0.1, 0.45, 1.358717049e12), (0.05, 0.5, 1.180903807e19)],
+    ("gain", "noise", "decades"), [(0.1, 1, 3), slow(0.1, 0.45, 12), slow(0.05, 0.5, 19)]
 )
-def test_a_double_well(gain, noise, time, size):
+def test_a_double_well(gain, noise, decades, size):
     model, request = quartic(gain, noise, size)
+    time = quartic_time(gain, noise)
+    assert int(np.log10(time)) == decades
     assert_mean(model.first_passage(splitting(), **request), "passage", time)
 
 
-@pytest.mark.parametrize(("gain", "time"), [(1 / 10, 1.766920397e6), (1 / 50, 5.141631596e27)])
-def test_scores_that_tie_on_a_lattice(gain, time):
+@pytest.mark.parametrize("gain", [1 / 10, slow(1 / 50)])
+def test_scores_that_tie_on_a_lattice(gain):
     result = clipped_well(gain).first_passage(splitting(), leaves=BELOW_ZERO)
-    assert_mean(result, "passage", time)
+    assert_mean(result, "passage", clipped_well_time(gain))
     assert abs(result.w_mean) < 1e-12
 
 
+@pytest.mark.slow
 def test_all_figures_agree_with_the_master_equation(tmp_path):
     """The start is near the top, so some leave at once. Both bounds matter."""
     model = model_of(lambda w, x: w - w**3 + 0.7 * x, initial=-0.15)
@@ -80,6 +119,7 @@ def test_all_figures_agree_with_the_master_equation(tmp_path):
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "run.nc"), result)
 
 
+@pytest.mark.slow
 def test_a_coupled_well_in_two_dimensions():
     def rule(w, x):
         return np.array([w[0] - w[0] ** 3 + 0.3 * w[1], 0.3 * (w[0] + 1) - w[1]]) + 0.6 * x
@@ -123,10 +163,13 @@ def test_it_agrees_with_simulation_where_that_reaches(kind):
     assert_same_time(result, model.first_passage(simulation(), leaves=BELOW_ZERO, steps=[10**8]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_sign_rule_against_the_exact_lattice(seed):
     rng = np.random.default_rng(seed)
-    slope, shift, stay = rng.uniform(0.8, 2), rng.uniform(0, 0.3), rng.uniform(0.3, 0.8)
+    slope = rng.uniform(0.8, 2)
+    shift = rng.uniform(0, 0.3)
+    stay = rng.uniform(0.3, 0.8)
     data = mf.Independent(mf.MarkovChain([[stay, 1 - stay], [1 - stay, stay]]), z=mf.Normal())
     model = model_of(lambda w, z, current: np.sign(z + shift * current - slope * w), data, 1 / 16)
     times = (
@@ -146,8 +189,10 @@ def two_channels():
     return model_of(mf.gradient_descent(loss), PLANE, 0.1, [-1, 0])
 
 
+@pytest.mark.slow
 def test_a_score_that_favours_the_wrong_channel_warns():
-    model, leaves = two_channels(), {"w_0": (-np.inf, 0)}
+    model = two_channels()
+    leaves = {"w_0": (-np.inf, 0)}
     with warns("poor_score"):
         misled = model.first_passage(splitting(200), leaves=leaves)
     led = model.first_passage(
@@ -166,6 +211,7 @@ def test_a_second_well_on_the_way_is_refused():
         washboard(0).first_passage(splitting(100), leaves={"w": (-0.9, 1.5)})
 
 
+@pytest.mark.slow
 def test_a_second_well_behind_the_start_warns():
     with warns("second well"):
         washboard(-0.05).first_passage(splitting(200), leaves={"w": (-np.inf, 0.5)})
@@ -174,10 +220,10 @@ def test_a_second_well_behind_the_start_warns():
 @pytest.mark.parametrize(
     "model",
     [
-        model_of(lambda w, x: np.tanh(x) - w),
+        slow(model_of(lambda w, x: np.tanh(x) - w)),
         model_of(lambda w, x: x - w, projection=mf.Box(high=1)),
-        model_of(lambda w, x: 1 - w),
-        model_of(lambda w, x: 0.01 * x - w),
+        slow(model_of(lambda w, x: 1 - w)),
+        slow(model_of(lambda w, x: 0.01 * x - w)),
     ],
     ids=["bounded noise", "a wall", "no noise", "too rare"],
 )
@@ -194,6 +240,7 @@ def test_exits_that_are_not_rare():
     assert climb.first_passage(splitting(), leaves={"w": (1, 2)}).passage_mean == 0
 
 
+@pytest.mark.slow
 def test_any_workers_give_the_same_bits():
     model, request = quartic(0.1, 0.6)
     with ProcessPoolExecutor(2) as pool:
@@ -206,10 +253,8 @@ def test_any_workers_give_the_same_bits():
 @pytest.mark.slow
 def test_a_sweep_and_order_parameters():
     def escape(size):
-        teacher, data = (
-            np.eye(size)[0],
-            mf.Independent(x=mf.Normal(std=np.ones(size)), e=mf.Normal()),
-        )
+        teacher = np.eye(size)[0]
+        data = mf.Independent(x=mf.Normal(std=np.ones(size)), e=mf.Normal())
         model = model_of(lambda w, x, e: (e - w @ x) * x, data, 0.5 / size, np.zeros(size))
         request = {"observe": {"R": lambda w: w @ teacher}, "leaves": {"R": (-np.inf, 0.6)}}
         methods = {"full": splitting(300), "reduced": mf.OrderParameters(splitting(300, seed=1))}
@@ -219,6 +264,7 @@ def test_a_sweep_and_order_parameters():
     assert_same_time(times.isel(propagator=0), times.isel(propagator=1))
 
 
+@pytest.mark.slow
 def test_few_members_warn():
     model, request = quartic(0.05, 0.5)
     with warnings.catch_warnings(record=True) as caught:
@@ -258,19 +304,24 @@ def switching_noise(chance, initial=None):
     return model_of(lambda w, x, current: x * (1 + 0.4 * current) - w, data)
 
 
+@pytest.mark.slow
 def test_regimes_that_outlast_the_exit_are_not_averaged():
-    model, leaves = switching_noise(5e-5), {"w": (-np.inf, 1.15)}
+    model = switching_noise(5e-5)
+    leaves = {"w": (-np.inf, 1.15)}
     exact = model.first_passage(mf.MasterEquation(), leaves=leaves)
     assert_same_time(model.first_passage(splitting(300), leaves=leaves), exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("initial", "bound"), [(None, 1.5), (0, 2.5)])
 def test_regimes_that_are_too_slow_to_wait_for_warn(initial, bound):
     with warns("data remember"):
         switching_noise(1e-8, initial).first_passage(splitting(200), leaves={"w": (-np.inf, bound)})
 
 
+@pytest.mark.slow
 def test_a_state_that_swings_from_side_to_side_on_its_way_out():
-    model, leaves = scalar_lms(0.5, input_std=1.0), {"v": (-25, 25)}
+    model = scalar_lms(0.5, input_std=1.0)
+    leaves = {"v": (-25, 25)}
     waited = model.first_passage(simulation(1000), leaves=leaves, steps=[10**7])
     assert_same_time(model.first_passage(splitting(300), leaves=leaves), waited)

@@ -1,12 +1,14 @@
 """An observable of independent data is averaged over many, and keeps its meaning."""
 
 import numpy as np
+import pytest
 import xarray as xr
 
 import masterflow as mf
 from support import assert_within_errors, relaxation, simulation
 
-STEPS, SPREAD = [2_000], 1 / 19  # the variance of w by then
+STEPS = [2_000]
+SPREAD = 1 / 19  # the variance of w by then
 ERROR = {"f": lambda w, x: (x - w) ** 2}
 
 
@@ -18,6 +20,7 @@ def test_the_mean_is_sharper_and_the_variance_is_that_of_one_datum():
     assert run.f_mean_stderr < np.sqrt(run.f_variance / 2000) / 5
 
 
+@pytest.mark.slow
 def test_the_standard_errors_are_the_scatter_between_seeds():
     runs = [
         relaxation().evolve(simulation(64, seed=k), steps=STEPS, observe=ERROR) for k in range(50)
@@ -38,7 +41,8 @@ def test_paths_and_bins_see_the_datum_that_the_step_uses():
         observe={"f": lambda x: x},
         bins={"f": edges},
     )
-    (w, later), x = run.w_paths.values, run.f_paths.values[0]
+    w, later = run.w_paths.values
+    x = run.f_paths.values[0]
     np.testing.assert_allclose(later, w + 0.1 * (x - w), atol=1e-14)
     np.testing.assert_allclose(run.probability[0], np.histogram(x, edges)[0] / 64)
 
