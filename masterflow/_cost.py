@@ -17,7 +17,8 @@ DRAW = 2.5e-9  # a random number
 CACHE_MISS = 4e-8  # a row of a large table
 QUANTILE = 5e-7  # a sample through a quantile function of SciPy
 PYTHON_CALL = 1e-5  # of a user's function that was not traced
-NUMPY_CALL, NUMPY_ENTRY = 1.5e-6, 1.5e-9  # a call, and each number that it handles
+NUMPY_CALL = 1.5e-6
+NUMPY_ENTRY = 1.5e-9  # each number that such a call handles
 PRODUCT = 6e-11  # a multiplication inside a product or a factorisation of dense matrices
 
 

@@ -4,8 +4,9 @@ import attrs
 
 from masterflow._accuracy.advice import with_advice
 from masterflow._accuracy.auto import Auto
-from masterflow._accuracy.judge import judge, solve
-from masterflow._accuracy.pilot import Pilots
+from masterflow._accuracy.judge import judge
+from masterflow._accuracy.methods import solve
+from masterflow._accuracy.pilot import Pilot
 from masterflow._problem import Law, Problem, Propagator, Request
 
 
@@ -14,7 +15,7 @@ def answer(method: Propagator, problem: Problem, request: Request, drafted: Law 
     if isinstance(method, Auto):
         return method._solve(problem, request)
     law = drafted.binned(request) if drafted else solve(method, problem, request)
-    pilot = Pilots(problem, request).beside(method)
+    pilot = Pilot(problem, request).beside(method)
     return with_advice(method, pilot, judge(method, law, pilot).law)
 
 

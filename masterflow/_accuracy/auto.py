@@ -6,14 +6,18 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy.goal import Goal
-from masterflow._accuracy.search import Search
+from masterflow._accuracy.methods import named
+from masterflow._accuracy.search import MethodSearch
 from masterflow._cost import counted
 from masterflow._model.inputs import as_real, as_seed
 from masterflow._problem import TOLERATED, Diagnostic, Feature, Law, Problem, Propagator, Request
 from masterflow._simulation.sampling import entropy
 
-_AIM, _ENOUGH = 0.01, 0.05  # shares of a target's scale
-_USUAL, _LONGEST = 3.0, 30.0  # seconds
+# The defaults that the docstring promises, as shares of a target's scale and in seconds.
+_DEFAULT = Goal(aim=0.01, usual=3.0, enough=0.05, longest=30.0)
+# A range for the bins needs no accuracy. It gets these parts of the two times; by trial.
+_RANGE_USUAL = 1 / 6
+_RANGE_LONGEST = 1 / 3
 _EXPLAINED = {"uncertain", "censored", "diverged", "several_basins"}  # why a target is not met
 
 
@@ -79,28 +83,36 @@ class Auto(Propagator):
         return []
 
     def _goal(self, request: Request) -> Goal:
-        usual = self.seconds or (_LONGEST if self.rtol else _USUAL)
-        longest = self.seconds or _LONGEST
-        if request.wants_extent:  # a range for the bins needs no accuracy
-            return Goal(TOLERATED, min(usual, _USUAL) / 6, math.inf, longest / 3)
-        return Goal(self.rtol or _AIM, usual, self.rtol or _ENOUGH, longest)
+        goal = _DEFAULT
+        if self.rtol:
+            goal = Goal(self.rtol, goal.longest, self.rtol, goal.longest)
+        if self.seconds:
+            goal = goal._replace(usual=self.seconds, longest=self.seconds)
+        if request.wants_extent:
+            usual = _RANGE_USUAL * min(goal.usual, _DEFAULT.usual)
+            return Goal(TOLERATED, usual, math.inf, _RANGE_LONGEST * goal.longest)
+        return goal
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:
         with counted() as clock:
-            search = Search(problem, request, self._goal(request), entropy(self.seed), clock)
+            search = MethodSearch(problem, request, self._goal(request), entropy(self.seed), clock)
             best = search.run()
-        law, target = best.law, best.target
+        law = best.law
         if request.wants_extent:
             return attrs.evolve(law, histogram=None)
+        name = named(best.method)
         tolerated = self.rtol or TOLERATED
         if best.share > tolerated and not law.has(_EXPLAINED):
             unresolved = "There are too few members to resolve a probability, or a rare event."
+            cause = best.target if best.target.share > tolerated else unresolved
+            limit = f"rtol={self.rtol:g}" if self.rtol else f"{tolerated:.0%}"
             message = (
-                f"{target if target.share > tolerated else unresolved} That is short of "
-                f"{f'rtol={self.rtol:g}' if self.rtol else f'{tolerated:.0%}'}, and the best that "
-                f"Auto found in its time, by {best.name}. Give it more `seconds`."
+                f"{cause} That is short of {limit}, and the best that Auto found in its time, by "
+                f"{name}. Give it more `seconds`."
             )
             law = law.noting(Diagnostic("uncertain", message))
-        work, budget = round(clock.spent, 3), round(search.budget, 3)
-        return law.noting(chosen=best.name, tried=search.tried, work=work, budget=budget)
+        work = round(clock.spent, 3)
+        return law.noting(
+            chosen=name, tried=search.tried, work=work, budget=round(search.budget, 3)
+        )

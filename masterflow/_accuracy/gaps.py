@@ -1,155 +1,170 @@
 """What a sample shows of the errors of an answer, figure by figure.
 
+The *gap* of a figure is its distance from the sample's, less what rounding may explain. Its *doubt*
+is the sample's standard error if the answer is right. The answer is refuted if, for any figure,
+
+    gap - claimed uncertainty > z * doubt,
+
+where z is Student's quantile for the chance of a false alarm, shared among the figures
+(Bonferroni's correction).
+
 A sample can miss a tail, and is then too narrow, and so are its standard errors. So it easily shows
 that a variance is too small, and hardly that one is too large.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem import Law, Uncertainty
-from masterflow._simulation.sample import coverage_factor
+from masterflow._accuracy.moments import moments_of, uncertainty_of
+from masterflow._accuracy.pilot import Pilot
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Law
+from masterflow._simulation.sample import Sample, coverage_factor
 
 # The chance that sampling noise alone counts against any figure of an answer. An approximation
-# loses little by that, and an exact method would be slandered.
-_FALSE_ALARM = {False: 2e-3, True: 1e-6}
-ONCE_REFUTED = 2.5  # standard errors that suffice for the other figures after that
-_DOMINATED = 0.15  # a variance with a larger relative standard error rests on a few members
+# loses little by that, but an exact method would be accused of a fault.
+_FALSE_ALARM = 2e-3
+_FALSE_ALARM_IF_EXACT = 1e-6
+# The others were found by trial.
+MARGIN = 2.5  # standard errors that are added to a gap; and that show one, once any is shown
+_AMPLE = 0.1  # a variance with a smaller relative standard error is well measured
+_DOMINATED = 0.15  # one with a larger relative standard error rests on a few members
+_MOST_DOUBT = 1.5  # times the standard error, against an approximation, unless a few dominate
 _LIGHT = 6.0  # a kurtosis; samples from a law without a variance all but never have less
 _JUMPY = 50.0  # a kurtosis that no sum of many ordinary steps has
-_UNRESOLVED = 1e-3  # of a probability; time averages may be off by this, if a period is long
 _CONCENTRATED = 0.5  # a standard deviation over its mean
-
-
-class Evidence(NamedTuple):
-    """A sample's law, and what is known of its powers."""
-
-    law: Law
-    members: int
-    independent: float  # the values that they are worth
-    rounding: Floats  # (row, component): a distance that the simulation does not resolve
-    is_random: bool
-    may_miss_data: bool
-    is_part: Array  # (component,)
-
-
-class Gaps(NamedTuple):
-    """Errors as (row, statistic, component), and whether any passes what the answer claims."""
-
-    errors: Floats
-    is_refuted: bool
+_GROUPS = 32  # of members, whose scatter gives the noise of a time average's bins
+# If the data have a long period, time averages may be off by these.
+_ALIASED_MEAN = 0.01  # standard deviations
+_ALIASED_MASS = 1e-3
 
 
 def threshold(figures: int, members: int, is_exact: bool) -> float:
-    """In standard errors."""
-    chance = _FALSE_ALARM[is_exact] / (2 * max(figures, 1))
+    """The z of the test, for so many figures."""
+    chance = (_FALSE_ALARM_IF_EXACT if is_exact else _FALSE_ALARM) / (2 * max(figures, 1))
     return float(-scipy.special.stdtrit(max(members - 1, 1), chance))
 
 
-def _stacked(law: Law) -> tuple[Floats, Floats]:
-    """Means and variances, and their uncertainties, as (row, statistic, component)."""
-    figures, errors = np.stack([law.mean, law.variance], axis=1), law.uncertainty
-    return figures, np.stack([errors.mean, errors.variance], axis=1) if errors else np.nan * figures
+class Gaps:
+    """Between a method's ``stated`` law and that ``found`` by a sample, with the same rows.
 
+    Arrays are (statistic, row, component), or (row, component) if they concern the variances.
+    """
 
-def _sees_tails(evidence: Evidence) -> tuple[Array, Array]:
-    """Where the sample can vouch for its own mean, and where for its variance."""
-    law, members = evidence.law, evidence.members
-    if not evidence.is_random:
-        return np.full(law.mean.shape, True), np.full(law.mean.shape, True)
-    assert law.uncertainty
-    carried = (law.uncertainty.variance / coverage_factor(members) / law.variance) ** 2
-    kurtosis = 1 + evidence.independent * carried
-    spread = np.sqrt(law.variance)
-    is_light = (kurtosis < _LIGHT) & (spread > evidence.rounding) & (not evidence.may_miss_data)
-    is_ample = carried < 0.01
-    return is_light & (is_ample | (spread < _CONCENTRATED * abs(law.mean))), is_light & is_ample
+    is_refuted = False  # by the figures that have been compared so far
 
+    def __init__(self, stated: Law, found: Law, sample: Sample, pilot: Pilot, is_exact: bool):
+        self.stated = stated
+        self.found = found
+        self.sample = sample
+        self.pilot = pilot
+        self.is_exact = is_exact
+        self.spread = np.sqrt(found.variance)
+        rounding = pilot.scales.rounding(found) + 0 * self.spread  # NaN if that has overflowed
+        if is_exact and pilot.request.verb == "stationary":
+            rounding += _ALIASED_MEAN * self.spread
+        self.has_spread = self.spread > rounding
+        unresolved = np.array([rounding, rounding * (rounding + 2 * self.spread)])
+        self.distance = abs(moments_of(found) - moments_of(stated))
+        self.gap = np.maximum(self.distance - unresolved, 0.0)
+        self.claimed = moments_of(uncertainty_of(stated))
+        self.z = threshold(self.gap.size, sample.members, is_exact)
 
-def gaps(law: Law, evidence: Evidence, is_exact: bool, is_linear: bool) -> Gaps:
-    """For the means and variances. Both laws have the same rows."""
-    (stated, own), (found, noise) = _stacked(law), _stacked(evidence.law)
-    noise = noise / coverage_factor(evidence.members)
-    variance, sampled = stated[:, 1], found[:, 1]
-    rounding = evidence.rounding + 0 * sampled
-    rounding = np.stack([rounding, rounding * (rounding + 2 * np.sqrt(sampled))], axis=1)
-    gap = np.maximum(abs(found - stated) - rounding, 0.0)
+        self.noise = moments_of(uncertainty_of(found)) / coverage_factor(sample.members)
+        self.scatter = self.noise[1] / found.variance  # the standard error of its logarithm
+        # The logarithm of the sample's variance, over the largest that the answer allows.
+        allowed = stated.variance + np.nan_to_num(self.claimed[1]) + unresolved[1]
+        self.excess = np.log(found.variance / allowed)
+        # If the answer is right that the law is wider than the sample, so is the noise.
+        ratio = np.nan_to_num(np.fmax(stated.variance / found.variance, 1.0), posinf=1.0)
+        self.inflation = np.array([np.sqrt(ratio), ratio])
 
-    # The noise, if the answer is right about the spread.
-    scatter = noise[:, 1] / sampled
-    widening = np.nan_to_num(np.maximum(variance / sampled, 1.0), nan=1.0, posinf=1.0)
-    most = np.where(is_exact | (scatter > _DOMINATED), np.inf, 1.5)[:, None]
-    doubt = noise * np.minimum(np.stack([np.sqrt(widening), widening], axis=1), most)
-    excess = np.log(sampled / (variance + np.nan_to_num(own[:, 1]) + rounding[:, 1]))
-    knows_mean, knows_variance = _sees_tails(evidence)
-    if is_exact:
-        is_collapsed = sampled <= evidence.rounding**2
-        doubt[:, 0] = np.where(is_collapsed, np.sqrt(variance / evidence.members), doubt[:, 0])
-        doubt[:, 0] = np.where(np.isfinite(variance) | knows_mean, doubt[:, 0], np.inf)
-        doubt[:, 0] = np.nan_to_num(doubt[:, 0], posinf=np.inf)
-        # Another well may be so rare that no member finds it, and still add to the variance.
-        is_narrow = knows_variance & is_linear & (excess < 0) | (not evidence.is_random)
-        is_wide = (scatter < 2 * _DOMINATED) & (excess > 0)
-        score = np.where(is_narrow | is_wide, abs(excess) / scatter, 0.0)
-        score = np.where(excess > -np.log(_FALSE_ALARM[True]), np.inf, score)  # Markov's inequality
-        doubt[:, 1] = np.where(score > 0, gap[:, 1] / score, np.inf)
-    score = np.nan_to_num(gap / doubt)
-    if not is_exact:  # a few members cannot make a variance large unless it is
-        score[:, 1] = np.fmax(score[:, 1], np.where(excess > 1, np.exp(excess), excess) / scatter)
-    least = threshold(gap.size, evidence.members, is_exact)
-    is_refuted = bool(np.any(gap - own > least * doubt))
-    if is_refuted or np.any((gap > least * doubt) & np.isnan(own)):
-        least = ONCE_REFUTED
-    if is_exact:
-        errors = np.where(is_refuted, abs(found - stated) + least * noise, 0.0)
-        return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
-    # A gap that is only just significant is itself more likely too large than too small.
-    margin = np.clip(score - least + 0.5, 0, ONCE_REFUTED) * noise
-    errors = np.where(score > least, gap + margin, 0.0)
-    # An estimate that has been caught out vouches for no figure. Nor does one that expands in small
-    # steps, where rare large ones carry the variance of a part into the curvature of the rule.
-    is_jumpy = evidence.is_part & (evidence.independent * scatter**2 > _JUMPY) & (not is_linear)
-    is_void = (is_refuted | is_jumpy)[:, None] & np.isfinite(noise)
-    unaided = np.maximum(errors, abs(found - stated) + 2 * noise)
-    errors = np.where(np.isnan(own) | is_void, unaided, errors)
-    # Where a few members have left the answer far behind, there is no telling where others go.
-    is_outrun = np.where(np.isinf(scatter), 1, -np.log(_FALSE_ALARM[False])) < excess
-    errors = np.where((is_outrun & (scatter > _DOMINATED))[:, None], np.inf, errors)
-    return Gaps(np.nan_to_num(errors, posinf=np.inf), is_refuted)
+        self.kurtosis = 1 + sample.independent * self.scatter**2
+        is_complete = sample.is_random and not (is_exact and sample.may_miss_data())
+        self.is_light = (self.kurtosis < _LIGHT) & self.has_spread & is_complete
+        self.knows_variance = self.is_light & (self.scatter < _AMPLE)
 
+    def of_moments(self) -> Floats:
+        """The errors of the means and variances; 0 where it shows none."""
+        errors = self._of_exact_moments() if self.is_exact else self._of_approximate_moments()
+        return np.nan_to_num(errors, posinf=np.inf)
 
-def other_gaps(law: Law, evidence: Evidence, is_exact: bool) -> tuple[dict[str, Floats], bool]:
-    """The errors of further figures, by their names; and whether any passes what is claimed."""
-    sample, members = evidence.law, evidence.members
-    assert sample.uncertainty
-    own = law.uncertainty or Uncertainty.everywhere(law, np.nan)
-    stated, found, errors, is_refuted = law.figures, sample.figures, {}, False
-    for name in ("mass", "survival", "covariance", "passage_variance"):
-        if not np.size(found.get(name, ())) or np.shape(stated.get(name, ())) != np.shape(
-            found[name]
-        ):
-            continue
-        gap, claimed = abs(stated[name] - found[name]), getattr(own, name)
-        noise = getattr(sample.uncertainty, name) / coverage_factor(members)
-        doubt = noise  # if the answer is right
-        if name == "covariance":
-            size = gap.shape[1]
-            is_known = _sees_tails(evidence)[1][:, :size] & evidence.is_random
-            spread = np.where(is_known, np.sqrt(sample.variance[:, :size]), np.nan)
-            doubt = noise = spread[:, None] * spread[..., None] * np.sqrt(_LIGHT / members)
-            claimed = law.covariance_errors()
-        elif name == "passage_variance":  # its tail is long, so a sample's is often too small
-            doubt = noise * np.fmax(np.divide(stated[name], found[name]), 1)
-        else:
-            middle = np.clip(0.5, *np.sort([stated[name], found[name]], axis=0))
-            doubt = np.maximum(noise, np.sqrt(abs(middle * (1 - middle)) / evidence.independent))
-        # The noise of a time average's bins comes from a few groups of members.
-        least = threshold(np.size(gap), min(members, 32), is_exact)
-        is_wrong = bool(np.any(gap - claimed > least * doubt + _UNRESOLVED * (name == "mass")))
-        is_shown = is_wrong | np.isnan(claimed) | (gap > least * doubt) & (not is_exact)
-        errors[name] = np.where(is_shown, gap + ONCE_REFUTED * noise, np.nan)
-        is_refuted |= is_wrong and name != "passage_variance"
-    return errors, is_refuted
+    def _test(self, doubt: Floats) -> None:
+        self.is_refuted |= bool(np.any(self.gap - self.claimed > self.z * doubt))
+
+    def _of_exact_moments(self) -> Floats:
+        """The sample testifies only where no tail that it has missed could explain the gap."""
+        variance = self.stated.variance
+        is_certain = not self.sample.is_random
+        of_mean = self.noise[0] * self.inflation[0]
+        of_mean = np.where(self.has_spread, of_mean, np.sqrt(variance / self.sample.members))
+        is_concentrated = self.is_light & (self.spread < _CONCENTRATED * abs(self.found.mean))
+        knows_mean = np.isfinite(variance) | self.knows_variance | is_concentrated | is_certain
+        of_mean = np.where(knows_mean, np.nan_to_num(of_mean, posinf=np.inf), np.inf)
+
+        # Under a nonlinear rule, a well that no member finds may still add to the variance.
+        is_narrower = self.knows_variance & self.pilot.is_affine & (self.excess < 0)
+        is_wider = (self.scatter < 2 * _DOMINATED) & (self.excess > 0)
+        score = np.where(is_narrower | is_wider | is_certain, abs(self.excess) / self.scatter, 0.0)
+        score[self.excess > -np.log(_FALSE_ALARM_IF_EXACT)] = np.inf  # Markov's inequality
+        self._test(np.array([of_mean, np.where(score > 0, self.gap[1] / score, np.inf)]))
+        return np.where(self.is_refuted, self.distance + MARGIN * self.noise, 0.0)
+
+    def _of_approximate_moments(self) -> Floats:
+        """A significant gap; any gap, where the method has no estimate to trust; or inf."""
+        is_dominated = self.scatter > _DOMINATED
+        doubt = self.noise * np.minimum(self.inflation, np.where(is_dominated, np.inf, _MOST_DOUBT))
+        self._test(doubt)
+        errors = self._significant(doubt)
+
+        # An estimate that has been caught out vouches for no figure. Nor does one that expands in
+        # small steps, where rare large ones carry a part into the curvature of the rule.
+        is_jumpy = self.pilot.scales.is_part & (self.kurtosis > _JUMPY) & (not self.pilot.is_affine)
+        is_void = (self.is_refuted | is_jumpy) & np.isfinite(self.noise) | np.isnan(self.claimed)
+        errors = np.where(is_void, np.maximum(errors, self.distance + 2 * self.noise), errors)
+
+        # Where a few members have left the answer far behind, there is no telling where others go.
+        is_far = self.excess > np.where(np.isinf(self.scatter), 1, -np.log(_FALSE_ALARM))
+        return np.where(is_far & is_dominated, np.inf, errors)
+
+    def _significant(self, doubt: Floats) -> Floats:
+        """The gaps that pass the sample's noise, with a margin."""
+        score = np.nan_to_num(self.gap / doubt)
+        # A few members cannot make a variance large unless it is.
+        excess = np.where(self.excess > 1, np.exp(self.excess), self.excess)
+        score[1] = np.fmax(score[1], excess / self.scatter)
+        is_shown = self.is_refuted or np.any((self.gap > self.z * doubt) & np.isnan(self.claimed))
+        least = MARGIN if is_shown else self.z
+        # A gap that is only just significant is itself more likely too large than too small.
+        margin = np.clip(score - least + 0.5, 0, MARGIN) * self.noise
+        return np.where(score > least, self.gap + margin, 0.0)
+
+    def of_other_figures(self) -> dict[str, Floats]:
+        """The errors of those that both laws have, by their names; NaN where it shows none."""
+        errors = {}
+        members = self.sample.members
+        for name in ("mass", "survival", "covariance", "passage_variance"):
+            stated = self.stated.figures.get(name, ())
+            found = self.found.figures.get(name, ())
+            if not np.size(found) or np.shape(stated) != np.shape(found):
+                continue
+            gap = abs(stated - found)
+            claimed = getattr(uncertainty_of(self.stated), name)
+            noise = getattr(self.found.uncertainty, name) / coverage_factor(members)
+            if name == "covariance":
+                spread = np.where(self.knows_variance, self.spread, np.nan)[:, : gap.shape[1]]
+                doubt = noise = spread[:, None] * spread[..., None] * np.sqrt(_LIGHT / members)
+                claimed = self.stated.covariance_errors()
+            elif name == "passage_variance":  # its tail is long, so a sample's is often too small
+                doubt = noise * np.fmax(np.divide(stated, found), 1)
+            else:  # a binomial error, at the worst chance between the two
+                chance = np.clip(0.5, *np.sort([stated, found], axis=0))
+                binomial = np.sqrt(abs(chance * (1 - chance)) / self.sample.independent)
+                doubt = np.maximum(noise, binomial)
+            least = doubt * threshold(np.size(gap), min(members, _GROUPS), self.is_exact)
+            is_wrong = np.any(gap - claimed > least + (_ALIASED_MASS if name == "mass" else 0))
+            is_shown = is_wrong | np.isnan(claimed) | (gap > least) & (not self.is_exact)
+            errors[name] = np.where(is_shown, gap + MARGIN * noise, np.nan)
+            if is_wrong and name != "passage_variance" and not self.stated.ignores_noise:
+                self.is_refuted = True
+        return errors

@@ -1,4 +1,4 @@
-"""The scale against which each figure is judged."""
+"""The scale against which each figure is judged. Its *share* is its uncertainty over that scale."""
 
 import functools
 from collections.abc import Iterator
@@ -7,16 +7,22 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from masterflow._accuracy.moments import moments_of, uncertainty_of
 from masterflow._dynamics.mean_field import start_point
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Law, Problem, Request, Uncertainty
 
-_OVERSHOOTS = 30  # a diffusion does not resolve one step at an exit, and does not claim to
-_OF_THE_WAY, _OF_THE_PLACE = 1e-7, 1e-10  # shares that may be rounding, after many steps
+# The least scale at an exit, over the method's own error there. A diffusion does not resolve the
+# last step, and does not claim to. By trial.
+_OVERSHOOTS = 30
+# What rounding may add up to in many steps, as shares of a path's range and of its size. By trial.
+_OF_THE_RANGE = 1e-7
+_OF_THE_SIZE = 1e-10
+_TINY = 1e-150  # its square is still a floating-point number
 
 
 class Figure(NamedTuple):
-    """One number of a result. ``share`` is its uncertainty over its scale."""
+    """One number of a result."""
 
     share: float
     subject: str = "The answer"
@@ -34,7 +40,8 @@ class Scales:
     """For laws of the kept components.
 
     A variance and a passage time are their own scales. That of a part's mean is its standard
-    deviation, and that of an observable's the larger of its size and its standard deviation.
+    deviation, and that of an observable's the larger of its size and its standard deviation. That
+    of a probability is 1. ``sampled`` is always the variance of any members that have been run.
     """
 
     problem: Problem
@@ -43,125 +50,101 @@ class Scales:
     @functools.cached_property
     def is_part(self) -> Array:
         """For each kept component."""
-        return np.asarray(self.request.kept < self.problem.size)
+        return self.request.kept < self.problem.size
 
     @functools.cached_property
     def targets(self) -> Array:
-        """Whether the user asked for the mean and the variance, as (statistic, component)."""
+        """Whether the user asked for the mean and the variance, as (statistic, 1, component)."""
         has_others = self.request.leaves or not self.is_part.all()
         parts = self.is_part & (self.request.names_parts or not has_others)
-        return np.array([parts | ~self.is_part, parts])
+        return np.array([[parts | ~self.is_part], [parts]])
 
     @functools.cached_property
-    @np.errstate(all="ignore")
     def _start(self) -> Floats:
-        values = self.request.measure(start_point(self.problem)[:, None])
-        return np.asarray(values[self.request.kept, 0])
+        return self.request.measure(start_point(self.problem)[:, None])[self.request.kept].T
 
     def _path(self, law: Law) -> tuple[Floats, Floats]:
-        """The range of each mean, from the start on; and its largest size."""
+        """The range of each mean from the start up to each row, and its largest size."""
         path = np.vstack([self._start, law.mean])
-        path = np.where(np.isfinite(path), path, np.nan)
-        way, place = np.fmax.reduce(path) - np.fmin.reduce(path), np.fmax.reduce(abs(path))
-        return np.nan_to_num(way), np.nan_to_num(place)
+        path[np.isinf(path)] = np.nan
+        high, low = np.nan_to_num([np.fmax.accumulate(path), np.fmin.accumulate(path)])[:, 1:]
+        return high - low, np.maximum(high, -low)
 
-    @np.errstate(all="ignore")
     def rounding(self, law: Law) -> Floats:
         """A distance that the floating-point steps so far do not resolve, as (row, component)."""
-        path = np.vstack([self._start, law.mean])
-        path = np.where(np.isfinite(path), path, np.nan)
-        high, low = np.nan_to_num([np.fmax.accumulate(path), np.fmin.accumulate(path)])[:, 1:]
-        return np.asarray(
-            _OF_THE_WAY * (high - low) + _OF_THE_PLACE * np.maximum(high, -low) + 1e-150
-        )
+        extent, size = self._path(law)
+        return _OF_THE_RANGE * extent + _OF_THE_SIZE * size + _TINY
 
-    def _variance(self, law: Law, seen: Floats | float, own: Uncertainty | None) -> Floats:
-        """Where the pilot has ``seen`` a spread, its only floor is rounding."""
-        assert law.uncertainty
-        variance = abs(law.uncertainty.variance if law.ignores_noise else law.variance)
-        variance = np.nan_to_num(np.where(np.isnan(variance), seen, variance), posinf=0)
+    def _of_moments(self, law: Law, sampled: Floats | float) -> Floats:
+        """Where the members have a spread, the only floor is rounding."""
+        variance = abs(uncertainty_of(law).variance if law.ignores_noise else law.variance)
+        variance = np.nan_to_num(np.where(np.isnan(variance), sampled, variance), posinf=0)
         rounding = self.rounding(law)
-        unresolved = np.maximum(law.resolution * self._path(law)[1], rounding)
-        variance = np.maximum(variance, np.where(seen > rounding**2, rounding, unresolved) ** 2)
-        if law.passage and own:
-            variance = np.maximum(variance, np.nan_to_num(_OVERSHOOTS * own.variance, posinf=0))
-            variance = np.maximum(variance, np.nan_to_num(_OVERSHOOTS * own.mean, posinf=0) ** 2)
-        return np.asarray(variance)
+        unresolved = np.where(sampled > rounding**2, 0, law.resolution * self._path(law)[1][-1])
+        variance = np.maximum(variance, np.maximum(rounding, unresolved) ** 2)
+        size = np.where(self.is_part, 0, abs(law.mean))
+        return np.array([np.maximum(np.sqrt(variance), size), variance])
 
-    def worst_figure(self, law: Law, seen: Floats | float, own: Uncertainty | None) -> Figure:
-        """Of those that the method estimates. ``own`` is its uncertainty before any check."""
-        is_judged = np.full((2, len(self.is_part)), True)
+    def worst_figure(self, law: Law, sampled: Floats | float, unchecked: Uncertainty) -> Figure:
+        """Of those that a theory estimates. ``unchecked`` is its own uncertainty."""
+        scales = self._of_moments(law, sampled)
+        if law.passage:
+            mean, variance = np.nan_to_num(_OVERSHOOTS * moments_of(unchecked), posinf=0)
+            floor = np.maximum(mean**2, variance)
+            scales = np.maximum(scales, [np.sqrt(floor), floor])
+        is_judged = np.full(self.targets.shape, True)
         if law.ignores_noise:  # only its path; observables stand for parts that are not kept
+            scales[0] = np.maximum(scales[0], self._path(law)[0][-1])
             is_judged[0] = self.is_part | (self.is_part.sum() < self.problem.size)
             is_judged[1] = False
-        return self._worst(law, seen, own, is_judged, 0.0)
+        figures = self._figures(law, uncertainty_of(law), scales, is_judged, unknown=0.0)
+        return max(figures, key=lambda x: x.share)
 
-    def worst_target(self, law: Law, seen: Floats | float) -> Figure:
+    def worst_target(self, law: Law, sampled: Floats | float) -> Figure:
         """Of those that are not lost. One with no estimate is the worst, as a censored time is."""
-        if errors := law.uncertainty:
-            finite = errors.combined(errors, lambda x, _: np.where(np.isinf(x), 0.0, x))
-            law = attrs.evolve(law, uncertainty=finite)
-        return self._worst(law, seen, None, self.targets, np.inf)
+        errors = uncertainty_of(law)
+        errors = errors.combined(errors, lambda x, _: np.where(np.isinf(x), 0.0, x))
+        # Where all members of a sample agree, the scale is that of an event that none has met.
+        is_judged = self.targets & ((law.variance != 0) | (law.mean_stderr is None))
+        scales = self._of_moments(law, sampled)
+        figures = self._figures(law, errors, scales, is_judged, unknown=np.inf)
+        return max(figures, key=lambda x: x.share)
 
     def lost_targets(self, law: Law) -> int:
         """The number of those that may be off by any amount."""
-        if not (errors := law.uncertainty):
-            return 0
-        is_lost = np.isinf([errors.mean, errors.variance]) & np.isfinite([law.mean, law.variance])
+        errors = uncertainty_of(law)
+        is_lost = np.isinf(moments_of(errors)) & np.isfinite(moments_of(law)) & self.targets
         has_time = law.passage and np.isfinite(law.passage.mean)
-        time = bool(has_time and np.isinf(errors.passage))
-        return int(np.sum(is_lost & self.targets[:, None])) + time
+        return int(is_lost.sum()) + bool(has_time and np.isinf(errors.passage))
 
-    @np.errstate(all="ignore")
-    def _worst(
-        self,
-        law: Law,
-        seen: Floats | float,
-        own: Uncertainty | None,
-        is_judged: Array,
-        unknown: float,
-    ) -> Figure:
+    def _figures(
+        self, law: Law, errors: Uncertainty, scales: Floats, is_judged: Array, unknown: float
+    ) -> Iterator[Figure]:
+        """The worst of each kind. One that has no estimate gets the share ``unknown``."""
+        yield Figure(0.0)
         request = self.request
-        if not (errors := law.uncertainty):
-            return Figure(unknown)
-        variance = self._variance(law, seen, own)
-        if law.mean_stderr is not None:  # where all members agree, an unmet event sets the scale
-            is_judged = is_judged[:, None] & (law.variance != 0)
-        spread = np.sqrt(variance)
-        spread = np.where(self.is_part, spread, np.maximum(spread, abs(law.mean)))
-        if law.ignores_noise and not unknown:
-            spread = np.maximum(spread, self._path(law)[0])
-        figures = {
-            "mean": (law.mean, errors.mean, spread),
-            "variance": (law.variance, errors.variance, variance),
-        }
-        candidates = [Figure(0.0)]
-        for is_wanted, (name, (values, error, scale)) in zip(
-            is_judged, figures.items(), strict=True
-        ):
-            shares = np.nan_to_num(error / scale, nan=unknown, posinf=np.inf)
-            shares = np.where(np.isfinite(values) & is_wanted, shares, 0.0)
-            if shares.any():
-                row, k = np.unravel_index(shares.argmax(), shares.shape)
-                subject = f"The {name} of {request.quantities.label(int(request.kept[k]))}"
-                if request.verb == "evolve" and request.steps is not None:
-                    subject += f" at step {request.steps[row]}"
-                candidates.append(Figure(shares[row, k], subject, values[row, k], error[row, k]))
-        if law.passage and not np.isinf(time := law.passage.mean):
-            share = np.nan_to_num(
-                errors.passage / np.maximum(time, 1.0), nan=unknown, posinf=np.inf
-            )
-            candidates.append(Figure(share, "The mean passage time", time, errors.passage))
-        if law.mean_stderr is None and not law.ignores_noise:  # a sample's fall with its size
-            candidates += _probabilities(law, errors)
-        return max(candidates, key=lambda x: x.share)
-
-
-def _probabilities(law: Law, errors: Uncertainty) -> Iterator[Figure]:
-    """Their scale is 1. The bins count together, by the mass that may lie in the wrong cell."""
-    if law.mass is not None and law.mass.size:
-        moved = np.nan_to_num(errors.mass + 0 * law.mass).clip(max=1).sum(axis=1).max() / 2
-        yield Figure(moved, "The probability in the bins", np.nan, min(moved, 1.0))
-    if law.passage and (inside := law.passage.survival) is not None:
-        doubt = np.nan_to_num(errors.survival + 0 * inside).clip(max=1)
-        yield Figure(doubt.max(), "The survival", inside[doubt.argmax()], doubt.max())
+        values = moments_of(law)
+        amounts = moments_of(errors)
+        shares = np.nan_to_num(amounts / scales, nan=unknown, posinf=np.inf)
+        shares = np.where(np.isfinite(values) & is_judged, shares, 0.0)
+        if shares.any():
+            worst = np.unravel_index(shares.argmax(), shares.shape)
+            statistic, row, k = worst
+            subject = "The variance of " if statistic else "The mean of "
+            subject += request.quantities.label(int(request.kept[k]))
+            if request.verb == "evolve" and request.steps is not None:
+                subject += f" at step {request.steps[row]}"
+            yield Figure(shares[worst], subject, values[worst], amounts[worst])
+        if law.passage and not np.isinf(law.passage.mean):
+            share = errors.passage / np.maximum(law.passage.mean, 1.0)
+            share = np.nan_to_num(share, nan=unknown, posinf=np.inf)
+            yield Figure(share, "The mean passage time", law.passage.mean, errors.passage)
+        if law.mean_stderr is not None or law.ignores_noise:
+            return  # a sample's probabilities are judged by its size, and the ODE's not at all
+        if law.mass is not None and law.mass.size:  # by the mass that may lie in the wrong cell
+            moved = np.nan_to_num(errors.mass + 0 * law.mass).clip(max=1).sum(axis=1).max() / 2
+            yield Figure(moved, "The probability in the bins", np.nan, min(moved, 1.0))
+        if law.passage and law.passage.survival is not None:
+            doubt = np.nan_to_num(errors.survival + 0 * law.passage.survival).clip(max=1)
+            value = law.passage.survival[doubt.argmax()]
+            yield Figure(doubt.max(), "The survival", value, doubt.max())

@@ -1,17 +1,18 @@
-"""The order in which `Auto` tries the methods, and when it stops."""
+"""The order in which `Auto` tries the methods, and when it stops. Times are counted seconds."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import attrs
 
-from masterflow._accuracy.cross_check import UNBOUNDED
-from masterflow._accuracy.goal import Answer, Goal, Stage, named, too_slow
-from masterflow._accuracy.judge import EXACT, judge, solve
-from masterflow._accuracy.pilot import SECONDS, Pilots
-from masterflow._accuracy.simulations import Growth, Reruns, Simulation
+from masterflow._accuracy.goal import Goal, Stage, too_slow
+from masterflow._accuracy.judge import judge
+from masterflow._accuracy.methods import EXACT, named, solve
+from masterflow._accuracy.pilot import SECONDS, Pilot
+from masterflow._accuracy.simulations import OVERSTATED, Growth, Reruns, Simulation
+from masterflow._accuracy.verdict import Verdict
 from masterflow._cost import Meter, OutOfWork, counted
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._order_parameters import OrderParameters
@@ -26,118 +27,99 @@ from masterflow._simulation.extent import scouted
 from masterflow._simulation.stationary import Diverged
 
 _PROMPT = 1.0  # seconds in which an exact method is taken before any other
-_LOST = 1 / 3  # of the budget, for all methods that lose
-_ALONE = 0.85  # of the time that is left, for a method without a rival; the rest is for the ODE
-_OVERSTATED = 4  # times; a stated cost may be so much too high
-_MANY = 32  # components, from which the overlaps may be cheaper to follow than the weights
+_LOSERS = 1 / 3  # of the budget, for all theories that lose
+# The others were found by trial.
+_ALONE = 0.85  # of the time that is left, for a theory without a rival; the rest is for the ODE
+_PILOT = 1 / 4  # of the usual time, at most
+_TRIFLE = 1 / 10  # of the usual time, which is spent even when that is over
+_INSIDE = 0.95  # of the share that is enough; a stage aims at this, so that it seldom falls short
+_MANY = 32  # components left out, from which a reduction may be cheaper than the whole model
 
 
-@attrs.define(eq=False)
-class _Theory:
-    """A method that does not sample."""
-
-    method: Propagator
-    cost: float
-    law: Law | None = None  # before it is judged
-    answer: Answer | None = None
-
-
-class Search:
+class MethodSearch:
     """For one request. The ``clock`` counts all its work."""
 
     def __init__(
         self, problem: Problem, request: Request, goal: Goal, seed: int, clock: Meter
     ) -> None:
-        self._problem, self._goal, self._clock = problem, goal, clock
+        self._problem = problem
         self._request = scouted(request) if request.wants_extent else request
-        self._pilots = Pilots(problem, self._request, seed, min(SECONDS, goal.usual / 4))
-        self.tried: list[str] = []
+        self._goal = goal
+        self._clock = clock
+        self._pilot = Pilot(problem, self._request, seed, min(SECONDS, _PILOT * goal.usual))
+        self.tried: list[str] = []  # what became of each method that ran
         self.budget = goal.usual  # the stop that has applied
-        self._waiting: list[_Theory] = []
-        self._solved: list[_Theory] = []
+        self._waiting: dict[Propagator, float] = {}  # theories, with their stated costs
+        self._laws: dict[Propagator, Law] = {}  # of those that are solved
+        self._judged: dict[Propagator, Verdict] = {}
+        self._outdated: set[Propagator] = set()  # judged before the latest members were run
+        self._in_theories = 0.0  # seconds
         self._simulations: list[Simulation] = []
         self._running: list[Simulation] = []  # those that can go on, the cheapest first
-        self._reasons: list[str] = []
+        self._reasons: list[str] = []  # why methods gave no answer
         self._failure: ConvergenceError | None = None
-        self._lost = 0.0  # seconds in theories
 
-    def run(self) -> Answer:
+    def run(self) -> Verdict:
         """The best answer that the time allows."""
-        # A Gaussian's bins are worse than its moments.
-        gaussian = [] if self._request.is_binned else [PerturbativeOU()]
-        self._offer([ExactMoments(), ExactPiecewise()])
-        prompt = min(_PROMPT, _LOST * self._goal.usual)
-        for theory in [x for x in self._waiting if x.cost <= prompt]:
-            if not self._is_done():
-                self._try(theory, max(prompt - self._lost, self._allowance(theory, 3 * prompt)))
-        if not self._is_done():
+        self._offer(ExactMoments(), ExactPiecewise())
+        stop = min(_PROMPT / _LOSERS, self._goal.usual)
+        for theory, cost in self._queue:
+            if cost <= _LOSERS * stop and not self._is_done:
+                self._try(theory, self._allowance(theory, stop))
+        if not self._is_done:
             self._start_simulating()
-        if not self._is_done():
-            series = [*gaussian, PerturbativeOU(order=2), KramersMoyal(diffusion="central")]
-            self._offer([MasterEquation(), *series])
-            self._offer(map(OrderParameters, gaussian if self._may_reduce else []))
+        if not self._is_done:
+            self._offer(MasterEquation())
+            if not self._request.is_binned:  # a Gaussian's bins are worse than its moments
+                self._offer_with_reduction(PerturbativeOU())
+            self._offer(PerturbativeOU(order=2), KramersMoyal(diffusion="central"))
         self._work()
-        if not self._answers:  # the ODE gives no spread, so it is the last resort
-            self._offer([FluidLimit(), *[OrderParameters()] * self._may_reduce])
+        if not self._verdicts:  # the ODE gives no spread, so it is the last resort
+            self._offer_with_reduction(FluidLimit())
             self._work()
         return self._chosen()
 
     def _work(self) -> None:
         """A theory, if it is cheaper than the rest of the simulation; or else a stage of that."""
-        while not self._is_done():
-            self._running.sort(key=lambda x: x.cost_to(self._goal.enough))
-            stop, rest = self._stop(), self._cost_to(self._goal.aim)
-            allowed = {x: self._allowance(x, stop) for x in self._waiting}
-            leeway = 1 if self._running or self._answers else _OVERSTATED
-            due = [x for x in self._waiting if x.cost < min(rest, leeway * allowed[x])]
-            due = [x for x in due if self._suits(x)]
-            is_short = not self._has(self._goal.enough)
-            if due:
-                self._try(due[0], allowed[due[0]])
+        goal = self._goal
+        while not self._is_done:
+            self._running.sort(key=lambda x: x.cost_to(goal.enough))
+            is_short = not self._has_enough
+            stop = goal.usual  # the one that is likely to apply
+            if is_short:
+                stop = min(max(self._clock.spent + self._cost_to(goal.enough), stop), goal.longest)
+            if turn := self._next_theory(stop):
+                self._try(*turn)
             elif self._running:
                 self._simulate(self._running[0])
             else:
                 return
             if is_short:
-                self.budget = min(max(self.budget, self._clock.spent), self._goal.longest)
+                self.budget = min(max(self.budget, self._clock.spent), goal.longest)
+
+    # What has been reached.
 
     @property
-    def _answers(self) -> list[Answer]:
-        answers = [x.answer for x in self._simulations] + [x.answer for x in self._solved]
-        return [x for x in answers if x]
+    def _verdicts(self) -> list[Verdict]:
+        return [x.verdict for x in self._simulations if x.verdict] + [*self._judged.values()]
 
-    def _best(self) -> Answer | None:
-        return min(self._answers, key=lambda x: x.rank, default=None)
+    @property
+    def _best(self) -> Verdict | None:
+        return min(self._verdicts, key=lambda x: x.rank, default=None)
 
-    def _has(self, share: float) -> bool:
-        return any(x.share <= share and not x.is_doubtful for x in self._answers)
+    @property
+    def _has_enough(self) -> bool:
+        return any(x.share <= self._goal.enough and not x.is_doubtful for x in self._verdicts)
 
+    @property
     def _is_done(self) -> bool:
-        """A theory with a warning leaves room for a better one, unless that is an exact finding."""
-        answers = [x.answer for x in self._simulations if x.answer and not x.answer.is_doubtful]
-        for theory in self._solved:
-            assert theory.answer
-            is_finding = isinstance(theory.method, EXACT) and theory.answer.law.has(UNBOUNDED)
-            answers += [theory.answer] * (is_finding or not theory.answer.warnings)
-        is_met = any(x.share <= self._goal.aim and not (x.is_refuted or x.lost) for x in answers)
+        is_met = any(x.share <= self._goal.aim and x.is_conclusive for x in self._verdicts)
         return is_met or isinstance(self._failure, Diverged)
 
     def _left(self, stop: float) -> float:
         return max(stop - self._clock.spent, 0.0)
 
-    def _cost_to(self, share: float) -> float:
-        """That of a simulation which can be trusted."""
-        sound = [x for x in self._running if not (x.answer and x.answer.is_doubtful)]
-        if sound and not sound[0].answer and share < self._goal.enough:
-            return math.inf  # there is no telling yet
-        return sound[0].cost_to(share) if sound else math.inf
-
-    def _stop(self) -> float:
-        """The one that is likely to apply."""
-        goal = self._goal
-        if self._has(goal.enough):
-            return goal.usual
-        return min(max(self._clock.spent + self._cost_to(goal.enough), goal.usual), goal.longest)
+    # Methods that give no answer.
 
     @contextlib.contextmanager
     def _attempt(self, method: Propagator, *, is_listed: bool = False) -> Iterator[None]:
@@ -148,7 +130,8 @@ class Search:
         except UnsupportedError as refusal:
             reasons = list(refusal.reasons)
         except ConvergenceError as failure:
-            reasons, self._failure = [str(failure)], failure
+            reasons = [str(failure)]
+            self._failure = failure
         except OutOfWork:
             reasons = [too_slow()]
         except MemoryError:
@@ -164,130 +147,163 @@ class Search:
 
     @functools.cached_property
     def _may_reduce(self) -> bool:
-        problem, request = self._problem, self._request
-        with self._attempt(method := OrderParameters(Growth.kind)):
-            if problem.size - (request.kept < problem.size).sum() < _MANY:
+        method = OrderParameters(Growth.kind)
+        with self._attempt(method):
+            if self._problem.size - self._pilot.scales.is_part.sum() < _MANY:
                 raise UnsupportedError("It is tried where `keep` leaves out a large part.")
-            self._require_support(method, attrs.evolve(request, verb="stationary"))  # any verb
+            # Under this verb the simulation itself has no objection.
+            self._require_support(method, attrs.evolve(self._request, verb="stationary"))
             return True
         return False
 
-    def _offer(self, methods: Iterable[Propagator]) -> None:
+    # Theories.
+
+    def _offer(self, *theories: Propagator) -> None:
         """Each states its cost. Why it refuses is asked only when its turn comes."""
-        for method in methods:
-            with self._attempt(method):
-                method._require_size(self._problem.size, 0)
-                if self._request.verb not in method._verbs:
+        for theory in theories:
+            with self._attempt(theory):
+                theory._require_size(self._problem.size, 0)
+                if self._request.verb not in theory._verbs:
                     raise UnsupportedError(f"It has no {self._request.verb}.")
-                self._waiting.append(_Theory(method, method._cost(self._problem, self._request)))
-        self._waiting.sort(key=lambda x: x.cost)
+                self._waiting[theory] = theory._cost(self._problem, self._request)
 
-    def _suits(self, theory: _Theory) -> bool:
-        """A series about one well is of no use where there are several."""
-        is_local = not isinstance(theory.method, EXACT | KramersMoyal)
-        return not (is_local and any(x.law.has({"several_basins"}) for x in self._answers))
+    def _offer_with_reduction(self, theory: Propagator) -> None:
+        self._offer(theory)
+        if self._may_reduce:
+            self._offer(OrderParameters(theory))
 
-    def _allowance(self, theory: _Theory, stop: float) -> float:
-        """`ExactMoments` seldom loses, and a method without a rival may take most of the time."""
-        if isinstance(theory.method, ExactMoments):
-            return min(max(2 * theory.cost, _LOST * stop - self._lost), self._left(stop))
-        if stop == self._goal.longest and not (self._running or self._answers):
-            return _ALONE * self._left(stop)
-        return min(_LOST * stop - self._lost, self._left(stop))
+    @property
+    def _queue(self) -> list[tuple[Propagator, float]]:
+        """The waiting theories with their costs, the cheapest first."""
+        return sorted(self._waiting.items(), key=lambda x: x[1])
 
-    def _try(self, theory: _Theory, allowance: float) -> None:
-        method, start, is_supported = theory.method, self._clock.spent, False
-        self._waiting.remove(theory)
-        with self._attempt(method), counted(allowance):
-            self._require_support(method)
-            is_supported = True
-        if is_supported:
-            with self._attempt(method, is_listed=True):
+    def _allowance(self, theory: Propagator, stop: float, is_alone: bool = False) -> float:
+        """What is left for losers; or more, for a theory that seldom loses or has no rival."""
+        seconds = _LOSERS * stop - self._in_theories
+        if isinstance(theory, ExactMoments):
+            seconds = max(seconds, 2 * self._waiting[theory])
+        elif is_alone:
+            seconds = _ALONE * self._left(stop)
+        return min(seconds, self._left(stop))
+
+    def _next_theory(self, stop: float) -> tuple[Propagator, float] | None:
+        """The cheapest that fits in its allowance and beats the simulation, with that allowance."""
+        is_alone = not (self._running or self._verdicts)
+        has_wells = any(x.law.has({"several_basins"}) for x in self._verdicts)
+        rival = self._cost_to(self._goal.aim)
+        for theory, cost in self._queue:
+            seconds = self._allowance(theory, stop, is_alone)
+            # A series about one well is of no use where there are several.
+            is_apt = isinstance(theory, EXACT | KramersMoyal) or not has_wells
+            if is_apt and cost < (OVERSTATED * seconds if is_alone else min(seconds, rival)):
+                return theory, seconds
+        return None
+
+    def _try(self, theory: Propagator, seconds: float) -> None:
+        cost = self._waiting.pop(theory)
+        with self._attempt(theory), counted(seconds) as meter:
+            self._require_support(theory)
+            with self._attempt(theory, is_listed=True), counted():
                 try:
-                    with counted(allowance - (self._clock.spent - start)):
-                        theory.law = solve(method, self._problem, self._request)
+                    self._laws[theory] = solve(theory, self._problem, self._request)
                 except OutOfWork:  # it may get another turn, if the budget grows
-                    self._waiting.append(_Theory(method, _OVERSTATED * max(allowance, theory.cost)))
+                    self._waiting[theory] = OVERSTATED * max(seconds, cost)
                     raise
-        self._lost += self._clock.spent - start
-        if theory.law:
+        self._in_theories += meter.spent
+        if theory in self._laws:
             self._judge(theory)
-            self._solved.append(theory)
 
-    def _judge(self, theory: _Theory) -> None:
-        assert theory.law
-        pilot = self._pilots.beside(theory.method)
-        law, target, lost, is_refuted = judge(theory.method, theory.law, pilot)
-        theory.answer = Answer(named(theory.method), law, target, target.share, lost, is_refuted)
+    def _judge(self, theory: Propagator) -> None:
+        self._judged[theory] = judge(theory, self._laws[theory], self._pilot.beside(theory))
+
+    # Simulations.
 
     def _start_simulating(self) -> None:
-        pilot = self._pilots.whole
-        if self._may_reduce and self._pilots.reduced.step_cost < pilot.step_cost:
-            pilot = self._pilots.reduced
+        pilot = self._pilot
+        if self._may_reduce and pilot.reduced.step_cost < pilot.step_cost:
+            pilot = pilot.reduced
         with self._attempt(Growth.kind, is_listed=True):
             if not (self._request.leaves and math.isinf(pilot.longest_wait)):
                 self._require_support(Growth.kind)
             if not pilot.first and pilot.failure:
                 raise pilot.failure
-            self._simulations.append(growth := Growth(pilot))
+            growth = Growth(pilot)
+            self._simulations.append(growth)
             growth.look()
         with self._attempt(Reruns.kind):
-            if not self._request.leaves:
-                raise UnsupportedError(f"It has no {self._request.verb}.")
             self._require_support(Reruns.kind)
             self._simulations.append(Reruns(pilot))
         self._running = [*self._simulations]
 
+    def _cost_to(self, share: float) -> float:
+        """That of the cheapest simulation which can be trusted; inf if there is no telling yet."""
+        for simulation in self._running:
+            if not simulation.verdict:
+                return simulation.cost_to(share) if share >= self._goal.enough else math.inf
+            if not simulation.verdict.is_doubtful:
+                return simulation.cost_to(share)
+        return math.inf
+
+    def _stage(self, simulation: Simulation) -> Stage:
+        """Towards the aim, in the usual time; or for longer, until the targets are good enough."""
+        goal = self._goal
+        own = simulation.verdict
+        usual = self._left(goal.usual)
+        longest = self._left(goal.longest)
+        # More members do not mend a doubt. But if some are censored, the survival curve is sound.
+        is_stuck = own and own.is_doubtful and not own.law.has({"censored"})
+        if self._has_enough or (own and own.share <= goal.enough) or is_stuck:
+            return Stage(goal.aim, usual, usual, usual)
+        if simulation.cost_to(goal.aim) < _TRIFLE * goal.usual:
+            return Stage(goal.aim, longest, usual, longest)
+        if simulation.cost_to(goal.enough) < usual:
+            return Stage(goal.aim, usual, usual, longest)
+        return Stage(max(_INSIDE * goal.enough, goal.aim), longest, usual, longest)
+
     def _simulate(self, simulation: Simulation) -> None:
-        """One stage, if that can give the best answer."""
-        goal, own, best = self._goal, simulation.answer, self._best()
-        usual, longest = self._left(goal.usual), self._left(goal.longest)
-        is_stuck = own and own.is_doubtful and not own.law.has({"censored"})  # its curve is sound
-        if self._has(goal.enough) or (own and own.share <= goal.enough) or is_stuck:
-            stage = Stage(goal.aim, usual, usual, usual)
-        elif simulation.cost_to(goal.aim) < goal.usual / 10:
-            stage = Stage(goal.aim, longest, usual, longest)
-        elif simulation.cost_to(goal.enough) < usual:
-            stage = Stage(goal.aim, usual, usual, longest)
-        else:
-            stage = Stage(max(0.95 * goal.enough, goal.aim), longest, usual, longest)
+        """One stage, if that can give the best answer. Otherwise the simulation is over."""
+        stage = self._stage(simulation)
+        own = simulation.verdict
+        best = self._best
         is_useful = True
         if best and best is not own and not best.is_doubtful:
             to_beat = min(best.rank[-1] - (own.penalty if own else 0.0), 1.0)
             is_useful = to_beat > 0 and simulation.cost_to(to_beat) < stage.seconds
         with self._attempt(simulation.kind, is_listed=True):
             if is_useful and simulation.improve(stage):
+                self._outdated.update(self._judged)
                 return
         self._running.remove(simulation)
 
-    def _chosen(self) -> Answer:
-        """All members that were run check a theory."""
-        if any(len(x.history) > 1 for x in self._simulations):
-            for theory in sorted(self._solved, key=lambda x: x.answer.rank):  # type: ignore[union-attr]
-                if theory.answer is self._best():
-                    self._judge(theory)
-        self.tried += map(str, self._answers)
-        if not self._has(self._goal.enough):
-            self.budget = self._goal.longest
-        best = self._best()
+    # The end.
+
+    def _chosen(self) -> Verdict:
+        """The best answer. If it is a theory's, all members that were run have checked it."""
         if isinstance(self._failure, Diverged):
             raise self._failure
+        best = self._best
+        while best and best.method in self._outdated:
+            self._outdated.remove(best.method)
+            self._judge(best.method)
+            best = self._best
         if not best or (self._failure and best.is_refuted):
             raise self._refusal()
+        self.tried += map(str, self._verdicts)
+        if not self._has_enough:
+            self.budget = self._goal.longest
         for simulation in self._simulations:
-            if isinstance(simulation, Growth) and best is simulation.answer:
+            if isinstance(simulation, Growth) and best is simulation.verdict:
                 Growth.kind._warn_if_slow(simulation.pilot.sample.simulator)
         return best
 
     def _refusal(self) -> Exception:
-        for theory in self._waiting:
-            with self._attempt(theory.method), counted(self._goal.usual / 10):
-                self._require_support(theory.method)
-                raise UnsupportedError(too_slow(theory.cost))
+        """With the reason of each method, also of those that never had a turn."""
+        for theory, cost in self._queue:
+            with self._attempt(theory), counted(_TRIFLE * self._goal.usual):
+                self._require_support(theory)
+                raise UnsupportedError(too_slow(cost))
         reasons = list(dict.fromkeys(self._reasons))
-        if self._failure:
-            summary = (
-                f"No method found an answer in {self._goal.longest:g} s; Auto takes `seconds`."
-            )
-            return ConvergenceError(" ".join([summary, *reasons]))
-        return UnsupportedError(reasons, "So no method can answer.")
+        if not self._failure:
+            return UnsupportedError(reasons, "So no method can answer.")
+        summary = f"No method found an answer in {self._goal.longest:g} s; Auto takes `seconds`."
+        return ConvergenceError(" ".join([summary, *reasons]))

@@ -7,14 +7,13 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
-from masterflow._accuracy.goal import Answer, Stage, named, too_slow
-from masterflow._accuracy.judge import judge_sample, solve
-from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, Pilot
-from masterflow._accuracy.scales import Scales
+from masterflow._accuracy.goal import Stage, too_slow
+from masterflow._accuracy.judge import judge
+from masterflow._accuracy.methods import solve
+from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, WORTHWHILE, Pilot
+from masterflow._accuracy.verdict import Verdict
 from masterflow._cost import counted
 from masterflow._errors import UnsupportedError
-from masterflow._order_parameters import OrderParameters
-from masterflow._problem import Propagator
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.splitting import Splitting
 from masterflow._propagators.splitting.search import DIRECT
@@ -26,33 +25,32 @@ from masterflow._simulation.stationary import TimeAverages
 from masterflow._simulation.workers import Workers
 
 _LEAST = 8  # members; Student's factor is then 2.4
-_STAGE = 20  # times the members; a small sample gives a noisy guess of those needed
-_MARGIN = 1.15  # times those that seem needed, so that one more stage is seldom
-_LONGER = 8  # times the wait, in each try
-_PROBE = 1.0  # stated seconds of a first splitting, which may take ten times as many
+# The others were found by trial.
+OVERSTATED = 4  # times; a stated cost may be so much too high
+_LARGEST_STAGE = 20  # times the members; a small sample gives a noisy guess of those needed
+_SMALLEST_STAGE = 1.05  # times the members
+_MARGIN = 1.15  # times the members that seem needed, so that one more stage is seldom
+_SPLITTING_MARGIN = 1.3  # the same, where a stage cannot build on the last
+_LONGER = 8  # times the wait for an exit, in each try
+_FOR_BURN_IN = 0.6  # of the time that is left
+_FIRST_SPLITTING = (128, 1024)  # its fewest and most members
+_FIRST_SECONDS = 1.0  # its stated cost; it may take ten times as long
 
 
 @attrs.define(eq=False)
 class Simulation(abc.ABC):
-    """One whose error falls as the root of its members."""
+    """One whose share falls as one over the root of its members."""
 
     kind: ClassVar[Sampling]
     pilot: Pilot
-    history: list[tuple[int, Answer]] = attrs.Factory(list)  # with the members of each
-
-    @property
-    def answer(self) -> Answer | None:
-        """The latest."""
-        return self.history[-1][1] if self.history else None
-
-    def _on_the_model(self, method: Propagator) -> Propagator:
-        return OrderParameters(method) if self.pilot.chain else method
+    verdict: Verdict | None = None  # the latest
+    members: int = 0  # behind it
 
     def _members_for(self, share: float) -> float:
         """In all."""
-        members, answer = self.history[-1]
-        ratio = answer.share / share
-        return members * ratio * ratio
+        assert self.verdict
+        ratio = self.verdict.share / share
+        return self.members * ratio * ratio  # a power would raise an OverflowError
 
     @abc.abstractmethod
     def cost_to(self, share: float) -> float:
@@ -63,67 +61,61 @@ class Simulation(abc.ABC):
         """Take a stage. False if none that helps fits in its time."""
 
 
-@attrs.define(eq=False)
 class Growth(Simulation):
     """The pilot's own members, and more like them."""
 
     kind = MonteCarlo()
 
     def look(self) -> None:
-        """Take the answer of the members so far, if they have one."""
+        """Take the verdict on the members so far, if they have an answer."""
         pilot = self.pilot
-        if not pilot.has_begun or self._is_waiting:
+        if not pilot.has_begun or self._waiting:
             return
-        sample, request = pilot.sample, pilot.request
-        law = with_origin(sample.law(), sample.simulator)
-        law = with_extent(law, sample.request) if request.wants_extent else law
-        law = pilot.chain.lifted(law) if pilot.chain else law
-        law, target, lost, _ = judge_sample(law, pilot)
-        scales = Scales(pilot.problem, request)
-        # A target in which all members agree may be an event that none has met.
-        is_unmet = sample.is_random and (scales.targets[0] & (law.variance[-1] == 0)).any()
-        has_chances = request.is_binned or (law.passage and request.last_step) or is_unmet
-        chances = sample.independent**-0.5  # no probability is less certain than this
-        if law.has({"diverged", "censored"}):
-            share = chances
-        elif has_chances or lost:
-            share = max(target.share, chances)
-        else:
-            share = target.share
-        method: Propagator = MonteCarlo(members=sample.members)
+        sample = pilot.sample
+        request = pilot.request
+        self.members = sample.members
+        method: Sampling = MonteCarlo(members=self.members)
         has_waited = isinstance(sample, Exits) and request.last_step < sample.times.max() < np.inf
         # Past `steps`, as Splitting does by name for an exit that is not rare.
         if has_waited and not Reruns.kind._refusals(*pilot.simulated):
-            method = Splitting(members=sample.members // DIRECT)
-        answer = Answer(named(self._on_the_model(method)), law, target, share, lost)
-        self.history.append((sample.members, answer))
+            method = Splitting(members=self.members // DIRECT)
+        law = with_origin(sample.law(), sample.simulator)
+        if request.wants_extent:
+            law = with_extent(law, sample.request)
+        self.verdict = verdict = judge(pilot.lifted_method(method), pilot.lifted(law), pilot)
+
+        of_chances = sample.independent**-0.5  # no probability is less certain than this
+        # A target in which all members agree may be an event that none has met.
+        is_unanimous = pilot.scales.targets[0] & (verdict.law.variance[-1] == 0)
+        is_unmet = sample.is_random and is_unanimous.any()
+        if law.has({"diverged", "censored"}):  # only probabilities are left
+            self.verdict = verdict._replace(share=of_chances)
+        elif request.is_binned or (law.passage and request.last_step) or is_unmet or verdict.lost:
+            self.verdict = verdict._replace(share=max(verdict.share, of_chances))
 
     @property
-    def _is_waiting(self) -> bool:
-        """Whether members are still inside, and may be followed for longer."""
+    def _waiting(self) -> Exits | None:
+        """The sample, if some members are still inside and may be followed for longer."""
         pilot = self.pilot
-        if pilot.request.verb != "first_passage":
-            return False
-        assert isinstance(pilot.sample, Exits)
-        is_over = pilot.sample.horizon >= pilot.longest_wait
-        return not is_over and bool(np.isinf(pilot.sample.times).any())
+        if pilot.has_begun and isinstance(pilot.sample, Exits):
+            is_early = pilot.sample.horizon < pilot.longest_wait
+            return pilot.sample if is_early and np.isinf(pilot.sample.times).any() else None
+        return None
 
     def cost_to(self, share: float) -> float:
         pilot = self.pilot
         if pilot.request.verb == "evolve" and not pilot.has_begun:  # nothing is compiled for this
             return _LEAST * pilot.request.last_step * pilot.step_cost
         sample = pilot.sample
-        if self._is_waiting:
-            assert isinstance(sample, Exits)
-            if np.isfinite(
-                time := pilot.passage_time()
-            ):  # such times scatter as much as their mean
-                return (2 / share) ** 2 * time * sample.simulator.cost
-            return _LONGER * _LEAST * _LONGER * sample.horizon * sample.simulator.cost
+        if exits := self._waiting:
+            steps = (2 / share) ** 2 * pilot.passage_time()  # such times scatter as their mean
+            if np.isnan(steps):  # none has left, so guess at two more tries
+                steps = _LEAST * _LONGER**2 * exits.horizon
+            return steps * sample.simulator.cost
         if isinstance(sample, TimeAverages) and not sample.is_settled:
             steps = max(2 * sample.steps, RELAXATIONS / sample.problem.slowest_gain)
             return max(1 / share**2, sample.searchers) * steps * sample.simulator.cost
-        if not self.history:
+        if not self.verdict:
             return sample.cost(FEWEST)
         more = self._members_for(share) - sample.members
         if more > MAX_MEMBERS:
@@ -133,12 +125,12 @@ class Growth(Simulation):
     def improve(self, stage: Stage) -> bool:
         pilot = self.pilot
         if pilot.request.verb == "evolve" and not pilot.has_begun:
-            self._require_time(self.cost_to(stage.share) / 4, stage)
+            self._require_time(self.cost_to(stage.share) / OVERSTATED, stage)
         with self.kind._workers(pilot.sample.simulator) as workers:
-            if self._is_waiting:
-                self._wait_longer(stage, workers)
+            if exits := self._waiting:
+                self._wait_longer(exits, stage, workers)
             elif not pilot.has_begun:
-                self._begin(stage, workers)
+                pilot.sample.grow(self._first_members(stage, workers), workers)
             elif members := self._next_members(stage):
                 pilot.sample.grow(members, workers)
             else:
@@ -150,77 +142,81 @@ class Growth(Simulation):
         if cost > max(stage.longest, 2 * self.pilot.seconds):
             raise UnsupportedError(too_slow(cost))
 
-    def _begin(self, stage: Stage, workers: Workers) -> None:
-        """The first members, which were too dear for the pilot."""
+    def _first_members(self, stage: Stage, workers: Workers) -> int:
+        """Where they were too dear for the pilot. A stationary law gets its burn-in here."""
         sample = self.pilot.sample
-        if isinstance(sample, TimeAverages):
-            if not sample.halves:
-                self._require_time(2 * sample.round_cost, stage)
-            sample.search(
-                workers, max(stage.longest * 0.6, sample.round_cost * (not sample.halves))
-            )
-            if not sample.is_settled:
-                sample.end_search()
-            members = sample.searchers
-        else:
+        if not isinstance(sample, TimeAverages):
             self._require_time(sample.cost(_LEAST), stage)
-            members = int(np.clip(sample.affordable(stage.usual / 3), _LEAST, FEWEST))
-        sample.grow(members, workers)
+            return min(max(sample.affordable(stage.usual / 3), _LEAST), FEWEST)
+        seconds = _FOR_BURN_IN * stage.longest
+        if not sample.halves:  # it needs one round of the search, and as long again to average
+            self._require_time(2 * sample.round_cost, stage)
+            seconds = max(seconds, sample.round_cost)
+        sample.search(workers, seconds)
+        if not sample.is_settled:
+            sample.end_search()
+        return sample.searchers
 
-    def _wait_longer(self, stage: Stage, workers: Workers) -> None:
+    def _next_members(self, stage: Stage) -> int:
+        """In all; 0 if more would not help."""
+        sample = self.pilot.sample
+        wanted = self._members_for(stage.share)
+        members = min(
+            _MARGIN * wanted + _LEAST,
+            _LARGEST_STAGE * self.members,
+            SCOUTS if self.pilot.request.wants_extent else MAX_MEMBERS,
+            self.members + sample.affordable(stage.seconds),
+        )
+        least = max(min(_SMALLEST_STAGE * self.members, wanted), self.members + 1)
+        return int(members) if self.members < wanted < math.inf and int(members) >= least else 0
+
+    def _wait_longer(self, exits: Exits, stage: Stage, workers: Workers) -> None:
         """With a few members, anew. If that is too dear, no further than the user's ``steps``."""
-        pilot, sample = self.pilot, self.pilot.sample
-        assert isinstance(sample, Exits)
-        horizon = int(min(_LONGER * sample.horizon, pilot.longest_wait))
-        inside = max(np.isinf(sample.times).mean(), 1 / _LEAST)
-        cost = _LEAST * inside * horizon * sample.simulator.cost
-        is_cheap = _LEAST * pilot.request.last_step * sample.simulator.cost < cost / _LONGER
-        if pilot.request.steps is not None and (is_cheap or cost > stage.longest / 2):
+        pilot = self.pilot
+        step_cost = _LEAST * exits.simulator.cost  # of the few
+        inside = max(np.isinf(exits.times).mean(), 1 / _LEAST)
+        horizon = int(min(_LONGER * exits.horizon, pilot.longest_wait))
+        cost = inside * horizon * step_cost
+        is_dear = cost > min(_LONGER * pilot.request.last_step * step_cost, stage.longest / 2)
+        if is_dear and pilot.request.steps is not None:
             pilot.longest_wait = horizon = pilot.request.last_step
-            cost = _LEAST * inside * horizon * sample.simulator.cost
+            cost = inside * horizon * step_cost
         self._require_time(cost, stage)
+        pilot.sample = Exits(exits.simulator, horizon)
         # A straggler among many members would not be met again among a few.
-        members = max(sample.members, _LEAST) if self.history else _LEAST
-        pilot.sample = Exits(sample.simulator, horizon)
+        members = max(exits.members, _LEAST) if self.verdict else _LEAST
         with counted(max(stage.longest, 2 * cost)):
             pilot.wait(pilot.sample, workers, members)
 
-    def _next_members(self, stage: Stage) -> int:
-        sample, wanted = self.pilot.sample, self._members_for(stage.share)
-        most = SCOUTS if self.pilot.request.wants_extent else MAX_MEMBERS
-        members = int(min(_MARGIN * wanted + _LEAST, _STAGE * sample.members, most))
-        members = min(members, sample.members + sample.affordable(stage.seconds))
-        helps = sample.members < wanted < math.inf and members >= min(1.05 * sample.members, wanted)
-        return members * (helps and members > sample.members)
 
-
-@attrs.define(eq=False)
 class Reruns(Simulation):
     """Splitting, which cannot grow, since its replicas are made for one number of members."""
 
     kind = Splitting()
-    _cost: float = math.inf  # of the last run, for each member
+    _member_cost: float  # the seconds of the last run, for each member
 
     def cost_to(self, share: float) -> float:
-        if not self.history:
-            return Splitting(members=2 * FEWEST)._cost(*self.pilot.simulated)
+        if not self.verdict:
+            return Splitting(members=_FIRST_SPLITTING[0])._cost(*self.pilot.simulated)
         members = self._members_for(share)
-        return self._cost * members if members > self.history[-1][0] else 0.0
+        return self._member_cost * members if members > self.members else 0.0
 
     def improve(self, stage: Stage) -> bool:
         pilot = self.pilot
-        if self.history:
-            before, wanted = self.history[-1][0], self._members_for(stage.share)
-            members = int(min(1.3 * wanted, _STAGE * before, stage.seconds / self._cost))
-            if math.isinf(wanted) or members < 1.25 * before:
+        if self.verdict:
+            wanted = _SPLITTING_MARGIN * self._members_for(stage.share)
+            members = min(wanted, _LARGEST_STAGE * self.members, stage.seconds / self._member_cost)
+            if math.isinf(wanted) or int(members) < WORTHWHILE * self.members:
                 return False
+            limit = WORTHWHILE * stage.seconds
         else:
-            times = np.clip(min(stage.usual / 4, _PROBE) / self.cost_to(stage.share), 1, 8)
-            members = int(2 * FEWEST * times)
-        method = self._on_the_model(Splitting(members=members, seed=pilot.seed))
-        with counted(1.25 * stage.seconds if self.history else stage.longest * 2 / 3) as meter:
+            times = min(stage.usual / 4, _FIRST_SECONDS) / self.cost_to(stage.share)
+            members = np.clip(times * _FIRST_SPLITTING[0], *_FIRST_SPLITTING)
+            limit = stage.longest * 2 / 3
+        method = pilot.lifted_method(Splitting(members=int(members), seed=pilot.seed))
+        with counted(limit) as meter:
             law = solve(method, pilot.problem, pilot.request)
-        self._cost = meter.spent / members
-        law, target, lost, _ = judge_sample(law, pilot)
-        self.history.append((members, Answer(named(method), law, target, target.share, lost)))
+        self.members = int(members)
+        self._member_cost = meter.spent / self.members
+        self.verdict = judge(method, law, pilot)
         return True
