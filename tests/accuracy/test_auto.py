@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import xarray as xr
+from accuracy.covering import escape_time, slow
 
 import masterflow as mf
 from support import NOISE, clipped_well, double_well, model_of, relaxation, warns
@@ -26,24 +27,35 @@ def test_an_exact_method_where_there_is_one():
     law = lms(np.ones(30), 1, 0.02, 0.0).stationary(observe={"error": lambda w: w @ w})
     assert (chosen(law), law.error_mean) == ("ExactMoments()", pytest.approx(0.6 / 1.36))
 
+
+@pytest.mark.slow
+def test_exact_moments_for_a_thousand_weights():
     spectrum = np.arange(1, 1001) ** -1.5
+    squares = np.ones(1000)
+    for _ in range(10_000):  # E w**2 for Gaussian inputs, by Isserlis's theorem
+        kicks = 2 * spectrum * squares + spectrum @ squares + 0.1**2
+        squares += spectrum * (0.2**2 * kicks - 2 * 0.2 * squares)
     risk = {"risk": lambda w: spectrum @ w**2}
     run = lms(spectrum**0.5, 0.1, 0.2, 1.0).evolve(steps=[10_000], observe=risk)
-    assert (chosen(run), run.risk_mean) == ("ExactMoments()", pytest.approx(0.0756208973630))
-
-    for gain, time in [(1 / 10, 1.766920397e6), (1 / 50, 5.141631596e27)]:
-        found = clipped_well(gain).first_passage(leaves=BELOW_ZERO)
-        assert (chosen(found), found.passage_mean) == ("ExactPiecewise()", pytest.approx(time))
+    assert (chosen(run), run.risk_mean) == ("ExactMoments()", pytest.approx(spectrum @ squares))
 
 
-@pytest.mark.parametrize(
-    ("gain", "noise", "time"),
-    [(0.1, 1, 4168.939283), (0.1, 0.45, 1.358717049e12), (0.05, 0.5, 1.180903807e19)],
-)
-def test_rare_escapes(gain, noise, time):
+@pytest.mark.parametrize("sites", [10, 50])
+def test_a_lattice_for_a_rare_escape(sites):
+    w = np.arange(-2 * sites, 0) / sites
+    climbs = [0.0]  # the mean time from each site to the next, in a chain of births and deaths
+    for up in (1 + np.clip(2 * (w - w**3), -1, 1)) / 2:
+        climbs.append((1 + (1 - up) * climbs[-1]) / up)
+    found = clipped_well(1 / sites).first_passage(leaves=BELOW_ZERO)
+    assert chosen(found) == "ExactPiecewise()"
+    assert found.passage_mean == pytest.approx(sum(climbs[-sites:]))
+
+
+@pytest.mark.parametrize(("gain", "noise"), [(0.1, 1), slow(0.1, 0.45), slow(0.05, 0.5)])
+def test_rare_escapes(gain, noise):
     model = model_of(lambda w, x: w - w**3 + noise * x, NOISE, gain, -1)
     found = model.first_passage(mf.Auto(rtol=0.1), leaves=BELOW_ZERO)
-    assert found.passage_mean == pytest.approx(time, rel=0.1)
+    assert found.passage_mean == pytest.approx(escape_time(gain, noise), rel=0.1)
 
 
 def test_a_series_where_simulation_would_be_dear():
@@ -56,10 +68,8 @@ def test_a_series_where_simulation_would_be_dear():
 
 
 def test_a_simulation_grows_to_the_tolerance_and_repeats():
-    model, request = (
-        double_well(0.3).replace(data=mf.Independent(x=mf.Uniform(low=-1))),
-        {"steps": [20]},
-    )
+    model = double_well(0.3).replace(data=mf.Independent(x=mf.Uniform(low=-1)))
+    request = {"steps": [20]}
     exact = model.evolve(mf.MasterEquation(), **request)
     runs = [model.evolve(mf.Auto(rtol=x), **request) for x in (0.1, 0.02, 0.02)]
     assert all(chosen(x).startswith("MonteCarlo") for x in runs)
@@ -82,6 +92,7 @@ def test_bins_go_to_a_method_that_takes_them():
     assert law.outside < 2 / 1025  # the range of 1,024 members would miss as much, on average
 
 
+@pytest.mark.slow
 def test_it_warns_when_it_falls_short():
     model = model_of(mf.rule(lambda w, x: x - w).adam())
     with warns("short of rtol=1e-05"):
@@ -110,6 +121,7 @@ def test_a_generator_is_a_seed():
     assert mf.Auto(seed=np.random.default_rng(5)).seed == first.seed
 
 
+@pytest.mark.slow
 def test_a_well_that_simulation_never_visits_is_reported():
     data = mf.Independent(x=mf.Normal(std=np.full(3, 0.5)))
     with warns("can also rest in another basin"):

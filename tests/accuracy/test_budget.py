@@ -29,7 +29,8 @@ def share(result):
 
 
 def test_the_parts_are_targets_if_keep_names_them_or_nothing_else_is_asked():
-    model, auto = saturating(), mf.Auto(rtol=0.005)
+    model = saturating()
+    auto = mf.Auto(rtol=0.005)
     loss_alone = model.evolve(auto, steps=[30], observe=LOSS)
     assert loss_alone.f_mean_uncertainty <= 0.005 * loss_alone.f_mean
     assert share(loss_alone) > 0.01
@@ -93,6 +94,7 @@ def test_threads_by_default(monkeypatch):
         assert default_threads() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verb", "question"),
     [
@@ -111,11 +113,13 @@ def test_the_same_bits_on_one_thread_and_on_two(monkeypatch, verb, question):
     xr.testing.assert_identical(*runs)
 
 
+@pytest.mark.slow
 def test_the_threads_of_blas_change_no_bit_and_are_given_back():
     import scipy.linalg  # noqa: F401  so that the limits reach its BLAS too
 
     mixing = np.random.default_rng(0).normal(size=(200, 200)) / 20
-    covariance, runs = mixing @ mixing.T, []
+    covariance = mixing @ mixing.T
+    runs = []
     for threads in (1, 2):
         with threadpoolctl.threadpool_limits(threads):
             before = threadpoolctl.threadpool_info()
@@ -128,9 +132,11 @@ def test_the_threads_of_blas_change_no_bit_and_are_given_back():
     xr.testing.assert_identical(*runs)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*heavy_tail")
 def test_an_event_that_the_first_members_miss_is_not_taken_for_impossible():
-    model, event = saturating(20, 0.1), {"p": lambda w: w[0] > 0.4}
+    model = saturating(20, 0.1)
+    event = {"p": lambda w: w[0] > 0.4}
     true = model.evolve(simulation(100_000), steps=[200], observe=event, keep=()).p_mean.item()
     for seed in range(4):  # the pilot has some 64 members, and the chance is about 1 in 80
         run = model.evolve(mf.Auto(seed=seed, rtol=0.08), steps=[20_000], observe=event)

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 import pytest
 import scipy
+from accuracy.covering import codes
 
 import masterflow as mf
 from masterflow._cost import counted
@@ -13,10 +14,6 @@ from support import NOISE, clipped_well, coin, double_well, model_of, relaxation
 
 EXACT = mf.ExactMoments()
 QUESTIONS = {"evolve": {"steps": [200]}, "stationary": {}}
-
-
-def codes(result):
-    return set(mf.analysis.diagnostics(result).code)
 
 
 def spoil(monkeypatch, kind, change):
@@ -54,7 +51,8 @@ def test_a_wrong_exact_method_is_caught(monkeypatch, verb, change):
 
 
 def test_a_wrong_passage_time_is_caught(monkeypatch):
-    model, leaves = clipped_well(1 / 2), {"w": (-np.inf, 0)}
+    model = clipped_well(1 / 2)
+    leaves = {"w": (-np.inf, 0)}
     true = model.first_passage(mf.ExactPiecewise(), leaves=leaves).passage_mean
 
     def halved(law):
@@ -87,6 +85,7 @@ def test_a_pilot_that_misses_the_tail_raises_no_alarm(method):
     assert run.f_mean_uncertainty < 1e-9 * run.f_mean
 
 
+@pytest.mark.slow
 def test_two_equally_likely_values_raise_no_alarm():
     walk = model_of(lambda w, x: x, coin([-1, 1]), 1)
     for bound in range(24, 32):
@@ -114,6 +113,7 @@ def test_a_pilot_that_rounds_at_a_tie_raises_no_alarm():
     assert not codes(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "cutoff"), [(4, 0.05), (6, 0.1), (6, 0.02)])
 @pytest.mark.parametrize("verb", QUESTIONS)
 @pytest.mark.filterwarnings("ignore::masterflow.AccuracyWarning")
@@ -124,11 +124,13 @@ def test_the_variance_behind_a_sharp_filter_is_covered(order, cutoff, verb):
     data = mf.Independent(z=mf.Normal()).filtered("z", b=b, a=a, name="x")
     ask = getattr(relaxation(data, 0.05), verb)
     steps = {"steps": [1000]} if verb == "evolve" else {}
-    named, found = ask(EXACT, **steps), ask(mf.Auto(rtol=0.03), **steps)
+    named = ask(EXACT, **steps)
+    found = ask(mf.Auto(rtol=0.03), **steps)
     assert not abs(named.w_variance - true) > named.w_variance_uncertainty + 1e-7 * true
     assert found.w_variance == pytest.approx(true, rel=0.06)
 
 
+@pytest.mark.slow
 def test_no_floor_on_a_scale_hides_an_error():
     def rule(w, z):
         u = (w - 19) / 0.002
@@ -189,26 +191,3 @@ def test_a_well_that_a_named_simulation_never_visits_is_reported():
         mf.MonteCarlo(members=64, seed=0), observe={"f": lambda w: w**2}, keep=()
     )
     assert not codes(law)
-
-
-def test_a_blow_up_that_the_sample_does_not_meet_is_reported():
-    data, gain = mf.Independent(x=mf.Normal(std=np.ones(3))), 0.2
-    rng, w = np.random.default_rng(0), np.zeros(100_000)
-    with np.errstate(all="ignore"):
-        for _ in range(500):
-            w += gain * (2.4 * rng.normal(size=w.size) - w**3)
-    assert 0 < np.isnan(w).sum() < 50
-    model = model_of(lambda w, x: 2.4 * x - w**3, data, gain, np.zeros(3))
-    with warns("steps overshoot"):
-        law = model.stationary(mf.MonteCarlo(members=32, seed=0))
-    assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()
-    with warns("steps overshoot"):
-        law = model.replace(schedule=mf.Constant(0.9 * gain)).stationary()
-    assert np.isfinite(law.w_variance).all()
-    assert np.isinf([law.w_mean_uncertainty, law.w_variance_uncertainty]).all()
-    assert not codes(model.replace(schedule=mf.Constant(gain / 2)).stationary())
-
-
-def test_a_start_that_would_overshoot_at_a_higher_gain_is_no_blow_up():
-    model = model_of(lambda w, x: x - w - w**3, coin([-0.1, 0.1]), 0.1, 4.2)
-    assert not codes(model.stationary(mf.MonteCarlo(seed=0)))

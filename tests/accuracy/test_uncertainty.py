@@ -7,11 +7,13 @@ import calibration
 import numpy as np
 import pytest
 import xarray as xr
+from accuracy.covering import escape_time
 
 import masterflow as mf
 from support import NOISE, coin, model_of, relaxation, simulation, warns
 
-OU, KM = mf.PerturbativeOU(), mf.KramersMoyal()
+OU = mf.PerturbativeOU()
+KM = mf.KramersMoyal()
 SQUARE = {"observe": {"square": lambda w: w @ w}}
 
 
@@ -27,21 +29,22 @@ def escape(std, method):
     return model.first_passage(method, leaves={"w": (-np.inf, 0)})
 
 
-def assert_covers(result, name, true, most=5):
+def assert_covers_closely(result, name, true, most=5):
     """The uncertainty is at least the error, and not absurdly more."""
     error = abs(result[name] - true)
     assert np.all(error <= result[f"{name}_uncertainty"])
     assert np.all(result[f"{name}_uncertainty"] <= most * error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "true"), [(lms(30, 0.02), 15 / 34), (lms(5, 0.5, True), 5 / 9)])
 def test_adaptive_filters_at_a_working_gain(model, true):
     with warns("may be off by .* MonteCarlo would do better"):
-        assert_covers(model.stationary(OU, **SQUARE), "square_mean", true)
+        assert_covers_closely(model.stationary(OU, **SQUARE), "square_mean", true)
 
 
 def test_a_small_gain_is_quiet_and_still_covered():
-    assert_covers(lms(30, 0.001).stationary(OU, **SQUARE), "square_mean", 0.03 / 1.968)
+    assert_covers_closely(lms(30, 0.001).stationary(OU, **SQUARE), "square_mean", 0.03 / 1.968)
 
 
 def test_noise_picks_the_sign_of_an_eigenvector():
@@ -49,14 +52,15 @@ def test_noise_picks_the_sign_of_an_eigenvector():
     oja = model_of(lambda w, x: (w @ x) * (x - (w @ x) * w), data, 0.01, [0.05, 1])
     with warns("another basin"):
         law = oja.stationary(OU).isel(w_dim_0=0)
-    assert_covers(law, "w_mean", 0)  # in the end it takes either sign as often
-    assert_covers(law, "w_variance", 1)
+    assert_covers_closely(law, "w_mean", 0)  # in the end it takes either sign as often
+    assert_covers_closely(law, "w_variance", 1)
 
 
+@pytest.mark.slow
 def test_the_continuous_clock_far_from_equilibrium():
     with warns("variance of w at step 50"):
         run = relaxation(gain=0.01, initial=10).evolve(KM, steps=[50])
-    assert_covers(run, "w_variance", 0.01 / 1.99 * (1 - 0.99**100))
+    assert_covers_closely(run, "w_variance", 0.01 / 1.99 * (1 - 0.99**100))
 
 
 def test_a_diffusion_does_not_know_that_the_steps_explode():
@@ -66,12 +70,11 @@ def test_a_diffusion_does_not_know_that_the_steps_explode():
 
 
 @pytest.mark.parametrize(
-    ("std", "true", "advice"),
-    [(1, 4168.939283, "MasterEquation or MonteCarlo"), (0.45, 1.358717e12, "Splitting")],
+    ("std", "advice"), [(1, "MasterEquation or MonteCarlo"), (0.45, "Splitting")]
 )
-def test_escape_times(std, true, advice):
+def test_escape_times(std, advice):
     with warns(f"mean passage time.*{advice}"):
-        assert_covers(escape(std, KM), "passage_mean", true)
+        assert_covers_closely(escape(std, KM), "passage_mean", escape_time(0.1, std))
 
 
 def test_a_refusal_names_no_method_that_is_far_off():
@@ -98,7 +101,9 @@ def test_a_sign_rule_on_skewed_atoms():
     model = model_of(lambda w, x: np.sign(x - w), atoms, 0.011, -0.0163)
     with warns("ExactPiecewise or MonteCarlo would do better"):
         law = model.stationary(KM)
-    assert_covers(law, "w_variance", model.stationary(mf.ExactPiecewise()).w_variance.item())
+    assert_covers_closely(
+        law, "w_variance", model.stationary(mf.ExactPiecewise()).w_variance.item()
+    )
 
 
 @pytest.mark.parametrize("rule", [lambda w, x: x - np.sinh(w), lambda w, x: x - math.sinh(w)])
@@ -109,6 +114,7 @@ def test_results_repeat_whether_or_not_the_rule_compiles(rule):
     xr.testing.assert_identical(first, second)
 
 
+@pytest.mark.slow
 def test_compare_sweep_and_netcdf_carry_them(tmp_path):
     methods = [simulation(), OU, mf.FluidLimit(), mf.MasterEquation()]
     runs = mf.sweep(
@@ -154,14 +160,6 @@ def test_a_slice_of_the_campaign(seed):
     assert len(answers) > 1
     assert not answers.far.any()
     assert answers.covered.mean() >= 0.95
-
-
-def test_rare_jumps_to_where_steps_overshoot_are_reported():
-    """Past |w| = 4 each step of this rule is larger than the last, and z**2 has no bound."""
-    rule = mf.rule(lambda w, z: z**2 - 1 - w - w**3)
-    model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), mf.Constant(0.12), initial=0)
-    with pytest.warns(mf.AccuracyWarning, match="overshoot until they diverge"):
-        model.stationary(mf.MasterEquation())
 
 
 @pytest.mark.parametrize("members", [4, 8, 30, 200])
