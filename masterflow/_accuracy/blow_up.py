@@ -66,7 +66,7 @@ def _exploded(pilot: Pilot, steps: Integers, factor: float, members: int) -> Int
 
 def _blows_up_at_rest(pilot: Pilot, relaxation: float) -> bool:
     """Whether ordinary noise makes members of a stationary law overshoot for good."""
-    burn_in = _RELAXATIONS * np.nan_to_num(relaxation, posinf=2**58) + _SHORTEST
+    burn_in = _RELAXATIONS * np.nan_to_num(relaxation, posinf=np.inf) + _SHORTEST
     last, members = _affordable(pilot.problem, _BURN_INS * burn_in)
     if not members:
         return False

@@ -32,9 +32,11 @@ _SMALLEST_STAGE = 1.05  # times the members
 _MARGIN = 1.15  # times the members that seem needed, so that one more stage is seldom
 _SPLITTING_MARGIN = 1.3  # the same, where a stage cannot build on the last
 _LONGER = 8  # times the wait for an exit, in each try
-_FOR_BURN_IN = 0.6  # of the time that is left
+_FIRST_MEMBERS = 1 / 3  # of the usual time that is left, for the first members of a run
+_FOR_BURN_IN = 0.6  # of the longest time that is left
 _FIRST_SPLITTING = (128, 1024)  # its fewest and most members
-_FIRST_SECONDS = 1.0  # its stated cost; it may take ten times as long
+_FIRST_SECONDS = 1.0  # its stated cost at most; it may take ten times as long
+_FIRST_LIMIT = 2 / 3  # of the longest time that is left, after which it is given up
 
 
 @attrs.define(eq=False)
@@ -147,7 +149,7 @@ class Growth(Simulation):
         sample = self.pilot.sample
         if not isinstance(sample, TimeAverages):
             self._require_time(sample.cost(_LEAST), stage)
-            return min(max(sample.affordable(stage.usual / 3), _LEAST), FEWEST)
+            return min(max(sample.affordable(_FIRST_MEMBERS * stage.usual), _LEAST), FEWEST)
         seconds = _FOR_BURN_IN * stage.longest
         if not sample.halves:  # it needs one round of the search, and as long again to average
             self._require_time(2 * sample.round_cost, stage)
@@ -212,7 +214,7 @@ class Reruns(Simulation):
         else:
             times = min(stage.usual / 4, _FIRST_SECONDS) / self.cost_to(stage.share)
             members = np.clip(times * _FIRST_SPLITTING[0], *_FIRST_SPLITTING)
-            limit = stage.longest * 2 / 3
+            limit = _FIRST_LIMIT * stage.longest
         method = pilot.lifted_method(Splitting(members=int(members), seed=pilot.seed))
         with counted(limit) as meter:
             law = solve(method, pilot.problem, pilot.request)
