@@ -28,6 +28,7 @@ def share(result):
     return (result.w_variance_uncertainty / result.w_variance).max()
 
 
+@pytest.mark.slow
 def test_the_parts_are_targets_if_keep_names_them_or_nothing_else_is_asked():
     model = saturating()
     auto = mf.Auto(rtol=0.005)

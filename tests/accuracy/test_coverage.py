@@ -174,6 +174,7 @@ def test_theory_does_not_miss_an_outlying_row(method):
     assert_covers(law, "w_variance", 1e-8 * (values.var() + squared) / 2, 1e-6)
 
 
+@pytest.mark.slow
 def test_an_outlier_behind_a_sharp_filter():
     b, a = signal.butter(4, 0.2)
     values = outlying_table()

@@ -37,6 +37,7 @@ def test_a_rule_that_clips_a_heavy_tail_has_all_moments():
     assert not codes(run)
 
 
+@pytest.mark.slow
 def test_a_mean_that_a_few_members_dominate():
     data = mf.Independent(x=mf.Normal(std=np.ones(10)), y=mf.Normal(std=0.5))
     model = mf.Ensemble(mf.rules.lms, data, 0.2, initial=np.ones(10))

@@ -95,6 +95,7 @@ def test_two_equally_likely_values_raise_no_alarm():
     assert (run.method, codes(run)) == ("ExactMoments", set())
 
 
+@pytest.mark.slow
 def test_the_check_of_early_steps_costs_no_more_than_the_answer():
     model = model_of(lambda w, x: np.tanh(x - w), gain=1e-6, initial=1)
     work = []
@@ -144,6 +145,7 @@ def test_no_floor_on_a_scale_hides_an_error():
     assert model.evolve(steps=[50]).w_variance == pytest.approx(5.80e-10, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "expected"),
     [

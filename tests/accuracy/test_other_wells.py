@@ -98,7 +98,8 @@ def test_wells_that_the_start_fills_unequally_are_not_taken_for_their_mixture():
     assert law.w_mean_uncertainty.median() < 3
 
 
-@pytest.mark.parametrize("method", [slow(mf.Auto()), mf.FluidLimit()])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [mf.Auto(), mf.FluidLimit()])
 def test_a_run_that_is_long_enough_to_escape(method):
     """By then the law is the stationary one, whose variance a grid gives for one weight."""
     run = wells(0.8, 0.05, 3).evolve(method, steps=[10**10])

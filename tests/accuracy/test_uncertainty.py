@@ -85,6 +85,7 @@ def test_a_refusal_names_no_method_that_is_far_off():
         model_of(lambda w, x: np.sign(x - w), coin([-1, 1])).stationary(OU)
 
 
+@pytest.mark.slow
 def test_a_few_members_that_diverge_are_seen_by_the_cross_check_alone():
     data = mf.Independent(x=mf.Normal(), e=mf.Normal(std=0.5))
     model = model_of(lambda w, x, e: (e - w * x) ** 3 * x, data, 0.03, 1)
