@@ -69,7 +69,7 @@ def _at_poles(whole: Law, problem: Problem, request: Request) -> Array | bool:
         top = np.sort(deviations)[:, -_LARGEST:]
         indices.append(1 / np.log(top[:, 1:] / top[:, :1]).mean(axis=1))
     found = [between(np.arange(len(variance)), rows, np.less(indices, _MARGIN * p)) for p in (1, 2)]
-    return np.asarray(found & variance.any(axis=1, keepdims=True))
+    return np.asarray(np.array(found) & variance.any(axis=1, keepdims=True))
 
 
 def with_infinite_moments(law: Law, whole: Law, pilot: Pilot) -> Law:
