@@ -1,6 +1,6 @@
 """Weighted sums of a large map over nodes, and their Jacobians, from its array graph.
 
-The nodes are an axis of the graph, so a sum of outer products is one matrix product.
+The nodes become an axis of the graph, so a sum of outer products is one matrix product.
 """
 
 import functools
@@ -25,81 +25,84 @@ _ROWS_AT_ONCE = 32  # of a Jacobian
 
 @attrs.frozen(eq=False, slots=False)
 class ArraySums:
-    """For a map that has `arrays`, and a quadrature."""
+    """For a map, its array graph, and a quadrature."""
 
     function: RandomMap
+    graph: Program
     quadrature: Quadrature
 
     @functools.cached_property
-    def _pieces(self) -> list[list[Floats]]:
-        """Of one length: the random inputs, then the weights. Padding has the weight 0."""
-        (nodes, weights), program = self.quadrature, self.function.arrays
-        assert program
-        count = math.ceil(len(weights) * max(program.sizes) / _NUMBERS_AT_ONCE)
-        length, found = math.ceil(len(weights) / count), []
-        for start in range(0, len(weights), length):
-            own = np.arange(start, start + length)
-            rows = nodes.T.take(own, axis=0, mode="clip")
-            drawn = split_rows(rows, program.shapes[self._parts : program.inputs])
-            padded = weights.take(own, mode="clip") * (own < len(weights))
-            found.append([np.ascontiguousarray(x)[None] for x in (*drawn, padded)])
-        return found
+    def _given(self) -> int:
+        """The number of the graph's inputs that are not random."""
+        return max(self.function.owners[: self.function.given], default=-1) + 1
 
     @functools.cached_property
-    def _parts(self) -> int:
-        return self.function.owners[self.function.given - 1] + 1 if self.function.given else 0
+    def _pieces(self) -> list[Floats]:
+        """The random inputs and then the weights, each as (piece, 1, node, ...).
+
+        All pieces have one length, so that one program serves them. Padding has the weight 0.
+        """
+        nodes, weights = self.quadrature
+        total = len(weights)
+        length = math.ceil(total / math.ceil(total * max(self.graph.sizes) / _NUMBERS_AT_ONCE))
+        index = np.arange(total + -total % length).reshape(-1, 1, length)
+        drawn = split_rows(nodes.T, self.graph.shapes[self._given : self.graph.inputs])
+        found = [x.take(index, axis=0, mode="clip") for x in (*drawn, weights)]
+        found[-1][index >= total] = 0.0
+        return found
 
     @functools.cached_property
     def _sum(self) -> Program:
         """From the parts of a state and a piece to its share of the mean."""
-        assert self.function.arrays
-        inputs, nodes = self.function.arrays.nodes()
-        *stacks, weights = (Node("input", shape=x.shape[1:]) for x in self._pieces[0])
-        outputs = [nodes[k] for k in self.function.arrays.outputs]
-        outputs = batched(
-            outputs, dict(zip(inputs[self._parts :], stacks, strict=True)), weights.size
-        )
-        terms = (apply("multiply", x, arrays.placed(weights, x.shape, [0])) for x in outputs)
+        inputs, nodes = self.graph.nodes()
+        *stacks, weights = (Node("input", shape=x.shape[2:]) for x in self._pieces)
+        stacked = dict(zip(inputs[self._given :], stacks, strict=True))
+        outputs = batched([nodes[k] for k in self.graph.outputs], stacked, weights.size)
+        terms = [apply("multiply", x, arrays.placed(weights, x.shape, [0])) for x in outputs]
         sums = [arrays.reduce("add", x, [0]) for x in terms]
-        return Program.of([*inputs[: self._parts], *stacks, weights], sums)
+        return Program.of([*inputs[: self._given], *stacks, weights], sums)
 
     @functools.cached_property
-    def _slopes(self) -> Program:
-        """With weights for the outputs as its last inputs."""
+    def _gradient(self) -> Program:
+        """Of a combination of the outputs of `_sum`, whose coefficients are its last inputs."""
         inputs, nodes = self._sum.nodes()
         outputs = [nodes[k] for k in self._sum.outputs]
-        weights = [Node("input", shape=x.shape) for x in outputs]
-        return Program.of(
-            inputs + weights, gradient(outputs, weights, inputs[: self._parts], tie=math.nan)
-        )
+        coefficients = [Node("input", shape=x.shape) for x in outputs]
+        slopes = gradient(outputs, coefficients, inputs[: self._given], tie=math.nan)
+        return Program.of(inputs + coefficients, slopes)
 
-    def _total(self, program: Program, point: Floats, *more: Floats) -> Floats:
-        parts, rows = (
-            split_rows(point[None], program.shapes[: self._parts]),
-            max(map(len, more), default=1),
-        )
+    def _total(self, program: Program, point: Floats, rows: int, *more: Floats) -> Floats:
+        """Over all pieces, as (row, output), where any ``more`` inputs have so many rows."""
+        parts = split_rows(point[None], program.shapes[: self._given])
         total = np.zeros((rows, program.sizes[1]))
-        for piece in self._pieces:
+        shares = split_rows(total, [program.shapes[k] for k in program.outputs])  # views
+        for piece in zip(*self._pieces, strict=True):
             outputs = evaluate_arrays(program, [*parts, *piece, *more])
-            total += np.hstack(
-                [np.broadcast_to(x.reshape(len(x), -1), (rows, x[0].size)) for x in outputs]
-            )
+            for share, output in zip(shares, outputs, strict=True):
+                share += output
         return total
 
     def mean(self, point: Floats) -> Floats:
-        """Of each output."""
-        return np.asarray(self._total(self._sum, point)[0])
+        """As (1, output)."""
+        return self._total(self._sum, point, 1)
 
     def _jacobian(self, point: Floats) -> Floats:
-        shapes, size = [self._sum.shapes[k] for k in self._sum.outputs], self._sum.sizes[1]
-        units = (np.eye(x.stop - x.start, size, x.start) for x in pieces(size, _ROWS_AT_ONCE))
-        rows = [self._total(self._slopes, point, *split_rows(x, shapes)) for x in units]
-        return np.vstack(rows)[:, : self.function.variables]
+        shapes = [self.graph.shapes[k] for k in self.graph.outputs]
+        size = self.graph.sizes[1]
+        blocks = []
+        for rows in pieces(size, _ROWS_AT_ONCE):
+            units = np.eye(rows.stop - rows.start, size, rows.start)
+            blocks.append(
+                self._total(self._gradient, point, len(units), *split_rows(units, shapes))
+            )
+        return np.vstack(blocks)[:, : self.function.variables]
 
     def jacobian(self, point: Floats) -> Floats:
         """As (output, input). At a corner of some operation, it is NaN unless both sides agree."""
-        if not np.isnan(found := self._jacobian(point)).any():
+        found = self._jacobian(point)
+        if not np.isnan(found).any():
             return found
-        one, other = (self._jacobian(nudged(point, side)) for side in (1, -1))
-        agree = abs(one - other) <= 1e-6 * abs(one + other).max(axis=1, keepdims=True) + 1e-8
-        return np.where(agree, (one + other) / 2, np.nan)
+        one = self._jacobian(nudged(point, 1))
+        other = self._jacobian(nudged(point, -1))
+        allowed = 1e-6 * abs(one + other).max(axis=1, keepdims=True) + 1e-8  # found by trial
+        return np.where(abs(one - other) <= allowed, (one + other) / 2, np.nan)

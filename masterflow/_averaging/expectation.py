@@ -1,30 +1,45 @@
-"""Means, covariances and Jacobians of a random map, averaged over its sources."""
+"""Means, covariances and Jacobians of a random map, as sums over nodes that serve every state."""
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
-from masterflow._averaging.adaptive import CONVERGED, TOLERABLE, AdaptiveQuadrature
+from masterflow._averaging.adaptive import ROUGH_NODES, Choice, choose
 from masterflow._averaging.array_sums import ArraySums
-from masterflow._errors import PerformanceWarning, UnsupportedError, warn
-from masterflow._numerics.arrays import Floats, pieces
+from masterflow._averaging.derivatives import differences
+from masterflow._averaging.integrand import TOLERABLE, Integrand
+from masterflow._averaging.nodes import sobol_nodes
+from masterflow._errors import PerformanceWarning, warn
+from masterflow._numerics.arrays import Floats, Integers, pieces
+from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
 from masterflow._sources.random_map import RandomMap
 from masterflow._sources.sources import Cycle
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
-_FEW_VARIABLES, _ROUGH_NODES = 32, 2**14
+_FEWEST_AT_ONCE = 256  # samples, however wide each is
+_FEW_VARIABLES = 32  # for which Taylor arithmetic is as fast as the gradient of the array graph
 _LONG = 2**11  # rows of a record; and the most variables whose Jacobian is worth keeping
-_PATIENT_CALLS = 5_000_000  # of a Python function, in one average
+_SLOW_CALLS = 5_000_000  # of a Python function, in one average
+_CHECKED_POINTS = 5  # that `refine` adds
 
 
 def state_degree(function: RandomMap) -> float:
     """The degree of the outputs as polynomials in the state; inf if they are none."""
     state = set(range(function.variables))
     return np.inf if state & function.non_polynomial else function.degree(state)
+
+
+def representatives(points: Floats) -> Floats:
+    """A few of the finite points, from first to last, and closer together near the first."""
+    points = points[np.isfinite(points).all(axis=1)]
+    if not len(points):
+        return points
+    places: Integers = np.geomspace(1, len(points), _CHECKED_POINTS).round().astype(int)
+    return points[np.unique(places) - 1]
 
 
 class Expectation:
@@ -35,32 +50,43 @@ class Expectation:
     """
 
     is_split = False  # whether only the averages have derivatives
+    sums: ArraySums | None = None  # the faster way for a large map that is traced
+    _is_affine = False  # and a pass over its data is dear, so that `_line` is worth keeping
     _has_warned = False
-    _rough: "tuple[object, Expectation] | None" = None  # for this choice
-    _sums: ArraySums | None = None
-    _line: tuple[object, tuple[Floats, Floats] | None] | None = None
 
     def __init__(
         self, function: RandomMap, power: int, points: Floats, derivatives: Sequence[int] = ()
     ) -> None:
-        self.function, self._search = function, AdaptiveQuadrature(function, power, derivatives)
-        self._points = points
-        self.choice = self._search.choose(points)
+        self.function = function
+        self._integrand = Integrand(function, power, points, derivatives)
+        self._is_affine = (
+            any(isinstance(x, Cycle) and x.size >= _LONG for x in function.finite.values())
+            and function.given == function.variables <= _LONG
+            and state_degree(function) <= 1
+        )
+        self._adopt(choose(self._integrand))
+
+    def _adopt(self, choice: Choice) -> None:
+        """Take a quadrature, and forget what came from the last."""
+        self.choice = choice
+        self._rough: Expectation | None = None
+        self._line: tuple[Floats, Floats] | None = None
+        arrays = self.function.arrays
+        if arrays and not arrays.calls:
+            self.sums = ArraySums(self.function, arrays, choice.quadrature)
 
     def refine(self, points: Floats) -> bool:
         """Make the quadrature fit these points too. Returns whether that changed it."""
-        if self._search.exact or not len(some := self._spread(points)):
+        if self.choice.is_exact:
             return False
-        self._points, before = np.vstack([self._points, some]), self.choice.quadrature
-        self.choice = self._search.choose(self._points)
-        return len(self.choice.quadrature.weights) != len(before.weights)
-
-    @staticmethod
-    def _spread(points: Floats) -> Floats:
-        """A few of the finite points, from first to last."""
-        points = points[np.isfinite(points).all(axis=1)]
-        rows = np.unique(np.geomspace(1, len(points) or 1, 5).round().astype(int)) - 1
-        return np.asarray(points[rows[: len(points)]])
+        added = representatives(points)
+        if not len(added):
+            return False
+        before = self.size
+        points = np.vstack([self._integrand.points, added])
+        self._integrand = attrs.evolve(self._integrand, points=points)
+        self._adopt(choose(self._integrand))
+        return self.size != before
 
     @property
     def size(self) -> int:
@@ -72,6 +98,11 @@ class Expectation:
         """The estimated relative error of the averages."""
         return self.choice.error
 
+    @property
+    def has_series(self) -> bool:
+        """Whether the Taylor series of single samples may be averaged."""
+        return not (self.is_split or self.function.is_opaque)
+
     def check(self, subject: str) -> Iterator[Diagnostic]:
         """Whether the averages have converged."""
         if self.error > TOLERABLE:
@@ -81,119 +112,100 @@ class Expectation:
                 "between quadratures. The moment may be infinite.",
             )
 
+    def _over(self, quadrature: Quadrature) -> "Expectation":
+        other = copy.copy(self)
+        other._adopt(attrs.evolve(self.choice, quadrature=quadrature, rough=None))
+        return other
+
     def coarsened(self, count: int) -> "Expectation":
         """The same average over this many Sobol points."""
-        other = copy.copy(self)
-        other.choice = attrs.evolve(self.choice, quadrature=self._search.sample(count))
-        return other
+        return self._over(sobol_nodes(self.function, count))
 
     def rougher(self) -> "Expectation":
         """A cheaper average, good to about a percent; or this one, if it is cheap or exact."""
-        if self.size <= _ROUGH_NODES or not self.error:
+        if self.size <= ROUGH_NODES or not self.error or not self.choice.rough:
             return self
-        if self._rough is None or self._rough[0] is not self.choice:
-            other, own = copy.copy(self), self._search.rougher(self.choice, _ROUGH_NODES)
-            other.choice = attrs.evolve(self.choice, quadrature=own)
-            other._rough, self._rough = (other.choice, other), (self.choice, other)
-        return self._rough[1]
+        self._rough = self._rough or self._over(self.choice.rough)
+        return self._rough
 
-    def _blocks(self, points: int, width: int) -> Iterator[tuple[slice, Floats, Floats]]:
-        """Slices of the points, each with the nodes and weights in pieces."""
+    def blocks(self, points: int, samples: int) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, with pieces of the nodes and weights: so many samples at once."""
         nodes, weights = self.choice.quadrature
-        samples = max(_NUMBERS_AT_ONCE // width, 256)
         for rows in pieces(points, samples // len(weights)):
             for piece in pieces(len(weights), samples):
                 yield rows, nodes[:, piece], weights[piece]
-
-    @property
-    def sums(self) -> ArraySums | None:
-        """The faster way for a large map that is traced."""
-        arrays = self.function.arrays
-        if not arrays or arrays.calls or self.is_split:
-            return None
-        if not self._sums or self._sums.quadrature is not self.choice.quadrature:
-            self._sums = ArraySums(self.function, self.choice.quadrature)
-        return self._sums
-
-    def _affine(self) -> tuple[Floats, Floats] | None:
-        """The mean at 0 and its Jacobian, where that is all, and a pass over a record is dear."""
-        if self.is_split:
-            return None
-        function, quadrature = self.function, self.choice.quadrature
-        if self._line is None or self._line[0] is not quadrature:
-            self._line = quadrature, None
-            is_long = any(
-                isinstance(x, Cycle) and x.size >= _LONG for x in function.finite.values()
-            )
-            if (
-                is_long
-                and function.given == function.variables <= _LONG
-                and state_degree(function) <= 1
-            ):
-                origin = np.zeros((1, function.given))
-                self._line = quadrature, (self.mean(origin)[0], self.jacobian(origin)[0])
-        return self._line[1]
-
-    @property
-    def has_series(self) -> bool:
-        """Whether the Taylor series of single samples may be averaged."""
-        return not (self.is_split or self.function.is_opaque)
 
     def samples(self, points: Floats, width: int = 0) -> Iterator[tuple[slice, Floats, Floats]]:
         """Slices of the points, with outputs as (output, point, node) and weights, in pieces.
 
         The caller will hold ``width`` more numbers for each sample.
         """
-        calls = (self.function.arrays or self.function.program).calls
-        is_slow = len(points) * self.size > _PATIENT_CALLS and self.function.is_opaque and calls
+        function = self.function
+        calls = (function.arrays or function.program).calls
+        is_slow = calls and function.is_opaque and len(points) * self.size > _SLOW_CALLS
         if is_slow and not self._has_warned:  # now, since it is of no use after the wait
             self._has_warned = True
-            cause = calls[0].why_uncompiled
             warn(
-                f"{cause} Each average over the data calls it millions of times.",
+                f"{calls[0].why_uncompiled} Each average over the data calls it millions of times.",
                 PerformanceWarning,
             )
-        width = len(self.function.program.outputs) + width // 8
-        for rows, nodes, weights in self._blocks(len(points), width):
-            yield rows, self.function.values(points[rows], nodes), weights
+        at_once = _samples_at_once(len(function.program.outputs) + width // 8)
+        for rows, nodes, weights in self.blocks(len(points), at_once):
+            yield rows, function.values(points[rows], nodes), weights
 
+    def _offset_and_slope(self) -> tuple[Floats, Floats]:
+        """Of the mean of an affine map, by one pass over the data for all later calls."""
+        if self._line is None:
+            origin = np.zeros((1, self.function.given))
+            self._line = self._summed_mean(origin)[0], self._summed_jacobian(origin)[0]
+        return self._line
+
+    @np.errstate(invalid="ignore", over="ignore")
     def mean(self, points: Floats, *, absolute: bool = False) -> Floats:
         """The mean, as (point, output); or that of the absolute value, which sets its rounding."""
+        if self._is_affine and not absolute:
+            offset, slope = self._offset_and_slope()
+            return offset + points @ slope.T
+        return self._summed_mean(points, absolute=absolute)
+
+    def _summed_mean(self, points: Floats, *, absolute: bool = False) -> Floats:
+        if self.sums and len(points) == 1 and not absolute:
+            return self.sums.mean(points[0])
         total = np.zeros((len(points), len(self.function.program.outputs)))
-        with np.errstate(invalid="ignore", over="ignore"):
-            if not absolute and (line := self._affine()):
-                return np.asarray(line[0] + points @ line[1].T)
-            if not absolute and len(points) == 1 and (sums := self.sums):
-                return sums.mean(points[0])[None]
-            for rows, values, weights in self.samples(points):
-                pair = (abs(values), abs(weights)) if absolute else (values, weights)
-                total[rows] += np.vecdot(*pair).T
+        for rows, values, weights in self.samples(points):
+            if absolute:
+                values = abs(values)
+                weights = abs(weights)
+            total[rows] += np.vecdot(values, weights).T
         return total
 
+    @np.errstate(invalid="ignore", over="ignore")
     def covariance(self, points: Floats, *, diagonal: bool = False) -> Floats:
         """The covariance, as (point, output, output), or just its diagonal."""
         mean = self.mean(points)
         total = np.zeros(mean.shape if diagonal else mean.shape + mean.shape[1:])
-        with np.errstate(invalid="ignore", over="ignore"):
-            for rows, values, weights in self.samples(points):
-                deviation = values.swapaxes(0, 1) - mean[rows, :, None]
-                weighted = deviation * weights[..., None, :]
-                products = np.vecdot(weighted, deviation) if diagonal else weighted @ deviation.mT
-                total[rows] += products
+        for rows, values, weights in self.samples(points):
+            deviation = values.swapaxes(0, 1) - mean[rows, :, None]
+            weighted = deviation * weights[..., None, :]
+            total[rows] += np.vecdot(weighted, deviation) if diagonal else weighted @ deviation.mT
         return total
 
+    @np.errstate(invalid="ignore", over="ignore")
     def jacobian(self, points: Floats) -> Floats:
         """The derivative of the mean, as (point, output, input)."""
-        outputs, inputs = len(self.function.program.outputs), self.function.variables
+        if self._is_affine:
+            return np.tile(self._offset_and_slope()[1], (len(points), 1, 1))
+        return self._summed_jacobian(points)
+
+    def _summed_jacobian(self, points: Floats) -> Floats:
+        outputs = len(self.function.program.outputs)
+        inputs = self.function.variables
+        # Taylor arithmetic knows more about corners, so it is used where it is as fast.
+        if self.sums and (inputs > _FEW_VARIABLES or self.function.is_opaque):
+            return np.array([self.sums.jacobian(point) for point in points])
         total = np.zeros((len(points), outputs, inputs))
-        with np.errstate(invalid="ignore", over="ignore"):
-            if line := self._affine():
-                return total + line[1]
-            # Taylor arithmetic knows more about corners, and is as fast for few variables.
-            if (sums := self.sums) and (inputs > _FEW_VARIABLES or self.function.is_opaque):
-                return np.array([*map(sums.jacobian, points)])
-            for rows, nodes, weights in self._blocks(len(points), outputs * inputs):
-                total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
+        for rows, nodes, weights in self.blocks(len(points), _samples_at_once(outputs * inputs)):
+            total[rows] += np.moveaxis(self.slopes(points[rows], nodes) @ weights, -1, 0)
         return total
 
     def slopes(self, points: Floats, nodes: Floats) -> Floats:
@@ -204,34 +216,5 @@ class Expectation:
         return self.function.series(points, nodes, 1)[:, 1:]
 
 
-def differences(
-    function: Callable[[Floats], Floats], points: Floats, variables: int, size: Floats
-) -> Floats:
-    """Central differences with two step sizes, which must agree, and are extrapolated.
-
-    ``function`` gives (output, point, node), with the rounding errors of numbers of this ``size``.
-    The result is (output, input, point, node).
-    """
-
-    def central(k: int, step: Floats) -> Floats:
-        shift = np.outer(step, np.arange(points.shape[1]) == k)
-        change = function(points + shift) - function(points - shift)
-        return np.asarray(change / (2 * step[:, None]))
-
-    columns = []
-    for k in range(variables):
-        for share in (1e-4, 1e-6, 1e-8, 1e-10):
-            step = share * np.maximum(abs(points[:, k]), 1.0)
-            coarse, fine = central(k, step), central(k, step / 2)
-            noise = 1e-14 * size / step[:, None] + CONVERGED * share
-            allowed = 1e-5 * abs(fine).max(axis=-1, keepdims=True) + noise
-            if not np.any(abs(fine - coarse) > allowed) and np.isfinite(coarse).all():
-                break
-        else:
-            if np.isfinite(coarse).all():
-                raise UnsupportedError(
-                    "The derivative of the rule must be taken by differences, which show that it "
-                    "is not smooth."
-                )
-        columns.append(fine + (fine - coarse) / 3)
-    return np.stack(columns, axis=1)
+def _samples_at_once(width: int) -> int:
+    return max(_NUMBERS_AT_ONCE // width, _FEWEST_AT_ONCE)

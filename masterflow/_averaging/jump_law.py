@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 import scipy
 
+from masterflow._averaging.integrand import CONVERGED
 from masterflow._averaging.markov import shuffled
 from masterflow._averaging.outcomes import Outcomes
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
 from masterflow._expression.switches import in_sign_form
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.commensurate import common_unit
 from masterflow._problem import Diagnostic
 from masterflow._sources.random_map import RandomMap
 
-MAX_JUMPS = 100_000
+MAX_JUMPS = 100_000  # values of Q, at all points together
 MAX_SAMPLES = 10**9  # points times outcomes
-_CONVERGED, _TOLERABLE = 1e-9, 1e-5  # relative changes between two quadratures
+_TOLERABLE = 1e-5  # a probability that changes by more than this share of itself gets a warning
 _NEGLIGIBLE = 1e-20  # a probability below this need only be right to this much
-_MOST_REFINED = 10**8
+_MOST_REFINED = 10**8  # points times outcomes, past the first refinement
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 def continuous_causes(function: RandomMap) -> set[int]:
@@ -43,18 +45,20 @@ def why_not_finite(function: RandomMap, name: str) -> list[str]:
 
 
 class JumpLaw:
-    """The values that have been met so far are the rows of `jumps`."""
+    """The law of a map's value at each point. The values met so far are the rows of `jumps`."""
 
     def __init__(self, function: RandomMap) -> None:
-        self.outcomes, self.error = Outcomes(function), 0.0
+        self.outcomes = Outcomes(function)
+        self.error = 0.0  # the largest relative error of any probability so far
         self.jumps = np.zeros((0, len(function.program.outputs)))
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}  # from the hash of a jump to its row
 
-    def _number(self, values: Floats) -> Any:
+    def _number(self, values: Floats) -> Integers:
         """The row of `jumps` for each column of values. Sorting a hash is quicker than rows."""
+        values = values + 0.0  # so that -0.0 has the bits of 0.0
         key = np.zeros(values.shape[1], np.uint64)
-        for bits in (values := np.ascontiguousarray(values + 0.0)).view(np.uint64):
-            key = (key ^ key >> 29 ^ bits ^ bits >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        for bits in values.view(np.uint64):
+            key = (key ^ key >> 29 ^ bits ^ bits >> 32) * _HASH_FACTOR
         keys, first, which = np.unique(key, return_index=True, return_inverse=True)
         numbers = np.array([self._numbers.setdefault(k, len(self._numbers)) for k in keys.tolist()])
         self.jumps = np.vstack([self.jumps, values.T[first[numbers >= len(self.jumps)]]])
@@ -73,27 +77,31 @@ class JumpLaw:
     def at(self, points: Floats) -> Any:
         """The probabilities, as a sparse (point, jump). Each point is refined on its own."""
         levels = self.outcomes.levels
-        if (work := len(points) * self.outcomes.size(0)) > MAX_SAMPLES:
+        work = len(points) * self.outcomes.size(0)
+        if work > MAX_SAMPLES:
             raise UnsupportedError(
                 f"{len(points):,} states with their data make {work:.2g} outcomes, past the limit "
                 f"of {MAX_SAMPLES:.0e}."
             )
-        latest, pending, done, errors = self.at_level(points, 0), np.arange(len(points)), [], [0.0]
+        pending = np.arange(len(points))
+        latest = self.at_level(points, 0)
+        done = []
+        error = 0.0
         for level in range(1, levels):
-            if not len(pending) or (
-                level > 1 and len(pending) * self.outcomes.size(level) > _MOST_REFINED
-            ):
+            work = len(pending) * self.outcomes.size(level)
+            if not work or (level > 1 and work > _MOST_REFINED):
                 break
-            latest, coarse = self.at_level(points[pending], level), latest
-            scale = latest + coarse
-            scale.data = 2 / (scale.data + _NEGLIGIBLE)
-            change = (abs(latest - coarse) * scale).max(axis=1).toarray().ravel()
-            is_done = change < _CONVERGED
-            done.append((pending[is_done], latest[is_done]))
-            pending, latest = pending[~is_done], latest[~is_done]
-            # Two sets of Sobol points can agree by luck.
-            errors[-1] = max(change.max(), errors[-1] / 2 * self.outcomes.is_sampled)
-        self.error = float(max(self.error, *errors))
+            fine = self.at_level(points[pending], level)
+            inverse_mean = fine + latest
+            inverse_mean.data = 2 / (inverse_mean.data + _NEGLIGIBLE)
+            change = (abs(fine - latest) * inverse_mean).max(axis=1).toarray().ravel()
+            is_done = change < CONVERGED
+            done.append((pending[is_done], fine[is_done]))
+            pending = pending[~is_done]
+            latest = fine[~is_done]
+            # Two sets of Sobol points can agree by luck, so their error at most halves.
+            error = max(change.max(), error / 2 if self.outcomes.is_sampled else 0.0)
+        self.error = float(max(self.error, error))
         order, parts = zip(*done, (pending, latest), strict=True)
         return scipy.sparse.vstack(parts, format="csr")[np.argsort(np.concatenate(order))]
 

@@ -7,7 +7,7 @@ in turn.
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from masterflow._averaging.routes import average
 from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Array, Floats, pieces
+from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series import fitting
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.polynomials import Polynomial
@@ -24,7 +24,8 @@ from masterflow._problem import Diagnostic, Feature, Problem, features, require_
 from masterflow._sources.random_map import RandomMap
 
 _NUMBERS_AT_ONCE = 2**21
-_MOST_DIMENSIONS = 30
+_FEWEST_AT_ONCE = 32  # samples, however wide each is
+_MOST_ORDER = 30  # each order is an axis of the result
 
 
 def coefficient_count(d: int, derivatives: Sequence[int]) -> int:
@@ -47,24 +48,24 @@ class JumpMoments:
         batch: int = 1,
         linearised: bool = False,
     ) -> None:
-        self.function, self.batch = function, batch
+        self.function = function
+        self.batch = batch
         self.degree = int(min(state_degree(function), 1 if linearised else max(derivatives)))
         self.derivatives = [min(n, k * self.degree) for k, n in enumerate(derivatives, 1)]
         self.average = average(function, len(derivatives), near, self.derivatives)
 
+    @np.errstate(all="ignore")
     def at(self, points: Floats, centre: Floats | None = None) -> list[Floats]:
         """The moments of Q, or of ``Q - centre``, where that is given as (point, output)."""
         outputs = len(self.function.program.outputs)
-        centre = np.zeros((len(points), outputs)) if centre is None else centre
-        with np.errstate(all="ignore"):
-            if not self.degree:
-                moments = self._sampled(points, centre)
-            elif self.average.has_series:
-                moments = self._expanded(points, centre)
-            else:
-                moments = self._fitted(points, centre)
-            moments = [x / poly.factorials(outputs, k)[:, None] for k, x in enumerate(moments, 1)]
-            return mean_of_copies(moments, self.batch, self.function.variables)
+        if centre is None:
+            centre = np.zeros((len(points), outputs))
+        if self.degree and not self.average.has_series:
+            moments = self._fitted(points, centre)
+        else:
+            moments = self._summed(points, centre, self.derivatives)
+        moments = [x / poly.factorials(outputs, k)[:, None] for k, x in enumerate(moments, 1)]
+        return mean_of_copies(moments, self.batch, self.function.variables)
 
     def coarsened(self, count: int) -> "JumpMoments":
         """The same moments from this many Sobol points."""
@@ -72,39 +73,47 @@ class JumpMoments:
         other.average = self.average.coarsened(count)
         return other
 
-    def _empty(self, points: int, derivatives: Sequence[int]) -> list[Floats]:
-        outputs, d = len(self.function.program.outputs), self.function.variables
-        terms = [(poly.count(outputs - 1, k), n) for k, n in enumerate(derivatives, 1)]
-        return [np.zeros((points, powers, poly.count(d, n))) for powers, n in terms]
+    def _shapes(self, derivatives: Sequence[int]) -> list[tuple[int, int]]:
+        """For each power, the numbers of its indices a and b."""
+        outputs = len(self.function.program.outputs)
+        d = self.function.variables
+        return [
+            (poly.count(outputs - 1, k), poly.count(d, n)) for k, n in enumerate(derivatives, 1)
+        ]
 
-    def _sampled(self, points: Floats, centre: Floats) -> list[Floats]:
-        """The moments without their derivatives."""
-        none = [0] * len(self.derivatives)
-        moments = self._empty(len(points), none)
-        width = sum(x.shape[1] for x in moments[:-1])
-        for rows, values, weights in self.average.samples(points, width):
-            series = {0: (values.swapaxes(0, 1) - centre[rows, :, None])[..., None]}
-            _add_powers([x[rows] for x in moments], series, weights, 1, none)
-        return moments
+    def _series(
+        self, points: Floats, degree: int, widths: list[int]
+    ) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Slices of the points, with series as (output, term, point, node) and weights, in pieces.
 
-    def _expanded(self, points: Floats, centre: Floats) -> list[Floats]:
-        d, (nodes, weights) = self.function.variables, self.average.choice.quadrature
-        moments = self._empty(len(points), self.derivatives)
-        widest = max([x[0].size for x in moments[:-1]] + [poly.count(2 * d, self.degree)])
-        samples = max(_NUMBERS_AT_ONCE // widest, 32)
-        for rows, piece in itertools.product(
-            pieces(len(points), samples // len(weights)), pieces(len(weights), samples)
-        ):
-            flat = self.function.series(points[rows], nodes[:, piece], self.degree)
+        ``widths`` are the numbers that will be held for each power of a sample.
+        """
+        if not degree:
+            for rows, values, weights in self.average.samples(points, sum(widths)):
+                yield rows, values[:, None], weights
+            return
+        widest = max([*widths, poly.count(2 * self.function.variables, degree)])
+        at_once = max(_NUMBERS_AT_ONCE // widest, _FEWEST_AT_ONCE)
+        for rows, nodes, weights in self.average.blocks(len(points), at_once):
+            yield rows, self.function.series(points[rows], nodes, degree), weights
+
+    def _summed(self, points: Floats, centre: Floats, derivatives: Sequence[int]) -> list[Floats]:
+        """Average the powers of the Taylor series of single samples."""
+        d = self.function.variables
+        degree = self.degree if any(derivatives) else 0
+        shapes = self._shapes(derivatives)
+        moments = [np.zeros((len(points), *shape)) for shape in shapes]
+        for rows, flat, weights in self._series(points, degree, [a * b for a, b in shapes[:-1]]):
             flat = flat.transpose(2, 0, 3, 1)
             flat[..., 0] -= centre[rows, :, None]
-            series = {n: flat[..., poly.span(d, n)] for n in range(self.degree + 1)}
-            _add_powers([x[rows] for x in moments], series, weights[piece], d, self.derivatives)
+            series = {n: flat[..., poly.span(d, n)] for n in range(degree + 1)}
+            _add_powers([x[rows] for x in moments], series, weights, d, derivatives)
         return moments
 
     def _fitted(self, points: Floats, centre: Floats) -> list[Floats]:
         """Differentiate the averages themselves, where single samples have no derivative."""
-        d, order = self.function.variables, max(self.derivatives)
+        d = self.function.variables
+        order = max(self.derivatives)
         if poly.count(d, fitting.fitted_degree(d, order)) > fitting.MOST_TERMS:
             raise UnsupportedError(
                 f"The derivatives of this rule must be fitted, and order {order} in {d} components "
@@ -112,20 +121,28 @@ class JumpMoments:
                 "Lower the order.",
             )
 
-        def flat(rows: Floats) -> Floats:
-            return np.hstack(self._sampled(*np.split(rows, [points.shape[1]], axis=1)))[..., 0]
+        def moments(rows: Floats) -> Floats:
+            near, centres = np.hsplit(rows, [points.shape[1]])
+            return np.hstack(self._summed(near, centres, [0] * len(self.derivatives)))[..., 0]
 
-        fitted = fitting.fit_taylor(flat, np.hstack([points, centre]), list(range(d)), order)
-        shapes = [x.shape for x in self._empty(0, self.derivatives)]
-        split = np.split(fitted, np.cumsum([shape[1] for shape in shapes]), axis=1)
-        return [x[..., : shape[2]] for x, shape in zip(split, shapes, strict=False)]
+        fitted = fitting.fit_taylor(moments, np.hstack([points, centre]), list(range(d)), order)
+        powers, terms = zip(*self._shapes(self.derivatives), strict=True)
+        parts = np.hsplit(fitted, np.cumsum(powers[:-1], dtype=int))
+        return [part[..., :count] for part, count in zip(parts, terms, strict=True)]
 
 
 def mean_of_copies(moments: list[Array], n: int, d: int) -> list[Array]:
-    """The generating function of a mean of n copies is ``G(s / n)^n``: Miller's recurrence."""
+    """The moments of a mean of n copies, from those of one, for d variables of the state.
+
+    The moments are the terms g_k of the generating function G, and the mean has ``G(s / n)^n``. The
+    terms of ``G^n`` obey J. C. P. Miller's recurrence (Knuth, 1997, section 4.7),
+
+        h_k = sum over i from 1 to k of ((n + 1) i - k) g_i h_(k - i) / k.
+    """
     if n == 1:
         return moments
-    outputs, result = moments[0].shape[1], [n * x for x in moments]
+    outputs = moments[0].shape[1]
+    result = [n * x for x in moments]  # the terms with i = k
     for k, total in enumerate(result, 1):
         for i in range(1, k):
             left = {m: form[:, :, None] for m, form in _by_degree(moments[i - 1], d).items()}
@@ -137,6 +154,7 @@ def mean_of_copies(moments: list[Array], n: int, d: int) -> list[Array]:
 
 
 def _by_degree(flat: Floats, d: int) -> Polynomial:
+    """From coefficients whose last axis runs over all degrees in turn."""
     degrees = itertools.takewhile(lambda n: poly.count(d, n) <= flat.shape[-1], itertools.count())
     return {n: flat[..., poly.span(d, n)] for n in degrees}
 
@@ -152,16 +170,17 @@ def _add_powers(
     terms = sum(form.shape[-1] for form in series.values())
     spend(in_numpy(1, points * nodes * terms * sum(x[0].size for x in moments) / 10))
     columns = {n: form.swapaxes(1, 2).reshape(points, nodes, -1) for n, form in series.items()}
+    # The weight times the product of k - 1 outputs, as (point, product, node, term).
     power = {0: np.broadcast_to(weights, (points, nodes))[:, None, :, None]}
     for k, highest in enumerate(derivatives, 1):
         parent, last = poly.parents(outputs, k)
         for a, form in power.items():
             rows = form.mT.reshape(points, -1, nodes)
-            for b in (b for b in columns if a + b <= highest):
+            for b in range(min(len(columns), highest - a + 1)):
                 sums = (rows @ columns[b]).reshape(points, *form.shape[1::2], outputs, -1)
                 own = poly.collect(sums.swapaxes(2, 3)[:, parent, last], d, a, b)
                 moments[k - 1][..., poly.span(d, a + b)] += own
-        later = max(derivatives[k:], default=-1)
+        later = max(derivatives[k:], default=-1)  # the highest degree that a higher power needs
         left = {a: form[:, parent] for a, form in power.items() if a <= later}
         right = {b: form[:, last] for b, form in series.items() if b <= later}
         power = poly.multiply(left, right, d, later)
@@ -180,18 +199,20 @@ def raw_moments(
     problem: Problem, states: Floats, order: int
 ) -> tuple[list[Floats], float, list[Diagnostic]]:
     """``E Q``, ``E Q Q'``, ... as whole tensors at each state; their error, and caveats."""
-    if order > _MOST_DIMENSIONS:
-        raise UnsupportedError(f"Order {order} is past the limit of {_MOST_DIMENSIONS}.")
-    d, tensors = problem.size, []
+    if order > _MOST_ORDER:
+        raise UnsupportedError(f"Order {order} is past the limit of {_MOST_ORDER}.")
+    d = problem.size
     require_room(len(states) * d**order, "Ask for fewer points, or a lower order.")
     require_one_law(problem)
     jumps = JumpMoments(problem.summand, [0] * order, states[:1], batch=problem.batch)
     jumps.average.refine(states)
+    tensors = []
     for k, scaled in enumerate(jumps.at(states), 1):
         moments = scaled[..., 0] * poly.factorials(d, k)
         tensors.append(moments[:, poly.rank(d, np.moveaxis(np.indices([d] * k), 0, -1))])
     found = [*jumps.average.check("the powers of Q")]
-    if (broken := ~np.isfinite(moments).all(axis=1)).any():
+    broken = ~np.isfinite(moments).all(axis=1)
+    if broken.any():
         message = f"Q is inf or NaN for some datum at the state {brief(states[broken][0])}."
         found.append(Diagnostic("not_finite", message))
     return tensors, jumps.average.error, found

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from masterflow._averaging.adaptive import AdaptiveQuadrature
-from masterflow._averaging.iterated import IteratedQuadrature, Samples, times
+from masterflow._averaging.integrand import require_densities
+from masterflow._averaging.iterated import IteratedQuadrature
+from masterflow._averaging.nodes import polynomial_grid
 from masterflow._averaging.orthants import Orthants
+from masterflow._averaging.samples import Samples
 from masterflow._errors import UnsupportedError
 from masterflow._expression import structure
-from masterflow._expression.graph import Program
-from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.switches import in_sign_form, specialised
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import quadratures
@@ -26,46 +26,54 @@ from masterflow._sources.sources import Finite
 
 MAX_OUTCOMES = 2**22  # samples for one point
 MAX_NUMBERS = 2**25  # in the first, coarsest set of them; it is copied several times
-_MOST_CASES = 256
+_MOST_CASES = 256  # each has a program of its own
 _NUMBERS_AT_ONCE = 2**21
 _FEW_NODES = 13  # for all the polynomial sources; the coarsest level spends so many on each
-_NODES_FOR_MOMENTS = 100  # as `AdaptiveQuadrature` takes beside Sobol points
+
+
+def _selectors(function: RandomMap) -> dict[int, Finite]:
+    """The finite sources that alone decide a ``where``, as that of `random_coordinate` does."""
+    masks = structure.dependencies(function.program)
+    deciding = {masks[x.operands[0]] for _, x in function.program.body() if x.name == "where"}
+    found = {k: source for k, source in function.finite.items() if 1 << k in deciding}
+    is_few = math.prod(source.size for source in found.values()) <= _MOST_CASES
+    return found if is_few and function.continuous else {}
 
 
 class _Case:
-    """The map once the sources that select among its branches are drawn."""
+    """The map once its `_selectors` are drawn. Branches that it never takes are not split."""
 
-    def __init__(self, function: RandomMap, known: dict[int, int], power: int | None) -> None:
-        self.program = in_sign_form(specialised(function.program, known), function.continuous)
-        used, sources = structure.used_inputs(self.program), function.continuous
-        finite = ((k, x) for k, x in function.finite.items() if k in used)
-        self.sums = [([k], quadratures.atoms(x.probabilities)) for k, x in finite]
-        if power:
-            search = AdaptiveQuadrature(function, power)
-            polynomial, grid = search.polynomial_part(_NODES_FOR_MOMENTS, _FEW_NODES)
-            if polynomial and grid:
-                self.sums.append((polynomial, grid))
-                sources = {k: x for k, x in sources.items() if k not in polynomial}
-        self.chance = math.prod(function.finite[k].probabilities[i] for k, i in known.items())
-        self.orthants = Orthants.of(self.program, sources)
-        reduced = self.orthants.general if self.orthants else None
-        self.iterated = reduced or IteratedQuadrature(self.program, sources)
+    def __init__(self, function: RandomMap, drawn: dict[int, int], power: int | None) -> None:
+        program = in_sign_form(specialised(function.program, drawn), function.continuous)
+        used = structure.used_inputs(program)
+        self._chance = math.prod(function.finite[k].probabilities[i] for k, i in drawn.items())
+        self._sums = [
+            ([k], quadratures.atoms(source.probabilities))
+            for k, source in function.finite.items()
+            if k in used
+        ]
+        sources = function.continuous
+        grid = polynomial_grid(function, power, _FEW_NODES) if power else None
+        if grid:
+            self._sums.append((list(function.polynomial), grid))
+            sources = function.curved
+        self._route: Orthants | IteratedQuadrature
+        if Orthants.fits(program, sources):
+            self._route = Orthants(program, sources)
+            self.iterated = self._route.general
+        else:
+            self._route = self.iterated = IteratedQuadrature(program, sources)
 
     def size(self, level: int) -> int:
-        is_closed = self.orthants and self.orthants.count <= 3 and not level
-        nodes = self.iterated.branches if is_closed else self.iterated.nodes(level)
-        return math.prod(len(x.weights) for _, x in self.sums) * nodes
+        return math.prod(len(x.weights) for _, x in self._sums) * self._route.size(level)
 
-    def outcomes(self, points: Floats, level: int) -> Samples:
-        rows = np.zeros((self.program.inputs, len(points)))
-        rows[: points.shape[1]] = points.T
-        samples = Samples(np.arange(len(points)), rows, np.full(len(points), self.chance, float))
-        for sources, quadrature in self.sums:
-            samples = times(samples, sources, quadrature)
-        if self.orthants:
-            return self.orthants.outcomes(samples, level)
-        samples = self.iterated.expand(samples, level)
-        return samples._replace(rows=evaluate(self.program, samples.rows, samples.owner.shape))
+    def outputs(self, inputs: Floats, level: int) -> Samples:
+        """For inputs as (input, point), with 0 for the sources."""
+        count = inputs.shape[1]
+        samples = Samples(np.arange(count), inputs, np.full(count, self._chance, float))
+        for sources, quadrature in self._sums:
+            samples = samples.times(sources, quadrature)
+        return self._route.outputs(samples, level)
 
 
 class Outcomes:
@@ -75,10 +83,11 @@ class Outcomes:
     """
 
     def __init__(self, function: RandomMap, power: int | None = None) -> None:
-        self.function, selectors = function, _selectors(function)
+        self.function = function
+        selectors = _selectors(function)
         atoms = itertools.product(*(range(source.size) for source in selectors.values()))
         self._cases = [_Case(function, dict(zip(selectors, x, strict=True)), power) for x in atoms]
-        self._width = function.program.inputs + len(function.program.outputs) + 4
+        self._width = function.program.inputs + len(function.program.outputs) + 4  # of a sample
         self.branches = max(case.iterated.branches for case in self._cases)
         self.is_sampled = any(case.iterated.is_sampled for case in self._cases)
 
@@ -89,11 +98,7 @@ class Outcomes:
         affordable = sum(self.size(level) <= MAX_OUTCOMES for level in range(levels))
         if affordable < min(levels, 2):
             raise self._too_many(1)
-        if not all(source.has_density for source in self.function.continuous.values()):
-            raise UnsupportedError(
-                "A discrete SciPy distribution has too many atoms to sum over.",
-                "Cut it off with Discrete.",
-            )
+        require_densities(self.function)
         return affordable
 
     def _too_many(self, level: int) -> UnsupportedError:
@@ -106,24 +111,24 @@ class Outcomes:
         """About how many samples there are for one point."""
         return sum(case.size(level) for case in self._cases)
 
+    def finest(self, most: float) -> int:
+        """The highest level with at most so many samples for one point; or else 0."""
+        return sum(self.size(level) <= most for level in range(1, self.levels))
+
     def at(self, points: Floats, level: int, width: int = 0) -> Iterator[tuple[slice, Samples]]:
-        """Slices of the points, with their outcomes in order. ``width`` is as in `Expectation`."""
-        width += self._width
+        """Slices of the points, with their outcomes in order.
+
+        The caller will hold ``width`` more numbers for each sample.
+        """
         if not level and self.size(0) * self._width > MAX_NUMBERS:
             raise self._too_many(0)
-        width *= 8 if any(case.iterated.is_scanned for case in self._cases) else 1
+        width += self._width
+        if any(case.iterated.is_searched for case in self._cases):
+            width *= 8  # for the grid of the search
         for rows in pieces(len(points), _NUMBERS_AT_ONCE // (width * self.size(level))):
+            inputs = np.zeros((self.function.program.inputs, rows.stop - rows.start))
+            inputs[: self.function.given] = points[rows].T
             with np.errstate(all="ignore"):
-                samples = Samples.join([x.outcomes(points[rows], level) for x in self._cases])
+                samples = Samples.join([case.outputs(inputs, level) for case in self._cases])
             order = np.argsort(samples.owner, kind="stable")
             yield rows, samples.take(order[samples.weights[order] != 0])
-
-
-def _selectors(function: RandomMap) -> dict[int, Finite]:
-    """The finite sources that alone decide a ``where``, as that of `random_coordinate` does."""
-    program: Program = function.program
-    masks = structure.dependencies(program)
-    deciding = {masks[x.operands[0]] for _, x in program.body() if x.name == "where"}
-    found = {k: source for k, source in function.finite.items() if 1 << k in deciding}
-    is_few = math.prod(source.size for source in found.values()) <= _MOST_CASES
-    return found if is_few and function.continuous else {}

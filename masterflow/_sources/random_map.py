@@ -1,8 +1,12 @@
-"""A function of the state and of sources, in scalars, as theory reads it."""
+"""A random map f(s, x): a function of given numbers s and of sources x, as theory reads it.
+
+Inputs are scalars, and a source is known by its position among them.
+"""
 
 import functools
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -28,6 +32,14 @@ from masterflow._sources.outliers import outliers
 from masterflow._sources.sources import Continuous, Finite, RandomGraph, Source
 
 _LONG = 20  # entries in the average array, past which NumPy is faster on whole arrays
+_TESTED_OPERANDS = {Form.JUMP: 2, Form.SELECTION: 1}  # the first so many decide the branch
+
+
+class Reads(NamedTuple):
+    """Whether one test in a rule depends on the state, and on continuous data."""
+
+    state: bool
+    data: bool
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -54,12 +66,11 @@ class RandomMap:
         return self.given - self.fixed
 
     @functools.cached_property
-    def outliers(self) -> dict[int, tuple[Integers, Floats]]:
-        """The outlying atoms of those finite sources that have any, with their chances."""
+    def outliers(self) -> dict[int, Integers]:
+        """The outlying atoms of those finite sources that have any."""
         tables = [self.program.arrays] if self.program.arrays else []
         rows = functools.cache(lambda source: outliers(tables, source.probabilities))
-        finite = {k: x for k, x in self.used.items() if isinstance(x, Finite)}
-        return {k: (rows(x), x.probabilities[rows(x)]) for k, x in finite.items() if len(rows(x))}
+        return {k: rows(x) for k, x in self.finite.items() if len(rows(x))}
 
     @functools.cached_property
     def used(self) -> dict[int, Source]:
@@ -76,6 +87,16 @@ class RandomMap:
     def continuous(self) -> dict[int, Continuous]:
         """The other used sources."""
         return {k: x for k, x in self.used.items() if isinstance(x, Continuous)}
+
+    @functools.cached_property
+    def curved(self) -> dict[int, Continuous]:
+        """The continuous sources in which the outputs may be no polynomials."""
+        return {k: x for k, x in self.continuous.items() if k in self.non_polynomial}
+
+    @functools.cached_property
+    def polynomial(self) -> dict[int, Continuous]:
+        """The other continuous sources."""
+        return {k: x for k, x in self.continuous.items() if k not in self.curved}
 
     @functools.cached_property
     def arrays(self) -> Program | None:
@@ -106,30 +127,32 @@ class RandomMap:
         return degree(self.program, inputs)
 
     @functools.cached_property
-    def tests(self) -> set[tuple[bool, bool]]:
-        """For its jumps and selections: whether each reads the state, and a continuous source."""
-        state, data = set(range(self.variables)), set(self.continuous)
+    def tests(self) -> set[Reads]:
+        """The kinds of test by which the outputs jump or select a branch."""
+        state = set(range(self.variables))
+        data = set(self.continuous)
         if program := whole_of(self.program):
-            state, data = ({self.owners[k] for k in own} for own in (state, data))
-        program = program or in_sign_form(self.program, data)
-        moving, masks = dependencies(program, through_jumps=False), (mask_of(state), mask_of(data))
+            state = {self.owners[k] for k in state}
+            data = {self.owners[k] for k in data}
+        else:
+            program = in_sign_form(self.program, data)
+        moving = dependencies(program, through_jumps=False)
+        masks = mask_of(state), mask_of(data)
         found = set()
         for _, instruction in program.body():
-            count = {Form.JUMP: 2, Form.SELECTION: 1}.get(form_of(instruction) or Form.SUM, 0)
-            tested = 0
-            for k in instruction.operands[: count * (instruction.name != "isnan")]:
-                tested |= moving[k]
-            found.add((bool(tested & masks[0]), bool(tested & masks[1])))
+            form = form_of(instruction)
+            if form in _TESTED_OPERANDS and instruction.name != "isnan":
+                tested = instruction.operands[: _TESTED_OPERANDS[form]]
+                found.add(Reads(*(any(moving[k] & mask for k in tested) for mask in masks)))
         return found
 
     def values(self, points: Floats, nodes: Floats) -> Floats:
         """The outputs as (output, point, node), for (point, input) and (source, node)."""
+        shape = len(points), nodes.shape[1]
         if self.arrays:
-            shape = len(points), nodes.shape[1]
             rows = np.hstack([points.repeat(shape[1], axis=0), np.tile(nodes.T, (shape[0], 1))])
             return evaluate_rows(self.arrays, rows).T.reshape(-1, *shape)
-        inputs = [*points.T[:, :, None], *nodes[:, None, :]]
-        return evaluate(self.program, inputs, (len(points), nodes.shape[1]))
+        return evaluate(self.program, [*points.T[:, :, None], *nodes[:, None, :]], shape)
 
     @functools.cached_property
     def is_opaque(self) -> bool:
@@ -147,5 +170,5 @@ class RandomMap:
         shape = len(points), nodes.shape[1]
         inputs = [*np.repeat(points.T, shape[1], axis=1), *np.tile(nodes, shape[0])]
         basis = monomials(self.variables if direction is None else 1, order)
-        terms = expand(self.program, inputs, basis, shape[0] * shape[1], direction)
+        terms = expand(self.program, inputs, basis, math.prod(shape), direction)
         return terms.reshape(len(terms), -1, *shape)

@@ -12,13 +12,14 @@ _FAR = 40.0  # standard deviations beyond which a double holds no probability
 
 def factor(covariance: Floats) -> Floats:
     """Matrices L with ``L L' = covariance``, for a stack of them that may be singular."""
+    # The correlation matrix is factored, so that components of very different sizes keep digits.
     scale = np.sqrt(np.maximum(np.diagonal(covariance, axis1=-2, axis2=-1), 0.0))
     divisor = np.where(scale > 0, scale, 1.0)
     values, vectors = np.linalg.eigh(covariance / divisor[..., :, None] / divisor[..., None, :])
     return np.asarray(scale[..., :, None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :])
 
 
-def standardised(edges: Floats, mean: float, variance: float) -> Floats:
+def _standardised(edges: Floats, mean: float, variance: float) -> Floats:
     """Edges in standard deviations. A point mass on an edge falls into the cell above."""
     if variance <= 0:
         return np.where(edges > mean, _FAR, -_FAR)
@@ -27,22 +28,25 @@ def standardised(edges: Floats, mean: float, variance: float) -> Floats:
 
 def cell_probabilities(edges: Sequence[Floats], mean: Floats, covariance: Floats) -> Floats:
     """The mass of each cell of a grid in one or two dimensions."""
-    z = [standardised(x, mean[k], covariance[k, k]) for k, x in enumerate(edges)]
+    z = [_standardised(x, mean[k], covariance[k, k]) for k, x in enumerate(edges)]
     if len(z) == 1:  # each tail is counted from its own end, and so keeps its digits
-        below, above = np.diff(scipy.special.ndtr(z[0])), -np.diff(scipy.special.ndtr(-z[0]))
-        return np.where(z[0][:-1] > 0, above, below)
+        below = scipy.special.ndtr(z[0])
+        above = scipy.special.ndtr(-z[0])
+        return np.where(z[0][:-1] > 0, -np.diff(above), np.diff(below))
     spread = np.sqrt(np.maximum(covariance.diagonal(), 0.0)).prod()
     corners = _both_below(z[0][:, None], z[1], covariance[0, 1] / spread if spread else 0.0)
     return np.asarray(np.maximum(np.diff(np.diff(corners, axis=0), axis=1), 0.0))
 
 
 def _both_below(h: Floats, k: Floats, correlation: float) -> Floats:
-    """Owen's formula for the distribution function of two standard normal variables."""
-    h, k = np.where(h, h, 1e-30), np.where(k, k, 1e-30)
+    """``P(x < h, y < k)`` for two standard normal variables, by the T function of Owen (1956)."""
+    # The formula divides by h, k and the root, and has the right limits as they go to 0.
+    h = np.where(h, h, 1e-30)
+    k = np.where(k, k, 1e-30)
     rho = np.clip(correlation, -1.0, 1.0)
     root = max(np.sqrt(1 - rho**2), 1e-100)
-    halves = (
-        scipy.special.ndtr(a) / 2 - scipy.special.owens_t(a, (b - rho * a) / (a * root))
-        for a, b in ((h, k), (k, h))
-    )
-    return np.asarray(sum(halves) - (h * k < 0) / 2)
+
+    def half(a: Floats, b: Floats) -> Floats:
+        return scipy.special.ndtr(a) / 2 - scipy.special.owens_t(a, (b - rho * a) / (a * root))
+
+    return half(h, k) + half(k, h) - (h * k < 0) / 2
