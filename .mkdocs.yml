@@ -29,6 +29,7 @@ nav:
       - parallel.md
   - The methods:
       - propagators.md
+      - averages.md
       - moments.md
       - overlaps.md
       - splitting.md

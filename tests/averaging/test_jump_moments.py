@@ -8,6 +8,7 @@ from support import coin, heavy_ball, model_of, scalar_lms
 
 
 def test_moments_of_lms():
+    """From the binomial theorem, with E x^2k = (2k - 1)!! 4^k."""
     v = np.array([0, 0.5, -2])
     found = mf.analysis.jump_moments(scalar_lms(0.05), points=v, order=4).squeeze()
     expected = [-4 * v, 4 + 48 * v**2, -144 * v - 960 * v**3, 144 + 5760 * v**2 + 26880 * v**4]
@@ -16,15 +17,19 @@ def test_moments_of_lms():
 
 
 def test_twenty_gaussian_weights_are_exact():
-    w, data = np.arange(20) / 20, mf.Independent(x=mf.Normal(std=np.ones(20)), y=mf.Normal())
+    w = np.arange(20) / 20
+    data = mf.Independent(x=mf.Normal(std=np.ones(20)), y=mf.Normal())
     found = mf.analysis.jump_moments(model_of(mf.rules.lms, data, initial=w), points=w)
     expected = (1 + w @ w) * np.eye(20) + 2 * np.outer(w, w)
     np.testing.assert_allclose(found.diffusion[0], expected, atol=1e-10)
     assert found.quadrature_error == 0
 
 
-def test_sobol_points_report_their_error():
-    data, w = mf.Independent(x=mf.Normal(std=np.ones(8))), np.full(8, 8**-0.5)
+@pytest.mark.slow
+def test_sampled_points_report_their_error():
+    """By Stein's lemma, E tanh(w x) x is w times the mean slope of tanh."""
+    w = np.full(8, 8**-0.5)
+    data = mf.Independent(x=mf.Normal(std=np.ones(8)))
     model = model_of(lambda w, x: np.tanh(w @ x) * x, data, initial=w)
     found = mf.analysis.jump_moments(model, points=w, order=1)
     slope = scipy.integrate.quad(lambda z: scipy.stats.norm.pdf(z) / np.cosh(z) ** 2, -9, 9)[0]

@@ -8,6 +8,7 @@ from scipy.special import ndtr
 
 import masterflow as mf
 from support import (
+    CORRELATED,
     NOISE,
     approximate,
     assert_mean,
@@ -32,8 +33,12 @@ def test_the_arcsine_law():
         0.5 - math.atan(0.6) / math.pi, rel=1e-14
     )
     model = lms_2d().replace(rule=lms_2d().rule.signed().random_coordinate())
-    found = chances(model, [0.3, -0.7])
-    np.testing.assert_allclose([found[1, 0], found[0, 1]], [0.2558362112, 0.36221697831], rtol=1e-9)
+    w = np.array([0.3, -0.7])
+    found = chances(model, w)
+    # A coordinate is chosen half the time, and moves up if its x agrees in sign with e - x w.
+    correlation = -(w @ CORRELATED) / np.sqrt(np.diag(CORRELATED) * (1 + w @ CORRELATED @ w))
+    expected = (0.5 + np.arcsin(correlation) / np.pi) / 2
+    np.testing.assert_allclose([found[1, 0], found[0, 1]], expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +91,7 @@ def test_quadrature_splits_at_the_jumps(x, y):
     assert chances(model, 0.7)[1,] == pytest.approx(exact, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_all_coordinates_agree_with_one_simulated_step():
     data = mf.Independent(x=mf.Normal(mean=[0.5, 0, 0], std=[1, 2, 1]), y=mf.Normal(std=2))
     model = model_of(mf.rules.lms.signed(), data, 1, [0.3, -0.2, 0.1])
@@ -95,6 +101,7 @@ def test_all_coordinates_agree_with_one_simulated_step():
 
 
 def test_sobol_points_report_their_error():
+    """Six uniform numbers sum to less than 2 with probability (2^6 - 6) / 6! (Irwin and Hall)."""
     model = model_of(lambda w, x: x.sum() > w, mf.Independent(x=mf.Uniform(high=np.ones(6))))
     with pytest.warns(mf.AccuracyWarning, match="quadrature"):
         law = mf.analysis.jump_probabilities(model, points=2)
@@ -110,12 +117,14 @@ def test_finite_data_are_enumerated_even_through_an_if():
         chances(relaxation(), 1)
 
 
+@pytest.mark.slow
 def test_the_mean_flow_of_sign_lms():
     run = signed(scalar_lms(0.05, 1)).evolve(mf.FluidLimit(), steps=[30])
     time = scipy.integrate.quad(lambda v: np.pi / 2 / np.arctan(2 * v), run.v_mean.item(), 1)[0]
     assert time == pytest.approx(1.5, rel=1e-7)
 
 
+@pytest.mark.slow
 @approximate
 def test_the_series_for_sign_lms_approaches_the_lattice():
     found = [
@@ -123,12 +132,25 @@ def test_the_series_for_sign_lms_approaches_the_lattice():
         for k in (0, 2, 4)
     ]
     assert found[0] == pytest.approx(np.pi * 0.05 / 8, rel=1e-9)
-    assert np.all(abs(np.diff(np.log(abs(np.subtract(found, 0.021116732479))))) > 1.5)
-    assert sticky_signs(0.002).stationary(mf.PerturbativeOU()).w_variance / 0.002 == pytest.approx(
-        4.8854252418, rel=1e-8
-    )
+    # On the lattice, the law follows from detailed balance with the arcsine law.
+    v = 0.05 * np.arange(-60, 61)
+    up = 0.5 - np.arctan(2 * v) / np.pi
+    mass = np.cumprod(np.append(1, up[:-1] / (1 - up[1:])))
+    errors = np.subtract(found, np.average(v**2, weights=mass))
+    assert np.all(abs(np.diff(np.log(abs(errors)))) > 1.5)
 
 
+@pytest.mark.slow
+@approximate
+def test_signs_of_markov_data():
+    """E Q is +-q in either state, whose correlation is 0.8^lag; its slope in w is -2 pdf(1)."""
+    q = 2 * ndtr(1) - 1
+    expected = (1 + 8 * q**2) / (4 * scipy.stats.norm.pdf(1))
+    law = sticky_signs(0.002).stationary(mf.PerturbativeOU())
+    assert law.w_variance / 0.002 == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "slope", "weights"),
     [
@@ -142,6 +164,7 @@ def test_sign_rules_with_many_weights(rule, slope, weights):
     np.testing.assert_allclose(law.covariance * 2000 * slope, np.eye(weights), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_clipped_error():
     law = model_of(lambda w, x: np.clip(x - w, -1, 1), gain=0.01).stationary(mf.PerturbativeOU())
     noise = 1 - 2 * scipy.stats.norm.pdf(1)

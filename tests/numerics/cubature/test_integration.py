@@ -28,8 +28,10 @@ def test_rules_for_scipy_distributions():
 
 @pytest.mark.parametrize("correlation", [-0.9, 0.0, 0.4])
 def test_gaussian_cells_in_two_dimensions(correlation):
-    mean, covariance = np.array([0.0, 1.0]), np.array([[1, 2 * correlation], [2 * correlation, 4]])
-    x, y = np.array([-np.inf, -1, 0, 2]), np.array([-1, 1, 1.5, np.inf])
+    mean = np.array([0.0, 1.0])
+    covariance = np.array([[1, 2 * correlation], [2 * correlation, 4]])
+    x = np.array([-np.inf, -1, 0, 2])
+    y = np.array([-1, 1, 1.5, np.inf])
     law = scipy.stats.multivariate_normal(mean, covariance, abseps=1e-9, seed=0)
     expected = [
         [law.cdf([x[i + 1], y[j + 1]], lower_limit=[x[i], y[j]]) for j in range(3)]
