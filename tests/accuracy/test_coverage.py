@@ -267,7 +267,7 @@ def test_the_plot_of_a_density_shows_its_uncertainty():
     highest = band.get_paths()[0].vertices[:, 1].max()
     assert highest == pytest.approx((law.density + law.density_uncertainty).max())
     stored = law.drop_vars([x for x in law if x.endswith("_uncertainty")])
-    assert not mf.plot.densities(stored).collections
+    assert not any(x.get_paths() for x in mf.plot.densities(stored).collections)
 
 
 def regimes(kind, switch):
