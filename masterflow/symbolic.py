@@ -6,6 +6,7 @@ SymPy symbols may stand in a rule's parameters, in `Constant`, and in the parame
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 try:
     import sympy
     from sympy.polys.matrices import DomainMatrix
+    from sympy.polys.rings import PolyElement
 except ImportError as error:
     raise ImportError('Formulas need SymPy: pip install "masterflow[symbolic]".') from error
 
@@ -41,21 +43,27 @@ def _solver(field: Any, matrix: Array) -> Callable[[Array], Array]:
 
 
 class _Series:
-    """K_0, K_1, ... of the deviation from the fixed point, divided by the root of the gain."""
+    """The cumulant generating function ``K = sum of gain^(j/2) K_j`` of xi, as ``terms``.
+
+    Here xi is the deviation from the fixed point, divided by the root of the gain. Each K_j is a
+    polynomial, given by the coefficients of each degree.
+    """
 
     def __init__(self, model: Ensemble, order: int, about: Any) -> None:
         order = as_count(order, "order")
         problem = model._problem()
         self.labels, self.gain, self.point, moments = exact_jump_moments(problem, order, about)
+        # The moments become elements of the smallest field that holds them, where algebra is quick.
         entries = [x for block in moments for x in block.flat]
         kind = "composite" if any(x.free_symbols for x in entries) else "extension"
         self.field, elements = sympy.construct_domain(entries, field=True, **{kind: True})
         source = iter(elements)
-        blocks = [np.frompyfunc(lambda _: next(source), 1, 1)(block) for block in moments]
+        blocks = [*map(np.frompyfunc(lambda _: next(source), 1, 1), moments)]
         solver = functools.partial(_solver, self.field)
         self.terms = cumulant_terms(blocks, order, order + 2, solver)
 
     def formula(self, element: Any) -> Any:
+        """An element of the field as a factored expression."""
         return sympy.factor(normal_form(self.field.to_sympy(self.field.convert(element))))
 
 
@@ -90,12 +98,16 @@ def cumulant_series(
     a**2*s**2/4 + a*s**2/2
     """
     series = _Series(model, order, about)
-    d, cumulants = len(series.labels), {}
+    d = len(series.labels)
+    cumulants = {}
     for n in range(1, len(series.terms) + 2):
         for k, factors in enumerate(poly.terms(d, n)):
             factorial = math.prod(map(math.factorial, poly.exponents(d, n)[k]))
-            forms = {(n + j) // 2: x[n][k] for j, x in enumerate(series.terms) if n in x}
-            terms = (series.gain**p * series.formula(x * factorial) for p, x in forms.items())
+            terms = (
+                series.gain ** ((n + j) // 2) * series.formula(term[n][k] * factorial)
+                for j, term in enumerate(series.terms)
+                if n in term
+            )
             centre = series.point[factors[0]] if n == 1 else 0
             cumulants[tuple(series.labels[i] for i in factors)] = sympy.Add(centre, *terms)
     return cumulants
@@ -103,6 +115,10 @@ def cumulant_series(
 
 def density_series(model: Ensemble, *, order: int, about: States | None = None) -> sympy.Expr:
     """The stationary density: a Gaussian times a series of Hermite polynomials.
+
+    It is the Edgeworth series ``exp(K(-d/dxi) - K_0(-d/dxi)) G(xi)``, where K generates the
+    cumulants of ``xi = (state - fixed point) / sqrt(gain)``, and G is the Gaussian of its leading
+    term K_0.
 
     Parameters
     ----------
@@ -124,29 +140,34 @@ def density_series(model: Ensemble, *, order: int, about: States | None = None) 
     exp(-w**2/a)/(sqrt(pi)*sqrt(a))
     """
     series = _Series(model, order, about)
-    if clash := {x.name for x in model._problem().symbols} & set(series.labels):
+    clash = {x.name for x in model._problem().symbols} & set(series.labels)
+    if clash:
         raise ModelError(f"{min(clash)!r} names both a symbol and a component; rename one.")
-    d, gain, field = len(series.labels), series.gain, series.field
-    covariance = poly.hessian(series.terms[0][2], d)
-    if (determinant := series.formula(_over_field(field, covariance).det())) == 0:
+    d = len(series.labels)
+    field = series.field
+    root = sympy.sqrt(series.gain)
+    covariance = _over_field(field, poly.hessian(series.terms[0][2], d))
+    determinant = series.formula(covariance.det())
+    if determinant == 0:
         raise UnsupportedError(
             "The noise does not reach every direction, so there is no density.",
             "Use cumulant_series.",
         )
     ring, *xi = sympy.ring(sympy.symbols(f"xi:{d}", cls=sympy.Dummy), field)
-    precision = _over_field(field, covariance).inv().to_list()
-    pull = [sum(x.mul_ground(entry) for x, entry in zip(xi, row, strict=True)) for row in precision]
+    # The gradient of the quadratic form ``xi' C^-1 xi / 2``.
+    slope = [sum(map(PolyElement.mul_ground, xi, row)) for row in covariance.inv().to_list()]
 
     @functools.cache
     def hermite(factors: tuple[int, ...]) -> Any:
         """``(-d/dxi)^k`` of the Gaussian, over the Gaussian."""
         if not factors:
             return ring.one
-        lower, i = hermite(factors[:-1]), factors[-1]
-        return pull[i] * lower - lower.diff(xi[i])
+        lower = hermite(factors[:-1])
+        i = factors[-1]
+        return slope[i] * lower - lower.diff(xi[i])
 
     pairs = zip(series.labels, series.point, strict=True)
-    scaled = [(sympy.Symbol(label) - centre) / sympy.sqrt(gain) for label, centre in pairs]
+    scaled = [(sympy.Symbol(label) - centre) / root for label, centre in pairs]
 
     def in_state(polynomial: Any) -> Any:
         terms = ring(polynomial).terms()
@@ -159,7 +180,7 @@ def density_series(model: Ensemble, *, order: int, about: States | None = None) 
             for n, form in term.items()
             for coefficient, factors in zip(form, poly.terms(d, n).tolist(), strict=True)
         )
-        corrections.append(sympy.sqrt(gain) ** j * in_state(polynomial))
-    exponent = -in_state(sum(x * y for x, y in zip(xi, pull, strict=True))) / 2
-    norm = sympy.sqrt((2 * sympy.pi * gain) ** d * determinant)
+        corrections.append(root**j * in_state(polynomial))
+    exponent = -in_state(sum(map(operator.mul, xi, slope))) / 2
+    norm = sympy.sqrt((2 * sympy.pi * series.gain) ** d * determinant)
     return sympy.exp(exponent) / norm * sympy.Add(1, *corrections)

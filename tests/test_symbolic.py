@@ -26,7 +26,8 @@ def test_leens_equation_4_20():
     v = sympy.Symbol("v")
     z = v**2 / (mu * sn**2)
     gaussian = sympy.exp(-z) / sympy.sqrt(sympy.pi * mu * sn**2)
-    first, second = 3 * sx**2 * (2 * z - 1) / 4, 9 * sx**4 * (4 * z**2 - 4 * z - 1) / 32
+    first = 3 * sx**2 * (2 * z - 1) / 4
+    second = 9 * sx**4 * (4 * z**2 - 4 * z - 1) / 32
     ours = mf.symbolic.density_series(lms(), order=4)
     assert same(ours / gaussian, 1 + mu * first + mu**2 * second)
 
@@ -48,6 +49,7 @@ def test_a_symbolic_fixed_point_and_variances_given_as_roots():
     ],
 )
 def test_exact_coefficients(model, order, key, coefficients):
+    """They are from a separate solution of the hierarchy of cumulants, in rational arithmetic."""
     expected = sum(sympy.Rational(x) * mu**k for k, x in enumerate(coefficients.split(), 1))
     assert mf.symbolic.cumulant_series(model, order=order)[key] == expected
 
@@ -65,9 +67,11 @@ def build(gain, a, b):
     return model_of(rule.bind(c=[1 / a, 2]).minibatch(2), data, mf.Constant(gain))
 
 
+@pytest.mark.slow
 def test_formulas_agree_with_numbers():
     values = {mu: 0.01, sx: 0.5, c: 0.25}
-    model, edges = pickle.loads(pickle.dumps(build(*values))), np.array([0.03, 0.030001])
+    model = pickle.loads(pickle.dumps(build(*values)))
+    edges = np.array([0.03, 0.030001])
     law = build(*values.values()).stationary(
         mf.PerturbativeOU(order=2), bins={"w": edges}, local=True
     )

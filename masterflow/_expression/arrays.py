@@ -25,6 +25,9 @@ import numpy as np
 
 from masterflow._expression.graph import Node, Shape, apply, as_node
 
+Jumps = tuple[tuple[int, int], ...]
+_FIRST_ENTRIES = 99  # of an array; they nearly always show at once that it is not uniform
+
 
 class Window(NamedTuple):
     """Entry i lies at ``offset + strides @ i + sum(index[k][i] * stride[k])`` of a flat array.
@@ -34,17 +37,21 @@ class Window(NamedTuple):
 
     offset: int
     strides: Shape
-    jumps: tuple[tuple[int, int], ...] = ()
+    jumps: Jumps = ()
 
     @classmethod
     def whole(cls, shape: Shape) -> "Window":
-        """All of an array, in C order."""
-        return cls(0, tuple(math.prod(shape[k + 1 :]) * (n > 1) for k, n in enumerate(shape)))
+        """All of an array, in C order. An axis of length 1 always has the stride 0."""
+        strides = (math.prod(shape[k + 1 :]) if n > 1 else 0 for k, n in enumerate(shape))
+        return cls(0, tuple(strides))
+
+    def unrepeated(self, shape: Shape) -> Shape:
+        """Its shape, with the length 1 for each axis along which it only repeats."""
+        return tuple(n if stride else 1 for n, stride in zip(shape, self.strides, strict=True))
 
     def positions(self, shape: Shape) -> Any:
-        """Without the indices. An axis whose stride is 0 has length 1."""
-        lengths = [n if stride else 1 for n, stride in zip(shape, self.strides, strict=True)]
-        grids = zip(np.indices(lengths, sparse=True), self.strides, strict=True)
+        """Where its entries lie if all indices are 0, in the `unrepeated` shape."""
+        grids = zip(np.indices(self.unrepeated(shape), sparse=True), self.strides, strict=True)
         return sum((grid * stride for grid, stride in grids), np.array(self.offset))
 
 
@@ -57,52 +64,69 @@ def constant(values: Any) -> Node:
         return as_node(values[()])
     # A writable array may change before the graph is run.
     numbers = np.array(values, float, order="C", copy=values.flags.writeable or None)
-    bits = numbers.reshape(-1).view(np.int64)
-    if bits.size and (bits[:99] == bits[0]).all() and (bits == bits[0]).all():
+    bits = numbers.reshape(-1).view(np.int64)  # which tell 0 from -0, and NaN equals NaN
+    if bits.size and (bits[:_FIRST_ENTRIES] == bits[0]).all() and (bits == bits[0]).all():
         return broadcast(as_node(numbers.flat[0]), numbers.shape)
     return Node("constant", (), numbers, numbers.shape)
 
 
+def filled(node: Node, value: float) -> Node:
+    """A constant of its shape."""
+    return broadcast(as_node(value), node.shape)
+
+
 def uniform(node: Node) -> Node:
     """The scalar of which a node is a broadcast; or else the node."""
-    is_broadcast = node.name == "view" and len(node.operands) == 1 and not node.operands[0].shape
-    return node.operands[0] if is_broadcast else node
+    match node:
+        case Node("view", [Node(shape=()) as scalar]):
+            return scalar
+    return node
 
 
 def _composed(inner: Node, shape: Shape, window: Window) -> Window | None:
-    """A window on a view, as one on its source; None if its entries are not evenly spaced there."""
+    """A window on a view, as one on its source; None if its entries are not evenly spaced there.
+
+    A flat position in the view is a number whose digits are the indices along the view's axes. Each
+    axis of the window moves those digits by fixed amounts. So long as no digit carries, the
+    position in the source then moves by a fixed stride too.
+    """
     lengths: list[int] = []
     strides: list[int] = []
     for length, stride in zip(inner.shape, inner.payload.strides, strict=True):
-        if lengths and strides[-1] == stride * length:
-            lengths[-1], strides[-1] = lengths[-1] * length, stride
+        if lengths and strides[-1] == stride * length:  # two axes that act as one
+            lengths[-1] *= length
+            strides[-1] = stride
         elif length > 1:
             lengths.append(length)
             strides.append(stride)
     units = np.array(Window.whole(tuple(lengths)).strides, int)
-    counts, steps = np.array([*zip(shape, window.strides, strict=True), *window.jumps, (1, 0)]).T
+    axes = np.array([*zip(shape, window.strides, strict=True), *window.jumps], int).reshape(-1, 2)
+    counts, steps = np.hsplit(axes, 2)
     start = window.offset // units % lengths
-    moves = (window.offset + steps[:, None] * (counts[:, None] > 1)) // units % lengths - start
-    reach = moves * (counts[:, None] - 1)
-    lowest, highest = start + np.minimum(reach, 0).sum(0), start + np.maximum(reach, 0).sum(0)
+    moves = (window.offset + np.where(counts > 1, steps, 0)) // units % lengths - start
+    reach = moves * (counts - 1)
+    lowest = start + np.minimum(reach, 0).sum(axis=0)
+    highest = start + np.maximum(reach, 0).sum(axis=0)
     if (lowest < 0).any() or (highest >= lengths).any():
         return None
     new = (moves @ strides).astype(int).tolist()
-    jumps = zip(counts[len(shape) : -1].tolist(), new[len(shape) : -1], strict=True)
+    jumps = zip([count for count, _ in window.jumps], new[len(shape) :], strict=True)
     offset = inner.payload.offset + int(start @ strides)
     return Window(offset, tuple(new[: len(shape)]), (*inner.payload.jumps, *jumps))
 
 
 def _tidy(shape: Shape, window: Window, indices: Iterable[Node]) -> tuple[Window, list[Node]]:
     """Equal windows get equal payloads, and an index that is a number joins the offset."""
-    offset, jumps, kept = window.offset, [], []
+    offset = window.offset
+    jumps = []
+    kept = []
     for jump, index in zip(window.jumps, map(uniform, indices), strict=True):
         if index.is_number:
             offset += int(index.payload) * jump[1]
         else:
             jumps.append(jump)
             kept.append(index)
-    strides = tuple(stride * (n > 1) for n, stride in zip(shape, window.strides, strict=True))
+    strides = tuple(stride if n > 1 else 0 for n, stride in zip(shape, window.strides, strict=True))
     return Window(offset, strides, tuple(jumps)), kept
 
 
@@ -113,7 +137,8 @@ def view(source: Node, shape: Shape, window: Window, *indices: Node) -> Node:
     window, own = _tidy(shape, window, indices)
     if shape == source.shape and window == Window.whole(shape):
         return source
-    if source.name == "view" and (composed := _composed(source, shape, window)):
+    composed = source.name == "view" and _composed(source, shape, window)
+    if composed:
         base, *earlier = source.operands
         earlier = [view(x, shape, window, *own) if x.shape else x for x in earlier]
         return view(base, shape, composed, *earlier, *own)
@@ -145,12 +170,13 @@ def broadcast(node: Node, shape: Shape) -> Node:
     return placed(node, shape, range(len(shape) - len(node.shape), len(shape)))
 
 
-def elementwise(function: Any, *operands: Node) -> Node:
+def elementwise(function: Any, *operands: Node | float) -> Node:
     """An operation, or a function that is made of them, on nodes that broadcast."""
-    shape, nodes = np.broadcast_shapes(*(x.shape for x in operands)), map(uniform, operands)
+    nodes = [*map(as_node, operands)]
+    shape = np.broadcast_shapes(*(x.shape for x in nodes))
     if 0 in shape:
         return constant(np.zeros(shape))
-    own = [broadcast(x, shape) if x.shape else x for x in nodes]
+    own = [broadcast(x, shape) if x.shape else x for x in map(uniform, nodes)]
     return broadcast(apply(function, *own) if isinstance(function, str) else function(*own), shape)
 
 
@@ -164,8 +190,15 @@ def write(target: Node, values: Node, window: Window, *indices: Node, adds: bool
     return Node("write", (target, values, *own), (window, adds), target.shape)
 
 
-IDENTITIES = {"add": 0.0, "multiply": 1.0, "logical_or": 0.0, "logical_and": 1.0}
-IDENTITIES |= {"maximum": -math.inf, "minimum": math.inf, "shift": -math.inf}
+IDENTITIES = {
+    "add": 0.0,
+    "multiply": 1.0,
+    "logical_or": 0.0,
+    "logical_and": 1.0,
+    "maximum": -math.inf,
+    "minimum": math.inf,
+    "shift": -math.inf,
+}
 
 
 def reduce(operation: str, node: Node, axes: Iterable[int]) -> Node:
@@ -186,7 +219,8 @@ def concatenate(pieces: Sequence[Node], axis: int = 0) -> Node:
         raise ValueError(f"cannot join the shapes {[x.shape for x in pieces]}")
     shape = list(pieces[0].shape)
     shape[axis] = sum(x.shape[axis] for x in pieces)
-    if len(full := tuple(x for x in pieces if x.size)) < 2:
+    full = tuple(x for x in pieces if x.size)
+    if len(full) < 2:
         return full[0] if full else constant(np.zeros(shape))
     return Node("concatenate", full, axis, tuple(shape))
 
@@ -203,6 +237,7 @@ def rows(table: Any, index: Node) -> Node:
     """``table[index]``, for an index that is known to be in range."""
     source = constant(table)
     stride, *rest = Window.whole(source.shape).strides
-    shape, lead = index.shape + source.shape[1:], range(len(index.shape))
-    window = Window(0, (*(0 for _ in lead), *rest), ((source.shape[0], stride),))
-    return view(source, shape, window, placed(index, shape, lead))
+    shape = index.shape + source.shape[1:]
+    rank = len(index.shape)
+    window = Window(0, (*[0] * rank, *rest), ((source.shape[0], stride),))
+    return view(source, shape, window, placed(index, shape, range(rank)))

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from masterflow._expression.arrays import Window, broadcast, concatenate, placed, view, write
-from masterflow._expression.graph import Node, walk
+from masterflow._expression.arrays import broadcast, placed, view, write
+from masterflow._expression.graph import Node, Shape, walk
 
 
 def batched(outputs: Sequence[Node], stacks: Mapping[Node, Node], count: int) -> list[Node]:
@@ -13,33 +13,35 @@ def batched(outputs: Sequence[Node], stacks: Mapping[Node, Node], count: int) ->
     def stack(node: Node) -> Node:
         return done[node] if node in done else broadcast(node, (count, *node.shape))
 
-    def spread(node: Node, shape: tuple[int, ...]) -> Node:
+    def spread(node: Node, shape: Shape) -> Node:
         """For an operand that may be a scalar beside arrays."""
         if node.shape:
             return stack(node)
         return placed(done[node], shape, [0]) if node in done else node
 
+    def batch_of(node: Node) -> Node:
+        shape = (count, *node.shape)
+        payload = node.payload
+        match node:
+            case Node("view", [source, *indices], window):
+                stride = source.size if source in done else 0
+                window = window._replace(strides=(stride, *window.strides))
+                indices = [spread(x, shape) for x in indices]
+                return view(done.get(source, source), shape, window, *indices)
+            case Node("write", [target, values, *indices], [window, adds]):
+                window = window._replace(strides=(target.size, *window.strides))
+                values = stack(values)
+                indices = [spread(x, values.shape) for x in indices]
+                return write(stack(target), values, window, *indices, adds=adds)
+            case Node("concatenate"):
+                payload += 1
+            case Node("reduce", _, [operation, axes]):
+                payload = operation, tuple(k + 1 for k in axes)
+            case Node(name) if name not in ("scan", "solve", "cholesky", "call"):
+                return Node(name, tuple(spread(x, shape) for x in node.operands), payload, shape)
+        return Node(node.name, tuple(map(stack, node.operands)), payload, shape)
+
     for node in walk(outputs, stacks):
-        if node in done or not any(x in done for x in node.operands):
-            continue
-        name, payload, shape = node.name, node.payload, (count, *node.shape)
-        first, *others = node.operands
-        if name == "view":
-            lead = first.size * (first in done)
-            window = Window(payload.offset, (lead, *payload.strides), payload.jumps)
-            new = view(done.get(first, first), shape, window, *(spread(x, shape) for x in others))
-        elif name == "write":
-            (window, adds), values = payload, stack(others[0])
-            window = Window(window.offset, (first.size, *window.strides), window.jumps)
-            indices = (spread(x, values.shape) for x in others[1:])
-            new = write(stack(first), values, window, *indices, adds=adds)
-        elif name == "concatenate":
-            new = concatenate([*map(stack, node.operands)], payload + 1)
-        elif name == "reduce":
-            new = Node(name, (stack(first),), (payload[0], tuple(k + 1 for k in payload[1])), shape)
-        elif name in ("scan", "solve", "cholesky", "call"):
-            new = Node(name, tuple(map(stack, node.operands)), payload, shape)
-        else:
-            new = Node(name, tuple(spread(x, shape) for x in node.operands), payload, shape)
-        done[node] = new
+        if node not in done and any(x in done for x in node.operands):
+            done[node] = batch_of(node)
     return [*map(stack, outputs)]

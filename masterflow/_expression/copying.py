@@ -5,13 +5,17 @@ libraries. Only what leads to such a value is copied, so no other thread sees a 
 """
 
 import abc
+import builtins
 import collections
+import contextlib
 import copy
 import functools
+import operator
+import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -21,8 +25,8 @@ from masterflow._expression.dtypes import widened
 
 _ATOMS = {bool, int, float, str, type(None)}
 _HOOKS = {"__init_subclass__", "__del__"}
-_LONG = 100  # items; in a longer container, one of each type stands for the others
-_LIBRARY_MAPPINGS = types.MappingProxyType, collections.UserDict, np.lib.npyio.NpzFile
+_INSTALLED = {"site-packages", "dist-packages"}  # `site` knows only some folders of these names
+_LONG = 100  # items; a longer container is slow to walk, so one of each type stands for the others
 
 
 def is_library(module: str | None) -> bool:
@@ -30,7 +34,7 @@ def is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_known = package in sys.stdlib_module_names or package == "masterflow"
-    return package != "__main__" and (is_known or "-packages" in file)
+    return package != "__main__" and (is_known or not _INSTALLED.isdisjoint(file.split(os.sep)))
 
 
 def _is_plain_class(kind: type) -> bool:
@@ -48,7 +52,7 @@ def names_in(code: types.CodeType) -> set[str]:
 
 
 def _are_same(new: Any, old: Any) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
+    return all(map(operator.is_, new, old))
 
 
 class _Copier:
@@ -56,52 +60,61 @@ class _Copier:
 
     def __init__(self, replace: Callable[[Any], Any]) -> None:
         self._replace = replace
-        self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id
+        self._copies: dict[int, Any] = {}  # by the id of the original
+        self.values: list[Any] = []  # all that it has met, which so keep their ids
         self.has_replaced = False
         self.names: set[str] = set()  # in all the code that it has met
 
-    def __call__(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
+    def __call__(self, value: Any, names: Set[str] = frozenset()) -> Any:
         """Of a module, only the ``names`` are copied."""
+        self.values.append(value)
         if type(value) in _ATOMS:
             return value
         if id(value) in self._copies:
-            return self._copies[id(value)][1]
-        if (new := self._replace(value)) is not value:
+            return self._copies[id(value)]
+        new = self._replace(value)
+        if new is not value:
             self.has_replaced = True
         elif isinstance(value, types.ModuleType):
             return value if is_library(value.__name__) else self._module(value, names)
         else:
-            self._copies[id(value)] = value, value  # in case it holds itself
+            self._copies[id(value)] = value  # in case it holds itself
             new = self._rebuilt(value)
-        self._copies[id(value)] = value, new
+        self._copies[id(value)] = new
         return new
 
     def _rebuilt(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.FunctionType:
-            return value if is_library(value.__globals__.get("__name__")) else self._function(value)
-        if kind is types.MethodType:
-            return self._made(value, kind, value.__func__, value.__self__)
-        if kind is functools.partial:
-            return self._made(value, _partial, value.func, value.args, value.keywords)
-        if kind in (staticmethod, classmethod):
-            return self._made(value, kind, value.__func__)
-        if kind is property:
-            return self._made(value, value.getter, value.fget)
-        if kind is functools._lru_cache_wrapper:
-            return self._made(value, lambda function: function, value.__wrapped__)
-        if kind is np.vectorize:
-            options = {name: getattr(value, name) for name in ("otypes", "excluded", "signature")}
-            return self._made(value, functools.partial(np.vectorize, **options), value.pyfunc)
-        if isinstance(value, _LIBRARY_MAPPINGS):
-            return self._made(value, dict, dict(value))
-        if isinstance(value, list | tuple | set | frozenset | dict | collections.deque):
-            return self._container(value)
-        if isinstance(value, type):
-            return self._class(value) if _is_plain_class(value) else value
-        if kind is types.SimpleNamespace or _is_plain_class(kind):
-            return self._instance(value)
-        return value
+        match kind:
+            case types.FunctionType if not is_library(value.__globals__.get("__name__")):
+                return self._function(value)
+            case types.MethodType:
+                return self._made(value, kind, value.__func__, value.__self__)
+            case functools.partial:
+                return self._made(value, _partial, value.func, value.args, value.keywords)
+            case builtins.staticmethod | builtins.classmethod:
+                return self._made(value, kind, value.__func__)
+            case builtins.property:
+                return self._made(value, value.getter, value.fget)
+            case functools._lru_cache_wrapper:  # its cache may hold narrow results
+                return self._made(value, lambda function: function, value.__wrapped__)
+            case np.vectorize:
+                options = {x: getattr(value, x) for x in ("otypes", "excluded", "signature")}
+                return self._made(value, functools.partial(np.vectorize, **options), value.pyfunc)
+        match value:
+            case types.MappingProxyType() | collections.UserDict() | np.lib.npyio.NpzFile():
+                return self._made(value, dict, dict(value))
+            case dict():
+                return self._dict(value)
+            case tuple():  # a named one has another constructor
+                return self._made(value, functools.partial(tuple.__new__, kind), list(value))
+            case list() | set() | frozenset() | collections.deque():
+                items = self._each(value)
+                return value if items is value else kind(items)
+            case type():
+                return self._class(value) if _is_plain_class(value) else value
+        is_open = kind is types.SimpleNamespace or _is_plain_class(kind)
+        return self._instance(value) if is_open else value
 
     def _made(self, value: Any, make: Callable[..., Any], *parts: Any) -> Any:
         """Anew from the copies of its parts, if any of those differs."""
@@ -117,19 +130,16 @@ class _Copier:
         new = [self(x) for x in items]
         return items if _are_same(new, items) else new
 
-    def _container(self, value: Any) -> Any:
-        if isinstance(value, Mapping):  # a key that is copied elsewhere must still be found
-            old = value.keys(), value.values()
-            if _are_same(new := [self._each(x) for x in old], old):
-                return value
-            filled: Any = copy.copy(value)
-            filled.clear()
-            for key, item in zip(*new, strict=True):
-                filled[key] = item
-            return filled
-        if (items := self._each(value)) is value:
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        old = value.keys(), value.values()  # a key that is copied elsewhere must still be found
+        copies = [*map(self._each, old)]
+        if _are_same(copies, old):
             return value
-        return tuple.__new__(type(value), items) if isinstance(value, tuple) else type(value)(items)
+        new = copy.copy(value)
+        new.clear()
+        for key, item in zip(*copies, strict=True):
+            new[key] = item
+        return new
 
     def _class(self, kind: type) -> type:
         """A subclass of it, and of the copies of its bases."""
@@ -139,16 +149,15 @@ class _Copier:
             for name, x in members.items()
             if not name.startswith("__") or name in ("__call__", "__init__", "__getitem__")
         }
-        changed = {name: x for name, x in own.items() if x is not members[name]}
         bases = [self(x) for x in kind.__bases__ if self(x) is not x]
-        if not changed and not bases:
+        if not bases and _are_same(own.values(), map(members.get, own)):
             return kind
         return type(kind.__name__, (kind, *bases), {**own, "__slots__": ()})
 
     def _instance(self, value: Any) -> Any:
         state: Any = object.__getstate__(value)  # its attributes, or those and its slots
         attributes = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
-        own = self._container(attributes)
+        own = self._dict(attributes)
         kind = self(type(value))
         if own is attributes and kind is type(value):
             return value
@@ -157,10 +166,10 @@ class _Copier:
             object.__setattr__(new, name, x)
         return new
 
-    def _module(self, module: types.ModuleType, names: frozenset[str]) -> types.ModuleType:
+    def _module(self, module: types.ModuleType, names: Set[str]) -> types.ModuleType:
         space = vars(module)
-        own = {name: self(space[name], names - {name}) for name in names & space.keys()}
-        if all(x is space[name] for name, x in own.items()):
+        own = {name: self(space[name], names - {name}) for name in sorted(names & space.keys())}
+        if _are_same(own.values(), map(space.get, own)):
             return module
         new = types.ModuleType(module.__name__)
         vars(new).update(space | own)
@@ -168,21 +177,23 @@ class _Copier:
 
     def _function(self, function: Any) -> Any:
         code = function.__code__
-        names = frozenset(names_in(code))
+        names = names_in(code)
         self.names |= names
         space = dict(function.__globals__)
         cells = [types.CellType() for _ in code.co_freevars]
         new = types.FunctionType(code, space, function.__name__, closure=tuple(cells))
-        self._copies[id(function)] = function, new  # it may call itself
+        self._copies[id(function)] = new  # it may call itself
         changes = []
 
         def follow(value: Any) -> Any:
-            changes.append((own := self(value, names)) is not value)
+            own = self(value, names)
+            changes.append(own is not value)
             return own
 
         for name in ("__dict__", "__defaults__", "__kwdefaults__", "__qualname__"):
             setattr(new, name, follow(getattr(function, name)))
-        space.update({name: follow(space[name]) for name in names & space.keys()})
+        for name in sorted(names & space.keys()):
+            space[name] = follow(space[name])
         closure = function.__closure__ or ()
         for name, cell, old in zip(code.co_freevars, cells, closure, strict=True):
             if old != types.CellType():  # it has a value; and `super` needs the true class
@@ -195,6 +206,14 @@ def _partial(function: Any, arguments: Any, keywords: Any) -> Any:
     return functools.partial(function, *arguments, **keywords)
 
 
+def reached(function: Callable[..., Any]) -> tuple[list[Any], set[str]]:
+    """The values that a function can read, and the globals and attributes that its code names."""
+    copier = _Copier(lambda value: value)
+    with contextlib.suppress(RecursionError):  # it reads a long chain of objects
+        copier(function)
+    return copier.values, copier.names
+
+
 def copied(
     function: Callable[..., Any], replace: Callable[[Any], Any] = lambda value: value
 ) -> Callable[..., Any]:
@@ -203,7 +222,7 @@ def copied(
 
     def replace_wide(value: Any) -> Any:
         wide = widened(value)
-        if wide is not value and getattr(getattr(value, "dtype", None), "kind", "f") in "iu":
+        if wide is not value and hasattr(value, "dtype") and value.dtype.kind in "iu":
             integers.add(str(value.dtype))
         return replace(wide)
 

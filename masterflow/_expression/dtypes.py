@@ -12,54 +12,59 @@ import pandas as pd
 
 from masterflow._numerics.arrays import Array, Floats
 
-BOOL, INTEGER, REAL = np.dtype(bool), np.dtype(np.int64), np.dtype(float)
-WIDE: dict[str, np.dtype[Any]] = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": REAL}
+DType = np.dtype[Any]
+BOOL = np.dtype(bool)
+INTEGER = np.dtype(np.int64)
+REAL = np.dtype(float)
+WIDE: dict[str, DType] = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": REAL}
 
 
 def widened(value: Any) -> Any:
     """An array, a scalar or a table of NumPy's other number types, in ours. Else the value."""
     if isinstance(value, pd.DataFrame) or hasattr(type(value), "data_vars"):  # or a Dataset
-        changed = {name: new for name, x in value.items() if (new := widened(x)) is not x}
-        table = value.copy(deep=False) if changed else value
-        for name, column in changed.items():
-            table[name] = column
+        table = value
+        for name, column in value.items():
+            wide = widened(column)
+            if wide is not column:
+                table = value.copy(deep=False) if table is value else table
+                table[name] = wide
         return table
     dtype = getattr(value, "dtype", None) if hasattr(type(value), "astype") else None
     if isinstance(value, pd.Series) and hasattr(dtype, "numpy_dtype"):  # it may have gaps
         nullable: Any = {"i": "Int64", "u": "Int64", "f": "Float64"}.get(value.dtype.kind)
         return value.astype(nullable) if nullable and "64" not in value.dtype.name else value
-    if not isinstance(dtype, np.dtype) or (wide := _wide(dtype)) == dtype:
+    if not isinstance(dtype, np.dtype) or _wide(dtype) == dtype:
         return value
     is_huge = dtype == np.uint64 and value.size and value.max() > np.iinfo(INTEGER).max
-    return value.astype(REAL if is_huge else wide)
+    return value.astype(REAL if is_huge else _wide(dtype))
 
 
-def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _wide(dtype: DType) -> DType:
     if dtype.names:
         return np.dtype([(x, _wide(dtype[x].base), dtype[x].shape) for x in dtype.names])
     return WIDE.get(dtype.kind, dtype)
 
 
-def seen_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def seen_as(dtype: DType) -> DType:
     """The type of a value that has so far had this one."""
     return REAL if dtype.kind == "f" else np.dtype(float, metadata={"seen": WIDE[dtype.kind]})
 
 
-def seen(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def seen(dtype: DType) -> DType:
     """The type that such a value has had; for any other, its own."""
-    kind: np.dtype[Any] = dtype.metadata.get("seen", dtype) if dtype.metadata else dtype
+    kind: DType = dtype.metadata.get("seen", dtype) if dtype.metadata else dtype
     return kind
 
 
-def narrowed(values: Floats, dtype: np.dtype[Any]) -> Array:
+@np.errstate(invalid="ignore")
+def narrowed(values: Floats, dtype: DType) -> Array:
     """A copy in the type that was seen, if nothing is lost."""
     kind = seen(dtype)
-    with np.errstate(invalid="ignore"):
-        converted = values.astype(kind)
+    converted = values.astype(kind)
     return converted if kind == REAL or np.array_equal(converted, values) else values.copy()
 
 
-def narrowed_each(samples: Floats, dtype: np.dtype[Any]) -> Any:
+def narrowed_each(samples: Floats, dtype: DType) -> Any:
     """As `narrowed`, for each sample by itself."""
     together = narrowed(samples, dtype)
     return together if together.dtype == seen(dtype) else [narrowed(x, dtype) for x in samples]

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, from an array graph to another.
+"""Reverse-mode differentiation, from an array graph to another (Griewank and Walther, 2008).
 
 The chain rule fails where it meets 0 times inf. That happens in two ways.
 
@@ -8,96 +8,126 @@ The chain rule fails where it meets 0 times inf. That happens in two ways.
   gives any norm the gradient 0 at 0.
 """
 
-import functools
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.arrays import elementwise
-from masterflow._expression.graph import Node, apply, as_node, walk
-from masterflow._expression.slopes import SLOPES, backward, is_flat, through_view, times, zeros
+from masterflow._expression.arrays import elementwise, filled
+from masterflow._expression.graph import Node, apply, as_node, fold, operation_of, walk
+from masterflow._expression.slopes import SLOPES, ZERO, backward, is_flat, through_view, times
 from masterflow._expression.traced import Traced
 
 _BELOW_ANY_ROOT = 1e-200  # lost in rounding, beside the square root of any positive float
 _LINEAR = {"add", "subtract", "negative", "multiply", "divide", "view", "reduce", "concatenate"}
 # The operations whose value or slope can be inf or NaN at moderate operands.
-SINGULAR = {"divide", "power", "sqrt", "log", "log1p", "log2", "log10", "arcsin", "arccos"}
-SINGULAR |= {"exp", "expm1", "solve", "cholesky", "call"}
+SINGULAR = {
+    *("divide", "power", "sqrt", "log", "log1p", "log2", "log10", "arcsin", "arccos"),
+    *("exp", "expm1", "solve", "cholesky", "call"),
+}
+_ALL = as_node(1.0)  # the mask of a node whose entries are all known to be used
+
+
+def _total(node: Node) -> Node:
+    return arrays.reduce("add", node, range(len(node.shape)))
 
 
 class Adjoint(NamedTuple):
-    """The gradient by a node. It is 0 wherever ``used`` is; None means that all entries are."""
+    """The gradient g by a node. It is 0 wherever the mask ``used`` is."""
 
     g: Node
-    used: Node | None = None
+    used: Node = _ALL
 
-    def plus(self, other: "Adjoint | None") -> "Adjoint":
+    def plus(self, other: Adjoint | None) -> Adjoint:
         """From two uses of one node."""
         if other is None:
             return self
         g = elementwise("add", other.g, self.g)
-        if self.used is None or other.used is None:
+        if _ALL in (self.used, other.used):
             return Adjoint(g)
         return Adjoint(g, elementwise("add", self.used, other.used))
 
-    def summed(self) -> "Adjoint":
-        """Over all its entries."""
-        used = None if self.used is None else Traced(self.used).sum().node
-        return Adjoint(Traced(self.g).sum().node, used)
-
-    def where(self, mask: Node) -> "Adjoint":
+    def where(self, mask: Node) -> Adjoint:
         """Its share in some entries."""
-        used = as_node(1.0) if self.used is None else self.used
-        return Adjoint(*(elementwise("where", mask, x, as_node(0.0)) for x in (self.g, used)))
+        return Adjoint(*(elementwise("where", mask, x, ZERO) for x in self))
 
 
 Shares = Iterable[tuple[Node, Adjoint]]
 
 
-def _property(rule: Callable[[Node], bool]) -> Callable[[Node], bool]:
-    """A cached test of nodes, which may ask itself about their operands without recursion."""
+def _lazily(rule: Callable[[Node, list[bool]], bool]) -> Callable[[Node], bool]:
+    """A `fold` that goes on as the graph grows."""
     known: dict[Node, bool] = {}
 
     def holds(node: Node) -> bool:
-        for x in walk([node], known):
-            if x not in known:
-                known[x] = rule(x)
+        if node not in known:
+            known.update(fold([node], rule, known))
         return known[node]
 
     return holds
 
 
+def _may_be_infinite(node: Node, operands: list[bool]) -> bool:
+    """The state and the sources are finite, and so, in practice, are their products."""
+    match node:
+        case Node("constant"):
+            return not np.isfinite(np.asarray(node.payload, float).sum())
+        case Node("divide", [_, Node(is_number=True)]):
+            return any(operands)
+    return node.is_square or node.name in SINGULAR or (any(operands) and not node.is_truth_value)
+
+
 def _unrepeated(node: Node) -> Node:
     """With the length 1 along the axes over which it is broadcast."""
-    if node.name != "view" or node.payload.jumps:
-        return node
-    shape = (n if stride else 1 for n, stride in zip(node.shape, node.payload.strides, strict=True))
-    return arrays.view(node.operands[0], tuple(shape), node.payload)
+    match node:
+        case Node("view", [source], window):
+            return arrays.view(source, window.unrepeated(node.shape), window)
+    return node
 
 
 def _masked(slope: Node, used: Node) -> Node:
     """0 where no entry uses it. A broadcast stays one, so that a matrix product does too."""
     slope = _unrepeated(slope)
-    used = _unrepeated(used)
-    lengths = slope.shape or (1,) * len(used.shape)
-    uses: Any = Traced(used)
-    uses = uses.sum(tuple(k for k in range(uses.ndim) if lengths[k] == 1), keepdims=True)
-    return elementwise("where", uses.node, slope, as_node(0.0))
+    uses = Traced(_unrepeated(used))
+    repeated = tuple(k for k in range(uses.ndim) if not slope.shape or slope.shape[k] == 1)
+    return elementwise("where", uses.sum(repeated, keepdims=True).node, slope, 0.0)
 
 
-def _selects(node: Node) -> bool:
-    """Whether it may leave entries of an operand unused."""
-    operation = node.payload[0] if node.name == "reduce" else node.name
-    return operation in ("where", "maximum", "minimum", "write")
+def _masks(node: Node, used: Node, tie: float) -> Sequence[Any]:
+    """Those of the operands. They travel back as gradients do, where no slope enters."""
+    selects = operation_of(node) in ("where", "maximum", "minimum", "write")
+    if node.name == "absolute" or (used is _ALL and not selects):
+        return [used] * len(node.operands)
+    everywhere = filled(node, 1.0)
+    used = everywhere if used is _ALL else used
+    match node.name:
+        case "solve" | "cholesky":  # each entry reads the whole matrix
+            uses = Traced(used).sum((-2, -1), keepdims=True)
+            return [np.broadcast_to(uses, x.shape) for x in node.operands]
+        case "reduce" | "scan":  # it reads what a sum would
+            payload = "add" if node.name == "scan" else ("add", node.payload[1])
+            (read,) = backward(Node(node.name, node.operands, payload, node.shape), used, tie)
+            if selects:
+                (winners,) = backward(node, everywhere, tie)
+                return [np.where(Traced(read), winners, 0.0)]
+            return [read]
+    return backward(node, used, tie)
 
 
-def _has_slopes(node: Node) -> bool:
-    """Of one that is not in `SLOPES`: whether it multiplies by something that may be NaN."""
-    is_sum = node.name == "reduce" and node.payload[0] == "add"
-    return node.name in ("absolute", "reduce", "scan", "solve", "cholesky") and not is_sum
+def _through_view(view: Node, adjoint: Adjoint, total: Adjoint | None) -> Adjoint:
+    """The adjoint of a view's source, with any ``total`` so far."""
+    g_so_far, used_so_far = total or (None, None)
+    g = through_view(view, adjoint.g, g_so_far)
+    if used_so_far is _ALL:
+        return Adjoint(g)
+    used = arrays.broadcast(adjoint.used, view.shape)
+    if adjoint.used is _ALL and through_view(view, used).name != "write":  # it sees all entries
+        return Adjoint(g)
+    return Adjoint(g, through_view(view, used, used_so_far))
 
 
 class Differentiation:
@@ -106,99 +136,72 @@ class Differentiation:
     def __init__(self, inputs: Iterable[Node], tie: float = 0.5) -> None:
         self.inputs = set(inputs)
         self.tie = tie
-        self.moves = _property(self._moves)
-        self._is_curved = _property(self._curves)
-        self._may_be_infinite = _property(self._overflows)
+        self.moves = _lazily(self._moves)
+        self._is_curved = _lazily(self._curves)
+        self._may_be_infinite = _lazily(_may_be_infinite)
 
-    def _moves(self, node: Node) -> bool:
-        operands = node.operands[1:] if node.name == "where" else node.operands
-        return node in self.inputs or (not is_flat(node) and any(map(self.moves, operands)))
+    def _moves(self, node: Node, operands: list[bool]) -> bool:
+        """Whether a node has a slope in the inputs."""
+        values = operands[1:] if node.name == "where" else operands
+        return node in self.inputs or (any(values) and not is_flat(node))
 
-    def _curves(self, node: Node) -> bool:
+    def _curves(self, node: Node, operands: list[bool]) -> bool:
+        """Whether it is not linear in them."""
         if node in self.inputs or not self.moves(node):
             return False
         is_product = node.name == "multiply" and all(map(self.moves, node.operands))
-        return is_product or node.name not in _LINEAR or any(map(self._is_curved, node.operands))
-
-    def _overflows(self, node: Node) -> bool:
-        """The state and the sources are finite, and so, in practice, are their products."""
-        if node.name == "constant":
-            values = np.asarray(node.payload)
-            return values.dtype != object and not np.isfinite(values.sum())
-        is_square = node.name == "multiply" and node.operands[0] is node.operands[1]
-        is_ratio = node.name == "divide" and node.operands[1].is_number
-        if is_square or (node.name in SINGULAR and not is_ratio):
-            return True
-        return not node.is_truth_value and any(map(self._may_be_infinite, node.operands))
+        return is_product or node.name not in _LINEAR or any(operands)
 
     def _slopes(self, node: Node) -> Sequence[Any]:
-        slopes = SLOPES[node.name](node, *node.operands)
-        base, exponent = node.operands[0], node.operands[-1]
-        if math.isnan(self.tie) or not self._is_curved(base):
-            return slopes
-        if node.name == "sqrt":
-            return [0.5 / (node + _BELOW_ANY_ROOT)]
-        if node.name == "power" and exponent.is_number and 0 < exponent.payload < 1:
-            return [exponent / (apply("power", base, 1.0 - exponent) + _BELOW_ANY_ROOT)]
-        return slopes
+        """Those in `SLOPES`, but capped for a root that may be a norm."""
+        if not math.isnan(self.tie):
+            match node.name, node.operands:
+                case "sqrt", [x] if self._is_curved(x):
+                    return [0.5 / (node + _BELOW_ANY_ROOT)]
+                case "power", [x, p] if p.is_number and 0 < p.payload < 1 and self._is_curved(x):
+                    return [p / (apply("power", x, 1.0 - p) + _BELOW_ANY_ROOT)]
+        return SLOPES[node.name](node, *node.operands)
 
-    def _shares(self, node: Node, adjoint: Adjoint) -> Iterator[tuple[Node, Adjoint]]:
+    def _shares(self, node: Node, adjoint: Adjoint) -> Shares:
         """What a node passes to its operands."""
         g, used = adjoint
         if node.name in SLOPES:
             for x, slope in zip(node.operands, self._slopes(node), strict=False):
-                if used is not None and isinstance(slope, Node) and self._may_be_infinite(slope):
+                if used is not _ALL and isinstance(slope, Node) and self._may_be_infinite(slope):
                     slope = _masked(slope, used)
                 yield x, Adjoint(times(g, slope), used)
             return
+        # These multiply by something that may be NaN.
+        has_slopes = node.name in ("absolute", "reduce", "scan", "solve", "cholesky")
+        has_slopes &= operation_of(node) != "add"
         shares = backward(node, g, self.tie)
-        masks = self._uses(node, used)
-        for x, share, mask in zip(node.operands, shares, masks, strict=False):
-            if share is None:
-                continue
-            own = Adjoint(Traced(share).node, None if mask is None else Traced(mask).node)
-            if own.used is not None and _has_slopes(node) and self._may_be_infinite(node):
-                own = Adjoint(own.g).where(own.used)
-            yield x, own
-
-    def _uses(self, node: Node, used: Node | None) -> Sequence[Any]:
-        """The masks of the operands. They travel back as gradients do, where no slope enters."""
-        if used is None and not _selects(node):
-            return [None] * len(node.operands)
-        if node.name in ("solve", "cholesky"):  # each entry reads the whole matrix
-            uses = Traced(used).sum((-2, -1), keepdims=True)
-            return [np.broadcast_to(uses, x.shape) for x in node.operands]
-        if node.name == "absolute":
-            return [used]
-        everywhere = arrays.broadcast(as_node(1.0), node.shape)
-        used = everywhere if used is None else used
-        if node.name not in ("reduce", "scan"):
-            return backward(node, used, self.tie)
-        payload = "add" if node.name == "scan" else ("add", node.payload[1])
-        (read,) = backward(Node(node.name, node.operands, payload, node.shape), used, self.tie)
-        if not _selects(node):
-            return [read]
-        (winners,) = backward(node, everywhere, self.tie)
-        return [np.where(Traced(read), winners, 0.0)]
+        for x, share, mask in zip(
+            node.operands, shares, _masks(node, used, self.tie), strict=False
+        ):
+            if share is not None:
+                own = Adjoint(Traced(share).node, Traced(mask).node)
+                if own.used is not _ALL and has_slopes and self._may_be_infinite(node):
+                    own = Adjoint(own.g).where(own.used)
+                yield x, own
 
     def pulled_back(
         self,
         seeds: Sequence[tuple[Node, Adjoint]],
         ends: Collection[Node],
-        shortcuts: Mapping[Node, Callable[[Adjoint], Shares]] | None = None,
+        shortcuts: Collection[Node] = (),
+        shortcut: Any = None,
     ) -> dict[Node, Adjoint]:
         """From the gradients by some nodes to those by earlier ones, the ``ends``.
 
-        A shortcut takes the place of the chain rule at its node.
+        At the nodes ``shortcuts``, ``shortcut(node, adjoint)`` gives the shares of earlier ones.
         """
         totals: dict[Node, Adjoint] = {}
-        shortcuts = shortcuts or {}
 
         def collect(node: Node, adjoint: Adjoint) -> None:
             if not self.moves(node):
                 return
             if adjoint.g.shape != node.shape:  # a scalar beside arrays
-                adjoint = adjoint.summed()
+                adjoint = Adjoint(*map(_total, adjoint))
             # A view is passed at once, so that each use of a broadcast is one matrix product.
             if node.name == "view" and node not in ends and node not in shortcuts:
                 source = node.operands[0]
@@ -208,22 +211,17 @@ class Differentiation:
 
         for node, adjoint in seeds:
             collect(node, adjoint)
-        for node in reversed(list(walk((node for node, _ in seeds), ends))):
+        for node in reversed([*walk(dict(seeds), ends)]):
             if node in totals and node not in ends:
-                rule = shortcuts.get(node, functools.partial(self._shares, node))
-                for x, share in rule(totals.pop(node)):
+                rule = shortcut if node in shortcuts else self._shares
+                for x, share in rule(node, totals.pop(node)):
                     collect(x, share)
         return totals
 
 
-def _through_view(view: Node, adjoint: Adjoint, total: Adjoint | None) -> Adjoint:
-    g = through_view(view, adjoint.g, None if total is None else total.g)
-    if total is not None and total.used is None:
-        return Adjoint(g)
-    used = arrays.broadcast(as_node(1.0) if adjoint.used is None else adjoint.used, view.shape)
-    if adjoint.used is None and through_view(view, used, None).name != "write":  # it sees all
-        return Adjoint(g)
-    return Adjoint(g, through_view(view, used, None if total is None else total.used))
+def gradient_by(node: Node, totals: Mapping[Node, Adjoint]) -> Node:
+    """It is 0 for a node that was not reached."""
+    return totals[node].g if node in totals else filled(node, 0.0)
 
 
 def gradient(
@@ -233,6 +231,6 @@ def gradient(
 
     Each corner is taken by itself: its two sides count equally or, if ``tie`` is NaN, give NaN.
     """
-    seeds = [(node, Adjoint(weight)) for node, weight in zip(outputs, weights, strict=True)]
+    seeds = [*zip(outputs, map(Adjoint, weights), strict=True)]
     totals = Differentiation(inputs, tie).pulled_back(seeds, set(inputs))
-    return [totals[x].g if x in totals else zeros(x.shape) for x in inputs]
+    return [gradient_by(x, totals) for x in inputs]

@@ -3,24 +3,25 @@
 A node is an array, and a scalar is one of shape (). Beside the entries of `OPERATIONS`, and the
 primitives of `arrays`, there are five kinds of node. Only scalar graphs have lookups and items.
 
-========  ===========================================  ===================
-name      value                                        payload
-========  ===========================================  ===================
-input     given by the reader's caller                 what the maker likes
-constant  a number                                     the number
-lookup    ``table[operand, column]``                   (table, column)
+========  ============================================  ====================
+name      value                                         payload
+========  ============================================  ====================
+input     given by the reader's caller                  what the maker likes
+constant  a number                                      the number
+lookup    ``table[operand, column]``                    (table, column)
 call      all results of a function that is not traced  `Opaque`
-item      one result of a call                         its position
-========  ===========================================  ===================
+item      one result of a call                          its position
+========  ============================================  ====================
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -28,9 +29,12 @@ import numpy as np
 from masterflow._expression.operations import OPERATIONS
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 # Called for each new node while a user's function is traced, so that a huge one can be stopped.
 ON_NEW_NODE: ContextVar[Callable[[], None] | None] = ContextVar("on_new_node", default=None)
+
+_COMPARED_ENTRIES = 64  # of an array of constants, by `kinds_of`; all would be slow for a table
 
 
 class Symbolic(float):
@@ -49,21 +53,29 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Node | f
 
 
 class Node:
-    """One array or scalar. Its operators let NumPy's loops over objects do linear algebra."""
+    """One array or scalar. Nodes are compared by identity, and their arithmetic is `apply`."""
 
     __slots__ = ("name", "operands", "payload", "shape")
+    __match_args__ = ("name", "operands", "payload")
 
     def __init__(
         self, name: str, operands: tuple[Node, ...] = (), payload: Any = None, shape: Shape = ()
     ) -> None:
-        self.name, self.operands, self.payload, self.shape = name, operands, payload, shape
+        self.name = name
+        self.operands = operands
+        self.payload = payload
+        self.shape = shape
         if count := ON_NEW_NODE.get():
             count()
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __add__ = _operator("add")
+    __sub__ = _operator("subtract")
+    __mul__ = _operator("multiply")
+    __truediv__ = _operator("divide")
+    __radd__ = _operator("add", reflected=True)
+    __rsub__ = _operator("subtract", reflected=True)
+    __rmul__ = _operator("multiply", reflected=True)
+    __rtruediv__ = _operator("divide", reflected=True)
 
     def __neg__(self) -> Node:
         return apply("negative", self)
@@ -71,14 +83,19 @@ class Node:
     def __bool__(self) -> bool:
         raise TypeError("a node has no truth value")
 
-    def conjugate(self) -> Node:
-        """Every node is real."""
-        return self
+    def on(self, operands: Iterable[Node]) -> Node:
+        """The same operation, on other operands of the same shapes."""
+        return Node(self.name, tuple(operands), self.payload, self.shape)
 
     @property
     def is_number(self) -> bool:
         """Whether it is a scalar constant, and not a symbol."""
         return self.name == "constant" and not self.shape and not isinstance(self.payload, Symbolic)
+
+    @property
+    def is_square(self) -> bool:
+        """Whether it is the product of a node with itself."""
+        return self.name == "multiply" and self.operands[0] is self.operands[1]
 
     @property
     def size(self) -> int:
@@ -88,15 +105,23 @@ class Node:
     @property
     def is_truth_value(self) -> bool:
         """Whether NumPy would hold this value as a bool."""
-        if self.name == "constant":
-            return isinstance(self.payload, bool)
         if self.name in ("where", "choose"):
             return all(option.is_truth_value for option in self.operands[1:])
-        return self.name in OPERATIONS and OPERATIONS[self.name].is_test
+        return self.name in TESTS or (self.name == "constant" and isinstance(self.payload, bool))
+
+
+TESTS = {name for name, operation in OPERATIONS.items() if operation.is_test}
+
+
+def operation_of(node: Node | Instruction) -> Any:
+    """For a reduction or a scan, the name of the operation that it repeats; else its own name."""
+    if node.name == "reduce":
+        return node.payload[0]
+    return node.payload if node.name == "scan" else node.name
 
 
 def new_inputs(count: int) -> list[Node]:
-    """Input nodes."""
+    """Scalar input nodes."""
     return [Node("input") for _ in range(count)]
 
 
@@ -116,10 +141,10 @@ def apply(name: str, *operands: Any) -> Node:
     """
     nodes = tuple(map(as_node, operands))
     if not all(node.is_number for node in nodes):
-        return Node(name, nodes, None, max((node.shape for node in nodes), key=len))
+        return Node(name, nodes, None, max(node.shape for node in nodes))
     with np.errstate(all="ignore"):
         value = OPERATIONS[name].numpy(*(np.float64(node.payload) for node in nodes))
-    return as_node(bool(value) if OPERATIONS[name].is_test else value)
+    return as_node(bool(value) if name in TESTS else value)
 
 
 def walk(outputs: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:
@@ -137,35 +162,45 @@ def walk(outputs: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:
                 pending.extend((operand, False) for operand in reversed(node.operands))
 
 
-def rebuilt(outputs: list[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
-    """``change`` takes each node, and its copy on the new operands."""
-    new: dict[Node, Node] = {}
-    for node in walk(outputs):
-        operands = tuple(new[x] for x in node.operands)
-        is_same = operands == node.operands
-        new[node] = change(
-            node, node if is_same else Node(node.name, operands, node.payload, node.shape)
-        )
+def fold(
+    outputs: Iterable[Node],
+    rule: Callable[[Node, list[T]], T],
+    given: Mapping[Node, T] = MappingProxyType({}),
+) -> dict[Node, T]:
+    """A value for each node of the `walk`: the given one, or ``rule(node, those of operands)``."""
+    found: dict[Node, T] = {}
+    for node in walk(outputs, given):
+        if node in given:
+            found[node] = given[node]
+        else:
+            found[node] = rule(node, [found[x] for x in node.operands])
+    return found
+
+
+def rebuilt(outputs: Sequence[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
+    """The outputs after a change, which takes each node and its copy on the changed operands."""
+
+    def changed(node: Node, operands: list[Node]) -> Node:
+        return change(node, node if tuple(operands) == node.operands else node.on(operands))
+
+    new = fold(outputs, changed)
     return [new[x] for x in outputs]
 
 
 def kinds_of(outputs: Iterable[Node]) -> dict[Node, int]:
-    """A number for each node, the same for those that compute the same, as far as a glance shows.
+    """A number for each node, the same for those that are spelt alike (value numbering)."""
+    numbers: dict[object, int] = {}
 
-    Of an array of constants it reads a few entries.
-    """
-    kinds: dict[Node, int] = {}
-    known: dict[object, int] = {}
-    for node in walk(outputs):
-        operands = [kinds[x] for x in node.operands]
+    def kind(node: Node, operands: list[int]) -> int:
         if node.name in ("add", "multiply"):
             operands.sort()
         payload = node.payload
         if isinstance(payload, np.ndarray):
-            payload = payload.flat[:: payload.size // 64 + 1].tobytes()
+            payload = payload.flat[:: payload.size // _COMPARED_ENTRIES + 1].tobytes()
         key = node if node.name == "input" else (node.name, *operands, payload, node.shape)
-        kinds[node] = known.setdefault(key, len(known))
-    return kinds
+        return numbers.setdefault(key, len(numbers))
+
+    return fold(outputs, kind)
 
 
 def inputs_of(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
@@ -194,28 +229,45 @@ class Program:
     @classmethod
     def of(cls, inputs: Sequence[Node], outputs: Iterable[Node]) -> Program:
         """Order the nodes between inputs and outputs, computing each repeated one once."""
-        outputs, given = list(outputs), set(inputs)
-        position = {node: k for k, node in enumerate(inputs)}
+        outputs = list(outputs)
         instructions = [Instruction("input", (), None)] * len(inputs)
         shapes = [node.shape for node in inputs]
         known: dict[object, int] = {}
-        for node in walk(outputs, given):
-            if node in given:
-                continue
+
+        def place(node: Node, operands: list[int]) -> int:
             assert node.name != "input", "the outputs need an input that was not given"
-            operands = tuple(position[operand] for operand in node.operands)
+            instruction = Instruction(node.name, tuple(operands), node.payload)
             is_unique = node.name in ("constant", "lookup", "call")
-            key = node if is_unique else (node.name, operands, node.payload, node.shape)
-            position[node] = known.setdefault(key, len(instructions))
-            if position[node] == len(instructions):
-                instructions.append(Instruction(node.name, operands, node.payload))
+            key = node if is_unique else (instruction, node.shape)
+            position = known.setdefault(key, len(instructions))
+            if position == len(instructions):
+                instructions.append(instruction)
                 shapes.append(node.shape)
-        results = tuple(position[node] for node in outputs)
+            return position
+
+        positions = fold(outputs, place, {node: k for k, node in enumerate(inputs)})
+        results = tuple(positions[node] for node in outputs)
         return cls(len(inputs), tuple(instructions), results, tuple(shapes))
 
     def body(self) -> Iterator[tuple[int, Instruction]]:
         """The instructions after the inputs, with their positions."""
         return enumerate(self.instructions[self.inputs :], self.inputs)
+
+    @np.errstate(all="ignore")  # callers look for inf and NaN, and say what they mean
+    def run(self, inputs: Iterable[Any], step: Callable[[int, list[Any]], Any]) -> list[Any]:
+        """The outputs, if ``step(position, operands)`` gives each value.
+
+        Each value is dropped after its last use.
+        """
+        values = list(inputs)
+        assert len(values) == self.inputs
+        last_use = self.last_use
+        for position, (_, operands, _) in self.body():
+            values.append(step(position, [values[k] for k in operands]))
+            for k in operands:
+                if last_use[k] == position:
+                    values[k] = None
+        return [values[k] for k in self.outputs]
 
     def inline(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs as new nodes, computed from other inputs."""
@@ -231,7 +283,7 @@ class Program:
         for position, (name, operands, payload) in self.body():
             own = tuple(nodes[k] for k in operands)
             nodes.append(Node(name, own, payload, self.shapes[position]))
-        return nodes[: self.inputs], nodes
+        return list(inputs), nodes
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """NumPy's views and indices, as windows on an array.
 
-NumPy itself works out each view, on a *ghost*: an array of bytes that has the same layout and is
-never read. So a view here shares its memory exactly where NumPy's does.
+NumPy itself works out each view, on a *layout*: an array of bytes that has the same shape and order
+in memory, and is never read. So a view here shares its memory exactly where NumPy's does.
 """
 
 from collections.abc import Callable
@@ -11,91 +11,85 @@ import attrs
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.graph import Node, Shape
+from masterflow._expression.dtypes import DType
+from masterflow._expression.graph import Node
 from masterflow._expression.guards import checked_index
 from masterflow._expression.refusal import refuse
 from masterflow._numerics.arrays import Array
 
 
 @attrs.define(eq=False)
-class Memory:
-    """What an array and its views share. A write replaces the node."""
+class Buffer:
+    """The memory that an array and its views share. A write replaces the node."""
 
     node: Node
-    ghost: Array
+    layout: Array
     is_shared: bool = False  # with an array that is not traced
-
-    @classmethod
-    def of(cls, node: Node) -> "Memory":
-        """Of a new array, in C order."""
-        return cls(node, np.empty(node.shape, np.int8))
-
-
-@attrs.frozen
-class Pick:
-    """An axis that is indexed by a node."""
-
-    index: Node
-    count: int
-    stride: int
 
 
 @attrs.frozen(eq=False)
-class Place:
-    """Some entries of a memory."""
+class View:
+    """Some entries of a buffer. Each index is a node, with one of the jumps of a `Window`."""
 
-    memory: Memory
-    ghost: Array
-    picks: tuple[Pick, ...] = ()
+    buffer: Buffer
+    layout: Array
+    jumps: arrays.Jumps = ()
+    indices: tuple[Node, ...] = ()
 
-    def _window(self) -> tuple[Any, ...]:
-        offset = self.ghost.ctypes.data - self.memory.ghost.ctypes.data
-        jumps = tuple((x.count, x.stride) for x in self.picks)
-        return arrays.Window(offset, self.ghost.strides, jumps), *(x.index for x in self.picks)
+    @classmethod
+    def of(cls, node: Node) -> "View":
+        """All of a new array, in C order."""
+        layout = np.empty(node.shape, np.int8)
+        return cls(Buffer(node, layout), layout)
+
+    def _window(self) -> arrays.Window:
+        offset = self.layout.ctypes.data - self.buffer.layout.ctypes.data
+        return arrays.Window(offset, self.layout.strides, self.jumps)
 
     def read(self) -> Node:
         """Their values now."""
-        if self.ghost is self.memory.ghost:
-            return self.memory.node
-        return arrays.view(self.memory.node, self.ghost.shape, *self._window())
+        if self.layout is self.buffer.layout:
+            return self.buffer.node
+        return arrays.view(self.buffer.node, self.layout.shape, self._window(), *self.indices)
 
     def write(self, values: Node, *, adds: bool = False) -> None:
         """The values are broadcast, after any leading axes of length 1 are dropped."""
-        shape, memory = self.ghost.shape, self.memory
-        if memory.is_shared:
+        buffer = self.buffer
+        if buffer.is_shared:
             refuse("a write to an array that a library has read as a plain one; write to a copy")
-        values = arrays.reshape(values, values.shape[max(len(values.shape) - len(shape), 0) :])
-        values = arrays.broadcast(values, shape)
-        memory.node = arrays.write(memory.node, values, *self._window(), adds=adds)
+        spare = max(len(values.shape) - self.layout.ndim, 0)
+        values = arrays.broadcast(arrays.reshape(values, values.shape[spare:]), self.layout.shape)
+        buffer.node = arrays.write(buffer.node, values, self._window(), *self.indices, adds=adds)
 
-    def viewed(self, function: Callable[[Array], Any]) -> "Place | None":
-        """After one of NumPy's functions; None if that has to copy."""
-        ghost = function(self.ghost)
-        is_view = np.may_share_memory(ghost, self.ghost) or not ghost.size
-        return attrs.evolve(self, ghost=ghost) if is_view else None
+    def after(self, function: Callable[[Array], Any]) -> "View | None":
+        """One of NumPy's functions; None if that has to copy."""
+        layout = function(self.layout)
+        is_view = np.may_share_memory(layout, self.layout) or not layout.size
+        return attrs.evolve(self, layout=layout) if is_view else None
 
-    def indexed(self, key: tuple[Any, ...]) -> tuple["Place", bool]:
-        """For an index whose arrays are nodes of integers; and whether NumPy gives a view."""
-        shapes = [x.shape for x in key if isinstance(x, Node)]
-        is_basic = not any(shapes)
-        key = key if any(x is Ellipsis for x in key) else (*key, ...)
+    def indexed(self, key: list[Any]) -> "View":
+        """By NumPy's rules, for an index whose integers and arrays are nodes."""
+        if ... not in key:
+            key = [*key, ...]
+        layout = self.layout[tuple(slice(None) if isinstance(x, Node) else x for x in key)]
         advanced = [k for k, x in enumerate(key) if isinstance(x, Node)]
-        ghost = self.ghost[tuple(slice(None) if isinstance(x, Node) else x for x in key)]
-        skipped = ghost.ndim - len(key)  # the further axes that the ellipsis stands for
-        axes = [k + skipped * any(x is Ellipsis for x in key[:k]) for k in advanced]
-        found = [
-            Pick(checked_index(key[k], ghost.shape[axis]), ghost.shape[axis], ghost.strides[axis])
-            for k, axis in zip(advanced, axes, strict=True)
-        ]
-        ghost = ghost[*(0 if axis in axes else slice(None) for axis in range(ghost.ndim)), ...]
-        if not is_basic:  # the axes of the indices stay in place if those are adjacent
-            common: Shape = np.broadcast_shapes(*shapes)
+        # Past the ellipsis, the axes count from the end.
+        axes = [k if k < key.index(...) else k + layout.ndim - len(key) for k in advanced]
+        jumps = tuple((layout.shape[axis], layout.strides[axis]) for axis in axes)
+        indices = [checked_index(key[k], n) for k, (n, _) in zip(advanced, jumps, strict=True)]
+        layout = layout[*(0 if axis in axes else slice(None) for axis in range(layout.ndim)), ...]
+        common = np.broadcast_shapes(*(x.shape for x in indices))
+        if common:  # its axes stay in place if the indices are adjacent, and else come first
             first = axes[0] if advanced[-1] - advanced[0] < len(advanced) else 0
-            shape = (*ghost.shape[:first], *common, *ghost.shape[first:])
-            own = range(first, first + len(common))
-            ghost = np.broadcast_to(np.expand_dims(ghost, tuple(own)), shape)
-            found = [
-                attrs.evolve(x, index=arrays.placed(arrays.broadcast(x.index, common), shape, own))
-                for x in found
-            ]
-        return Place(self.memory, ghost, (*self.picks, *found)), is_basic
+            shape = (*layout.shape[:first], *common, *layout.shape[first:])
+            own = tuple(range(first, first + len(common)))
+            layout = np.broadcast_to(np.expand_dims(layout, own), shape)
+            indices = [arrays.placed(arrays.broadcast(x, common), shape, own) for x in indices]
+        return View(self.buffer, layout, self.jumps + jumps, (*self.indices, *indices))
+
+
+class Strided:
+    """What lies in a view. ``dtype`` is what a direct call would have."""
+
+    place: View
+    dtype: DType

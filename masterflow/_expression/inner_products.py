@@ -5,16 +5,17 @@ of the field, times a direction. That holds however the rule was written or diff
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from masterflow._expression import arrays
-from masterflow._expression.affine import coefficients, degrees
 from masterflow._expression.arrays import Window, elementwise
-from masterflow._expression.graph import Node, as_node, rebuilt, walk
+from masterflow._expression.graph import Node, Shape, as_node, rebuilt, walk
+from masterflow._expression.structure import coefficients, degrees
 
 Cut = frozenset[Node]
 _ARITHMETIC = ("add", "subtract", "negative", "multiply", "divide")
-_MOST_TERMS = 16  # of a sum that is multiplied out
+_MOST_TERMS = 16  # of a sum that is multiplied out; they multiply with each factor
 
 
 def _is_plain_view(node: Node) -> bool:
@@ -25,6 +26,10 @@ def varying_axes(node: Node) -> set[int]:
     """Those along which a node does not merely repeat."""
     steps = node.payload.strides if _is_plain_view(node) else [n > 1 for n in node.shape]
     return {k for k, step in enumerate(steps) if step}
+
+
+def _has_own_axis(node: Node, other: Node) -> bool:
+    return not varying_axes(node) <= varying_axes(other)
 
 
 def along(node: Node, axes: Sequence[int]) -> Node:
@@ -38,63 +43,68 @@ def along(node: Node, axes: Sequence[int]) -> Node:
 
 def _terms(node: Node, outer: Collection[Node], seen: Callable[[Node], Node]) -> list[list[Node]]:
     """As a sum of products, as far as it holds an outer product. ``seen`` applies earlier views."""
-    name, operands = node.name, node.operands
-    if not node.shape or (node not in outer and name != "multiply"):
-        return [[seen(node) if node.shape else node]]
-    if name == "view":
-        return _terms(operands[0], outer, lambda x: seen(arrays.view(x, node.shape, node.payload)))
-    first = _terms(operands[0], outer, seen)
-    if name == "divide":
-        return [[*x, 1.0 / operands[1]] for x in first]
-    second = _terms(operands[-1], outer, seen)
-    if name == "multiply":
-        is_long = len(first) * len(second) > _MOST_TERMS
-        return [[seen(node)]] if is_long else [a + b for a in first for b in second]
-    second = second if name == "add" else [[as_node(-1.0), *x] for x in second]
-    return second if name == "negative" else first + second
+    if not node.shape:
+        return [[node]]
+    if node not in outer and node.name != "multiply":
+        return [[seen(node)]]
+    terms = functools.partial(_terms, outer=outer, seen=seen)
+    match node.name, node.operands:
+        case "view", [source]:
+            return _terms(source, outer, lambda x: seen(arrays.view(x, node.shape, node.payload)))
+        case "divide", [a, b]:
+            return [[*x, 1.0 / b] for x in terms(a)]
+        case "add", [a, b]:
+            return terms(a) + terms(b)
+        case "multiply", operands:
+            products = [a + b for a, b in itertools.product(*map(terms, operands))]
+            return [[seen(node)]] if len(products) > _MOST_TERMS else products
+    negated = [[as_node(-1.0), *x] for x in terms(node.operands[-1])]
+    return negated if node.name == "negative" else terms(node.operands[0]) + negated
 
 
-def _summed(factors: list[Node], shape: tuple[int, ...], axes: tuple[int, ...]) -> Node:
+def _combined(operation: str, nodes: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(elementwise, operation), nodes)
+
+
+def _summed(factors: list[Node], shape: Shape, axes: Shape) -> Node:
     """The sum of a product, with the factors that are constant along the axes outside it."""
-    product = functools.partial(functools.reduce, functools.partial(elementwise, "multiply"))
     kept = [k for k in range(len(shape)) if k not in axes]
     inside = [x for x in factors if varying_axes(x).intersection(axes)]
     own = sorted(set(axes).union(*map(varying_axes, inside)))
-    terms = product([along(x, own) for x in inside] or [as_node(1.0)])
+    terms = _combined("multiply", [along(x, own) for x in inside] or [as_node(1.0)])
     terms = arrays.broadcast(terms, tuple(shape[k] for k in own))
     total = arrays.reduce("add", terms, map(own.index, axes))
     places = (kept.index(k) for k in own if k not in axes)
     total = arrays.placed(total, tuple(shape[k] for k in kept), places)
-    return as_node(product([total, *(along(x, kept) for x in factors if x not in inside)]))
+    return _combined("multiply", [total, *(along(x, kept) for x in factors if x not in inside)])
 
 
 def factored(outputs: Sequence[Node]) -> list[Node]:
     """The same outputs, with ``outer(x, x) @ w`` and its like written as ``x * (x @ w)``."""
-    outer: set[Node] = set()
+    outer: set[Node] = set()  # the outer products, and the arithmetic on them
 
     def note(node: Node) -> None:
-        if node.name == "multiply":
-            a, b = map(varying_axes, node.operands)
-            if a - b and b - a:
+        match node:
+            case Node("multiply", [a, b]) if _has_own_axis(a, b) and _has_own_axis(b, a):
                 outer.add(node)
-        is_open = _is_plain_view(node) or node.name in _ARITHMETIC
-        if is_open and not any(x.shape for x in coefficients(node)):
-            outer.update([node] * any(x in outer for x in node.operands))
+        is_arithmetic = _is_plain_view(node) or node.name in _ARITHMETIC
+        divides_by_array = any(x.shape for x in coefficients(node))
+        if is_arithmetic and not divides_by_array and outer.intersection(node.operands):
+            outer.add(node)
 
     def change(_: Node, node: Node) -> Node:
-        if node.name == "reduce" and node.payload[0] == "add":
-            (summand,), axes = node.operands, node.payload[1]
-            terms = _terms(summand, outer, lambda x: x)
-            movable = (x for own in terms for x in own if not x.is_number)
-            if any(varying_axes(x).isdisjoint(axes) for x in movable):
-                sums = (_summed(own, summand.shape, axes) for own in terms)
-                node = functools.reduce(functools.partial(elementwise, "add"), sums)
-                for x in walk([node], {x for own in terms for x in own}):
-                    note(x)
+        match node:
+            case Node("reduce", [summand], ["add", axes]):
+                terms = _terms(summand, outer, lambda x: x)
+                factors = {x for term in terms for x in term}
+                if any(varying_axes(x).isdisjoint(axes) for x in factors if not x.is_number):
+                    node = _combined("add", (_summed(x, summand.shape, axes) for x in terms))
+                    for x in walk([node], factors):
+                        note(x)
         note(node)
         return node
 
-    return rebuilt(list(outputs), change)
+    return rebuilt(outputs, change)
 
 
 def size_of(cut: Collection[Node]) -> int:
@@ -103,7 +113,7 @@ def size_of(cut: Collection[Node]) -> int:
 
 
 def _narrower(node: Node, cuts: list[Cut]) -> Cut:
-    """Of equals the later one, which has more of a residual in it."""
+    """The node itself as a cut, or its operands' cuts; of equals the later, with more residual."""
     earlier = frozenset().union(*cuts)
     return frozenset([node]) if node.size <= size_of(earlier) else earlier
 
@@ -114,9 +124,10 @@ def bottlenecks(
     """For each node that reads the sources, few allowed nodes through which alone it does."""
     cuts: dict[Node, Cut] = {}
     for node in walk(outputs):
+        own = [cuts[x] for x in node.operands if x in cuts]
         if node in sources:
             cuts[node] = frozenset([node])
-        elif own := [cuts[x] for x in node.operands if x in cuts]:
+        elif own:
             cuts[node] = _narrower(node, own) if allows(node) else frozenset().union(*own)
     return cuts
 
@@ -131,13 +142,13 @@ def fields_of(
     outputs: Sequence[Node], state: Collection[Node], data: Collection[Node]
 ) -> list[Node]:
     """For outputs that are affine in the state: few nodes, past which its slope is not random."""
-    through, is_random = bottlenecks(outputs, set(state), lambda _: True), degrees(outputs, data)
+    through = bottlenecks(outputs, set(state), lambda _: True)
+    is_random = degrees(outputs, data)
     cuts: dict[Node, Cut] = {}
     for node in through:
-        moving = [x for x in node.operands if x in through]
         factors = node.operands if node.name == "multiply" else coefficients(node)
         if not any(is_random[x] for x in factors if x not in through):
-            cuts[node] = _narrower(node, [cuts[x] for x in moving])
+            cuts[node] = _narrower(node, [cuts[x] for x in node.operands if x in through])
         elif node.name == "write" and node.payload[1]:  # it adds to its target
             target, values = node.operands[:2]
             own = [cuts.get(target, frozenset()), through.get(values, frozenset())]

@@ -1,145 +1,222 @@
-"""The NumPy reader of an array graph. Every value has a first axis of samples.
+"""The NumPy reader: a program's values on many samples at once.
 
-An axis along which a value repeats keeps the length 1, and a product of such values is not written
-out if it is only summed. So a matrix product costs what it does in NumPy.
+The axes of the samples come before a value's own. A program of arrays has one such axis, and one of
+scalars may have several that broadcast. A scalar constant has none.
+
+An axis along which a value repeats keeps the length 1, and an outer product is not written out if
+it is only summed. So a matrix product costs what it does in NumPy.
 """
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from masterflow._cost import NUMPY_CALL, NUMPY_ENTRY, PRODUCT, in_numpy, spend
+from masterflow._cost import NUMPY_CALL, NUMPY_ENTRY, PRODUCT, spend
 from masterflow._expression.arrays import Window
-from masterflow._expression.graph import Instruction, Program, Shape
+from masterflow._expression.graph import Program, Shape
 from masterflow._expression.operations import OPERATIONS, Form
-from masterflow._numerics.arrays import Array, Floats, pieces
+from masterflow._numerics.arrays import Floats, pieces
 
-_NUMBERS_AT_ONCE = 2**21  # in the largest array
-_LARGE = 2**14  # numbers in a product that is worth the search for a matrix product
+NUMBERS_AT_ONCE = 2**21  # in the largest array: 16 MB
+_LARGE_PRODUCT = 2**14  # numbers, past which einsum's search for a matrix product pays; by trial
+_UNCOUNTED = round(
+    NUMPY_CALL / NUMPY_ENTRY
+)  # numbers, which cost less than the call that handles them
+# Rough prices, from timing. The first is in passes over an array, and the others in calls of NumPy.
+_SMOOTH_PASSES = 4
+_CALLS_PER_SCALAR = 3
+_CALLS_PER_ARRAY = 4
+_CALLS_PER_EINSUM = 30
 
 
-class _Product(tuple[Floats, Floats]):
+class _OuterProduct(tuple[Floats, Floats]):
     """Two factors, neither of which has the shape of their product."""
 
 
 def _plain(value: Any) -> Any:
-    return value[0] * value[1] if isinstance(value, _Product) else value
+    return value[0] * value[1] if isinstance(value, _OuterProduct) else value
 
 
 def _full(value: Any, shape: Shape, samples: int = 0) -> Floats:
-    value = _plain(value)
-    shape = (samples or len(value), *shape)
-    return value if value.shape == shape else np.broadcast_to(value, shape)
+    """As (sample, *shape); by default with the samples that it has."""
+    array = np.atleast_1d(_plain(value))
+    shape = (samples or len(array), *shape)
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
-def _lifted(value: Any, shape: Shape) -> Any:
-    """A scalar, with axes of length 1 beside arrays."""
-    is_scalar = not isinstance(value, _Product) and value.ndim == 1
+def _beside(value: Any, shape: Shape) -> Any:
+    """A scalar gets axes of length 1, so that it broadcasts with arrays of this shape."""
+    is_scalar = getattr(value, "ndim", 0) == 1
     return value.reshape(-1, *[1] * len(shape)) if is_scalar else value
 
 
+def _counted(array: Any, form: Form | None = None) -> Any:
+    if getattr(array, "size", 0) > _UNCOUNTED:
+        spend(NUMPY_ENTRY * array.size * (_SMOOTH_PASSES if form is Form.SMOOTH else 1))
+    return array
+
+
 def _multiply(a: Any, b: Any) -> Any:
-    a, b = (b, a) if isinstance(b, _Product) else (a, b)
+    if isinstance(b, _OuterProduct) and not isinstance(a, _OuterProduct):
+        return _multiply(b, a)
     b = _plain(b)
-    if isinstance(a, _Product):  # it joins the factor that stays smaller
-        sizes = [np.broadcast(factor, b).size for factor in a]
-        if sizes[k := int(np.argmin(sizes))] < np.broadcast(*a, b).size:
-            return _Product((a[k] * b, a[1 - k]))
+    if isinstance(a, _OuterProduct):  # b joins the factor that then stays smaller
+        joined, other = sorted(a, key=lambda factor: np.broadcast(factor, b).size)
+        if np.broadcast(joined, b).size < np.broadcast(*a, b).size:
+            return _OuterProduct((joined * b, other))
     a = _plain(a)
-    is_outer = a.shape != b.shape and np.broadcast(a, b).size > max(a.size, b.size, _LARGE)
-    return _Product((a, b)) if is_outer else a * b
+    is_outer = a.shape != b.shape and np.broadcast(a, b).size > max(a.size, b.size, _LARGE_PRODUCT)
+    return _OuterProduct((a, b)) if is_outer else a * b
+
+
+def _elementwise(name: str, operands: list[Any], shape: Shape) -> Any:
+    operands = [_beside(x, shape) for x in operands]
+    match name, operands:
+        case "multiply", _:
+            return _multiply(*operands)
+        case "negative", [_OuterProduct([a, b])]:
+            return _OuterProduct((-a, b))
+    return OPERATIONS[name].numpy(*map(_plain, operands))
 
 
 def _reduce(operation: str, axes: Shape, value: Any, shape: Shape) -> Any:
     axes = tuple(k + 1 for k in axes)
-    if operation == "add" and isinstance(value, _Product):
-        lengths = np.broadcast_shapes(value[0].shape, value[1].shape)
-        labels = [[k for k, n in enumerate(x.shape) if n > 1] for x in value]
-        kept = [k for k in range(len(lengths)) if k not in axes]
-        factors: Any = value[0].squeeze(), labels[0], value[1].squeeze(), labels[1]
-        total = np.einsum(*factors, [k for k in kept if lengths[k] > 1], optimize=True)
-        repeats = math.prod(shape[k - 1] // lengths[k] for k in axes)
-        return repeats * total.reshape([lengths[k] for k in kept])
-    ufunc = np.maximum if operation == "shift" else getattr(np, operation)
-    return np.asarray(ufunc.reduce(_full(value, shape), axis=axes), float)
+    if operation != "add" or not isinstance(value, _OuterProduct):
+        ufunc = np.maximum if operation == "shift" else getattr(np, operation)
+        return np.asarray(ufunc.reduce(_full(_counted(_plain(value)), shape), axes), float)
+    product = np.broadcast(*value)
+    spend(PRODUCT * product.size + _CALLS_PER_EINSUM * NUMPY_CALL)
+    kept = {k: n for k, n in enumerate(product.shape) if k not in axes}
+    terms: list[Any] = []
+    for factor in value:  # with axes of length 1, einsum would not call BLAS
+        terms += [factor.squeeze(), [k for k, n in enumerate(factor.shape) if n > 1]]
+    total = np.einsum(*terms, [k for k in kept if kept[k] > 1], optimize=True)
+    repeats = math.prod(shape[k - 1] // product.shape[k] for k in axes)
+    return repeats * total.reshape([*kept.values()])
 
 
-def _addresses(window: Window, shape: Shape, indices: list[Any], size: int, samples: int) -> Any:
-    """Into a flat array of this many samples, each of this size."""
-    total = window.positions(shape) + _lifted(size * np.arange(samples), shape)
+def _addresses(window: Window, shape: Shape, indices: Sequence[Any], array: Floats) -> Any:
+    """Those of a window's entries in an array of samples, once that is flat."""
+    total = window.positions(shape) + _beside(array[0].size * np.arange(len(array)), shape)
     for (_, stride), index in zip(window.jumps, indices, strict=True):
-        total = total + stride * _lifted(_plain(index), shape).astype(np.intp)
+        total = total + stride * _beside(_plain(index), shape).astype(np.intp)
     return total
 
 
-def _view(window: Window, shape: Shape, source: Floats, indices: list[Any]) -> Any:
-    flat = np.ascontiguousarray(source)
+def _view(window: Window, shape: Shape, source: Floats, indices: Sequence[Any]) -> Any:
+    source = np.ascontiguousarray(source)
     if indices:
-        return flat.take(_addresses(window, shape, indices, flat[0].size, len(flat)))
-    lengths = [n if stride else 1 for n, stride in zip(shape, window.strides, strict=True)]
-    strides = [8 * stride for stride in (flat[0].size, *window.strides)]
-    return np.ndarray((len(flat), *lengths), float, flat, 8 * window.offset, strides)
+        return _counted(source.take(_addresses(window, shape, indices, source)))
+    size = source.itemsize
+    strides = [size * stride for stride in (source[0].size, *window.strides)]
+    lengths = (len(source), *window.unrepeated(shape))
+    return np.ndarray(lengths, float, source, size * window.offset, strides)
 
 
-def _stacked(function: Callable[..., Any], *arrays: Floats) -> Floats:
-    """NaN for the samples at which NumPy's linear algebra fails."""
+def _factorised(function: Callable[..., Any], *arrays: Floats) -> Any:
+    """NaN for the samples at which NumPy's linear algebra fails, which bisection finds."""
     with contextlib.suppress(np.linalg.LinAlgError):
-        return np.asarray(function(*arrays))
+        return function(*arrays)
     if len(arrays[0]) == 1:
         return np.nan * arrays[-1]
     halves = zip(*(np.array_split(x, 2) for x in arrays), strict=True)
-    return np.concatenate([_stacked(function, *half) for half in halves])
+    return np.concatenate([_factorised(function, *half) for half in halves])
 
 
-def _perform(name: str, payload: Any, shape: Shape, values: list[Any], shapes: list[Shape]) -> Any:
-    if name == "constant":
-        return np.asarray(payload, float)[None]
-    if name == "guard":
-        return values[0]
-    if name in OPERATIONS:
-        values = [_lifted(x, shape) for x in values]
-        if name == "multiply":
-            return _multiply(*values)
-        if name == "negative" and isinstance(values[0], _Product):
-            return _Product((-values[0][0], values[0][1]))
-        return OPERATIONS[name].numpy(*map(_plain, values))
-    if name == "reduce":
-        return _reduce(payload[0], payload[1], values[0], shapes[0])
-    if name == "view":
-        return _view(payload, shape, _full(values[0], shapes[0]), values[1:])
-    values = [*map(_plain, values)]
-    samples = max(map(len, values), default=1)
-    full = [_full(x, own, samples) for x, own in zip(values, shapes, strict=True)]
-    if name == "write":
-        (window, adds), result = payload, full[0].copy()
-        where = _addresses(window, shapes[1], values[2:], result[0].size, samples)
-        put: Any = np.add.at if adds else np.put
-        put(result.reshape(-1), _full(where, shapes[1]).ravel(), full[1].ravel())
-        return result
-    if name == "concatenate":
-        return np.concatenate(full, payload + 1)
-    if name == "scan":
-        return getattr(np, payload).accumulate(full[0], -1)
-    if name == "call":
-        count = samples * math.prod(shape[:-1])
-        rows = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1) for x in full)])
-        return payload.on_rows(rows).reshape(samples, *shape)
-    return _stacked(getattr(np.linalg, name), *full)
+def _call_on_scalars(function: Any, operands: list[Any]) -> Any:
+    """As (result, *samples), for the items to pick from."""
+    samples = np.broadcast_shapes(*map(np.shape, operands))
+    rows = np.empty((math.prod(samples), len(operands)))
+    for column, operand in zip(rows.T, operands, strict=True):
+        column.reshape(samples)[...] = operand
+    return function.on_rows(rows).T.reshape(-1, *samples)
 
 
-def _cost(name: str, operands: list[Any], result: Any) -> float:
-    """Of one instruction."""
-    if isinstance(result, _Product) or name == "constant" or (name == "view" and not operands[1:]):
-        return 0.0
-    if name == "reduce" and isinstance(operands[0], _Product):
-        return PRODUCT * np.broadcast(*operands[0]).size + in_numpy(30, 0)
-    is_smooth = name in OPERATIONS and OPERATIONS[name].form is Form.SMOOTH
-    entries = np.size(_plain(operands[0]) if name == "reduce" else result)
-    return float(NUMPY_ENTRY * entries * (4 if is_smooth else 1))
+def _on_whole_arrays(
+    name: str, payload: Any, shape: Shape, operands: list[Any], shapes: list[Shape]
+) -> Any:
+    """The primitives whose operands have to be written out, for the same samples."""
+    operands = [np.atleast_1d(_plain(x)) for x in operands]
+    samples = max(map(len, operands), default=1)
+    full = [_full(x, own, samples) for x, own in zip(operands, shapes, strict=True)]
+    match name:
+        case "write":
+            window, adds = payload
+            result = full[0].copy()
+            addresses = _full(_addresses(window, shapes[1], operands[2:], result), shapes[1])
+            put: Any = np.add.at if adds else np.put
+            put(result.reshape(-1), addresses.ravel(), full[1].ravel())
+            return result
+        case "concatenate":
+            return np.concatenate(full, payload + 1)
+        case "scan":
+            return getattr(np, payload).accumulate(full[0], -1)
+        case "call":
+            rows = side_by_side(full, samples * math.prod(shape[:-1]))
+            return payload.on_rows(rows).reshape(samples, *shape)
+    return _factorised(getattr(np.linalg, name), *full)
+
+
+def perform(program: Program, position: int, operands: list[Any]) -> Any:
+    """The value of one instruction."""
+    name, read, payload = program.instructions[position]
+    shape = program.shapes[position]
+    if operation := OPERATIONS.get(name):
+        result = _elementwise(name, operands, shape) if shape else operation.numpy(*operands)
+        return _counted(result, operation.form)
+    match name:
+        case "constant":
+            return np.asarray(payload, float)[None] if shape else np.float64(payload)
+        case "guard":
+            return operands[0]
+        case "item":
+            return operands[0][payload]
+        case "lookup":
+            table, column = payload
+            return table[np.asarray(operands[0]).astype(np.intp), column]
+        case "call" if not shape:
+            return _call_on_scalars(payload, operands)
+    shapes = [program.shapes[k] for k in read]
+    match name:
+        case "view":
+            return _view(payload, shape, _full(operands[0], shapes[0]), operands[1:])
+        case "reduce":
+            return _reduce(payload[0], payload[1], operands[0], shapes[0])
+    return _counted(_on_whole_arrays(name, payload, shape, operands, shapes))
+
+
+def evaluate(program: Program, inputs: Iterable[Any], shape: Shape) -> Floats:
+    """Scalar outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
+    outputs = np.empty((len(program.outputs), *shape))
+    for row, value in enumerate(program.run(inputs, functools.partial(perform, program))):
+        outputs[row] = value
+    spend(_CALLS_PER_SCALAR * NUMPY_CALL * len(program.instructions) + NUMPY_ENTRY * outputs.size)
+    return outputs
+
+
+@np.errstate(all="ignore")
+def evaluate_arrays(program: Program, inputs: list[Floats]) -> list[Floats]:
+    """The outputs, for inputs whose first axis has one length, or the length 1."""
+    spend(_CALLS_PER_ARRAY * NUMPY_CALL * len(program.instructions))
+    outputs = program.run(inputs, functools.partial(perform, program))
+    return [_full(x, program.shapes[k]) for x, k in zip(outputs, program.outputs, strict=True)]
+
+
+def side_by_side(arrays: Iterable[Any], rows: int) -> Any:
+    """Some arrays, or none, as one of the shape (row, scalar)."""
+    return np.hstack([np.empty((rows, 0)), *(x.reshape(rows, -1) for x in arrays)])
+
+
+def split_rows(rows: Any, shapes: Sequence[Shape]) -> list[Any]:
+    """Views of the arrays that lie side by side in one of the shape (sample, scalar)."""
+    ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    pairs = zip(ends, shapes, strict=True)
+    return [rows[:, a:b].reshape(len(rows), *shape) for (a, b), shape in pairs]
 
 
 def _largest(program: Program) -> int:
@@ -152,85 +229,12 @@ def _largest(program: Program) -> int:
     return max(1, *program.sizes, *own)
 
 
-def evaluate_arrays(program: Program, inputs: list[Floats]) -> list[Floats]:
-    """The outputs, for inputs whose first axis has one length, or the length 1."""
-    spend(in_numpy(4 * len(program.instructions), 0))
-    values: list[Any] = list(inputs)
-    with np.errstate(all="ignore"):  # callers look for inf and NaN, and say what they mean
-        for position, (name, operands, payload) in program.body():
-            own, shapes = ([x[k] for k in operands] for x in (values, program.shapes))
-            values.append(_perform(name, payload, program.shapes[position], own, shapes))
-            spend(_cost(name, own, values[-1]))
-            for k in operands:
-                if program.last_use[k] == position:
-                    values[k] = None
-        return [_full(values[k], program.shapes[k]) for k in program.outputs]
-
-
-def split_rows(rows: Floats, shapes: Sequence[Shape]) -> list[Floats]:
-    """From arrays that lie side by side, as (sample, scalar)."""
-    ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-    pairs = zip(ends, shapes, strict=True)
-    return [rows[:, a:b].reshape(len(rows), *shape) for (a, b), shape in pairs]
-
-
 def evaluate_rows(program: Program, rows: Floats) -> Floats:
     """From all the inputs side by side, as (sample, scalar), to all the outputs side by side."""
     results = np.empty((len(rows), program.sizes[1]))
-    for piece in pieces(len(rows), _NUMBERS_AT_ONCE // _largest(program)):
-        start = 0
-        for output in evaluate_arrays(
-            program, split_rows(rows[piece], program.shapes[: program.inputs])
-        ):
-            flat = output.reshape(len(output), -1)
-            results[piece, start : (start := start + flat.shape[1])] = flat
+    targets = split_rows(results, [program.shapes[k] for k in program.outputs])
+    for piece in pieces(len(rows), NUMBERS_AT_ONCE // _largest(program)):
+        inputs = split_rows(rows[piece], program.shapes[: program.inputs])
+        for target, output in zip(targets, evaluate_arrays(program, inputs), strict=True):
+            target[piece] = output
     return results
-
-
-_MANY = 1_000  # numbers, which cost more than the call that handles them
-
-
-def perform(instruction: Instruction, operands: list[Any]) -> Any:
-    """One instruction, on arrays that broadcast."""
-    name, _, payload = instruction
-    if operation := OPERATIONS.get(name):
-        result = operation.numpy(*operands)
-        if (size := getattr(result, "size", 0)) > _MANY:
-            spend(NUMPY_ENTRY * size * (4 if operation.form is Form.SMOOTH else 1))
-        return result
-    if name == "constant":
-        return np.float64(payload)
-    if name == "lookup":
-        table, column = payload
-        return table[np.asarray(operands[0]).astype(np.intp), column]
-    if name == "item":
-        return operands[0][payload]
-    batch = np.broadcast_shapes(*map(np.shape, operands))
-    rows = np.empty((*batch, len(operands)))
-    for k, operand in enumerate(operands):
-        rows[..., k] = operand
-    return payload.on_rows(rows.reshape(math.prod(batch), len(operands))).T.reshape(-1, *batch)
-
-
-def run(
-    program: Program, inputs: Sequence[Any] | Array, step: Callable[[Instruction, list[Any]], Any]
-) -> list[Any]:
-    """Take ``step`` through a program, dropping each value after its last use."""
-    assert len(inputs) == program.inputs
-    values, last_use = list(inputs), program.last_use
-    with np.errstate(all="ignore"):  # callers look for inf and NaN, and say what they mean
-        for position, instruction in program.body():
-            values.append(step(instruction, [values[k] for k in instruction.operands]))
-            for k in instruction.operands:
-                if last_use[k] == position:
-                    values[k] = None
-    return [values[k] for k in program.outputs]
-
-
-def evaluate(program: Program, inputs: Sequence[Any] | Array, shape: tuple[int, ...]) -> Floats:
-    """The outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
-    outputs = np.empty((len(program.outputs), *shape))
-    for row, value in enumerate(run(program, inputs, perform)):
-        outputs[row] = value
-    spend(NUMPY_CALL * 3 * len(program.instructions) + NUMPY_ENTRY * outputs.size)
-    return outputs

@@ -1,41 +1,20 @@
-"""The plain route: a user's function called sample by sample."""
+"""A user's function that cannot be traced, and so is called sample by sample."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
-from numpy.ma import MaskedArray
 
 from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import ModelError
-from masterflow._expression.dtypes import narrowed_each, seen
-from masterflow._expression.integers import Direct
+from masterflow._expression.direct import DirectCall, Results, as_results
+from masterflow._expression.dtypes import INTEGER, DType, narrowed_each, seen
+from masterflow._expression.graph import Shape
+from masterflow._expression.numpy_reader import split_rows
 from masterflow._numerics.arrays import Array, Floats
-
-Results = dict[str | None, Any]  # a function that returns no mapping has the one key None
-
-
-def _unmasked(x: Any) -> Any:
-    is_masked = isinstance(x, MaskedArray) and x.mask.any()
-    return np.where(x.mask, np.nan, x.data) if is_masked else x
-
-
-def as_results(returned: Any) -> Results:
-    """What a user's function returned, as a mapping. What is masked becomes NaN."""
-    if isinstance(returned, Mapping):
-        return {key: _unmasked(x) for key, x in returned.items()}
-    return {None: _unmasked(returned)}
-
-
-def identical(first: Results, second: Results) -> bool:
-    """Whether two calls gave the same."""
-    return first.keys() == second.keys() and all(
-        np.array_equal(x, second[key]) or np.array_equal(x, second[key], equal_nan=True)  # slower
-        for key, x in first.items()
-    )
 
 
 @attrs.frozen(eq=False)
@@ -47,8 +26,9 @@ class Opaque:
 
     function: Callable[..., Any]
     label: str
-    arguments: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # shape and dtype
-    results: dict[str | None, tuple[int, ...]]  # shape
+    arguments: dict[str, DType]
+    shapes: list[Shape]  # of the arguments
+    results: dict[str | None, Shape]
     reason: str  # why it was not traced
     branches_on_state: bool
     from_state: Array  # which scalars of the arguments depend on the state
@@ -58,61 +38,61 @@ class Opaque:
         """In a sentence."""
         return f"{self.label} runs uncompiled because of {self.reason}."
 
+    @property
+    def width(self) -> int:
+        """The length of its value."""
+        return sum(map(math.prod, self.results.values())) + 1
+
     @functools.cached_property
-    def _direct(self) -> Direct:
-        return Direct(self.function)
+    def _direct(self) -> DirectCall:
+        return DirectCall(self.function)
 
     def on_rows(self, rows: Floats) -> Floats:
         """From arguments to results, as (sample, scalar). A member that has diverged gives NaN."""
-        finite = np.isfinite(rows[:, self.from_state]).all(axis=1)
-        table = np.full((len(rows), sum(map(math.prod, self.results.values())) + 1), np.nan)
-        spend(PYTHON_CALL * finite.sum())
-        if finite.any():
-            returned = self._call_each(rows[finite])
-            table[finite, :-1] = self._stack(returned)
-            table[finite, -1] = [x is not None for x in returned]
+        is_finite = np.isfinite(rows[:, self.from_state]).all(axis=1)
+        table = np.full((len(rows), self.width), np.nan)
+        spend(PYTHON_CALL * is_finite.sum())
+        if is_finite.any():
+            table[is_finite] = self._call_each(rows[is_finite])
         return table
 
-    def _call_each(self, samples: Floats) -> list[Results | None]:
-        """None for a call that fails where NumPy would give inf or NaN."""
+    def _call_each(self, rows: Floats) -> Floats:
         columns = {}
         extremes: set[int] = set()  # the samples with the least and the greatest integers
-        start = 0
-        for name, (shape, dtype) in self.arguments.items():
-            own = samples[:, start : start + math.prod(shape)]
-            start += math.prod(shape)
-            columns[name] = narrowed_each(own.reshape(len(own), *shape), dtype)
-            if seen(dtype).kind == "i" and own.size:
-                extremes |= {int(own.max(axis=1).argmax()), int(own.min(axis=1).argmin())}
-        direct = self._direct
+        arguments = zip(self.arguments.items(), split_rows(rows, self.shapes), strict=True)
+        for (name, dtype), samples in arguments:
+            columns[name] = narrowed_each(samples, dtype)
+            if seen(dtype) == INTEGER and samples.size:
+                extremes |= {k // samples[0].size for k in (samples.argmin(), samples.argmax())}
 
         def sample(k: int) -> dict[str, Any]:
             return {name: column[k] for name, column in columns.items()}
 
-        def call(k: int) -> Results | None:
+        # Exact integers are slow, so a few samples first show whether they are needed.
+        direct = self._direct
+        may_overflow = any(direct.overflowing(sample(k)) for k in extremes or {0})
+        table = np.full((len(rows), self.width), np.nan)
+        table[:, -1] = 1
+        targets = dict(zip(self.results, split_rows(table, [*self.results.values()]), strict=True))
+        for k in range(len(rows)):
             try:
-                exact = is_guarded and direct.overflowing(sample(k))
-                result = exact or direct.function(**sample(k))
+                exact = may_overflow and direct.overflowing(sample(k))
+                results = exact or as_results(direct.plain(**sample(k)))
             except Exception as error:  # math.exp overflows where np.exp would give inf
-                if not isinstance(error, ArithmeticError) and np.isfinite(samples[k]).all():
+                if not isinstance(error, ArithmeticError) and np.isfinite(rows[k]).all():
                     raise
-                return None
-            # A copy, since a function may fill the same buffer on every call.
-            return {key: np.array(x, float) for key, x in as_results(result).items()}
+                table[k, -1] = 0
+                continue
+            self._check_shapes(results)
+            for key, x in results.items():
+                targets[key][k] = x
+        return table
 
-        # The guard is slow, so it is first tried on a few samples.
-        is_guarded = any(direct.overflowing(sample(k)) for k in extremes or {0})
-        return [call(k) for k in range(len(samples))]
-
-    def _stack(self, returned: list[Results | None]) -> Array:
-        failed = {key: np.full(shape, np.nan) for key, shape in self.results.items()}
-        filled = [failed if x is None else x for x in returned]
-        for results in filled:
-            if (shapes := {key: x.shape for key, x in results.items()}) != self.results:
-                now, before = ([*x.values()] if None in x else x for x in (shapes, self.results))
-                raise ModelError(
-                    f"{self.label} returned shapes {now} for one sample and {before} for another. "
-                    "Return the same shapes from every branch."
-                )
-        stacks = [np.array([results[key] for results in filled]) for key in self.results]
-        return np.hstack([stack.reshape(len(filled), -1) for stack in stacks])
+    def _check_shapes(self, results: Results) -> None:
+        shapes = {key: np.asarray(x).shape for key, x in results.items()}
+        if shapes != self.results:
+            raise ModelError(
+                f"{self.label} returned shapes {shapes.get(None, shapes)} for one sample and "
+                f"{self.results.get(None, self.results)} for another. "
+                "Return the same shapes from every branch."
+            )

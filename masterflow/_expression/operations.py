@@ -1,6 +1,7 @@
 """The table of scalar operations. Every reader of the graph works from it."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,19 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._numerics.series import taylor_arithmetic as series
-from masterflow._numerics.series.taylor_arithmetic import select, value_of
+from masterflow._numerics.series.taylor_arithmetic import (
+    TaylorSeries,
+    cyclic,
+    logaddexp,
+    logistic,
+    pearson,
+    riccati,
+    select,
+    value_of,
+)
 
 _HUGE = 2.0**600  # amid the lengths whose square is too large for a float
+ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
 
 
 class Form(enum.Enum):
@@ -39,20 +49,6 @@ class Operation:
     is_test: bool = False
 
 
-def _arithmetic(form: Form, function: Callable[..., Any]) -> Operation:
-    anywhere = lambda _, *operands: function(*operands)  # noqa: E731
-    return Operation(form, function, anywhere, anywhere, function)
-
-
-def _smooth(
-    numpy: Callable[..., Any],
-    lanes: Callable[..., Any],
-    expansion: series.Expansion,
-    formula: Callable[..., Any],
-) -> Operation:
-    return Operation(Form.SMOOTH, numpy, lanes, formula, lambda x: x.compose(expansion))
-
-
 def _named(name: str) -> Callable[..., Any]:
     return lambda module, *operands: getattr(module, name)(*operands)
 
@@ -65,12 +61,37 @@ def _intrinsic(name: str) -> Callable[..., Any]:
     return lambda _, x: x.intrinsic(name)
 
 
-def _logarithm(numpy: Callable[..., Any], name: str, base: int) -> Operation:
+def _arithmetic(form: Form, function: Callable[..., Any]) -> Operation:
+    """One of Python's operators, which the values of every reader understand."""
+    anywhere = lambda _, *operands: function(*operands)  # noqa: E731
+    return Operation(form, function, anywhere, anywhere, function)
+
+
+def _smooth(
+    numpy: Callable[..., Any],
+    name: str,
+    terms: Callable[..., Any],
+    lanes: Callable[..., Any] | None = None,
+    formula: Callable[..., Any] | None = None,
+) -> Operation:
+    """A function y of x, which by default has this name in the C library and in SymPy.
+
+    ``terms(x, y)`` yields its Taylor coefficients from the first derivative on.
+    """
+
+    def taylor(x: TaylorSeries) -> TaylorSeries:
+        y = numpy(value_of(x))
+        return x.compose(y, terms(value_of(x), y))
+
+    return Operation(Form.SMOOTH, numpy, lanes or _libm(name), formula or _named(name), taylor)
+
+
+def _logarithm(numpy: Callable[..., Any], base: int) -> Operation:
     """Not a quotient of natural logarithms, which would miss the exact powers."""
     return Operation(
         Form.SMOOTH,
         numpy,
-        _libm(name),
+        _libm(f"log{base}"),
         lambda sympy, x: sympy.log(x, base),
         lambda x: x.logarithm() / np.log(base),
     )
@@ -123,6 +144,7 @@ def _choose_formula(sympy: Any, index: Any, *options: Any) -> Any:
 
 
 def _nearest_even(sympy: Any, x: Any) -> Any:
+    """`numpy.rint`, which rounds a half to the even side."""
     above = sympy.floor(x + sympy.S.Half)
     return sympy.Piecewise((above - above % 2, sympy.Eq(above - x, sympy.S.Half)), (above, True))
 
@@ -134,12 +156,13 @@ def _gap(a: Any, b: Any) -> Any:
 
 def _scale(square: Any) -> Any:
     """A power of two near ``1 / sqrt(square)``, even if the square has overflowed or vanished."""
-    exponent = np.abs(square).view(np.int64) >> 52  # it has the bias 1023
+    exponent = np.abs(square).view(np.int64) >> 52  # of IEEE 754, with its bias of 1023
     scale = np.ldexp(1.0, 511 - exponent // 2)
     return np.where(square == np.inf, 1 / _HUGE, np.where(square == 0, _HUGE, scale))
 
 
 def _scale_lanes(_: Any, square: Any) -> Any:
+    """The same, written into the bits of the exponent."""
     halved = (abs(square).as_bits() >> 53) << 52
     scale = (halved.like(1023 + 511 << 52) - halved).as_real()
     return square.equal(np.inf).select(1 / _HUGE, square.equal(0.0).select(_HUGE, scale))
@@ -166,10 +189,12 @@ OPERATIONS = {
     "multiply": _arithmetic(Form.PRODUCT, operator.mul),
     "divide": _arithmetic(Form.QUOTIENT, operator.truediv),
     "power": Operation(Form.SMOOTH, np.power, _libm("pow"), _named("Pow"), operator.pow),
-    "sqrt": Operation(Form.SMOOTH, np.sqrt, _intrinsic("sqrt"), _named("sqrt"), lambda x: x.root()),
-    "exp": _smooth(np.exp, _named("exp"), series.exp, _named("exp")),
-    "expm1": _smooth(np.expm1, _libm("expm1"), series.expm1, lambda s, x: s.exp(x) - 1),
-    "log": Operation(Form.SMOOTH, np.log, _named("log"), _named("log"), lambda x: x.logarithm()),
+    "sqrt": Operation(Form.SMOOTH, np.sqrt, _intrinsic("sqrt"), _named("sqrt"), TaylorSeries.root),
+    "exp": _smooth(np.exp, "exp", lambda x, y: cyclic(y), _named("exp")),
+    "expm1": _smooth(
+        np.expm1, "expm1", lambda x, y: cyclic(np.exp(x)), formula=lambda s, x: s.exp(x) - 1
+    ),
+    "log": Operation(Form.SMOOTH, np.log, _named("log"), _named("log"), TaylorSeries.logarithm),
     "log1p": Operation(
         Form.SMOOTH,
         np.log1p,
@@ -177,28 +202,37 @@ OPERATIONS = {
         lambda s, x: s.log(1 + x),
         lambda x: x.logarithm(1.0),
     ),
-    "tanh": _smooth(np.tanh, _named("tanh"), series.tanh, _named("tanh")),
+    "tanh": _smooth(np.tanh, "tanh", lambda x, y: riccati(y, np.cosh(x) ** -2, 0), _named("tanh")),
     "expit": _smooth(
-        lambda x: scipy.special.expit(x),
+        lambda x: scipy.special.expit(x),  # SciPy loads its module only now
+        "expit",
+        logistic,
         _named("expit"),
-        series.expit,
         lambda s, x: 1 / (1 + s.exp(-x)),
     ),
-    "sin": _smooth(np.sin, _libm("sin"), series.sin, _named("sin")),
-    "cos": _smooth(np.cos, _libm("cos"), series.cos, _named("cos")),
-    "arctan": _smooth(np.arctan, _libm("atan"), series.arctan, _named("atan")),
-    "arcsin": _smooth(np.arcsin, _libm("asin"), series.arcsin, _named("asin")),
-    "arccos": _smooth(np.arccos, _libm("acos"), series.arccos, _named("acos")),
-    "erf": _smooth(lambda x: scipy.special.erf(x), _libm("erf"), series.erf, _named("erf")),
-    "erfc": _smooth(lambda x: scipy.special.erfc(x), _libm("erfc"), series.erfc, _named("erfc")),
-    "log2": _logarithm(np.log2, "log2", 2),
-    "log10": _logarithm(np.log10, "log10", 10),
+    "sin": _smooth(np.sin, "sin", lambda x, y: cyclic(np.cos(x), -y, -np.cos(x), y)),
+    "cos": _smooth(np.cos, "cos", lambda x, y: cyclic(-np.sin(x), -y, np.sin(x), y)),
+    "arctan": _smooth(np.arctan, "atan", lambda x, y: pearson(x, 1 / (1 + x * x), -2, 1)),
+    "arcsin": _smooth(np.arcsin, "asin", lambda x, y: pearson(x, (1 - x * x) ** -0.5, 1, -1)),
+    "arccos": _smooth(np.arccos, "acos", lambda x, y: pearson(x, -((1 - x * x) ** -0.5), 1, -1)),
+    "erf": _smooth(
+        lambda x: scipy.special.erf(x),
+        "erf",
+        lambda x, y: pearson(x, ERF_SLOPE * np.exp(-x * x), -2, 0),
+    ),
+    "erfc": _smooth(
+        lambda x: scipy.special.erfc(x),
+        "erfc",
+        lambda x, y: pearson(x, -ERF_SLOPE * np.exp(-x * x), -2, 0),
+    ),
+    "log2": _logarithm(np.log2, 2),
+    "log10": _logarithm(np.log10, 10),
     "logaddexp": Operation(
         Form.SMOOTH,
         np.logaddexp,
         _named("logaddexp"),
         lambda s, a, b: s.log(s.exp(a) + s.exp(b)),
-        series.logaddexp,
+        logaddexp,
     ),
     # These two keep a softmax and a norm from overflowing. They cancel, so theory may ignore them.
     "shift": Operation(Form.SMOOTH, np.maximum, _MAXIMUM.lanes, lambda s, a, b: s.S.Zero),

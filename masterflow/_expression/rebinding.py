@@ -4,7 +4,6 @@ While it is traced, a user's function runs as a copy in which their names mean o
 a datum may index an array that it reads.
 """
 
-import functools
 import sys
 import types
 from collections.abc import Callable
@@ -14,41 +13,40 @@ import numpy as np
 
 from masterflow._expression import functions
 from masterflow._expression.copying import copied
-from masterflow._expression.traced import Parameter, as_traced, has_traced
+from masterflow._expression.traced import Traced, as_traced, has_traced
+
+
+class Parameter(np.ndarray[Any, Any]):
+    """A constant array while a function is traced: a plain array that a datum can index."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, is_scalar: bool = False, /) -> Any:
+        return array[()] if is_scalar else array.view(Parameter)  # a sum stays a number
+
+    def __getitem__(self, key: Any) -> Any:
+        return Traced(np.asarray(self))[key] if has_traced(key) else super().__getitem__(key)
 
 
 def _asarray(a: Any, dtype: Any = None) -> Any:
-    a = as_traced(a)
     return a if dtype is None or a.dtype == dtype else a.astype(dtype)
 
 
-def _on_array(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
-    return function(as_traced(a), *args, **kwargs)
+def _on_traced(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """``ours`` if the first argument holds something traced, such as a list of traced numbers."""
 
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if has_traced(args[:1]):
+            return ours(as_traced(args[0]), *args[1:], **kwargs)
+        return theirs(*args, **kwargs)
 
-def _replacements() -> dict[int, Callable[..., Any]]:
-    """By the id of the function that each stands for."""
-    ours: dict[Any, Any] = {
-        np.asarray: _asarray,
-        np.asanyarray: _asarray,
-        np.array: lambda *a, **k: np.copy(_asarray(*a, **k)),
-    }
-    ours |= {x: functools.partial(_on_array, x) for x in (np.sum, np.mean, np.any, np.all)}
-    if special := sys.modules.get("scipy.special"):
-        own = functions.softmax, functions.log_softmax, functions.logsumexp
-        ours |= {getattr(special, x.__name__): x for x in own}
-
-    def either(theirs: Any, traced: Any) -> Callable[..., Any]:
-        return lambda *a, **k: (traced if has_traced(a[:1]) else theirs)(*a, **k)
-
-    return {id(theirs): either(theirs, traced) for theirs, traced in ours.items()}
+    return either
 
 
 class _Module:
     """NumPy or SciPy, as the copy sees it."""
 
     def __init__(self, module: types.ModuleType, rebind: Callable[[Any], Any]) -> None:
-        self._module, self._rebind = module, rebind
+        self._module = module
+        self._rebind = rebind
 
     def __getattr__(self, name: str) -> Any:
         return self._rebind(getattr(self._module, name))
@@ -56,14 +54,18 @@ class _Module:
 
 def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
     """The copy."""
-    known = _replacements()
+    ours: dict[Any, Any] = {x: x for x in (np.sum, np.mean, np.any, np.all)}
+    ours[np.asarray] = ours[np.asanyarray] = _asarray
+    ours[np.array] = lambda *args, **kwargs: np.copy(_asarray(*args, **kwargs))
+    if special := sys.modules.get("scipy.special"):  # else the function cannot have named it
+        for x in (functions.softmax, functions.log_softmax, functions.logsumexp):
+            ours[getattr(special, x.__name__)] = x
+    by_id = {id(theirs): _on_traced(theirs, x) for theirs, x in ours.items()}
 
     def rebind(value: Any) -> Any:
-        if id(value) in known:
-            return known[id(value)]
-        if isinstance(value, types.ModuleType):
-            is_ours = value.__name__ in ("numpy", "scipy", "scipy.special")
-            return _Module(value, rebind) if is_ours else value
-        return value.view(Parameter) if type(value) is np.ndarray else value
+        match value:
+            case types.ModuleType(__name__="numpy" | "scipy" | "scipy.special"):
+                return _Module(value, rebind)
+        return value.view(Parameter) if type(value) is np.ndarray else by_id.get(id(value), value)
 
     return copied(function, rebind)

@@ -2,22 +2,21 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._expression.arrays import Window
+from masterflow._expression.arrays import Jumps, Window
 from masterflow._expression.graph import Node, Program, Shape, apply, as_node, new_inputs
-from masterflow._expression.numpy_reader import evaluate_rows
+from masterflow._expression.numpy_reader import evaluate_rows, side_by_side, split_rows
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.ufuncs import power
 from masterflow._numerics.arrays import Array, Floats
 
-MOST_SCALARS = 60_000  # past this, theory is faster on the arrays
-# In scalars, theory would take a pivot for a jump, and could not find where a NaN begins.
-_UNWRITTEN = ("solve", "cholesky", "isnan")
-_as_nodes = np.frompyfunc(lambda x: Node("constant", payload=x), 1, 1)
+MOST_SCALARS = 60_000  # operations; past this, theory is faster on the arrays
+_OPTIONS_PER_OPERATION = 32  # of a selection among nodes; a rough price
 
 
 @attrs.frozen(eq=False)
@@ -27,11 +26,6 @@ class Whole:
     program: Program
     reason = "large arrays, linear algebra or a test for NaN"
     why_uncompiled = f"The rule is averaged in NumPy, because it has {reason}."
-
-    @property
-    def branches_on_state(self) -> bool:
-        """As for `Opaque`."""
-        return any(call.branches_on_state for call in self.program.calls)
 
     def on_rows(self, rows: Floats) -> Floats:
         """As for `Opaque`."""
@@ -43,138 +37,37 @@ def whole_of(program: Program) -> Program | None:
     return program.arrays if any(isinstance(x, Whole) for x in program.calls) else None
 
 
-def scalar_count(program: Program) -> float:
-    """About how many operations `in_scalars` would write."""
-    total = 0.0
-    for position, (name, operands, payload) in program.body():
-        size = math.prod(program.shapes[position])
-        if name in _UNWRITTEN:
-            return math.inf
-        if name == "view" and payload.jumps:
-            is_table = program.instructions[operands[0]].name == "constant"
-            total += size * (1 if is_table else 1 + _options(payload) / 32)
-        elif name == "write" and payload[0].jumps:
-            total += 2 * math.prod(program.shapes[operands[1]]) * _options(payload[0])
-        elif name == "reduce":
-            total += math.prod(program.shapes[operands[0]])
-        elif name in OPERATIONS or name in ("scan", "call"):
-            total += size
-    return total
-
-
 def _options(window: Window) -> int:
     return math.prod(count for count, _ in window.jumps)
 
 
-def _objects(nodes: Any, shape: Shape) -> Array:
-    return np.array(nodes, object).reshape(shape)
+def scalar_count(program: Program) -> float:
+    """About how many operations `in_scalars` would write."""
+    sizes = [*map(math.prod, program.shapes)]
+    total = 0.0
+    for position, (name, operands, payload) in program.body():
+        match name:
+            # In scalars, theory would take a pivot for a jump, and not find where a NaN begins.
+            case "solve" | "cholesky" | "isnan":
+                return math.inf
+            case "view" if payload.jumps:
+                total += sizes[position]
+                if program.instructions[operands[0]].name != "constant":
+                    total += sizes[position] * _options(payload) / _OPTIONS_PER_OPERATION
+            case "write" if payload[0].jumps:  # a test and a selection for each option
+                total += 2 * sizes[operands[1]] * _options(payload[0])
+            case "reduce":
+                total += sizes[operands[0]]
+            case _ if name in OPERATIONS or name in ("scan", "call"):
+                total += sizes[position]
+    return total
 
 
-class _Expansion:
-    """Arrays of scalar nodes. A constant stays numbers, since it may be a large table."""
-
-    def __init__(self) -> None:
-        self._known: dict[Any, Any] = {}
-
-    def _once(self, key: Any, make: Any) -> Any:
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]
-
-    def nodes(self, value: Array) -> Array:
-        """Whether it holds numbers or nodes."""
-        if value.dtype != object:
-            return _objects(_as_nodes(value.astype(object)), value.shape)
-        return value
-
-    def _places(self, window: Window, shape: Shape, indices: list[Array]) -> Any:
-        """For each entry: its first place, the node that numbers its options, and their jumps."""
-        arrays = (np.broadcast_to(x, shape).flat for x in (window.positions(shape), *indices))
-        for first, *own in zip(*arrays, strict=True):
-            number, jumps = None, []
-            for (count, stride), index in zip(window.jumps, map(as_node, own), strict=True):
-                if index.is_number:
-                    first += int(index.payload) * stride
-                elif stride:
-                    jumps.append((count, stride))
-                    number = index if number is None else self._joined(number, count, index)
-            yield int(first), number, tuple(jumps)
-
-    def _joined(self, number: Node, count: int, index: Node) -> Any:
-        return self._once((number, count, index), lambda: number * count + index)
-
-    def _offsets(self, jumps: tuple[tuple[int, int], ...]) -> Any:
-        counts, strides = zip(*jumps, strict=True)
-        return self._once(jumps, lambda: Window(0, strides).positions(counts).ravel())
-
-    def _chosen(self, source: Array, first: int, number: Node, jumps: Any) -> Node:
-        flat, ((count, stride), *others) = source.reshape(-1), jumps
-        if source.dtype == object:
-            return apply("choose", number, *flat[first + self._offsets(jumps)])
-        if not others and count * stride == flat.size:  # the rows of a table, read in place
-            table = self._once((id(source), stride), lambda: flat.reshape(count, stride))
-            return Node("lookup", (number,), (table, first))
-        return Node("lookup", (number,), (flat[first + self._offsets(jumps), None], 0))
-
-    def view(self, window: Window, shape: Shape, source: Array, indices: list[Array]) -> Array:
-        """A selection among nodes, or a lookup in a table."""
-        flat = source.reshape(-1)
-        if not indices:
-            places = window.positions(shape)
-            return np.broadcast_to(flat[places.ravel()].reshape(places.shape), shape)
-        nodes = [
-            as_node(flat[first])
-            if number is None
-            else self._once(
-                (id(source), first, number, jumps),
-                functools.partial(self._chosen, source, first, number, jumps),
-            )
-            for first, number, jumps in self._places(window, shape, indices)
-        ]
-        return _objects(nodes, shape)
-
-    def write(
-        self, window: Window, adds: bool, target: Array, values: Array, *indices: Array
-    ) -> Array:
-        """Every entry that may be meant becomes a selection."""
-        flat, places = target.flatten(), self._places(window, values.shape, list(indices))
-        for value, (first, number, jumps) in zip(values.flat, places, strict=True):
-            for option, k in enumerate([first] if number is None else first + self._offsets(jumps)):
-                new = flat[k] + value if adds else value
-                if number is not None:
-                    new = apply("where", apply("equal", number, option), new, flat[k])
-                flat[k] = new
-        return flat.reshape(target.shape)
-
-    def perform(self, name: str, payload: Any, shape: Shape, values: list[Array]) -> Any:
-        """One instruction."""
-        if name == "constant":
-            is_numeric = shape and payload.dtype != object
-            return payload if is_numeric else _objects(_as_nodes(np.array(payload, object)), shape)
-        if name == "view":
-            return self.view(payload, shape, values[0], values[1:])
-        values = [*map(self.nodes, values)]
-        if name == "guard":
-            return values[0]
-        if name == "write":
-            return self.write(*payload, *values)
-        if name == "concatenate":
-            return np.concatenate(values, payload)
-        if name == "scan":
-            return _each(payload, 2).accumulate(values[0], -1)
-        if name == "reduce":
-            start = {"initial": as_node(-math.inf)} if payload[0] == "shift" else {}
-            return _objects(_each(payload[0], 2).reduce(values[0], payload[1], **start), shape)
-        if name == "call":
-            count = math.prod(shape[:-1])
-            rows = np.hstack(
-                [np.empty((count, 0), object), *(x.reshape(count, -1) for x in values)]
-            )
-            return _objects([_called(payload, row, shape[-1]) for row in rows], shape)
-        return _objects(_each(name, len(values))(*values), shape)
+_constants: Any = np.frompyfunc(lambda x: Node("constant", payload=x), 1, 1)
 
 
-def _each(name: str, operands: int) -> Any:
+def _on_nodes(name: str, operands: int = 2) -> Any:
+    """An operation as a ufunc, for arrays of nodes."""
     function = power if name == "power" else functools.partial(apply, name)
     return np.frompyfunc(function, operands, 1, identity=None)
 
@@ -184,17 +77,116 @@ def _called(function: Any, operands: Any, results: int) -> list[Node]:
     return [Node("item", (call,), k) for k in range(results)]
 
 
+def _offsets(jumps: Jumps) -> Any:
+    """Of all the entries that some indices may mean, in C order."""
+    counts, strides = zip(*jumps, strict=True)
+    return Window(0, strides).positions(counts).ravel()
+
+
+class _Unrolling:
+    """The values of a program, as arrays of scalar nodes.
+
+    An array of constants stays numbers until it is computed with, since it may be a large table.
+    """
+
+    def __init__(self, inputs: list[Array]) -> None:
+        self.values = inputs  # at each position so far
+        # Entries that share an index or a table must share its node too.
+        self._offsets = functools.cache(_offsets)
+        self._joined = functools.cache(lambda option, count, index: option * count + index)
+        self._table = functools.cache(lambda k, count: self.values[k].reshape(count, -1))
+        self._picked = functools.cache(self._pick)
+
+    def _places(
+        self, window: Window, shape: Shape, indices: list[Array]
+    ) -> Iterator[tuple[int, Any, Jumps]]:
+        """For each entry: its first place, the node (or None) that picks an option, their jumps."""
+        arrays = (np.broadcast_to(x, shape).flat for x in (window.positions(shape), *indices))
+        for first, *own in zip(*arrays, strict=True):
+            option = None
+            jumps: Jumps = ()
+            for (count, stride), index in zip(window.jumps, map(as_node, own), strict=True):
+                if index.is_number:
+                    first += int(index.payload) * stride
+                elif stride:
+                    jumps += ((count, stride),)
+                    option = index if option is None else self._joined(option, count, index)
+            yield int(first), option, jumps
+
+    def _pick(self, source: int, first: int, option: Any, jumps: Jumps) -> Node:
+        """A selection among nodes, or a lookup in a table."""
+        flat = self.values[source].flat
+        if not jumps:
+            return as_node(flat[first])
+        if flat.base.dtype == object:
+            return apply("choose", option, *flat[first + self._offsets(jumps)])
+        count, stride = jumps[0]
+        if len(jumps) == 1 and count * stride == len(flat):  # the rows of a table, read in place
+            return Node("lookup", (option,), (self._table(source, count), first))
+        return Node("lookup", (option,), (flat[first + self._offsets(jumps)][:, None], 0))
+
+    def _write(
+        self, window: Window, adds: bool, target: Array, values: Array, *indices: Array
+    ) -> Array:
+        """Every entry that may be meant becomes a selection."""
+        flat = target.flatten()
+        places = self._places(window, values.shape, list(indices))
+        for value, (first, option, jumps) in zip(values.flat, places, strict=True):
+            for number, k in enumerate(first + self._offsets(jumps) if jumps else [first]):
+                new = flat[k] + value if adds else value
+                if jumps:
+                    new = apply("where", apply("equal", option, number), new, flat[k])
+                flat[k] = new
+        return flat
+
+    def nodes(self, position: int) -> Array:
+        """A value as nodes, whether it holds numbers or nodes."""
+        value = self.values[position]
+        return value if value.dtype == object else np.asarray(_constants(value))
+
+    def perform(self, name: str, operands: tuple[int, ...], payload: Any, shape: Shape) -> Any:
+        """The entries of one instruction, in C order."""
+        if name == "constant":
+            is_table = shape and payload.dtype != object
+            return payload if is_table else _constants(np.array(payload, object))
+        if name == "view":
+            source, *indices = (self.values[k] for k in operands)
+            if indices:
+                return [
+                    self._picked(operands[0], *x) for x in self._places(payload, shape, indices)
+                ]
+            places = payload.positions(shape)
+            return np.broadcast_to(source.take(places), shape)
+        values = [*map(self.nodes, operands)]
+        match name, payload:
+            case "guard", _:
+                return values[0]
+            case "write", _:
+                return self._write(*payload, *values)
+            case "concatenate", axis:
+                return np.concatenate(values, axis)
+            case "scan", operation:
+                return _on_nodes(operation).accumulate(values[0], -1)
+            case "reduce", ("shift", axes):  # even of one entry, since theory ignores a shift
+                return _on_nodes("shift").reduce(values[0], axes, initial=as_node(-math.inf))
+            case "reduce", (operation, axes):
+                return _on_nodes(operation).reduce(values[0], axes)
+            case "call", function:
+                rows = side_by_side(values, math.prod(shape[:-1]))
+                return [_called(function, row, shape[-1]) for row in rows]
+        return _on_nodes(name, len(values))(*values)
+
+
 def in_scalars(program: Program, most: float = MOST_SCALARS) -> Program:
     """The same function, of the flattened inputs. A large one becomes a single call."""
     inputs = new_inputs(program.sizes[0])
     if program.outputs and scalar_count(program) > most:
-        whole = Program.of(inputs, _called(Whole(program), inputs, program.sizes[1]))
-        return attrs.evolve(whole, arrays=program)
-    values, start, expansion = [], 0, _Expansion()
-    for shape in program.shapes[: program.inputs]:
-        values.append(_objects(inputs[start : (start := start + math.prod(shape))], shape))
-    for position, (name, operands, payload) in program.body():
-        own = [values[k] for k in operands]
-        values.append(expansion.perform(name, payload, program.shapes[position], own))
-    outputs = [x for k in program.outputs for x in expansion.nodes(values[k]).flat]
+        outputs = _called(Whole(program), inputs, program.sizes[1])
+    else:
+        arrays = split_rows(np.array([inputs], object), program.shapes[: program.inputs])
+        unrolling = _Unrolling([x[0, ...] for x in arrays])
+        for position, instruction in program.body():
+            shape = program.shapes[position]
+            unrolling.values.append(np.reshape(unrolling.perform(*instruction, shape), shape))
+        outputs = [x for k in program.outputs for x in unrolling.nodes(k).flat]
     return attrs.evolve(Program.of(inputs, outputs), arrays=program)

@@ -1,42 +1,93 @@
-"""What can be read off a program without running it: degrees, kinks and jumps."""
+"""What can be read off a graph without running it: dependencies, degrees, kinks and jumps."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
 
-from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.graph import Instruction, Node, Program, operation_of, walk
 from masterflow._expression.operations import OPERATIONS, Form
 
+_FORMS: dict[str, Form | None] = {name: x.form for name, x in OPERATIONS.items()}
+_FORMS |= {"lookup": Form.JUMP, "call": None, "solve": Form.SMOOTH, "cholesky": Form.SMOOTH}
 
-def form_of(instruction: Instruction) -> Form | None:
+
+def form_of(node: Node | Instruction) -> Form | None:
     """The form of an operation; None for an untraced call, about which nothing is known."""
-    name, _, payload = instruction
-    if name in ("reduce", "scan"):  # a long product is taken for no polynomial
-        name = payload if name == "scan" else payload[0]
-        return Form.SMOOTH if name == "multiply" else OPERATIONS[name].form
-    if name in OPERATIONS:
-        return OPERATIONS[name].form
-    others = {"lookup": Form.JUMP, "call": None, "solve": Form.SMOOTH, "cholesky": Form.SMOOTH}
-    return others.get(name, Form.SUM)
+    operation = operation_of(node)
+    if operation == "multiply" and node.name != operation:
+        return Form.SMOOTH  # a product along an axis is taken for no polynomial
+    return _FORMS.get(operation, Form.SUM)  # the other primitives only move entries
 
 
-def dependencies(program: Program, *, through_jumps: bool = True) -> list[int]:
-    """For each position, the inputs that it depends on, as the bits of an integer."""
-    masks = [1 << k for k in range(program.inputs)]
+def coefficients(node: Node | Instruction) -> tuple[Any, ...]:
+    """The operands in which a node is no polynomial."""
+    match node.name:
+        case "view" | "divide":
+            return node.operands[1:]
+        case "write":
+            return node.operands[2:]
+        case "where" | "choose" | "solve":
+            return node.operands[:1]
+    return () if form_of(node) in (Form.SUM, Form.PRODUCT) else node.operands
+
+
+def _degree(node: Node | Instruction, found: Any) -> Any:
+    """From the degrees that were ``found`` for its operands, if its coefficients are constant."""
+    own = [found[x] for x in node.operands]
+    return sum(own) if node.name == "multiply" else max(own, default=0)
+
+
+def degree(program: Program, variables: Collection[int]) -> int:
+    """An upper bound on the outputs' total degree in those variables that enter polynomially."""
+    found = [int(k in variables) for k in range(program.inputs)]
     for _, instruction in program.body():
-        masks.append(0)
-        form, operands = form_of(instruction), instruction.operands
-        if not through_jumps and form in (Form.JUMP, Form.SELECTION):
-            operands = operands[1:] if form is Form.SELECTION else ()
-        for k in operands:
-            masks[-1] |= masks[k]
-    return masks
+        found.append(_degree(instruction, found))
+    return max((found[k] for k in program.outputs), default=0)
 
 
-def mask_of(inputs: Collection[int]) -> int:
+def degrees(outputs: Iterable[Node], variables: Iterable[Node]) -> dict[Node, float]:
+    """A bound on each node's total degree, with operands first; inf where it is no polynomial."""
+    variables = set(variables)
+    found: dict[Node, float] = {}
+    for node in walk(outputs, variables):
+        if node in variables:
+            found[node] = 1
+        elif any(found[x] for x in coefficients(node)):
+            found[node] = math.inf
+        else:
+            found[node] = _degree(node, found)
+    return found
+
+
+def mask_of(inputs: Iterable[int]) -> int:
     """Inputs as the bits of an integer."""
     return sum(1 << k for k in inputs)
 
 
-def _bits(mask: int) -> set[int]:
+def _union(masks: list[int], positions: Iterable[int]) -> int:
+    mask = 0
+    for k in positions:
+        mask |= masks[k]
+    return mask
+
+
+def dependencies(program: Program, *, through_jumps: bool = True) -> list[int]:
+    """For each position, the mask of the inputs on which it depends, or depends continuously."""
+    masks = [1 << k for k in range(program.inputs)]
+    for _, instruction in program.body():
+        operands = instruction.operands
+        if not through_jumps:
+            match form_of(instruction):
+                case Form.JUMP:
+                    operands = ()
+                case Form.SELECTION:
+                    operands = operands[1:]
+        masks.append(_union(masks, operands))
+    return masks
+
+
+def _inputs_at(masks: list[int], positions: Iterable[int]) -> set[int]:
+    mask = _union(masks, positions)
     return {k for k in range(mask.bit_length()) if mask >> k & 1}
 
 
@@ -47,43 +98,18 @@ def used_inputs(program: Program) -> set[int]:
 
 def non_stepwise_inputs(program: Program) -> set[int]:
     """The inputs that move an output continuously, and not only by steps."""
-    masks = dependencies(program, through_jumps=False)
-    return set().union(*map(_bits, {masks[k] for k in program.outputs}))
+    return _inputs_at(dependencies(program, through_jumps=False), program.outputs)
 
 
 def inputs_through(program: Program, form: Form | None) -> set[int]:
     """The inputs that pass through an operation of this form (None: an untraced call)."""
-    masks, found = dependencies(program), 0
-    for position, instruction in program.body():
-        if form_of(instruction) is form:
-            found |= masks[position]
-        elif form is Form.JUMP and form_of(instruction) is Form.SELECTION:
-            found |= masks[instruction.operands[0]]
-    return _bits(found)
+    positions = [k for k, x in program.body() if form_of(x) is form]
+    if form is Form.JUMP:  # a selection jumps with its test
+        positions += [x.operands[0] for x in program.instructions if x.name in ("where", "choose")]
+    return _inputs_at(dependencies(program), positions)
 
 
 def non_polynomial_inputs(program: Program) -> set[int]:
     """The inputs in which the outputs are not polynomials."""
-    masks, found = dependencies(program), 0
-    for position, instruction in program.body():
-        form = form_of(instruction)
-        if form is Form.QUOTIENT:
-            found |= masks[instruction.operands[1]]
-        elif form is Form.SELECTION:
-            found |= masks[instruction.operands[0]]
-        elif form not in (Form.SUM, Form.PRODUCT):
-            found |= masks[position]
-        elif instruction.name in ("view", "write"):
-            for index in instruction.operands[1 + (instruction.name == "write") :]:
-                found |= masks[index]
-    return _bits(found)
-
-
-def degree(program: Program, variables: Collection[int]) -> int:
-    """An upper bound on the outputs' total degree in inputs that enter polynomially."""
-    degrees = [int(k in variables) for k in range(program.inputs)]
-    for _, instruction in program.body():
-        operands = [degrees[k] for k in instruction.operands]
-        is_product = form_of(instruction) is Form.PRODUCT
-        degrees.append(sum(operands) if is_product else max(operands, default=0))
-    return max((degrees[k] for k in program.outputs), default=0)
+    positions = (k for x in program.instructions for k in coefficients(x))
+    return _inputs_at(dependencies(program), positions)

@@ -15,11 +15,17 @@ import numpy as np
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import constant
-from masterflow._expression.graph import Instruction, Program, Symbolic
-from masterflow._expression.numpy_reader import run
+from masterflow._expression.graph import Program, Symbolic
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Array
+
+_ROUNDING = 1e-15  # a few units in the last place of a float
+# The largest denominators of a fraction, of one under a root, and of a multiple of pi. They are so
+# small that a float seldom lies within rounding of such a number by chance.
+_FRACTION = 10**6
+_UNDER_ROOT = 10**4
+_OF_PI = 100
 
 
 def symbols_in(value: Any) -> set[Any]:
@@ -27,8 +33,10 @@ def symbols_in(value: Any) -> set[Any]:
     sympy = sys.modules.get("sympy")
     if sympy is None or (isinstance(value, np.ndarray) and value.dtype != object):
         return set()
-    if isinstance(value, np.ndarray | list):
-        return set().union(*map(symbols_in, np.ravel(value) if hasattr(value, "shape") else value))
+    if isinstance(value, np.ndarray):
+        return symbols_in(value.tolist())
+    if isinstance(value, list):
+        return set().union(*map(symbols_in, value))
     return set(value.free_symbols) if isinstance(value, sympy.Expr | sympy.MatrixBase) else set()
 
 
@@ -43,10 +51,8 @@ def as_constants(values: Array) -> Traced:
     """An array of numbers or expressions, as constants."""
     if values.dtype != object:
         return Traced(values)
-    numbers = np.empty(values.shape, object)
-    for place, x in np.ndenumerate(values):
-        numbers[place] = Symbolic(stand_in(x), x)
-    return Traced(constant(numbers))
+    numbers = [Symbolic(stand_in(x), x) for x in values.flat]
+    return Traced(constant(np.array(numbers, object).reshape(values.shape)))
 
 
 def exact(number: Any) -> Any:
@@ -59,22 +65,24 @@ def exact(number: Any) -> Any:
         return number.xreplace({x: exact(float(x)) for x in number.atoms(sympy.Float)})
     if not math.isfinite(number):
         return sympy.sympify(number)
-    for power, largest in ((1, 10**6), (2, 10**4)):
-        guess = fractions.Fraction(abs(float(number)) ** power).limit_denominator(largest)
-        if math.isclose(guess, abs(number) ** power, rel_tol=1e-15 * power):
-            return int(np.sign(float(number))) * sympy.root(sympy.Rational(guess), power)
-    turns = fractions.Fraction(number / math.pi).limit_denominator(100)
-    if math.isclose(turns * math.pi, number, rel_tol=1e-15):
+    number = float(number)
+    for power, largest in ((1, _FRACTION), (2, _UNDER_ROOT)):
+        target = abs(number) ** power
+        guess = fractions.Fraction(target).limit_denominator(largest)
+        if math.isclose(guess, target, rel_tol=_ROUNDING * power):
+            return sympy.sign(number) * sympy.root(sympy.Rational(guess), power)
+    turns = fractions.Fraction(number / math.pi).limit_denominator(_OF_PI)
+    if math.isclose(turns * math.pi, number, rel_tol=_ROUNDING):
         return sympy.Rational(turns) * sympy.pi
-    return sympy.Rational(repr(float(number)))
+    return sympy.Rational(repr(number))
 
 
 def formulas(program: Program, inputs: Sequence[Any]) -> list[Any]:
     """The outputs as expressions. An input that picks a row of a table must be a number."""
     import sympy
 
-    def step(instruction: Instruction, operands: list[Any]) -> Any:
-        name, _, payload = instruction
+    def step(position: int, operands: list[Any]) -> Any:
+        name, _, payload = program.instructions[position]
         if name == "constant":
             return exact(payload)
         if name == "lookup" and operands[0].is_Integer:
@@ -84,4 +92,4 @@ def formulas(program: Program, inputs: Sequence[Any]) -> list[Any]:
         cause = payload.reason if name == "call" else "an index that depends on the state"
         raise UnsupportedError(f"The rule has no formula, because it uses {cause}.")
 
-    return run(program, inputs, step)
+    return program.run(inputs, step)

@@ -1,12 +1,15 @@
 """A graph as a formula, for messages and for printing a model."""
 
-import itertools
 from collections.abc import Mapping
 
-from masterflow._expression.graph import Node, kinds_of, walk
+from masterflow._expression.graph import Node, fold, kinds_of, operation_of
 
-_LONGEST = 120  # characters in one term
-_SUM, _PRODUCT, _POWER, _ATOM = range(4)  # how tightly a term binds
+# So that a formula fits a message: past so many characters in all, longer operands become "...".
+_LONGEST_TERM = 120
+_LONGEST_OPERAND = 20
+_MOST_ARGUMENTS = 4
+
+_SUM, _PRODUCT, _POWER, _ATOM = range(4)  # the levels of precedence
 _INFIX = {
     "add": ("+", _SUM),
     "subtract": ("-", _SUM),
@@ -17,48 +20,48 @@ _INFIX = {
     "less_equal": ("<=", _SUM),
     "equal": ("==", _SUM),
 }
+_FUNCTIONS = {"add": "sum", "multiply": "prod", "call": "untraced_function", "absolute": "abs"}
+
+Term = tuple[str, int]  # the text, and its precedence
 
 
-def _term(node: Node, operands: list[tuple[str, int]]) -> tuple[str, int]:
-    def tight(k: int, level: int) -> str:
-        return operands[k][0] if operands[k][1] >= level else f"({operands[k][0]})"
+def _bracketed(term: Term, level: int) -> str:
+    text, precedence = term
+    return text if precedence >= level else f"({text})"
 
-    name = node.name
-    if name in ("input", "constant"):
-        number = f"{node.payload:g}" if node.is_number else "constant"
-        return "data" if name == "input" else number, _ATOM
-    if name == "view" and node.size < node.operands[0].size:
-        return f"{tight(0, _ATOM)}[{', '.join(x for x, _ in operands[1:]) or '...'}]", _ATOM
-    if name == "scale":  # it cancels
-        return "1", _ATOM
-    if name == "divide" and operands[1][0] == "1":
-        return operands[0]
-    if name in ("view", "guard"):
-        return operands[0]
-    if name == "negative":
-        return f"-{tight(0, _PRODUCT)}", _SUM
-    for k in (0, 1) if name in ("add", "multiply") else ():
-        if operands[k][0] == ("0" if name == "add" else "1"):
-            return operands[1 - k]
-    if name == "multiply" and node.operands[0] is node.operands[1]:
-        return f"{tight(0, _ATOM)}**2", _POWER
-    if name in _INFIX:
-        sign, level = _INFIX[name]
-        return f"{tight(0, level)} {sign} {tight(1, level + (sign in '-/'))}", level
-    if name == "reduce":
-        name = {"add": "sum", "multiply": "prod"}.get(node.payload[0], node.payload[0])
-    name = {"call": "untraced_function", "absolute": "abs"}.get(name, name)
-    return f"{name}({', '.join(x for x, _ in itertools.islice(operands, 4))})", _ATOM
+
+def _term(node: Node, terms: list[Term]) -> Term:
+    if sum(len(text) for text, _ in terms) > _LONGEST_TERM:
+        terms = [("...", _ATOM) if len(x[0]) > _LONGEST_OPERAND else x for x in terms]
+    texts = [text for text, _ in terms]
+    match node.name, texts:
+        case "input", _:
+            return "data", _ATOM
+        case "constant", _:
+            return f"{node.payload:g}" if node.is_number else "constant", _ATOM
+        case "scale", _:  # it cancels
+            return "1", _ATOM
+        case "view", [_, *indices] if node.size < node.operands[0].size:
+            return f"{_bracketed(terms[0], _ATOM)}[{', '.join(indices) or '...'}]", _ATOM
+        case ("add", ["0", _]) | ("multiply", ["1", _]):
+            return terms[1]
+        case ("add", [_, "0"]) | ("multiply" | "divide", [_, "1"]) | ("view" | "guard", _):
+            return terms[0]
+        case "negative", _:
+            return f"-{_bracketed(terms[0], _PRODUCT)}", _SUM
+    if node.is_square:
+        return f"{_bracketed(terms[0], _ATOM)}**2", _POWER
+    if node.name in _INFIX:
+        sign, level = _INFIX[node.name]
+        right = _bracketed(terms[1], level + 1 if sign in "-/" else level)
+        return f"{_bracketed(terms[0], level)} {sign} {right}", level
+    name = "scan" if node.name == "scan" else operation_of(node)
+    return f"{_FUNCTIONS.get(name, name)}({', '.join(texts[:_MOST_ARGUMENTS])})", _ATOM
 
 
 def formula(node: Node, names: Mapping[str, Node]) -> str:
     """With the names of some nodes. Shapes are left out, and so are the depths of a long term."""
     kinds = kinds_of([node, *names.values()])
-    named = {kinds[x]: name for name, x in reversed(list(names.items()))}
-    terms: dict[Node, tuple[str, int]] = {}
-    for x in walk([node]):
-        operands = [terms[k] for k in x.operands]
-        if sum(len(text) for text, _ in operands) > _LONGEST:
-            operands = [("...", _ATOM) if len(own[0]) > 20 else own for own in operands]
-        terms[x] = (named[kinds[x]], _ATOM) if kinds[x] in named else _term(x, operands)
-    return terms[node][0]
+    by_kind = {kinds[x]: (name, _ATOM) for name, x in reversed([*names.items()])}
+    named = {x: by_kind[kind] for x, kind in kinds.items() if kind in by_kind}
+    return fold([node], _term, named)[node][0]

@@ -3,11 +3,10 @@
 import contextlib
 import contextvars
 import functools
-import inspect
 import itertools
 import pickle
 import random
-import time
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,21 +15,23 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._expression.affine import filled
-from masterflow._expression.copying import is_library
-from masterflow._expression.dtypes import REAL, narrowed_each, seen_as
+from masterflow._expression.arrays import filled
+from masterflow._expression.copying import is_library, reached
+from masterflow._expression.direct import DirectCall, Results, as_results
+from masterflow._expression.dtypes import REAL, WIDE, narrowed_each, seen_as
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
-from masterflow._expression.integers import Direct
-from masterflow._expression.numpy_reader import evaluate_arrays
-from masterflow._expression.opaque import Opaque, as_results, identical
+from masterflow._expression.numpy_reader import evaluate_arrays, split_rows
+from masterflow._expression.opaque import Opaque
 from masterflow._expression.rebinding import rebound
 from masterflow._expression.refusal import REFUSALS, Untraceable, refuse
 from masterflow._expression.traced import Traced
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.arrays import Floats
 
 PROBES = 8  # samples on which a trace is checked; the first is one that a run could really meet
 MAX_OPERATIONS = 60_000  # nodes; a Python loop that makes more takes too long to compile
+_ROUNDING = 2e-9  # between a trace and a direct call, relative to the largest result; by trial
+_ROUNDS = 5  # of calls; another thread seldom uses a generator during each of so many
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -54,13 +55,18 @@ def probe(nodes: Sequence[Node]) -> list[Floats]:
     return [np.broadcast_to(x, (PROBES, *x.shape[1:])) for x in values]
 
 
+def _reads_state(*nodes: Node) -> bool:
+    return any(x.payload.is_state for x in inputs_of(nodes))
+
+
 def stand_in_for(value: Traced) -> Traced:
     """A new input with the same samples."""
-    samples = probe([value.node])[0]
-    is_state = _reads_state(value)
-    return Traced(Node("input", (), Probe(samples.view, is_state), value.shape), value.dtype)
+    (samples,) = probe([value.node])
+    payload = Probe(samples.view, _reads_state(value.node))
+    return Traced(Node("input", (), payload, value.shape), value.dtype)
 
 
+@np.errstate(all="ignore")
 def trace_call(
     function: Callable[..., Any],
     label: str,
@@ -73,92 +79,91 @@ def trace_call(
     come from a ``call`` of the function itself.
     """
     bound = functools.partial(function, **parameters)
-    with np.errstate(all="ignore"):
-        expected = _call_on_probes(bound, label, arguments)
-        first = expected[0]
-        try:
-            results = contextvars.copy_context().run(_trace, bound, arguments)
-            _check(results, expected)
-        except Untraceable as refusal:
-            results = _call_opaquely(bound, label, arguments, first, refusal)
+    expected = _call_on_probes(bound, label, arguments)
+    try:
+        results = contextvars.copy_context().run(_trace, bound, arguments)
+        if not _agrees(results, expected):
+            raise Untraceable("something whose trace gives other numbers than a direct call")
+    except Untraceable as refusal:
+        results = _call_opaquely(bound, label, arguments, _shapes(expected[0]), refusal)
     for key, result in results.items():
         if result.dtype == REAL:
             dtypes = (sample[key].dtype for sample in expected.values() if key in sample)
-            results[key] = Traced(result, seen_as(np.result_type(*dtypes)))
+            result.dtype = seen_as(np.result_type(*dtypes))
     return results
 
 
-def _call_on_probes(
-    function: functools.partial[Any], label: str, arguments: Mapping[str, Traced]
-) -> dict[int, dict[str | None, Array]]:
-    """Direct results, by the number of the sample. Only the first sample has to work."""
-    named = arguments.items()
-    values = probe([x.node for x in arguments.values()])
-    samples = {k: narrowed_each(own, x.dtype) for (k, x), own in zip(named, values, strict=True)}
-    direct = Direct(function)
+def _shapes(results: Results) -> Results:
+    return {key: x.shape for key, x in results.items()}
 
-    def call(k: int) -> dict[str | None, Array]:
-        sample = {name: values[k].copy() for name, values in samples.items()}
-        returned = direct.overflowing(sample) or direct.function(**sample)
-        results = {key: np.array(x) for key, x in as_results(returned).items()}
-        if any(x.dtype.kind not in "biuf" for x in results.values()):
-            raise TypeError(f"it must return real numbers, not {returned!r}")
+
+def _are_identical(first: Results, second: Results) -> bool:
+    return first.keys() == second.keys() and all(
+        np.array_equal(x, second[key]) or np.array_equal(x, second[key], equal_nan=True)  # slower
+        for key, x in first.items()
+    )
+
+
+def _watch_generators(function: Callable[..., Any]) -> Callable[[], bytes]:
+    """A way to read the states of the generators from which a function may draw.
+
+    Dask's threads draw from Python's global generator all the time. So beside other threads, that
+    one is watched only if the function names it. SciPy and pandas draw from NumPy's.
+    """
+    values, names = reached(function)
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    own = [x for x in values if type(x) in kinds]
+    has_python = "random" in names or threading.active_count() == 1
+    return lambda: pickle.dumps([own, np.random.get_state(), has_python and random.getstate()])  # noqa: NPY002
+
+
+def _call_on_probes(
+    function: Callable[..., Any], label: str, arguments: Mapping[str, Traced]
+) -> dict[int, Results]:
+    """Direct results, by the number of the sample. Only the first sample has to work.
+
+    A trace would freeze a random number. One that seldom matters shows in its generator alone.
+    """
+    values = probe([x.node for x in arguments.values()])
+    pairs = zip(arguments.items(), values, strict=True)
+    samples = {name: narrowed_each(own, x.dtype) for (name, x), own in pairs}
+    direct = DirectCall(function)
+
+    def call(k: int) -> Results:
+        try:
+            sample = {name: own[k].copy() for name, own in samples.items()}
+            returned = direct.overflowing(sample) or direct.plain(**sample)
+            results = {key: np.array(x) for key, x in as_results(returned).items()}
+            if any(x.dtype.kind not in WIDE for x in results.values()):
+                raise TypeError(f"it must return real numbers, not {returned!r}")
+        except Exception as error:
+            shapes = ", ".join(f"{name} of shape {x.shape}" for name, x in arguments.items())
+            raise ModelError(
+                f"{label} failed on one sample ({shapes}): {type(error).__name__}: {error}"
+            ) from error
         return results
 
-    random_state = _random_state(function)
-    try:
-        expected, again = {0: call(0)}, call(0)
-    except Exception as error:
-        shapes = ", ".join(f"{name} of shape {x.shape}" for name, x in arguments.items())
-        raise ModelError(
-            f"{label} failed on one sample ({shapes}): {type(error).__name__}: {error}"
-        ) from error
-    for k in range(1, PROBES):
-        try:
-            expected[k] = call(k)
-        except Exception:  # the other samples may lie outside the function's domain
-            continue
-        if not identical(expected[k], call(k)):
-            again = {}
-    has_drawn = _random_state(function) != random_state and _draws_itself(
-        function, lambda: [call(k) for k in expected]
-    )
-    if has_drawn or not identical(expected[0], again):
-        raise ModelError(
-            f"{label} draws random numbers, or gave two results for the same arguments. Declare "
-            "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
-            "as a part of the state."
-        )
-    return expected
-
-
-def _draws_itself(function: functools.partial[Any], calls: Callable[[], Any]) -> bool:
-    """Other threads, such as Dask's, use the generators too; but not in step with these calls."""
-
-    def draws(action: Callable[[], Any]) -> bool:
-        before = _random_state(function)
-        action()
-        return _random_state(function) != before
-
-    return all(draws(calls) for _ in range(4)) and not all(
-        draws(lambda: time.sleep(0.02)) for _ in range(2)
+    generators = _watch_generators(function)
+    for _ in range(_ROUNDS):
+        before = generators()
+        expected = {0: call(0)}
+        for k in range(1, PROBES):
+            with contextlib.suppress(ModelError):  # it may lie outside the function's domain
+                expected[k] = call(k)
+        # Backwards, so that a memory of the last call shows, and so does a cycle of any length.
+        if not all(_are_identical(expected[k], call(k)) for k in reversed(expected)):
+            break
+        if generators() == before:
+            return expected
+    raise ModelError(
+        f"{label} draws random numbers, or gave two results for the same arguments. Declare "
+        "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
+        "as a part of the state."
     )
 
 
-def _random_state(function: functools.partial[Any]) -> bytes:
-    """The global generators, and those that a function names. It may use them only now and then."""
-    named = list(function.keywords.values())
-    if inspect.isfunction(function.func):
-        with contextlib.suppress(ValueError):  # a variable of the closure has no value yet
-            outer = inspect.getclosurevars(function.func)
-            named += [*outer.globals.values(), *outer.nonlocals.values()]
-    own = [x for x in named if isinstance(x, np.random.Generator | np.random.RandomState)]
-    return pickle.dumps([np.random.get_state(), random.getstate(), own])  # noqa: NPY002
-
-
-def _trace(
-    function: Callable[..., Any], arguments: Mapping[str, Traced]
-) -> dict[str | None, Traced]:
+def _trace(function: Callable[..., Any], arguments: Mapping[str, Traced]) -> Results:
+    """It sets context variables, so it runs in a context of its own."""
     operations = itertools.count(1)
 
     def count() -> None:
@@ -173,29 +178,28 @@ def _trace(
         results = {key: Traced(x) for key, x in as_results(rebound(function)(**given)).items()}
     except Exception as error:  # the direct call worked, so the fault is the tracer's
         cause = refusals[0] if refusals else Untraceable("an operation that is not traced")
-        raise Untraceable(_blame(cause, error), cause.condition) from error
+        raise Untraceable(_blame(str(cause), error), cause.condition) from error
     if refusals:
         raise refusals[0]
     return results
 
 
-def _blame(cause: Untraceable, error: Exception) -> str:
+def _blame(cause: str, error: Exception) -> str:
     """What stopped the trace, as the user wrote it: not what a library then did inside."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [frame.f_globals.get("__name__", "") for frame in frames]
+    lines = traceback.extract_tb(error.__traceback__)
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     own = [k for k, module in enumerate(modules) if not is_library(module)]
     if not own:
-        return str(cause)
-    last = own[-1]
-    line = traceback.extract_tb(error.__traceback__)[last]
+        return cause
+    line, *inner = lines[own[-1] :]
     place = f" (line {line.lineno}: {line.line})" if line.line else ""
-    if last + 1 == len(frames):
-        return f"{cause}{place}"
-    callee = frames[last + 1].f_code.co_name
-    package = modules[last + 1].partition(".")[0]
-    if package not in ("masterflow", "numpy"):
-        return f"the function {callee} of {package}{place}"
-    return f"{cause}{place or f' (in a call of {callee})'}"
+    if inner:
+        package = modules[-len(inner)].partition(".")[0]
+        if package not in ("masterflow", "numpy"):
+            return f"the function {inner[0].name} of {package}{place}"
+        place = place or f" (in a call of {inner[0].name})"
+    return cause + place
 
 
 def _unscaled(_: Node, node: Node) -> Node:
@@ -203,49 +207,40 @@ def _unscaled(_: Node, node: Node) -> Node:
     return filled(node, 1.0) if node.name == "scale" else node
 
 
-def _check(results: dict[str | None, Traced], expected: dict[int, dict[str | None, Array]]) -> None:
-    mismatch = Untraceable("something whose trace gives other numbers than a direct call")
-    shapes = {key: x.shape for key, x in results.items()}
-    if any({key: x.shape for key, x in sample.items()} != shapes for sample in expected.values()):
-        raise mismatch
+def _agrees(results: Results, expected: dict[int, Results]) -> bool:
+    """Whether a trace gives the results of the direct calls."""
+    if any(_shapes(sample) != _shapes(results) for sample in expected.values()):
+        return False
     nodes = rebuilt([x.node for x in results.values()], _unscaled)
-    for key, values in zip(results, probe(enforced(nodes)), strict=True):
-        if all((values[k] == sample[key]).all() for k, sample in expected.items()):
-            continue
+    for key, traced in zip(results, probe(enforced(nodes)), strict=True):
+        if all((traced[k] == sample[key]).all() for k, sample in expected.items()):
+            continue  # which saves copies of a large state
         direct = np.array([sample[key] for sample in expected.values()], float)
-        traced = values[list(expected)]
-        is_finite = np.isfinite(direct)
-        rounding = 1e-9 * np.max(abs(direct), where=is_finite, initial=0.0)
-        is_same = (traced == direct) | (np.isnan(traced) & np.isnan(direct))
-        if not np.all((abs(traced - direct) <= 2 * rounding) | is_same):
-            raise mismatch
-
-
-def _reads_state(argument: Traced) -> bool:
-    return any(x.payload.is_state for x in inputs_of([argument.node]))
+        rounding = _ROUNDING * np.max(abs(direct), where=np.isfinite(direct), initial=0.0)
+        if not np.allclose(traced[[*expected]], direct, rtol=0, atol=rounding, equal_nan=True):
+            return False
+    return True
 
 
 def _call_opaquely(
     function: Callable[..., Any],
     label: str,
     arguments: Mapping[str, Traced],
-    example: dict[str | None, Array],
+    shapes: Results,
     refusal: Untraceable,
-) -> dict[str | None, Traced]:
+) -> Results:
+    """The results, of these shapes, as parts of one ``call`` node."""
+    nodes = tuple(x.node for x in arguments.values())
     opaque = Opaque(
         function,
         label,
-        arguments={name: (x.shape, x.dtype) for name, x in arguments.items()},
-        results={key: x.shape for key, x in example.items()},
+        arguments={name: x.dtype for name, x in arguments.items()},
+        shapes=[x.shape for x in nodes],
+        results=shapes,
         reason=str(refusal),
-        branches_on_state=any(x.payload.is_state for x in inputs_of(refusal.condition)),
-        from_state=np.repeat(
-            [*map(_reads_state, arguments.values())], [x.size for x in arguments.values()]
-        ).astype(bool),
+        branches_on_state=_reads_state(*refusal.condition),
+        from_state=np.repeat([*map(_reads_state, nodes)], [x.size for x in nodes]).astype(bool),
     )
-    ends = np.cumsum([0, *(x.size for x in example.values())]).tolist()
-    call = Traced(Node("call", tuple(x.node for x in arguments.values()), opaque, (ends[-1] + 1,)))
-    return {
-        key: call[start : start + x.size].reshape(x.shape).copy()
-        for (key, x), start in zip(example.items(), ends, strict=False)
-    }
+    call = Traced(Node("call", nodes, opaque, (opaque.width,)))
+    parts = split_rows(call[None], [*shapes.values()])
+    return {key: x[0].copy() for key, x in zip(shapes, parts, strict=True)}

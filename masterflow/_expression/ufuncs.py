@@ -3,53 +3,48 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from masterflow._expression.graph import Node, apply, as_node, walk
+from masterflow._expression.arrays import uniform
+from masterflow._expression.dtypes import BOOL, INTEGER, REAL
+from masterflow._expression.graph import Node, apply, as_node
+from masterflow._expression.guards import guarded
 from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.ranges import ANY, certain_range, range_of
+from masterflow._expression.refusal import refuse
 
-_LARGEST_EXPANDED_POWER = 64
-
-
-def _is_sum_of_squares(total: Node) -> bool:
-    """Or a multiple of one."""
-    found: set[Node] = set()
-    for node in walk([total]):
-        terms = [x for x in node.operands if not x.is_number]
-        is_linear = node.name in ("add", "multiply", "view", "reduce")
-        is_linear |= node.name == "divide" and node.operands[1].is_number
-        is_product = node.name == "multiply" and len(terms) == 2
-        if terms[0] is terms[1] if is_product else is_linear and found.issuperset(terms):
-            found.add(node)
-    return total in found
+_LARGEST_EXPANDED_POWER = 64  # the rounding of repeated squaring grows as the exponent
+_EXACT = 2.0**53  # every integer below it is a float
 
 
 def _square(x: Node) -> Node:
     """That of a norm or of an absolute value is a polynomial, and should look like one."""
-    if x.name == "divide" and x.operands[1].name == "scale":  # a norm, kept from overflow
-        return x.operands[1].operands[0]
-    if x.name == "sqrt" and _is_sum_of_squares(*x.operands):
-        return x.operands[0]
-    return _square(*x.operands) if x.name == "absolute" else x * x
+    match x:
+        case Node("divide", [_, Node("scale", [square])]):  # a norm, kept from overflow
+            return square
+        case Node("sqrt", [total]) if range_of(total)[0] >= 0:
+            return total
+        case Node("absolute", [signed]):
+            return _square(signed)
+    return x * x
 
 
 def _root(x: Node) -> Node:
     """That of a square has a corner, and should look like one."""
-    is_square = x.name == "multiply" and x.operands[0] is x.operands[1]
-    return apply("absolute", x.operands[0]) if is_square else apply("sqrt", x)
+    return apply("absolute", x.operands[0]) if x.is_square else apply("sqrt", x)
 
 
 def power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
-    if not exponent.is_number or not math.isfinite(p := exponent.payload):
-        return apply("power", base, exponent)
+    p = exponent.payload if exponent.is_number else math.nan
     if p == 0.5:
         return _root(base)
-    if not (abs(p) <= _LARGEST_EXPANDED_POWER and p == int(p)):
+    if p % 1 != 0 or abs(p) > _LARGEST_EXPANDED_POWER:
         return apply("power", base, exponent)
     if p <= 0:
         return 1.0 / power(base, as_node(-p)) if p else as_node(1.0)
     result = base
-    for bit in bin(int(p))[3:]:
+    for bit in f"{int(p):b}"[1:]:  # repeated squaring
         result = _square(result) * base if bit == "1" else _square(result)
     return result
 
@@ -64,10 +59,6 @@ def _logical_xor(a: Node, b: Node) -> Node:
 
 def _heaviside(x: Node, at_zero: Node) -> Node:
     return apply("where", apply("equal", x, 0.0), at_zero, apply("maximum", apply("sign", x), 0.0))
-
-
-def _is_finite(x: Node) -> Node:
-    return _logical_not(apply("isnan", x - x))
 
 
 UFUNCS: dict[str, Callable[..., Node]] = {x: functools.partial(apply, x) for x in OPERATIONS}
@@ -95,13 +86,51 @@ UFUNCS |= {
     "greater_equal": lambda a, b: apply("less_equal", b, a),
     "logical_not": _logical_not,
     "logical_xor": _logical_xor,
-    "isfinite": _is_finite,
+    "isfinite": lambda x: _logical_not(apply("isnan", x - x)),
     "isinf": lambda x: apply("isnan", x - x) - apply("isnan", x),
 }
-# What these mean where NumPy's result is a truth value, or an integer.
-ON_TRUTH_VALUES = {"add": "logical_or", "multiply": "logical_and", "invert": "logical_not"}
-ON_TRUTH_VALUES |= {f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "xor")}
-ON_INTEGERS: dict[str, Callable[..., Node]] = {
+# What these mean where NumPy's result is a truth value.
+ON_TRUTH_VALUES = {
+    "add": "logical_or",
+    "multiply": "logical_and",
+    "invert": "logical_not",
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "logical_xor",
+}
+# These hold only where the quotient is not rounded across a whole number.
+_DIVISIONS: dict[str, Callable[..., Node]] = {
     "floor_divide": lambda a, b: apply("where", b, apply("floor", a / b), 0.0),
     "remainder": lambda a, b: apply("where", b, a - b * apply("floor", a / b), 0.0),
 }
+
+
+def _exactly(x: Node) -> Node:
+    """An integer whose last digits matter."""
+    bounds = certain_range(x)
+    if bounds == ANY:
+        return guarded(x, apply("less", apply("absolute", x), _EXACT))
+    if max(map(abs, bounds)) >= _EXACT:
+        refuse("the last digits of an integer that may pass 2**53")
+    return x
+
+
+def for_types(name: str, last: Node, given: list[Any], result: Any) -> Callable[..., Node]:
+    """What a ufunc does to nodes, for this last operand and these types of operands and result."""
+    if name in _DIVISIONS:
+        divisor = uniform(last)
+        if REAL not in given:
+            return lambda a, b: _DIVISIONS[name](_exactly(a), _exactly(b))
+        if divisor.is_number and math.frexp(divisor.payload)[0] == 0.5:  # a power of two
+            return lambda a, b: _DIVISIONS[name](a, b) + (a - a)  # NaN for an infinite a
+    if result == BOOL:
+        name = ON_TRUTH_VALUES.get(name, name)
+    elif result == INTEGER:
+        match name:
+            case "power" if certain_range(last)[0] < 0:
+                refuse("a power of integers whose exponent may be negative")
+            case "reciprocal":
+                refuse("the function reciprocal")
+            case "negative" | "multiply" | "sign":  # an integer has no -0
+                return lambda *nodes: UFUNCS[name](*nodes) + 0.0
+    return UFUNCS.get(name) or refuse(f"the function {name}")

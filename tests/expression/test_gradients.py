@@ -10,6 +10,10 @@ from masterflow._sources.random_map import RandomMap
 from support import NO_DATA, coin, model_of, paths
 
 norm = np.linalg.norm
+# The quick run takes one kernel, and the slow run the other.
+one_kernel_slow = pytest.mark.parametrize(
+    "kernel", ["lanes", pytest.param("loops", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def q_of(loss, w, **data):
@@ -56,6 +60,7 @@ def stable_sigmoid(w):
         (stable_sigmoid, 0.25),
     ],
 )
+@one_kernel_slow
 def test_the_sides_of_a_tie_count_equally(loss, slope, kernel):
     assert q_of(loss, 0.0) == pytest.approx(-slope, abs=1e-15)
 
@@ -114,6 +119,7 @@ NAN_ROW = np.array([[1.0, 2.0], [np.nan, np.inf], [3.0, 0.0]])
         ),
         (lambda w: np.max(np.log(w)), [0, 2], [0, -0.5]),
         (lambda w: np.log(w)[1], [0, 2], [0, -0.5]),
+        (lambda w: np.maximum.accumulate(np.log(w)).sum(), [2, 0], [-1, 0]),
         (lambda w: -np.log(softmax(w))[0], [0, -800], [0, 0]),
         (lambda w: np.where([1, 0, 1], (NAN_ROW @ w) ** 2 / 2, 0).sum(), [1, 1], [-12, -6]),
         (lambda w: np.where(norm(w) > 0, w / norm(w), 0) @ w + w[0], [0, 0], [-1, 0]),
@@ -122,6 +128,7 @@ NAN_ROW = np.array([[1.0, 2.0], [np.nan, np.inf], [3.0, 0.0]])
         (lambda w: -log_softmax(w + np.array([0, -np.inf, 0]))[0], [1, 1, 1], [0.5, 0, -0.5]),
     ],
 )
+@one_kernel_slow
 def test_what_is_not_used_adds_nothing(loss, w, q, kernel):
     np.testing.assert_allclose(q_of(loss, w), q, atol=1e-15)
 
@@ -150,6 +157,7 @@ def test_a_branch_that_is_taken_keeps_its_fault():
         lambda w: norm(np.outer(w, [1, 2]), axis=1).sum(),
     ],
 )
+@one_kernel_slow
 def test_any_norm_has_the_gradient_0_at_0(size, kernel):
     assert q_of(lambda w: size(w) - w.sum(), [0, 0]).tolist() == [1, 1]
 
@@ -163,6 +171,7 @@ def test_a_norm_neither_overflows_nor_vanishes(order, size):
     np.testing.assert_allclose(q, -slope, rtol=1e-12)
 
 
+@one_kernel_slow
 def test_clipping_holds_where_the_square_overflows(kernel):
     sgd = mf.gradient_descent(lambda w, x: np.exp(w @ x) - w @ x)
     by_hand = mf.rule(lambda w, x: sgd(w=w, x=x) / norm(sgd(w=w, x=x)))
@@ -216,11 +225,15 @@ def random_function(rng, pieces, depth):
 
 
 @pytest.mark.parametrize("where", ["anywhere", "at a tie", "at 0"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(k, marks=pytest.mark.slow) for k in range(2, 25))]
+)
 def test_random_losses_against_central_differences(seed, where):
     rng = np.random.default_rng(seed)
     pieces = SMOOTH if where == "at 0" else SMOOTH + CORNERS
-    f, g, h = (random_function(rng, pieces, depth) for depth in (2, 2, 1))
+    f = random_function(rng, pieces, 2)
+    g = random_function(rng, pieces, 2)
+    h = random_function(rng, pieces, 1)
     rows = rng.choice([-2, -1, 1, 2], size=(3, 3)) / 4 + np.eye(3) * 2
     v = rng.normal(size=3)
     order = rng.choice([2, 3])
@@ -229,8 +242,10 @@ def test_random_losses_against_central_differences(seed, where):
         hidden = f(rows @ w)
         return g(hidden @ v) + h(w[0] - w[1]) + norm(hidden, order) ** 2 + norm(w + 1, order)
 
-    w = rng.normal(size=3) * (where != "at 0")
-    if where == "at a tie" and seed % 2:
+    w = rng.normal(size=3)
+    if where == "at 0":
+        w[:] = 0
+    elif where == "at a tie" and seed % 2:
         w[1] = w[0]
     elif where == "at a tie":  # in exact arithmetic, so that the first hidden value is 0
         w[:2] = rng.integers(1, 1000) * rows[0, 2] / 512 * np.array([1, 2]) * [1, -1]
@@ -241,6 +256,7 @@ def test_random_losses_against_central_differences(seed, where):
     np.testing.assert_allclose(-mf.gradient_descent(loss)(w=w), differences, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_theory_splits_a_loss_with_ties_no_more_than_its_gradient():
     by_hand = model_of(lambda w, x: np.clip(2 * x - w, -1, 1))
     from_loss = by_hand.replace(rule=mf.gradient_descent(lambda w, x: huber(2 * x - w)))

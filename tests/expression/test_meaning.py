@@ -136,7 +136,7 @@ def test_rounding_that_is_asked_for_is_kept():
 
 
 @uncompiled
-@pytest.mark.parametrize("otherwise", [0, False])
+@pytest.mark.parametrize("otherwise", [0, pytest.param(False, marks=pytest.mark.slow)])
 def test_no_type_is_guessed_from_probes(otherwise):
     data = NOISE.derive(y=lambda x: x if x > 2 else otherwise)
     x = np.linspace(2, 9, 700_001)

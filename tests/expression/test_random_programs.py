@@ -19,6 +19,10 @@ from masterflow._expression.scalars import in_scalars, scalar_count
 from support import array_program, one_step
 
 
+def cases(count, quick=()):
+    return [pytest.param(k, marks=() if k in quick else pytest.mark.slow) for k in range(count)]
+
+
 def which(a):
     """An index that depends on the data."""
     return np.argmax(a)
@@ -48,7 +52,9 @@ def overlapping(a, b):
 
 def a_copy_is_no_view(a, b):
     a = a + 0
-    picked, scalar, flat = a[[0, 1]], a[0], a.reshape(1, -1).T.ravel()
+    picked = a[[0, 1]]
+    scalar = a[0]
+    flat = a.reshape(1, -1).T.ravel()
     picked[0] = 7
     scalar += 1
     flat[1] = b[1]
@@ -56,7 +62,8 @@ def a_copy_is_no_view(a, b):
 
 
 def scattered(a, b):
-    out, places = np.zeros_like(a), (b > 0) + 1
+    out = np.zeros_like(a)
+    places = (b > 0) + 1
     np.add.at(out, places, a)
     out[places[:2] - 1] += 1
     return out
@@ -140,7 +147,8 @@ def readings(program, rows):
     outputs = batched(
         [nodes[program.outputs[0]]], dict(zip(inputs, stacks, strict=True)), len(rows)
     )
-    many, flat = Program.of(stacks, outputs), np.ravel(np.hsplit(rows, 2))[None]
+    many = Program.of(stacks, outputs)
+    flat = np.ravel(np.hsplit(rows, 2))[None]
     yield "loops along a batch", one_step(LoopKernel, many, flat).reshape(len(rows), -1)
     if scalar_count(program) < 1500:
         scalars = in_scalars(program, math.inf)
@@ -149,7 +157,8 @@ def readings(program, rows):
 
 
 def assert_means_what_numpy_means(function, rows):
-    size, expected = rows.shape[1] // 2, []
+    size = rows.shape[1] // 2
+    expected = []
     with np.errstate(all="ignore"):
         for row in rows:
             try:
@@ -160,27 +169,59 @@ def assert_means_what_numpy_means(function, rows):
             np.testing.assert_allclose(values, expected, rtol=1e-8, atol=1e-9, err_msg=reader)
 
 
-@pytest.mark.parametrize("k", range(len(IDIOMS + LINEAR_ALGEBRA)))
+@pytest.mark.parametrize("k", cases(len(IDIOMS + LINEAR_ALGEBRA), quick=(0, 23, 34)))
 def test_each_idiom(k):
-    rng, values = np.random.default_rng(k), SPECIAL if k < len(IDIOMS) else SPECIAL[:-3]
+    rng = np.random.default_rng(k)
+    values = SPECIAL if k < len(IDIOMS) else SPECIAL[:-3]
     for size in (3, [8, 19, 41][k % 3]):
         assert_means_what_numpy_means((IDIOMS + LINEAR_ALGEBRA)[k], samples(rng, size, values))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", cases(20))
 def test_random_programs(seed):
     rng = np.random.default_rng(seed)
     first, second, third, fourth = rng.choice(IDIOMS, 4)
 
     def function(a, b):
-        c, d = first(a, b), second(b, a)
+        c = first(a, b)
+        d = second(b, a)
         return fourth(third(c, b), d) + c
 
     assert_means_what_numpy_means(function, samples(rng, rng.choice([3, 4, 9, 16, 35]), SPECIAL))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, a: np.kron(m, a),
+        lambda m, a: np.kron(a[0], a),
+        lambda m, a: np.cross(m, a),
+        lambda m, a: np.block([[m, a[:, None]], [a, 1.0]]),
+        lambda m, a: np.split(a, 3)[1] + np.array_split(m, 2, axis=1)[1],
+        lambda m, a: np.linalg.matrix_power(m, 5),
+        lambda m, a: np.stack([m, m.T]) @ a + a @ np.stack([m.T, m]) + np.vecdot(m, a),
+        lambda m, a: np.tensordot(m, m, ([0, 1], [1, 0])) + np.inner(a, a) + np.vdot(m, m),
+        lambda m, a: np.einsum("ii", m) + np.einsum("ii->i", m) + np.einsum("...i,...i", m, a),
+        lambda m, a: np.vstack([a, m]) @ np.column_stack([a, m]),
+        lambda m, a: np.convolve(a[:2], a) + np.convolve(a, a[:2], "valid").sum(),
+        lambda m, a: np.reshape(m, (1, 9), order="F") * np.size(m, 1) * np.ndim(m),
+        lambda m, a: np.take_along_axis(m, np.argmax(m, 1, keepdims=True), 1),
+        lambda m, a: np.stack([m, m.T])[[0, 1], :, np.argmax(a)],
+        lambda m, a: np.stack([m, m.T])[..., None, [0, 1], np.argmax(a)],
+        lambda m, a: np.pad(m, ((1, 0), (0, 2)), constant_values=2),
+        lambda m, a: np.triu(m, -1) + np.tril(a, 1) + np.add.outer(a, a),
+    ],
+)
+def test_functions_of_matrices(function):
+    rows = np.random.default_rng(0).normal(size=(4, 12))
+    expected = [np.ravel(function(row[:9].reshape(3, 3), row[9:])) for row in rows]
+    found = evaluate_rows(array_program(function, (3, 3), 3), rows)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
 def assert_has_the_gradient_of_differences(function, rng, size):
-    program, weights = array_program(function, size, size), rng.normal(size=size)
+    program = array_program(function, size, size)
+    weights = rng.normal(size=size)
     inputs, nodes = program.nodes()
     slopes = Program.of(inputs, gradient([nodes[program.outputs[0]]], [constant(weights)], inputs))
     points = np.minimum(rng.normal(size=(4, 2, size)), np.linspace(1.1, 1.19, size))
@@ -219,7 +260,7 @@ def test_the_gradient_of_each_idiom(k):
     assert_has_the_gradient_of_differences(DIFFERENTIATED[k], np.random.default_rng(k), 3 + k % 3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", cases(12, quick=[0]))
 def test_gradients_of_random_programs(seed):
     rng = np.random.default_rng(seed)
     first, second, third = rng.choice(IDIOMS + LINEAR_ALGEBRA, 3)

@@ -26,6 +26,7 @@ def compiled(program, inputs):
     return one_step(LaneKernel, program, inputs.T).T
 
 
+# Floats where something changes: the ends of their range, and where exp overflows or underflows.
 EXTREMES = np.array(
     [
         0,
@@ -64,7 +65,8 @@ def test_vector_functions_are_within_a_few_ulps_of_numpy(name):
     rng = np.random.default_rng(0)
     wide = np.exp(rng.uniform(-744, 709, 20_000)) * rng.choice([-1, 1], 20_000)
     x = np.concatenate([EXTREMES, wide, rng.uniform(-750, 750, 20_000), rng.normal(size=40_000)])
-    (ours,) = compiled(Program.of([node := Node("input")], [apply(name, node)]), x[None])
+    node = Node("input")
+    (ours,) = compiled(Program.of([node], [apply(name, node)]), x[None])
     with np.errstate(all="ignore"):
         expected = getattr(np if hasattr(np, name) else scipy.special, name)(x) * 1.0
         regular = np.isfinite(expected) & (abs(expected) < 1e308)
@@ -82,7 +84,7 @@ def test_binary_operations_match_numpy_on_the_extremes(name):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(*pairs)
     ours = compiled(Program.of(nodes, [apply(name, *nodes)]), pairs)[0]
-    ulps = 2 * (name == "power")  # below 1e-308 an ulp no longer shrinks
+    ulps = 2 if name == "power" else 0  # below 1e-308 an ulp no longer shrinks
     np.testing.assert_allclose(ours, expected, rtol=2e-16 * ulps, atol=5e-324 * ulps)
 
 
@@ -140,10 +142,13 @@ def random_function(rng, choices):
     return function
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(k, marks=pytest.mark.slow) for k in range(2, 40))]
+)
 def test_all_readers_agree_with_a_direct_call(seed):
     rng = np.random.default_rng(seed)
-    function, points = random_function(rng, SMOOTH + ROUGH * 2), rng.normal(size=(6, 20))
+    function = random_function(rng, SMOOTH + ROUGH * 2)
+    points = rng.normal(size=(6, 20))
     program = program_of(function, 6)
 
     def direct(points):
@@ -166,6 +171,10 @@ def test_all_readers_agree_with_a_direct_call(seed):
         lambda m, u, v: u**v + 2.0**u + v**1.7 + 1 / u**2,
         lambda m, u, v: m.expm1(u * u) * (m.atan if m is mpmath else np.arctan)(u + 2 * v),
         lambda m, u, v: (m.sigmoid if m is mpmath else scipy.special.expit)(3 * u - v),
+        lambda m, u, v: m.asin(u * v) * m.acos(u - v),
+        lambda m, u, v: (m if m is mpmath else scipy.special).erf(u * v - 2),
+        lambda m, u, v: (m if m is mpmath else scipy.special).erfc(u + v * v),
+        lambda m, u, v: m.log(m.exp(u * v) + m.exp(v)) if m is mpmath else np.logaddexp(u * v, v),
     ],
 )
 def test_taylor_coefficients_to_order_six(formula):
@@ -181,10 +190,12 @@ def test_taylor_coefficients_to_order_six(formula):
 
 
 def test_zero_times_nan_is_not_folded():
-    program, x = program_of(lambda x: 0 * x, 1), np.array([[np.nan, np.inf]])
+    program = program_of(lambda x: 0 * x, 1)
+    x = np.array([[np.nan, np.inf]])
     assert np.isnan([evaluate(program, x, (2,)), compiled(program, x)]).all()
 
 
+@pytest.mark.slow
 def test_a_program_of_many_stages():
     matrix, points = np.random.default_rng(0).normal(size=(2, 40, 40))
     program = program_of(lambda x: np.tanh(matrix @ x) - x, 40)

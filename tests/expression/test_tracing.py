@@ -1,7 +1,9 @@
 """What users write: compiled where that is promised, and right on either route."""
 
+import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,6 +73,9 @@ def assert_follows_the_function(function, **parameters):
         lambda w, x, i: np.outer(w, x)[i] + np.outer(w, x)[:, i] - np.outer(x, w)[i, i - 1],
         lambda w, x, on: np.where(~on, x, -w) + on * 2,
     ],
+)
+@pytest.mark.parametrize(
+    "kernel", ["lanes", pytest.param("loops", marks=pytest.mark.slow)], indirect=True
 )
 def test_compiled_idioms(function, kernel):
     assert_follows_the_function(function)
@@ -184,7 +189,8 @@ FEATURES = np.array([1.0, 2.0])
 
 def test_a_datum_may_index_an_array_that_the_rule_names():
     """TD(0), with a global, a closure and a default. ExactMoments reads only what is traced."""
-    reward, names = np.array([1, 0]), {3.0: 0.5}
+    reward = np.array([1, 0])
+    names = {3.0: 0.5}
 
     def value(w, state, features=FEATURES):
         return features[state] * w
@@ -241,3 +247,31 @@ def test_rare_use_of_a_generator_is_rejected_too(draw):
     rng = np.random.default_rng(0)
     with pytest.raises(mf.ModelError, match="draws random numbers"):
         model_of(lambda w: 1.0 if (draw or rng.random)() < 1e-9 else -w)
+
+
+GENERATORS = {"numpy": np.random.default_rng(0), "python": random.Random(0)}
+
+
+def seldom(name):
+    return GENERATORS[name].random() < 1e-9
+
+
+@pytest.mark.parametrize(
+    "is_dropped",
+    [
+        lambda: seldom("numpy"),
+        lambda: seldom("python"),
+        lambda: random.random() < 1e-9,
+        lambda: scipy.stats.bernoulli.rvs(1e-9),
+    ],
+)
+def test_a_helper_that_draws_is_rejected_beside_other_threads(is_dropped):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(mf.ModelError, match="draws random numbers"):
+        pool.submit(model_of, lambda w: 0.0 if is_dropped() else -w).result()
+
+
+@pytest.mark.parametrize("period", [2, 8])
+def test_a_rule_that_counts_its_calls_is_rejected(period):
+    calls = itertools.cycle(range(period))
+    with pytest.raises(mf.ModelError, match="two results"):
+        model_of(lambda w: next(calls) - w)
