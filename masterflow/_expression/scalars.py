@@ -177,6 +177,7 @@ class _Unrolling:
         return _on_nodes(name, len(values))(*values)
 
 
+@np.errstate(all="ignore")  # a ufunc on nodes would report what folding constants left behind
 def in_scalars(program: Program, most: float = MOST_SCALARS) -> Program:
     """The same function, of the flattened inputs. A large one becomes a single call."""
     inputs = new_inputs(program.sizes[0])

@@ -36,10 +36,10 @@ def _root(x: Node) -> Node:
 
 def power(base: Node, exponent: Node) -> Node:
     """A whole power becomes products: they are fast, and they show that a rule is polynomial."""
-    p = exponent.payload if exponent.is_number else math.nan
+    p = float(exponent.payload) if exponent.is_number else math.nan
     if p == 0.5:
         return _root(base)
-    if p % 1 != 0 or abs(p) > _LARGEST_EXPANDED_POWER:
+    if not p.is_integer() or abs(p) > _LARGEST_EXPANDED_POWER:
         return apply("power", base, exponent)
     if p <= 0:
         return 1.0 / power(base, as_node(-p)) if p else as_node(1.0)
