@@ -6,8 +6,8 @@ from typing import Any
 import xarray as xr
 
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError, UnsupportedError
-from masterflow._model.values import brief, keywords, settings_of
+from masterflow._errors import UnsupportedError
+from masterflow._model.values import brief, invalid, keywords, settings_of
 from masterflow._problem import Propagator
 from masterflow._results.bins import SharedBins
 from masterflow._results.joining import edges_of, join
@@ -50,15 +50,16 @@ def compare(
     array([0.  , 0.05])
     """
     if unsupported not in ("raise", "skip"):
-        raise ModelError(f"unsupported must be 'raise' or 'skip'; got {unsupported!r}.")
+        raise invalid("unsupported", "be 'raise' or 'skip'", unsupported)
     if not callable(method):
-        raise ModelError(f"method must be a verb, such as model.evolve; got {brief(method)}.")
+        raise invalid("method", "be a verb, such as model.evolve", method)
     labelled = _labelled(propagators)
     bins = request.get("bins")
     if isinstance(bins, Mapping):
         # A function other than a verb might put another question to each propagator.
         is_verb = isinstance(getattr(method, "__self__", None), Ensemble)
-        request["bins"] = bins = SharedBins(bins, list(labelled.values()), is_verb)
+        bins = SharedBins(bins, list(labelled.values()), is_verb)
+        request["bins"] = bins
     results = {}
     reasons: list[str] = []
     for k, propagator in enumerate(labelled.values()):
@@ -82,9 +83,10 @@ def _labelled(propagators: Any) -> dict[str, Propagator]:
     given = propagators.values() if isinstance(propagators, Mapping) else propagators
     listed = list(given) if isinstance(given, Iterable) else []
     if not listed or not all(isinstance(x, Propagator) for x in listed):
-        raise ModelError(
-            "propagators must be a list or a mapping, such as [MonteCarlo(), FluidLimit()]; "
-            f"got {brief(listed or propagators)}."
+        raise invalid(
+            "propagators",
+            "be a list or a mapping, such as [MonteCarlo(), FluidLimit()]",
+            listed or propagators,
         )
     labels = (
         propagators if isinstance(propagators, Mapping) else [_label(x, listed) for x in listed]

@@ -16,7 +16,7 @@ import xarray as xr
 
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.dtypes import widened
-from masterflow._model.values import brief, keywords
+from masterflow._model.values import brief, invalid, keywords
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._results.arguments import as_mapping
 from masterflow._results.joining import join, require_same_bins
@@ -105,8 +105,8 @@ def sweep(
                 f"The sweep failed at {keywords(points[k])}: {type(failures[k]).__name__}: "
                 f"{failures[k]}"
             )
-        _attach(error, returned, results, grid)
         error.add_note(f"{len(returned)} of {len(points)} points finished.")
+        _attach(error, returned, results, grid)
         raise
 
 
@@ -114,7 +114,7 @@ def _attach(error: Any, returned: list[Any], results: dict[int, Any], grid: Grid
     """Let an error carry the work that was done."""
     error.returned = returned
     error.finished = None
-    error.add_note("This error's attribute `returned` lists each finished point with its result.")
+    error.add_note("This error's attribute `returned` lists them with their results.")
     with contextlib.suppress(Exception):  # the join itself may be what failed
         error.finished = _joined(results, grid)
         error.add_note("Its attribute `finished` holds them joined, with NaN for the others.")
@@ -124,9 +124,8 @@ def _as_grid(parameters: Any) -> Grid:
     given = as_mapping(parameters, "parameters", "{'rate': [0.1, 0.2]}")
     grid = {name: _listed(values) for name, values in given.items()}
     if not grid or not all(grid.values()):
-        raise ModelError(
-            f"parameters must list one or more values for each name, as in {{'rate': [0.1, 0.2]}}; "
-            f"got {brief(given)}."
+        raise invalid(
+            "parameters", "list one or more values for each name, as in {'rate': [0.1, 0.2]}", given
         )
     if math.prod(map(len, grid.values())) > MAX_POINTS:
         raise UnsupportedError(

@@ -18,8 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 import attrs
 from tqdm import tqdm
 
-from masterflow._errors import HELD_WARNINGS, ModelError, warn, within_memory
-from masterflow._model.values import brief, packed
+from masterflow._errors import HELD_WARNINGS, warn, within_memory
+from masterflow._model.values import invalid, packed
 from masterflow._stop import REACTION_SECONDS, Stop
 
 # How many tasks are under way at once. These are rules of thumb.
@@ -42,9 +42,11 @@ def is_in_task() -> bool:
 def as_executor(value: Any, name: str) -> Any:
     """An executor, or None."""
     if not isinstance(value, Executor | None):
-        raise ModelError(
-            f"{name} must be a concurrent.futures.Executor, such as ProcessPoolExecutor(), or "
-            f"client.get_executor() for Dask; got {brief(value)}."
+        raise invalid(
+            name,
+            "be a concurrent.futures.Executor, such as ProcessPoolExecutor(), or "
+            "client.get_executor() for Dask",
+            value,
         )
     return value
 
@@ -78,7 +80,8 @@ def progress_bar(label: str, unit: str, shown: bool | None, total: int = 0) -> I
 
 def _count_seconds(done: threading.Event) -> None:
     """A bar cannot do this, since tqdm draws only when work is reported to it."""
-    seconds = width = 0
+    seconds = 0
+    width = 0
     while not done.wait(1.0):
         seconds += 1
         if not _BARS and seconds >= _SECONDS_BEFORE_BAR:

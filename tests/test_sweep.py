@@ -129,3 +129,4 @@ def test_padding_suits_the_type():
     assert short.flag.values.tolist() == [True, False]
     assert short.text.values.tolist() == ["a", ""]
     assert "k" not in short.coords
+    assert mf.sweep(np.arange, {"stop": [0, 2]}).count() == 2

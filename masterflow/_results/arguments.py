@@ -15,7 +15,7 @@ from masterflow._expression.tracing import stand_in_for
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Request, Verb, require_room
 from masterflow._sources.sources import StepCount
@@ -26,9 +26,7 @@ Observables = Mapping[str, Callable[..., Any]]
 def as_instance(value: Any, name: str, kind: type, example: str) -> Any:
     """An object of one class."""
     if not isinstance(value, kind):
-        raise ModelError(
-            f"{name} must be a {kind.__name__}, such as {example}; got {brief(value)}."
-        )
+        raise invalid(name, f"be a {kind.__name__}, such as {example}", value)
     return value
 
 
@@ -37,9 +35,7 @@ def as_mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
-        raise ModelError(
-            f"{name} must be a mapping by name, such as {example}; got {brief(value)}."
-        )
+        raise invalid(name, f"be a mapping by name, such as {example}", value)
     return value
 
 
@@ -54,9 +50,11 @@ def as_steps(steps: Any) -> Integers:
         return np.arange(last + 1)
     is_step = (given >= 0) & (given <= EXACT_INTEGERS) & (given % 1 == 0)
     if given.ndim > 1 or not given.size or not is_step.all():
-        raise ModelError(
-            f"steps must be a count, or a sequence of whole numbers from 0 on; got {brief(given)}. "
-            "Round them with astype(int)."
+        raise invalid(
+            "steps",
+            "be a count, or a sequence of whole numbers from 0 on",
+            given,
+            "Round them with astype(int).",
         )
     return np.unique(given.astype(np.int64))
 
@@ -65,9 +63,10 @@ def as_kept(keep: Any, parts: list[str]) -> list[str]:
     """The parts that ``keep`` names."""
     names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     if not all(isinstance(x, str) and x in parts for x in names):
-        raise ModelError(
-            f"keep must name parts of the state, from {parts}, or be () for the observables "
-            f"alone; got {brief(keep)}."
+        raise invalid(
+            "keep",
+            f"name parts of the state, from {parts}, or be () for the observables alone",
+            keep,
         )
     return names
 

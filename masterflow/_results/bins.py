@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 from masterflow._accuracy import answer, draft
-from masterflow._errors import MasterflowError, ModelError
+from masterflow._errors import MasterflowError
 from masterflow._model.inputs import as_count, as_reals
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import (
     Axis,
@@ -73,9 +73,7 @@ def _gaussian_extent(law: Law, request: Request) -> Extent:
 def _as_edges(given: Any, name: str) -> Floats:
     edges = as_reals(given, name, infinite=True)
     if edges.ndim != 1 or len(edges) < 2 or not all(edges[1:] > edges[:-1]):
-        raise ModelError(
-            f"{name} must be a count, or two or more increasing edges; got {brief(given)}."
-        )
+        raise invalid(name, "be a count, or two or more increasing edges", given)
     return edges
 
 

@@ -68,12 +68,22 @@ def join(results: Mapping[int, Any], dim: str, labels: list[Any]) -> Any:
         return whole["_"].assign_attrs(whole.attrs).rename(first.name)
     # pandas' own types, such as categories, can be neither padded nor saved.
     parts = [x.drop_vars(dim, errors="ignore").as_numpy() for x in results.values()]
-    # xarray aligns by labels only, so a dimension that has none is numbered for the while.
-    bare = {d for x in parts for d in x.dims} - {d for x in parts for d in x.indexes}
-    parts = [x.assign_coords({d: range(x.sizes[d]) for d in bare & set(x.dims)}) for x in parts]
+    # xarray pads by labels only, so a ragged dimension that has none is numbered for the while.
+    ragged = {d for x in parts for d, size in x.sizes.items() if size != first.sizes.get(d)}
+    ragged -= {name for x in parts for name in x.coords}
+    if ragged:
+        parts = [x.assign_coords({d: range(x.sizes[d]) for d in ragged & {*x.dims}}) for x in parts]
     blanks = _blanks(parts)
-    joined = xr.concat(parts, dim, "all", "different", "equals", fill_value=blanks, join="outer")
-    joined = joined.drop_vars(bare).assign_coords({dim: list(results)})
+    joined = xr.concat(
+        parts,
+        dim,
+        data_vars="all",
+        coords="different",
+        compat="equals",
+        join="outer",
+        fill_value=blanks,
+    )
+    joined = joined.drop_vars(ragged).assign_coords({dim: list(results)})
     joined = joined.reindex({dim: range(len(labels))}, fill_value=blanks, copy=False)
     runs = [
         run | {"at": {dim: np.asarray(labels[k]).item()} | run.get("at", {})}

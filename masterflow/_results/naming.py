@@ -14,7 +14,7 @@ from masterflow._model.distributions import Distribution
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.layout import Layout
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Array, read_only
 from masterflow._results.arguments import as_mapping
 
@@ -47,7 +47,7 @@ def as_dims(value: Any, name: str) -> tuple[str, ...]:
     """One name, or several."""
     dims = tuple(value) if np.iterable(value) and not isinstance(value, str) else (value,)
     if not all(isinstance(dim, str) and dim for dim in dims):
-        raise ModelError(f"{name} must be names, such as ('row', 'column'); got {brief(value)}.")
+        raise invalid(name, "be names, such as ('row', 'column')", value)
     return dims
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from masterflow._errors import ModelError
 from masterflow._grids.point_masses import PointMasses, joined
 from masterflow._model.inputs import as_weights
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import read_only
 from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
 from masterflow.extend._recursion import Recursion, as_flat_states
@@ -42,7 +42,7 @@ class Points:
 def _read(points: Any, request: Request, name: str) -> Law:
     """A law of one row."""
     if not isinstance(points, Points):
-        raise ModelError(f"{name} must answer with masterflow.extend.Points; got {brief(points)}.")
+        raise invalid(name, "answer with masterflow.extend.Points", points)
     states = as_flat_states(points.states, request.state_size)
     weights = np.full(len(states), 1 / len(states))
     if points.probabilities is not None:

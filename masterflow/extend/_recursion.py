@@ -9,7 +9,7 @@ from masterflow._averaging import raw_moments
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._model.inputs import as_count
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, features
 from masterflow._sources.random_map import RandomMap
@@ -87,7 +87,7 @@ def as_flat_states(given: Any, size: int) -> Floats:
     try:
         states = np.asarray(given, float)
     except (TypeError, ValueError):
-        raise ModelError(f"States must be an array of real numbers; got {brief(given)}.") from None
+        raise invalid("States", "be an array of real numbers", given) from None
     if states.ndim != 2 or states.shape[1] != size or not len(states):
         raise ModelError(f"States must have the shape (points, {size}); got {states.shape}.")
     return states
@@ -96,7 +96,7 @@ def as_flat_states(given: Any, size: int) -> Floats:
 def _sample(function: RandomMap, given: Floats, rng: np.random.Generator) -> Floats:
     """A function at each row of ``given``, with its sources drawn by their quantiles."""
     if not isinstance(rng, np.random.Generator):
-        raise ModelError(f"rng must come from np.random.default_rng(seed); got {brief(rng)}.")
+        raise invalid("rng", "come from np.random.default_rng(seed)", rng)
     count = len(given)
     draws = [
         source.quantile(rng.uniform(_ABOVE_0, 1, count)) if k in function.used else np.zeros(count)

@@ -19,7 +19,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.schedules import Schedule
 from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
 from masterflow._model.types import TableLike
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._sources.sources import Controlled, Finite, Signal
 from masterflow._tasks import watched
@@ -36,6 +36,8 @@ _SMALL_FEATURE = 1e-16  # the square of a feature's range
 _BATCH = 256  # rows in one product
 _FULL_GAIN = 64 * _BATCH  # rows, after which the gain starts to fall
 _TOLERANCE = 0.01  # of an eigenvalue, relative to itself
+_NEGLIGIBLE_ERROR = 100  # is allowed besides, in negligible variances
+_SAMPLING_TOLERANCES = 4  # so many tolerances of sampling error are warned of
 
 # A sample of continuous data. With the most rows, a Gaussian variance is good to 0.2%.
 _FEWEST_ROWS = 1024
@@ -111,7 +113,7 @@ class _Covariance(Operator):
         self.shares = np.full(count, 1 / (count - 1)) if shares is None else shares
         self.rows = rows - np.average(rows, axis=0, weights=self.shares)
         self.weights = np.ones(self.dimension)
-        self.work_of_a_step = 2 + self.dimension / 8
+        self.work_of_a_step = 2 + self.dimension / 8  # in steps along an edge; a rule of thumb
         squares = np.einsum("ij,ij->i", self.rows, self.rows)
         trace = self.shares @ squares
         if not np.isfinite(trace):
@@ -156,14 +158,14 @@ class _Covariance(Operator):
         return Modes(values, block, np.linalg.norm(residual, axis=0))
 
     def tolerance(self, values: Floats) -> Floats:
-        return _TOLERANCE * values + 100 * self._negligible
+        return _TOLERANCE * values + _NEGLIGIBLE_ERROR * self._negligible
 
     def check(self, values: Floats, vectors: Floats, run: Run) -> Floats:
         """The residuals of modes from another sample, which hold the error of sampling too."""
         squares = (self.rows @ vectors) ** 2
         stderr = squares.std(axis=0) / math.sqrt(len(squares))
         error = np.maximum(abs(squares.mean(axis=0) - values), 2 * stderr)
-        is_off = error > 4 * self.tolerance(values)
+        is_off = error > _SAMPLING_TOLERANCES * self.tolerance(values)
         if is_off.any():
             k = is_off.argmax()
             run.note(
@@ -185,7 +187,7 @@ def _read(data: Any) -> tuple[Floats, Any]:
         data = oriented(data, ROW_NAMES, FEATURE_NAMES)
         rows = as_reals(data, "data")
         if rows.ndim != 2:
-            raise ModelError(f"data must be an array as (row, feature); got {brief(rows)}.")
+            raise invalid("data", "be an array as (row, feature)", rows)
         features = np.arange(rows.shape[1])
     if len(rows) < 2:
         raise ModelError(f"data must have at least two rows; got {len(rows)}.")

@@ -16,7 +16,7 @@ from masterflow.spectral._chains import is_balanced, law_of, scaled_rows
 from masterflow.spectral._oja import Modes, Run
 from masterflow.spectral._report import recorded, spectrum
 from masterflow.spectral._trajectories import FEW_VISITS, count_transitions
-from masterflow.spectral._walk import ROUNDING, walk_modes
+from masterflow.spectral._walk import UNRESOLVED, walk_modes
 
 _FEW_STATES = 200  # for these, all eigenvalues take a few milliseconds
 
@@ -25,6 +25,7 @@ _IMBALANCE = 1e-3  # the relative difference between a flux and the one back, in
 _COUNTED_IMBALANCE = 0.05  # its root mean square, in counts
 _SIGNIFICANCE = 1e-6  # the chance that a reversible chain's counts are called irreversible
 _SLOWER = 0.9  # a ratio of two rates of decay that is past their errors
+_LANCZOS_TOLERANCE = 0.01  # relative, for the least eigenvalue
 _RATE_MISMATCH = 0.3  # relative, between counts that are read one way and both ways
 
 
@@ -110,7 +111,8 @@ def _of_trajectories(paths: Any, run: Run) -> tuple[Modes, Array]:
         )
     found = _symmetrised_modes(both_ways, doubt, run, "the trajectories")
     _check_equilibrium(counts, found, run)
-    is_on_rare = np.average((visits < FEW_VISITS) * found.vectors.T**2, 1, visits) > 0.5
+    rare_law = (visits < FEW_VISITS) * visits / visits.sum()
+    is_on_rare = rare_law @ found.vectors**2 > 1 / 2
     if is_on_rare.any():
         run.note(
             "rare_states",
@@ -125,7 +127,7 @@ def _symmetrised_modes(flux: Any, doubt: str, run: Run, label: str) -> Modes:
     least = _least_eigenvalue(flux)
     found, _, _ = walk_modes(flux, run, label)
     # An eigenvalue near -1 is as slow as one near 1.
-    outlasts = 1 + least < _SLOWER * (1 - abs(1 + found.values[1:])) - 10 * ROUNDING
+    outlasts = 1 + least < _SLOWER * (1 - abs(1 + found.values[1:])) - UNRESOLVED
     if doubt:
         run.note(
             "irreversible",
@@ -153,13 +155,16 @@ def _least_eigenvalue(flux: Any) -> Any:
     _, firsts = np.unique(parts, return_index=True)
     depth = scipy.sparse.csgraph.dijkstra(flux, indices=firsts, unweighted=True, min_only=True)
     start = root * (-1) ** depth
-    return scipy.sparse.linalg.eigsh(symmetric, 1, which="SA", v0=start, tol=0.01)[0][0]
+    values, _ = scipy.sparse.linalg.eigsh(
+        symmetric, 1, which="SA", v0=start, tol=_LANCZOS_TOLERANCE
+    )
+    return values[0]
 
 
 def _check_equilibrium(counts: Any, found: Modes, run: Run) -> None:
     """In equilibrium, ``E f(X_n) (f(X_n+1) - f(X_n)) = (eigenvalue - 1) E f(X_n)**2``."""
     leaving = counts.sum(axis=1)
-    f = found.vectors - np.average(found.vectors, 0, leaving)
+    f = found.vectors - leaving @ found.vectors / leaving.sum()
     square = leaving @ f**2
     change = (f * (counts @ f)).sum(axis=0) - square
     expected = found.values * square

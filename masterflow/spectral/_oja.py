@@ -17,7 +17,7 @@ from masterflow._backend.jit import WIDTH
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_count, as_optional_count, as_seed
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic
 
@@ -49,10 +49,7 @@ class Run:
         self.modes = as_count(modes, "modes", least=1)
         self.steps = as_optional_count(steps, "steps", least=1)
         if not isinstance(schedule, Schedule | None):
-            raise ModelError(
-                f"schedule must be a Schedule, such as PowerLaw(20, offset=100); got "
-                f"{brief(schedule)}."
-            )
+            raise invalid("schedule", "be a Schedule, such as PowerLaw(20, offset=100)", schedule)
         self.schedule = schedule
         self.seed = np.random.SeedSequence(as_seed(seed, "seed")).entropy
         self.rng = np.random.default_rng(self.seed)
@@ -159,7 +156,8 @@ def leading_modes(operator: Operator, count: int, run: Run, label: str) -> Modes
     most_steps = run.steps or sys.maxsize
     budget = math.inf if run.steps else max(_BUDGET, _BUDGET_PER_ENTRY * shape[0])
     done = 0
-    time = work = 0.0
+    time = 0.0
+    work = 0.0
     while not is_exact and done < most_steps and work < _LAST_EPOCH * budget:
         # Once doubling is dear, epochs grow more slowly, so as not to overshoot by much.
         end = time + max(time if work < _LONG_RUN else time / 2, _SHORTEST_EPOCH)

@@ -13,7 +13,7 @@ from masterflow._model.inputs import as_reals
 from masterflow._model.labels import square
 from masterflow._model.schedules import Schedule
 from masterflow._model.types import Graph, MatrixLike
-from masterflow._model.values import brief
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._results.dataset import entry
 from masterflow._tasks import watched
@@ -94,9 +94,11 @@ def _read(adjacency: Any, run: Run) -> tuple[Any, Any]:
         adjacency = as_reals(adjacency, "adjacency")
     shape = adjacency.shape
     if len(shape) != 2 or shape[0] != shape[1] or np.iscomplexobj(adjacency):
-        raise ModelError(
-            f"adjacency must be a real square matrix or a networkx graph; got {brief(adjacency)}. "
-            "For a list of edges, use networkx.Graph(edges)."
+        raise invalid(
+            "adjacency",
+            "be a real square matrix or a networkx graph",
+            adjacency,
+            "For a list of edges, use networkx.Graph(edges).",
         )
     run.check_size(shape[0], "nodes")
     nodes = np.arange(shape[0]) if nodes is None else nodes.to_flat_index().rename(None)

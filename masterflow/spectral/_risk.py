@@ -14,7 +14,7 @@ from masterflow._model.chains import MarkovChain
 from masterflow._model.inputs import as_array, as_reals
 from masterflow._model.labels import Dimension, aligned, dimensions_of, is_labelled
 from masterflow._model.schedules import Schedule
-from masterflow._model.values import brief
+from masterflow._model.values import brief, invalid
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.structure import reachable
 from masterflow._results.dataset import entry
@@ -87,7 +87,7 @@ def risk_sensitive_cost(
     run = Run(1, steps, schedule, seed)
     thetas = as_reals(theta, "theta")
     if thetas.ndim > 1 or not thetas.size:
-        raise ModelError(f"theta must be a number or a sequence of them; got {brief(thetas)}.")
+        raise invalid("theta", "be a number or a sequence of them", thetas)
     if isinstance(chain, MarkovChain):
         states, transition = _recurrent_chain(chain._source)
         law = law_of(transition)

@@ -12,7 +12,7 @@ import xarray as xr
 
 from masterflow._errors import ModelError
 from masterflow._model.labels import dimensions_of, oriented
-from masterflow._model.values import brief
+from masterflow._model.values import brief, invalid
 from masterflow.spectral._oja import Run
 
 FEW_VISITS = 50  # with fewer, a state's transitions are hardly known; a rule of thumb
@@ -57,9 +57,11 @@ def _trajectories(given: Any, run: Run) -> list[Any]:
     """Tuples and strings inside a sequence are states; lists and arrays are trajectories."""
     is_table = isinstance(given, Mapping | set | pd.DataFrame) or scipy.sparse.issparse(given)
     if is_table or not isinstance(given, Iterable):
-        raise ModelError(
-            "chain must be a MarkovChain, a sequence of states, or a list of such lists; got "
-            f"{brief(given)}. Wrap a transition matrix in MarkovChain; of a table, pass a column."
+        raise invalid(
+            "chain",
+            "be a MarkovChain, a sequence of states, or a list of such lists",
+            given,
+            "Wrap a transition matrix in MarkovChain; of a table, pass a column.",
         )
     items = _in_time_order(given, run)
     if isinstance(items, np.matrix):

@@ -23,6 +23,7 @@ from masterflow._numerics.chains.structure import alias_table
 from masterflow.spectral._oja import TINY, Modes, Operator, Run, leading_modes
 
 ROUNDING = 1e-13  # a few hundred times that of one operation
+UNRESOLVED = 1e-12  # a difference of eigenvalues that rounding may hide
 _EDGES_AT_ONCE = 2**14  # a few hundred kilobytes, which stay in the cache until they are used
 _PREFETCH = 16  # steps by which rows are fetched early: a large block does not fit in the cache
 
@@ -71,8 +72,9 @@ class Edges:
         i, j = both.coords
         self.shares = forward[i, j] / both.data
         self.ends = np.column_stack([i, np.where(i == j, len(killing), j)])
-        del forward  # it is as large as the graph
-        self.keep, self.alias = alias_table(both.data)
+        chances = both.data
+        del forward, both, i, j  # they are as large as the graph
+        self.keep, self.alias = alias_table(chances)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Integers, Floats]:
         """The ends and the shares s of random edges."""
@@ -90,7 +92,7 @@ class Walk(Operator):
     """
 
     def __init__(self, rates: Any, weights: Floats, killing: Floats, is_symmetric: bool) -> None:
-        rates.data[np.equal(*rates.tocoo().coords)] = 0  # to stay is no move
+        rates.data[np.equal(*rates.tocoo(copy=False).coords)] = 0  # to stay is no move
         rates.eliminate_zeros()
         self.rates = rates
         self.weights = weights
@@ -130,10 +132,11 @@ class Walk(Operator):
             h = min(gain * self.total, 1.0)
             steps = min(sweep / max(h, TINY), max(sweep, _HELD_GAIN * done))
         count = min(math.ceil(steps), most)
-        block = np.pad(block, [(0, 1), (0, 0)])  # the further state
+        width = block.shape[1]
+        block = np.vstack([block, np.zeros(width)])  # the further state
         for piece in pieces(count, _EDGES_AT_ONCE):
             ends, shares = self.edges.draw(piece.stop - piece.start, run.rng)
-            pull()(block, ends, shares, np.array([h]), len(shares), block.shape[1])
+            pull()(block, ends, shares, np.array([h]), len(shares), width)
         return block[:-1], count, h * count / sweep
 
     def ritz_modes(self, block: Floats) -> Modes:
@@ -210,7 +213,7 @@ def walk_modes(flux: Any, run: Run, label: str) -> tuple[Modes, Floats, Array]:
     flux.data /= np.repeat(degrees, np.diff(flux.indptr))
     walk = _CentredWalk(flux, weights, parts)
     values, vectors, residuals, spare = leading_modes(walk, run.modes - count, run, label)
-    if values[0] > -10 * ROUNDING:
+    if values[0] > -UNRESOLVED:
         run.note(
             "rounding",
             f"Parts of {label} are joined so weakly that rounding hides the distance of an "
