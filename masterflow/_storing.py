@@ -28,7 +28,8 @@ def storable(result: Result) -> Result:
     arrays: Any = (
         result.data_vars.variables if isinstance(result, xr.Dataset) else {0: result.variable}
     )
-    variables: list[xr.Variable] = [*arrays.values(), *result.coords.variables.values()]
+    variables: list[Any] = [*arrays.values(), *result.coords.variables.values()]
+    holder: Any
     for holder in (result, *variables):
         holder.attrs = {name: _attribute(x) for name, x in holder.attrs.items()}
     for variable in variables:
