@@ -1,27 +1,40 @@
 """The first guess of a grid, from the drift and the noise."""
 
-import functools
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._averaging import start_atoms
+from masterflow._averaging import rough_moments, shuffled, start_atoms
 from masterflow._dynamics.quasi_potential import QuasiPotential
-from masterflow._grids.bounds import check_wells_outside, require_one_well, require_within
-from masterflow._grids.domain import Axis, Core, Domain, End
-from masterflow._numerics.arrays import Floats
+from masterflow._grids.bounds import (
+    OUTWARDS,
+    check_wells,
+    is_beyond,
+    require_one_well,
+    require_within,
+    with_margin,
+)
+from masterflow._grids.domain import Core, Domain, End, GridAxis
+from masterflow._grids.point_masses import recorded_steps
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Problem, Request
 
 NOTABLE_MASS = 1e-4  # as much as the error that a grid aims at
-_HEIGHT = 24.0  # the density has fallen by this many factors of e at a free end
-_FARTHEST = {1: 40, 2: 14}  # widths; a heavier tail is found by widening
 _COMPASS = np.array([[1, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1], [1, -1]])
+# A guess need only be near enough for refinement to mend it. The rest were found by trial.
+MOST_WELLS = 8  # that are looked at one by one
+_HEIGHT = 24.0  # the density has fallen by this many factors of e at a free end
+_FARTHEST = {1: 40, 2: 14}  # widths, by the number of components; widening finds a heavier tail
+_MARGIN = 6  # standard deviations that are kept about the wells, the start and a drift's path
+_MOST_WIDTHS = 12  # in the even part of an axis
+_FREE_STEPS = 400  # for which a stationary law is taken to diffuse, where nothing holds it
+_OTHER_UNITS = 1e3  # components whose steps differ by this factor have different units
+_STILL = 1e-6  # a component whose step is this share of the other's stands still
 
 
 class Basins:
-    """A model's wells and their widths. ``bounds`` is (end, component).
+    """A model's start, its wells and their widths. ``bounds`` is (end, component).
 
     ``is_raw`` is for a diffusion whose noise is the mean square of a step, not its variance.
     """
@@ -29,141 +42,130 @@ class Basins:
     def __init__(
         self, problem: Problem, request: Request, bounds: Floats, *, is_raw: bool = False
     ) -> None:
-        self.problem, self.request, self.bounds = problem, request, bounds
+        self.problem = problem
+        self.request = request
+        self.bounds = bounds
         self.is_raw = is_raw
+        self.steps = request.last_step if request.verb == "evolve" else 0
+        self.gains = problem.gains_at(0)
+        self.last_gains = problem.gains_at(max(self.steps - 1, 0))
+
         self.states, self.mass = start_atoms(problem)
-        self.start, self.spread = self._start_range()
-        require_within(self.start.T, *bounds)
-        self.centre = np.clip(self.start.mean(axis=0), problem.low, problem.high)
-        self.last = (
-            int(request.steps[-1]) if request.verb == "evolve" and request.steps is not None else 0
-        )
-        self.first_gains, self.last_gains = problem.gains(np.array([0, max(self.last - 1, 0)]))[
-            :, problem.layout.owners
-        ]
-        ones = np.ones(problem.size)
-        self.rough = QuasiPotential.of(problem, request, ones, ones)
-        potential = self._potential(self.centre, self.first_gains)
-        directions = (_COMPASS if problem.size == 2 else np.array([[1], [-1]])) * potential.stride
-        self.wells, self.runs_off = potential.wells(self.centre, directions)
-        require_one_well(request, self.wells)
+        self.mass_inside = self.mass * request.is_inside(self.states, 0.0)  # the rest has left
+        self.records_start = request.verb == "evolve" and 0 in recorded_steps(request)[:1]
+        self.is_start_exact = self.records_start and not problem.start.continuous
+        levels = [NOTABLE_MASS, 1 - NOTABLE_MASS, 0.16, 0.84]
+        ends = np.quantile(self.states, levels, axis=1, weights=self.mass, method="inverted_cdf")
+        self._start = ends[:2]  # its range, less the far tails
+        self._start_width = (ends[3] - ends[2]) / 2
+        require_within(self._start, bounds)
+        self.centre = np.clip(self._start.mean(axis=0), problem.low, problem.high)
+
+        self._moments = rough_moments(shuffled(problem.increment))
+        potential = self._potential(self.centre, self.gains)
+        directions = _COMPASS if problem.size == 2 else OUTWARDS[::-1, None]
+        self._all_wells, self.runs_off = potential.wells(self.centre, directions * potential.stride)
+        require_one_well(request, self._all_wells)
         if request.verb == "evolve":
-            self.wells = self._within_reach(potential)
-        within = np.clip(self.wells, *bounds)
-        self.unseen, self.wells = self.wells[(within != self.wells).any(axis=1)], within
+            self._all_wells = self._within_reach(potential)
+        self.wells = np.clip(self._all_wells, *bounds)
         self.typical = np.vstack([self.centre, self.wells[:3]])  # states at which to fit averages
 
     @property
-    def patience(self) -> float:
-        """About the number of steps for which held mass piles up."""
-        return float(1 / max(self.first_gains.min(), 1e-12)) if not self.last else float(self.last)
-
-    def _start_range(self) -> tuple[Floats, Floats]:
-        """The range of the start, less its far tails, as (end, component); and its width."""
-        levels = [1e-4, 0.16, 0.84, 1 - 1e-4]
-        weights = np.broadcast_to(self.mass, self.states.shape)
-        ends = np.quantile(self.states, levels, axis=1, weights=weights, method="inverted_cdf")
-        return ends[[0, 3]], (ends[2] - ends[1]) / 2
+    def duration(self) -> float:
+        """About the number of steps over which mass that is held at an edge adds up."""
+        return float(self.steps or 1 / max(self.gains.min(), 1e-12))
 
     def _potential(self, point: Floats, gains: Floats) -> QuasiPotential:
         """With the size of a step at a point as its stride."""
-        stride = gains * np.sqrt(np.nan_to_num(self.rough.field(point[None])[1][0], posinf=0))
-        floor = 1e-3 * np.maximum(gains.max(), 1e-6) * np.maximum(abs(point), 1)
-        # Where a component stands still, the other lends it a stride, unless their units differ.
+        _, (square,) = self._moments(point[None])
+        stride = gains * np.sqrt(np.nan_to_num(square, posinf=0))
+        if not stride.any():  # any small length will do
+            stride = 1e-3 * max(gains.max(), 1e-6) * np.maximum(abs(point), 1)
+        # Where a component stands still, the other lends it a stride.
         typical = self.problem.typical_step
-        units = typical / typical.max() if 0 < 1e3 * typical.min() < typical.max() else 1.0
+        units = typical if 0 < _OTHER_UNITS * typical.min() < typical.max() else 1.0
         lent = (stride / units).max() * units
-        stride = np.where(stride > 1e-6 * lent, stride, lent if stride.any() else floor)
-        return self.rough.rescaled(gains, stride)
+        stride = np.where(stride > _STILL * lent, stride, lent)
+        return QuasiPotential(self.problem, self.request, self._moments, gains, stride)
 
     def _within_reach(self, potential: QuasiPotential) -> Floats:
         """The wells that matter in a transient, and how far the drift gets towards the first."""
-        time = self.problem.ode_time(np.array([self.last]))[0] / (self.first_gains.max() or 1.0)
-        drift = potential.field(self.centre[None])[0][0]
-        reach = 2 * time * abs(drift) + 6 * np.sqrt(time) * potential.stride
-        near = np.clip(self.wells, self.start[0] - reach, self.start[1] + reach)
-        is_kept = (near == self.wells).all(axis=1)
-        return np.vstack([near[:1], self.wells[1:][is_kept[1:]]])
+        (time,) = self.problem.ode_time(np.array([self.steps])) / (self.gains.max() or 1.0)
+        (drift,), _ = potential.step(self.centre[None])
+        reach = 2 * time * abs(drift) + _MARGIN * np.sqrt(time) * potential.stride
+        box = with_margin(self._start, reach)
+        others = self._all_wells[1:]
+        return np.vstack([np.clip(self._all_wells[0], *box), others[~is_beyond(others, *box)]])
 
-    def _size(self, well: Floats, gains: Floats) -> tuple[Floats, Floats]:
-        """The width of the law about a well, and its range as (end, component)."""
-        potential, free = self._potential(well, gains), np.sqrt(self.last or 400)
-        extent = functools.partial(
-            (potential if self.is_raw else potential.centred()).extent, well[None]
-        )
-        width, ends = np.ptp(extent(0.5, free), axis=0) / 2, np.array(extent(_HEIGHT, 7 * free))
+    def _size(self, well: Floats, gains: Floats) -> Floats:
+        """The width of the law about a well, then the low and the high end of its range."""
+        potential = attrs.evolve(self._potential(well, gains), is_centred=not self.is_raw)
+        diffusion = np.sqrt(self.steps or _FREE_STEPS)  # in strides
+        # At one standard deviation, a Gaussian has fallen by half a factor of e.
+        width = np.ptp(potential.extent(well[None], 0.5, diffusion), axis=0) / 2
         width = np.maximum(width - potential.stride, potential.stride / 2)
+        ends = potential.extent(well[None], _HEIGHT, (_MARGIN + 1) * diffusion)
         farthest = _FARTHEST[len(well)] * width
-        return width, np.clip(ends, well - farthest, well + farthest)
+        return np.vstack([width, np.clip(ends, well - farthest, well + farthest)])
 
     def domain(self) -> Domain:
         """The axes, as yet without cells."""
-        sizes = [self._size(well, self.first_gains) for well in self.wells[:8]]
-        widths, ranges = (np.array(x) for x in zip(*sizes, strict=True))
-        is_annealed = (self.last_gains != self.first_gains).any() and self.last_gains.all()
-        final = self._size(self.wells[0], self.last_gains)[0] if is_annealed else widths[0]
-        narrowest = widths.min(axis=0)
-        return [self._axis(k, narrowest[k], final[k], ranges[..., k]) for k in range(len(final))]
+        sizes = np.array([self._size(well, self.gains) for well in self.wells[:MOST_WELLS]])
+        is_annealed = (self.last_gains != self.gains).any() and self.last_gains.all()
+        final = self._size(self.wells[0], self.last_gains) if is_annealed else sizes[0]
+        return Domain(
+            [
+                self._axis(k, sizes[:, 0, k].min(), final[0, k], sizes[:, 1:, k])
+                for k in range(self.problem.size)
+            ]
+        )
 
     @np.errstate(all="ignore")
-    def _axis(self, k: int, width: float, final: float, ranges: Floats) -> Axis:
-        limits, limit_kinds = [self.problem.low[k], self.problem.high[k]], [End.WALL, End.WALL]
-        for interval in (x for x in self.request.leaves if x.component == k):
+    def _limits(self, k: int, width: float) -> tuple[Floats, Integers]:
+        """The nearest walls, exits, or places where the rule is undefined; and which they are."""
+        limits = np.array([self.problem.low[k], self.problem.high[k]])
+        kinds = np.full(2, End.WALL)
+        for interval in self.request.leaves:
             for side, end in enumerate((interval.low, interval.high)):
-                if np.isfinite(end) and limits[0] <= end <= limits[1]:
-                    limits[side], limit_kinds[side] = end, End.EXIT
-        for side, outwards in enumerate((-1, 1)):  # keep away from where the rule is undefined
-            line = np.tile(self.wells[0], (400, 1))
-            line[:, k] = np.clip(
-                line[:, k] + outwards * width * np.sinh(np.linspace(0, 12, 400)), *limits
-            )
-            if (last := np.isnan(self.rough.field(line)[0]).any(axis=1).argmax() - 2) > 0:
-                limits[side], limit_kinds[side] = line[last, k], End.BOUND
-        exits = [x for x, kind in zip(limits, limit_kinds, strict=True) if kind is End.EXIT]
-        places = [*self.wells[:, k], *exits]
-        if self.request.verb != "stationary":
-            places += [*np.clip(self.start[:, k], *limits)]
-        cores = [Core(min(places), max(places), max(width, np.ptp(places) / 12))]
-        if final < cores[0].width / 2:
-            cores += [Core(x, x, final) for x in np.unique(self.wells[:8, k])]
-        stride = self._potential(self.wells[0], self.first_gains).stride[k]
-        cores += [Core(x, x, 2 * stride) for x in exits]
-        margin = 6 * width + self.spread[k] * (self.request.verb != "stationary")
-        wanted = [min(ranges.min(), min(places) - margin), max(ranges.max(), max(places) + margin)]
-        ends, kinds = [], []
-        for side, outwards in enumerate((-1, 1)):
-            is_bound = np.isfinite(self.bounds[side, k])
-            end = self.bounds[side, k] if is_bound else wanted[side]
-            is_limit = outwards * end >= outwards * limits[side]
-            ends.append(limits[side] if is_limit else end)
-            kinds.append(limit_kinds[side] if is_limit else End.BOUND if is_bound else End.FREE)
-        pairs: Any = map(tuple, (ends, kinds, limits, limit_kinds))
-        return Axis(tuple(cores), *pairs)
+                if interval.component == k and np.isfinite(end) and limits[0] <= end <= limits[1]:
+                    limits[side] = end
+                    kinds[side] = End.EXIT
+        distances = width * np.sinh(np.linspace(0, 12, 400))
+        for side, outwards in enumerate(OUTWARDS):
+            line = np.tile(self.wells[0], (len(distances), 1))
+            line[:, k] = np.clip(line[:, k] + outwards * distances, *limits)
+            last = np.isnan(self._moments(line)[0]).any(axis=1).argmax() - 2
+            if last > 0:
+                limits[side] = line[last, k]
+                kinds[side] = End.BOUND
+        return limits, kinds
 
-    @np.errstate(all="ignore")
-    def overshoots(self, domain: Domain) -> bool:
-        """Whether steps overshoot the well and explode, from twice as far as a free end."""
-        points = np.array([[well := self.wells[0]] * 2] * len(domain))
-        for k, axis in enumerate(domain):
-            points[k, :, k] = np.where(axis.is_open, 2 * np.array(axis.ends) - well[k], well[k])
-        points = first = points.reshape(-1, len(domain))
-        for _ in range(8):
-            step = self.first_gains * self.rough.field(points)[0]
-            points = np.clip(points + step, self.problem.low, self.problem.high)
-            if abs(points - well).max() > 1e3 * abs(first - well).max():
-                return True
-        return False
+    def _axis(self, k: int, width: float, final_width: float, ranges: Floats) -> GridAxis:
+        """Even across the wells, the start and the exits; finer at exits and at annealed wells."""
+        limits, limit_kinds = self._limits(k, width)
+        exits = limits[limit_kinds == End.EXIT]
+        places = [*self.wells[:, k], *exits]
+        margin = _MARGIN * width
+        if self.request.verb != "stationary":
+            places += [*np.clip(self._start[:, k], *limits)]
+            margin += self._start_width[k]
+        core = Core(min(places), max(places), max(width, np.ptp(places) / _MOST_WIDTHS))
+        cores = [core]
+        if final_width < core.width / 2:
+            cores += [Core(x, x, final_width) for x in np.unique(self.wells[:MOST_WELLS, k])]
+        stride = self._potential(self.wells[0], self.gains).stride[k]
+        cores += [Core(x, x, 2 * stride) for x in exits]
+        free = [min(ranges.min(), core.low - margin), max(ranges.max(), core.high + margin)]
+        is_given = np.isfinite(self.bounds[:, k])
+        ends = np.where(is_given, self.bounds[:, k], free)
+        kinds = np.where(is_given, End.BOUND, End.FREE)
+        return GridAxis(cores, ends, kinds, limits, limit_kinds).ending_at(ends)
 
     def check(self) -> Iterator[Diagnostic]:
         """What lies beyond the grid."""
-        yield from check_wells_outside(self.unseen)
-        if self.runs_off and self.request.verb == "stationary":
-            yield Diagnostic(
-                "metastable",
-                "Beyond a barrier the drift runs off for ever. The answer leaves that escape out.",
-            )
-        is_beyond = (self.problem.low > self.states.T) | (self.problem.high < self.states.T)
-        share = self.mass @ is_beyond.any(axis=1)
+        yield from check_wells(self.request, self._all_wells, self.bounds, self.runs_off)
+        share = self.mass @ is_beyond(self.states.T, self.problem.low, self.problem.high)
         if share > NOTABLE_MASS and self.request.verb != "stationary":
             yield Diagnostic(
                 "start_outside_box",
@@ -171,24 +173,3 @@ class Basins:
                 "wall before step 0, and the algorithm only after its first step. Start inside the "
                 "Box.",
             )
-
-
-def refitted(axis: Axis, quartiles: Floats, *, is_alone: bool) -> Axis | None:
-    """An axis that suits the laws with these quartiles, as (row, 3); None if this one does.
-
-    With ``is_alone`` the cores describe nothing but that one law, and are replaced.
-    """
-    quartiles = quartiles[quartiles[:, 2] > quartiles[:, 0]]
-    if not len(quartiles):
-        return None
-    lengths = np.ptp(axis.index(quartiles), axis=1)
-    low, middle, high = quartiles[lengths.argmin()]
-    core = Core(middle, middle, (high - low) / 1.35)
-    if is_alone and not 0.5 < lengths.min() < 3.5:
-        ratio = core.width / min(x.width for x in axis.cores)
-        first, second = (
-            np.clip(middle + (end - middle) * ratio, *axis.limits) if kind is End.FREE else end
-            for end, kind in zip(axis.ends, axis.kinds, strict=True)
-        )
-        return attrs.evolve(axis, cores=(core,), ends=(first, second))
-    return attrs.evolve(axis, cores=(*axis.cores, core)) if lengths.min() < 0.25 else None

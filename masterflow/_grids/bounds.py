@@ -1,4 +1,7 @@
-"""Bounds: the numerical window of a lattice or a grid, which is no part of the model."""
+"""Bounds: the numerical window of a lattice or a grid, which is no part of the model.
+
+A window or any other box is an array (end, component), and points are (point, component).
+"""
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
@@ -10,9 +13,10 @@ from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_interval
 from masterflow._model.layout import Layout
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Floats
-from masterflow._problem.diagnostic import Diagnostic
-from masterflow._problem.request import Request
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._problem import Diagnostic, Request
+
+OUTWARDS: Floats = np.array([-1.0, 1.0])  # the direction at the low end, and at the high one
 
 
 def as_bounds(value: Any, name: str) -> Mapping[str, tuple[float, float]] | None:
@@ -25,35 +29,58 @@ def as_bounds(value: Any, name: str) -> Mapping[str, tuple[float, float]] | None
 
 
 def limits(bounds: Mapping[str, tuple[float, float]] | None, layout: Layout) -> Floats:
-    """As (end, component); infinite where none is given."""
-    ends = np.outer([-np.inf, np.inf], np.ones(layout.size))
+    """The bounds as a box, which is infinite where none is given."""
+    ends = np.outer(OUTWARDS, np.full(layout.size, np.inf))
     for label, interval in (bounds or {}).items():
         ends[:, layout.position(label, "bounds")] = interval
     return ends
 
 
-def require_within(states: Floats, low: Floats, high: Floats) -> None:
-    """Raise unless the bounds hold the start, given as (component, state)."""
-    outside = (np.clip(states.T, low, high) != states.T).any(axis=1)
-    if outside.any():
+def hull(*points: Floats) -> Floats:
+    """The smallest box around some points, or around some boxes."""
+    stacked = np.vstack(points)
+    return np.array([stacked.min(axis=0), stacked.max(axis=0)])
+
+
+def with_margin(box: Floats, margin: Floats) -> Floats:
+    """With each end moved outwards."""
+    return np.asarray(box + OUTWARDS[:, None] * margin)
+
+
+def is_beyond(points: Floats, low: Floats, high: Floats) -> Array:
+    """Whether each point lies outside a closed box."""
+    return np.asarray((np.clip(points, low, high) != points).any(axis=1))
+
+
+def require_within(start: Floats, bounds: Floats) -> None:
+    """Raise unless the bounds hold these points."""
+    if len(outside := start[is_beyond(start, *bounds)]):
         raise ModelError(
-            f"The start {brief(states[:, outside.argmax()])} lies outside the bounds, from "
-            f"{brief(low)} to {brief(high)}. Widen them, or leave them out."
+            f"The start {brief(outside[0])} lies outside the bounds, from {brief(bounds[0])} to "
+            f"{brief(bounds[1])}. Widen them, or leave them out."
         )
 
 
-def check_wells_outside(wells: Floats) -> Iterator[Diagnostic]:
-    """For the wells, as (well, component), that the bounds do not hold."""
-    if len(wells):
+def check_wells(
+    request: Request, wells: Floats, bounds: Floats, runs_off: bool
+) -> Iterator[Diagnostic]:
+    """Say where the drift leads beyond the window."""
+    if len(outside := wells[is_beyond(wells, *bounds)]):
         yield Diagnostic(
             "well_outside_bounds",
-            f"The drift comes to rest near {brief(wells[0])}, outside the bounds. The answer "
+            f"The drift comes to rest near {brief(outside[0])}, outside the bounds. The answer "
             "leaves that well out.",
+        )
+    if runs_off and request.verb == "stationary":
+        yield Diagnostic(
+            "metastable",
+            "Beyond a barrier the drift runs off for ever, so this law is only metastable. The "
+            "answer leaves that escape out.",
         )
 
 
 def require_one_well(request: Request, wells: Floats) -> None:
-    """A method that weighs all the wells, as (well, component), has no law for just one."""
+    """A method that weighs all the wells has no law for just one."""
     if request.is_local and len(wells) > 1:
         raise UnsupportedError(
             f"The drift has wells near {brief(wells[0])} and {brief(wells[1])}, and this method "

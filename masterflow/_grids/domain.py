@@ -7,14 +7,18 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._grids.bounds import OUTWARDS
+from masterflow._numerics.arrays import Array, Floats, Integers
+
+_FEWEST_CELLS = 4  # a cubic spline spans so many
+_FAR = np.sinh(np.linspace(-60, 60, 961))  # widths from a core; the table behind `position`
 
 
-class End(enum.Enum):
-    """What an end of an axis is."""
+class End(enum.IntEnum):
+    """What an end of an axis is. The first two are open: they are no part of the question."""
 
     FREE = enum.auto()  # chosen here
-    BOUND = enum.auto()  # chosen by the user
+    BOUND = enum.auto()  # chosen by the user, or where the rule stops being defined
     WALL = enum.auto()  # of the model's Box
     EXIT = enum.auto()  # of `leaves`
 
@@ -28,20 +32,15 @@ class Core(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Axis:
-    """Cells are even in ``t``, where dt/dx sums ``1 / hypot(width, distance)`` over the cores."""
+class GridAxis:
+    """Cells are even in t, where dt/dx sums ``1 / hypot(width, distance)`` over the cores."""
 
-    cores: tuple[Core, ...]
-    ends: tuple[float, float]
-    kinds: tuple[End, End]
-    limits: tuple[float, float]  # the walls or exits, past which no end may grow
-    limit_kinds: tuple[End, End]
+    cores: list[Core]
+    ends: Floats
+    kinds: Integers  # the `End` of each
+    limits: Floats  # past which no end may move
+    limit_kinds: Integers
     cells: int = 0
-
-    @property
-    def is_open(self) -> list[bool]:
-        """Which ends are no part of the question."""
-        return [kind in (End.FREE, End.BOUND) for kind in self.kinds]
 
     def index(self, x: Floats) -> Floats:
         """The coordinate t."""
@@ -53,8 +52,7 @@ class Axis:
 
     def position(self, t: Floats) -> Floats:
         """The inverse of `index`, from a table and Newton's method."""
-        far = np.sinh(np.linspace(-60, 60, 961))
-        table = np.unique([end + core.width * far for core in self.cores for end in core[:2]])
+        table = np.unique([end + core.width * _FAR for core in self.cores for end in core[:2]])
         x = np.interp(t, self.index(table), table)
         for _ in range(4):
             slope = sum(
@@ -65,23 +63,59 @@ class Axis:
 
     @property
     def length(self) -> float:
-        """In t."""
-        return float(np.ptp(self.index(np.array(self.ends))))
+        """In t, which is about in widths."""
+        return float(np.ptp(self.index(self.ends)))
 
     def points(self, shares: Floats) -> Floats:
         """Those at shares of the way, in t, from the low end to the high one."""
-        inner = self.position(self.index(np.array(self.ends[0])) + shares * self.length)
-        return np.select([abs(shares) < 1e-12, abs(shares - 1) < 1e-12], self.ends, inner)
+        inner = self.position(self.index(self.ends[0]) + shares * self.length)
+        return np.asarray(np.select([shares == 0, shares == 1], [*self.ends], inner))
 
-    def widened(self, length: float, moves: Array) -> "Axis":
-        """With whole cells added at one end or both, so that the others stay as they are."""
-        extra = math.ceil(length * self.cells / self.length)
-        wanted = self.points(np.array([0.0, 1.0]) + moves * np.array([-extra, extra]) / self.cells)
-        low, high = np.clip(wanted, *self.limits)
-        first = self.kinds[0] if low == wanted[0] else self.limit_kinds[0]
-        second = self.kinds[1] if high == wanted[1] else self.limit_kinds[1]
-        wider = attrs.evolve(self, ends=(low, high), kinds=(first, second))
+    def ending_at(self, wanted: Floats) -> "GridAxis":
+        """With these ends, as far as the limits allow."""
+        ends = np.clip(wanted, *self.limits)
+        kinds = np.where(ends == self.limits, self.limit_kinds, self.kinds)
+        return attrs.evolve(self, ends=ends, kinds=kinds)
+
+    def widened(self, length: float, moves: Array) -> "GridAxis":
+        """With whole cells added at the ends that move, so that the others stay as they are."""
+        share = math.ceil(length * self.cells / self.length) / self.cells
+        wider = self.ending_at(self.points([0, 1] + moves * OUTWARDS * share))
         return attrs.evolve(wider, cells=round(self.cells * wider.length / self.length))
 
 
-Domain = list[Axis]
+@attrs.frozen
+class Domain:
+    """An axis for each component. What has one value for each end is (component, end)."""
+
+    axes: list[GridAxis]
+
+    @property
+    def cells(self) -> Integers:
+        """Along each axis."""
+        return np.array([axis.cells for axis in self.axes])
+
+    @property
+    def lengths(self) -> Floats:
+        """Of the axes, in widths."""
+        return np.array([axis.length for axis in self.axes])
+
+    @property
+    def ends(self) -> Floats:
+        """Their positions."""
+        return np.array([axis.ends for axis in self.axes])
+
+    @property
+    def kinds(self) -> Integers:
+        """Of the ends."""
+        return np.array([axis.kinds for axis in self.axes])
+
+    @property
+    def is_open(self) -> Array:
+        """Which ends are no part of the question."""
+        return self.kinds <= End.BOUND
+
+    def with_cells(self, cells: Array) -> "Domain":
+        """With about so many along each axis."""
+        pairs = zip(self.axes, cells, strict=True)
+        return Domain([attrs.evolve(axis, cells=max(round(n), _FEWEST_CELLS)) for axis, n in pairs])

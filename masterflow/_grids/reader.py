@@ -1,21 +1,22 @@
 """The quantities under densities that are splines."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import inputs_through
-from masterflow._grids.point_masses import PointMasses, joined
+from masterflow._grids.basins import Basins
+from masterflow._grids.bounds import OUTWARDS
+from masterflow._grids.point_masses import PointMasses, Row, joined
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, along_axes, mesh
 from masterflow._problem import Law, Request
 
-Linear = Callable[[Floats], Floats]
-_ROUGH_POINTS = 2**18
+GAUSS_POINTS = 4  # in a cell; they integrate a product of two cubics exactly
+_ROUGH_POINTS = 2**18  # in all, where a quantity jumps or bends; by trial
+_ROUNDING = 1e-14  # of a sum of masses
 
 
 def has_rough_observable(request: Request) -> bool:
@@ -23,78 +24,74 @@ def has_rough_observable(request: Request) -> bool:
     return any(inputs_through(request.observables, form) for form in (Form.JUMP, Form.KINK, None))
 
 
-class Solution(NamedTuple):
-    """An answer on one grid."""
-
-    law: Law
-    quartiles: Floats  # (component, row, 3), for some of the rows
-    sides: Floats  # (component, end): the mass held at an open end, in one step at most
-    at_wall: float = 0.0
-
-    @property
-    def held(self) -> float:
-        """The mass held at all open ends."""
-        return min(float(self.sides.sum()), 1.0)
+def marginals(masses: Floats) -> list[Floats]:
+    """Along each axis of a line or a plane."""
+    return [masses] if masses.ndim == 1 else [masses.sum(axis=1), masses.sum(axis=0)]
 
 
-class Reader:
+class SplineReader:
     """A row is an array with one axis for each component, which ``lifts`` make into coefficients.
 
+    Moments come from masses on Gauss points, and bins of the state from the splines' integrals.
     With ``nodes``, a row is masses on them, from which smooth quantities are read directly.
     """
 
     def __init__(
         self,
-        request: Request,
+        basins: Basins,
         bases: Sequence[Splines],
-        lifts: Sequence[Linear],
+        lifts: Sequence[Callable[[Floats], Floats]],
         nodes: Sequence[Floats] = (),
     ) -> None:
-        self.request, self.bases, self.lifts = request, bases, lifts
-        binned = {axis.component: axis for axis in request.axes}
-        self._is_on_state = max(binned, default=0) < len(bases) and len(binned) == len(request.axes)
-        is_rough = not self._is_on_state or has_rough_observable(request)
-        along = _ROUGH_POINTS ** (1 / len(bases))
-        parts = [int(along / (4 * x.size)) * is_rough + 1 for x in bases]
-        rules = [basis.quadrature(4, n) for basis, n in zip(bases, parts, strict=True)]
-        self._spread: list[Linear] = []
+        self.basins = basins
+        self.request = request = basins.request
+        self.lifts = lifts
+        self.nodes = [*nodes]
+        edges = {axis.component: axis.edges for axis in request.axes}
+        bins_the_state = len(edges.keys() & range(len(bases))) == len(request.axes)
+        is_rough = not bins_the_state or has_rough_observable(request)
+        self._to_masses = []
         if is_rough or not nodes:
-            nodes = [points for points, _ in rules]
-            pairs = zip(bases, rules, strict=True)
-            self._spread = [(x.at(points) * weights[:, None]).dot for x, (points, weights) in pairs]
-        self.nodes = nodes
-        self._points = PointMasses(
-            attrs.evolve(request, axes=()) if self._is_on_state else request, mesh(nodes)
-        )
-        whole = np.array([-np.inf, np.inf])
-        self._cells = [
-            x.integrals(binned[k].edges if k in binned else whole).dot for k, x in enumerate(bases)
-        ]
+            along = _ROUGH_POINTS ** (1 / len(bases)) if is_rough else 0
+            self.nodes = []
+            for basis in bases:
+                parts = int(along / (GAUSS_POINTS * basis.size)) + 1
+                points, weights = basis.quadrature(GAUSS_POINTS, parts)
+                self.nodes.append(points)
+                self._to_masses.append((basis.at(points) * weights[:, None]).dot)
+        self._to_bins = []
+        if edges and bins_the_state:
+            whole = OUTWARDS * np.inf
+            self._to_bins = [x.integrals(edges.get(k, whole)).dot for k, x in enumerate(bases)]
+            request = attrs.evolve(request, axes=())
+        self._points = PointMasses(request, mesh(self.nodes))
 
-    def _law(self, rows: Floats) -> tuple[Law, Floats]:
-        coefficients = along_axes(self.lifts, rows)
-        masses = along_axes(self._spread, coefficients) if self._spread else rows
-        law = self._points.law(masses.reshape(len(rows), -1))
-        if self.request.axes and self._is_on_state:
-            cells = along_axes(self._cells, coefficients)
-            if [axis.component for axis in self.request.axes] == [1, 0]:
-                cells = cells.mT
-            cells = cells.reshape(len(rows), -1)
-            outside = masses.reshape(len(rows), -1).sum(axis=1) - cells.sum(axis=1)
-            law = attrs.evolve(law, mass=np.column_stack([cells, outside * (abs(outside) > 1e-14)]))
-        return law, masses[-1]
+    def _bins(self, coefficients: Floats, totals: Floats) -> Floats:
+        """As (row, slot)."""
+        cells = along_axes(self._to_bins, coefficients)
+        if [axis.component for axis in self.request.axes] == [1, 0]:
+            cells = cells.mT
+        cells = cells.reshape(len(totals), -1)
+        outside = totals - cells.sum(axis=1)
+        return np.column_stack([cells, np.where(abs(outside) > _ROUNDING, outside, 0.0)])
 
-    def _quartiles(self, masses: Floats) -> Floats:
-        marginals = [masses] if masses.ndim == 1 else [masses.sum(axis=1), masses.sum(axis=0)]
-        below = [np.maximum.accumulate(np.cumsum(mass) - mass / 2) for mass in marginals]
-        curves = zip(below, self.nodes, strict=True)
-        return np.array([np.interp([0.25, 0.5, 0.75], *curve) for curve in curves])
-
-    def read(self, rows: Iterable[Floats]) -> tuple[Law, Floats]:
-        """The law, and the quartiles of its last row as in `Solution`."""
-        laws, rows = [], iter(rows)
-        count = 2**21 // self._points.values.size + 1
-        while some := list(itertools.islice(rows, count)):
-            law, last = self._law(np.array(some))
+    def read(self, rows: Iterable[Row]) -> tuple[Law, Floats]:
+        """The law, and the quartiles of its last row as (component, 3)."""
+        laws = []
+        for batch, leaked in self._points.batches(iter(rows)):
+            coefficients = along_axes(self.lifts, batch)
+            masses = along_axes(self._to_masses, coefficients) if self._to_masses else batch
+            flat = masses.reshape(len(batch), -1)
+            law = self._points.law(flat, leaked)
+            if self._to_bins:
+                law = attrs.evolve(law, mass=self._bins(coefficients, flat.sum(axis=1)))
             laws.append(law)
-        return joined(laws), self._quartiles(last)[:, None]
+        basins = self.basins
+        if basins.is_start_exact:  # a grid blurs a point, but step 0 is known
+            start = PointMasses(self.request, basins.states).law(basins.mass[None], np.zeros(1))
+            laws[:1] = start, laws[0].rows(slice(1, None))
+        quartiles = [
+            np.interp([0.25, 0.5, 0.75], np.maximum.accumulate(np.cumsum(mass) - mass / 2), nodes)
+            for mass, nodes in zip(marginals(masses[-1]), self.nodes, strict=True)
+        ]
+        return attrs.evolve(joined(laws), histogram=None), np.array(quartiles)

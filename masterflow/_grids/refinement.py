@@ -1,260 +1,249 @@
-"""Widen and refine a grid until the answer stops changing, and say so if it does not."""
+"""Widen and refine a grid until the answer stops changing, and say so if it does not.
 
-import abc
+There are three stages. A coarse grid is *fitted* to the law that it finds. Its open ends are
+*widened* until the mass that they hold has no effect. Then its cells are *refined*, and the error
+that is left is estimated from the last changes (Richardson, 1911).
+"""
+
 import math
 from collections.abc import Iterator
-from typing import ClassVar
 
 import attrs
 import numpy as np
 
 from masterflow._errors import ConvergenceError, UnsupportedError
-from masterflow._grids.basins import NOTABLE_MASS, Basins, refitted
+from masterflow._grids.basins import NOTABLE_MASS
 from masterflow._grids.changes import TOLERABLE, Change, change
-from masterflow._grids.domain import Domain, End
-from masterflow._grids.point_masses import PointMasses, joined
-from masterflow._grids.reader import Solution
-from masterflow._numerics.arrays import Floats
+from masterflow._grids.domain import Core, Domain, End, GridAxis
+from masterflow._grids.scheme import Scheme, Solution
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
 
-_WIDENINGS = (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0)  # far out, these are factors of e
-_RARE = 1e-8  # a chance per step that a simulation would hardly show
+_GAUSSIAN_SPREAD = 1.35  # its interquartile range, in standard deviations
+# All the rest were found by trial. Lengths are in the coordinate of an axis: widths near the law,
+# and factors of e far from it. Masses are those that the edge holds in one step.
+_FITTING = (0.5, 3.5)  # the interquartile range of a lone law, on an axis that suits it
+_UNRESOLVED = 0.25  # a smaller range gets a core of its own
+_CUT_OFF = 1e-3  # a mass with which the quartiles are those of the grid, not of the law
+_WIDENINGS = {End.FREE: (0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 5.0), End.BOUND: (1.0,)}
+_LESSER_END = 1e-3  # an end that holds this share of what another holds is not moved
+_SMALL_MASS = 1e-5  # with more, widening goes on even if it changes nothing
+_SPREADING = 1.15  # growth of the interquartile range with the grid
+_DIVERGING = 0.3  # two such changes in a row show an infinite moment, if the edge is in a far tail
+_FAR_TAIL = 1e-9  # a mass
+_NO_MOMENTS = 0.1  # if widening changes them by this much, refining cannot settle them
+_NEW_TAIL = 10  # growth of the held mass with refinement
+_FIRST_ORDER = 1.7  # of convergence, while there is only one change to go by
+_SLOWEST = 1.3  # the least ratio of two successive changes that is believed
+_WIDEST_RATIO = 1.4  # the user's cells must be so many times those that they are checked against
 
 
-@attrs.frozen
-class Plan:
-    """How a scheme is refined. Counts of cells are along one axis."""
+def _fitted(axis: GridAxis, quartiles: Floats, *, is_alone: bool) -> GridAxis:
+    """An axis that suits a law with these quartiles, which may be this one.
 
-    density: float  # of the first grid, in cells a width
-    fewest: int
-    most: int
-    ratio: float
-    order: float  # the highest order of convergence that is believed
-    goal: float
-
-
-class Scheme(abc.ABC):
-    """A discretisation of one request."""
-
-    plans: ClassVar[dict[int, Plan]]  # by the number of components
-
-    def __init__(self, basins: Basins) -> None:
-        self.basins, self.problem, self.request = basins, basins.problem, basins.request
-        self.plan = self.plans[self.problem.size]
-        if self.request.verb == "evolve" and self.request.axes:  # early steps are spikes
-            self.plan = attrs.evolve(self.plan, goal=1e-3)
-
-    @abc.abstractmethod
-    def solve(self, domain: Domain) -> Solution:
-        """The answer on one grid."""
-
-    @abc.abstractmethod
-    def annotated(self, law: Law, domain: Domain) -> Law:
-        """The answer on the last grid, with its quadrature error and the scheme's diagnostics."""
-
-    def require(self, law: Law) -> None:  # noqa: B027
-        """Refuse an answer that the scheme cannot stand by."""
-
-    @abc.abstractmethod
-    def can_afford(self, domain: Domain) -> bool:
-        """Whether a finer grid than was asked for is worth its time."""
-
-
-def _with_cells(domain: Domain, cells: list[int]) -> Domain:
-    return [attrs.evolve(axis, cells=n) for axis, n in zip(domain, cells, strict=True)]
-
-
-def _scaled(domain: Domain, ratio: float) -> Domain:
-    return _with_cells(domain, [max(round(axis.cells * ratio), 4) for axis in domain])
-
-
-def _held(domain: Domain, solution: Solution, kind: End) -> Floats:
-    return np.where([[x is kind for x in axis.kinds] for axis in domain], solution.sides, 0.0)
-
-
-def _bulk_grew(old: Solution, new: Solution) -> bool:
-    before, after = (np.ptp(x.quartiles.reshape(-1, 3), axis=1) for x in (old, new))
-    return bool((after > 1.15 * before).any())
+    With ``is_alone`` the cores describe nothing but that one law, and are replaced.
+    """
+    low, middle, high = quartiles
+    if not high > low:
+        return axis
+    length = np.ptp(axis.index(quartiles))
+    core = Core(middle, middle, (high - low) / _GAUSSIAN_SPREAD)
+    if is_alone and not _FITTING[0] < length < _FITTING[1]:
+        scaled = middle + (axis.ends - middle) * core.width / min(x.width for x in axis.cores)
+        ends = np.where(axis.kinds == End.FREE, scaled, axis.ends)
+        return attrs.evolve(axis, cores=[core]).ending_at(ends)
+    return attrs.evolve(axis, cores=[*axis.cores, core]) if length < _UNRESOLVED else axis
 
 
 class Refinement:
     """The search for a grid. ``cells`` is the user's count for each axis, or None."""
 
-    coarse: tuple[Domain, Law]  # after `run`: the widened grid before it was refined, and its law
+    def __init__(self, scheme: Scheme, cells: Integers | None) -> None:
+        self.scheme = scheme
+        self.cells = cells
+        self.plan = scheme.plan
+        self.basins = scheme.basins
+        self.request = scheme.request
 
-    def __init__(self, scheme: Scheme, cells: list[int] | None) -> None:
-        self.scheme, self.plan, self.cells = scheme, scheme.plan, cells
-        self.basins, self.request = scheme.basins, scheme.request
-
-    def _first(self, domain: Domain) -> Domain:
-        """With the cells of the coarsest grid."""
+    def _coarsest(self, domain: Domain) -> Solution:
         plan = self.plan
-        counts = [
-            np.clip(plan.density * x.length, plan.fewest, plan.most / plan.ratio**2) for x in domain
-        ]
-        if self.cells:  # too few would not even find the law
-            counts = [max(n / plan.ratio, plan.fewest) for n in self.cells]
-        return _with_cells(domain, [max(round(n), 4) for n in counts])
+        if self.cells is None:
+            cells = np.minimum(plan.density * domain.lengths, plan.most / plan.ratio**2)
+        else:
+            cells = self.cells / plan.ratio
+        # Fewer would not even find the law.
+        return self.scheme.solve(domain.with_cells(np.maximum(cells, plan.fewest)))
 
-    def _fit(self) -> tuple[Domain, Solution]:
+    def _is_allowed(self, domain: Domain) -> bool:
+        return domain.cells.max() <= self.plan.most and self.scheme.can_afford(domain)
+
+    def _fit(self) -> Solution:
         """Centre and scale the grid on the law that it finds."""
-        domain = self._first(self.basins.domain())
+        solution = self._coarsest(self.basins.domain())
         is_alone = self.request.verb == "stationary" and len(self.basins.wells) == 1
         for _ in range(6 if is_alone else 2):
-            solution = self.scheme.solve(domain)
-            if self.request.verb == "first_passage" or solution.held > 1e-3:
-                return domain, solution
-            pairs = zip(domain, solution.quartiles, strict=True)
-            better = [refitted(axis, quartiles, is_alone=is_alone) for axis, quartiles in pairs]
-            if not any(better):
-                return domain, solution
-            domain = self._first([new or old for new, old in zip(better, domain, strict=True)])
-        return domain, self.scheme.solve(domain)
-
-    def _widen(
-        self, domain: Domain, solution: Solution, kind: End
-    ) -> tuple[Domain, Solution, Change]:
-        """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
-        last, spreading = Change(), 0
-        for length in _WIDENINGS if kind is End.FREE else _WIDENINGS[2:3]:
-            held = _held(domain, solution, kind)
-            if self._is_tight(domain, solution, held.sum()):
-                return domain, solution, Change()
-            moves = held > 1e-3 * held.max()
-            wider = [x.widened(length, own) for x, own in zip(domain, moves, strict=True)]
-            if max(x.cells for x in wider) > self.plan.most or not self.scheme.can_afford(wider):
-                unknown = Change(self._at_stake(domain, solution, held.sum()), "the law")
-                return domain, solution, last or unknown
-            other = self.scheme.solve(wider)
-            before, last = last, change(self.request, solution.law, other.law)
-            if solution.held < 1e-5 and last.size < self.plan.goal:
+            if self.request.leaves or solution.held > _CUT_OFF:
                 break
-            spreading += (has_grown := _bulk_grew(solution, other))
-            if spreading > 2 + (other.held < 1e-4) and self.request.verb == "stationary":
+            pairs = zip(solution.domain.axes, solution.quartiles, strict=True)
+            better = Domain([_fitted(axis, x, is_alone=is_alone) for axis, x in pairs])
+            if better == solution.domain:
+                break
+            solution = self._coarsest(better)
+        return solution
+
+    def _at_stake(self, solution: Solution, held: float) -> float:
+        """The share of a variance that rests on the mass which is held in each step."""
+        if self.request.leaves:
+            return held
+        reach = np.ptp(solution.domain.ends, axis=1) / np.maximum(solution.spreads, 1e-300)
+        return float(held * self.basins.duration * min(reach.max(), 1e100) ** 2)
+
+    def _is_wide_enough(self, solution: Solution, held: float) -> bool:
+        """Whether so little is held that no moment could feel it. An observable may feel any."""
+        if self.request.leaves or self.request.graph.outputs:
+            return not held
+        return self._at_stake(solution, held) < self.plan.goal / 100
+
+    def _widen(self, solution: Solution, kind: End) -> tuple[Solution, Change]:
+        """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
+        last = Change()
+        spreadings = 0
+        for length in _WIDENINGS[kind]:
+            held = solution.held_at(kind)
+            if self._is_wide_enough(solution, held.sum()):
+                return solution, Change()
+            pairs = zip(solution.domain.axes, held > _LESSER_END * held.max(), strict=True)
+            domain = Domain([axis.widened(length, moves) for axis, moves in pairs])
+            if not self._is_allowed(domain):
+                return solution, last if last.gap else Change(self._at_stake(solution, held.sum()))
+            wider = self.scheme.solve(domain)
+            before = last
+            last = change(self.basins, solution.law, wider.law)
+            if solution.held < _SMALL_MASS and last.size < self.plan.goal:
+                break
+            has_spread = bool((wider.spreads > _SPREADING * solution.spreads).any())
+            spreadings += has_spread
+            # On a coarse grid that holds little at its edge, once more may be an accident.
+            if spreadings > 2 + (wider.held < NOTABLE_MASS) and self.request.verb == "stationary":
                 raise ConvergenceError(
                     "There is no stationary law: it spreads over any grid. Use evolve, or a Box."
                 )
-            domain, solution = wider, other
-            if min(before.size, last.size) > 0.3 and other.held < 1e-9 and not has_grown:
+            solution = wider
+            diverges = min(before.size, last.size) > _DIVERGING and wider.held < _FAR_TAIL
+            if diverges and not has_spread:
                 break
-        return domain, solution, last
+        return solution, last
 
-    def _is_tight(self, domain: Domain, solution: Solution, held: float) -> bool:
-        """Whether so little is held that not even a high moment could feel it."""
-        if not held or self.request.verb == "first_passage" or self.request.graph.outputs:
-            return not held
-        return self._at_stake(domain, solution, held) < 1e-2 * self.plan.goal
-
-    def _at_stake(self, domain: Domain, solution: Solution, held: float) -> float:
-        """The share of a variance that rests on the mass which is held in each step."""
-        if self.request.verb == "first_passage":
-            return held
-        spans = np.array([np.ptp(x.ends) for x in domain])
-        reach = (spans / np.maximum(np.ptp(solution.quartiles[:, -1], axis=1), 1e-300)).max()
-        return float(held * self.basins.patience * min(reach, 1e100) ** 2)
-
-    def _refine(
-        self, domain: Domain, solution: Solution, walls: Change
-    ) -> tuple[Domain, Solution, Change]:
-        plan, before, error, first = self.plan, math.inf, None, domain[0].cells
-        if self.cells and any(x.cells * 1.4 > n for x, n in zip(domain, self.cells, strict=True)):
-            domain = _with_cells(domain, [round(n / plan.ratio) for n in self.cells])
-            solution = self.scheme.solve(domain)
-        while True:
-            finer = _scaled(domain, plan.ratio)
-            finer = _with_cells(domain, self.cells) if self.cells else finer
-            ratio = min(new.cells / old.cells for new, old in zip(finer, domain, strict=True))
-            try:
-                domain, coarse, solution = finer, solution, self.scheme.solve(finer)
-            except UnsupportedError:  # too large after all
-                if error is None:
-                    raise
-                return domain, solution, error
-            last = change(self.request, coarse.law, solution.law, moments=walls.size < 0.1)
-            # What is left is a geometric series, whose ratio is known after two changes.
-            falls = before / max(last.size, 1e-300) if before < math.inf else ratio**1.7
-            ratio_of_changes = np.clip(falls, 1.3, ratio**plan.order)
-            error = last.times(float(1 / (ratio_of_changes - 1)))
-            before, finer = last.size, _scaled(domain, plan.ratio)
-            is_minor_settled = error.minor < TOLERABLE or walls.minor > TOLERABLE
-            is_settled = error.size < plan.goal and is_minor_settled
-            is_last = max(x.cells for x in finer) > plan.most or not self.scheme.can_afford(finer)
-            if domain[0].cells > 2 * first:  # fine enough to tell that more would be in vain
-                self.scheme.require(solution.law)
-            if self.cells or is_settled or is_last:
-                return domain, solution, error
-
-    def _require_held(self, domain: Domain, solution: Solution, most: float) -> None:
-        if (
-            held := _held(domain, solution, End.FREE).sum()
-        ) > most and self.request.verb != "evolve":
-            is_law = self.request.verb == "stationary"
+    def _require_held(self, solution: Solution, most: float) -> None:
+        held = solution.held_at(End.FREE).sum()
+        if held > most and self.request.verb != "evolve":
+            finding = (
+                "The state may never leave" if self.request.leaves else "There is no stationary law"
+            )
             raise ConvergenceError(
-                f"{'There is no stationary law' if is_law else 'The state may never leave'}: "
-                f"however wide the grid, its edge holds a mass of {held:.2g}. Use evolve, or a Box."
+                f"{finding}: however wide the grid, its edge holds a mass of {held:.2g}. Use "
+                "evolve, or a Box."
             )
 
-    def _settle(
-        self, domain: Domain, solution: Solution
-    ) -> tuple[Domain, Solution, Change, Change]:
-        """The widened grid, and how its free ends and the user's bounds change the answer."""
-        domain, solution, walls = self._widen(domain, solution, End.FREE)
-        self._require_held(domain, solution, 1e-5 if walls.size > TOLERABLE else 1.0)
+    def _widened(self, solution: Solution) -> tuple[Solution, Change, Change]:
+        """The answer on a wide grid, and how its free ends and the user's bounds change it."""
+        solution, tails = self._widen(solution, End.FREE)
+        if tails.size > TOLERABLE:
+            self._require_held(solution, _SMALL_MASS)
         try:
-            return domain, solution, walls, self._widen(domain, solution, End.BOUND)[2]
+            _, bounds = self._widen(solution, End.BOUND)
         except (UnsupportedError, ConvergenceError):  # the rule may be undefined beyond the bounds
-            return domain, solution, walls, Change(solution.held * self.basins.patience, "the law")
+            bounds = Change(solution.held * self.basins.duration)
+        return solution, tails, bounds
+
+    def _compare(
+        self, coarse: Solution, fine: Solution, tails: Change, before: float
+    ) -> tuple[float, Change]:
+        """The size of the change between two grids, and the error that is left on the finer one.
+
+        Further changes are a geometric series, whose ratio is known from the one ``before``.
+        """
+        last = change(self.basins, coarse.law, fine.law, moments=tails.size < _NO_MOMENTS)
+        ratio = (fine.domain.cells / coarse.domain.cells).min()
+        falls = before / max(last.size, 1e-300) if before < math.inf else ratio**_FIRST_ORDER
+        falls = float(np.clip(falls, _SLOWEST, ratio**self.plan.order))
+        return last.size, last.times(1 / (falls - 1))
+
+    def _refine(self, solution: Solution, tails: Change) -> tuple[Solution, Change]:
+        """The answer on the finest grid that it needs or can have, and its error."""
+        plan = self.plan
+        domain = solution.domain
+        if self.cells is not None:
+            if (domain.cells * _WIDEST_RATIO > self.cells).any():
+                solution = self.scheme.solve(domain.with_cells(self.cells / plan.ratio))
+            fine = self.scheme.solve(domain.with_cells(self.cells))
+            return fine, self._compare(solution, fine, tails, math.inf)[1]
+        size = math.inf
+        fine = self.scheme.solve(domain.with_cells(domain.cells * plan.ratio))
+        while True:
+            size, error = self._compare(solution, fine, tails, size)
+            solution = fine
+            if fine.domain.cells[0] > 2 * domain.cells[0]:  # now it can tell if more is in vain
+                self.scheme.require(fine.law)
+            is_minor_settled = error.minor < TOLERABLE or tails.minor > TOLERABLE
+            finer = domain.with_cells(fine.domain.cells * plan.ratio)
+            if (error.size < plan.goal and is_minor_settled) or not self._is_allowed(finer):
+                return solution, error
+            try:
+                fine = self.scheme.solve(finer)
+            except UnsupportedError:  # too large after all
+                return solution, error
 
     def run(self) -> Law:
-        """The answer, with its diagnostics."""
-        domain, coarse, walls, bounds = self._settle(*self._fit())
+        """The answer, with its uncertainty and its diagnostics."""
+        coarse, tails, bounds = self._widened(self._fit())
         if self.request.wants_extent:  # the coarsest grid shows that, and the bins steer the rest
-            return attrs.evolve(self._with_true_start(coarse.law), histogram=None)
-        self.coarse = domain, coarse.law
-        domain, solution, error = self._refine(domain, coarse, walls)
-        is_new_tail = solution.held > 10 * coarse.held and not self.cells  # unseen on a coarse grid
-        if is_new_tail and not self._is_tight(domain, solution, solution.held):
-            before = _scaled(domain, 1 / self.plan.ratio)
-            wider, coarse, walls, bounds = self._settle(before, self.scheme.solve(before))
-            if wider is not before:
-                self.coarse = wider, coarse.law
-                domain, solution, error = self._refine(wider, coarse, walls)
-        self._require_held(domain, solution, 1.0 if self.cells else NOTABLE_MASS)
-        self.scheme.require(solution.law)
-        cells = [axis.cells for axis in domain]
-        errors = (x.uncertainty(solution.law) for x in (error, walls, bounds))
-        law = self._with_true_start(solution.law.uncertain_by(*errors))
-        if walls.size > TOLERABLE or walls.minor > TOLERABLE:
-            law = law.at_least(**walls.unsettled(law))
-        if solution.at_wall:  # it is smeared over the cells nearby
-            law = law.at_least(mass=solution.at_wall)
-        law = law.noting(*self._check(domain, solution, walls, bounds, error), cells=cells)
-        grid = [[*map(float, x.ends)] for x in domain]
-        law = self.scheme.annotated(law, domain).noting(grid=grid, grid_error=float(error.size))
+            return coarse.law
+        fine, error = self._refine(coarse, tails)
+        if self.cells is None:
+            if fine.held > _NEW_TAIL * coarse.held and not self._is_wide_enough(fine, fine.held):
+                # The coarse grid did not see this tail.
+                before = self.scheme.solve(
+                    fine.domain.with_cells(fine.domain.cells / self.plan.ratio)
+                )
+                wider, tails, bounds = self._widened(before)
+                if wider is not before:
+                    coarse = wider
+                    fine, error = self._refine(coarse, tails)
+            self._require_held(fine, NOTABLE_MASS)
+        self.scheme.require(fine.law)
+        law = fine.law.uncertain_by(*(x.uncertainty(fine.law) for x in (error, tails, bounds)))
+        if self.basins.is_start_exact and law.uncertainty:
+            for errors in attrs.astuple(law.uncertainty, recurse=False):
+                if np.ndim(errors):
+                    errors[0] = 0.0
+        if tails.is_notable:
+            law = tails.with_infinite_moments(law)
+        law = law.at_least(mass=fine.at_wall)  # it is smeared over the cells nearby
+        law = law.noting(
+            *self._check(fine, tails, bounds, error),
+            cells=fine.domain.cells.tolist(),
+            grid=fine.domain.ends.tolist(),
+            grid_error=error.size,
+        )
+        law = self.scheme.with_own_errors(law, fine.domain, coarse)
         return law.uncertain_by(Uncertainty.relative(law, law.details["quadrature_error"]))
 
     def _check(
-        self, domain: Domain, solution: Solution, walls: Change, bounds: Change, error: Change
+        self, solution: Solution, tails: Change, bounds: Change, error: Change
     ) -> Iterator[Diagnostic]:
         yield from self.basins.check()
-        is_law = self.request.verb == "stationary"
-        if is_law and solution.held > _RARE and self.basins.overshoots(domain):
-            yield Diagnostic(
-                "metastable",
-                f"A mass of {solution.held:.2g} a step jumps past the grid, and not far beyond it "
-                "the steps overshoot until they diverge. The answer leaves that escape out.",
-            )
-        if walls.size > TOLERABLE or walls.minor > TOLERABLE:
+        if tails.is_notable:
             yield Diagnostic(
                 "heavy_tail",
-                f"However wide the grid, {walls.subject} still changes with it. The law has a "
-                "heavy tail or runs away, and that moment may be infinite.",
+                "However wide the grid, the answer still changes with it. The law has a heavy tail "
+                "or runs away. Moments that may be infinite have the uncertainty inf.",
             )
         if bounds.size > TOLERABLE or solution.held > NOTABLE_MASS:
             yield Diagnostic(
                 "leaked",
-                f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes "
-                f"{bounds.subject or 'the law'}. Widen the bounds, or leave them out.",
+                f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes the "
+                "answer. Widen the bounds, or leave them out.",
             )
         if solution.at_wall > NOTABLE_MASS and self.request.axes:
             yield Diagnostic(
@@ -265,25 +254,7 @@ class Refinement:
         if not error.shape <= TOLERABLE:
             yield Diagnostic(
                 "coarse_grid",
-                f"On {' x '.join(str(x.cells) for x in domain)} cells, the density or the survival "
-                f"curve may be wrong by {error.shape:.1%}, to judge from a coarser grid. The law "
-                "may be too narrow or too rough. Raise `cells`.",
+                f"On {' x '.join(map(str, solution.domain.cells))} cells, the density or the "
+                f"survival curve may be wrong by {error.shape:.1%}, to judge from a coarser grid. "
+                "The law may be too narrow or too rough. Raise `cells`.",
             )
-
-    def _with_true_start(self, law: Law) -> Law:
-        """A grid blurs a point, but step 0 is known."""
-        steps = self.request.steps
-        if (
-            self.request.verb != "evolve"
-            or steps is None
-            or steps[0]
-            or self.basins.problem.start.continuous
-        ):
-            return law
-        start = PointMasses(self.request, self.basins.states).law(self.basins.mass[None])
-        if law.uncertainty:
-            for error in attrs.astuple(law.uncertainty, recurse=False):
-                if np.ndim(error):
-                    error[0] = 0.0
-        rows = joined([attrs.evolve(start, leaked=np.zeros(1)), law.rows(slice(1, None))])
-        return attrs.evolve(rows, uncertainty=law.uncertainty)

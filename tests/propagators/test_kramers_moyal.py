@@ -7,7 +7,6 @@ import scipy.linalg
 import scipy.stats
 
 import masterflow as mf
-from masterflow._numerics.chains.diffusion import selling
 from support import (
     approximate,
     clipped_well,
@@ -30,6 +29,12 @@ RAW = mf.KramersMoyal(cross_check=False)
 CENTRAL = mf.KramersMoyal(diffusion="central", cross_check=False)
 PAIR = mf.Independent(x=mf.Normal(std=[1, 1]))
 EDGES = np.linspace(-2, 2, 201)
+# The stationary covariance of `lms_2d`, as (c11, c12, c22): the fixed point of the closed recursion
+# of its second moments, in rational arithmetic. The raw diffusion has the same.
+LMS_COVARIANCE = {
+    True: [0.010533245556, 0.00010972130788, 0.010752688172],
+    False: [0.029507916786, 0.0036136881264, 0.012844508055],
+}
 
 
 def leens_4_21(gain):
@@ -38,7 +43,7 @@ def leens_4_21(gain):
     return np.diff(scipy.stats.t(freedom, scale=(12 * freedom) ** -0.5).cdf(EDGES))
 
 
-@pytest.mark.parametrize("gain", [0.05, 0.1])
+@pytest.mark.parametrize("gain", [0.05, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_the_stationary_density_of_lms(gain):
     law = scalar_lms(gain).stationary(RAW, bins={"v": EDGES})
     assert abs(law.probability - leens_4_21(gain)).sum() < 3e-4
@@ -48,13 +53,14 @@ def test_the_stationary_density_of_lms(gain):
     )
 
 
+@pytest.mark.slow
 def test_both_schemes_are_of_second_order():
     laws = [
         scalar_lms(0.05).stationary(mf.KramersMoyal(cells=n), bins={"v": EDGES}) for n in (200, 400)
     ]
     line = [abs(law.probability - leens_4_21(0.05)).sum() for law in laws]
     plane = [
-        lms_2d().stationary(mf.KramersMoyal(cells=n)).w_variance[0] - 0.010533245556
+        lms_2d().stationary(mf.KramersMoyal(cells=n)).w_variance[0] - LMS_COVARIANCE[True][0]
         for n in (90, 180)
     ]
     np.testing.assert_allclose(np.log2([line[0] / line[1], plane[0] / plane[1]]), 2, atol=0.2)
@@ -63,21 +69,25 @@ def test_both_schemes_are_of_second_order():
 @pytest.mark.parametrize("order", [2, 3, 4])
 def test_the_continuous_clock(order):
     run = scalar_lms(0.05, 1).evolve(mf.KramersMoyal(order=order), steps=5)
-    np.testing.assert_allclose(
-        [run.v_mean[-1], run.v_variance[-1]], [0.36787944117, 0.13816893199], rtol=3e-4
-    )
+    # The moments obey m1' = -0.2 m1 and m2' = 0.01 - 0.28 m2.
+    exact = [np.exp(-1), (1 + 27 * np.exp(-1.4)) / 28 - np.exp(-2)]
+    np.testing.assert_allclose([run.v_mean[-1], run.v_variance[-1]], exact, rtol=3e-4)
     assert (run.v_mean[0], run.v_variance[0]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_continuous_clock_for_a_skewed_rule():
+    """Against the matrix exponential of the backward operator, by Chebyshev collocation."""
     run = skewed(0.05, 1).evolve(mf.KramersMoyal(order=8), steps=[20])
     np.testing.assert_allclose(
         [run.w_mean[0], run.w_variance[0]], [0.25870631997, 0.0132586301], atol=1e-8
     )
 
 
+@pytest.mark.slow
 def test_higher_orders_are_series():
-    model, bins = scalar_lms(0.05), {"v": EDGES}
+    model = scalar_lms(0.05)
+    bins = {"v": EDGES}
     law = model.stationary(mf.KramersMoyal(order=4), observe={"fourth": lambda v: v**4}, bins=bins)
     np.testing.assert_allclose(
         [law.v_variance, law.fourth_mean / law.v_variance**2], [1 / 28, 123 / 35]
@@ -87,20 +97,17 @@ def test_higher_orders_are_series():
     )
 
 
-@pytest.mark.parametrize(
-    ("commuting", "exact"),
-    [
-        (True, [0.010533245556, 0.00010972130788, 0.010752688172]),
-        (False, [0.029507916786, 0.0036136881264, 0.012844508055]),
-    ],
-)
-def test_lms_in_two_dimensions(commuting, exact):
+@pytest.mark.slow
+@pytest.mark.parametrize("commuting", LMS_COVARIANCE)
+def test_lms_in_two_dimensions(commuting):
+    exact = LMS_COVARIANCE[commuting]
     law = lms_2d(commuting=commuting).stationary(RAW, bins={"w_1": 9, "w_0": 7})
     np.testing.assert_allclose(law.covariance.values[np.triu_indices(2)], exact, rtol=5e-3)
     assert law.probability.shape == (9, 7)
     assert law.probability.min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kick", [[1, 0], [1, 0.6]])
 def test_noise_of_rank_one(kick):
     jacobian = np.array([[-1, 0], [1, -3]])
@@ -112,29 +119,29 @@ def test_noise_of_rank_one(kick):
     assert abs(law.covariance / exact - 1).max() < min(2 * error, 0.04)
 
 
-def test_sellings_decomposition():
-    factors = np.random.default_rng(0).normal(size=(500, 2, 2))
-    matrices = (factors @ factors.mT).transpose(1, 2, 0)
-    vectors, weights = selling(matrices)
-    np.testing.assert_allclose(
-        np.einsum("kn,kin,kjn->ijn", weights, vectors, vectors), matrices, atol=1e-8
-    )
-    assert weights.min() >= 0
+def test_a_coarse_plane():
+    law = lms_2d().stationary(mf.KramersMoyal(cells=80, cross_check=False))
+    error = abs(law.covariance.values[np.triu_indices(2)] - LMS_COVARIANCE[True])
+    assert error.max() < law.w_variance_uncertainty.max() < 0.1 * law.w_variance.min()
 
 
 def test_a_point_start_stays_positive():
     run = model_of(lambda w, x: 10 * x - w, gain=0.001, initial=1).evolve(
         CENTRAL, steps=[1, 100], bins={"w": EDGES}
     )
-    exact = np.diff(scipy.stats.norm.cdf(EDGES, 0.904837, 0.0090635**0.5))
+    mean = np.exp(-0.1)  # of the Ornstein-Uhlenbeck process
+    variance = 0.05 * (1 - mean**2)
+    exact = np.diff(scipy.stats.norm.cdf(EDGES, mean, np.sqrt(variance)))
     np.testing.assert_allclose(run.probability[1], exact, atol=2e-5)
-    np.testing.assert_allclose([run.w_mean[1], run.w_variance[1]], [0.904837, 0.0090635], rtol=1e-4)
+    np.testing.assert_allclose([run.w_mean[1], run.w_variance[1]], [mean, variance], rtol=1e-4)
     np.testing.assert_allclose(run.probability.sum("w"), 1)
     assert run.probability.min() >= 0
 
 
+@pytest.mark.slow
 def test_annealing_and_a_transient_in_the_plane():
-    schedule, variance = mf.PowerLaw(0.3, exponent=0.7), 0.04
+    schedule = mf.PowerLaw(0.3, exponent=0.7)
+    variance = 0.04
     for gain in map(schedule, range(5000)):
         variance = gain / 2 + (variance - gain / 2) * np.exp(-2 * gain)
     run = relaxation(gain=schedule, initial=mf.Normal(mean=1, std=0.2)).evolve(
@@ -146,12 +153,19 @@ def test_annealing_and_a_transient_in_the_plane():
     np.testing.assert_allclose(run.w_variance, 0.05 * (1 - np.exp(-2)), rtol=5e-3)
 
 
-@pytest.mark.parametrize(("gain", "time"), [(1 / 10, 2.5675e5), (1 / 50, 2.9015e23)])
-def test_escape_from_a_clipped_well(gain, time):
+@pytest.mark.parametrize("gain", [pytest.param(1 / 10, marks=pytest.mark.slow), 1 / 50])
+def test_escape_from_a_clipped_well(gain):
+    """T = 2 / a**2 times the integral of exp(U(y) - U(z)) over z < y and -1 < y < 0."""
+    w = np.linspace(-4, 0, 40_001)
+    drift = np.clip(2 * (w - w**3), -1, 1)
+    potential = scipy.integrate.cumulative_trapezoid(-2 * drift / gain, w, initial=0)
+    below = scipy.integrate.cumulative_trapezoid(np.exp(-potential), w, initial=0)
+    time = 2 / gain**2 * np.trapezoid((np.exp(potential) * below)[30_000:], w[30_000:])
     passage = clipped_well(gain).first_passage(RAW, leaves={"w": (-np.inf, 0)})
     assert passage.passage_mean == pytest.approx(time, rel=2e-4)
 
 
+@pytest.mark.slow
 def test_survival_in_a_deep_well_and_free_diffusion():
     passage = clipped_well(1 / 25).first_passage(RAW, leaves={"w": (-np.inf, 0)}, steps=[0, 10**12])
     np.testing.assert_allclose(
@@ -163,6 +177,7 @@ def test_survival_in_a_deep_well_and_free_diffusion():
     )
 
 
+@pytest.mark.slow
 def test_a_deep_well_in_the_plane():
     model = model_of(lambda w, x: np.array([w[0] - w[0] ** 3, -w[1]]) + x, PAIR, 0.012, [-1, 0])
     plane = model.first_passage(CENTRAL, leaves={"w_0": (-np.inf, 0.5)}).passage_mean
@@ -173,6 +188,7 @@ def test_a_deep_well_in_the_plane():
     assert plane == pytest.approx(line, rel=5e-3)
 
 
+@pytest.mark.slow
 def test_wells_walls_and_sign_lms():
     assert double_well(0.005, 0.1).stationary(CENTRAL).w_mean == pytest.approx(1.045, abs=0.002)
     law = relaxation(projection=mf.Box(low=0)).stationary(CENTRAL)
@@ -183,6 +199,7 @@ def test_wells_walls_and_sign_lms():
     assert signed(scalar_lms(0.05)).stationary(RAW).v_variance == pytest.approx(exact, rel=3e-4)
 
 
+@pytest.mark.slow
 def test_a_law_that_is_pressed_against_a_wall_warns():
     queue = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
     with warns("mean of w, 0.125, may be off by 0.05"):
@@ -191,6 +208,7 @@ def test_a_law_that_is_pressed_against_a_wall_warns():
         queue.evolve(CENTRAL, steps=[30])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("propagator", [RAW, mf.MasterEquation()])
 def test_a_start_outside_the_walls_warns(propagator):
     model = relaxation(mf.Independent(x=mf.Normal(mean=5)), initial=-3, projection=mf.Box(low=0))
@@ -200,16 +218,32 @@ def test_a_start_outside_the_walls_warns(propagator):
 
 
 @pytest.mark.parametrize("propagator", [RAW, mf.MasterEquation()])
-@pytest.mark.parametrize("initial", [-1, 4])
+@pytest.mark.parametrize("initial", [pytest.param(-1, marks=pytest.mark.slow), 4])
 def test_a_start_that_has_left(propagator, initial):
     run = relaxation(initial=initial).first_passage(propagator, leaves={"w": (-1, 1)}, steps=200)
     assert (run.passage_mean, run.survival.max(), run.w_mean) == (0, 0, initial)
 
 
+@pytest.mark.parametrize("propagator", [RAW, mf.MasterEquation()])
+def test_a_start_on_atoms_is_not_blurred(propagator):
+    model = relaxation(initial=mf.Discrete([0.3, 1]))
+    start = model.evolve(propagator, steps=[0, 20], bins={"w": [0, 0.31, 2]}).isel(step=0)
+    np.testing.assert_allclose(start.probability, 0.5, rtol=1e-14)
+    assert start.probability_uncertainty.max() < 1e-10
+
+
+@pytest.mark.slow
 def test_an_uncompiled_jump_is_announced_as_slow():
     model = model_of(lambda w, x: 1.0 if x > w else -1.0)
     with pytest.raises(mf.PerformanceWarning, match="millions"):
         model.evolve(RAW, steps=5)
+
+
+@pytest.mark.slow
+def test_the_heavy_tail_of_the_raw_diffusion_is_no_blow_up():
+    """Steps overshoot past |w| = 4.5, which the diffusion reaches but the recursion does not."""
+    law = double_well(0.1, 0.05).stationary(mf.KramersMoyal())
+    assert law.w_mean_uncertainty < 0.2
 
 
 def test_refusals():
@@ -243,8 +277,10 @@ def test_a_dead_region_absorbs():
     assert passage.passage_probability == pytest.approx(either.w_mean.item() / 1.2, rel=5e-3)
 
 
+@pytest.mark.slow
 def test_a_passage_that_is_not_certain():
-    model, leaves = model_of(lambda w, x: x - 0.2), {"w": (-np.inf, 0.3)}
+    model = model_of(lambda w, x: x - 0.2)
+    leaves = {"w": (-np.inf, 0.3)}
     passage = model.first_passage(CENTRAL, leaves=leaves)
     np.testing.assert_allclose(
         [passage.passage_probability, passage.passage_mean], [np.exp(-1.2), np.inf], rtol=1e-3

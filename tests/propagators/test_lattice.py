@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import sympy
 
@@ -31,6 +32,36 @@ EXACT = mf.ExactPiecewise()
 SIGN_LMS = signed(scalar_lms(0.05))
 
 
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def sign_lms_law():
+    """Its sites from -5 to 5 and their stationary law, by detailed balance."""
+    v = 0.05 * np.arange(-100, 101)
+    up = 0.5 - np.arctan(2 * v) / np.pi
+    law = np.cumprod(np.append(1, up[:-1] / up[::-1][1:]))
+    return v, law / law.sum()
+
+
+def climbing_time(up, down, start):
+    """The mean time of a birth-death chain from a site to just past the last one.
+
+    One site up takes ``t_i = (1 + down_i t_(i-1)) / up_i``. The first site reflects.
+    """
+    times = [0.0]
+    for rises, falls in zip(up, down, strict=True):
+        times.append((1 + falls * times[-1]) / rises)
+    return sum(times[start + 1 :])
+
+
+def sign_well_time(steps):
+    """From -1 to 1, with so many steps in a unit of length."""
+    w = np.arange(-2 * steps, steps) / steps
+    pull = 2 * (w - w**3)
+    return climbing_time(scipy.special.ndtr(pull), scipy.special.ndtr(-pull), steps)
+
+
 def trapping_walk():
     return model_of(
         lambda w, x: np.where((w > 0) & (w < 4), x, 0), coin([1, -1], [2 / 3, 1 / 3]), 1, 1
@@ -39,12 +70,15 @@ def trapping_walk():
 
 def test_sign_lms_in_one_dimension():
     law = SIGN_LMS.stationary(EXACT, bins={"v": around(0, 0.2, 2, width=0.05)})
-    exact = [0.021116732479, 0.13860144015, 0.052431340933, 7.232026773e-29]
+    v, mass = sign_lms_law()
+    exact = [mass @ v**2, *mass[[100, 104, 140]]]
     np.testing.assert_allclose([law.v_variance, *law.probability[::2]], exact, rtol=1e-8)
     assert law.leaked < 1e-16
 
 
+@pytest.mark.slow
 def test_sign_lms_in_two_dimensions():
+    """Against 3,000 steps of Leen's (3.4) on |w| <= 4, with the arcsine law of the signs."""
     model = lms_2d(0.1).replace(rule=lms_2d().rule.signed().random_coordinate())
     law = model.stationary(EXACT, bins={"w_0": [-0.05, 0.05], "w_1": [-0.05, 0.05]})
     found = [*law.covariance.values[np.triu_indices(2)], law.probability.item()]
@@ -53,32 +87,27 @@ def test_sign_lms_in_two_dimensions():
     )
 
 
+@pytest.mark.slow
 def test_moving_all_coordinates_keeps_the_parity():
     model = signed(lms_2d(0.2))
     observe = {"odd": lambda w: np.sin(np.pi * (w[0] + w[1]) / 0.4) ** 2}
-    law, late = model.stationary(EXACT, observe=observe), model.evolve(EXACT, steps=[400, 401])
+    law = model.stationary(EXACT, observe=observe)
+    late = model.evolve(EXACT, steps=[400, 401])
     assert law.odd_mean < 1e-20
     np.testing.assert_allclose(law.w_variance, late.w_variance.mean("step"), rtol=1e-10)
 
 
 def test_markov_data_on_the_product_space():
+    """Against a separate linear solve on the pairs (w, state of the chain), for |w| <= 6."""
     law = sticky_signs(0.1).stationary(EXACT, bins={"w": [-0.05, 0.05]})
     np.testing.assert_allclose(
         [law.w_variance, law.probability[0]], [0.33269787478, 0.058525165349], rtol=1e-8
     )
 
 
-@pytest.mark.parametrize(
-    ("steps", "time"),
-    [
-        (12, 611994.1292071394),
-        (25, 47481122547.20252),
-        (36, 514975955290923.2),
-        (50, 6.185696207272141e19),
-        (105, 3.276947750376669e39),
-    ],
-)
-def test_escape_from_a_deep_well(steps, time):
+@pytest.mark.parametrize("steps", [*map(slow, [12, 25, 36, 50]), 105])
+def test_escape_from_a_deep_well(steps):
+    time = sign_well_time(steps)  # up to 3e39
     for model in (sign_well(1 / steps), sign_well(1 / steps, projection=mf.Box(low=-2))):
         passage = model.first_passage(EXACT, leaves={"w": (-np.inf, 1)})
         assert passage.passage_mean == pytest.approx(time, rel=1e-10)
@@ -86,18 +115,24 @@ def test_escape_from_a_deep_well(steps, time):
         assert (passage.passage_probability, passage.w_mean) == (1, 1)
 
 
-@pytest.mark.parametrize(("gain", "time"), [(1 / 10, 1.766920397e6), (1 / 50, 5.141631596e27)])
-def test_a_clipped_well(gain, time):
-    passage = clipped_well(gain).first_passage(EXACT, leaves={"w": (-np.inf, 0)})
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [10, 50])
+def test_a_clipped_well(steps):
+    w = np.arange(-2 * steps, 0) / steps
+    bias = np.clip(2 * (w - w**3), -1, 1)
+    time = climbing_time((1 + bias) / 2, (1 - bias) / 2, steps)
+    passage = clipped_well(1 / steps).first_passage(EXACT, leaves={"w": (-np.inf, 0)})
     assert passage.passage_mean == pytest.approx(time, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_survival_over_a_hundred_billion_steps():
-    steps = np.array([0, 1, 4]) * 47481122547
+    steps = np.array([0, 1, 4]) * int(sign_well_time(25))
     passage = sign_well(1 / 25).first_passage(EXACT, leaves={"w": (-np.inf, 1)}, steps=steps)
     np.testing.assert_allclose(passage.survival, np.exp([0, -1, -4]), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_deeper_well_behind_a_high_barrier_is_found():
     model = model_of(lambda w, x: np.sign(x + 0.05 + 2 * (w - w**3)), gain=0.002, initial=-1)
     assert model.stationary(EXACT).w_mean == pytest.approx(1.012, abs=0.002)
@@ -105,9 +140,11 @@ def test_a_deeper_well_behind_a_high_barrier_is_found():
         model.stationary(mf.ExactPiecewise(bounds={"w": (-2, -0.5)}))
 
 
+@pytest.mark.slow
 def test_a_far_start_and_a_barrier_past_the_range_of_doubles():
     far = SIGN_LMS.replace(initial=200).stationary(EXACT)
-    assert far.v_variance == pytest.approx(0.021116732479, rel=1e-8)
+    v, mass = sign_lms_law()
+    assert far.v_variance == pytest.approx(mass @ v**2, rel=1e-8)
     with pytest.raises(mf.UnsupportedError, match="range of floating-point"):
         sign_well(1 / 2000).first_passage(EXACT, leaves={"w": (-np.inf, 1)})
 
@@ -130,7 +167,8 @@ def test_a_chain_that_nearly_splits():
 def test_traps_and_targets_that_can_be_missed():
     law = trapping_walk().stationary(EXACT, bins={"w": np.arange(6) - 0.5})
     np.testing.assert_allclose(law.probability, [7 / 15, 0, 0, 0, 8 / 15], rtol=1e-14)
-    one, either = (trapping_walk().first_passage(EXACT, leaves={"w": (x, 4)}) for x in (-np.inf, 0))
+    one = trapping_walk().first_passage(EXACT, leaves={"w": (-np.inf, 4)})
+    either = trapping_walk().first_passage(EXACT, leaves={"w": (0, 4)})
     np.testing.assert_allclose(
         [one.passage_probability, one.passage_mean, one.w_mean], [8 / 15, np.inf, 4]
     )
@@ -141,6 +179,7 @@ def test_traps_and_targets_that_can_be_missed():
     assert trapping_walk().first_passage(EXACT, leaves={"w": (2, 9)}).passage_mean == 0
 
 
+@pytest.mark.slow
 def test_a_walk_that_drifts_away():
     model = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]))
     passage = model.first_passage(EXACT, leaves={"w": (-np.inf, 0.3)})
@@ -161,6 +200,7 @@ def test_a_periodic_chain():
     np.testing.assert_allclose(law.probability, 0.5)
 
 
+@pytest.mark.slow
 def test_a_million_steps_keep_their_mass():
     model = signed(relaxation(coin([-1, 0, 1], [0.333333333333] * 3), 0.01))
     run = model.evolve(EXACT, steps=[10**6], bins={"w": [-2, 2]})
@@ -172,24 +212,24 @@ def test_a_million_steps_keep_their_mass():
     "model",
     [
         SIGN_LMS.replace(initial=1.03, schedule=mf.Staircase(0.2, every=12)),
-        SIGN_LMS.replace(initial=mf.Discrete([-0.5, 0.512]), projection=mf.Box(high=0.333)),
-        sticky_signs(0.1),
-        signed(relaxation(mf.Trajectory({"x": [0.05, 0.95, 0.55]}))),
-        model_of(lambda w, x: np.floor(0.3 - w + x), mf.Independent(x=mf.Uniform()), 0.25, 2),
+        slow(SIGN_LMS.replace(initial=mf.Discrete([-0.5, 0.512]), projection=mf.Box(high=0.333))),
+        slow(sticky_signs(0.1)),
+        slow(signed(relaxation(mf.Trajectory({"x": [0.05, 0.95, 0.55]})))),
+        slow(model_of(lambda w, x: np.floor(0.3 - w + x), mf.Independent(x=mf.Uniform()), 0.25, 2)),
         model_of(lambda w, x: x - (1 - x) * w, coin([0, 1]), 1),
-        signed(relaxation(mf.Independent(x=mf.Normal(mean=[0, 1, 2])), 0.5, np.zeros(3))),
+        slow(signed(relaxation(mf.Independent(x=mf.Normal(mean=[0, 1, 2])), 0.5, np.zeros(3)))),
     ],
     ids=["stairs", "walls", "markov", "trajectory", "rounding", "resets", "three"],
 )
 def test_evolve_agrees_with_simulation(model):
     square = (lambda v: v**2) if "v" in model.rule.state else (lambda w: w**2)
     observe = {"square": square}
-    exact, run = (
-        model.evolve(x, steps=[3, 40], observe=observe) for x in (EXACT, simulation(50_000))
-    )
+    exact = model.evolve(EXACT, steps=[3, 40], observe=observe)
+    run = model.evolve(simulation(50_000), steps=[3, 40], observe=observe)
     assert_mean(run, "square", exact.square_mean.values)
 
 
+@pytest.mark.slow
 def test_passage_of_an_observable_agrees_with_simulation():
     model = signed(lms_2d(0.2))
     request = {
@@ -197,15 +237,19 @@ def test_passage_of_an_observable_agrees_with_simulation():
         "observe": {"size": lambda w: w @ w},
         "steps": [50, 10_000],
     }
-    exact, run = (model.first_passage(x, **request) for x in (EXACT, simulation(20_000)))
+    exact = model.first_passage(EXACT, **request)
+    run = model.first_passage(simulation(20_000), **request)
     assert_mean(run, "passage", exact.passage_mean.item())
     assert_mean(run, "size", exact.size_mean.item())
     assert_within_errors(run.survival[0], exact.survival[0], np.sqrt(0.25 / 20_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_chains_agree_with_rational_arithmetic(seed):
-    rng, size, atoms = np.random.default_rng(seed), 7, 3
+    rng = np.random.default_rng(seed)
+    size = 7
+    atoms = 3
     targets = np.clip(np.arange(size)[:, None] + rng.integers(-2, 3, (size, atoms)), 0, size - 1)
     targets[rng.random(size) < 0.15] = rng.integers(size)
     weights = [Fraction(1, 10**12), Fraction(1, 3)]
@@ -225,8 +269,10 @@ def test_random_chains_agree_with_rational_arithmetic(seed):
     law = model.stationary(EXACT, bins={"w": np.arange(size + 1) - 0.5})
     exact = np.array(tiny * resolvent(matrix)[3, :], float)[0]
     np.testing.assert_allclose(law.probability, exact, rtol=1e-12, atol=1e-100)
-    visits, passage = resolvent(matrix[:5, :5]), model.first_passage(EXACT, leaves={"w": (-1, 5)})
-    times, certainty = visits * sympy.ones(5, 1), float(sum(visits[3, :] * matrix[:5, 5:]))
+    visits = resolvent(matrix[:5, :5])
+    times = visits * sympy.ones(5, 1)
+    certainty = float(sum(visits[3, :] * matrix[:5, 5:]))
+    passage = model.first_passage(EXACT, leaves={"w": (-1, 5)})
     assert passage.passage_probability == pytest.approx(certainty, rel=1e-12, abs=1e-100)
     assert passage.passage_mean == pytest.approx(
         float(times[3]) if times[3] < 1e100 else np.inf, rel=1e-12
@@ -238,6 +284,7 @@ def test_random_chains_agree_with_rational_arithmetic(seed):
         )
 
 
+@pytest.mark.slow
 def test_automatic_bins_follow_the_occupied_sites():
     model = SIGN_LMS.replace(schedule=mf.Constant(0.005))
     laws = mf.compare(model.evolve, [mf.PerturbativeOU(), EXACT], steps=[1001], bins={"v": 60})
@@ -286,6 +333,7 @@ def test_refusals(model, cause):
         model.evolve(EXACT, steps=1000)
 
 
+@pytest.mark.slow
 def test_the_edge_of_the_window_makes_no_traps():
     rule = mf.rule(lambda a, b, x: {"a": np.sign(x - a), "b": np.sign(a - b)}, state=("a", "b"))
     model = model_of(
@@ -295,6 +343,7 @@ def test_the_edge_of_the_window_makes_no_traps():
     assert model.stationary(EXACT).b_variance == pytest.approx(late, rel=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("values", "chances"), [([-1, 1], None), ([-1, 2], [2 / 3, 1 / 3])])
 def test_a_fair_walk_with_one_open_side_takes_for_ever(values, chances):
     walk = model_of(lambda w, x: x, coin(values, chances), initial=-1)
@@ -303,6 +352,7 @@ def test_a_fair_walk_with_one_open_side_takes_for_ever(values, chances):
     assert law.passage_probability == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_slight_drift_or_a_far_wall_keeps_the_time_finite():
     leaves = {"w": (-np.inf, 0)}
     walk = model_of(lambda w, x: x, coin([-1, 1], [0.4995, 0.5005]), initial=-1)

@@ -28,6 +28,9 @@ from support import (
 )
 
 TRUE = mf.MasterEquation()
+# For each gain: the stationary density at 0, 0.1, 0.2, 0.4 and 0.8, from the fixed point of the
+# characteristic function; and the L1 distances from that density, by quadrature, of the series of
+# orders 0, 2, 4, 6 and 8 and of Leen's (4.21).
 LMS = {
     0.05: (
         [2.168895, 1.8629454, 1.1853646, 0.2097875, 0.0019234],
@@ -40,13 +43,18 @@ LMS = {
 }
 
 
-@pytest.mark.parametrize("gain", LMS)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("gain", [0.05, slow(0.1)])
 def test_the_true_density_of_lms(gain):
     law = scalar_lms(gain).stationary(TRUE, bins={"v": around(0, 0.1, 0.2, 0.4, 0.8, width=1e-4)})
     np.testing.assert_allclose(law.density[::2], LMS[gain][0], atol=2e-4)
     assert law.v_variance == pytest.approx(gain / (2 - 12 * gain), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", LMS)
 def test_the_table_of_distances(gain):
     methods = [TRUE, *(mf.PerturbativeOU(order=k) for k in range(0, 9, 2)), mf.KramersMoyal()]
@@ -70,6 +78,7 @@ def test_the_table_of_distances(gain):
     ],
 )
 def test_transients_of_the_skewed_rule(model, steps, exact):
+    """Three cumulants, against Chebyshev collocation of the backward operator."""
     run = model.evolve(TRUE, steps=[steps], observe={"third": lambda w: (w - exact[0]) ** 3})
     np.testing.assert_allclose([run.w_mean[0], run.w_variance[0]], exact[:2], rtol=5e-4)
     assert run.third_mean == pytest.approx(exact[2], rel=5e-3)
@@ -78,17 +87,19 @@ def test_transients_of_the_skewed_rule(model, steps, exact):
 @pytest.mark.parametrize(
     ("model", "mean", "covariance"),
     [
+        # The long numbers of the first three come from Chebyshev collocation of the backward
+        # operator, and those of LMS from the closed recursion of its second moments.
         (
             nongradient(),
             [0.0086483402469, 0.0088205888623],
             [0.053028149442, 0.017672862891, 0.027439837888],
         ),
         (three_states(0.05), -0.02734897375, 0.019297216586),
-        (quartic(), 0, 0.0478080976),
-        (plasticity(), 1, 2 / 19),
-        (lms_2d(), 0, [0.010533245556, 0.00010972130788, 0.010752688172]),
+        slow(quartic(), 0, 0.0478080976),
+        slow(plasticity(), 1, 2 / 19),
+        slow(lms_2d(), 0, [0.010533245556, 0.00010972130788, 0.010752688172]),
         (relaxation(gain=1e-7, initial=1e3), 0, 5e-8),
-        (relaxation(mf.Trajectory({"x": [0, 1]}), 0.5), 0.5, 1 / 36),
+        slow(relaxation(mf.Trajectory({"x": [0, 1]}), 0.5), 0.5, 1 / 36),
     ],
 )
 def test_exact_stationary_moments(model, mean, covariance):
@@ -99,7 +110,9 @@ def test_exact_stationary_moments(model, mean, covariance):
     )
 
 
+@pytest.mark.slow
 def test_a_centre_manifold():
+    """Against a separate collocation on quintic splines, at two resolutions that agree to 2e-8."""
     law = centre_manifold(1e-3).stationary(TRUE, observe={"off": lambda w: (w[1] - w[0] ** 2) ** 2})
     found = [
         law.w_variance[0] / 1e-3**0.5,
@@ -110,16 +123,21 @@ def test_a_centre_manifold():
     np.testing.assert_allclose(found, [0.464542, 0.464542, 0.355919, 0.142861], rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_biases_momentum_and_a_third_moment():
     biases = [temporal_difference(gain).stationary(TRUE).w_mean - 20 / 51 for gain in (0.01, 0.1)]
     np.testing.assert_allclose(biases, [0.0190, 0.1488], atol=5e-5)
     assert heavy_ball().stationary(TRUE).w_variance == pytest.approx(19 / 37, rel=1e-4)
     law = quartic().stationary(TRUE, observe={"fourth": lambda w: w**4})
+    # By Chebyshev collocation of the backward operator.
     assert law.fourth_mean == pytest.approx(0.00500358873, rel=1e-5)
     law = plasticity().stationary(TRUE, observe={"third": lambda w: (w - 1) ** 3})
-    assert law.third_mean == pytest.approx(0.0221402, rel=1e-5)
+    # A step gives w + 0.1 or 0.9 w, so the moments close: E w = 1 and E w**2 = 21 / 19.
+    cube = (0.3 * 21 / 19 + 0.031) / (1 - 0.9**3)
+    assert law.third_mean == pytest.approx(cube - 3 * 21 / 19 + 2, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_error_falls_at_least_as_the_fourth_power_of_the_cell():
     """On coarse grids, above the floor of about 1e-6, and with bins much finer than the cells."""
     edges = np.linspace(-1, 1, 2001)
@@ -132,12 +150,14 @@ def test_the_error_falls_at_least_as_the_fourth_power_of_the_cell():
 
 
 def test_a_transient_density_from_a_point_and_over_a_billion_steps():
-    edges, steps = np.linspace(-1, 2.5, 71), np.array([0, 3, 30, 10**9])
+    edges = np.linspace(-1, 2.5, 71)
+    steps = np.array([0, 3, 30, 10**9])
     run = relaxation(initial=2.01).evolve(TRUE, steps=steps, bins={"w": edges})
     laws = scipy.stats.norm(2.01 * 0.9**steps, np.sqrt((1 - 0.81**steps) / 19) + 1e-12)
     np.testing.assert_allclose(run.probability, np.diff(laws.cdf(edges[:, None]).T), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -161,11 +181,11 @@ def test_evolve_agrees_with_simulation(model):
     ("model", "leaves"),
     [
         (double_well(0.2), {"w": (-np.inf, 0.5)}),
-        (
+        slow(
             three_states(0.05).replace(rule=three_states(0.05).rule.with_noise(mf.Normal())),
             {"w": (-0.3, 0.2)},
         ),
-        (relaxation(mf.Independent(x=mf.Normal(std=[1, 1])), 0.2, [0, 0]), {"w_0": (-1, 0.6)}),
+        slow(relaxation(mf.Independent(x=mf.Normal(std=[1, 1])), 0.2, [0, 0]), {"w_0": (-1, 0.6)}),
     ],
 )
 def test_passage_agrees_with_simulation(model, leaves):
@@ -179,6 +199,7 @@ def test_passage_agrees_with_simulation(model, leaves):
     )
 
 
+@pytest.mark.slow
 def test_cauchy_data_have_bins_but_no_variance():
     with warns("may be infinite"):
         law = relaxation(mf.Independent(x=scipy.stats.cauchy())).stationary(
@@ -190,12 +211,12 @@ def test_cauchy_data_have_bins_but_no_variance():
 @pytest.mark.parametrize(
     ("model", "method", "options", "message"),
     [
-        (scalar_lms(0.25), TRUE, {}, "may be infinite"),
-        (relaxation(projection=mf.Box(low=0)), TRUE, {"bins": {"w": 40}}, "collects on a wall"),
+        slow(scalar_lms(0.25), TRUE, {}, "may be infinite"),
+        slow(relaxation(projection=mf.Box(low=0)), TRUE, {"bins": {"w": 40}}, "collects on a wall"),
         (relaxation(), mf.MasterEquation(bounds={"w": (-0.4, 0.4)}), {}, "Widen the bounds"),
-        (scalar_lms(0.1), mf.MasterEquation(bounds={"v": (-4, 4)}), {}, "Widen the bounds"),
+        slow(scalar_lms(0.1), mf.MasterEquation(bounds={"v": (-4, 4)}), {}, "Widen the bounds"),
         (relaxation(), mf.MasterEquation(cells=8), {"bins": {"w": 40}}, "coarser grid"),
-        (relaxation(coin([0, 1]), 0.8), TRUE, {"bins": {"w": 300}}, "coarser grid"),
+        slow(relaxation(coin([0, 1]), 0.8), TRUE, {"bins": {"w": 300}}, "coarser grid"),
         (double_well(0.005, 0.1), TRUE, {}, "between the wells"),
     ],
 )
@@ -218,12 +239,14 @@ def test_refusals():
         mf.MasterEquation(cells=2)
 
 
+@pytest.mark.slow
 def test_finitely_many_jumps_that_lie_on_no_lattice():
     x, y = np.random.default_rng(0).normal(size=(2, 200))
     model = model_of(lambda w, x, y: np.sign(y - w * x) * x, mf.Empirical({"x": x, "y": y}), 0.05)
     assert_mean(model.stationary(simulation()), "w", model.stationary(TRUE).w_mean.item())
 
 
+@pytest.mark.slow
 def test_the_tail_past_the_last_node_enters_the_uncertainty():
     with warns("variance of w"):
         law = relaxation(mf.Independent(x=scipy.stats.t(2.2))).stationary(mf.MasterEquation())

@@ -1,26 +1,36 @@
-"""Where a sparse chain ends up, and when. Its moves are probabilities a step, or rates."""
+"""Where a sparse chain ends up, and when. Its moves are probabilities a step, or rates.
+
+All of it follows from the fundamental matrix ``N = (I - W)**-1`` of the moves W among the states
+that are not absorbing (Kemeny and Snell, 1960). From the law p, ``p N`` is the expected time in
+each state.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.chains.elimination import LONGEST, Elimination, Trapped
 from masterflow._numerics.chains.structure import closed_classes, reachable
 
+_MOST_ROOTS = 12  # tries at a state that is not too rare; by trial
+_TOO_DEEP = (
+    f"The state is trapped in a well for more than {LONGEST:.0e} steps, which is past the range of "
+    "floating-point numbers.",
+    "Raise the gain, or keep to one well with bounds.",
+)
 
-def _too_deep() -> UnsupportedError:
-    return UnsupportedError(
-        f"The state is trapped in a well for more than {LONGEST:.0e} steps, which is past the "
-        "range of floating-point numbers.",
-        "Raise the gain, or keep to one well with bounds.",
-    )
+
+def stopped(moves: Any, is_stopped: Array) -> Any:
+    """Without the moves that leave these states."""
+    return scipy.sparse.diags_array(1.0 * ~is_stopped, format="csr") @ moves
 
 
-def _eliminate(moves: Any, kept: Array, places: Array) -> Elimination:
-    """With all states that are not ``kept`` as part of the sink."""
-    return Elimination(moves[kept][:, kept], (moves @ (1.0 * ~kept))[kept], places[:, kept])
+def _eliminated(moves: Any, kept: Array, places: Array) -> Elimination:
+    """With all states that are not ``kept`` as absorbing ones."""
+    return Elimination(moves[kept][:, kept], (moves @ ~kept)[kept], places[:, kept])
 
 
 def limit_law(
@@ -28,35 +38,39 @@ def limit_law(
 ) -> tuple[Floats, Floats]:
     """The long-run share of the time in each state, and the expected time in each transient one.
 
-    One root in each closed class is made absorbing. The mass that reaches it is the class's share,
-    and the visits between two returns to it give the class's law. A root must not be absurdly rare,
-    so the state of highest ``likelihood`` is tried first.
+    One state of each closed class, its root, is made absorbing. The mass that enters the class is
+    its share, and the visits between two returns to the root are in proportion to its law. A root
+    must not be absurdly rare, so the state of highest ``likelihood`` is tried first.
     """
-    classes, label = closed_classes(moves, np.flatnonzero(start)), np.full(len(start), -1)
-    label[np.concatenate(classes)] = np.repeat(range(len(classes)), [*map(len, classes)])
-    roots = np.array([states[likelihood[states].argmax()] for states in classes])
+    classes = closed_classes(moves, np.flatnonzero(start))
+    roots = [states[likelihood[states].argmax()] for states in classes]
+    label = np.full(len(start), -1)
+    for k, states in enumerate(classes):
+        label[states] = k
+    is_closed = label >= 0
     is_reached = reachable(moves, np.flatnonzero(start))
-    for _ in range(12):
-        kept, law, visits = is_reached.copy(), np.zeros(len(start)), np.zeros(len(start))
-        kept[roots], law[roots] = False, 1.0
+    for _ in range(_MOST_ROOTS):
+        law = np.bincount(roots, minlength=len(start)).astype(float)
+        kept = is_reached & (law == 0)
+        visits = np.zeros(len(start))
         try:
-            elimination = _eliminate(moves, kept, places)
+            elimination = _eliminated(moves, kept, places)
             law[kept] = elimination.visits((law @ moves)[kept])
-            if (is_reached & (label < 0)).any():
-                visits[kept] = elimination.visits((start * (label < 0))[kept])
-            break
+            if start[~is_closed].any():
+                visits[kept] = elimination.visits((start * ~is_closed)[kept])
         except Trapped as trap:
             state = np.flatnonzero(kept)[trap.state]
-            if label[state] < 0:
-                raise _too_deep() from None
+            if not is_closed[state]:
+                break
             roots[label[state]] = state
-    else:
-        raise _too_deep()
-    visits *= label < 0
-    closed = np.flatnonzero(label >= 0)
-    shares, totals = (np.bincount(label[closed], x[closed]) for x in (start + visits @ moves, law))
-    law[closed] = law[closed] / totals[label[closed]] * (shares / shares.sum())[label[closed]]
-    return law, visits
+            continue
+        visits[is_closed] = 0.0
+        own = label[is_closed]
+        shares = np.bincount(own, (start + visits @ moves)[is_closed])
+        law[is_closed] /= np.bincount(own, law[is_closed])[own]
+        law[is_closed] *= shares[own] / shares.sum()
+        return law, visits
+    raise UnsupportedError(*_TOO_DEEP)
 
 
 class Escape(NamedTuple):
@@ -72,19 +86,22 @@ class Escape(NamedTuple):
 def escape(
     moves: Any, places: Array, start: Floats, is_target: Array, *, is_discrete: bool = True
 ) -> Escape:
-    """The targets must have no moves."""
-    is_reached = reachable(moves, np.flatnonzero(start))
-    kept = is_reached & ~is_target & reachable(moves.T, np.flatnonzero(is_target))
-    is_certain = not (is_reached & ~is_target & ~kept).any()
-    visits, mean, variance = np.zeros(len(start)), np.inf, np.inf
+    """``E T = p N 1`` and ``E T**2 = 2 p N N 1``, less ``E T`` if time is discrete.
+
+    The targets must have no moves.
+    """
+    is_inside = reachable(moves, np.flatnonzero(start)) & ~is_target
+    kept = is_inside & reachable(moves.T, np.flatnonzero(is_target))
+    visits = np.zeros(len(start))
     try:
-        elimination = _eliminate(moves, kept, places)
+        elimination = _eliminated(moves, kept, places)
         visits[kept] = elimination.visits(start[kept])
-        if is_certain:  # E T^2 = sum of visits * (2 t - 1), scaled so that it does not overflow
-            mean = float(visits.sum())
-            later = (visits[kept] / (mean or 1.0)) @ elimination.times()
-            variance = mean * max(float(2 * later - is_discrete - mean), 0.0)
+        arrival = (start + visits @ moves) * is_target
+        if (is_inside != kept).any():
+            return Escape(arrival, visits, min(arrival.sum(), 1.0), np.inf, np.inf)
+        mean = float(visits.sum())
+        remaining = elimination.visits(visits[kept] / (mean or 1.0)).sum()  # or it could overflow
     except Trapped:
-        raise _too_deep() from None
-    arrival = (start + visits @ moves) * is_target
-    return Escape(arrival, visits, 1.0 if is_certain else min(arrival.sum(), 1.0), mean, variance)
+        raise UnsupportedError(*_TOO_DEEP) from None
+    variance = mean * max(float(2 * remaining - is_discrete - mean), 0.0)
+    return Escape(arrival, visits, 1.0, mean, variance)

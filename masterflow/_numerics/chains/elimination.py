@@ -1,13 +1,15 @@
 """Solve the equations of an absorbing Markov chain without ever subtracting.
 
 The matrix is ``diag(rate of leaving) - W``. Gaussian elimination forms each pivot as a difference,
-and so loses as many digits as the answer has. Grassmann, Taksar and Heyman form it as the sum of
-the remaining ways out, and every number keeps its relative accuracy, in any order of elimination.
+and so loses as many digits as the answer has. Grassmann, Taksar and Heyman (1985) form it as the
+sum of the remaining ways out. Then every number keeps its relative accuracy, in any order of
+elimination. The order here is that of a nested dissection, with one dense matrix for each front
+(Duff and Reid, 1983).
 """
 
-import itertools
 from typing import Any
 
+import attrs
 import numpy as np
 import scipy
 
@@ -16,17 +18,17 @@ from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Array, Floats, pieces
 from masterflow._numerics.chains.dissection import Level, dissect
 
-MAX_FILL = 250_000_000  # numbers in the factors
-MAX_FRONT = 8_000
+MAX_FILL = 250_000_000  # numbers in the factors: 2 GB
+MAX_FRONT = 8_000  # states in one dense matrix: 0.5 GB
 LONGEST = 1e280  # expected visits; beyond this the next product may overflow
-_NUMBERS_AT_ONCE = 2**17
+_NUMBERS_AT_ONCE = 2**17  # in the dense matrices, so that they stay in the cache
 
 
+@attrs.define
 class Trapped(Exception):
     """The chain would stay near ``state`` for more steps than a double can count."""
 
-    def __init__(self, state: int) -> None:
-        self.state = state
+    state: int
 
 
 def _one_by_one(moves: Floats, exits: Floats) -> Floats:
@@ -34,38 +36,52 @@ def _one_by_one(moves: Floats, exits: Floats) -> Floats:
     size = moves.shape[-1]
     spend(in_numpy(6 * size, len(moves) * size**2 / 3))
     table = np.zeros((size, 2 * size + 1, len(moves)))
-    table[:, :size], table[:, size] = moves.transpose(1, 2, 0), exits.T
+    table[:, :size] = moves.transpose(1, 2, 0)
+    table[:, size] = exits.T
     table[:, size + 1 :] = np.eye(size)[..., None]
     for k in range(size):
         active = table[:, k + 1 : size + k + 2]
-        row = active[k] / np.maximum(np.add.reduce(active[k, : size - k]), 1e-290)
+        ways_out = np.add.reduce(active[k, : size - k])
+        row = active[k] / np.maximum(ways_out, 1e-290)  # with none, the visits pass LONGEST
         active += table[:, k, None] * row
         active[k] = row
     return np.ascontiguousarray(table[:, size + 1 :].transpose(2, 0, 1))
 
 
 def expected_visits(moves: Floats, exits: Floats) -> Floats:
-    """The inverse matrices, for a stack of dense chains. The diagonal of ``moves`` is not read."""
+    """The inverse matrices, for a stack of dense chains. The diagonal of ``moves`` is not read.
+
+    The first half a of the states is eliminated, which leaves a chain on the other half b.
+    """
     size = moves.shape[-1]
-    if size <= (4 if len(moves) > 64 else 8 if len(moves) > 8 else 24):
+    if size <= (4 if len(moves) > 64 else 8 if len(moves) > 8 else 24):  # the quickest, by trial
         return _one_by_one(moves, exits)
-    a, b = slice(size // 2), slice(size // 2, size)
+    a = slice(size // 2)
+    b = slice(size // 2, size)
     first = expected_visits(moves[:, a, a], exits[:, a] + moves[:, a, b].sum(axis=2))
-    lands, enters = first @ moves[:, a, b], moves[:, b, a] @ first
-    visits = np.empty(moves.shape)
-    visits[:, b, b] = second = expected_visits(
+    lands = first @ moves[:, a, b]
+    enters = moves[:, b, a] @ first
+    second = expected_visits(
         moves[:, b, b] + moves[:, b, a] @ lands, exits[:, b] + np.vecdot(enters, exits[:, None, a])
     )
-    visits[:, a, b], visits[:, b, a] = lands @ second, second @ enters
-    visits[:, a, a] = first + visits[:, a, b] @ enters
-    return visits
+    across = lands @ second
+    return np.block([[first + across @ enters, across], [second @ enters, second]])
 
 
-def _cost(level: Level) -> float:
-    """Of assembling and eliminating its fronts."""
-    fronts, pivots = map(int, level.pivots.shape)
-    entries = fronts * level.width**2
-    return in_numpy(60, 0) + in_numpy(8, entries) + PRODUCT * entries * pivots
+def _assembled(level: Level, fronts: slice, rates: Floats, passed_on: Floats) -> Floats:
+    """The dense moves of some fronts: those that their children pass on, and their own links."""
+    bounds = [fronts.start, fronts.stop]
+    children = slice(*np.searchsorted(level.parents, bounds))
+    width = level.width
+    place = level.inherited[children]
+    rows = (level.parents[children, None] - fronts.start) * width + place
+    flat = (rows * width)[:, :, None] + place[:, None]
+    moves = np.zeros((fronts.stop - fronts.start, width, width))
+    np.add.at(moves.ravel(), flat.ravel(), passed_on[children].ravel())
+    links = slice(*np.searchsorted(level.link_places[0], bounds))
+    front, row, column = level.link_places[:, links]
+    moves[front - fronts.start, row, column] += rates[level.links[links]]
+    return moves
 
 
 class Elimination:
@@ -75,12 +91,11 @@ class Elimination:
     """
 
     def __init__(self, moves: Any, exits: Floats, places: Array) -> None:
-        links, self.count = scipy.sparse.coo_array(moves), len(exits)
-        is_move, leaving = links.row != links.col, np.flatnonzero(exits)
-        rows = np.concatenate([links.row[is_move], leaving], dtype=np.int64)
-        columns = np.concatenate([links.col[is_move], np.full(len(leaving), self.count)])
-        rates = np.concatenate([links.data[is_move], exits[leaving]])
-        spend(in_numpy(100, len(rows)))
+        self.count = len(exits)
+        links = scipy.sparse.hstack([moves, scipy.sparse.csr_array(exits[:, None])]).tocoo()
+        is_move = links.row != links.col
+        spend(in_numpy(100, links.nnz))
+        rows, columns = np.array(links.coords, np.int64)[:, is_move]
         levels = dissect(rows, columns, places) if self.count else []
         fill = sum(x.pivots.size * (x.width + x.border.shape[1]) for x in levels)
         widest = max((x.width for x in levels), default=0)
@@ -90,63 +105,53 @@ class Elimination:
                 f"of {widest:,} states; the limits are {MAX_FILL:,} and {MAX_FRONT:,}.",
                 "Use narrower bounds.",
             )
-        self._solving = in_numpy(20 * len(levels), 0) + in_numpy(1, fill)
-        spend(sum(_cost(x) for x in levels))
+        for level in levels:  # before any work, so that none is wasted
+            entries = len(level.pivots) * level.width**2
+            spend(
+                in_numpy(60, 0) + in_numpy(8, entries) + PRODUCT * entries * level.pivots.shape[1]
+            )
+        self._seconds_to_solve = in_numpy(20 * len(levels), 0) + in_numpy(1, fill)
         self._factors: list[tuple[Array, ...]] = []
+        rates = links.data[is_move]
         passed_on = np.zeros((0, 0, 0))
-        with np.errstate(all="ignore"):
-            for level in levels:
-                passed_on = self._eliminate(level, rates[level.links], passed_on)
+        for level in levels:
+            passed_on = self._eliminate(level, rates, passed_on)
 
+    @np.errstate(all="ignore")
     def _eliminate(self, level: Level, rates: Floats, passed_on: Floats) -> Floats:
         """Eliminate the pivots, and return the new moves among each front's border."""
-        (fronts, p), width = level.pivots.shape, level.width
-        sides = itertools.product((p, width - p), repeat=2)
-        visits, lands, enters, among = (np.empty((fronts, *shape)) for shape in sides)
-        for own in pieces(fronts, _NUMBERS_AT_ONCE // max(width, 1) ** 2):
-            children = slice(*np.searchsorted(level.parents, [own.start, own.stop]))
-            links = slice(*np.searchsorted(level.link_places[0], [own.start, own.stop]))
-            place, parent = level.inherited[children], level.parents[children, None] - own.start
-            flat = ((parent * width + place) * width)[:, :, None] + place[:, None]
-            shape = own.stop - own.start, width, width
-            dense: Array = np.bincount(flat.ravel(), passed_on[children].ravel(), np.prod(shape))
-            dense = dense.astype(float, copy=False).reshape(shape)
-            front, row, column = level.link_places[:, links]
-            dense[front - own.start, row, column] += rates[links]
-            exits = dense[:, :p, p:].sum(axis=2) + (level.pivots[own] > self.count)
-            visits[own] = expected_visits(dense[:, :p, :p], exits)
-            if not (returns := visits[own].diagonal(0, 1, 2)).max(initial=0) < LONGEST:
-                returns = np.nan_to_num(returns) * (level.pivots[own] < self.count)
-                raise Trapped(min(int(level.pivots[own].flat[returns.argmax()]), self.count - 1))
-            lands[own], enters[own] = visits[own] @ dense[:, :p, p:], dense[:, p:, :p]
-            among[own] = dense[:, p:, p:] + enters[own] @ lands[own]
+        fronts, p = level.pivots.shape
+        b = level.border.shape[1]
+        visits = np.empty((fronts, p, p))  # to the pivots, before the chain is in the border
+        lands = np.empty((fronts, p, b))  # where in the border it then is
+        enters = np.empty((fronts, b, p))  # the moves from the border to the pivots
+        among = np.empty((fronts, b, b))
+        for own in pieces(fronts, _NUMBERS_AT_ONCE // max(p + b, 1) ** 2):
+            moves = _assembled(level, own, rates, passed_on)
+            is_padding = level.pivots[own] > self.count
+            exits = moves[:, :p, p:].sum(axis=2) + is_padding
+            visits[own] = expected_visits(moves[:, :p, :p], exits)
+            returns = visits[own].diagonal(0, 1, 2)
+            if not returns.max(initial=0) < LONGEST:
+                worst = np.nan_to_num(returns[~is_padding]).argmax()
+                raise Trapped(level.pivots[own][~is_padding][worst])
+            lands[own] = visits[own] @ moves[:, :p, p:]
+            enters[own] = moves[:, p:, :p]
+            among[own] = moves[:, p:, p:] + enters[own] @ lands[own]
         self._factors.append((level.pivots, level.border, visits, lands, enters))
         return among
-
-    def _finite(self, values: Floats) -> Floats:
-        if not np.isfinite(values := values[: self.count]).all():
-            raise Trapped(int(np.nan_to_num(values, nan=LONGEST).argmax()))
-        return values
 
     @np.errstate(all="ignore")
     def visits(self, start: Floats) -> Floats:
         """The expected time in each state, from the mass ``start``."""
-        spend(self._solving)
-        mass = np.append(start, [0.0, 0.0])
+        spend(self._seconds_to_solve)
+        mass = np.append(start, [0.0, 0.0])  # with the sink and the padding
         for pivots, border, _, lands, _ in self._factors:
             np.add.at(mass, border.ravel(), (mass[pivots][:, None] @ lands).ravel())
         mass[-2:] = 0.0
         for pivots, border, visits, _, enters in reversed(self._factors):
             mass[pivots] = ((mass[pivots][:, None] + mass[border][:, None] @ enters) @ visits)[:, 0]
-        return self._finite(mass)
-
-    @np.errstate(all="ignore")
-    def times(self) -> Floats:
-        """The expected time until absorption, from each state."""
-        time = np.append(np.ones(self.count), [0.0, 0.0])
-        for pivots, border, visits, _, enters in self._factors:
-            time[pivots] = (visits @ time[pivots][..., None])[..., 0]
-            np.add.at(time, border.ravel(), (enters @ time[pivots][..., None]).ravel())
-        for pivots, border, _, lands, _ in reversed(self._factors):
-            time[pivots] += (lands @ time[border][..., None])[..., 0]
-        return self._finite(time)
+        mass = mass[:-2]
+        if not np.isfinite(mass).all():
+            raise Trapped(int(np.nan_to_num(mass, nan=LONGEST).argmax()))
+        return mass

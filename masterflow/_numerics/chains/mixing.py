@@ -8,8 +8,12 @@ from masterflow._numerics.arrays import Floats
 
 _DOUBLINGS = 62  # no run takes more steps than an integer can count
 _MOST_SQUARED = 400  # states of a chain whose powers are found in under a second
-_MOVES, _MOST_STEPS = 2e7, 2**11  # for which a larger one is followed
-_ROUNDING = 1e-12
+# A larger chain is followed step by step, from a few starts. These bound that work.
+_STARTS = 4
+_MOST_MOVES = 2e7  # moves times steps
+_FEWEST_STEPS = 16
+_MOST_STEPS = 2**11
+_ROUNDING = 1e-12  # of a total variation
 
 
 def mixing_time(matrix: Any, starts: Floats | None, tolerance: float) -> int:
@@ -18,37 +22,47 @@ def mixing_time(matrix: Any, starts: Floats | None, tolerance: float) -> int:
     The matrix is sparse, and None stands for any state. A law is averaged over about as many steps
     again, so a period does not count.
     """
-    if (states := matrix.shape[0]) <= _MOST_SQUARED:
-        return _by_squaring(
-            matrix.toarray(), np.eye(states) if starts is None else starts, tolerance
-        )
+    states = matrix.shape[0]
+    if states <= _MOST_SQUARED:
+        starts = np.eye(states) if starts is None else starts
+        return _by_squaring(matrix.toarray(), starts, tolerance)
     if starts is None:
-        starts = 1.0 * (np.arange(states) == np.linspace(0, states - 1, 4).round()[:, None])
+        starts = 1.0 * (np.arange(states) == np.linspace(0, states - 1, _STARTS).round()[:, None])
     return max(_by_stepping(matrix, x, tolerance) for x in starts)
 
 
 def _by_stepping(matrix: Any, law: Floats, tolerance: float) -> int:
-    """A slow leak into another regime moves twice the mass in twice the time, and is projected."""
-    backward, steps, settled, moved = matrix.T.tocsr(), 1, 0, np.inf
-    while True:
-        earlier, before = law, moved
+    """Follow the lazy chain ``(I + P) / 2`` through stretches that double, until it stands still.
+
+    A slow leak into another regime moves twice the mass in twice the time, and is extrapolated.
+    """
+    forward = matrix.T.tocsr()
+    longest = np.clip(_MOST_MOVES / matrix.nnz, _FEWEST_STEPS, _MOST_STEPS)
+    steps = 1
+    settled = 0
+    moved = np.inf
+    while steps <= longest:
+        earlier = law
+        moved_before = moved
         for _ in range(steps):
-            law = (law + backward @ law) / 2
+            law = (law + forward @ law) / 2
         moved = abs(law - earlier).sum() / 2
-        settled = steps if moved > tolerance else settled
-        steps *= 2
+        if moved > tolerance:
+            settled = steps
         if moved < _ROUNDING:
             return settled
-        if steps > min(_MOST_STEPS, max(_MOVES / matrix.nnz, 16)):
-            projected = -np.log(tolerance) * steps / (4 * moved)
-            return settled if moved < min(before, tolerance) else int(max(projected, settled))
+        steps *= 2
+    if moved < min(moved_before, tolerance):
+        return settled
+    return int(max(-np.log(tolerance) * steps / (4 * moved), settled))
 
 
 def _by_squaring(matrix: Floats, starts: Floats, tolerance: float) -> int:
+    """Compare the laws after 1, 2, 4, ... steps with the last of them."""
     laws = []
     for _ in range(_DOUBLINGS):
         laws.append(starts @ matrix)
-        if np.ptp(matrix, axis=0).sum() < tolerance / 100:
+        if np.ptp(matrix, axis=0).sum() < tolerance / 100:  # all rows agree
             break
         for _ in range(2):
             starts = (starts + starts @ matrix) / 2

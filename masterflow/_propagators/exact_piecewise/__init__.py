@@ -1,37 +1,33 @@
 """The master equation on a lattice, without approximation."""
 
 import contextlib
-from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from masterflow._averaging import Driver, JumpLaw, average_cost, has_lattice, why_not_finite
+from masterflow._averaging import average_cost, has_lattice, why_not_finite
 from masterflow._errors import ConvergenceError, UnsupportedError
-from masterflow._grids.bounds import as_bounds, limits, require_one_well, require_within
+from masterflow._grids.bounds import as_bounds, limits, with_margin
 from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds
-from masterflow._numerics.arrays import Floats
-from masterflow._numerics.commensurate import simple_fraction
 from masterflow._problem import (
     BEYOND_A_CHAIN,
     Diagnostic,
     Feature,
     Law,
-    Passage,
     Problem,
     Propagator,
     Request,
     Uncertainty,
 )
-from masterflow._propagators.exact_piecewise.long_run import LongRun
-from masterflow._propagators.exact_piecewise.readout import read_out
-from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
-from masterflow._propagators.exact_piecewise.transient import MAX_STAIRS, stairs, walk
-from masterflow._propagators.exact_piecewise.window import Window
+from masterflow._propagators.exact_piecewise.long_run import LatticeLongRun
+from masterflow._propagators.exact_piecewise.readout import LatticeAnswer
+from masterflow._propagators.exact_piecewise.sites import Explorer
+from masterflow._propagators.exact_piecewise.transient import MAX_STAIRS, LatticeWalk, stairs
 
-MAX_COMPONENTS = 30
+MAX_COMPONENTS = 30  # a window with 4 sites along each has 2**60, near the largest integer
 _NOTABLE_LEAK = 1e-9  # less is below the error of the jump probabilities
+_MARGIN = 10  # on the estimate of that error; by trial
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)
@@ -85,7 +81,7 @@ class ExactPiecewise(Propagator):
             reasons.append("An averaged part lies on no lattice.")
         elif None in problem.rates and request.verb == "first_passage":
             reasons.append("ExactPiecewise needs a constant gain for first_passage.")
-        elif request.steps is not None and not _keeps_a_lattice(problem, int(request.steps[-1])):
+        elif not stairs(problem, request.last_step):
             reasons.append(
                 f"This schedule leaves the lattice. The gain may change up to {MAX_STAIRS} times, "
                 "by a simple factor such as 1/2, as in a Staircase."
@@ -93,120 +89,50 @@ class ExactPiecewise(Propagator):
         return reasons
 
     def _cost(self, problem: Problem, request: Request) -> float:
+        """A rule of thumb; the numbers were found by trial."""
         sites = 5.0 ** (problem.size - 1) * (1 + min(request.last_step, 10**5) / 3000)
         if problem.size > 3 or not has_lattice(problem.increment):  # it may keep to one by chance
             return 10 * sites
         return (0.1 + 10 * average_cost(problem)) * sites
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        bounds = limits(self.bounds, problem.layout)
-        run = _Run(problem, request, Window.of(bounds))
-        law = run.answer()
+        explorer = Explorer(problem, request, limits(self.bounds, problem.layout))
+        law, sites, leak = _answer(explorer)
+        error = explorer.law.error
         # The logarithm of a long time is a sum over the barrier of those of the probabilities.
         height = np.log(np.clip(law.passage.mean, 1, 1e300)) if law.passage else 1.0
-        law = law.uncertain_by(Uncertainty.relative(law, 10 * (1 + height) * run.law.error))
-        if self.bounds and run.leak and request.wants_extent:
+        law = law.uncertain_by(Uncertainty.relative(law, _MARGIN * (1 + height) * error))
+        if self.bounds and leak and request.wants_extent:
             law = attrs.evolve(law, histogram=None)  # the bounds act on the bins too
-        elif self.bounds and run.leak:
-            law = law.uncertain_by(_effect_of_bounds(run, law, bounds))
-        if run.leak > _NOTABLE_LEAK:
+        elif self.bounds and leak:
+            law = law.uncertain_by(_effect_of_bounds(explorer, law, leak))
+        if leak > _NOTABLE_LEAK:
             message = (
-                f"A mass of {run.leak:.2g} was held at the edge of the bounds, which can change "
-                "the answer. Widen them or leave them out; or make them a Box, if they are walls."
+                f"A mass of {leak:.2g} was held at the edge of the bounds, which can change the "
+                "answer. Widen them or leave them out; or make them a Box, if they are walls."
             )
             law = law.noting(Diagnostic("leaked", message))
-        return law.noting(*run.law.check(), quadrature_error=run.law.error, sites=run.sites)
+        law = attrs.evolve(law, has_ties=lambda: explorer.has_ties(sites))
+        return law.noting(*explorer.law.check(), quadrature_error=error, sites=sites.count)
 
 
-def _effect_of_bounds(run: "_Run", law: Law, bounds: Floats) -> Uncertainty:
+def _answer(explorer: Explorer) -> LatticeAnswer:
+    if explorer.request.verb == "evolve":
+        return LatticeWalk(explorer).evolve()
+    long_run = LatticeLongRun(explorer)
+    return long_run.first_passage() if explorer.request.leaves else long_run.stationary()
+
+
+def _effect_of_bounds(explorer: Explorer, law: Law, leak: float) -> Uncertainty:
     """From a window that is twice as wide, if that holds back much less."""
-    start = run.start.states.mean(axis=1)
-    margin = np.nan_to_num(abs(bounds - start), posinf=0).sum(axis=0) / 2 + run.problem.typical_step
-    wider = _Run(run.problem, run.request, Window.of(bounds + np.outer([-1, 1], margin)))
+    problem = explorer.problem
+    distances = abs(explorer.bounds - explorer.initial.states.mean(axis=1))
+    margin = np.nan_to_num(distances, posinf=0).mean(axis=0) + problem.typical_step
+    bounds = with_margin(explorer.bounds, margin)
     with contextlib.suppress(UnsupportedError, ConvergenceError):
-        other = wider.answer()
-        if wider.leak < run.leak / 4:
-            return 2 * Uncertainty.between(law, other)
-    if run.leak > _NOTABLE_LEAK:
+        wider = _answer(Explorer(problem, explorer.request, bounds))
+        if wider.leak < leak / 4:
+            return 2 * Uncertainty.between(law, wider.law)
+    if leak > _NOTABLE_LEAK:
         return Uncertainty.everywhere(law, np.inf)
-    return Uncertainty.relative(law, np.sqrt(run.leak))
-
-
-def _keeps_a_lattice(problem: Problem, last: int) -> bool:
-    if (steps := stairs(problem, last)) is None:
-        return False
-    gains = problem.gains(steps)
-    factors = np.divide(gains[1:], gains[:-1], out=np.zeros_like(gains[1:]), where=gains[:-1] > 0)
-    return all(simple_fraction(x).denominator <= 100 for x in factors.ravel().tolist())
-
-
-class _Run:
-    """One request. `leak` and `sites` are known afterwards."""
-
-    def __init__(self, problem: Problem, request: Request, window: Window) -> None:
-        self.problem, self.request, self.window = problem, request, window
-        self.driver = Driver.of(problem.increment)
-        self.law, self.leak, self.sites = JumpLaw(self.driver.function), 0.0, 0
-        self._atoms: Atoms | None = None  # the latest sites
-        starts = JumpLaw(problem.start)
-        chances = starts.at(np.zeros((1, 0))).tocoo()
-        mass = np.outer(chances.data, self.driver.initial)
-        atom, memory = np.nonzero(mass)
-        self.start = Atoms(starts.jumps[chances.col[atom]].T, memory, mass[atom, memory])
-        require_within(self.start.states, window.low, window.high)
-
-    def _explorer(self, step: int) -> Explorer:
-        gains = self.problem.gains_at(step)
-        return Explorer(self.problem, self.request, self.driver, self.law, gains)
-
-    def _walk(self, leaked: list[float]) -> Iterator[tuple[Sites, Floats]]:
-        steps = self.request.steps
-        assert steps is not None
-        changes = stairs(self.problem, int(steps[-1]))
-        assert changes is not None
-        for sites, mass, held, total in walk(
-            self._explorer, self.start, self.window, steps, changes
-        ):
-            leaked.append(held)
-            self.leak, self.sites = max(self.leak, total), max(self.sites, len(mass))
-            self._atoms = sites.atoms
-            yield sites, mass
-
-    def answer(self) -> Law:
-        verbs = {"evolve": self.evolve, "stationary": self.stationary}
-        law = verbs.get(self.request.verb, self.passage)()
-        return attrs.evolve(law, has_ties=self._has_ties)
-
-    def _has_ties(self) -> bool:
-        return bool(self._atoms and self._explorer(0).has_ties(self._atoms))
-
-    def evolve(self) -> Law:
-        leaked: list[float] = []
-        law = read_out(self.request, self._walk(leaked))
-        return attrs.evolve(law, leaked=np.array(leaked))
-
-    def stationary(self) -> Law:
-        long_run = LongRun(self._explorer(0), self.start, self.window)
-        require_one_well(self.request, long_run.wells)
-        sites, mass, self.leak = long_run.stationary()
-        self._atoms = sites.atoms
-        self.sites, leaked = len(mass), (mass @ sites.held).sum(keepdims=True)
-        law = read_out(self.request, [(sites, mass)]).noting(*long_run.check(sites))
-        return attrs.evolve(law, leaked=leaked)
-
-    def passage(self) -> Law:
-        long_run = LongRun(self._explorer(0), self.start, self.window)
-        sites, escape, self.leak = long_run.passage()
-        self._atoms = sites.atoms
-        self.sites, leaked, survival = len(sites.is_inside), [self.leak], None
-        with np.errstate(invalid="ignore"):
-            law = read_out(self.request, [(sites, escape.arrival / escape.arrival.sum())])
-        if self.request.steps is not None:
-            leaked = []
-            survival = np.array([mass @ x.is_inside for x, mass in self._walk(leaked)])
-        if np.isinf(escape.variance) and np.isfinite(escape.mean):
-            message = "The variance of the passage time is too large for a floating-point number."
-            law = law.noting(Diagnostic("overflow", message))
-        passage = Passage(escape.mean, escape.variance, escape.probability, survival)
-        law = attrs.evolve(law, diverged=np.zeros(len(leaked)), leaked=np.array(leaked))
-        return attrs.evolve(law, passage=passage).noting(*long_run.check(sites))
+    return Uncertainty.relative(law, np.sqrt(leak))

@@ -1,36 +1,51 @@
 """The sites that the start can reach within a window, and the matrix of moves among them.
 
-A move out of the window is not made. Cutting it short instead would open sites of the wrong parity.
+A move out of the window is not made: it is *held*. Cutting it short instead would open sites of the
+wrong parity. A box is an array (end, component); its *sides* are the low ends, then the high ones.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 import scipy
 
-from masterflow._averaging import Driver, JumpLaw, continuous_causes
+from masterflow._averaging import Driver, JumpLaw, continuous_causes, rough_moments, shuffled
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.quasi_potential import QuasiPotential
 from masterflow._errors import UnsupportedError
+from masterflow._grids.bounds import hull, require_within, with_margin
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces, ranks
+from masterflow._numerics.chains.absorption import stopped
 from masterflow._numerics.chains.structure import reachable
-from masterflow._numerics.commensurate import is_whole
+from masterflow._numerics.commensurate import NEGLIGIBLE, is_whole
 from masterflow._problem import Problem, Request
 from masterflow._problem.request import ON_THE_EDGE
-from masterflow._propagators.exact_piecewise.lattice import Line
+from masterflow._propagators.exact_piecewise.lattice import LatticeAxis
 
-MAX_SITES, MAX_MOVES = 2_500_000, 12_000_000
+MAX_SITES = 2_500_000
+MAX_MOVES = 12_000_000
+# The mass that may be held at the edge is that of rounding. On a few sites, where it costs little,
+# the far tails are kept too.
+ROUNDING = 1e-16
+_FAR_TAIL = 1e-100
+FEW_SITES = 2_000
+# The rest were found by trial.
 _WHOLE_WINDOW = 20_000_000  # outcomes; up to here, trying every site beats searching
+_OUTCOMES_AT_ONCE = 2**20
+_FIRST_LOOK = 64  # starts, whose jumps give the first lattice
+_LONGEST_DEAD_END = 200  # sites
+_TIE = 1e-5  # a change between the two sides of a site, as a share of the largest value
+_BOTH_WAYS = 1.8  # moves from a site for each dimension, if they fill a window
 
 
 @attrs.frozen(eq=False)
-class Atoms:
+class SiteLaw:
     """A law on finitely many states."""
 
-    states: Floats  # (component, atom)
+    states: Floats  # (component, site)
     memory: Integers  # the state of the data's chain
     mass: Floats
 
@@ -39,65 +54,91 @@ class Atoms:
         """The state with the most mass."""
         return np.asarray(self.states[:, self.mass.argmax()])
 
-    def where(self, kept: Array) -> "Atoms":
-        """Some of them."""
-        return Atoms(self.states[:, kept], self.memory[kept], self.mass[kept])
+    def where(self, kept: Array) -> "SiteLaw":
+        """Some of the states."""
+        return SiteLaw(self.states[:, kept], self.memory[kept], self.mass[kept])
 
 
 @attrs.frozen(eq=False)
-class Sites:
-    """A finite Markov chain. Sites outside `leaves` have no moves."""
+class Sites(SiteLaw):
+    """A finite Markov chain, with the mass of its start. Sites outside `leaves` have no moves."""
 
-    atoms: Atoms  # with the start's mass
     places: Integers  # (axis, site); the last axis is the data's chain
     is_inside: Array
     moves: Any  # sparse (site, site)
-    held: Any  # sparse (site, side), the part of the moves that is held: low sides, then high sides
-    lines: list[Line]
+    held: Any  # sparse (site, side): the part of the moves that is held
+    axes: list[LatticeAxis]
 
     @property
     def count(self) -> int:
         """The number of sites."""
-        return len(self.is_inside)
+        return len(self.mass)
 
     def without_dead_ends(self) -> "Sites":
         """A site whose every move is held would be a false trap. Hold the moves into it instead."""
-        moves, held, known = self.moves, self.held, np.zeros(self.count, bool)
-        for _ in range(200):
-            if not (is_dead := (held.sum(axis=1) > 1 - 1e-12) & ~known).any():
+        moves = self.moves
+        held = self.held
+        is_known = np.zeros(self.count, bool)
+        for _ in range(_LONGEST_DEAD_END):
+            is_dead = (held.sum(axis=1) > 1 - NEGLIGIBLE) & ~is_known
+            if not is_dead.any():
                 break
-            entering = moves.multiply(~is_dead[:, None]).multiply(is_dead).tocsr()
-            known = known | is_dead
-            moves = (moves - entering + scipy.sparse.diags_array(entering.sum(axis=1))).tocsr()
+            is_known |= is_dead
+            entering = stopped(moves, is_dead).multiply(is_dead).tocsr()
+            moves = moves - entering + scipy.sparse.diags_array(entering.sum(axis=1))
             held = held + entering @ held
         return attrs.evolve(self, moves=moves, held=held)
 
-    @property
-    def matrix(self) -> Any:
-        """The stochastic matrix, in which what has left stays."""
-        return self.moves + scipy.sparse.diags_array(1.0 * ~self.is_inside)
-
 
 class Explorer:
-    """Finds the lattice of a model at fixed gains, as its jumps come to light."""
+    """Finds the lattice of a model as its jumps come to light, and keeps the window.
 
-    def __init__(
-        self, problem: Problem, request: Request, driver: Driver, law: JumpLaw, gains: Floats
-    ) -> None:
-        self.problem, self.request, self.driver, self.law = problem, request, driver, law
-        self.gains, self.jumps = gains, np.zeros((0, problem.size))
-        # Otherwise each site may bring a new jump.
-        self.is_stepwise = not continuous_causes(driver.function)
+    `begin` sets the start and the gains, for which the rest holds until it is called again.
+    """
 
-    @property
-    def stride(self) -> Floats:
-        """The largest known jump of each component."""
-        return np.asarray(abs(self.jumps).max(axis=0, initial=0))
+    def __init__(self, problem: Problem, request: Request, bounds: Floats) -> None:
+        self.problem = problem
+        self.request = request
+        self.bounds = bounds
+        self.is_free = np.isinf(bounds.ravel())  # the sides that may move
+        self.driver = Driver.of(problem.increment)
+        self.law = JumpLaw(self.driver.function)
+        # If Q moves continuously with the state, each site may bring a new jump.
+        self.is_stepwise = not continuous_causes(self.driver.function)
+        starts = JumpLaw(problem.start)
+        chances = starts.at(np.zeros((1, 0))).tocoo()
+        mass = np.outer(chances.data, self.driver.initial)
+        atom, memory = np.nonzero(mass)
+        self.initial = SiteLaw(starts.jumps[chances.col[atom]].T, memory, mass[atom, memory])
+        require_within(self.initial.states.T, bounds)
 
-    def moves(
+    def begin(self, start: SiteLaw, step: int) -> None:
+        """Take the gains of a step, and learn the jumps at a few of the likeliest starts."""
+        self.start = start
+        self.gains = self.problem.gains_at(step)
+        self.jumps = np.zeros((0, self.problem.size))  # those that are really made
+        some = start.where(np.argsort(-start.mass)[:_FIRST_LOOK])
+        site, jump, _, _ = self.outcomes(some.states, some.memory, rough=True)
+        self.learn(jump, some.states[:, site])
+
+    def learn(self, numbers: Integers, states: Floats) -> None:
+        """Take note of jumps that are made from these states, given as (component, jump)."""
+        jumps = self.law.jumps[numbers] * self.gains
+        is_finite = np.isfinite(jumps).all(axis=1)
+        if not is_finite.all():
+            raise UnsupportedError(
+                f"Q is inf or NaN for some datum at {brief(states[:, is_finite.argmin()])}, which "
+                "can be reached.",
+                "Guard the rule.",
+            )
+        self.jumps = np.unique(np.vstack([self.jumps, jumps]), axis=0)
+        self.stride: Floats = abs(self.jumps).max(axis=0)  # the largest jump of each component
+        self.dimension = int(np.count_nonzero(self.stride))  # the components that move
+
+    def outcomes(
         self, states: Floats, memory: Integers, *, rough: bool = False
     ) -> tuple[Integers, Integers, Integers, Floats]:
-        """For each move from some sites: its site, jump's number, next memory and chance."""
+        """For each way to go on from some sites: the site, jump's number, next memory, chance."""
         chain = self.driver.chain.transition
         counts = np.diff(chain.indptr)[memory]
         site = np.arange(len(memory)).repeat(counts)
@@ -108,94 +149,136 @@ class Explorer:
         chance = chances.data * chain.data[transition]
         return site[chances.row], chances.col, chain.indices[transition], chance
 
-    def learn(self, numbers: Integers, states: Floats) -> None:
-        """Take note of jumps that are really made, from states as (component, jump)."""
-        jumps = self.law.jumps[numbers] * self.gains
-        if not (is_finite := np.isfinite(jumps).all(axis=1)).all():
-            raise UnsupportedError(
-                f"Q is inf or NaN for some datum at {brief(states[:, is_finite.argmin()])}, which "
-                "can be reached.",
-                "Guard the rule.",
-            )
-        self.jumps = np.unique(np.vstack([self.jumps, jumps]), axis=0)
-
-    def look_from(self, start: Atoms) -> None:
-        """Learn the jumps at a few of the likeliest starts."""
-        start = start.where(np.argsort(-start.mass)[:64])
-        site, jump, _, _ = self.moves(start.states, start.memory, rough=True)
-        self.learn(jump, start.states[:, site])
-
-    def has_ties(self, atoms: Atoms) -> bool:
+    def has_ties(self, sites: Sites) -> bool:
         """Whether Q or an observable jumps right at one of these sites."""
-        size, count = atoms.states.shape
+        size = self.problem.size
+        # The nudge is oblique, so that it runs along no jump.
         nudge = ON_THE_EDGE * self.problem.typical_step * np.sqrt(np.arange(2.0, size + 2))
         sides = []
-        for states in (atoms.states - nudge[:, None], atoms.states + nudge[:, None]):
-            site, jump, _, chance = self.moves(states, atoms.memory, rough=True)
-            drifts = [np.bincount(site, chance * q[jump], count) for q in self.law.jumps.T]
+        for states in (sites.states - nudge[:, None], sites.states + nudge[:, None]):
+            site, jump, _, chance = self.outcomes(states, sites.memory, rough=True)
+            drifts = [np.bincount(site, chance * q[jump], sites.count) for q in self.law.jumps.T]
             sides.append(np.vstack([drifts, self.request.measure(states)[size:]]))
         below, above = np.nan_to_num(sides)
-        return bool((1e-5 * abs(above).max(axis=1) < abs(above - below).T).any())
+        return bool((abs(above - below).max(axis=1) > _TIE * abs(above).max(axis=1)).any())
 
     def potential(self) -> QuasiPotential:
         """For the jumps that are known."""
-        problem, request = self.problem, self.request
-        return QuasiPotential.of(problem, request, self.gains, self.stride, is_lattice=True)
+        moments = rough_moments(shuffled(self.problem.increment))
+        return QuasiPotential(
+            self.problem, self.request, moments, self.gains, self.stride, is_lattice=True
+        )
 
-    def sites(self, start: Atoms, low: Floats, high: Floats) -> Sites:
-        """Those between ``low`` and ``high``."""
-        while not (sites := _Search(self, start, low, high).run()):
+    def cover(self, box: Floats) -> None:
+        """Put the free sides of the window around a box, and a stride from the start."""
+        around = with_margin(hull(self.start.states.T), self.stride)
+        self.window = np.where(np.isinf(self.bounds), hull(box, around), self.bounds)
+
+    def grow(self, held: Floats, sites: Sites) -> bool:
+        """Move the free sides that hold too much outwards. Returns whether there were any."""
+        moves = self.is_free & (held > (_FAR_TAIL if sites.count < FEW_SITES else ROUNDING))
+        step = np.maximum(np.ptp(self.window, axis=0) / (1 + self.dimension), self.stride)
+        self.window = with_margin(self.window, step * moves.reshape(2, -1))
+        return bool(moves.any())
+
+    def sites(self, start: SiteLaw) -> Sites:
+        """Those that it reaches within the window."""
+        while not (sites := _SiteSearch(self, start).run()):
             pass  # it met a new jump, and the lattice has changed
         return sites
 
 
-class _Search:
-    """One search on one lattice. A site's key is its flat index in the window."""
+class _Links(NamedTuple):
+    """Moves between keys. One that is held, or whose jump is not yet known, stays where it is."""
 
-    def __init__(self, explorer: Explorer, start: Atoms, low: Floats, high: Floats) -> None:
+    source: Integers
+    target: Integers
+    chance: Floats
+    side: Array  # at which it is held, or -1
+    unknown: Integers  # the number of its jump if the lattice does not hold that, or -1
+
+    @classmethod
+    def joined(cls, parts: "list[_Links]") -> "_Links":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _SiteSearch:
+    """One search on one lattice.
+
+    A site's *place* is its number on each axis and its memory. Its *key* is its flat index in a
+    frame, which is the window with room for the steps that leave.
+    """
+
+    def __init__(self, explorer: Explorer, start: SiteLaw) -> None:
+        self.explorer = explorer
+        self.start = start
         problem = explorer.problem
-        self.explorer, self.start, self.stride = explorer, start, explorer.stride
-        walls = np.array([problem.low, problem.high])
-        points = [
-            np.append(x, ends[np.isfinite(ends)])
-            for x, ends in zip(start.states, walls.T, strict=True)
-        ]
-        self.lines = [*map(Line.through, points, explorer.jumps.T, problem.layout.labels)]
-        self.units = np.array([line.unit for line in self.lines])
-        self.counts = np.array([len(line.offsets) for line in self.lines])
-        margin = self.stride * bool(explorer.request.leaves)  # to leave is not to be held
-        lowest, highest = start.states.min(axis=1), start.states.max(axis=1)
-        hull = np.minimum(walls[0], lowest), np.maximum(walls[1], highest)
-        outer = np.maximum(low - margin, hull[0]), np.minimum(high + margin, hull[1])
-        self.walls, self.window, self.box = (
-            np.array([self._numbers(a, upwards=True), self._numbers(b)])
-            for a, b in (walls, np.clip([low, high], *outer), outer)
-        )
-        self.corner = np.append(self.box[0], 0)[:, None]
-        self.shape = (*(self.box[1] - self.box[0] + 1).tolist(), explorer.driver.states)
+        self.walls = walls = np.array([problem.low, problem.high])
+        points = np.hstack([start.states, walls.T])
+        self.axes = [*map(LatticeAxis.through, points, explorer.jumps.T, problem.layout.labels)]
+        self.units = np.array([axis.unit for axis in self.axes])
+        self.per_unit = np.array([len(axis.offsets) for axis in self.axes])  # points
+        allowed = hull(walls, start.states.T)
+        frame = window = np.clip(explorer.window, *allowed)
+        if explorer.request.leaves:  # to leave is not to be held
+            frame = np.clip(with_margin(window, explorer.stride), *allowed)
+        self.wall_numbers = self._ends(walls)
+        self.window = self._ends(window)
+        low, high = self._ends(frame)
+        self.corner = np.vstack([low, [0]])
+        self.shape = (*(high - low + 1).ravel().tolist(), explorer.driver.states)
         self.volume = math.prod(self.shape)
 
     def _numbers(self, states: Floats, *, upwards: bool = False) -> Integers:
-        pairs = zip(self.lines, states, strict=True)
-        return np.array([line.number(x, upwards=upwards) for line, x in pairs])
+        pairs = zip(self.axes, states, strict=True)
+        return np.array([axis.number(x, upwards=upwards) for axis, x in pairs])
+
+    def _ends(self, box: Floats) -> Integers:
+        """The numbers of the outermost points in it, as (end, component, 1)."""
+        return np.array([self._numbers(box[0], upwards=True), self._numbers(box[1])])[..., None]
 
     def _keys(self, numbers: Integers, memory: Integers) -> Integers:
-        keys = np.zeros(len(memory), np.int64)
-        for row, length in zip(np.vstack([numbers, memory]) - self.corner, self.shape, strict=True):
-            keys = keys * length + row
-        return keys
+        """Only a site that nothing reaches can jump past the frame, so its end may be clipped."""
+        places = np.vstack([numbers, memory]) - self.corner
+        return np.asarray(np.ravel_multi_index(tuple(places), self.shape, mode="clip"))
 
     def _places(self, keys: Integers) -> Integers:
         return np.asarray(np.unravel_index(keys, self.shape) + self.corner)
 
-    def _states(self, numbers: Integers) -> Floats:
-        states = np.array([x.position(y) for x, y in zip(self.lines, numbers, strict=False)])
-        problem = self.explorer.problem
-        within = np.clip(states, problem.low[:, None], problem.high[:, None])
-        return np.where(abs(states - within) < 1e-8 * self.units[:, None], within, states)
+    def _states(self, places: Integers) -> Floats:
+        """A point that rounding has put just past a wall is on it."""
+        states = np.array([axis.position(x) for axis, x in zip(self.axes, places, strict=False)])
+        within = np.clip(states, *self.walls[..., None])
+        is_on_wall = abs(states - within) < 10 * ON_THE_EDGE * self.units[:, None]
+        return np.where(is_on_wall, within, states)
 
-    def _is_inside(self, numbers: Integers) -> Array:
-        return self.explorer.request.is_inside(self._states(numbers), self.units.min())
+    def _is_inside(self, places: Integers) -> Array:
+        return self.explorer.request.is_inside(self._states(places), self.units.min())
+
+    def _links(self, keys: Integers, *, rough: bool = False) -> _Links:
+        """The moves from these sites."""
+        explorer = self.explorer
+        keys = keys[self._is_inside(self._places(keys))]
+        if not len(keys):
+            return _Links(keys, keys, np.zeros(0), keys, keys)
+        places = self._places(keys)
+        site, jump, memory, chance = explorer.outcomes(
+            self._states(places), places[-1], rough=rough
+        )
+        spend(in_numpy(400, 0) + in_numpy(40 * len(self.axes), len(site)))
+        jumps = explorer.law.jumps * explorer.gains
+        fits = is_whole(jumps / self.units) & (abs(jumps) <= explorer.stride * (1 + ON_THE_EDGE))
+        is_known = np.asarray((fits | (abs(jumps) <= NEGLIGIBLE * explorer.stride)).all(axis=1))
+        steps = np.rint(np.where(is_known[:, None], jumps, 0) / self.units).astype(np.int64)
+        ends = np.clip(places[:-1, site] + (steps * self.per_unit).T[:, jump], *self.wall_numbers)
+        beyond = np.vstack([ends < self.window[0], ends > self.window[1]])
+        held = np.flatnonzero(beyond.any(axis=0))
+        held = held[self._is_inside(ends[:, held])]
+        side = np.full(len(site), -1, np.int8)
+        side[held] = beyond[:, held].argmax(axis=0)
+        ends[:, held] = places[:-1, site[held]]  # only the data's chain goes on
+        target = np.where(is_known[jump], self._keys(ends, memory), keys[site])
+        return _Links(keys[site], target, chance, side, np.where(is_known[jump], -1, jump))
 
     def _too_large(self) -> UnsupportedError:
         return UnsupportedError(
@@ -205,93 +288,74 @@ class _Search:
             "Raise the gain, or give narrower bounds.",
         )
 
-    def _moves(self, keys: Integers, *, rough: bool = False) -> tuple[Integers, Integers, Floats]:
-        """Source, target and chance. Target ``-1 - side`` is held; lower ones are unknown jumps."""
-        places, d = self._places(keys), len(self.lines)
-        is_inside = self._is_inside(places)
-        keys, places = keys[is_inside], places[:, is_inside]
-        if not len(keys):
-            return keys, keys, np.zeros(0)
-        states = self._states(places)
-        site, jump, memory, chance = self.explorer.moves(states, places[-1], rough=rough)
-        spend(in_numpy(400, 0) + in_numpy(40 * d, len(site)))
-        jumps = self.explorer.law.jumps * self.explorer.gains
-        with np.errstate(invalid="ignore"):
-            fits = is_whole(jumps / self.units) & (abs(jumps) <= self.stride * (1 + 1e-9))
-            is_known = np.asarray((fits | (abs(jumps) <= 1e-12 * self.stride)).all(axis=1))
-        steps = np.rint(np.where(is_known[:, None], jumps, 0) / self.units).astype(np.int64)
-        ends = np.clip(places[:-1, site] + (steps * self.counts).T[:, jump], *self.walls[..., None])
-        # Only a site in the margin, which nothing reaches, can jump past the margin.
-        target = self._keys(np.clip(ends, *self.box[..., None]), memory)
-        beyond = np.vstack([ends < self.window[0, :, None], ends > self.window[1, :, None]])
-        out = np.flatnonzero(beyond.any(axis=0))
-        out = out[self._is_inside(ends[:, out])]
-        target[out] = -1 - beyond[:, out].argmax(axis=0)
-        target = np.where(is_known[jump], target, -1 - 2 * d - jump)
-        # A held move is listed again, as what happens: only the data's chain goes on.
-        own = keys[site[out]], self._keys(places[:-1, site[out]], memory[out]), chance[out]
-        return tuple(map(np.concatenate, zip((keys[site], target, chance), own, strict=True)))  # type: ignore[return-value]
-
-    def _check_size(self) -> None:
+    def _require_room(self) -> None:
         """Refuse before searching, if moves go both ways all over a window that is too large."""
-        if self.volume > 2**62:
+        if self.volume > 2**62:  # a key would overflow
             raise self._too_large()
+        stride = self.explorer.stride
         rank = np.linalg.matrix_rank(self.explorer.jumps / self.units)
-        spans = np.ptp(self.window, axis=0) // self.counts * self.units
-        lengths = np.sort(spans / np.maximum(2 * self.stride, 1e-300) * (self.stride > 0))
-        sites = np.prod(lengths[len(lengths) - rank :] + 1)
+        spans = np.ptp(self.window[..., 0], axis=0) // self.per_unit * self.units
+        lengths = np.sort(spans[stride > 0] / (2 * stride[stride > 0]))
+        sites = np.prod(lengths[len(lengths) - rank :] + 1)  # at least
         if sites > MAX_SITES / 8:
             probes = np.random.default_rng(0).integers(self.volume, size=8)
-            moves = len(self._moves(probes, rough=True)[0]) / len(probes)
-            if moves >= 1.8 * rank and sites * moves > MAX_MOVES:
+            moves = len(self._links(probes, rough=True).source) / len(probes)
+            if moves >= _BOTH_WAYS * rank and sites * moves > MAX_MOVES:
                 raise self._too_large()
 
+    @np.errstate(invalid="ignore")  # a jump may be NaN
     def run(self) -> Sites | None:
-        """None if the lattice has to change."""
-        self._check_size()
+        """Try every site of a small frame, or else search by breadth. None after new jumps."""
+        self._require_room()
+        explorer = self.explorer
         first = self._keys(self._numbers(self.start.states), self.start.memory)
-        cost = self.explorer.driver.chain.size / self.shape[-1] * self.explorer.law.outcomes.size(0)
-        is_small = self.explorer.is_stepwise and self.volume <= min(_WHOLE_WINDOW / cost, MAX_SITES)
-        keys = pending = np.arange(self.volume) if is_small else np.unique(first)
-        found, count = list[tuple[Array, ...]](), 0
+        outcomes = explorer.driver.chain.size / self.shape[-1] * explorer.law.outcomes.size(0)
+        tries_all = explorer.is_stepwise and self.volume <= min(_WHOLE_WINDOW / outcomes, MAX_SITES)
+        keys = pending = np.arange(self.volume) if tries_all else np.unique(first)
+        layers = []
+        moves = 0
         while len(pending):
-            layer = [self._moves(pending[own]) for own in pieces(len(pending), int(2**20 / cost))]
-            found, count = [*found, *layer], count + sum(len(x[0]) for x in layer)
-            if is_small:
+            batches = pieces(len(pending), int(_OUTCOMES_AT_ONCE / outcomes))
+            layer = _Links.joined([self._links(pending[own]) for own in batches])
+            layers.append(layer)
+            if tries_all:
                 break
-            if len(keys) > MAX_SITES or count > MAX_MOVES:
+            moves += len(layer.source)
+            if len(keys) > MAX_SITES or moves > MAX_MOVES:
                 raise self._too_large()
-            targets = np.unique(np.concatenate([x[1] for x in layer]))
+            targets = np.unique(layer.target)
             at = np.searchsorted(keys, targets)
-            is_new = (targets >= 0) & (keys[np.minimum(at, len(keys) - 1)] != targets)
-            pending, keys = targets[is_new], np.insert(keys, at[is_new], targets[is_new])
-            unknown = -1 - 2 * len(self.lines) - targets[targets < -2 * len(self.lines)]
-            with np.errstate(invalid="ignore"):
-                if not is_whole(
-                    self.explorer.law.jumps[unknown] * self.explorer.gains / self.units
-                ).all():
-                    break
-        return self._assemble(keys, first, *map(np.concatenate, zip(*found, strict=True)))
+            is_new = keys.take(at, mode="clip") != targets
+            pending = targets[is_new]
+            keys = np.insert(keys, at[is_new], pending)
+            # Longer jumps can wait to be learnt together, but a finer lattice changes all keys.
+            unknown = explorer.law.jumps[layer.unknown[layer.unknown >= 0]]
+            if not is_whole(unknown * explorer.gains / self.units).all():
+                break
+        return self._assemble(keys, np.searchsorted(keys, first), _Links.joined(layers))
 
-    def _assemble(
-        self, keys: Integers, first: Integers, source: Integers, target: Integers, chance: Floats
-    ) -> Sites | None:
-        count, sides, is_made = len(keys), 2 * len(self.lines), target >= 0
-        source, first = np.searchsorted(keys, source), np.searchsorted(keys, first)
-        entries = source[is_made], np.searchsorted(keys, target[is_made])
-        moves = scipy.sparse.csr_array((chance[is_made], entries), (count, count))
+    def _assemble(self, keys: Integers, first: Integers, links: _Links) -> Sites | None:
+        """The chain among the keys that can be reached from those numbered ``first``."""
+        count = len(keys)
+        source = np.searchsorted(keys, links.source)
+        target = np.searchsorted(keys, links.target)
+        moves = scipy.sparse.csr_array((links.chance, (source, target)), (count, count))
         kept = reachable(moves, first)
-        if (is_new := (target < -sides) & kept[source]).any():
-            states = self._states(self._places(keys[source[is_new]]))
-            self.explorer.learn(-1 - sides - target[is_new], states)
+        is_new = (links.unknown >= 0) & kept[source]
+        if is_new.any():
+            states = self._states(self._places(links.source[is_new]))
+            self.explorer.learn(links.unknown[is_new], states)
             return None
-        is_held = ~is_made & (target >= -sides)
-        held = scipy.sparse.csr_array(
-            (chance[is_held], (source[is_held], -1 - target[is_held])), (count, sides)
-        )
+        is_held = links.side >= 0
+        entries = links.chance[is_held], (source[is_held], links.side[is_held])
         places = self._places(keys[kept])
-        mass = np.bincount(first, self.start.mass, count)[kept].astype(float)
-        atoms = Atoms(self._states(places), places[-1], mass)
         return Sites(
-            atoms, places, self._is_inside(places), moves[kept][:, kept], held[kept], self.lines
+            states=self._states(places),
+            memory=places[-1],
+            mass=np.bincount(first, self.start.mass, count)[kept].astype(float),
+            places=places,
+            is_inside=self._is_inside(places),
+            moves=moves[kept][:, kept],
+            held=scipy.sparse.csr_array(entries, (count, 2 * len(self.axes)))[kept],
+            axes=self.axes,
         )

@@ -1,98 +1,110 @@
-"""The law on the lattice, step by step."""
+"""The law on the lattice, step by step. Each stair of the gain has a lattice of its own."""
 
-from collections.abc import Callable, Iterator
+import collections
+import itertools
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
+import scipy
 
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._grids.bounds import hull, with_margin
+from masterflow._grids.point_masses import Row, recorded_steps
+from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stepping import Stepper
+from masterflow._numerics.commensurate import simple_fraction
 from masterflow._problem import Problem
-from masterflow._propagators.exact_piecewise.sites import Atoms, Explorer, Sites
-from masterflow._propagators.exact_piecewise.window import Window, negligible
+from masterflow._propagators.exact_piecewise.readout import LatticeAnswer, read_out
+from masterflow._propagators.exact_piecewise.sites import Explorer, SiteLaw, Sites
 
 MAX_STAIRS = 200
+_FINEST = 100  # the largest denominator of the ratio of two successive gains
 _FORGOTTEN = 1e-30  # a site with less mass does not pass to a finer lattice
+# The first window changes only the speed. These were found by trial.
+_MARGINS = {1: 64, 2: 8}  # strides around the start, by dimension
+_HEIGHT = 30.0  # of the quasi-potential at its edge, in more dimensions
+_SPREAD = 8  # standard deviations of a free walk, if that is less
 
 
-def stairs(problem: Problem, last: int) -> Integers | None:
-    """The steps at which the gains take new values; None if there are too many."""
-    starts, before = [np.zeros(1, np.int64)], problem.gains(np.zeros(1, int))
+def stairs(problem: Problem, last: int) -> list[int]:
+    """The steps at which the gains take new values, from 0; none if the lattice is lost."""
+    starts = [0]
     for steps, _ in problem.clocks(last) if None in problem.rates else ():
-        gains = problem.gains(steps - 1)
-        starts.append(steps[np.diff(gains, axis=0, prepend=before).any(axis=1)] - 1)
-        if sum(map(len, starts)) > MAX_STAIRS:
-            return None
-        before = gains[-1:]
-    return np.concatenate(starts)
+        gains = problem.gains(np.append(starts[-1], steps - 1))
+        starts += (steps[np.diff(gains, axis=0).any(axis=1)] - 1).tolist()
+        if len(starts) > MAX_STAIRS:
+            return []
+    gains = problem.gains(np.array(starts))
+    is_moving = gains[:-1] > 0
+    factors = (gains[1:][is_moving] / gains[:-1][is_moving]).tolist()
+    return starts if all(simple_fraction(x).denominator <= _FINEST for x in factors) else []
 
 
-@attrs.define
-class _Walk:
-    """The law at one step, on one stair."""
-
-    explorer: Explorer
-    window: Window
-    sites: Sites = attrs.field(init=False)
-    stepper: Stepper = attrs.field(init=False)
-    mass: Floats = attrs.field(init=False)
-
-    def settle(self, atoms: Atoms) -> None:
-        self.sites = self.explorer.sites(atoms, self.window.low, self.window.high)
-        self.stepper, self.mass = Stepper(self.sites.matrix, self.sites.held), self.sites.atoms.mass
-
-    def atoms(self, least: float) -> Atoms:
-        return attrs.evolve(self.sites.atoms, mass=self.mass).where(self.mass > least)
-
-    def advance(self, count: int) -> Floats:
-        """Take steps, in a window that grows as it must. Returns the mass held at each side."""
-        while True:
-            mass, held = self.stepper.advance(self.mass, count)
-            if not self.window.grow(held > negligible(len(mass)), self.explorer.stride):
-                self.mass = mass
-                return held
-            self.settle(self.atoms(0.0))
-
-
-def _first_window(explorer: Explorer, start: Atoms, window: Window, steps: int) -> Window:
+def _first_box(explorer: Explorer, steps: int) -> Floats:
     """Growing is cheap in one or two dimensions. In more, a good guess saves many searches."""
-    stride, centre = explorer.stride, start.likeliest
-    margin = {1: 64, 2: 8}.get(moving := int(np.count_nonzero(stride)), 1) * stride
-    low, high = start.states.min(axis=1) - margin, start.states.max(axis=1) + margin
-    if moving > 2:
-        potential = explorer.potential()
-        near, far = potential.extent(centre[None], 30.0, otherwise=steps)
-        _, (square,) = potential.field(centre[None])
-        reach = np.minimum(steps * stride, 8 * np.sqrt(steps * square))
-        low = np.minimum(low, np.maximum(near, centre - reach))
-        high = np.maximum(high, np.minimum(far, centre + reach))
-    return window.covering(low, high)
+    if explorer.dimension <= 2:
+        margin = _MARGINS.get(explorer.dimension, 0) * explorer.stride
+        return with_margin(hull(explorer.start.states.T), margin)
+    centre = explorer.start.likeliest[None]
+    potential = explorer.potential()
+    _, square = potential.step(centre)
+    reach = np.minimum(steps * explorer.stride, _SPREAD * np.sqrt(steps * square))
+    return np.clip(potential.extent(centre, _HEIGHT, steps), centre - reach, centre + reach)
 
 
-def walk(
-    explorers: Callable[[int], Explorer],
-    start: Atoms,
-    window: Window,
-    steps: Integers,
-    changes: Integers,
-) -> Iterator[tuple[Sites, Floats, float, float]]:
-    """At each step: the sites, their mass, and the mass held in the last step and in all."""
-    now, total, held, wanted = 0, 0.0, 0.0, iter(steps.tolist())
-    step: int | None = next(wanted)
-    for end in [*changes[1:].tolist(), int(steps[-1])]:
-        explorer = explorers(now)
-        explorer.look_from(start)
-        state = _Walk(explorer, _first_window(explorer, start, window, end - now))
-        state.settle(start)
-        while True:
-            if now == step:
-                yield state.sites, state.mass, held, total
-                step = next(wanted, None)
-            if now == end or step is None:
-                break
+class LatticeWalk:
+    """The law at one step, in a window that grows as it must."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self.explorer = explorer
+        self.now = 0
+        self.held = 0.0  # by the edge, in the last step
+        self.leak = 0.0  # in all steps
+
+    def _settle(self, law: SiteLaw) -> None:
+        """Find the sites of the present window, and put this law on them."""
+        self.sites = sites = self.explorer.sites(law)
+        self.mass = sites.mass
+        has_left = scipy.sparse.diags_array(1.0 * ~sites.is_inside)  # that stays where it is
+        self._stepper = Stepper(sites.moves + has_left, sites.held)
+
+    def _law(self, least: float) -> SiteLaw:
+        return attrs.evolve(self.sites, mass=self.mass).where(self.mass > least)
+
+    def _advance(self, stop: int, end: int) -> None:
+        """To a step, on a stair with this end. The last step is taken alone, for `held`."""
+        while self.now < stop:
+            self._stepper.require_time(end - self.now)
             # A stretch that overruns the window is done again, so it is kept short.
-            count = max(min(step - now - 1, end - now, max(now // 2, 16)), 1)
-            state.stepper.require_time(end - now)
-            held = float(state.advance(count).sum())
-            now, total = now + count, total + held
-        start = state.atoms(_FORGOTTEN)
+            count = max(min(stop - self.now - 1, max(self.now // 2, 16)), 1)
+            mass, held = self._stepper.advance(self.mass, count)
+            if self.explorer.grow(held, self.sites):
+                self._settle(self._law(0.0))
+                continue
+            self.mass = mass
+            self.now += count
+            self.held = float(held.sum())
+            self.leak += self.held
+
+    def rows(self) -> Iterator[tuple[Sites, Row]]:
+        """At each recorded step."""
+        explorer = self.explorer
+        pending = collections.deque(recorded_steps(explorer.request))
+        last = explorer.request.last_step
+        start = explorer.initial
+        for first, end in itertools.pairwise([*stairs(explorer.problem, last), last]):
+            if not pending:
+                return
+            explorer.begin(start, first)
+            explorer.cover(_first_box(explorer, end - first))
+            self._settle(start)
+            while pending and pending[0] <= end:
+                self._advance(pending.popleft(), end)
+                yield self.sites, (self.mass, self.held)
+            self._advance(end, end)
+            start = self._law(_FORGOTTEN)
+
+    def evolve(self) -> LatticeAnswer:
+        """The answer to that verb."""
+        law = read_out(self.explorer.request, self.rows())
+        return LatticeAnswer(law, self.sites, self.leak)

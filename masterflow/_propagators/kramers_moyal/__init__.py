@@ -12,12 +12,12 @@ from masterflow._expansion.truncation import MAX_COMPONENTS, Truncation
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
 from masterflow._grids.bounds import as_bounds, limits
+from masterflow._grids.refinement import Refinement
 from masterflow._model.inputs import as_count, as_flag
 from masterflow._model.types import Bounds, PerPart
 from masterflow._problem import Feature, Law, Problem, Propagator, Request, features
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
-from masterflow._propagators.kramers_moyal.fokker_planck import FokkerPlanck
-from masterflow._propagators.kramers_moyal.neglected import with_neglected
+from masterflow._propagators.kramers_moyal.scheme import FokkerPlanck
 
 _ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.JUMP, Feature.BRANCH)
 
@@ -86,14 +86,14 @@ class KramersMoyal(Propagator):
         return attrs.evolve(Truncation.of(self.order - 2, request), jumps=self.order)
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
-        reasons, name = super()._refusals(problem, request), "KramersMoyal"
+        reasons = super()._refusals(problem, request)
         if problem.averages:
             reasons.append("An averaged part starts at gain 1, which no diffusion describes.")
         if self.order == 2:
             return reasons + settings.reasons_to_refuse(
-                name, FokkerPlanck, self.cells, problem, request
+                "KramersMoyal", FokkerPlanck, self.cells, problem, request
             )
-        name += " above order 2"
+        name = "KramersMoyal above order 2"
         present = features(problem)
         reasons += [f"{name} cannot treat {x.value}." for x in _ONLY_ON_A_GRID if x in present]
         if request.verb == "first_passage":
@@ -101,6 +101,7 @@ class KramersMoyal(Propagator):
         return reasons or self._truncation(request).reasons_to_refuse(name, problem, request)
 
     def _cost(self, problem: Problem, request: Request) -> float:
+        """A rule of thumb; the numbers were found by trial."""
         stepping = 1 if request.steps is None else 3
         return (0.15 + 400 * average_cost(problem)) * 6.0 ** (problem.size - 1) * stepping
 
@@ -109,9 +110,6 @@ class KramersMoyal(Propagator):
             return equilibrium(problem, request, self._truncation(request), None)
         if self.order > 2:
             return transient(problem, request, self._truncation(request))
-        basins = Basins(
-            problem, request, limits(self.bounds, problem.layout), is_raw=self.diffusion == "raw"
-        )
-        search = settings.refinement(scheme := FokkerPlanck(basins), self.cells)
-        law = search.run()
-        return law if request.wants_extent else with_neglected(law, scheme, *search.coarse)
+        bounds = limits(self.bounds, problem.layout)
+        scheme = FokkerPlanck(Basins(problem, request, bounds, is_raw=self.diffusion == "raw"))
+        return Refinement(scheme, settings.counts(self.cells, problem)).run()

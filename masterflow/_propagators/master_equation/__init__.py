@@ -8,6 +8,7 @@ from masterflow._averaging import average_cost, has_lattice
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
 from masterflow._grids.bounds import as_bounds, limits
+from masterflow._grids.refinement import Refinement
 from masterflow._model.inputs import as_flag
 from masterflow._model.types import Bounds, PerPart
 from masterflow._problem import BEYOND_A_CHAIN, Feature, Law, Problem, Propagator, Request
@@ -67,12 +68,14 @@ class MasterEquation(Propagator):
         )
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        points = 8.0 ** (problem.size - 1) * (1 + 3 * bool(request.leaves))
+        """A rule of thumb; the numbers were found by trial."""
+        points = 8.0 ** (problem.size - 1) * (4 if request.leaves else 1)
         building = (0.15 + 400 * average_cost(problem) * problem.batch) * points
-        if problem.is_steady:  # one weight's steps are composed by squaring
-            return building + 1e-3 * request.last_step * (problem.size > 1)
-        return 10 * building + 1e-3 * request.last_step * points
+        stepping = 1e-3 * request.last_step
+        if not problem.is_steady:
+            return 10 * building + stepping * points
+        return building if problem.size == 1 else building + stepping  # a line is squared
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         scheme = Master(Basins(problem, request, limits(self.bounds, problem.layout)))
-        return settings.refinement(scheme, self.cells).run()
+        return Refinement(scheme, settings.counts(self.cells, problem)).run()

@@ -8,7 +8,15 @@ import sympy
 from masterflow._numerics.chains.elimination import Elimination
 
 
-@pytest.mark.parametrize(("seed", "size", "axes"), [(0, 1, 1), (1, 45, 1), (2, 60, 2), (3, 50, 3)])
+@pytest.mark.parametrize(
+    ("seed", "size", "axes"),
+    [
+        (0, 1, 1),
+        (1, 45, 1),
+        pytest.param(2, 60, 2, marks=pytest.mark.slow),
+        pytest.param(3, 50, 3, marks=pytest.mark.slow),
+    ],
+)
 def test_against_rational_arithmetic_on_stiff_chains(seed, size, axes):
     rng = np.random.default_rng(seed)
     places = rng.integers(9, size=(axes, size))
@@ -20,5 +28,5 @@ def test_against_rational_arithmetic_on_stiff_chains(seed, size, axes):
     matrix = sympy.Matrix(np.diag(np.add(exact.sum(axis=1), [*map(Fraction, exits)])) - exact)
     inverse = np.array(matrix.to_DM().to_field().inv().to_Matrix(), float)
     elimination = Elimination(scipy.sparse.csr_array(moves), exits, places)
-    np.testing.assert_allclose(elimination.times(), inverse.sum(axis=1), rtol=1e-13)
+    np.testing.assert_allclose(elimination.visits(np.ones(size)), inverse.sum(axis=0), rtol=1e-13)
     np.testing.assert_allclose(elimination.visits(np.eye(size)[0]), inverse[0], rtol=1e-13)
