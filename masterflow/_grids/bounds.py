@@ -54,7 +54,8 @@ def is_beyond(points: Floats, low: Floats, high: Floats) -> Array:
 
 def require_within(start: Floats, bounds: Floats) -> None:
     """Raise unless the bounds hold these points."""
-    if len(outside := start[is_beyond(start, *bounds)]):
+    outside = start[is_beyond(start, *bounds)]
+    if len(outside):
         raise ModelError(
             f"The start {brief(outside[0])} lies outside the bounds, from {brief(bounds[0])} to "
             f"{brief(bounds[1])}. Widen them, or leave them out."
@@ -65,7 +66,8 @@ def check_wells(
     request: Request, wells: Floats, bounds: Floats, runs_off: bool
 ) -> Iterator[Diagnostic]:
     """Say where the drift leads beyond the window."""
-    if len(outside := wells[is_beyond(wells, *bounds)]):
+    outside = wells[is_beyond(wells, *bounds)]
+    if len(outside):
         yield Diagnostic(
             "well_outside_bounds",
             f"The drift comes to rest near {brief(outside[0])}, outside the bounds. The answer "

@@ -15,7 +15,7 @@ from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.basins import NOTABLE_MASS
 from masterflow._grids.changes import TOLERABLE, Change, change
 from masterflow._grids.domain import Core, Domain, End, GridAxis
-from masterflow._grids.scheme import Scheme, Solution
+from masterflow._grids.scheme import GridSolution, Scheme
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Diagnostic, Law, Uncertainty
 
@@ -65,7 +65,7 @@ class Refinement:
         self.basins = scheme.basins
         self.request = scheme.request
 
-    def _coarsest(self, domain: Domain) -> Solution:
+    def _coarsest(self, domain: Domain) -> GridSolution:
         plan = self.plan
         if self.cells is None:
             cells = np.minimum(plan.density * domain.lengths, plan.most / plan.ratio**2)
@@ -77,7 +77,7 @@ class Refinement:
     def _is_allowed(self, domain: Domain) -> bool:
         return domain.cells.max() <= self.plan.most and self.scheme.can_afford(domain)
 
-    def _fit(self) -> Solution:
+    def _fit(self) -> GridSolution:
         """Centre and scale the grid on the law that it finds."""
         solution = self._coarsest(self.basins.domain())
         is_alone = self.request.verb == "stationary" and len(self.basins.wells) == 1
@@ -91,20 +91,20 @@ class Refinement:
             solution = self._coarsest(better)
         return solution
 
-    def _at_stake(self, solution: Solution, held: float) -> float:
+    def _at_stake(self, solution: GridSolution, held: float) -> float:
         """The share of a variance that rests on the mass which is held in each step."""
         if self.request.leaves:
             return held
         reach = np.ptp(solution.domain.ends, axis=1) / np.maximum(solution.spreads, 1e-300)
         return float(held * self.basins.duration * min(reach.max(), 1e100) ** 2)
 
-    def _is_wide_enough(self, solution: Solution, held: float) -> bool:
+    def _is_wide_enough(self, solution: GridSolution, held: float) -> bool:
         """Whether so little is held that no moment could feel it. An observable may feel any."""
         if self.request.leaves or self.request.graph.outputs:
             return not held
         return self._at_stake(solution, held) < self.plan.goal / 100
 
-    def _widen(self, solution: Solution, kind: End) -> tuple[Solution, Change]:
+    def _widen(self, solution: GridSolution, kind: End) -> tuple[GridSolution, Change]:
         """Move the ends of one kind outwards until that changes nothing, or plainly never will."""
         last = Change()
         spreadings = 0
@@ -124,7 +124,8 @@ class Refinement:
             has_spread = bool((wider.spreads > _SPREADING * solution.spreads).any())
             spreadings += has_spread
             # On a coarse grid that holds little at its edge, once more may be an accident.
-            if spreadings > 2 + (wider.held < NOTABLE_MASS) and self.request.verb == "stationary":
+            allowed = 3 if wider.held < NOTABLE_MASS else 2
+            if spreadings > allowed and self.request.verb == "stationary":
                 raise ConvergenceError(
                     "There is no stationary law: it spreads over any grid. Use evolve, or a Box."
                 )
@@ -134,7 +135,7 @@ class Refinement:
                 break
         return solution, last
 
-    def _require_held(self, solution: Solution, most: float) -> None:
+    def _require_held(self, solution: GridSolution, most: float) -> None:
         held = solution.held_at(End.FREE).sum()
         if held > most and self.request.verb != "evolve":
             finding = (
@@ -145,7 +146,7 @@ class Refinement:
                 "evolve, or a Box."
             )
 
-    def _widened(self, solution: Solution) -> tuple[Solution, Change, Change]:
+    def _widened(self, solution: GridSolution) -> tuple[GridSolution, Change, Change]:
         """The answer on a wide grid, and how its free ends and the user's bounds change it."""
         solution, tails = self._widen(solution, End.FREE)
         if tails.size > TOLERABLE:
@@ -157,7 +158,7 @@ class Refinement:
         return solution, tails, bounds
 
     def _compare(
-        self, coarse: Solution, fine: Solution, tails: Change, before: float
+        self, coarse: GridSolution, fine: GridSolution, tails: Change, before: float
     ) -> tuple[float, Change]:
         """The size of the change between two grids, and the error that is left on the finer one.
 
@@ -169,7 +170,7 @@ class Refinement:
         falls = float(np.clip(falls, _SLOWEST, ratio**self.plan.order))
         return last.size, last.times(1 / (falls - 1))
 
-    def _refine(self, solution: Solution, tails: Change) -> tuple[Solution, Change]:
+    def _refine(self, solution: GridSolution, tails: Change) -> tuple[GridSolution, Change]:
         """The answer on the finest grid that it needs or can have, and its error."""
         plan = self.plan
         domain = solution.domain
@@ -230,7 +231,7 @@ class Refinement:
         return law.uncertain_by(Uncertainty.relative(law, law.details["quadrature_error"]))
 
     def _check(
-        self, solution: Solution, tails: Change, bounds: Change, error: Change
+        self, solution: GridSolution, tails: Change, bounds: Change, error: Change
     ) -> Iterator[Diagnostic]:
         yield from self.basins.check()
         if tails.is_notable:

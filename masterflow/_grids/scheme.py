@@ -26,7 +26,7 @@ class Plan:
     goal: float  # the relative error at which to stop
 
 
-class Solution(NamedTuple):
+class GridSolution(NamedTuple):
     """An answer on one grid."""
 
     domain: Domain
@@ -64,7 +64,7 @@ class Scheme(abc.ABC):
             self.plan = attrs.evolve(self.plan, goal=_GOAL_OF_TRANSIENT_BINS)
 
     @abc.abstractmethod
-    def solve(self, domain: Domain) -> Solution:
+    def solve(self, domain: Domain) -> GridSolution:
         """The answer on one grid."""
 
     @abc.abstractmethod
@@ -75,7 +75,7 @@ class Scheme(abc.ABC):
         """Refuse an answer that the scheme cannot stand by."""
 
     @abc.abstractmethod
-    def with_own_errors(self, law: Law, domain: Domain, coarse: Solution) -> Law:
+    def with_own_errors(self, law: Law, domain: Domain, coarse: GridSolution) -> Law:
         """The answer on the last grid, with its quadrature error and all else but the grid's.
 
         ``coarse`` is the answer before the grid was refined.

@@ -33,10 +33,12 @@ def common_unit(values: Floats) -> float | None:
         return 0.0
     ratios = sizes / sizes.min()
     divisions = 1
-    while not (fits := is_whole(ratios * divisions)).all():
+    fits = is_whole(ratios)
+    while not fits.all():
         misfit = Fraction(ratios[fits.argmin()] * divisions).limit_denominator(MAX_DIVISIONS)
         divisions *= misfit.denominator
         if divisions > MAX_DIVISIONS or misfit.denominator == 1:
             return None
+        fits = is_whole(ratios * divisions)
     is_modest = ratios.max() * divisions <= 100 * MAX_DIVISIONS
     return float(sizes.min() / divisions) if is_modest else None

@@ -103,5 +103,6 @@ def escape(
         remaining = elimination.visits(visits[kept] / (mean or 1.0)).sum()  # or it could overflow
     except Trapped:
         raise UnsupportedError(*_TOO_DEEP) from None
-    variance = mean * max(float(2 * remaining - is_discrete - mean), 0.0)
+    tick = 1 if is_discrete else 0
+    variance = mean * max(float(2 * remaining - tick - mean), 0.0)
     return Escape(arrival, visits, 1.0, mean, variance)

@@ -12,6 +12,7 @@ from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.cubature.splines import mesh
 
 _ROUNDING = 1e-12  # a diffusion below this share of the others is raised to it, and makes no jumps
+_ACUTE = 1e-13  # a negative weight of a smaller share is rounding
 # These were found by trial.
 _VANISHING = 1e-6  # D at a node, as a share of that half a cell away
 _V_SHAPED = 0.75  # how near the root of D must come to 0, in units of its rise over two cells
@@ -82,7 +83,7 @@ def selling(matrices: Floats) -> tuple[Integers, Floats]:
         own = matrices[..., active]
         found = -np.einsum("kin,ijn,kjn->kn", b[[1, 2, 0]], own, b[[2, 0, 1]])
         weights[:, active] = found
-        is_acute = found.min(axis=0) < -_ROUNDING / 10 * own.trace()
+        is_acute = found.min(axis=0) < -_ACUTE * own.trace()
         k = found.argmin(axis=0)[is_acute]
         active = active[is_acute]
         first = base[k - 2, :, active]

@@ -28,7 +28,8 @@ class LatticeAxis:
     @classmethod
     def through(cls, points: Floats, jumps: Floats, label: str) -> "LatticeAxis":
         """The coarsest one that holds these jumps, and those of the points that are finite."""
-        if (found := common_unit(jumps)) is None:
+        found = common_unit(jumps)
+        if found is None:
             sizes = ", ".join(f"{x:.6g}" for x in np.unique(abs(jumps[jumps != 0]))[:6])
             raise UnsupportedError(
                 f"There is no lattice: {label} jumps by amounts such as {sizes}, which are not "

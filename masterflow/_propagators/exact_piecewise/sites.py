@@ -183,8 +183,9 @@ class Explorer:
 
     def sites(self, start: SiteLaw) -> Sites:
         """Those that it reaches within the window."""
-        while not (sites := _SiteSearch(self, start).run()):
-            pass  # it met a new jump, and the lattice has changed
+        sites = None
+        while not sites:  # each time that it meets a new jump, the lattice changes
+            sites = _SiteSearch(self, start).run()
         return sites
 
 

@@ -29,7 +29,9 @@ _SPREAD = 8  # standard deviations of a free walk, if that is less
 def stairs(problem: Problem, last: int) -> list[int]:
     """The steps at which the gains take new values, from 0; none if the lattice is lost."""
     starts = [0]
-    for steps, _ in problem.clocks(last) if None in problem.rates else ():
+    if None not in problem.rates:
+        return starts
+    for steps, _ in problem.clocks(last):
         gains = problem.gains(np.append(starts[-1], steps - 1))
         starts += (steps[np.diff(gains, axis=0).any(axis=1)] - 1).tolist()
         if len(starts) > MAX_STAIRS:

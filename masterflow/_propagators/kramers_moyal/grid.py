@@ -18,7 +18,7 @@ from masterflow._grids.bounds import OUTWARDS
 from masterflow._grids.domain import Domain, End, GridAxis
 from masterflow._grids.point_masses import PointMasses, Row, recorded_steps, with_passage
 from masterflow._grids.reader import SplineReader
-from masterflow._grids.scheme import Solution
+from masterflow._grids.scheme import GridSolution
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.absorption import escape, limit_law, stopped
@@ -191,15 +191,15 @@ class DiffusionGrid:
             if end in recorded:
                 yield mass, min(held.sum(), 1.0)
 
-    def _read(self, rows: Iterable[Row]) -> Solution:
+    def _read(self, rows: Iterable[Row]) -> GridSolution:
         bases = [line.basis for line in self.lines]
         reader = SplineReader(self.basins, bases, [line.lift.dot for line in self.lines], self.axes)
         law, quartiles = reader.read((x.reshape(self.domain.cells), held) for x, held in rows)
-        return Solution(self.domain, law, self.most_held, quartiles)
+        return GridSolution(self.domain, law, self.most_held, quartiles)
 
-    def solve(self) -> Solution:
+    def solve(self) -> GridSolution:
         """The answer to the request."""
-        solution: Solution = getattr(self, self.request.verb)()
+        solution: GridSolution = getattr(self, self.request.verb)()
         if not self.is_degenerate:
             return solution
         message = (
@@ -208,7 +208,7 @@ class DiffusionGrid:
         )
         return solution._replace(law=solution.law.noting(Diagnostic("degenerate_noise", message)))
 
-    def evolve(self) -> Solution:
+    def evolve(self) -> GridSolution:
         """The law at the recorded steps."""
         return self._read(self._rows())
 
@@ -217,13 +217,13 @@ class DiffusionGrid:
         distance = abs(self.states.T - self.basins.wells[0]).sum(axis=1)
         return limit_law(self.constant_rates(), self.places, self.start, -distance)[0]
 
-    def stationary(self) -> Solution:
+    def stationary(self) -> GridSolution:
         """The time average from the start."""
         mass = self.long_run()
         self.most_held = self._held(self.basins.gains) @ mass
         return self._read([(mass, min(self.most_held.sum(), 1.0))])
 
-    def first_passage(self) -> Solution:
+    def first_passage(self) -> GridSolution:
         """It keeps `arrival`, the mass that leaves at each node."""
         basins = self.basins
         shares = self._held(basins.gains)
@@ -243,4 +243,6 @@ class DiffusionGrid:
         passage = Passage(result.mean, result.variance, probability)
         inside = self.start.sum() * ~self.is_outside  # the chain scales its mass to 1
         curve = ((mass @ inside, leaked) for mass, leaked in self._rows())
-        return Solution(self.domain, with_passage(law, passage, min(held.sum(), 1.0), curve), held)
+        return GridSolution(
+            self.domain, with_passage(law, passage, min(held.sum(), 1.0), curve), held
+        )

@@ -9,7 +9,7 @@ from masterflow._averaging import average
 from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Domain
 from masterflow._grids.point_masses import recorded_steps
-from masterflow._grids.scheme import Plan, Scheme, Solution
+from masterflow._grids.scheme import GridSolution, Plan, Scheme
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law, Problem
 from masterflow._propagators.kramers_moyal.grid import DiffusionGrid, Stretch
@@ -73,10 +73,10 @@ class FokkerPlanck(Scheme):
         most = _AFFORDABLE_NODES_IN_TIME if is_line_in_time else _AFFORDABLE_NODES
         return bool(nodes * work < _AFFORDABLE_WORK and nodes < most)
 
-    def solve(self, domain: Domain) -> Solution:
+    def solve(self, domain: Domain) -> GridSolution:
         return DiffusionGrid(self.basins, self.average, self.stretches, domain).solve()
 
-    def with_own_errors(self, law: Law, domain: Domain, coarse: Solution) -> Law:
+    def with_own_errors(self, law: Law, domain: Domain, coarse: GridSolution) -> Law:
         found = self.average.check("Q and its square over the data")
         law = law.noting(*found, quadrature_error=self.average.error)
         grid = CorrectedGrid(self.basins, self.average, self.stretches, coarse.domain)

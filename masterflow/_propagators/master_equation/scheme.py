@@ -16,7 +16,7 @@ from masterflow._grids.changes import TOLERABLE
 from masterflow._grids.domain import Domain
 from masterflow._grids.point_masses import Row, recorded_steps, with_passage
 from masterflow._grids.reader import GAUSS_POINTS, has_rough_observable
-from masterflow._grids.scheme import Plan, Scheme, Solution
+from masterflow._grids.scheme import GridSolution, Plan, Scheme
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stepping import Powers
 from masterflow._numerics.matrices import factorised
@@ -89,13 +89,14 @@ class Master(Scheme):
         nodes, unknowns, samples = self._size(domain)
         varying = len(self.table.gains)
         steps = varying * KNOTS if varying > 1 else min(self.basins.steps, _LEAPING)
+        price = self.problem.size**2 + (6 if nodes.is_split else 0)  # of a sample; by trial
         return bool(
-            samples * (self.problem.size**2 + 6 * nodes.is_split) < _AFFORDABLE_SAMPLES
+            samples * price < _AFFORDABLE_SAMPLES
             and unknowns < _AFFORDABLE_UNKNOWNS
             and steps * unknowns**1.6 < _AFFORDABLE_WORK
         )
 
-    def solve(self, domain: Domain) -> Solution:
+    def solve(self, domain: Domain) -> GridSolution:
         nodes, unknowns, samples = self._size(domain)
         if unknowns > MAX_UNKNOWNS or samples > MAX_SAMPLES:
             raise UnsupportedError(
@@ -104,7 +105,7 @@ class Master(Scheme):
                 "Use fewer cells.",
             )
         grid = _SplineGrid(SplineProjection(self.basins, self.driver, nodes, domain), self.table)
-        solution: Solution = getattr(grid, self.request.verb)()
+        solution: GridSolution = getattr(grid, self.request.verb)()
         return solution
 
     def require(self, law: Law) -> None:
@@ -114,12 +115,13 @@ class Master(Scheme):
                 "is past the precision of MasterEquation.",
             )
 
-    def with_own_errors(self, law: Law, domain: Domain, coarse: Solution) -> Law:
+    def with_own_errors(self, law: Law, domain: Domain, coarse: GridSolution) -> Law:
         """The nodes are refined with the grid, so only the tail past the last one is left."""
         nodes, _, _ = self._size(domain)
         points = self.driver.paired(self.basins.typical, 8)
         is_held = self.request.leaves or np.isfinite([self.problem.low, self.problem.high]).all()
-        if not is_held and (share := nodes.beyond_reach(points)):
+        share = 0.0 if is_held else nodes.beyond_reach(points)
+        if share:
             missed = np.nan_to_num(2 * share * law.variance, posinf=np.inf)
             law = law.uncertain_by(Uncertainty(np.zeros(missed.shape), missed))
         return law.noting(quadrature_error=nodes.error(points))
@@ -165,7 +167,8 @@ class _SplineGrid:
 
     def _rows(self) -> Iterator[Row]:
         """The coefficients at each recorded step, and the mass held in that step."""
-        if not (steps := recorded_steps(self.basins.request)):
+        steps = recorded_steps(self.basins.request)
+        if not steps:
             return
         splines = self.splines
         can_square = self._can_square()
@@ -193,11 +196,11 @@ class _SplineGrid:
                 coefficients = coefficients / (coefficients @ splines.totals)
             yield coefficients, held
 
-    def _read(self, rows: Iterable[Row]) -> Solution:
+    def _read(self, rows: Iterable[Row]) -> GridSolution:
         splines = self.splines
         law, quartiles = splines.reader().read((splines.marginal(x), held) for x, held in rows)
         sides = self.edges[:-1].reshape(-1, 2)
-        return Solution(splines.domain, law, sides, quartiles, self.edges[-1])
+        return GridSolution(splines.domain, law, sides, quartiles, self.edges[-1])
 
     def _held(self, coefficients: Floats) -> float:
         """The mass that the open ends hold in a step from this law. It sets `edges` too."""
@@ -218,10 +221,10 @@ class _SplineGrid:
         spend(PRODUCT * size * matrix.nnz / 2)  # the fill on a plane, as measured
         return factorised(matrix, pivot=0.01)
 
-    def evolve(self) -> Solution:
+    def evolve(self) -> GridSolution:
         return self._read(self._rows())
 
-    def stationary(self) -> Solution:
+    def stationary(self) -> GridSolution:
         """Abel's mean over time, taken twice. It must not depend on the well in which it starts."""
         splines = self.splines
         solve = self._solver(_FORGETTING)
@@ -244,7 +247,7 @@ class _SplineGrid:
         return solution._replace(law=law.noting(Diagnostic("slow_mixing", message)))
 
     @np.errstate(all="ignore")  # a passage that never comes is refused afterwards
-    def first_passage(self) -> Solution:
+    def first_passage(self) -> GridSolution:
         """With the visits ``N p`` from p, ``E T = sum N p`` and ``E T**2 = 2 sum N N p - E T``."""
         splines = self.splines
         basins = self.basins
@@ -263,4 +266,4 @@ class _SplineGrid:
         sides = self.edges[:-1].reshape(-1, 2)
         passage = Passage(mean, max(square - mean**2, 0.0), 1.0)
         curve = ((splines.totals @ x, leaked) for x, leaked in self._rows())
-        return Solution(splines.domain, with_passage(law, passage, held, curve), sides)
+        return GridSolution(splines.domain, with_passage(law, passage, held, curve), sides)
