@@ -149,6 +149,7 @@ def test_a_far_start_and_a_barrier_past_the_range_of_doubles():
         sign_well(1 / 2000).first_passage(EXACT, leaves={"w": (-np.inf, 1)})
 
 
+@pytest.mark.slow
 def test_a_queue_against_a_wall():
     model = model_of(lambda w, x: x, coin([1, -1], [0.3, 0.7]), projection=mf.Box(low=0))
     for start in (0, np.pi / 10):
@@ -164,6 +165,7 @@ def test_a_chain_that_nearly_splits():
     assert law.w_mean == pytest.approx(0.25, rel=1e-14)
 
 
+@pytest.mark.slow
 def test_traps_and_targets_that_can_be_missed():
     law = trapping_walk().stationary(EXACT, bins={"w": np.arange(6) - 0.5})
     np.testing.assert_allclose(law.probability, [7 / 15, 0, 0, 0, 8 / 15], rtol=1e-14)
