@@ -306,7 +306,8 @@ def phase_portrait(model: Ensemble, *, bounds: Bounds, ax: Axes | None = None) -
         ax.set_ylim(low[1], high[1])
     with contextlib.suppress(ConvergenceError, UnsupportedError):  # none, or a drift that jumps
         for kind, points in fixed_points(model, guesses=grid(for_guesses)).groupby("kind"):
-            x, y = np.pad(points.location, [(0, 0), (0, 2 - layout.size)]).T
+            location = points.location.reindex(component=layout.labels, fill_value=0)  # a velocity
+            x, y = np.pad(location, [(0, 0), (0, 2 - layout.size)]).T
             ax.plot(x, y, "o", fillstyle="full" if points.stable.all() else "none", label=kind)
         ax.legend()
     names = [*map(_literal, layout.labels), "mean of Q"]

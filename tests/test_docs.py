@@ -42,6 +42,7 @@ def test_every_public_object_has_an_example():
             assert isinstance(value, type(mf)) or ">>>" in value.__doc__, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -18,7 +18,8 @@ _DEFAULT = Goal(aim=0.01, usual=3.0, enough=0.05, longest=30.0)
 # A range for the bins needs no accuracy. It gets these parts of the two times; by trial.
 _RANGE_USUAL = 1 / 6
 _RANGE_LONGEST = 1 / 3
-_EXPLAINED = {"uncertain", "censored", "diverged", "several_basins"}  # why a target is not met
+# Warnings that already say why a target is not met.
+_EXPLAINED = {"uncertain", "censored", "diverged", "several_basins", "metastable"}
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)

@@ -248,6 +248,7 @@ def test_a_norm_has_the_gradient_0_at_0(size):
         assert rule(w=np.zeros(3)).tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_root_of_a_long_sum():
     rule = mf.gradient_descent(lambda w: np.sqrt(sum(x * x for x in w)))
     np.testing.assert_allclose(rule(w=np.ones(1600)), -1 / 40)

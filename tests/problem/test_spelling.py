@@ -168,6 +168,7 @@ def test_any_linear_filter_of_q_is_momentum(name):
     np.testing.assert_allclose(flow.v_mean, exact.v_mean, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memories", ["v", "uv"])
 def test_a_filter_delays_the_bias_of_markov_data(memories):
     def q(w, current):

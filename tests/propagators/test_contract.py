@@ -150,6 +150,7 @@ def test_ode_time_follows_the_first_part_that_is_not_fast():
     assert model.evolve(simulation(), steps=[10]).ode_time == pytest.approx(1)
 
 
+@pytest.mark.slow
 @each
 def test_results_round_trip_through_netcdf(propagator, tmp_path):
     saved = matrix_model(propagator).evolve(
@@ -160,6 +161,7 @@ def test_results_round_trip_through_netcdf(propagator, tmp_path):
         xr.testing.assert_identical(xr.load_dataset(path, engine=engine), saved)
 
 
+@pytest.mark.slow
 @among(WINDOWED)
 @approximate
 def test_a_window_reports_what_leaks(propagator, tmp_path):

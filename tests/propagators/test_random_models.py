@@ -28,6 +28,7 @@ def random_model(seed, gain, size, is_markov, squash=np.tanh):
     return model_of(bound, data, gain, rng.uniform(0.5, 1, size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 @approximate
 def test_a_smooth_rule(seed):
@@ -58,6 +59,7 @@ def test_an_affine_rule_at_a_large_gain(seed):
     np.testing.assert_allclose(exact.w_variance, grid.w_variance, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_sign_rule_between_walls(seed):
     size = 1 + seed // 4

@@ -109,6 +109,7 @@ def test_reshuffling_visits_each_row_once_an_epoch(rows):
     assert rows < 1000 or len(np.unique(epochs, axis=0)) == len(epochs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [3, 14, 21])
 def test_a_reshuffled_minibatch_runs_across_epochs(batch):
     counts = batch * seen(mf.Reshuffled({"x": np.eye(7)}), "x", 14, 5, batch).cumsum(axis=0)
@@ -116,6 +117,7 @@ def test_a_reshuffled_minibatch_runs_across_epochs(batch):
     np.testing.assert_allclose(counts[-1], 2 * batch)
 
 
+@pytest.mark.slow
 def test_all_orders_are_equally_likely_and_epochs_are_independent():
     orders = {x: k for k, x in enumerate(itertools.permutations(range(4)))}
     data = mf.Reshuffled({"x": np.arange(4)})
@@ -126,6 +128,7 @@ def test_all_orders_are_equally_likely_and_epochs_are_independent():
         assert scipy.stats.chisquare(np.bincount(cells, minlength=576)).pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_a_reshuffled_sum_has_the_variance_of_sampling_without_replacement():
     x = np.arange(500.0)
     model = mf.Ensemble(mf.rule(lambda w, x: x), mf.Reshuffled({"x": x}), 1, initial=0)
@@ -135,6 +138,7 @@ def test_a_reshuffled_sum_has_the_variance_of_sampling_without_replacement():
     assert_within_errors(run.w_variance, expected, run.w_variance_uncertainty / 2)
 
 
+@pytest.mark.slow
 def test_reshuffling_holds_no_order():
     data = mf.Reshuffled({"x": np.arange(10.0**5)})
     model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, 0.1, initial=0)
@@ -146,6 +150,7 @@ def test_reshuffling_holds_no_order():
     assert peak < 2000 * 10**5 / 10
 
 
+@pytest.mark.slow
 def test_a_stationary_law_averages_over_the_phase_of_an_epoch():
     x = np.repeat([-1.0, 1.0], 100)
     model = mf.Ensemble(mf.rule(lambda w, x: x - w), mf.Reshuffled({"x": x}), 0.01, initial=0)

@@ -39,6 +39,7 @@ def report(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_pca(report, monkeypatch):
     monkeypatch.setattr(oja_pca, "KICKS", ((4, 0.1),))
     after = report(oja_pca, members=1000, steps=100)
@@ -53,6 +54,7 @@ def test_pca(report, monkeypatch):
     assert_within_errors(simulated, share, np.sqrt(share * (1 - share) / 1000))
 
 
+@pytest.mark.slow
 def test_variance(report):
     after = report(oja_variance, nodes=6, steps=4000, members=400)
     a, b, w = oja_variance.graph(6)
@@ -68,6 +70,7 @@ def test_variance(report):
     assert after("median error")[0] < 1e-6  # where the others have errors near 1e-2
 
 
+@pytest.mark.slow
 def test_nonsymmetric(report):
     after = report(oja_nonsymmetric, gains=(0.105, 0.11), duration=80)
     assert_allclose(after("has the period")[:2], [2 * np.pi, 4 * np.pi], atol=1e-4)
@@ -75,6 +78,7 @@ def test_nonsymmetric(report):
     assert (after("^0.105"), after("^0.110")) == (1, 0)
 
 
+@pytest.mark.slow
 def test_graph_partition(report):
     after = report(graph_partition, nodes=16, steps=2000, members=16)
     assert after("Cluster 1 has 8 nodes:").tolist() == list(range(1, 9))
@@ -86,6 +90,7 @@ def test_graph_partition(report):
     assert three > 10 * two
 
 
+@pytest.mark.slow
 def test_markov_spectrum(report):
     after = report(markov_spectrum, steps=10_000, members=16)
     exact = np.sort(np.linalg.eigvals(markov_spectrum.transition()).real)[::-1]

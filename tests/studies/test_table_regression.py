@@ -33,6 +33,7 @@ def test_the_target_may_have_another_letter_case(tmp_path, capsys):
         study.column_named("ab", ["Ab", "AB"])
 
 
+@pytest.mark.slow
 def test_it_runs_without_a_file(tmp_path, capsys):
     study.main(["--steps", "50", "--picture", str(tmp_path / "curves.png")])
     assert "PerturbativeOU" in capsys.readouterr().out

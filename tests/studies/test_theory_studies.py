@@ -42,6 +42,7 @@ def test_a_study_prints_and_draws(study, size, tmp_path, capsys):
     assert (tmp_path / "picture.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "exponent", "neglected"),
     [
