@@ -221,18 +221,19 @@ class Simulator:
 
         Only the block's carried values change. Its streams stay, so that a copy can replay.
         """
-        places = np.flatnonzero(block.rows[flag])
-        running = block.select(places)
+        places = np.arange(len(block.members))
+        running = block
         done = 0
-        while len(places) and done < steps:
+        while done < steps and running.rows[flag].any():
+            remaining = np.flatnonzero(running.rows[flag])
+            places = places[remaining]
+            running = running.select(remaining)
             patience = done // 2 + (_FIRST_PAUSE if self._kernel else 1)
             count = min(steps - done, self.steps_at_once(running), patience)
             self.advance(running, count)
             tick(count * len(places))
             done += count
             block.rows[:, places] = running.rows
-            places = places[running.rows[flag] != 0]
-            running = running.where(running.rows[flag])
 
     def _stretches(
         self, block: Block, steps: Integers, most_records: int

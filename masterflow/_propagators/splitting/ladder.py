@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._propagators.splitting.excursions import (
     ARMED,
     CLOCK,
@@ -78,10 +78,10 @@ def first_level(simulator: Simulator, score: Score, well: Block, forgetting: int
 class Climb:
     """So many members go up a ladder. They begin as a fair sample of the passes of its first level.
 
-    After `follow` or `explore`, `rates` holds the result, and `exits` the members that have left.
+    After `follow` or `explore`, `rates` holds the result.
     """
 
-    exits: Block  # if their rate is not 0
+    _has_left: Array  # for each member of the latest block
 
     def __init__(
         self, ladder: Ladder, well: Block, count: int, rng: np.random.Generator, tick: Tick
@@ -108,8 +108,14 @@ class Climb:
         self._rate = ends[-1] / np.sum(later.rows[CLOCK] - well.rows[CLOCK])
         chosen = self._resampled(ends[-1], count)
         owners = np.searchsorted(ends, chosen, side="right")
-        self._survivors = excursions.run(well.select(owners), window, *aim, ends[owners] - chosen)
-        self._survivors.rows[CLOCK] = 0
+        self._block = excursions.run(well.select(owners), window, *aim, ends[owners] - chosen)
+        self._block.rows[CLOCK] = 0
+        self._survivors = np.arange(count)  # their positions in it
+
+    @property
+    def exits(self) -> Block:
+        """The members that have left, if their rate is not 0."""
+        return self._block.where(self._has_left)
 
     def _resampled(self, total: int, count: int) -> Integers:
         """Systematic resampling: so many of ``range(total)``, each about equally often."""
@@ -117,8 +123,8 @@ class Climb:
 
     def _copies(self, count: int) -> Block:
         """Of the survivors."""
-        parents = self._resampled(len(self._survivors.members), count)
-        return self._excursions.branched(self._survivors, parents)
+        parents = self._survivors[self._resampled(len(self._survivors), count)]
+        return self._excursions.branched(self._block, parents)
 
     def _climbed(self, block: Block, level: float) -> Block:
         """A copy that has passed a level, left, or fallen back; or is trapped, and still runs."""
@@ -131,20 +137,20 @@ class Climb:
 
     def _ascend(self, block: Block, level: float) -> float:
         """Find the survivors at a level, and book the others. Returns the share that is trapped."""
-        block = self._climbed(block, level)
+        self._block = block = self._climbed(block, level)
         score = self.ladder.score
         is_inside = block.rows[INSIDE] != 0
         is_trapped = block.rows[RUNNING] != 0
-        has_left = ~is_inside & ~block.has_failed
+        has_failed = block.has_failed
+        self._has_left = has_left = ~is_inside & ~has_failed
         has_left[has_left] = score.entries(block.seen[:, has_left]).argmax(axis=1) == score.entry
         survives = has_left | (is_inside & (block.rows[SCORE] > level))
         self.rates.exits = self._rate * has_left.mean()  # those that left earlier are among them
-        self.rates.diverged += self._rate * block.has_failed.mean()
+        self.rates.diverged += self._rate * has_failed.mean()
         self.rates.trapped += self._rate * is_trapped.mean()
         if is_trapped.any():
             self.rates.traps = (np.median(block.state[:, is_trapped], axis=1),)
-        self.exits = block.where(has_left)
-        self._survivors = block.where(survives)
+        self._survivors = np.flatnonzero(survives)
         self._rate *= survives.mean()
         return float(is_trapped.mean())
 
@@ -152,7 +158,7 @@ class Climb:
         """With the levels fixed beforehand, the rates are unbiased, however scores tie."""
         if not self._rate:
             return
-        block = self._excursions.branched(self._survivors)
+        block = self._excursions.branched(self._block)
         for level in self.ladder.levels[1:]:
             self._ascend(block, level)
             if not self._rate:
