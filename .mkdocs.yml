@@ -30,6 +30,7 @@ nav:
   - The methods:
       - propagators.md
       - averages.md
+      - simulation.md
       - moments.md
       - overlaps.md
       - splitting.md

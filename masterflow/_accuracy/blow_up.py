@@ -59,7 +59,7 @@ def _exploded(pilot: Pilot, steps: Integers, factor: float, members: int) -> Int
     request = attrs.evolve(pilot.request, axes=(), covariance=False)
     simulator = Simulator(with_raised_gain(pilot.problem, factor), request, 0)
     block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))  # no matter when
-    visits = simulator.visit(block, steps, lambda _: None)
+    visits = simulator.visit(block, steps)
     sizes = np.concatenate([abs(x[:, : pilot.problem.size]).max(axis=1) for x in visits])
     return np.asarray(np.sum(~(sizes < _EXPLODED), axis=1))
 

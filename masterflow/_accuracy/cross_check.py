@@ -11,7 +11,7 @@ import numpy as np
 
 from masterflow._accuracy.gaps import MARGIN, Gaps, threshold
 from masterflow._accuracy.methods import EXACT, solve
-from masterflow._accuracy.moments import moments_of, uncertainty_of, widened
+from masterflow._accuracy.moments import moments_of, widened
 from masterflow._accuracy.other_wells import wells_of
 from masterflow._accuracy.pilot import FEWEST, SECONDS, Pilot
 from masterflow._accuracy.verdict import UNBOUNDED
@@ -22,9 +22,10 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Propagator
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
-from masterflow._simulation.stationary import Diverged, TimeAverages
+from masterflow._simulation.stationary import TimeAverages
 from masterflow._simulation.transient import Transient
 from masterflow._simulation.unmet import UNMET
+from masterflow._simulation.windows import Diverged
 
 # These were found by trial.
 _EXPLOSIVE = 100  # growth of a variance in twice the time; diffusion gives 2
@@ -148,7 +149,7 @@ class CrossCheck:
             self.law = widened(self.law, moments_of(carried), is_known[:, None])
         half, last = found.variance[np.searchsorted(visited, [reach // 2, reach])].sum(axis=1)
         if last > _EXPLOSIVE * half > 0:  # that tells where there is no estimate at all
-            is_unknown = (steps > reach)[:, None] & np.isnan(uncertainty_of(self.law).mean)
+            is_unknown = (steps > reach)[:, None] & np.isnan(self.law.errors.mean)
             self.law = widened(self.law, np.inf, is_unknown)
         if found.diverged.any():
             is_sound = found.diverged == 0
@@ -178,7 +179,7 @@ class CrossCheck:
             gap = _exact_time_gap(passage.mean, passage.variance, times, has_left.all())
         else:
             gap = _time_gap(passage.mean, times, has_left.sum())
-        self.is_refuted |= bool(gap > _SIGNIFICANT * uncertainty_of(self.law).passage)
+        self.is_refuted |= bool(gap > _SIGNIFICANT * self.law.errors.passage)
         # An error of the mean time stretches the whole law of the time.
         share = gap / max(passage.mean, 1.0)
         stretched = passage.variance * share * (2 + share)
@@ -193,7 +194,7 @@ class CrossCheck:
 
 def _sizes(law: Law) -> Floats:
     """Variances, or what stands in for them, of which an error is a share."""
-    stand_in = np.where(np.isnan(law.variance), law.mean**2, uncertainty_of(law).variance)
+    stand_in = np.where(np.isnan(law.variance), law.mean**2, law.errors.variance)
     return np.where(law.variance > 0, law.variance, stand_in)
 
 

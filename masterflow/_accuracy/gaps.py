@@ -15,7 +15,7 @@ that a variance is too small, and hardly that one is too large.
 import numpy as np
 import scipy
 
-from masterflow._accuracy.moments import moments_of, uncertainty_of
+from masterflow._accuracy.moments import moments_of
 from masterflow._accuracy.pilot import Pilot
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law
@@ -67,10 +67,10 @@ class Gaps:
         unresolved = np.array([rounding, rounding * (rounding + 2 * self.spread)])
         self.distance = abs(moments_of(found) - moments_of(stated))
         self.gap = np.maximum(self.distance - unresolved, 0.0)
-        self.claimed = moments_of(uncertainty_of(stated))
+        self.claimed = moments_of(stated.errors)
         self.z = threshold(self.gap.size, sample.members, is_exact)
 
-        self.noise = moments_of(uncertainty_of(found)) / coverage_factor(sample.members)
+        self.noise = moments_of(found.errors) / coverage_factor(sample.members)
         self.scatter = self.noise[1] / found.variance  # the standard error of its logarithm
         # The logarithm of the sample's variance, over the largest that the answer allows.
         allowed = stated.variance + np.nan_to_num(self.claimed[1]) + unresolved[1]
@@ -149,7 +149,7 @@ class Gaps:
             if not np.size(found) or np.shape(stated) != np.shape(found):
                 continue
             gap = abs(stated - found)
-            claimed = getattr(uncertainty_of(self.stated), name)
+            claimed = getattr(self.stated.errors, name)
             noise = getattr(self.found.uncertainty, name) / coverage_factor(members)
             if name == "covariance":
                 spread = np.where(self.knows_variance, self.spread, np.nan)[:, : gap.shape[1]]

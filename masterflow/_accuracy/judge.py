@@ -10,7 +10,6 @@ from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.grain import with_grain
 from masterflow._accuracy.infinite import with_infinite_moments
 from masterflow._accuracy.methods import inner, is_sampling
-from masterflow._accuracy.moments import uncertainty_of
 from masterflow._accuracy.other_wells import with_other_wells, with_unmet_escapes
 from masterflow._accuracy.pilot import Pilot
 from masterflow._accuracy.traps import with_traps
@@ -75,11 +74,11 @@ def _judge_theory(method: Propagator, whole: Law, pilot: Pilot) -> Verdict:
     if not isinstance(method, ExactMoments):  # it says itself which figures an instability spoils
         law = _with_unknown_errors(law, pilot.request)
     scales = pilot.scales
-    worst = scales.worst_figure(law, check.sampled_variance, uncertainty_of(unchecked))
+    worst = scales.worst_figure(law, check.sampled_variance, unchecked.errors)
     if worst.share > TOLERATED and not law.has(_EXPLAINED):
         law = law.noting(Diagnostic("uncertain", str(worst)))
     if method._verbs:  # a built-in method that has no estimate vouches for nothing
-        errors = uncertainty_of(law)
+        errors = law.errors
         law = law.at_least(
             **{name: np.where(np.isnan(getattr(errors, name)), np.inf, 0) for name in law.figures}
         )

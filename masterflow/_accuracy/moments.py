@@ -8,11 +8,6 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law, Uncertainty
 
 
-def uncertainty_of(law: Law) -> Uncertainty:
-    """NaN where the method has no estimate."""
-    return law.uncertainty or Uncertainty.everywhere(law, np.nan)
-
-
 def moments_of(figures: Law | Uncertainty) -> Floats:
     """The means, then the variances."""
     return np.array([figures.mean, figures.variance])

@@ -6,7 +6,7 @@ the other well, the mean is off by at most p d, and the variance by min(p, 1/4) 
 
 import numpy as np
 
-from masterflow._accuracy.moments import full_variance, moments_of, uncertainty_of, widened
+from masterflow._accuracy.moments import full_variance, moments_of, widened
 from masterflow._accuracy.pilot import Pilot
 from masterflow._cost import counted_apart
 from masterflow._model.values import roughly
@@ -55,7 +55,7 @@ def _spanning(law: Law, pilot: Pilot, wells: Wells, shares: Floats, message: str
     mass = p * wells.spans[:, [axis.component for axis in request.axes]].any()
     if message and ((errors[1] > TOLERATED * law.variance).any() or mass.max() > TOLERATED):
         law = law.noting(Diagnostic("several_basins", message))
-    own = np.nan_to_num(moments_of(uncertainty_of(law)), posinf=np.inf)  # each well has that too
+    own = np.nan_to_num(moments_of(law.errors), posinf=np.inf)  # each well has that too
     law = widened(law, own + errors, p * (d + v) > 0)
     return law.at_least(mass=mass + np.zeros(max(request.slots, 1)))
 
@@ -114,7 +114,7 @@ def _beyond_the_pilot(law: Law, whole: Law, pilot: Pilot) -> Law:
     size = pilot.problem.size
     reach = max((x.request.last_step for x in pilot.samples), default=0)
     is_beyond = np.asarray(pilot.request.steps) > reach
-    if not np.isfinite(uncertainty_of(law).mean[is_beyond]).any():
+    if not np.isfinite(law.errors.mean[is_beyond]).any():
         return law
     wells = wells_of(whole, pilot)
     if wells.places is None:

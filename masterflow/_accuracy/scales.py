@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._accuracy.moments import moments_of, uncertainty_of
+from masterflow._accuracy.moments import moments_of
 from masterflow._dynamics.mean_field import start_point
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Law, Problem, Request, Uncertainty
@@ -77,7 +77,7 @@ class Scales:
 
     def _of_moments(self, law: Law, sampled: Floats | float) -> Floats:
         """Where the members have a spread, the only floor is rounding."""
-        variance = abs(uncertainty_of(law).variance if law.ignores_noise else law.variance)
+        variance = abs(law.errors.variance if law.ignores_noise else law.variance)
         variance = np.nan_to_num(np.where(np.isnan(variance), sampled, variance), posinf=0)
         rounding = self.rounding(law)
         unresolved = np.where(sampled > rounding**2, 0, law.resolution * self._path(law)[1][-1])
@@ -97,12 +97,12 @@ class Scales:
             scales[0] = np.maximum(scales[0], self._path(law)[0][-1])
             is_judged[0] = self.is_part | (self.is_part.sum() < self.problem.size)
             is_judged[1] = False
-        figures = self._figures(law, uncertainty_of(law), scales, is_judged, unknown=0.0)
+        figures = self._figures(law, law.errors, scales, is_judged, unknown=0.0)
         return max(figures, key=lambda x: x.share)
 
     def worst_target(self, law: Law, sampled: Floats | float) -> Figure:
         """Of those that are not lost. One with no estimate is the worst, as a censored time is."""
-        errors = uncertainty_of(law)
+        errors = law.errors
         errors = errors.combined(errors, lambda x, _: np.where(np.isinf(x), 0.0, x))
         # Where all members of a sample agree, the scale is that of an event that none has met.
         is_judged = self.targets & ((law.variance != 0) | (law.mean_stderr is None))
@@ -112,7 +112,7 @@ class Scales:
 
     def lost_targets(self, law: Law) -> int:
         """The number of those that may be off by any amount."""
-        errors = uncertainty_of(law)
+        errors = law.errors
         is_lost = np.isinf(moments_of(errors)) & np.isfinite(moments_of(law)) & self.targets
         has_time = law.passage and np.isfinite(law.passage.mean)
         return int(is_lost.sum()) + bool(has_time and np.isinf(errors.passage))

@@ -24,7 +24,7 @@ from masterflow._propagators.kramers_moyal import KramersMoyal
 from masterflow._propagators.master_equation import MasterEquation
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._simulation.extent import scouted
-from masterflow._simulation.stationary import Diverged
+from masterflow._simulation.windows import Diverged
 
 _PROMPT = 1.0  # seconds in which an exact method is taken before any other
 _LOSERS = 1 / 3  # of the budget, for all theories that lose

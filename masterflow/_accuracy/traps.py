@@ -10,7 +10,8 @@ from masterflow._accuracy.pilot import Pilot
 from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Diagnostic, Law
-from masterflow._simulation.simulator import Block, Simulator
+from masterflow._simulation.block import Block
+from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.wells import find_wells
 
 _PATIENCE = 20  # times the long passages of the answer; one member in 5e8 takes more by chance
@@ -22,7 +23,7 @@ _FIRST_LOOK = 32  # steps after which they are first looked at
 
 def _is_inside(simulator: Simulator, block: Block) -> Array:
     """For each member. One that has left is held where it was then."""
-    states = simulator.seen(block)
+    states = block.seen
     step = simulator.problem.typical_step.max()
     return simulator.request.is_inside(states, step) & np.isfinite(states).all(axis=0)
 

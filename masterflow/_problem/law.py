@@ -153,6 +153,11 @@ class Law:
     details: dict[str, Any] = attrs.Factory(dict)  # what was chosen on the way, such as the seed
 
     @property
+    def errors(self) -> Uncertainty:
+        """Its uncertainty; NaN if the method has no estimate."""
+        return self.uncertainty or Uncertainty.everywhere(self, np.nan)
+
+    @property
     def figures(self) -> dict[str, Any]:
         """Those that it has, by their names in `Uncertainty`."""
         names = "mean", "variance", "diverged", "mass", "covariance"
@@ -171,7 +176,7 @@ class Law:
         Two equally likely values have a sharp variance, but no sharp covariance with anything
         else. So the error of the mean counts too.
         """
-        errors = self.uncertainty or Uncertainty.everywhere(self, np.nan)
+        errors = self.errors
         assert self.covariance is not None
         size = self.covariance.shape[1]
         variance = abs(self.variance[:, :size])
@@ -230,7 +235,7 @@ class Law:
 
     def at_least(self, **errors: Any) -> "Law":
         """With uncertainties no smaller than these, by their names. NaN changes nothing."""
-        own = self.uncertainty or Uncertainty.everywhere(self, np.nan)
+        own = self.errors
         wider = {name: np.fmax(getattr(own, name), x) for name, x in errors.items()}
         return attrs.evolve(self, uncertainty=attrs.evolve(own, **wider))
 

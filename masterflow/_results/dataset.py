@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty
+from masterflow._problem import Diagnostic, Law, Problem, Request
 from masterflow._results.naming import FIGURES, STATISTICS, Naming
 from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
@@ -65,7 +65,7 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
     def add_chance(name: str, dims: list[str], chance: Any, error: Any) -> None:
         add(name, dims, chance, _error_of_a_chance(chance, error))
 
-    errors = law.uncertainty or Uncertainty.everywhere(law, np.nan)
+    errors = law.errors
     timed = [] if request.steps is None else ["step"]
     evolving = timed if request.verb == "evolve" else []
     split = request.reported.split

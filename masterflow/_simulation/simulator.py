@@ -31,8 +31,7 @@ from masterflow._expression.graph import Program
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._problem import Problem, Request
-from masterflow._simulation.block import Block as Block
-from masterflow._simulation.block import Failure
+from masterflow._simulation.block import Block, Failure
 from masterflow._simulation.programs import Programs, programs_of
 from masterflow._simulation.readout import readout
 from masterflow._simulation.workers import Tick
@@ -175,10 +174,6 @@ class Simulator:
             rows = evaluate_rows(programs.opening, rows)
         carried = rows.T if self.by_member else np.ascontiguousarray(rows.T)
         return Block(numbers, carried, streams, self.by_member, size, self._ports.recorded)
-
-    def seen(self, block: Block) -> Floats:
-        """The same as `Block.seen`."""
-        return block.seen
 
     def steps_at_once(self, block: Block) -> int:
         """The most that one call of `advance` should take."""

@@ -22,7 +22,6 @@ from masterflow._simulation.tails import Tails, watched
 from masterflow._simulation.tally import Tally, added
 from masterflow._simulation.unmet import UNMET
 from masterflow._simulation.windows import SHORTEST, Windows, WindowTally
-from masterflow._simulation.windows import Diverged as Diverged
 from masterflow._simulation.workers import Workers
 
 # All these values were found by trial. The search for a burn-in is bounded by:
