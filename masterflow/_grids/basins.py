@@ -30,6 +30,8 @@ _MARGIN = 6  # standard deviations that are kept about the wells, the start and 
 _MOST_WIDTHS = 12  # in the even part of an axis
 _FREE_STEPS = 400  # for which a stationary law is taken to diffuse, where nothing holds it
 _OTHER_UNITS = 1e3  # components whose steps differ by this factor have different units
+_OVERSHOOTS = 8  # steps in which a blow-up shows
+_EXPLODED = 1e3  # the factor by which it has grown then
 _STILL = 1e-6  # a component whose step is this share of the other's stands still
 
 
@@ -161,6 +163,21 @@ class Basins:
         ends = np.where(is_given, self.bounds[:, k], free)
         kinds = np.where(is_given, End.BOUND, End.FREE)
         return GridAxis(cores, ends, kinds, limits, limit_kinds).ending_at(ends)
+
+    def overshoots(self, domain: Domain) -> bool:
+        """Whether mean steps overshoot the well and explode, from twice as far as an open end."""
+        well = self.wells[0]
+        points = np.tile(well, (len(well), 2, 1))
+        for k, (ends, is_open) in enumerate(zip(domain.ends, domain.is_open, strict=True)):
+            points[k, :, k] = np.where(is_open, 2 * ends - well[k], well[k])
+        points = points.reshape(-1, len(well))
+        far = _EXPLODED * abs(points - well).max()
+        for _ in range(_OVERSHOOTS):
+            moved = points + self.gains * self._moments(points)[0]
+            points = np.clip(moved, self.problem.low, self.problem.high)
+            if abs(points - well).max() > far:
+                return True
+        return False
 
     def check(self) -> Iterator[Diagnostic]:
         """What lies beyond the grid."""

@@ -30,6 +30,7 @@ _LESSER_END = 1e-3  # an end that holds this share of what another holds is not 
 _SMALL_MASS = 1e-5  # with more, widening goes on even if it changes nothing
 _SPREADING = 1.15  # growth of the interquartile range with the grid
 _DIVERGING = 0.3  # two such changes in a row show an infinite moment, if the edge is in a far tail
+_RARE = 1e-8  # a mass that a simulation would hardly show
 _FAR_TAIL = 1e-9  # a mass
 _NO_MOMENTS = 0.1  # if widening changes them by this much, refining cannot settle them
 _NEW_TAIL = 10  # growth of the held mass with refinement
@@ -155,7 +156,11 @@ class Refinement:
             _, bounds = self._widen(solution, End.BOUND)
         except (UnsupportedError, ConvergenceError):  # the rule may be undefined beyond the bounds
             bounds = Change(solution.held * self.basins.duration)
-        return solution, tails, bounds
+        # An end at which the rule stops being defined cannot move, and so shows no change.
+        domain = solution.domain
+        is_stuck = domain.ends == [axis.limits for axis in domain.axes]
+        stuck = solution.sides[is_stuck].sum() * self.basins.duration
+        return solution, tails, Change(stuck) if stuck > bounds.size else bounds
 
     def _compare(
         self, coarse: GridSolution, fine: GridSolution, tails: Change, before: float
@@ -234,6 +239,15 @@ class Refinement:
         self, solution: GridSolution, tails: Change, bounds: Change, error: Change
     ) -> Iterator[Diagnostic]:
         yield from self.basins.check()
+        # The search for blow-ups, which all methods share, needs a rule that compiles.
+        is_unsearched = self.basins.problem.increment_graph.program.calls
+        may_jump_out = self.request.verb == "stationary" and solution.held > _RARE
+        if is_unsearched and may_jump_out and self.basins.overshoots(solution.domain):
+            yield Diagnostic(
+                "metastable",
+                f"A mass of {solution.held:.2g} a step jumps past the grid, and not far beyond it "
+                "its steps overshoot until they diverge. The answer leaves that escape out.",
+            )
         if tails.is_notable:
             yield Diagnostic(
                 "heavy_tail",

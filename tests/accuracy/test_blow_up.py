@@ -106,9 +106,11 @@ def test_a_start_that_would_overshoot_at_a_higher_gain_is_no_blow_up():
     assert not codes(model.stationary(mf.MonteCarlo(seed=0)))
 
 
-def test_rare_jumps_to_where_steps_overshoot_are_reported():
+@pytest.mark.filterwarnings("ignore::masterflow.PerformanceWarning")
+@pytest.mark.parametrize("read", [np.positive, pytest.param(float, marks=pytest.mark.slow)])
+def test_rare_jumps_to_where_steps_overshoot_are_reported(read):
     """Past |w| = 4 each step of this rule is larger than the last, and z**2 has no bound."""
-    rule = mf.rule(lambda w, z: z**2 - 1 - w - w**3)
+    rule = mf.rule(lambda w, z: z**2 - 1 - w - read(w) * w * w)
     model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), mf.Constant(0.12), initial=0)
-    with pytest.warns(mf.AccuracyWarning, match="overshoot until they diverge"):
+    with pytest.warns(mf.AccuracyWarning, match="its steps overshoot"):
         model.stationary(mf.MasterEquation())

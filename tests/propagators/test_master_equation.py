@@ -251,3 +251,20 @@ def test_the_tail_past_the_last_node_enters_the_uncertainty():
     with warns("variance of w"):
         law = relaxation(mf.Independent(x=scipy.stats.t(2.2))).stationary(mf.MasterEquation())
     assert abs(law.w_variance - 11 / 19) < law.w_variance_uncertainty < 0.2
+
+
+@pytest.mark.slow
+def test_mass_held_where_the_rule_ends_counts_in_the_uncertainty():
+    """The running square of RMSProp starts at 0, just below where a grid can begin."""
+    rng = np.random.default_rng(0)
+    w = np.full(400_000, 0.5)
+    square = 0.0
+    for _ in range(24):
+        q = 1 + rng.normal(size=len(w)) - w
+        square = 0.9 * square + 0.1 * q**2
+        w += q / (np.sqrt(square) + 1e-8) / 16
+    model = model_of(mf.rule(lambda w, x: 1 + x - w).rmsprop(), gain=1 / 16, initial=0.5)
+    with warns("edge of the grid"):
+        run = model.evolve(mf.MasterEquation(), steps=[24])
+    assert abs(run.w_mean - w.mean()) < run.w_mean_uncertainty
+    assert abs(run.w_variance - w.var()) < run.w_variance_uncertainty
