@@ -9,33 +9,34 @@ import scipy
 from masterflow._cost import NUMPY_ENTRY, PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.doubling import binary_factors
 
-MAX_WORK = 2e11  # moves times steps
-_MOST_DENSE = 1_500  # states
+MAX_WORK = 2e11  # moves times steps, which take minutes
+_MOST_DENSE = 1_500  # states; each power then takes 18 MB
 _CALL = 4_000  # the overhead of one sparse product, in moves
 _TINY = 1e-150  # smaller masses are dropped: products of them are denormal, and slow
 
 
 class Powers:
-    """The powers of a dense matrix, by repeated squaring. ``tidy`` mends each for rounding."""
+    """The powers 1, 2, 4, ... of a dense matrix, kept for reuse. ``tidy`` mends their rounding."""
 
     def __init__(
         self, matrix: Callable[[], Floats], tidy: Callable[[Floats], Floats] = np.asarray
     ) -> None:
-        self._matrix, self._tidy = matrix, tidy
+        self._matrix = matrix
+        self._tidy = tidy
         self.known: list[Floats] = []
 
     def apply(self, vector: Floats, count: int) -> Floats:
         """``matrix**count @ vector``."""
-        for k in range(count.bit_length()):
-            if k == len(self.known):
-                spend(PRODUCT * len(vector) ** 3 + in_numpy(5, len(vector) ** 2))
-                self.known.append(
-                    self._tidy(self.known[-1] @ self.known[-1] if k else self._matrix())
-                )
-            if count >> k & 1:
-                spend(in_numpy(1, len(vector) ** 2 / 3))
-                vector = self.known[k] @ vector
+        size = len(vector)
+        while len(self.known) < count.bit_length():
+            spend(PRODUCT * size**3 + in_numpy(5, size**2))
+            power = self.known[-1] @ self.known[-1] if self.known else self._matrix()
+            self.known.append(self._tidy(power))
+        for power in binary_factors(count, self.known):
+            spend(in_numpy(1, size**2 / 3))
+            vector = power @ vector
         return vector
 
 
@@ -46,16 +47,18 @@ class Stepper:
         self.size, self.kinds = rewards.shape
         whole = [[matrix, rewards], [None, scipy.sparse.eye_array(self.kinds)]]
         self._forward = scipy.sparse.block_array(whole).T.tocsr()
+        self._work = self._forward.nnz + _CALL  # of one step, in moves
         self._powers = Powers(self._forward.toarray, self._tidy)
 
-    def _squares(self, count: int) -> bool:
+    def _is_squaring_faster(self, count: int) -> bool:
+        """A product of dense matrices makes about 20 multiplications in the time of a move."""
         missing = max(count.bit_length() - len(self._powers.known), 0)
         dense = missing * self.size**3 / 20 + count.bit_count() * (self.size**2 / 4 + _CALL)
-        return bool(self.size <= _MOST_DENSE and dense < count * (self._forward.nnz + _CALL))
+        return bool(self.size <= _MOST_DENSE and dense < count * self._work)
 
     def require_time(self, count: int) -> None:
         """Refuse a run that would take hours."""
-        if not self._squares(count) and count * (self._forward.nnz + _CALL) > MAX_WORK:
+        if not self._is_squaring_faster(count) and count * self._work > MAX_WORK:
             raise UnsupportedError(
                 f"{count:,} steps on {self.size:,} states are past the limit of {MAX_WORK:.0e} "
                 "moves times steps.",
@@ -71,12 +74,13 @@ class Stepper:
     def advance(self, mass: Floats, count: int) -> tuple[Floats, Floats]:
         """The mass after some steps, and the rewards that were earned on the way."""
         state = np.append(mass, np.zeros(self.kinds))
-        if self._squares(count):
+        if self._is_squaring_faster(count):
             state = self._powers.apply(state, count)
         else:
-            spend(NUMPY_ENTRY * count * (self._forward.nnz + _CALL))
+            spend(NUMPY_ENTRY * count * self._work)
             for step in range(count):
                 if not step % 64:
                     state[state < _TINY] = 0.0
                 state = self._forward @ state
-        return state[: self.size] / state[: self.size].sum(), state[self.size :]
+        mass, rewards = np.split(state, [self.size])
+        return mass / mass.sum(), rewards
