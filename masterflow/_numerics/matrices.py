@@ -11,10 +11,12 @@ from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._numerics.arrays import Floats, Integers
 
 Matrix = Any  # a NumPy array, or a sparse one
-MAX_ENTRIES = 30_000_000
-_FEW_ENTRIES, _FILLED = 4_096, 0.05  # so small or so full a matrix is faster dense
-_MOST_DENSE = 500  # rows of a sparse block whose eigenvalues are all found
-_MOST_SPIKES = 16
+MAX_ENTRIES = 30_000_000  # of one array: 240 MB
+# So small or so full a matrix is faster dense; found by trial.
+_FEW_ENTRIES = 4_096
+_FILLED = 0.05
+_MOST_DENSE = 500  # rows of a sparse block whose eigenvalues are all found, in under a second
+_MOST_SPIKES = 16  # found by trial
 _NULL = 1e-13  # a singular value below this share of the largest is rounding
 
 
@@ -29,8 +31,10 @@ def factorised(matrix: Any, pivot: float | None = None) -> Callable[[Floats], Fl
     the pattern is nearly symmetric, as on a grid, that makes much less fill.
     """
     spend(in_numpy(100, matrix.nnz))  # the fill is known only afterwards
-    on_diagonal = ("MMD_AT_PLUS_A", pivot, None, None, {"SymmetricMode": True})
-    factors = scipy.sparse.linalg.splu(matrix.tocsc(), *(() if pivot is None else on_diagonal))
+    is_on_diagonal = pivot is not None
+    order: Any = "MMD_AT_PLUS_A" if is_on_diagonal else None
+    options = {"SymmetricMode": is_on_diagonal}
+    factors = scipy.sparse.linalg.splu(matrix.tocsc(), order, pivot, options=options)
     spend(NUMPY_ENTRY * factors.nnz * (20 + factors.nnz / matrix.shape[0] / 10))
 
     def solve(right: Floats) -> Floats:
@@ -61,10 +65,11 @@ def fastest(matrix: Matrix) -> Matrix:
 
 def multiplier(matrix: Matrix) -> Callable[[Floats], Floats]:
     """Its product with a vector. A diagonal one takes a single pass."""
-    own, count = fastest(matrix), min(matrix.shape)
+    own = fastest(matrix)
     if not _is_sparse(own) or not np.array_equal(*own.nonzero()):
         return lambda vector: np.asarray(own @ vector)
     diagonal = own.diagonal()
+    count = len(diagonal)
 
     def apply(vector: Floats) -> Floats:
         image = np.empty(own.shape[0])
@@ -77,7 +82,8 @@ def multiplier(matrix: Matrix) -> Callable[[Floats], Floats]:
 
 def product(a: Matrix, b: Matrix) -> Any:
     """Sparse; refused if it would be too large."""
-    a, b = sparse(a), sparse(b)
+    a = sparse(a)
+    b = sparse(b)
     terms = np.bincount(a.indices, minlength=a.shape[1]) @ np.diff(b.indptr).astype(float)
     if min(terms, a.shape[0] * b.shape[1]) > MAX_ENTRIES:
         raise UnsupportedError(
@@ -96,7 +102,8 @@ def block_labels(*matrices: Matrix) -> Integers:
 def blocks_of(matrix: Matrix) -> Iterator[Floats]:
     """Its diagonal blocks, in one stack for each size."""
     labels = block_labels(matrix)
-    sizes, order = np.bincount(labels)[labels], np.argsort(labels, kind="stable")
+    sizes = np.bincount(labels)[labels]
+    order = np.argsort(labels, kind="stable")
     for size in np.unique(sizes):
         members = order[sizes[order] == size].reshape(-1, size)
         rows, columns = np.broadcast_arrays(members[:, :, None], members[:, None, :])
@@ -108,7 +115,8 @@ def log_radius(change: Matrix) -> float:
     if not _is_sparse(change) or np.bincount(block_labels(change)).max() <= _MOST_DENSE:
         rates = np.concatenate([np.linalg.eigvals(x).ravel() for x in blocks_of(change)])
     else:
-        whole, start = change + scipy.sparse.eye_array(change.shape[0]), np.ones(change.shape[0])
+        start = np.ones(change.shape[0])
+        whole = change + scipy.sparse.diags_array(start)
         try:
             rates = scipy.sparse.linalg.eigs(whole, 4, v0=start, ncv=80, maxiter=300)[0] - 1
         except scipy.sparse.linalg.ArpackNoConvergence:
@@ -118,21 +126,25 @@ def log_radius(change: Matrix) -> float:
 
 def slowest_rate(change: Matrix) -> tuple[float, bool]:
     """About the least singular value that is not 0, and whether any is 0, whatever the units."""
-    longest, is_singular = 0.0, False
+    longest = 1.0
+    is_singular = False
     for blocks in blocks_of(change):
-        rows, columns = np.ones((2, *blocks.shape[:2]))
-        for _ in range(8):  # Ruiz's equilibration
-            own = abs(blocks) * rows[:, :, None] * columns[:, None, :]
-            rows, columns = (
-                x / np.sqrt(np.where(largest > 0, largest, 1.0))
-                for x, largest in ((rows, own.max(axis=2)), (columns, own.max(axis=1)))
-            )
-        left, values, right = np.linalg.svd(blocks * rows[:, :, None] * columns[:, None, :])
+        rows = columns = np.ones((1, 1, 1))
+        for _ in range(8):  # the equilibration of Ruiz (2001)
+            scaled = abs(blocks) * rows * columns
+            rows = rows / _root_of_largest(scaled, 2)
+            columns = columns / _root_of_largest(scaled, 1)
+        left, values, right = np.linalg.svd(blocks * rows * columns)
         is_null = values <= _NULL * values[:, :1]
         inverse = (right.mT / np.where(is_null, np.inf, values)[:, None]) @ left.mT
-        longest = max(longest, abs(inverse * columns[:, :, None] * rows[:, None]).sum(axis=2).max())
+        longest = max(longest, abs(inverse * columns.mT * rows.mT).sum(axis=2).max())
         is_singular |= bool(is_null.any())
-    return 1 / max(longest, 1.0), is_singular
+    return 1 / longest, is_singular
+
+
+def _root_of_largest(sizes: Floats, axis: int) -> Any:
+    largest = sizes.max(axis, keepdims=True)
+    return np.sqrt(np.where(largest > 0, largest, 1.0))
 
 
 def most_spikes(size: int) -> int:
@@ -142,17 +154,20 @@ def most_spikes(size: int) -> int:
 
 def spikes_of(matrix: Floats) -> tuple[float, Floats, Floats] | None:
     """c, U and V with ``matrix = c I + U V'``, where U has a few orthonormal columns; or None."""
-    most = most_spikes(len(matrix))
-    corner = matrix[: 2 * most + 1, : 2 * most + 1]  # most of its eigenvalues are c too
-    rest = matrix - (level := float(np.median(np.linalg.eigvals(corner).real))) * np.eye(
-        len(matrix)
-    )
-    images = rest @ np.random.default_rng(0).normal(size=(len(matrix), 2 * most + 1))
-    basis = np.linalg.svd(images, full_matrices=False)[0]
-    left, sizes, right = np.linalg.svd(basis.T @ rest, full_matrices=False)
+    size = len(matrix)
+    most = most_spikes(size)
+    probes = 2 * most + 1
+    # Most eigenvalues of so large a corner are c too.
+    level = float(np.median(np.linalg.eigvals(matrix[:probes, :probes]).real))
+    rest = matrix - level * np.eye(size)
+    # The range of the rest is found from its images of random vectors.
+    images = rest @ np.random.default_rng(0).normal(size=(size, probes))
+    basis = np.linalg.svd(images, full_matrices=False).U
+    left, values, right = np.linalg.svd(basis.T @ rest, full_matrices=False)
     rounding = 1e-12 * abs(level)
-    rank = min(int(np.sum(sizes > rounding * len(matrix) ** 0.5)), most)
-    left, right = basis @ left[:, :rank], right[:rank].T * sizes[:rank]
+    rank = min(int(np.sum(values > rounding * size**0.5)), most)
+    left = basis @ left[:, :rank]
+    right = right[:rank].T * values[:rank]
     return (level, left, right) if abs(rest - left @ right.T).max() < rounding else None
 
 

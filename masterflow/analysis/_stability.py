@@ -1,8 +1,10 @@
 """How large the gain may be, and how heavy a tail it makes."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 import xarray as xr
 
 from masterflow._averaging import require_moments, state_degree
@@ -13,16 +15,15 @@ from masterflow._dynamics.mean_field import MeanField
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
-from masterflow._expansion.growth import PolynomialGrowth, ScalarGrowth, first_root
 from masterflow._expression.numpy_reader import evaluate_rows
-from masterflow._expression.structure import inputs_through
 from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
 from masterflow._model.rules import one_part
 from masterflow._model.values import brief
-from masterflow._moments.affine_rule import AffineRule, why_open
-from masterflow._moments.growth import Growth, growth_of
+from masterflow._moments.affine_rule import why_open
+from masterflow._moments.growth import growth_of, is_opaque
 from masterflow._moments.relaxation import NEUTRAL
+from masterflow._moments.scalar_growth import ScalarGrowth
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
 from masterflow._results.record import record
@@ -33,7 +34,13 @@ from masterflow.analysis._points import problem_of
 
 _REFUSED = (*ROUGH, *BEYOND_A_CHAIN, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
 _ONLY_AFFINE = (Feature.FILTERED_DATA, Feature.SEVERAL_CHAINS)
-_FEW_COMPONENTS = 32
+_REFUSED_IF_AFFINE = [x for x in Feature if x in set(_REFUSED) - {*_ONLY_AFFINE, Feature.JUMP}]
+_FEW_COMPONENTS = 32  # whose whole Jacobian is cheap
+# The search for a limit, in gains times the strongest slope. One step overshoots at about 2.
+_FIRST_GAIN = 0.05
+_WIDEST_RANGE = 1e9  # past the first gain; a rule that is stable so far has no limit
+_LARGEST_INDEX = 1e7  # a lighter tail counts as no power
+_CONVERGED = 1e-4  # the relative gap between the roots from two quadratures that needs no warning
 
 
 def _linearised(
@@ -44,12 +51,8 @@ def _linearised(
     For a whole moment, an affine rule may have any size, and more kinds of data.
     """
     if is_whole and isinstance(model, Ensemble):
-        refused = set(_REFUSED) - {*_ONLY_AFFINE, Feature.JUMP}
-        problem = problem_of(
-            model._unaveraged() if model._averages else model,
-            tool,
-            [x for x in Feature if x in refused],
-        )
+        plain = model._unaveraged() if model._averages else model
+        problem = problem_of(plain, tool, _REFUSED_IF_AFFINE)
         if not any(why_open(problem)):
             return problem, np.zeros(problem.size), problem.check()
     problem = declared(model, tool, _REFUSED)
@@ -61,8 +64,8 @@ def _linearised(
             "Single steps of this rule jump or bend with the state, so they have no linearisation.",
             "Use MonteCarlo.",
         )
-    for corner in check_corner(linear.field, point):
-        raise UnsupportedError(corner.message, "Use MonteCarlo.")
+    if corners := [x.message for x in check_corner(linear.field, point)]:
+        raise UnsupportedError(corners, "Use MonteCarlo.")
     message = (
         f"The rule is not affine in the state, so {tool} describes its linearisation at "
         f"{brief(point)}. The rule itself may be more stable, or less."
@@ -77,14 +80,30 @@ def _result(tool: str, value: float, long_name: str, found: list[Diagnostic]) ->
     return xr.DataArray(value, name=tool, attrs=notes | record(tool, found))
 
 
-def _converged(
-    growth: ScalarGrowth, root: Callable[[int], float], name: str
-) -> tuple[float, list[Diagnostic]]:
-    *_, fine = roots = [root(level) for level in growth.levels]
-    if np.isclose(roots[0], fine, rtol=1e-4, atol=0):
-        return fine, []
-    message = f"The {name} did not converge: fewer nodes give {roots[0]:.5g} for {fine:.5g}."
-    return fine, [Diagnostic("quadrature", message)]
+def _first_root(
+    growth: Callable[[float], float], start: float, ratio: float, largest: float
+) -> float:
+    """Where a function first turns positive: 0 if it is so from the outset, and inf if never."""
+    low = high = start
+    while growth(low) > 0:
+        high = low
+        low /= 4
+        if low < 1e-6 * start:
+            return 0.0
+    while growth(high) <= 0:
+        low = high
+        high *= ratio
+        if high > largest:
+            return np.inf
+    return float(scipy.optimize.brentq(growth, low, high, xtol=1e-13 * low))
+
+
+def _converged(roots: list[float], name: str) -> tuple[float, list[Diagnostic]]:
+    """The last of the roots from ever finer quadratures, with a caveat if they differ."""
+    if np.isclose(roots[0], roots[-1], rtol=_CONVERGED, atol=0):
+        return roots[-1], []
+    message = f"The {name} did not converge: fewer nodes give {roots[0]:.5g} for {roots[-1]:.5g}."
+    return roots[-1], [Diagnostic("quadrature", message)]
 
 
 @np.errstate(all="ignore")
@@ -93,12 +112,14 @@ def _power_of_tail(source: Continuous) -> float:
     levels = np.array([1e-20, 1e-40, 1e-80])
     sizes = np.fmax(abs(source.quantile(levels)), abs(source.upper_quantile(levels)))
     near, far = -np.diff(np.log(levels)) / np.diff(np.log(sizes))
+    # The apparent index of a lighter tail keeps rising.
     return float(far) if 0 < far < 1.2 * near else np.inf
 
 
 def _varied(problem: Problem, part: str | None) -> tuple[Floats, Floats, list[Diagnostic]]:
     """By part, the gains are ``fixed + gain * speeds``."""
-    parts, first = list(problem.state), problem.gains(np.zeros(1, int))[0]
+    parts = list(problem.state)
+    first = problem.gains(np.zeros(1, int))[0]
     if part is not None:
         speeds = 1.0 * (np.array(parts) == part)
         held = zip(parts, problem.rates, speeds, first, strict=False)
@@ -115,30 +136,8 @@ def _varied(problem: Problem, part: str | None) -> tuple[Floats, Floats, list[Di
         f"The gains of all parts were scaled together, in their first proportions. The limit is "
         f"that of {parts[is_fast.argmin()]!r}. To vary one gain alone, give `part`."
     )
-    is_uneven = len(set(speeds[~is_fast])) > 1
-    return 1.0 * is_fast, speeds, [Diagnostic("scaled_together", message)] * is_uneven
-
-
-def _growth(problem: Problem, point: Floats, degree: int) -> tuple[Growth, list[Diagnostic]]:
-    """Of the moments of one degree, from the gains by part. It is positive if they grow."""
-    rule = AffineRule.of(problem)
-    if not _is_opaque(problem) and (degree <= 2 or rule.has_signals):
-        try:
-            return growth_of(rule, point, degree)
-        except UnsupportedError as refusal:
-            remedy = "Sweep the gain with MonteCarlo, and see where the variance takes off."
-            raise UnsupportedError(refusal.reasons, refusal.args[1] or remedy) from None
-    for x in features(problem, _ONLY_AFFINE):
-        raise UnsupportedError(f"With {x.value}, ask for 'mean' or the moment 2.")
-    moments = PolynomialGrowth(problem, point, degree)
-    caveats = [*moments.average.check("the powers of Q over the data")]
-    return lambda gains: moments(gains[problem.layout.owners]), caveats
-
-
-def _is_opaque(problem: Problem) -> bool:
-    """Whether the state passes through a function that was not traced."""
-    graph = problem.summand_graph
-    return any(k < graph.given for k in inputs_through(graph.program, None))
+    caveats = [Diagnostic("scaled_together", message)] if len(set(speeds[~is_fast])) > 1 else []
+    return 1.0 * is_fast, speeds, caveats
 
 
 @watched
@@ -191,32 +190,38 @@ def stability_limit(
     is_whole = moment == "mean" or (power > 0 and not power % 2)
     problem, point, found = _linearised(model, "stability_limit", is_whole)
     fixed, speeds, caveats = _varied(problem, part and one_part(part, model.rule.state))
-    found, start = found + caveats, 0.05 / (_largest_slope(problem, point, speeds > 0) or 1.0)
-    if moment == "mean" or (is_whole and not _is_opaque(problem)):
-        moments, caveats = _growth(problem, point, int(power))
+    found += caveats
+    start = _FIRST_GAIN / (_largest_slope(problem, point, speeds > 0) or 1.0)
+    if moment == "mean" or (is_whole and not is_opaque(problem)):
+        try:
+            moments, caveats = growth_of(problem, point, int(power))
+        except UnsupportedError as refusal:
+            remedy = "Sweep the gain with MonteCarlo, and see where the variance takes off."
+            raise UnsupportedError(refusal.reasons, refusal.args[1] or remedy) from None
 
-        def growth_at(gain: float) -> float:
+        def growth(gain: float) -> float:
             return moments(fixed + gain * speeds)
 
-        own = float(problem.gains(np.zeros(1, int))[0] @ speeds)
-        if part and growth_at(start) > NEUTRAL >= growth_at(own):  # it must keep up with another
-            start = own
-        limit = first_root(lambda gain: growth_at(gain) - NEUTRAL, start, 2, 1e9 * start)
-        if limit < np.inf and not part and growth_at(limit / 2) > NEUTRAL / 100:
+        present = float(problem.gains(np.zeros(1, int))[0] @ speeds)
+        if part and growth(start) > NEUTRAL >= growth(present):  # it must keep up with another
+            start = present
+        limit = _first_root(lambda gain: growth(gain) - NEUTRAL, start, 2, _WIDEST_RANGE * start)
+        if limit < np.inf and not part and growth(limit / 2) > NEUTRAL / 100:
             limit = 0.0  # it grew all along
     elif problem.size == 1 and not features(problem, _ONLY_AFFINE):
-        growth, ratio = ScalarGrowth(problem, point), 2 if power >= 1 else 1.15
-
-        def root(level: int) -> float:
-            return first_root(lambda a: growth(a, power, level), start, ratio, 1e9 * start)
-
-        limit, caveats = _converged(growth, root, "limit")
+        scalar = ScalarGrowth(problem, point)
+        # Below the power 1 the growth is not convex in the gain, and may turn negative again.
+        ratio = 2 if power >= 1 else 1.15
+        by_level = [functools.partial(scalar, moment=power, level=k) for k in scalar.levels]
+        roots = [_first_root(x, start, ratio, _WIDEST_RANGE * start) for x in by_level]
+        limit, caveats = _converged(roots, "limit")
     else:
         raise UnsupportedError(
             f"With {problem.size} components, the moment {moment} has no exact limit.",
             "Ask for 'mean' or, if the rule can be traced, an even moment; or use MonteCarlo.",
         )
-    long_name = f"largest gain{f' of {part}' * bool(part)} that is stable in the moment {moment}"
+    subject = f"gain of {part}" if part else "gain"
+    long_name = f"largest {subject} that is stable in the moment {moment}"
     return _result("stability_limit", limit, long_name, found + caveats)
 
 
@@ -227,18 +232,19 @@ def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
         jacobian = MeanField(problem, point, 1).jacobian(point)
         units = natural_units(jacobian)
         return float(abs((jacobian * units / units[:, None])[is_varied]).max())
-    data = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
-    moved, step = data.copy(), 1e-3 * np.sin(1.0 + np.arange(problem.size))
-    data[:, : problem.size], moved[:, : problem.size] = point, point + step
-    before, after = (evaluate_rows(problem.increment_graph.program, x) for x in (data, moved))
-    return float(
-        np.nanmean(np.linalg.norm((after - before)[:, is_varied], axis=1)) / np.linalg.norm(step)
-    )
+    # Otherwise by a small step in an irregular direction, for a few data.
+    step = 1e-3 * np.sin(1.0 + np.arange(problem.size))
+    rows = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
+    rows[:, : problem.size] = point
+    before = evaluate_rows(problem.increment_graph.program, rows)
+    rows[:, : problem.size] += step
+    change = evaluate_rows(problem.increment_graph.program, rows) - before
+    return float(np.nanmean(np.linalg.norm(change[:, is_varied], axis=1)) / np.linalg.norm(step))
 
 
 @watched
 def tail_index(model: Ensemble) -> xr.DataArray:
-    """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten's theorem).
+    """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten, 1973).
 
     Moments of the stationary law below k are finite. It is inf if no step stretches the state.
 
@@ -274,15 +280,16 @@ def tail_index(model: Ensemble) -> xr.DataArray:
         model, "tail_index", (*_REFUSED, Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN)
     )
     _, point, found = _linearised(model, "tail_index")
-    growth, gain = ScalarGrowth(problem, point), problem.gains(np.zeros(1, int)).item()
+    growth = ScalarGrowth(problem, point)
+    gain = problem.gains_at(0).item()
     if growth(gain, 0, growth.levels[-1]) >= 0:
         raise ConvergenceError(
             f"At gain {gain:g} there is no stationary law: a typical run does not contract. Keep "
             "the gain below stability_limit(model, moment=0)."
         )
-    index, caveats = _converged(
-        growth, lambda k: first_root(lambda x: growth(gain, x, k), 1.0, 2, 1e7), "tail index"
-    )
+    by_level = [functools.partial(growth, gain, level=k) for k in growth.levels]
+    roots = [_first_root(x, 1.0, 2, _LARGEST_INDEX) for x in by_level]
+    index, caveats = _converged(roots, "tail index")
     try:
         power = max(int(min(index, 16)) - 1, 1)
         require_moments(problem.summand, power, start_moments(problem)[0][None])

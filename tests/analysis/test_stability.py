@@ -26,12 +26,21 @@ from support import (
     warns,
 )
 
-W, M = np.diag([4.0, 3, 2, 1]), np.array([[1.0, 2], [0, 1], [-1, 1], [2, 0]])
+SLOW = pytest.mark.slow
+W = np.diag([4.0, 3, 2, 1])
+M = np.array([[1.0, 2], [0, 1], [-1, 1], [2, 0]])
 
 
+# The roots a of E |1 - a z**2|**moment = 1 for a normal z; at 0, of E log |1 - a z**2| = 0.
 @pytest.mark.parametrize(
     ("moment", "limit"),
-    [(4, 0.383451005864), (2, 2 / 3), (1, 1.0522466325), ("mean", 2), (0, 2.421249521)],
+    [
+        (4, 0.383451005864),
+        (2, 2 / 3),
+        (1, 1.0522466325),
+        ("mean", 2),
+        pytest.param(0, 2.421249521, marks=SLOW),
+    ],
 )
 def test_the_limits_of_lms(moment, limit):
     assert 4 * analysis.stability_limit(scalar_lms(0.05), moment=moment) == pytest.approx(
@@ -39,6 +48,7 @@ def test_the_limits_of_lms(moment, limit):
     )
 
 
+# The roots k of E |1 - 4 gain z**2|**k = 1, by quadrature in mpmath.
 @pytest.mark.parametrize(("gain", "index"), [(0.05, 8.3025940723), (0.1, 3.8056162096)])
 def test_the_tail_of_lms(gain, index):
     assert analysis.tail_index(scalar_lms(gain)) == pytest.approx(index, rel=1e-7)
@@ -47,7 +57,8 @@ def test_the_tail_of_lms(gain, index):
 def test_limits_in_several_dimensions():
     data = mf.Independent(x=mf.Normal(std=np.sqrt([1, 2])), y=mf.Normal())
     model = model_of(mf.rules.lms, data, 0.1, [0, 0])
-    assert analysis.stability_limit(model) == pytest.approx(0.3048059, rel=1e-6)
+    # The lower root of the sum of a e / (1 - a e) = 2, over the variances e of the input.
+    assert analysis.stability_limit(model) == pytest.approx((9 - 17**0.5) / 16, rel=1e-6)
     excess = model.stationary(mf.KramersMoyal(order=3)).w_variance.values @ [1, 2]
     assert excess == pytest.approx(13 / 59)
     assert analysis.stability_limit(heavy_ball()) == pytest.approx(3.8)
@@ -64,7 +75,8 @@ def test_limits_in_several_dimensions():
 
 @pytest.mark.parametrize("moment", [2, 1.5])
 def test_markov_data(moment):
-    slopes, chain = np.array([[0.5, 0], [3, 2]]), np.array([[0.9, 0.1], [0.1, 0.9]])
+    slopes = np.array([[0.5, 0], [3, 2]])
+    chain = np.array([[0.9, 0.1], [0.1, 0.9]])
     exact = scipy.optimize.brentq(
         lambda a: max(np.linalg.eigvals(chain * abs(1 - a * slopes) ** moment)) - 1, 0.1, 2
     )
@@ -100,17 +112,22 @@ def test_a_nonlinear_rule_is_linearised_and_says_so(rule):
         (double_well(0.1), ["sink", "source", "sink"]),
         (model_of(lambda w: w - 1e12 * w**3, NO_DATA, initial=5e-7), ["sink", "source", "sink"]),
         (quartic(), ["flat sink"]),
-        (model_of(lambda w, x: x - (w - 0.3) ** 5), ["flat sink"]),
-        (model_of(lambda w, x: x - w**2), ["flat, unstable"]),
-        (centre_manifold(0.01), ["flat sink"]),
-        (baird(), ["saddle, continuum"]),
-        (model_of(lambda w: np.array([w[1], -w[0]]), NO_DATA, initial=[1, 0]), ["centre"]),
-        (
+        pytest.param(model_of(lambda w, x: x - (w - 0.3) ** 5), ["flat sink"], marks=SLOW),
+        pytest.param(model_of(lambda w, x: x - w**2), ["flat, unstable"], marks=SLOW),
+        pytest.param(centre_manifold(0.01), ["flat sink"], marks=SLOW),
+        pytest.param(baird(), ["saddle, continuum"], marks=SLOW),
+        pytest.param(
+            model_of(lambda w: np.array([w[1], -w[0]]), NO_DATA, initial=[1, 0]),
+            ["centre"],
+            marks=SLOW,
+        ),
+        pytest.param(
             model_of(lambda w: w * (1 - w @ w), NO_DATA, initial=[1, 1]),
             ["sink, continuum", "source"],
+            marks=SLOW,
         ),
         (model_of(lambda w, x: x - 1, projection=mf.Box(low=0), initial=1), ["sink"]),
-        (signed(scalar_lms(0.1, 1)), ["sink"]),
+        pytest.param(signed(scalar_lms(0.1, 1)), ["sink"], marks=SLOW),
     ],
 )
 def test_kinds_of_fixed_points(model, kinds):
@@ -119,7 +136,9 @@ def test_kinds_of_fixed_points(model, kinds):
     assert points.stable.values.tolist() == ["sink" in kind for kind in points.kind.values]
 
 
+@SLOW
 def test_eigenvalues():
+    # Those of Baird's mean slope, which is the mean of seven outer products.
     exact = [0.2392505, 0.0221781, 0, *[-4 / 7] * 5]
     np.testing.assert_allclose(analysis.fixed_points(baird()).eigenvalue_real[0], exact, atol=1e-7)
     points = analysis.fixed_points(
@@ -136,7 +155,7 @@ def test_ojas_ode_at_infinity(skew):
     w = W + skew * np.sign(np.subtract.outer(range(4), range(4))).T
     far = oja(w, M).at_infinity()
     check = analysis.lyapunov_check(far, lambda m: np.trace(m.T @ w @ m), points=M)
-    np.testing.assert_allclose([check.value[0], check.drift[0]], [31, -102.16666666666667])
+    np.testing.assert_allclose([check.value[0], check.drift[0]], [31, -613 / 6])
     np.testing.assert_allclose(
         analysis.jump_moments(far, points=M).drift[0], -(M @ M.T @ w @ M).ravel() / 12
     )
@@ -173,6 +192,7 @@ def test_the_drift_over_a_real_step():
         analysis.lyapunov_check(baird(), lambda w: w, points=mf.Normal())
 
 
+@SLOW
 def test_phase_portraits():
     ax = mf.plot.phase_portrait(double_well(0.1), bounds={"w": (-2, 2)})
     np.testing.assert_allclose(ax.lines[-2].get_xdata(), [-1, 1])

@@ -21,6 +21,7 @@ from support import (
 )
 
 EXACT = mf.ExactMoments()
+SLOW = pytest.mark.slow
 SQUARE = {"square": lambda w: w @ w}
 SPECTRUM = np.arange(1, 1001) ** -1.5
 
@@ -39,32 +40,46 @@ def delay_line(taps, gain):
     return model_of(error_rule, data, gain, np.zeros(taps))
 
 
-@pytest.mark.parametrize(
-    ("wrap", "gain", "risks"),
-    [
-        (lambda x: x, 0.2, [0.6197936870669, 0.0756208973630]),
-        (lambda x: x.minibatch(8).with_momentum(0.9), 0.05, [0.3554327526709, 0.0273208090622]),
-    ],
-)
-def test_a_power_law_spectrum(wrap, gain, risks):
+def risks_by_mode(steps, gain, batch, decay):
+    """Isserlis's theorem for each weight w and its velocity v, from w = 1 and v = 0."""
+    ww = np.ones(1000)
+    wv = vv = np.zeros(1000)
+    risks = []
+    for _ in range(steps[-1] + 1):
+        risks.append(SPECTRUM @ ww)
+        noise = SPECTRUM * (SPECTRUM * ww + risks[-1] + 0.01) / batch
+        vv = decay**2 * vv - 2 * decay * SPECTRUM * wv + SPECTRUM**2 * ww + noise
+        wv = decay * wv - SPECTRUM * ww
+        ww = ww + 2 * gain * wv + gain**2 * vv
+        wv = wv + gain * vv
+    return np.take(risks, steps)
+
+
+@pytest.mark.parametrize("last", [300, pytest.param(10_000, marks=SLOW)])
+@pytest.mark.parametrize(("gain", "batch", "decay"), [(0.2, 1, 0), (0.05, 8, 0.9)])
+def test_a_power_law_spectrum(gain, batch, decay, last):
     data = mf.Independent(x=mf.Normal(std=np.sqrt(SPECTRUM)), e=mf.Normal(std=0.1))
-    model = model_of(wrap(mf.rule(error_rule)), data, gain, np.ones(1000))
+    rule = mf.rule(error_rule).minibatch(batch).with_momentum(decay) if decay else error_rule
+    model = model_of(rule, data, gain, np.ones(1000))
     observe = {"risk": lambda w: SPECTRUM @ w**2, "loss": lambda w, x, e: (e - w @ x) ** 2}
-    run = model.evolve(EXACT, steps=[100, 10_000], observe=observe, keep=())
+    run = model.evolve(EXACT, steps=[100, last], observe=observe, keep=())
+    risks = risks_by_mode([100, last], gain, batch, decay)
     np.testing.assert_allclose(run.risk_mean, risks, rtol=1e-9)
-    np.testing.assert_allclose(run.loss_mean, np.add(risks, 0.01), rtol=1e-9)
+    np.testing.assert_allclose(run.loss_mean, risks + 0.01, rtol=1e-9)
     assert run.risk_variance.isnull().all()
     assert diagnostics(run).code.tolist() == ["variance_left_out"]
 
 
+# With 2 taps + 1 Gauss-Hermite nodes for the input, the taps are a finite Markov chain. These
+# numbers, and the limit in the next test, come from the recursion of E w w' in each of its states.
 @pytest.mark.parametrize(
     ("taps", "gain", "square"),
     [
         (2, 0.1, 0.124157450906),
-        (2, 0.2, 0.331715210356),
+        pytest.param(2, 0.2, 0.331715210356, marks=SLOW),
         (2, 0.3, 0.849947218220),
-        (3, 0.1, 0.197811791307),
-        (4, 0.05, 0.117019274444),
+        pytest.param(3, 0.1, 0.197811791307, marks=SLOW),
+        pytest.param(4, 0.05, 0.117019274444, marks=SLOW),
     ],
 )
 def test_delay_lines(taps, gain, square):
@@ -92,6 +107,7 @@ def test_the_limit_of_one_part():
         stability_limit(model, part="u")
 
 
+@SLOW
 def test_limits_with_hundreds_of_weights():
     assert stability_limit(white(400, 0.1)) == pytest.approx(2 / 402, rel=1e-9)
     assert stability_limit(white(400, 0.1), moment="mean") == pytest.approx(2)
@@ -102,6 +118,7 @@ def test_limits_with_hundreds_of_weights():
 
 def test_baird():
     mean = baird().evolve(EXACT, steps=[1000]).w_mean[0]
+    # From the 1,000th power of I + 0.01 E A, for the seven equally likely slopes A.
     np.testing.assert_allclose(mean, [*[114.4337] * 6, 6.85, 335.0012], atol=5e-5)
     with warns("mean of the state"):
         law = baird().stationary(EXACT)
@@ -109,19 +126,27 @@ def test_baird():
     assert law.w_mean.isnull().all()
 
 
+@SLOW
 def test_q_learning_over_a_million_steps():
     def square(g):
         model = model_of(lambda w, x: x + 0.9 * w - w, gain=mf.PowerLaw(g, offset=g))
         return model.evolve(EXACT, steps=[10**6]).w_variance.item()
 
-    assert square(1) == pytest.approx(0.125225, abs=5e-7)
+    gains = 1 / np.arange(10**6, 0, -1)  # from the last step back
+    kept = np.cumprod(np.append(1, 1 - 0.1 * gains[:-1]))  # of the noise of each step
+    assert square(1) == pytest.approx(np.sum((gains * kept) ** 2), rel=1e-9)
     assert 1e6 * square(10) == pytest.approx(100, rel=1e-3)
 
 
 def test_temporal_differences():
     model = temporal_difference(mf.PowerLaw(1 / 1.275, offset=20))
     run = model.evolve(EXACT, steps=[10**6])
-    assert 1e6 * run.w_variance.item() == pytest.approx(3.4919, rel=1e-3)
+    # At this rate the limit is the sum of Q's autocovariances at w = 20/51, over 1.275**2.
+    q = np.array([[1, 1], [0, 0]]) - np.array([[0.5, 0], [3, 2]]) * 20 / 51
+    chain = np.array([[0.9, 0.1], [0.1, 0.9]])
+    later = (chain * q).sum(axis=1) / (1 - 0.8)  # 0.8 is the chain's second eigenvalue
+    limit = np.sum(chain * q * (q + 2 * later)) / 2 / 1.275**2
+    assert 1e6 * run.w_variance.item() == pytest.approx(limit, rel=1e-3)
     for gain, bias in [(0.01, 0.0190), (0.1, 0.1488)]:
         law = temporal_difference(gain).stationary(EXACT)
         assert law.w_mean - 20 / 51 == pytest.approx(bias, abs=5e-5)
@@ -138,6 +163,7 @@ def test_closed_forms():
     assert law.square_variance == pytest.approx(2 / 19**2, rel=1e-10)
 
 
+@SLOW
 def test_normalised_lms():
     def normalised(w, x, e):
         return error_rule(w, x, e) / (x @ x)
@@ -162,10 +188,12 @@ def test_digits_survive_a_far_target_and_a_tiny_gain():
 
 def test_a_direction_that_nothing_moves_keeps_its_start():
     rng = np.random.default_rng(0)
-    rows, targets = rng.normal(size=(4, 9)), rng.normal(size=4)
+    rows = rng.normal(size=(4, 9))
+    targets = rng.normal(size=4)
     start = mf.Normal(mean=rng.normal(size=9), std=0.5)
     model = model_of(mf.rules.lms, mf.Empirical({"x": rows, "y": targets}), 0.05, start)
-    law, across = model.stationary(EXACT), np.eye(9) - np.linalg.pinv(rows) @ rows
+    law = model.stationary(EXACT)
+    across = np.eye(9) - np.linalg.pinv(rows) @ rows
     np.testing.assert_allclose(
         law.w_mean, np.linalg.pinv(rows) @ targets + across @ start.mean, 1e-8
     )
@@ -231,8 +259,25 @@ def test_an_observable_that_is_blind_to_a_diffusing_direction_stays_finite(is_fi
     assert np.isinf([law.all_mean, *law.w_variance]).all()
 
 
+def test_beside_filtered_noise_only_the_component_that_diffuses_is_inf():
+    data = mf.Independent(u=mf.Normal(), e=mf.Normal()).filtered("u", b=[0, 1], name="x")
+    with warns("without bound"):
+        law = model_of(lambda w, x, e: np.array([x, e - w[1]]), data, 0.1, [0, 0]).stationary(EXACT)
+    np.testing.assert_allclose(law.w_variance, [np.inf, 1 / 19])
+
+
+def test_a_long_observable_that_reads_the_data_and_a_growing_mean_has_none():
+    data = mf.Independent(x=mf.Discrete([1, 2]))
+    model = model_of(lambda w, x: w + x, data, 0.1, np.ones(20))
+    with warns("mean of the state"):
+        law = model.stationary(EXACT, observe={"scaled": lambda w, x: x * w})
+    assert law.scaled_mean.isnull().all()
+
+
+@SLOW
 def test_a_branch_that_no_ordinary_node_takes_is_found():
-    data, chance = mf.Independent(x=mf.Normal(std=np.ones(4))), scipy.stats.chi2(4).sf(32)
+    data = mf.Independent(x=mf.Normal(std=np.ones(4)))
+    chance = scipy.stats.chi2(4).sf(32)
     with warns("did not converge"):
         law = model_of(lambda w, x: (x @ x > 32) - w, data).stationary(mf.ExactMoments())
     assert abs(law.w_mean - chance) < law.w_mean_uncertainty < chance / 2
@@ -240,28 +285,35 @@ def test_a_branch_that_no_ordinary_node_takes_is_found():
 
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_long_table_follows_the_recursion_of_its_raw_moments(batch):
-    rng, gain = np.random.default_rng(0), 0.03
-    x, y = rng.normal(size=(400, 12)) + 0.3, rng.normal(size=400) + 1
+    rng = np.random.default_rng(0)
+    gain = 0.03
+    x = rng.normal(size=(400, 12)) + 0.3
+    y = rng.normal(size=400) + 1
     x[0] = 0
     rule = mf.rule(lambda w, x, y: (y - w @ x) * x - w / 5).minibatch(batch)
     run = model_of(rule, mf.Empirical({"x": x, "y": y}), gain, np.ones(12)).evolve(
         EXACT, steps=[20], covariance=True
     )
-    slopes, raw = np.zeros((400, 13, 13)), np.ones((13, 13))  # of (w, 1)
+    slopes = np.zeros((400, 13, 13))
+    raw = np.ones((13, 13))  # of (w, 1)
     slopes[:, :12] = x[:, :, None] * np.column_stack([-x, y])[:, None] - np.eye(12, 13) / 5
-    step, noise = np.eye(13) + gain * slopes.mean(axis=0), gain * (slopes - slopes.mean(axis=0))
+    step = np.eye(13) + gain * slopes.mean(axis=0)
+    noise = gain * (slopes - slopes.mean(axis=0))
     for _ in range(20):
         raw = step @ raw @ step.T + (noise @ raw @ noise.mT).mean(axis=0) / batch
-    np.testing.assert_allclose(run.w_mean[0], mean := raw[:12, 12], rtol=1e-12)
+    mean = raw[:12, 12]
+    np.testing.assert_allclose(run.w_mean[0], mean, rtol=1e-12)
     np.testing.assert_allclose(run.covariance[0], raw[:12, :12] - np.outer(mean, mean), atol=1e-13)
 
 
+@SLOW
 def test_a_long_table_is_read_in_pieces():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400_000, 5))
     y = x.sum(axis=1) + rng.normal(size=len(x))
     model = mf.Ensemble(mf.rules.lms, mf.Empirical({"x": x, "y": y}), 0.05, initial=np.zeros(5))
-    method, loss = mf.ExactMoments(cross_check=False), {"loss": lambda w, x, y: (y - w @ x) ** 2}
+    method = mf.ExactMoments(cross_check=False)
+    loss = {"loss": lambda w, x, y: (y - w @ x) ** 2}
     relaxation().stationary(method)  # the imports
     tracemalloc.start()
     try:

@@ -8,12 +8,17 @@ import pytest
 import masterflow as mf
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._moments.entries import BlockEntries
-from masterflow._moments.gaussian import GaussianEquations, GaussianRule
+from masterflow._moments.gaussian import GaussianEquations
+from masterflow._moments.gaussian_rule import GaussianRule
 from support import model_of, simulation
 
-EXACT, STEPS, SIZE = mf.ExactMoments(), [0, 1, 7, 40], 40
+EXACT = mf.ExactMoments()
+SLOW = pytest.mark.slow
+STEPS = [0, 1, 7, 40]
+SIZE = 40
 RNG = np.random.default_rng(0)
-TEACHER, SPECTRUM = RNG.normal(size=SIZE), np.arange(1, SIZE + 1) ** -0.7
+TEACHER = RNG.normal(size=SIZE)
+SPECTRUM = np.arange(1, SIZE + 1) ** -0.7
 TURN = np.linalg.qr(RNG.normal(size=(SIZE, SIZE)))[0]
 DENSE = TURN * SPECTRUM @ TURN.T
 
@@ -62,7 +67,9 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("rule", SPELLINGS)
-@pytest.mark.parametrize("covariance", [np.diag(SPECTRUM), DENSE], ids=["diagonal", "dense"])
+@pytest.mark.parametrize(
+    "covariance", [pytest.param(np.diag(SPECTRUM), marks=SLOW), DENSE], ids=["diagonal", "dense"]
+)
 def test_gaussian_inputs_fall_into_modes_however_the_rule_is_written(rule, covariance):
     x = mf.MultivariateNormal(mean=0, covariance=covariance)
     model = regression(rule, x, mf.Uniform(low=-np.sqrt(0.75), high=np.sqrt(0.75)))
@@ -85,7 +92,8 @@ def three_outputs(w, x, y):
     return np.sum((w @ x - y * np.arange(3)) ** 2) / 2
 
 
-LMS, CORRELATED = mf.rules.lms, mf.MultivariateNormal(mean=0, covariance=DENSE)
+LMS = mf.rules.lms
+CORRELATED = mf.MultivariateNormal(mean=0, covariance=DENSE)
 BIASED = {"initial": {"w": np.zeros(SIZE), "b": 0.5}}
 LARGE = {
     "bias": regression(mf.gradient_descent(with_bias, state=("w", "b")), CORRELATED, **BIASED),
@@ -101,7 +109,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", [x if x == "bias" else pytest.param(x, marks=SLOW) for x in LARGE])
 def test_large_gaussian_models(name):
     model = LARGE[name]
     observe = {"square": lambda w: np.sum(w**2), "fit": lambda w, x, y: np.sum(w @ x) - y}
@@ -112,6 +120,7 @@ def test_large_gaussian_models(name):
     assert whole.w_mean_uncertainty.max() < 1e-9
 
 
+@SLOW
 @pytest.mark.parametrize("name", ["bias", "nesterov", "outputs"])
 def test_the_stationary_law_is_the_end_of_a_long_run(name):
     request = {"observe": {"square": lambda w: np.sum(w**2)}, "keep": ()}
@@ -168,7 +177,7 @@ OBSERVED = {
 }
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("seed", range(24))
 def test_small_models(seed):
     model = small_model(seed)
@@ -184,6 +193,7 @@ def test_small_models(seed):
     np.testing.assert_allclose(law.loss_mean, late.loss_mean.mean(), rtol=1e-7)
 
 
+@SLOW
 def test_tabular_learning_and_several_chains():
     rng = np.random.default_rng(1)
     chain = mf.MarkovChain(rng.dirichlet(np.ones(12), 12))

@@ -29,6 +29,7 @@ def as_table(label, size):
     return z, label(z[:, 0] - 0.25), chances.prod(axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LABELS)
 def test_a_teacher_agrees_with_the_sum_over_a_table(name):
     rng, label = np.random.default_rng(0), LABELS[name]
@@ -66,6 +67,7 @@ def test_the_adaline_with_a_sign_teacher_in_many_dimensions():
     assert run.Q_mean.item() == pytest.approx(q, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_a_teacher_in_the_eigenbasis_of_correlated_inputs():
     rng, spectrum = np.random.default_rng(0), 1 / np.arange(1, 41)
     teacher, risks = rng.normal(size=40), []

@@ -1,6 +1,7 @@
 """Means and covariances with no assumption on the gain."""
 
 import contextlib
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -10,6 +11,7 @@ from masterflow._errors import UnsupportedError
 from masterflow._model.inputs import as_flag
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.atoms import Moves
+from masterflow._moments.hierarchy import MOST_DOUBLED
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
@@ -23,9 +25,10 @@ _REFUSED = (
     Feature.CLOCK,
     Feature.ADAPTIVE_STEP,
 )
+_NO_BINS = "ExactMoments gives moments, and no bins."
 _RESOLUTION = 1e-5  # some variances are differences of raw moments
 _LONG_RUN = 30_000  # steps, which take seconds one by one
-_FEW_COMPONENTS, _FEW_MOMENTS = 24, 400  # for which such a run is composed of explicit matrices
+_FEW_COMPONENTS = 24  # their means and covariances are fewer than `MOST_DOUBLED`
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -72,71 +75,72 @@ class ExactMoments(Propagator):
         self._convert(as_flag, "cross_check")
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
-        graph = problem.increment_graph
-        seen = attrs.evolve(
-            problem, increment_graph=attrs.evolve(graph, program=request.fields or graph.program)
-        )
-        present = features(problem, _REFUSED) | features(seen, _REFUSED)
+        present = features(problem, _REFUSED)
+        if request.fields:  # the data that only observables read count too
+            graph = attrs.evolve(problem.increment_graph, program=request.fields)
+            present |= features(attrs.evolve(problem, increment_graph=graph), _REFUSED)
         reasons = [f"ExactMoments cannot treat {x.value}." for x in Feature if x in present]
-        reasons += ["ExactMoments has no first_passage."] * (request.verb not in self._verbs)
-        reasons += ["ExactMoments gives moments, and no bins."] * request.is_binned
+        if request.verb not in self._verbs:
+            reasons.append("ExactMoments has no first_passage.")
+        if request.is_binned:
+            reasons.append(_NO_BINS)
         return [*reasons, *why_open(problem, request)]
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        size, graph = problem.size, problem.summand_graph
-        is_composed = size <= _FEW_COMPONENTS and problem.is_steady
-        steps = min(request.last_step, _LONG_RUN if is_composed else np.inf) + 100
-        rows = max((x.size for x in graph.needed.values() if isinstance(x, Finite)), default=0)
-        entries = size * (size if request.covariance or rows else 1)
-        # A long table is compressed first, to a few times size**3 rows.
-        reading = in_numpy(25 * size, rows) + 8 * PRODUCT * size**4 * rows * (rows > 4 * size**3)
-        stepping = (
-            in_numpy(25, 0) + in_numpy(8, entries) + 3 * PRODUCT * entries * min(rows, 4 * size**3)
-        )
+        size = problem.size
+        is_doubled = size <= _FEW_COMPONENTS and problem.is_steady
+        steps = min(request.last_step, _LONG_RUN if is_doubled else np.inf) + 100
+        sources = problem.summand_graph.needed.values()
+        rows = max((x.size for x in sources if isinstance(x, Finite)), default=0)
+        entries = size**2 if request.covariance or rows else size
+        reading = in_numpy(25 * size, rows)
+        if rows > 4 * size**3:  # such a table is compressed first
+            reading += 8 * PRODUCT * size**4 * rows
+            rows = 4 * size**3
+        stepping = in_numpy(25, 0) + in_numpy(8, entries) + 3 * PRODUCT * entries * rows
         return float(0.03 + reading + steps * stepping)
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:
-        if reasons := self._refusals(problem, request) if request.is_binned else []:
-            raise UnsupportedError(reasons)
+        if request.is_binned:  # a number of bins is asked for only after the refusals
+            raise UnsupportedError(_NO_BINS)
         rule = AffineRule.of(problem, request)
-        moves, law = Moves.of(rule.chains), None
+        moves = Moves.of(rule.chains)
         if request.steps is None and not moves.is_long_run_known:
             raise unknown_rest()
-        if rule.has_signals:
-            law = by_monomials(rule, moves, request)
-        elif (
-            request.steps is not None
-            and request.steps[-1] > _LONG_RUN
-            and problem.size <= _FEW_COMPONENTS
-        ):
-            with contextlib.suppress(UnsupportedError):
-                law = by_monomials(rule, moves, request, _FEW_MOMENTS)
-        law = with_fourth_moments(law or by_matrices(rule, moves, request), rule, moves, request)
+        law = with_fourth_moments(_two_moments(rule, moves, request), rule, moves, request)
+        found = law.diagnostics
         if np.isfinite(law.mean).all() and not np.isinf(law.variance).any():
             # What grows without bound was not asked for.
-            found = tuple(x for x in law.diagnostics if x.code != "mean_square_unstable")
-            law = attrs.evolve(law, diagnostics=found)
-        return attrs.evolve(law, resolution=max(law.resolution, _RESOLUTION)).noting(
-            *_check_range(law, request)
-        )
+            found = tuple(x for x in found if x.code != "mean_square_unstable")
+        law = attrs.evolve(law, diagnostics=found, resolution=max(law.resolution, _RESOLUTION))
+        return law.noting(*_check_range(law, request))
 
 
-def _check_range(law: Law, request: Request) -> list[Diagnostic]:
-    is_part, found = request.kept < request.state_size, []
-    is_lost = ~np.isfinite(law.mean).all(axis=1) | ~np.isfinite(law.variance[:, is_part]).all(
+def _two_moments(rule: AffineRule, moves: Moves, request: Request) -> Law:
+    if rule.signals:
+        return by_monomials(rule, moves, request)
+    if request.last_step > _LONG_RUN and rule.problem.size <= _FEW_COMPONENTS:
+        with contextlib.suppress(UnsupportedError):
+            return by_monomials(rule, moves, request, MOST_DOUBLED)
+    return by_matrices(rule, moves, request)
+
+
+def _check_range(law: Law, request: Request) -> Iterator[Diagnostic]:
+    is_part = request.kept < request.state_size
+    is_finite = np.isfinite(law.mean).all(axis=1) & np.isfinite(law.variance[:, is_part]).all(
         axis=1
     )
-    if request.steps is not None and is_lost.any():
+    if request.steps is not None and not is_finite.all():
         message = (
-            f"By step {request.steps[is_lost.argmax()]:,} the moments are too large for a "
+            f"By step {request.steps[is_finite.argmin()]:,} the moments are too large for a "
             "floating-point number. Keep the gain below analysis.stability_limit."
         )
-        found.append(Diagnostic("overflow", message))
-    if (is_missing := np.isnan(law.variance[0]) & ~is_part).any():
+        yield Diagnostic("overflow", message)
+    is_missing = np.isnan(law.variance[0]) & ~is_part
+    if is_missing.any():
         message = (
             f"The variance of {request.reported.label(int(is_missing.argmax()))} is NaN: it needs "
             "further moments, which are found for small models only. MonteCarlo gives it."
         )
-        found.append(Diagnostic("variance_left_out", message, is_quiet=True))
-    return found
+        yield Diagnostic("variance_left_out", message, is_quiet=True)

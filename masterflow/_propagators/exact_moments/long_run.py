@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,16 +11,11 @@ from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Diagnostic
 
 State = TypeVar("State")
+# All were found by trial. The last three are changes in one step, relative to a figure's scale.
 _MOST_STEPS = 40
-_SETTLED, _MOVING = 1e-13, 1e-6  # changes in one step, relative to a figure's scale
-
-
-class Rest(NamedTuple, Generic[State]):
-    """The last two states, and the components whose variance still grows."""
-
-    last: State
-    before: State
-    is_growing: Array
+_SETTLED = 1e-13
+_MOVING = 1e-6
+BLIND = 1e-7  # a figure that sees a diffusing direction changes by over 1e-2, and rounding by 1e-9
 
 
 def settle(
@@ -28,15 +23,21 @@ def settle(
     read: Callable[[State], tuple[Floats, Floats]],
     is_free: Array,
     rounding: float = 0.0,
-) -> Rest[State]:
-    """``read`` gives the means and the variances. The mean of a free component's Q is constant."""
-    earlier, peak = np.full((2, 1), np.inf), 0.0
+) -> tuple[State, State, Array]:
+    """The last state, the one before, and the components whose variance still grows.
+
+    ``read`` gives the means and the variances. A component is free if the mean of its Q does not
+    depend on the state. ``rounding`` is what a step may add to a variance, over the squared mean.
+    """
+    earlier = np.full((2, 1), np.inf)
+    peak = 0.0
     for before, last in itertools.islice(itertools.pairwise(states), _MOST_STEPS):
-        (mean, variance), old = read(last), read(before)
-        peak = max(peak, abs(mean).max(), abs(old[0]).max())
-        floor = 1e-6 * abs(variance).max() + (1e-6 * peak) ** 2 + 1e-300
-        changes = abs(np.array([mean - old[0], variance - old[1]]))
-        shares = changes / [np.sqrt(abs(variance) + floor) + peak, abs(variance) + floor]
+        old = np.array(read(before))
+        new = np.array(read(last))
+        peak = max(peak, abs(new[0]).max(), abs(old[0]).max())
+        variance = abs(new[1]) + _MOVING * abs(new[1]).max() + (_MOVING * peak) ** 2 + 1e-300
+        changes = abs(new - old)
+        shares = changes / [np.sqrt(variance) + peak, variance]
         is_stalled = (changes > 0.7 * earlier) | (shares < _SETTLED)
         if is_stalled.all():
             break
@@ -46,7 +47,7 @@ def settle(
     drifts, grows = (shares > _MOVING) & (changes > [[0], [rounding * peak**2]]) | is_steady
     if drifts.any():
         raise ConvergenceError("The mean drifts for ever: there is no fixed point. Use evolve.")
-    return Rest(last, before, grows)
+    return last, before, grows
 
 
 def unbounded(has_mean: bool) -> Diagnostic:

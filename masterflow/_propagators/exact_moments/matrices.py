@@ -2,181 +2,159 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import numpy as np
-import scipy
 
 from masterflow._dynamics.mean_field import start_point
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import HUGE, affine_map
-from masterflow._expression.graph import Node
-from masterflow._expression.numpy_reader import evaluate_rows
-from masterflow._moments.affine_rule import AffineRule
-from masterflow._moments.atoms import SCRAMBLES, Atoms, Moves, Nodes
-from masterflow._moments.equations import Equations, Moments
-from masterflow._moments.gaussian import GaussianEquations, GaussianRule, rotated
+from masterflow._expression.affine import affine_map
+from masterflow._moments.affine_rule import AffineRule, start_of
+from masterflow._moments.atoms import SCRAMBLES, DataAtoms, Moves, Nodes, law_of
+from masterflow._moments.equations import CentralMoments, Equations
+from masterflow._moments.gaussian import GaussianEquations
 from masterflow._moments.gaussian_data import as_gaussian
+from masterflow._moments.gaussian_rule import GaussianRule, rotated
+from masterflow._moments.hierarchy import LAST_BITS
 from masterflow._moments.observables import Observables
-from masterflow._moments.relaxation import NEUTRAL, Relaxation
-from masterflow._moments.table import TableEquations
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._moments.relaxation import NEUTRAL, ConstantGains
+from masterflow._moments.table import table_equations
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.matrices import product
 from masterflow._problem import Law, Problem, Request, Uncertainty, followed
 from masterflow._propagators.exact_moments.long_run import settle, unbounded, unknown_rest
 from masterflow._propagators.exact_moments.readout import AMPLIFIED, Readout, with_quadrature_errors
 
 _STUDENT = 3.2  # the two-sided 5% point, for the scatter of four scrambles
-_CHEAP = 200  # components whose whole covariance is carried for the variance of an observable
-_TRACED_BACK = 40  # components among which the stable ones are told from the others
+# Numbers of components for which some extra work is still cheap:
+_MOST_FOR_VARIANCE = 200  # the whole covariance, just for the variance of an affine observable
+_MOST_SOLVED_AGAIN = 40  # further solves, for the rounding and for the stable components
 
 
 def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
     """Sampled averages are repeated on their independent parts, whose scatter gives the error."""
-    near, gaussian = start_point(rule.problem), GaussianRule.of(rule)
-    atoms = None if gaussian else Atoms.of(rule, moves, rule.q, 2, near)
-    is_lopsided = False
+    problem = rule.problem
+    near = start_point(problem)
+    data = GaussianRule.of(rule) or DataAtoms.of(rule, moves, rule.q, 2, near)
 
-    def solve(part: int | None, nudge: Floats | float = 1.0) -> tuple[Law, list[Nodes]]:
-        nonlocal is_lopsided
-        observables = Observables(rule, moves, near, part)
-        averages = [gaussian.teacher if gaussian else atoms, *(x.atoms for x in observables.items)]
-        used = [x.nodes for x in averages if x]
-        if gaussian:
-            basis, slopes = gaussian.basis, observables.slopes
-            forms = [
-                x[:, :-1] if basis is None else rotated(x[:, :-1], basis, basis) for x in slopes
-            ]
-            is_whole = request.covariance or (
-                basis is not None and (request.kept < len(near)).any()
-            )
-            is_whole |= bool(observables.gradients) and len(near) <= _CHEAP
-            equations: Equations = GaussianEquations(gaussian, None if is_whole else forms)
-        else:
-            assert atoms
-            equations = TableEquations(rule, attrs.evolve(atoms, nodes=atoms.nodes.part(part)))
-            forms = [x[:, :-1] for x in observables.slopes]
-        slope = equations.slope
-        is_lopsided = (
-            len(near) <= _TRACED_BACK and abs(slope - slope.T).max() > 1e-9 * abs(slope).max()
+    def readout_for(scramble: int | None) -> Readout:
+        observables = Observables(rule, moves, near, scramble)
+        hessians = [x[:, :-1] for x in observables.forms]
+        if isinstance(data, DataAtoms):
+            equations = table_equations(rule, data.scramble(scramble))
+            return Readout(equations, observables, hessians, request)
+        if data.basis is not None:
+            hessians = [rotated(x, data.basis, data.basis) for x in hessians]
+        needs_all_entries = (
+            request.covariance
+            or (data.basis is not None and (request.kept < len(near)).any())
+            or (len(observables.affine) and len(near) <= _MOST_FOR_VARIANCE)
         )
-        readout = Readout(equations, observables, forms, request)
-        start = _start(rule.problem, equations, used)
+        equations = GaussianEquations(data, None if needs_all_entries else hessians)
+        return Readout(equations, observables, hessians, request)
+
+    def solve(readout: Readout, nudge: Floats | float = 1.0) -> Law:
         if request.steps is None:
-            return _stationary(nudge * rule.problem.gains_at(0), equations, start, readout), used
-        return readout.law(
-            _evolve(rule.problem, equations, start, request, nudge), request.steps
-        ), used
+            return _stationary(readout, start, nudge * problem.gains_at(0))
+        law = readout.law(_evolve(problem, readout.equations, start, request.steps, nudge))
+        return law.uncertain_by(readout.rounding(law, request.steps))
 
-    law, used = solve(None)
-    if is_lopsided:  # only such a slope amplifies rounding, which gains moved in the last bit show
-        nudge = 1 + 2.0**-51 * np.resize([1, -1, 2], len(near))
-        law = law.uncertain_by(AMPLIFIED * Uncertainty.between(law, solve(None, nudge)[0]))
-    if any(x.is_sampled for x in used):
-        gaps = [Uncertainty.between(law, solve(k)[0]) for k in range(SCRAMBLES)]
-        means, variances = (
-            np.hypot.reduce(x) for x in zip(*((x.mean, x.variance) for x in gaps), strict=True)
-        )
-        law = law.uncertain_by(
-            _STUDENT / np.sqrt(SCRAMBLES * (SCRAMBLES - 1)) * Uncertainty(means, variances)
-        )
-    return with_quadrature_errors(law, used)
+    readout = readout_for(None)
+    start, used = _start(problem, readout.equations)
+    law = solve(readout)
+    slope = readout.equations.slope
+    if len(near) <= _MOST_SOLVED_AGAIN and abs(slope - slope.T).max() > 1e-9 * abs(slope).max():
+        # Only an asymmetric slope amplifies rounding. Gains that differ in the last bits show it.
+        again = solve(readout, 1 + LAST_BITS * np.resize([1, -1, 2], len(near)))
+        law = law.uncertain_by(AMPLIFIED * Uncertainty.between(law, again))
+    averaged = data if isinstance(data, DataAtoms) else data.teacher
+    averages = ([averaged.nodes] if averaged else []) + readout.observables.quadratures
+    sampled = [x for x in averages if x.is_sampled]
+    if sampled:
+        gaps = [Uncertainty.between(law, solve(readout_for(k))) for k in range(SCRAMBLES)]
+        scatter = Uncertainty(*np.hypot.reduce([(x.mean, x.variance) for x in gaps]))
+        law = law.uncertain_by(_STUDENT / (SCRAMBLES * (SCRAMBLES - 1)) ** 0.5 * scatter)
+    return with_quadrature_errors(law, averages + used, sampled)
 
 
-def _start(problem: Problem, equations: Equations, used: list[Nodes]) -> Moments:
-    graph, inputs = problem.start_graph, problem.start_graph.program.nodes()[0]
-    outputs = graph.program.inline(inputs)
-    sources: dict[Node, Any] = dict(zip(inputs, graph.sources, strict=True))
-    if found := as_gaussian(outputs, sources, 1):
-        matrix = affine_map(found[0], found[1] or [Node("input")])
-        mean, left = matrix[:, [-1]].toarray()[:, 0], matrix[:, :-1]
-        right = left
+def _start(problem: Problem, equations: Equations) -> tuple[CentralMoments, list[Nodes]]:
+    """With any quadrature that it took. Its covariance is ``left right'``."""
+    outputs, sources = start_of(problem)
+    used = []
+    if gaussian := as_gaussian(outputs, sources, 1):
+        matrix = affine_map(*gaussian)
+        mean = matrix[:, -1].toarray()
+        left = right = matrix[:, :-1]
     else:
-        nodes = Nodes.of(outputs, sources, 2)
-        used.append(attrs.evolve(nodes, is_sampled=False))
-        values = evaluate_rows(graph.program, nodes.values)
-        left = (values - (mean := nodes.weights @ values)).T
-        right = left * nodes.weights
-    if (basis := equations.basis) is not None:
-        mean, left, right = basis.T @ mean, product(basis.T, left), product(basis.T, right)
-    shares, second = equations.moves.initial, equations.entries.of(product(left, right.T))
-    return Moments(mean, shares, np.zeros((len(shares), len(mean))), np.outer(shares, second))
+        law = law_of(outputs, sources, 2)
+        used.append(law)
+        mean = law.weights @ law.values
+        left = (law.values - mean).T
+        right = left * law.weights
+    if equations.basis is not None:
+        mean = equations.basis.T @ mean
+        left = product(equations.basis.T, left)
+        right = product(equations.basis.T, right)
+    shares = equations.moves.initial
+    second = np.outer(shares, equations.entries.of(product(left, right.T)))
+    return CentralMoments(mean, shares, np.zeros((len(shares), len(mean))), second), used
 
 
 def _evolve(
-    problem: Problem, equations: Equations, now: Moments, request: Request, nudge: Floats | float
-) -> Iterator[Moments]:
-    assert request.steps is not None
-    wanted, held = set(request.steps.tolist()), None
+    problem: Problem,
+    equations: Equations,
+    now: CentralMoments,
+    steps: Integers,
+    nudge: Floats | float,
+) -> Iterator[CentralMoments]:
+    wanted = set(steps.tolist())
+    held = None
     if 0 in wanted:
         yield now
-    for piece in followed(int(request.steps[-1]), 16, "ExactMoments"):
-        for step, own in enumerate(
-            problem.gains(np.arange(piece.start, piece.stop)).tolist(), piece.start + 1
-        ):
-            if own != held:
-                held, gains = own, nudge * np.take(own, problem.layout.owners)
-            now = equations.step(now, gains)
-            if step in wanted:
+    for piece in followed(int(steps[-1]), 16, "ExactMoments"):
+        schedule = problem.gains(np.arange(piece.start, piece.stop)).tolist()
+        for reached, gains in enumerate(schedule, piece.start + 1):
+            if gains != held:
+                held = gains
+                step = equations.stepper(nudge * np.take(gains, problem.layout.owners))
+            now = step(now)
+            if reached in wanted:
                 yield now
 
 
-def _stable_components(equations: Equations, gains: Floats) -> Array:
-    """Of an unstable model: those that read only components which are stable on their own."""
-    size, entries = len(gains), equations.entries
-    is_stable = np.zeros(size, bool)
-    if size > _TRACED_BACK or equations.basis is not None:
-        return is_stable
-    sources = (np.outer(equations.moves.long_run, entries.of(np.diag(x))) for x in np.eye(size))
-    feeds = [entries.diagonal(equations.spread(x, HUGE * gains)).any(axis=0) for x in sources]
-    reads = np.isfinite(scipy.sparse.csgraph.shortest_path(np.transpose(feeds).copy()))
-    for own in np.unique(reads, axis=0):
-        if not own.all() and Relaxation(equations, gains * own).square_growth() < 0:
-            is_stable |= own
-    return is_stable
-
-
-def _stationary(gains: Floats, equations: Equations, start: Moments, readout: Readout) -> Law:
-    moves, entries = equations.moves, equations.entries
-    whole = Relaxation(equations, gains)
-    if whole.has_neutral and not np.allclose(moves.initial, moves.long_run, 0, 1e-14):
+def _stationary(readout: Readout, start: CentralMoments, gains: Floats) -> Law:
+    """Unstable components are held where they began, and become inf at the end."""
+    equations = readout.equations
+    whole = ConstantGains(equations, gains)
+    if whole.has_neutral and not equations.moves.is_stationary:
         raise unknown_rest()
 
-    def read(now: Moments) -> tuple[Floats, Floats]:
-        return now.mean, entries.diagonal(now.second).sum(axis=0)
+    def read(now: CentralMoments) -> tuple[Floats, Floats]:
+        return now.mean, equations.entries.diagonal(now.second).sum(axis=0)
 
     is_free = abs(whole.change).sum(axis=1) == 0
-    is_stable = (
-        np.full(len(gains), True)
-        if whole.square_growth() < 0
-        else _stable_components(equations, gains)
-    )
-    last, before, is_growing = settle(
-        Relaxation(equations, gains * is_stable).towards_rest(start, True),
-        read,
-        is_free,
-        whole.rounding,
-    )
-    is_lost, has_mean = is_growing | ~is_stable, bool(is_stable.all())
-    if not has_mean:
+    has_variance = has_mean = whole.square_growth() < 0
+    is_stable = np.full(len(gains), has_variance)
+    if not has_variance and len(gains) <= _MOST_SOLVED_AGAIN and equations.basis is None:
+        is_stable = whole.stable_components()
+        has_variance = has_mean = bool(is_stable.all())
+    stable = whole if has_variance else ConstantGains(equations, gains * is_stable)
+    last, before, is_growing = settle(stable.towards_rest(start, 2), read, is_free, whole.rounding)
+    if not has_variance:
         with contextlib.suppress(UnsupportedError):
             has_mean = whole.mean_growth() < NEUTRAL
-        means = last, before
         if has_mean:
             # The noise of one step is the scale beside which a change of the mean is only rounding.
-            scaled = start._replace(second=equations.step(start, gains).second)
-            means = settle(whole.towards_rest(scaled, False), read, is_free)[:2]
-        last, before = (
-            x._replace(second=own.second) for x, own in zip(means, (last, before), strict=True)
-        )
-    both = readout.law([last, before], np.ones(2))
-    law = both.rows(slice(0, 1))
-    change = Uncertainty.between(law, both.rows(slice(1, 2)))
-    law = attrs.evolve(law, uncertainty=None).uncertain_by(change)
-    law = readout.with_rounding(law, np.ones(1) / whole.rate)
+            scaled = start._replace(second=equations.stepper(gains)(start).second)
+            means, earlier_means, _ = settle(whole.towards_rest(scaled, 1), read, is_free)
+            last = means._replace(second=last.second)
+            before = earlier_means._replace(second=before.second)
+    law = readout.law([last])
+    change = Uncertainty.between(law, readout.law([before]))
+    law = law.uncertain_by(change, readout.rounding(law, np.ones(1) / whole.rate))
     law = attrs.evolve(law, resolution=min(30 * whole.rounding**0.5, 1e-3))
+    is_lost = is_growing | ~is_stable
     if not is_lost.any():
         return law
-    seen = change if is_stable.all() else None  # unstable components were left where they began
-    return readout.without(law, is_lost, has_mean, seen).noting(unbounded(has_mean))
+    law = readout.with_infinities(law, is_lost, has_mean, change if has_variance else None)
+    return law.noting(unbounded(has_mean))

@@ -1,4 +1,4 @@
-"""From means and covariance matrices to the quantities that are asked for."""
+"""From means and covariance matrices to the quantities that are asked for, and their errors."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,23 +7,24 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._expression.affine import HUGE
 from masterflow._moments.atoms import Nodes
 from masterflow._moments.entries import BlockEntries
-from masterflow._moments.equations import Equations, Moments
+from masterflow._moments.equations import CentralMoments, Equations
 from masterflow._moments.observables import Observables
-from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.matrices import Matrix, fastest, product, stacked
 from masterflow._problem import Law, Request, Uncertainty
+from masterflow._propagators.exact_moments.long_run import BLIND
 
 EPSILON = 1e-15  # the rounding of a few operations
-_NUMBERS_AT_ONCE = 2**16  # they stay in the cache
-CALM = 1e-7  # a diffusing figure changes by over 1e-2 in a step towards rest, and rounding by 1e-9
 AMPLIFIED = 10  # from one sign of an error, as in a quadrature or a second solve, to a bound
+_NUMBERS_AT_ONCE = 2**16  # they stay in the cache
 
 
-def with_quadrature_errors(law: Law, used: Sequence[Nodes]) -> Law:
-    """Those that no repetition has shown."""
-    share = AMPLIFIED * max((x.error for x in used if not x.is_sampled), default=0.0)
+def with_quadrature_errors(law: Law, used: Sequence[Nodes], repeated: Sequence[Nodes] = ()) -> Law:
+    """With the caveats of all, and the errors of those that were not also ``repeated`` in parts."""
+    share = AMPLIFIED * max((x.error for x in used if x not in repeated), default=0.0)
     errors = Uncertainty.relative(law, share)
     errors = attrs.evolve(errors, mean=errors.mean + share * np.nan_to_num(abs(law.mean), posinf=0))
     largest = max((x.error for x in used), default=0.0)
@@ -32,137 +33,144 @@ def with_quadrature_errors(law: Law, used: Sequence[Nodes]) -> Law:
 
 
 class Readout:
-    """The mean of a quadratic f is ``f(mean) + tr(F covariance) / 2``."""
+    """The mean of a quadratic f with the Hessian F is ``f(mean) + tr(F S) / 2``.
+
+    If f depends on the state i of a chain, it is the sum over i of
+
+        shares[i] f[i](mean) + grad f[i](mean) . first[i] + tr(F[i] second[i]) / 2.
+
+    The columns of a law are the kept components of the state, and then the observables.
+    """
 
     def __init__(
         self,
         equations: Equations,
         observables: Observables,
-        forms: Sequence[Matrix],
+        hessians: list[Matrix],
         request: Request,
     ) -> None:
-        self._entries, self._observables, self._request = equations.entries, observables, request
-        entries, basis, states = equations.entries, equations.basis, equations.moves.states
+        """The Hessians are those of the observables' forms, in the basis of the equations."""
+        entries = equations.entries
+        basis = equations.basis
+        states = equations.moves.states
+        self.equations = equations
+        self.observables = observables
+        self._hessians = hessians
+        self._request = request
         self._basis = None if basis is None else fastest(basis)
         self._parts = request.kept[request.kept < entries.size]
-        self._forms = forms
-        pairs = zip(forms, observables.state, strict=True)
+        self._squared = len(self._parts) + observables.squared
         rows = (
-            scipy.sparse.kron(
-                np.eye(1, states, k) if k >= 0 else np.ones((1, states)), entries.of(x)[None] / 2
-            )
-            for x, k in pairs
+            scipy.sparse.kron([(np.arange(states) == k) | (k < 0)], entries.of(x)[None] / 2)
+            for x, k in zip(hessians, observables.states, strict=True)
         )
         self._traces = fastest(stacked(rows, states * len(entries)))
-        self._chained = np.flatnonzero(observables.state >= 0)
-        self._slopes = fastest(
-            stacked((observables.slopes[k] for k in self._chained), entries.size + 1)
-        )
-        gradients = {} if isinstance(entries, BlockEntries) else observables.gradients
-        self._gradients = {
-            k: fastest(x if basis is None else product(x, basis)) for k, x in gradients.items()
-        }
+        self._chained = np.flatnonzero(observables.states >= 0)
+        forms = (observables.forms[k] for k in self._chained)
+        self._chained_forms = fastest(stacked(forms, entries.size + 1))
+        self._gradients = None
+        if len(observables.affine) and not isinstance(entries, BlockEntries):
+            gradients = observables.gradients
+            self._gradients = fastest(gradients if basis is None else product(gradients, basis))
 
-    def _row(self, now: Moments) -> list[Floats]:
+    def _row(self, now: CentralMoments) -> list[Floats]:
         """The mean and the shares; what the spread adds to observables; variances; covariance."""
-        own, entries, parts = self._observables, self._entries, self._parts
+        observables = self.observables
+        entries = self.equations.entries
+        parts = self._parts
         added = self._traces @ now.second.ravel()
-        if len(chained := self._chained):
-            slopes = (self._slopes @ np.append(now.mean, 1.0)).reshape(len(chained), -1)
-            added[chained] += np.vecdot(slopes, now.first[own.state[chained]])
-        variances, covariance = np.full(len(parts) + own.size, np.nan), np.empty((0, 0))
-        if len(parts) or self._gradients:
+        if len(self._chained):
+            slopes = (self._chained_forms @ np.append(now.mean, 1.0)).reshape(-1, entries.size)
+            added[self._chained] += np.vecdot(slopes, now.first[observables.states[self._chained]])
+        added = np.bincount(observables.owners, added, observables.width)
+        variances = np.full(len(parts) + observables.size, np.nan)
+        covariance = np.empty((0, 0))
+        if self._gradients is not None:
+            images = self._gradients @ entries.square(now.second.sum(axis=0))
+            variances[len(parts) + observables.affine] = (images * self._gradients).sum(axis=1)
+        if len(parts):
             second = now.second.sum(axis=0)
-            for k, x in self._gradients.items():
-                spread = (x @ second.reshape(entries.size, -1) * x).sum(axis=1)
-                variances[len(parts) + k :][: len(spread)] = spread
-            if self._basis is not None and len(parts):
-                second = (self._basis @ (self._basis @ second.reshape(entries.size, -1)).T).ravel()
+            if self._basis is not None:
+                second = (self._basis @ (self._basis @ entries.square(second)).T).ravel()
             variances[: len(parts)] = entries.diagonal(second)[parts]
             if self._request.covariance:
-                covariance = second.reshape(entries.size, -1)[np.ix_(parts, parts)]
-        return [
-            now.mean,
-            now.shares,
-            np.bincount(own.entry, added, own.width),
-            variances,
-            covariance,
-        ]
+                covariance = entries.square(second)[np.ix_(parts, parts)]
+        return [now.mean, now.shares, added, variances, covariance]
 
-    def law(self, moments: Iterable[Moments], steps: Integers | Floats) -> Law:
-        """With one row for each."""
-        own, rows, pieces = self._observables, map(self._row, moments), []
-        while piece := list(itertools.islice(rows, _NUMBERS_AT_ONCE // self._entries.size + 1)):
+    def law(self, moments: Iterable[CentralMoments]) -> Law:
+        """With one row for each, and no uncertainty."""
+        observables = self.observables
+        rows = map(self._row, moments)
+        pieces = []
+        while piece := list(
+            itertools.islice(rows, _NUMBERS_AT_ONCE // self.equations.entries.size + 1)
+        ):
             means, shares, added, variances, covariance = (
                 np.array(x) if len(x) > 1 else x[0][None] for x in zip(*piece, strict=True)
             )
-            means = means if self._basis is None else (self._basis @ means.T).T
-            observed = own.at_means(means, shares) + added
-            for k, squares in own.squares.items():
-                first = observed[:, k:][:, : squares.stop - squares.start]
-                variances[:, len(self._parts) + k :][:, : first.shape[1]] = (
-                    observed[:, squares] - first**2
-                )
-            pieces.append(
-                (np.hstack([means[:, self._parts], observed[:, : own.size]]), variances, covariance)
+            if self._basis is not None:
+                means = (self._basis @ means.T).T
+            observed, squares = np.hsplit(
+                observables.at_means(means, shares) + added, [observables.size]
             )
+            mean = np.hstack([means[:, self._parts], observed])
+            variances[:, self._squared] = squares - mean[:, self._squared] ** 2
+            pieces.append((mean, variances, covariance))
         mean, variance, covariance = map(np.concatenate, zip(*pieces, strict=True))
-        law = Law(
+        return Law(
             mean=mean,
             variance=np.maximum(variance, 0.0),
             diverged=np.zeros(len(mean)),
             covariance=covariance if self._request.covariance else None,
         )
-        return self.with_rounding(law, steps)
 
-    def with_rounding(self, law: Law, steps: Integers | Floats) -> Law:
+    def rounding(self, law: Law, steps: Array) -> Uncertainty:
         """That of so many steps, and that of a jump which is the difference of large numbers."""
         share = EPSILON * np.minimum(steps, 1e6)[:, None] * (1 if self._basis is None else 100)
         size, spread = np.nan_to_num([abs(law.mean), np.sqrt(law.variance)], posinf=0)
         variance = share * spread * (spread + size)
-        for k, squares in self._observables.squares.items():
-            own = slice(start := len(self._parts) + k, start + squares.stop - squares.start)
-            variance[:, own] += (share + EPSILON) * size[:, own] ** 2
-        return law.uncertain_by(Uncertainty(share * (size + spread), variance))
+        variance[:, self._squared] += (share + EPSILON) * size[:, self._squared] ** 2
+        return Uncertainty(share * (size + spread), variance)
 
-    def without(self, law: Law, is_lost: Array, has_mean: bool, change: Uncertainty | None) -> Law:
-        """With inf for the second moments of some components, and for all that reads them.
+    def with_infinities(
+        self, law: Law, is_lost: Array, has_mean: bool, change: Uncertainty | None
+    ) -> Law:
+        """For components whose second moments grow without bound, and for all that reads them.
 
         The last ``change`` of the law clears an observable that is blind to the growing direction.
         """
-        own, count = self._observables, len(self._parts)
+        observables = self.observables
+        count = len(self._parts)
         is_lost = is_lost | (self._basis is not None)
-        added, reads = np.zeros((2, own.width))
-        for entry, form, slopes in zip(own.entry, self._forms, own.slopes, strict=True):
-            signs = set(np.sign(form.diagonal()[is_lost])) - {0}
-            if abs(form).sum(axis=1)[is_lost].any():
-                added[entry] += np.inf * signs.pop() if len(signs) == 1 else np.nan
-            reads[entry] += abs(slopes).sum(axis=1)[is_lost].any()
-        spread = np.where(added[: own.size] == 0, 0.0, np.inf)
-        for k, x in own.gradients.items():
-            reads[k:][: x.shape[0]] = abs(x) @ is_lost
-            spread[k:][: x.shape[0]] = np.where(abs(x) @ is_lost, np.inf, 0.0)
-        for k, squares in own.squares.items():
-            reads[k:][: squares.stop - squares.start] = reads[squares]
-            spread[k:][: squares.stop - squares.start] = abs(added[squares])
-        is_moved = np.append(is_lost[self._parts], (reads > 0)[: own.size]) & (not has_mean)
-        added = np.append(np.zeros(count), added[: own.size])
-        mean = np.where(np.isinf(added), added, np.where(is_moved, np.nan, law.mean + added))
-        spread = np.append(np.where(is_lost[self._parts], np.inf, 0.0), spread)
-        variance, covariance = (
-            np.where(np.isinf(spread), np.inf, law.variance + spread),
-            law.covariance,
-        )
+        # A form that reads their squares tends to inf or -inf; or to NaN, if its sign is not clear.
+        limits = np.zeros(observables.width)
+        for entry, hessian in zip(observables.owners, self._hessians, strict=True):
+            if abs(hessian).sum(axis=1)[is_lost].any():
+                signs = set(np.sign(hessian.diagonal()[is_lost])) - {0}
+                limits[entry] += np.inf * signs.pop() if len(signs) == 1 else np.nan
+        limits, of_squares = np.split(np.append(np.zeros(count), limits), [law.mean.size])
+        # Whatever reads them at all becomes huge with them.
+        rng = np.random.default_rng(0)
+        far = HUGE * is_lost * rng.random((1, len(is_lost)))
+        probed = observables.at_means(far, rng.random((1, self.equations.moves.states)))
+        is_reading = np.append(is_lost[self._parts], abs(probed[0, : observables.size]) > HUGE**0.5)
+        is_unbounded = is_reading | (limits != 0)
+        is_unbounded[self._squared] |= of_squares != 0
+        if not has_mean:
+            limits[is_reading & (limits == 0)] = np.nan
         if change:
-            is_calm = change.mean <= CALM * abs(law.mean)
-            mean = np.where(is_calm, law.mean, mean)
-            is_calm = np.where(
-                np.isnan(law.variance), is_calm, change.variance <= CALM * law.variance
+            is_blind = (change.mean <= BLIND * abs(law.mean))[0]
+            limits[is_blind] = 0.0
+            is_blind = np.where(
+                np.isnan(law.variance), is_blind, change.variance <= BLIND * law.variance
             )
-            variance[:, count:] = np.where(is_calm, law.variance, variance)[:, count:]
+            is_unbounded[count:] &= ~is_blind[0, count:]
+        variance = np.where(is_unbounded, np.inf, law.variance)
+        covariance = law.covariance
         if covariance is not None:
             covariance = np.where(
-                np.isinf(spread[:count] + spread[:count, None]), np.nan, covariance
+                is_unbounded[:count] | is_unbounded[:count, None], np.nan, covariance
             )
             np.fill_diagonal(covariance[0], variance[0, :count])
+        mean = np.where(limits == 0, law.mean, limits)
         return attrs.evolve(law, mean=mean, variance=variance, covariance=covariance)
