@@ -78,7 +78,7 @@ class IndependentEquations(Equations):
 
     @abc.abstractmethod
     def _jump(self, mean: Floats, second: Floats) -> tuple[Floats, Floats]:
-        """``E Q(m)``, and all the other terms of N."""
+        """``E Q(m)``, and all the other terms of N, as new arrays."""
 
     def _at(self, gains: Floats) -> Callable[[Floats, Floats], Floats]:
         """From S and the other terms of N, which it overwrites, to the change of S.
@@ -123,10 +123,11 @@ class IndependentEquations(Equations):
 
         def step(now: CentralMoments) -> CentralMoments:
             mean, shares, first, (second,) = now
-            drift, noise = self._jump(mean, second)
-            new = change(second, noise)
-            new += second
-            new = self.entries.symmetric(new)
-            return CentralMoments(mean + gains * drift, shares, first, new[None])
+            new_mean, noise = self._jump(mean, second)
+            new_mean *= gains  # in place, since a large step is bound by memory
+            new_mean += mean
+            new_second = change(second, noise)
+            new_second += second
+            return CentralMoments(new_mean, shares, first, self.entries.symmetric(new_second)[None])
 
         return step

@@ -138,6 +138,7 @@ def test_q_learning_over_a_million_steps():
     assert 1e6 * square(10) == pytest.approx(100, rel=1e-3)
 
 
+@SLOW
 def test_temporal_differences():
     model = temporal_difference(mf.PowerLaw(1 / 1.275, offset=20))
     run = model.evolve(EXACT, steps=[10**6])
@@ -330,3 +331,8 @@ def test_a_long_table_is_read_in_pieces():
     mean = 0.05 * y @ x / len(x)
     expected = (y @ y - 2 * mean @ (y @ x) + np.sum(square * (x.T @ x))) / len(x)
     np.testing.assert_allclose(first.loss_mean, expected, rtol=1e-12)
+
+
+def test_a_running_mean_over_many_steps():
+    run = relaxation(gain=mf.PowerLaw(1, offset=1)).evolve(EXACT, steps=[10, 40_000])
+    np.testing.assert_allclose(run.w_variance, [1 / 10, 1 / 40_000], rtol=1e-10)

@@ -66,7 +66,9 @@ SPELLINGS = [
 ]
 
 
-@pytest.mark.parametrize("rule", SPELLINGS)
+@pytest.mark.parametrize(
+    "rule", [*SPELLINGS[:2], *(pytest.param(x, marks=SLOW) for x in SPELLINGS[2:])]
+)
 @pytest.mark.parametrize(
     "covariance", [pytest.param(np.diag(SPECTRUM), marks=SLOW), DENSE], ids=["diagonal", "dense"]
 )
