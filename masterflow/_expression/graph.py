@@ -254,16 +254,19 @@ class Program:
         return enumerate(self.instructions[self.inputs :], self.inputs)
 
     @np.errstate(all="ignore")  # callers look for inf and NaN, and say what they mean
-    def run(self, inputs: Iterable[Any], step: Callable[[int, list[Any]], Any]) -> list[Any]:
-        """The outputs, if ``step(position, operands)`` gives each value.
+    def run(
+        self, inputs: Iterable[Any], step: Callable[[Program, int, list[Any]], Any]
+    ) -> list[Any]:
+        """The outputs, if ``step(program, position, operands)`` gives each value.
 
         Each value is dropped after its last use.
         """
         values = list(inputs)
         assert len(values) == self.inputs
         last_use = self.last_use
-        for position, (_, operands, _) in self.body():
-            values.append(step(position, [values[k] for k in operands]))
+        for position, instruction in self.body():
+            operands = instruction.operands
+            values.append(step(self, position, [values[k] for k in operands]))
             for k in operands:
                 if last_use[k] == position:
                     values[k] = None

@@ -8,7 +8,6 @@ it is only summed. So a matrix product costs what it does in NumPy.
 """
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -55,9 +54,8 @@ def _beside(value: Any, shape: Shape) -> Any:
     return value.reshape(-1, *[1] * len(shape)) if is_scalar else value
 
 
-def _counted(array: Any, form: Form | None = None) -> Any:
-    if getattr(array, "size", 0) > _UNCOUNTED:
-        spend(NUMPY_ENTRY * array.size * (_SMOOTH_PASSES if form is Form.SMOOTH else 1))
+def _counted(array: Any) -> Any:
+    spend(NUMPY_ENTRY * array.size)
     return array
 
 
@@ -168,7 +166,11 @@ def perform(program: Program, position: int, operands: list[Any]) -> Any:
     shape = program.shapes[position]
     if operation := OPERATIONS.get(name):
         result = _elementwise(name, operands, shape) if shape else operation.numpy(*operands)
-        return _counted(result, operation.form)
+        if getattr(result, "size", 0) > _UNCOUNTED:
+            spend(
+                NUMPY_ENTRY * result.size * (_SMOOTH_PASSES if operation.form is Form.SMOOTH else 1)
+            )
+        return result
     match name:
         case "constant":
             return np.asarray(payload, float)[None] if shape else np.float64(payload)
@@ -193,7 +195,7 @@ def perform(program: Program, position: int, operands: list[Any]) -> Any:
 def evaluate(program: Program, inputs: Iterable[Any], shape: Shape) -> Floats:
     """Scalar outputs, as (output, *shape), for float inputs that broadcast to ``shape``."""
     outputs = np.empty((len(program.outputs), *shape))
-    for row, value in enumerate(program.run(inputs, functools.partial(perform, program))):
+    for row, value in enumerate(program.run(inputs, perform)):
         outputs[row] = value
     spend(_CALLS_PER_SCALAR * NUMPY_CALL * len(program.instructions) + NUMPY_ENTRY * outputs.size)
     return outputs
@@ -203,7 +205,7 @@ def evaluate(program: Program, inputs: Iterable[Any], shape: Shape) -> Floats:
 def evaluate_arrays(program: Program, inputs: list[Floats]) -> list[Floats]:
     """The outputs, for inputs whose first axis has one length, or the length 1."""
     spend(_CALLS_PER_ARRAY * NUMPY_CALL * len(program.instructions))
-    outputs = program.run(inputs, functools.partial(perform, program))
+    outputs = program.run(inputs, perform)
     return [_full(x, program.shapes[k]) for x, k in zip(outputs, program.outputs, strict=True)]
 
 

@@ -81,7 +81,7 @@ def formulas(program: Program, inputs: Sequence[Any]) -> list[Any]:
     """The outputs as expressions. An input that picks a row of a table must be a number."""
     import sympy
 
-    def step(position: int, operands: list[Any]) -> Any:
+    def step(program: Program, position: int, operands: list[Any]) -> Any:
         name, _, payload = program.instructions[position]
         if name == "constant":
             return exact(payload)

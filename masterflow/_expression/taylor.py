@@ -44,7 +44,7 @@ def _branch_series(
     """The series of the branch that each sample is on, and whether it is between two."""
     is_tied = np.zeros(samples, bool)
 
-    def step(position: int, operands: list[Any]) -> Any:
+    def step(program: Program, position: int, operands: list[Any]) -> Any:
         name = program.instructions[position].name
         operation = OPERATIONS.get(name)
         values = [*map(value_of, operands)]
