@@ -1,4 +1,8 @@
-"""The kernel that suits a program; and the same steps in NumPy, where none does."""
+"""The kernel that suits a program; and the same steps in NumPy, where none does.
+
+The lane kernel needs a member for each lane, and writes out each entry of each array. So few
+members, or long arrays, go to the loop kernel.
+"""
 
 import math
 
@@ -13,11 +17,13 @@ from masterflow._expression.scalars import in_scalars, scalar_count
 from masterflow._expression.tracing import MAX_OPERATIONS
 from masterflow._numerics.arrays import Floats
 
-_MOST_SCALARS = 3 * MAX_OPERATIONS  # that are compiled, with the sampling and the update
+_MOST_SCALARS = 3 * MAX_OPERATIONS  # in the lane kernel: a rule, its sampling and its update
+_FEW_MEMBERS = 4  # fewer leave most lanes idle
+
+# These were found by trial.
 _MOST_NODES = 4_000  # that the loop kernel compiles; each is a loop or a part of one
 _SHORT = 20  # entries in the average array, up to which vectors across members are faster
 _TINY = 60  # scalars, up to which one member is moved faster without loops
-_FEW_MEMBERS = 4  # these leave most lanes idle
 
 
 def kernel_for(
@@ -32,23 +38,24 @@ def kernel_for(
     prefers_loops = members < _FEW_MEMBERS or scalars > min(_SHORT * nodes, _MOST_SCALARS)
     if prefers_loops and nodes <= _MOST_NODES:
         if scalars <= _TINY:  # scalars stay in registers from step to step, and arrays do not
-            written = [in_scalars(x, math.inf) for x in programs]
-            if not any(x.name == "lookup" for own in written for x in own.instructions):
-                step, readout = written[0], written[-1] if readout else None
-        return LoopKernel(step, ports, readout, is_fed=is_fed)
+            unrolled = [in_scalars(x, math.inf) for x in programs]
+            if not any(x.name == "lookup" for own in unrolled for x in own.instructions):
+                programs = unrolled
+        return LoopKernel(programs[0], ports, *programs[1:], is_fed=is_fed)
     if scalars > _MOST_SCALARS:
         return None
-    reader = in_scalars(readout, math.inf) if readout else None
-    return LaneKernel(in_scalars(step, math.inf), ports, reader, is_fed=is_fed)
+    programs = [in_scalars(x, math.inf) for x in programs]
+    return LaneKernel(programs[0], ports, *programs[1:], is_fed=is_fed)
 
 
 def advance_in_numpy(step: Program, ports: Ports, leg: Leg) -> Floats:
     """As `Kernel.advance`, for a kernel that is fed and lies by member."""
-    rows, count = leg.carried, leg.carried.shape[1]
-    records = np.empty((len(leg.keep), ports.recorded, count))
+    rows = leg.carried
+    members = rows.shape[1]
+    records = np.empty((len(leg.keep), ports.recorded, members))
     slots = {n: slot for slot, n in enumerate(leg.keep)}
-    for n, draws in enumerate(leg.randomness[..., :count]):
-        gains = np.broadcast_to(leg.gains[n], (count, ports.gains))
+    for n, draws in enumerate(leg.randomness[..., :members]):
+        gains = np.broadcast_to(leg.gains[n], (members, ports.gains))
         rows[:] = evaluate_rows(step, np.hstack([rows.T, gains, draws.T])).T
         if n in slots:
             records[slots[n]] = rows[: ports.recorded]

@@ -1,7 +1,17 @@
 """Write machine code as Python formulas: a thin layer over LLVM.
 
-Arithmetic on a `Value` emits instructions. Vectors are explicit, so speed does not depend on an
-auto-vectoriser, which gives up silently on large rules.
+Arithmetic on a `Value` computes nothing. It appends an instruction to a `Routine`, which
+`MachineCode` then compiles. This routine doubles an array::
+
+    with Routine(new_module(), "double", pointers=1, integers=1) as routine:
+        (array,) = routine.pointers
+        (size,) = routine.integers
+        with routine.loop(size, WIDTH) as k:
+            (array + k).store(2.0 * (array + k).load())
+    MachineCode(routine)(np.ones(16), 16)
+
+A vector holds `WIDTH` numbers, its *lanes*, on which one instruction acts at once. Vectors are
+explicit, so speed does not depend on an auto-vectoriser, which gives up silently on large rules.
 """
 
 from __future__ import annotations
@@ -19,10 +29,19 @@ from masterflow._backend import code_cache
 from masterflow._numerics.arrays import Floats
 
 WIDTH = 8  # lanes in a vector; LLVM splits it to fit the machine's registers
+_ITEM = 8  # bytes in a real, an integer or an address
+_CACHE_LINE = 64  # bytes
 
-INTEGER, REAL, POINTER = ir.IntType(64), ir.DoubleType(), ir.PointerType()
-WORDS, REALS = ir.VectorType(INTEGER, WIDTH), ir.VectorType(REAL, WIDTH)
-_INDEX = ir.IntType(32)
+INTEGER = ir.IntType(64)
+REAL = ir.DoubleType()
+WORDS = ir.VectorType(INTEGER, WIDTH)
+REALS = ir.VectorType(REAL, WIDTH)
+ONE_LANE = ir.VectorType(REAL, 1)  # a scalar, on which all functions of vectors work
+_POINTER = ir.PointerType()
+_INT32 = ir.IntType(32)
+_VOID = ir.VoidType()
+
+new_module = ir.Module  # routines that call one another share a module
 
 
 def reals(width: int) -> Any:
@@ -30,26 +49,26 @@ def reals(width: int) -> Any:
     return ir.VectorType(REAL, width)
 
 
-def _is_real(kind: Any) -> bool:
-    return bool(getattr(kind, "element", kind) == REAL)
+def _arithmetic(on_reals: str, on_integers: str = "") -> Callable[..., Value]:
+    """An operator of `Value`, from the names of LLVM's instructions for it."""
 
-
-def _arithmetic(real: str, integer: str = "", *, reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, other: Value | float) -> Value:
-        operands = self.ir, self.like(other).ir
-        emit = getattr(self.builder, real if _is_real(self.ir.type) else integer)
-        return self._wrap(emit(*operands[:: -1 if reflected else 1]))
+        return self._emit(on_reals if self._is_real else on_integers, self.like(other).ir)
 
     return method
 
 
 def _comparison(symbol: str) -> Callable[..., Value]:
+    """Integers have no sign. As in NumPy, NaN passes ``!=`` and fails all other comparisons."""
+
     def method(self: Value, other: Value | float) -> Value:
-        if not _is_real(self.ir.type):
-            emit = self.builder.icmp_unsigned
-        else:  # as in NumPy, NaN is unequal to everything and fails every other comparison
-            emit = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
-        return self._wrap(emit(symbol, self.ir, self.like(other).ir))
+        if not self._is_real:
+            compare = self.builder.icmp_unsigned
+        elif symbol == "!=":
+            compare = self.builder.fcmp_unordered
+        else:
+            compare = self.builder.fcmp_ordered
+        return Value(self.builder, compare(symbol, self.ir, self.like(other).ir))
 
     return method
 
@@ -58,21 +77,33 @@ class Value:
     """An integer, or a vector of reals, of 64-bit words or of truth values, in generated code."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.ir = builder, value
+        self.builder = builder
+        self.ir = value
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv"), _arithmetic("fdiv", reflected=True)
+    __sub__ = _arithmetic("fsub", "sub")
+    __truediv__ = _arithmetic("fdiv")
     __and__ = _arithmetic("", "and_")
     __or__ = _arithmetic("", "or_")
     __xor__ = _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
-    equal, not_equal = _comparison("=="), _comparison("!=")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equal = _comparison("==")
+    not_equal = _comparison("!=")
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
 
     def __neg__(self) -> Value:
-        return self._wrap(self.builder.fneg(self.ir))
+        return self._emit("fneg")
 
     def __abs__(self) -> Value:
         return self.intrinsic("fabs")
@@ -80,96 +111,101 @@ class Value:
     @property
     def width(self) -> int:
         """The number of lanes."""
-        return int(self.ir.type.count)
+        return len(self.ir.type)
 
-    def _wrap(self, value: Any) -> Value:
-        return Value(self.builder, value)
+    @property
+    def _is_real(self) -> bool:
+        return getattr(self.ir.type, "element", self.ir.type) is REAL
+
+    def _emit(self, instruction: str, *arguments: Any, **options: Any) -> Value:
+        """Append an instruction whose first operand is this value, and return its result."""
+        result = getattr(self.builder, instruction)(self.ir, *arguments, **options)
+        return Value(self.builder, result)
+
+    def _call(self, name: str, result_kind: Any, *others: Any) -> Value:
+        """Call a function of LLVM or of the C library, with this value as its first argument."""
+        arguments = [self.ir, *others]
+        signature = ir.FunctionType(result_kind, [x.type for x in arguments])
+        function = self.builder.module.declare_intrinsic(name, fnty=signature)
+        return Value(self.builder, self.builder.call(function, arguments))
 
     def like(self, number: Value | float, kind: Any = None) -> Value:
-        """A number as a constant of this value's type, or of type ``kind``."""
+        """A number as a constant of this value's type, or of type ``kind``. A `Value` stays."""
         if isinstance(number, Value):
             return number
-        kind = kind or self.ir.type
-        scalar = float(number) if _is_real(kind) else number
-        is_vector = isinstance(kind, ir.VectorType)
-        return self._wrap(ir.Constant(kind, [scalar] * kind.count if is_vector else scalar))
+        return Value(self.builder, ir.Constant(kind or self.ir.type, number))
 
     def select(self, if_true: Value | float, if_false: Value | float) -> Value:
         """Choose lane by lane, with this value as the condition."""
         kinds = [x.ir.type for x in (if_true, if_false) if isinstance(x, Value)]
         kind = kinds[0] if kinds else reals(self.width)
-        options = (self.like(option, kind).ir for option in (if_true, if_false))
-        return self._wrap(self.builder.select(self.ir, *options))
+        return self._emit("select", self.like(if_true, kind).ir, self.like(if_false, kind).ir)
 
     def at_most(self, limit: Value | int) -> Value:
         """The smaller of two counts."""
         return (self < limit).select(self, limit)
 
     def has_bit(self, position: int) -> Value:
-        """Whether a bit of each word is set. It is moved to the sign, which blends read."""
-        return self._wrap(self.builder.icmp_signed("<", (self << 63 - position).ir, WORDS(None)))
+        """Whether a bit of each word is set. It is moved to the sign, which `select` reads fast."""
+        moved = self << (63 - position)
+        return Value(self.builder, self.builder.icmp_signed("<", moved.ir, WORDS(None)))
 
     def as_bits(self) -> Value:
         """The IEEE bit patterns of real lanes."""
-        return self._wrap(self.builder.bitcast(self.ir, ir.VectorType(INTEGER, self.width)))
+        return self._emit("bitcast", ir.VectorType(INTEGER, self.width))
 
     def as_real(self) -> Value:
         """The reals that have these bit patterns."""
-        return self._wrap(self.builder.bitcast(self.ir, reals(self.width)))
+        return self._emit("bitcast", reals(self.width))
 
     def as_integer(self) -> Value:
         """A single real that is a whole number."""
-        return self._wrap(self.builder.fptosi(self.ir, INTEGER))
+        return self._emit("fptosi", INTEGER)
+
+    def as_indices(self) -> list[Value]:
+        """The lanes, which are whole numbers below 2**31. One instruction converts all of those."""
+        converted = self._emit("fptosi", ir.VectorType(_INT32, self.width))
+        return [x._emit("sext", INTEGER) for x in converted.lanes()]
 
     def lanes(self) -> list[Value]:
         """Each on its own, and no longer a vector."""
-        return [*map(self._wrap, self._lanes())]
+        return [self._emit("extract_element", INTEGER(k)) for k in range(self.width)]
 
     def shuffled(self, lanes: Iterable[int], other: Value | float = 0.0) -> Value:
         """A vector of these lanes. Those of ``other`` are numbered after its own."""
         chosen = list(lanes)
-        mask = ir.VectorType(_INDEX, len(chosen))(chosen)
-        return self._wrap(self.builder.shuffle_vector(self.ir, self.like(other).ir, mask))
+        mask = ir.VectorType(_INT32, len(chosen))(chosen)
+        return self._emit("shuffle_vector", self.like(other).ir, mask)
 
     def spread(self, width: int) -> Value:
         """A single lane, repeated; or a vector that is already so wide."""
         return self if self.width == width else self.shuffled([0] * width)
 
-    def total(self) -> Value:
-        """The sum of the lanes, in pairs."""
-        terms = self.lanes()
-        while len(terms) > 1:
-            terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
-        return terms[0]
-
     def intrinsic(self, name: str, *others: Value | float) -> Value:
-        """Apply one of LLVM's vector instructions, such as ``sqrt`` or ``fmuladd``."""
-        operands = [self.ir, *(self.like(other).ir for other in others)]
-        return self._wrap(self._call(f"llvm.{name}.v{self.width}f64", operands))
+        """Apply one of LLVM's vector instructions, such as ``sqrt``."""
+        arguments = (self.like(x).ir for x in others)
+        return self._call(f"llvm.{name}.v{self.width}f64", self.ir.type, *arguments)
+
+    def fma(self, factor: Value | float, term: Value | float) -> Value:
+        """``self * factor + term``: a fused multiply-add, rounded once if the processor can."""
+        return self.intrinsic("fmuladd", factor, term)
 
     def libm(self, name: str, *others: Value) -> Value:
         """Apply a function of the C library, one lane after another."""
-        columns = zip(*(operand._lanes() for operand in (self, *others)), strict=True)
-        return self._from_lanes([self._call(name, list(operands)) for operands in columns])
+        by_lane = zip(*(x.lanes() for x in (self, *others)), strict=True)
+        return _vector([x._call(name, REAL, *(y.ir for y in rest)) for x, *rest in by_lane])
 
-    def _call(self, name: str, operands: list[Any]) -> Any:
-        module, kinds = self.builder.module, [operand.type for operand in operands]
-        if name not in module.globals:
-            ir.Function(module, ir.FunctionType(kinds[0], kinds), name)
-        return self.builder.call(module.globals[name], operands)
 
-    def _lanes(self) -> list[Any]:
-        return [self.builder.extract_element(self.ir, INTEGER(lane)) for lane in range(self.width)]
-
-    def _from_lanes(self, scalars: list[Any]) -> Value:
-        vector = ir.Constant(reals(len(scalars)), None)
-        for lane, scalar in enumerate(scalars):
-            vector = self.builder.insert_element(vector, scalar, INTEGER(lane))
-        return self._wrap(vector)
+def _vector(lanes: list[Value]) -> Value:
+    """The inverse of `Value.lanes`."""
+    vector = lanes[0].like(0.0, reals(len(lanes)))
+    for k, lane in enumerate(lanes):
+        vector = vector._emit("insert_element", lane.ir, INTEGER(k))
+    return vector
 
 
 class Pointer(Value):
-    """An address in an array of 8-byte items."""
+    """An address in an array of 8-byte items. Adding to it counts items, as in C."""
 
     def __add__(self, offset: Value | float) -> Pointer:
         items = self.like(offset, INTEGER).ir
@@ -177,41 +213,34 @@ class Pointer(Value):
 
     def load(self, kind: Any = REALS) -> Value:
         """The vector, or other ``kind`` of value, at this address."""
-        return self._wrap(self.builder.load(self.ir, typ=kind, align=8))
-
-    def follow(self) -> Pointer:
-        """The address that is stored at this address."""
-        return Pointer(self.builder, self.load(POINTER).ir)
-
-    def broadcast(self) -> Value:
-        """The real at this address, in every lane."""
-        return self.load(reals(1)).spread(WIDTH)
-
-    def rows(self, index: Value, width: int) -> list[Pointer]:
-        """For each lane, the address of row ``index`` in the table that starts here."""
-        lanes = self._wrap(self.builder.fptosi(index.ir, ir.VectorType(_INDEX, WIDTH)))._lanes()
-        return [self + self._wrap(self.builder.sext(row, INTEGER)) * width for row in lanes]
-
-    def prefetch(self) -> None:
-        """Start to bring this address into the cache, to be written soon."""
-        module, name, word = self.builder.module, "llvm.prefetch.p0", ir.IntType(32)
-        if name not in module.globals:
-            ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, word, word, word]), name)
-        self.builder.call(module.globals[name], [self.ir, word(1), word(3), word(1)])
-
-    def copy_from(self, source: Pointer, count: int) -> None:
-        """Copy so many items to this address, from others that do not overlap them."""
-        copy = self.builder.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, INTEGER])
-        self.builder.call(copy, [self.ir, source.ir, INTEGER(8 * count), ir.IntType(1)(0)])
+        return self._emit("load", typ=kind, align=_ITEM)
 
     def store(self, value: Value) -> None:
         """Write a value at this address."""
-        self.builder.store(value.ir, self.ir, align=8)
+        value._emit("store", self.ir, align=_ITEM)
+
+    def follow(self) -> Pointer:
+        """The address that is stored at this address."""
+        return Pointer(self.builder, self.load(_POINTER).ir)
+
+    def broadcast(self) -> Value:
+        """The real at this address, in every lane."""
+        return self.load(ONE_LANE).spread(WIDTH)
+
+    def prefetch(self) -> None:
+        """Start to bring this address into the cache, to be written soon."""
+        # The options mean: for writing, into the nearest cache, as data.
+        self._call("llvm.prefetch.p0", _VOID, *map(_INT32, (1, 3, 1)))
+
+    def copy_from(self, source: Pointer, count: int) -> None:
+        """Copy so many items to this address, from others that do not overlap them."""
+        is_volatile = ir.IntType(1)(0)
+        self._call("llvm.memcpy.p0.p0.i64", _VOID, source.ir, INTEGER(_ITEM * count), is_volatile)
 
 
 def gather(addresses: list[Pointer]) -> Value:
     """A vector with one real from each address."""
-    return addresses[0]._from_lanes([address.load(REAL).ir for address in addresses])
+    return _vector([address.load(REAL) for address in addresses])
 
 
 class Routine:
@@ -221,27 +250,20 @@ class Routine:
     """
 
     def __init__(self, module: Any, name: str, *, pointers: int, integers: int) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [POINTER] * pointers + [INTEGER] * integers)
-        self.function = ir.Function(module, signature, name)
-        self.function.attributes.add("noinline")  # compile time grows faster than a body's length
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
-        for argument in self.function.args[:pointers]:
-            argument.add_attribute("noalias")
-        self.pointers = [Pointer(self.builder, x) for x in self.function.args[:pointers]]
-        self.integers = [Value(self.builder, x) for x in self.function.args[pointers:]]
+        signature = ir.FunctionType(_VOID, [_POINTER] * pointers + [INTEGER] * integers)
+        self.function = function = ir.Function(module, signature, module.get_unique_name(name))
+        function.attributes.add("noinline")  # compile time grows faster than a body's length
+        self.builder = builder = ir.IRBuilder(function.append_basic_block())
+        self.pointers = [Pointer(builder, x) for x in function.args[:pointers]]
+        self.integers = [Value(builder, x) for x in function.args[pointers:]]
+        for pointer in self.pointers:
+            pointer.ir.add_attribute("noalias")
 
     def __enter__(self) -> Routine:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.builder.ret_void()
-
-    def _integer(self, number: Value | int) -> Any:
-        return number.ir if isinstance(number, Value) else INTEGER(number)
-
-    def integer(self, number: int) -> Value:
-        """A constant."""
-        return Value(self.builder, INTEGER(number))
 
     @contextmanager
     def loop(
@@ -256,40 +278,41 @@ class Routine:
 
         The body may replace the values in ``carried``. The next round, and what follows, see that.
         """
-        builder, entry, carried = self.builder, self.builder.block, carried or {}
-        head, body, after = (self.function.append_basic_block() for _ in range(3))
-        builder.branch(head)
-        builder.position_at_end(head)
-        index = builder.phi(INTEGER)
-        index.add_incoming(self._integer(start), entry)
-        phis = {key: Value(builder, builder.phi(x.ir.type)) for key, x in carried.items()}
-        for key, phi in phis.items():
-            phi.ir.add_incoming(carried[key].ir, entry)
-        carried.update(phis)
-        builder.cbranch(builder.icmp_signed("<", index, self._integer(stop)), body, after)
+        builder = self.builder
+        carried = carried or {}
+        head = builder.append_basic_block()
+        body = builder.append_basic_block()
+        after = builder.append_basic_block()
+        # LLVM assigns each variable once. A "phi" takes its value from the block that jumped here.
+        with builder.goto_block(head):
+            index = builder.phi(INTEGER)
+            phis = {key: Value(builder, builder.phi(x.ir.type)) for key, x in carried.items()}
+            builder.cbranch(builder.icmp_signed("<", index, _argument(stop)), body, after)
+
+        def jump_to_head(next_index: Any) -> None:
+            index.add_incoming(next_index, builder.block)
+            for key, phi in phis.items():
+                phi.ir.add_incoming(carried[key].ir, builder.block)
+            carried.update(phis)
+            builder.branch(head)
+
+        jump_to_head(_argument(start))
         builder.position_at_end(body)
         yield Value(builder, index)
-        index.add_incoming(builder.add(index, INTEGER(step)), builder.block)
-        for key, phi in phis.items():
-            phi.ir.add_incoming(carried[key].ir, builder.block)
-        carried.update(phis)
-        builder.branch(head)
+        jump_to_head(builder.add(index, INTEGER(step)))
         builder.position_at_end(after)
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        """``if condition``."""
-        with self.builder.if_then(condition.ir):
-            yield
+    def when(self, condition: Value) -> Any:
+        """``if condition``, for a ``with`` statement."""
+        return self.builder.if_then(condition.ir)
 
     def call(self, other: Routine, *arguments: Value | int) -> None:
         """Call another routine of the same module."""
-        self.builder.call(other.function, [self._integer(argument) for argument in arguments])
+        self.builder.call(other.function, [_argument(x) for x in arguments])
 
 
-def new_module() -> Any:
-    """An empty module to put routines in."""
-    return ir.Module()
+def _argument(number: Value | int) -> Any:
+    return number.ir if isinstance(number, Value) else INTEGER(number)
 
 
 class MachineCode:
@@ -298,25 +321,32 @@ class MachineCode:
     def __init__(self, routine: Routine) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        triple, source = binding.get_process_triple(), str(routine.function.module)
-        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-        target = binding.Target.from_triple(triple)
-        machine = target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+        triple = binding.get_process_triple()
+        cpu = binding.get_host_cpu_name()
+        features = binding.get_host_cpu_features().flatten()
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
         context = binding.create_context()
-        # LLVM's own cache would call back into Python, where Ctrl-C is swallowed.
-        key = f"{binding.llvm_version_info} {triple} {cpu} {features}\n{source}"
-        if not (code := code_cache.load(key)):
+
+        def parsed(source: str) -> Any:
             module = binding.parse_assembly(source, context)
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.triple = machine.triple
+            module.data_layout = str(machine.target_data)
             module.verify()
-            code_cache.store(key, code := machine.emit_object(module))
-        empty = binding.parse_assembly("", context)
-        empty.triple = machine.triple
-        self._engine = binding.create_mcjit_compiler(empty, machine)  # it owns the code
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+            return module
+
+        # LLVM's own cache would call back into Python, where Ctrl-C is swallowed.
+        source = str(routine.function.module)
+        key = f"{binding.llvm_version_info} {triple} {cpu} {features}\n{source}"
+        code = code_cache.load(key)
+        if not code:
+            code = machine.emit_object(parsed(source))
+            code_cache.store(key, code)
+
+        self._engine = engine = binding.create_mcjit_compiler(parsed(""), machine)  # owns the code
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
         kinds = [ctypes.c_void_p] * len(routine.pointers) + [ctypes.c_int64] * len(routine.integers)
-        address = self._engine.get_function_address(routine.function.name)
+        address = engine.get_function_address(routine.function.name)
         self._function = ctypes.CFUNCTYPE(None, *kinds)(address)
 
     def __call__(self, *arguments: Any) -> None:
@@ -324,9 +354,9 @@ class MachineCode:
 
 
 def aligned_zeros(size: int) -> Floats:
-    """They start on a cache line."""
-    room = np.zeros(size + 8)
-    return room[-room.ctypes.data % 64 // 8 :][:size]
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    room = np.zeros(size + WIDTH)
+    return room[-room.ctypes.data % _CACHE_LINE // _ITEM :][:size]
 
 
 @functools.cache

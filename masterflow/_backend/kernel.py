@@ -1,7 +1,8 @@
 """What the two kernels share. Each iterates a program in machine code.
 
-The program maps (carried values, gains, normals, uniforms) to new carried values. Numbers and
-tables are inputs of the code, which depends on the program's form alone.
+The program maps (carried values, gains, normals, uniforms) to new carried values. These are the
+state, and whatever else one step leaves for the next. The program's numbers and tables are inputs
+of the code, which depends on its `Design` alone. So a sweep compiles once.
 """
 
 import abc
@@ -15,19 +16,24 @@ import numpy as np
 
 from masterflow._backend.jit import MachineCode, aligned_zeros
 from masterflow._backend.moments import Moments
-from masterflow._cost import CACHE_MISS
+from masterflow._cost import ADDITION, CACHE_MISS
 from masterflow._expression.graph import Instruction, Program
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats, Integers
 
+NOT_KEPT = -1  # in place of the number of a step's record
+
+# These are rough figures for an ordinary core.
+_NEAR_CACHE = 2**20  # bytes; a larger table is slow to read
+_LAST_CACHE = 2**23  # bytes; each row of a larger table costs a `CACHE_MISS`
+_SLOW_OPERATION = 20  # additions that take as long as a quotient, an exponential or a lookup
+
 _COMPILING = threading.Lock()
-_CACHE = 2**23  # bytes
-_DEAR = 20  # additions that take as long as a quotient, an exponential or a scattered load
 
 
 @attrs.frozen
 class Ports:
-    """How many scalars of each kind a program takes, and how many carried ones are the state."""
+    """How many scalars of each kind a program takes. The first carried ones are ``recorded``."""
 
     carried: int
     gains: int
@@ -42,7 +48,7 @@ class Ports:
 
 
 class Leg(NamedTuple):
-    """Steps to take, one for each row of ``gains``."""
+    """The steps of one call of a kernel: one for each row of ``gains``."""
 
     carried: Floats  # (row, member), in the order of `Kernel.by_member`; changed in place
     randomness: Array  # their streams or, for a fed kernel, their draws as (step, row, member)
@@ -51,64 +57,110 @@ class Leg(NamedTuple):
     keep: Integers  # the positions of the steps after which to record
 
 
+@attrs.frozen(slots=False)
+class Template(Program):
+    """A program without its numbers. Unlike programs, two templates can be equal.
+
+    The payload of a constant is its position among the kernel's numbers or, for an array, among
+    its tables. That of a lookup is a `TableColumn`.
+    """
+
+
+class TableColumn(NamedTuple):
+    """What a lookup reads."""
+
+    table: int  # its position among the kernel's tables
+    width: int
+    column: int
+    is_large: bool
+
+
+class Design(NamedTuple):
+    """All that the machine code depends on."""
+
+    ports: Ports
+    step: Template
+    readout: Template | None
+    is_fed: bool
+
+
+def is_smooth(name: str) -> bool:
+    """Whether a node is an exponential, a root or their like, which take many instructions."""
+    return name in OPERATIONS and OPERATIONS[name].form is Form.SMOOTH
+
+
 def work_of(program: Program) -> float:
     """The additions that would take as long in machine code."""
     total = 0.0
     for position, (name, operands, payload) in program.body():
-        shape = program.shapes[position]
-        if name in ("reduce", "write"):
-            shape = program.shapes[operands[name == "write"]]
+        entries = math.prod(program.shapes[position])
+        if not operands:
+            entries = 1
+        elif name == "reduce":
+            entries = math.prod(program.shapes[operands[0]])
+        elif name == "write":
+            entries = math.prod(program.shapes[operands[1]])
         elif name in ("solve", "cholesky"):
-            shape = (*shape, shape[-2])
-        elif name == "view":
-            shape = () if payload.jumps else (0,)
-        is_smooth = name in OPERATIONS and OPERATIONS[name].form is Form.SMOOTH
-        is_dear = is_smooth or name in ("divide", "lookup", "scan")
-        total += math.prod(shape) * (1 + _DEAR * is_dear) if operands else 1
+            entries *= program.shapes[position][-2]
+        elif name == "view":  # only an address is computed, and only if it has indices
+            entries = 1 if payload.jumps else 0
+        total += entries
+        if is_smooth(name) or name in ("divide", "lookup", "scan"):
+            total += _SLOW_OPERATION * entries
     return total
 
 
 class Kernel(abc.ABC):
-    """A program without calls, to be compiled. With ``is_fed`` the caller gives the random numbers.
+    """A program without calls, which is compiled at its first use.
 
-    ``readout`` maps the state to the number of a cell, then to what is tallied.
+    With ``is_fed`` the caller gives the random numbers. ``readout`` maps the state to the number
+    of a histogram's cell, then to the quantities whose moments `tally` sums.
     """
 
     by_member: ClassVar[bool]  # whether a member's values lie side by side, and none is padding
-    cost: float  # of one member's step, in seconds
-    compile_cost: float  # whether or not the code is in a cache, so that counted work repeats
-    _design: Any  # all that the machine code depends on
+    compile_cost: float  # seconds, even if the code is in a cache, so that counted work repeats
 
-    def __init__(self) -> None:
-        self._constants: list[float] = []
+    def __init__(
+        self, step: Program, ports: Ports, readout: Program | None, is_fed: bool, work: float
+    ) -> None:
+        """``work`` is that of one member's step, in additions."""
+        self._numbers: list[float] = []
         self._tables: list[Floats] = []
+        self._design = Design(
+            ports, self._template(step), self._template(readout) if readout else None, is_fed
+        )
+        misses = sum(table.nbytes > _LAST_CACHE for table in self._tables)
+        self.cost = ADDITION * work + CACHE_MISS * misses  # of one member's step, in seconds
 
-    def _table(self, table: Floats) -> int:
-        """Its position among those that the code is given."""
-        if not any(table is x for x in self._tables):
-            self._tables.append(table)
-        return next(k for k, x in enumerate(self._tables) if x is table)
-
-    @property
-    def _misses(self) -> float:
-        """The cost of fetching one row of each table that is too large for the cache."""
-        return CACHE_MISS * sum(x.nbytes > _CACHE for x in self._tables)
-
-    def _without_numbers(self, program: Program) -> tuple[Instruction, ...]:
-        """Each constant's payload becomes its position among the numbers, or the tables."""
-        instructions = list(program.instructions)
-        for k, (name, _, payload) in program.body():
-            if name == "constant" and program.shapes[k]:
-                payload = self._table(np.ascontiguousarray(payload, float))
+    def _template(self, program: Program) -> Template:
+        """Move a program's numbers and tables into this kernel."""
+        instructions = []
+        for (name, operands, payload), shape in zip(
+            program.instructions, program.shapes, strict=True
+        ):
+            if name == "lookup":
+                table, column = payload
+                is_large = table.nbytes > _NEAR_CACHE
+                payload = TableColumn(self._position(table), table.shape[1], column, is_large)
+            elif name == "constant" and shape:
+                payload = self._position(np.ascontiguousarray(payload, float))
             elif name == "constant":
-                self._constants.append(payload)
-                payload = len(self._constants) - 1
-            instructions[k] = instructions[k]._replace(payload=payload)
-        return tuple(instructions)
+                self._numbers.append(payload)
+                payload = len(self._numbers) - 1
+            instructions.append(Instruction(name, operands, payload))
+        return Template(program.inputs, tuple(instructions), program.outputs, program.shapes)
+
+    def _position(self, table: Floats) -> int:
+        """Among the tables, to which a new one is added."""
+        for position, known in enumerate(self._tables):
+            if known is table:
+                return position
+        self._tables.append(table)
+        return len(self._tables) - 1
 
     @abc.abstractmethod
     def _compile(self) -> tuple[MachineCode, int]:
-        """The code, and the size of the scratch that it needs."""
+        """The code, which takes the arguments that `_run` gives, and the size of its scratch."""
 
     @functools.cached_property
     def _code(self) -> tuple[MachineCode, int]:
@@ -116,20 +168,23 @@ class Kernel(abc.ABC):
             return self._compile()
 
     def __getstate__(self) -> dict[str, Any]:
+        """A worker compiles for its own processor."""
         return {name: value for name, value in vars(self).items() if name != "_code"}
 
     def _run(self, leg: Leg, records: Floats, counts: Integers, tallied: int) -> None:
+        """Fill ``records`` with states; or, if some members are ``tallied``, from the readout."""
         carried, randomness, gains, first_step, keep = leg
-        code, scratch = self._code
         assert carried.flags["F" if self.by_member else "C"]
         assert randomness.flags.c_contiguous
         assert gains.flags.c_contiguous
-        slots = np.full(len(gains), -1, np.int64)
+        code, scratch_size = self._code
+        slots = np.full(len(gains), NOT_KEPT, np.int64)  # the number of each step's record
         slots[keep] = np.arange(len(keep))
+        numbers = np.array(self._numbers, float)
         tables = np.array([table.ctypes.data for table in self._tables], np.uint64)
-        fixed = np.array(self._constants, float), tables, aligned_zeros(scratch)
-        sizes = carried.shape[1], first_step, len(gains), tallied, counts.shape[1]
-        code(carried, randomness, gains, slots, records, counts, *fixed, *sizes, len(keep))
+        scratch = aligned_zeros(scratch_size)
+        arrays = carried, randomness, gains, slots, records, counts, numbers, tables, scratch
+        code(*arrays, carried.shape[1], first_step, len(gains), tallied, counts.shape[1], len(keep))
 
     @abc.abstractmethod
     def advance(self, leg: Leg) -> Floats:

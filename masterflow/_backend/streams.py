@@ -1,7 +1,16 @@
 """One random stream for each member of an ensemble.
 
 The generator is Doty-Humphrey's SFC64, bit for bit as in NumPy. Member m starts from block m of
-NumPy's Philox, so its numbers depend on the seed and on m, and on nothing else.
+NumPy's Philox (Salmon et al., 2011), so its numbers depend on the seed and on m, and nothing else.
+
+A word of 64 bits gives one uniform number. Two words give a pair of normal numbers, by the
+transform of Box and Muller (1958):
+
+    sqrt(-2 log u) * (cos(2 pi v), sin(2 pi v))
+
+A step draws its normals first, then its uniforms. If it needs an odd number of normals, each
+even step leaves a spare one for the next. `draw_routine` draws one step for many members, and
+`member_routine` many steps for one member. They give the same numbers.
 """
 
 import contextlib
@@ -26,13 +35,15 @@ from masterflow._backend.jit import (
 )
 from masterflow._numerics.arrays import Array, Floats
 
-STREAM_ROWS = 5  # the generator's four words, then the unused half of a pair of normals
+_STATE_WORDS = 4  # of SFC64
+STREAM_ROWS = _STATE_WORDS + 1  # the last is the spare normal
+OVERRUN = 3 * WIDTH  # numbers that `member_routine` may write past the end of an array
 _LAG = 3 * WIDTH  # pairs; a vector cannot be loaded at once from words that were just stored
-_IN_TURN = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]
+_INTERLEAVED = [lane + side * WIDTH for lane in range(WIDTH) for side in (0, 1)]  # of two vectors
 
 
 def padded(members: int) -> int:
-    """The number of streams for so many members, which fill whole vectors."""
+    """The number of streams for so many members: the next that fills whole vectors."""
     return members + -members % WIDTH
 
 
@@ -42,7 +53,7 @@ def seed_streams(seed: int, first: int, count: int) -> Array:
     philox = np.random.Philox(seed)
     philox.advance(first)
     streams[:3] = philox.random_raw((count, 4)).T[:3]
-    streams[3] = 1
+    streams[3] = 1  # the counter
     return streams
 
 
@@ -50,14 +61,17 @@ def _next_word(state: dict[int, Value]) -> Value:
     """Advance SFC64."""
     a, b, c, counter = state.values()
     word = a + b + counter
-    state.update(enumerate([b ^ b >> 11, c + (c << 3), (c << 24 | c >> 40) + word, counter + 1]))
+    state[0] = b ^ (b >> 11)
+    state[1] = c + (c << 3)
+    state[2] = ((c << 24) | (c >> 40)) + word
+    state[3] = counter + 1
     return word
 
 
 @contextlib.contextmanager
 def _generator(stream: Pointer, stride: Value | int, kind: Any) -> Iterator[dict[int, Value]]:
     """Its four words, which lie ``stride`` apart, and are put back afterwards."""
-    state = {row: (stream + stride * row).load(kind) for row in range(4)}
+    state = {row: (stream + stride * row).load(kind) for row in range(_STATE_WORDS)}
     yield state
     for row, value in state.items():
         (stream + stride * row).store(value)
@@ -65,7 +79,8 @@ def _generator(stream: Pointer, stride: Value | int, kind: Any) -> Iterator[dict
 
 def _unit(word: Value) -> Value:
     """The top 52 bits as a number in the open interval (0, 1)."""
-    return (word >> 12 | 0x3FF << 52).as_real() - (1 - 2.0**-53)
+    from_one_to_two = ((word >> 12) | (0x3FF << 52)).as_real()
+    return from_one_to_two - (1 - 2.0**-53)
 
 
 def _squared_radius(word: Value) -> Value:
@@ -74,16 +89,18 @@ def _squared_radius(word: Value) -> Value:
 
 
 def _normal_pair(squared_radius: Value, word: Value) -> tuple[Value, Value]:
-    """The angle covers a quarter turn, and two spare bits choose which quarter."""
-    radius = (squared_radius.intrinsic("sqrt").as_bits() ^ word << 63).as_real()
+    """The second half. The angle covers a quarter turn, and the two lowest bits choose which."""
+    radius = (squared_radius.intrinsic("sqrt").as_bits() ^ (word << 63)).as_real()
     sine, cosine = vector_maths.sin_and_cos_near_zero((_unit(word) - 0.5) * (math.pi / 2))
     swap = word.has_bit(1)
     return radius * swap.select(sine, cosine), radius * swap.select(cosine, sine)
 
 
 def _pair_routine(module: Any) -> Routine:
+    """``pair(stream, first, second, stride, members)`` fills two rows with normals."""
     with Routine(module, "normal_pair", pointers=3, integers=2) as routine:
-        (stream, first, second), (stride, members) = routine.pointers, routine.integers
+        stream, first, second = routine.pointers
+        stride, members = routine.integers
         with routine.loop(members, WIDTH) as m, _generator(stream + m, stride, WORDS) as state:
             (first + m).store(_next_word(state))
             (second + m).store(_next_word(state))
@@ -100,8 +117,10 @@ def draw_routine(module: Any, normals: int, uniforms: int) -> Routine:
     """``draw(stream, out, stride, members, step)`` fills a step's rows: normals, then uniforms."""
     pair = _pair_routine(module) if normals else None
     with Routine(module, "draw", pointers=2, integers=3) as routine:
-        (stream, out), (stride, members, step) = routine.pointers, routine.integers
-        waiting, spare = step & normals % 2, stream + stride * 4  # one pair may serve two steps
+        stream, out = routine.pointers
+        stride, members, step = routine.integers
+        spare = stream + stride * _STATE_WORDS
+        waiting = step & (normals % 2)  # 1 if the last step has left a spare normal
         if pair:
             with routine.loop(normals - 1, 2, start=waiting) as row:
                 first = out + row * stride
@@ -121,19 +140,22 @@ def draw_routine(module: Any, normals: int, uniforms: int) -> Routine:
 
 
 def member_routine(module: Any, normals: int, uniforms: int) -> Routine:
-    """The same numbers for one member and several steps, with each kind in one run.
+    """``draw(stream, z, u, radial, angular, stride, step, steps)`` draws for one member.
 
-    It is called as ``draw(stream, normals, uniforms, radial, angular, stride, step, steps)``. The
-    last two arrays are scratch. All have room for three more vectors.
+    The normals of all steps go to z, and the uniforms to u. The next two arrays are scratch, for
+    the words of each pair. All four need room for an `OVERRUN`.
     """
     with Routine(module, "draw", pointers=5, integers=3) as routine:
-        (stream, z, u, radial, angular), (stride, step, steps) = routine.pointers, routine.integers
-        waiting, spare = step & normals % 2, stream + stride * 4
+        stream, z, u, radial, angular = routine.pointers
+        stride, step, steps = routine.integers
+        spare = stream + stride * _STATE_WORDS
+        waiting = step & (normals % 2)
 
         def pairs_before(n: Value) -> Value:
             return (n * normals + 1 - waiting) >> 1
 
         def fill(start: Value | int, stop: Value | int, *arrays: Pointer) -> None:
+            """Deal the next words out to the arrays."""
             with routine.loop(stop, start=start, carried=state) as k:
                 for array in arrays:
                     (array + k).store(_next_word(state))
@@ -141,7 +163,7 @@ def member_routine(module: Any, normals: int, uniforms: int) -> Routine:
         pairs = pairs_before(steps)
         z.store(spare.load(REAL))
         with _generator(stream, stride, INTEGER) as state:
-            if normals and uniforms:
+            if normals and uniforms:  # their words alternate in the stream
                 with routine.loop(steps, carried=state) as n:
                     fill(pairs_before(n), pairs_before(n + 1), radial, angular)
                     fill(n * uniforms, (n + 1) * uniforms, u)
@@ -153,25 +175,29 @@ def member_routine(module: Any, normals: int, uniforms: int) -> Routine:
                 with routine.loop(pairs + 2 * _LAG, WIDTH, carried=state) as m:
                     if not uniforms:
                         fill(m, (m + WIDTH).at_most(pairs), radial, angular)
-                    with routine.when((k := m - _LAG) < pairs):  # unsigned, so also k >= 0
+                    k = m - _LAG
+                    with routine.when(k < pairs):  # unsigned, so also k >= 0
                         (radial + k).store(_squared_radius((radial + k).load(WORDS)))
-                    with routine.when((k := m - 2 * _LAG) < pairs):
+                    k = m - 2 * _LAG
+                    with routine.when(k < pairs):
                         one, other = _normal_pair((radial + k).load(), (angular + k).load(WORDS))
-                        (z + waiting + 2 * k).store(one.shuffled(_IN_TURN, other))
+                        (z + waiting + 2 * k).store(one.shuffled(_INTERLEAVED, other))
         with routine.loop(steps * uniforms, WIDTH) as k:
             (u + k).store(_unit((u + k).load(WORDS)))
         if normals:
-            with routine.when(((step + steps) & normals % 2).equal(1)):
+            with routine.when(((step + steps) & (normals % 2)).equal(1)):
                 spare.store((z + steps * normals).load(REAL))
     return routine
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled_fill(normals: int, uniforms: int) -> MachineCode:
+    """``fill(stream, out, members, first_step, steps)``."""
     module = new_module()
     draw_step = draw_routine(module, normals, uniforms)
     with Routine(module, "fill", pointers=2, integers=3) as routine:
-        (stream, out), (members, first_step, steps) = routine.pointers, routine.integers
+        stream, out = routine.pointers
+        members, first_step, steps = routine.integers
         with routine.loop(steps) as n:
             rows = out + n * members * (normals + uniforms)
             routine.call(draw_step, stream, rows, members, members, first_step + n)

@@ -1,7 +1,10 @@
 """Elementary functions without branches, so that every lane runs at once.
 
 Each is a range reduction and a polynomial, right to a few units in the last place over the
-whole range of doubles.
+whole range of doubles. The reductions follow Cody and Waite (1980):
+
+    exp(x) = 2**k * exp(r),              with x = k ln 2 + r and |r| <= ln(2) / 2
+    log(x) = k ln 2 + 2 artanh(s),       with x = 2**k * (1 + s) / (1 - s) and |s| <= 3 - sqrt(8)
 """
 
 import math
@@ -11,21 +14,31 @@ import numpy as np
 
 from masterflow._backend.jit import Value
 
-# ln 2 in two pieces; the first ends in 21 zero bits, so its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+# ln 2 in two pieces, as in fdlibm. The first ends in 21 zero bits, so its product with k is exact.
+_LN2_HIGH = 6.93147180369123816490e-01
+_LN2_LOW = 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2.0**52  # adding it rounds to an integer, and leaves that in the low bits
-_BIAS, _MANTISSA_BITS = 1023, 52
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+# The format of a double, from IEEE 754.
+_BIAS = 1023
+_MANTISSA_BITS = 52
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # the bit pattern of sqrt(1/2)
+
+_UNDERFLOW = -746.0  # exp is 0 below this
+_OVERFLOW = 710.0  # and inf above this
+_SATURATION = 40.0  # tanh(x) rounds to 1 if 2x is above this
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """``sum(c[k] * x**k)`` by Estrin's scheme, whose products need not wait for one another."""
-    terms, power = [x.like(c) for c in coefficients[1:]], x
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """``sum(c[k] * x**k)`` by Estrin's (1960) scheme, whose products can overlap in time."""
+    terms = [x.like(c) for c in coefficients[1:]]
+    power = x
     while len(terms) > 1:
         halves = zip(terms[::2], terms[1::2], strict=False)
-        pairs = [power.intrinsic("fmuladd", b, a) for a, b in halves]
-        terms, power = pairs + terms[2 * len(pairs) :], power * power
-    return x.intrinsic("fmuladd", terms[0], coefficients[0])  # the largest term is added last
+        pairs = [power.fma(b, a) for a, b in halves]
+        terms = pairs + terms[2 * len(pairs) :]
+        power = power * power
+    return x.fma(terms[0], coefficients[0])  # the largest term is added last
 
 
 def _economised(taylor: Sequence[float], low: float, high: float, terms: int) -> list[float]:
@@ -36,13 +49,14 @@ def _economised(taylor: Sequence[float], low: float, high: float, terms: int) ->
 
 
 # expm1(r)/r, 2 artanh(s)/s, sin(x)/x and cos(x); all but the first in the argument's square.
+# The intervals are the reduced ranges, rounded up: ln(2) / 2, (3 - sqrt(8))**2 and (pi / 4)**2.
 _EXPM1 = _economised([1 / math.factorial(n + 1) for n in range(18)], -0.3466, 0.3466, 12)
 _ARTANH = _economised([2 / (2 * n + 1) for n in range(14)], 0.0, 0.02944, 8)
 _SINE = _economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(12)], 0.0, 0.6169, 7)
 _COSINE = _economised([(-1) ** n / math.factorial(2 * n) for n in range(12)], 0.0, 0.6169, 7)
 
 
-def clamp(x: Value, low: float, high: float) -> Value:
+def _clamp(x: Value, low: float, high: float) -> Value:
     """Clip to an interval; NaN passes through."""
     x = (x < low).select(low, x)
     return (x > high).select(high, x)
@@ -55,14 +69,14 @@ def _power_of_two(k: Value) -> Value:
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
     """The whole k and the small p with ``exp(x) = 2**k * (1 + p)``."""
-    k = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER) - _ROUNDER
-    r = k.intrinsic("fmuladd", -_LN2_LOW, k.intrinsic("fmuladd", -_LN2_HIGH, x))
-    return k, r * polynomial(r, _EXPM1)
+    k = x.fma(1 / math.log(2), _ROUNDER) - _ROUNDER
+    r = k.fma(-_LN2_LOW, k.fma(-_LN2_HIGH, x))
+    return k, r * _polynomial(r, _EXPM1)
 
 
 def exp(x: Value) -> Value:
     """The exponential."""
-    k, p = _split_exponential(clamp(x, -746.0, 710.0))
+    k, p = _split_exponential(_clamp(x, _UNDERFLOW, _OVERFLOW))
     # Two factors, since 2**k itself is no normal double where exp(x) is huge or subnormal.
     half = (k * 0.5).intrinsic("floor")
     return (1.0 + p) * _power_of_two(half) * _power_of_two(k - half)
@@ -70,9 +84,9 @@ def exp(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     """``tanh(x) = e / (e + 2)`` with ``e = exp(2x) - 1``, which is formed without cancellation."""
-    k, p = _split_exponential(clamp(2.0 * abs(x), 0.0, 40.0))
+    k, p = _split_exponential(_clamp(2.0 * abs(x), 0.0, _SATURATION))
     scale = _power_of_two(k)
-    e = scale.intrinsic("fmuladd", p, scale - 1.0)
+    e = scale.fma(p, scale - 1.0)
     return (e / (e + 2.0)).intrinsic("copysign", x)
 
 
@@ -87,17 +101,18 @@ def log_of_normal(x: Value, shift: Value | float = 0.0) -> Value:
     With ``x = 2**k * m`` and m between sqrt(1/2) and sqrt(2), ``log m = 2 artanh((m-1)/(m+1))``.
     """
     bits = x.as_bits() + ((_BIAS << _MANTISSA_BITS) - _SQRT_HALF_BITS)
-    biased = ((bits >> _MANTISSA_BITS) | (_BIAS + 52) << _MANTISSA_BITS).as_real()  # 2**52 + field
+    # The exponent's field goes into the low bits of 2**52, which turns it into a real.
+    biased = ((bits >> _MANTISSA_BITS) | ((_BIAS + 52) << _MANTISSA_BITS)).as_real()
     k = biased - (2.0**52 + _BIAS + shift)
     m = ((bits & (2**_MANTISSA_BITS - 1)) + _SQRT_HALF_BITS).as_real()
     s = (m - 1.0) / (m + 1.0)
-    artanh = s * polynomial(s * s, _ARTANH)
-    return k.intrinsic("fmuladd", math.log(2), artanh)
+    artanh = s * _polynomial(s * s, _ARTANH)
+    return k.fma(math.log(2), artanh)
 
 
 def log(x: Value) -> Value:
     """The natural logarithm."""
-    subnormal = x < 2.0**-1022
+    subnormal = x < 2.0**-1022  # 2**54 times such a number is normal
     value = log_of_normal(subnormal.select(x * 2.0**54, x), subnormal.select(54.0, 0.0))
     special = x.equal(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(value, special)
@@ -119,4 +134,4 @@ def logaddexp(a: Value, b: Value) -> Value:
 def sin_and_cos_near_zero(x: Value) -> tuple[Value, Value]:
     """Sine and cosine for ``abs(x) <= pi/4``."""
     square = x * x
-    return x * polynomial(square, _SINE), polynomial(square, _COSINE)
+    return x * _polynomial(square, _SINE), _polynomial(square, _COSINE)
