@@ -1,13 +1,17 @@
 """What reaches the compiler, where its code is kept, and Ctrl-C while it runs."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import llvmlite.binding
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import masterflow as mf
-from masterflow._backend import code_cache, lane_kernel
+from masterflow._backend import code_cache, lane_kernel, streams
 from support import model_of, simulation
 
 
@@ -43,3 +47,39 @@ def test_the_cache_folder_may_start_with_a_tilde(monkeypatch, tmp_path):
     monkeypatch.setenv("MASTERFLOW_CACHE", "~/code")
     model_of(lambda w, x: np.cos(x) ** 7 - w).evolve(simulation(), steps=1)
     assert list(tmp_path.glob("code/*.kernel"))
+
+
+def test_code_comes_from_the_disk_unless_it_is_damaged(tmp_path, monkeypatch):
+    def numbers():
+        streams._compiled_fill.cache_clear()
+        return streams.draw(streams.seed_streams(0, 0, 8), 1, 1, range(2))
+
+    monkeypatch.setenv("MASTERFLOW_CACHE", str(tmp_path))
+    first = numbers()
+    (stored,) = tmp_path.iterdir()
+    whole = stored.read_bytes()
+    os.utime(stored, (0, 0))
+    assert_array_equal(numbers(), first)
+    assert stored.stat().st_mtime == 0  # it was not compiled and written again
+    for damaged in (b"", whole[:-9], whole[:100] + bytes(9) + whole[109:]):
+        stored.write_bytes(damaged)
+        assert_array_equal(numbers(), first)
+        assert stored.read_bytes() == whole
+    for unusable in ("", str(stored / "below a file")):
+        monkeypatch.setenv("MASTERFLOW_CACHE", unusable)
+        assert_array_equal(numbers(), first)
+
+
+def test_the_cache_stays_small(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASTERFLOW_CACHE", str(tmp_path))
+    monkeypatch.setattr(code_cache, "_MOST_FILES", 4)
+    for key in "abcdefghi":
+        code_cache.store(key, b"code")
+    assert 0 < len(list(tmp_path.iterdir())) <= 4
+
+
+@pytest.mark.slow
+def test_the_import_is_light():
+    heavy = {"numba", "matplotlib", "sympy", "distributed", "scipy.stats"}
+    script = f"import sys, masterflow; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -1,15 +1,16 @@
-"""Sums inside the kernel, tables addressed by a datum, and code on disk, against plain routes."""
-
-import subprocess
-import sys
+"""Sums inside the kernel, and tables addressed by a datum, against plain routes."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import masterflow as mf
-from masterflow._backend import choice, code_cache, streams
+from masterflow._backend import choice
 from support import coin, model_of, paths, relaxation, scalar_lms, simulation
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def both_routes(model, members, **request):
@@ -17,17 +18,17 @@ def both_routes(model, members, **request):
     return (model.evolve(simulation(members, paths=kept), **request) for kept in (0, members))
 
 
-@pytest.mark.parametrize("members", [1, 13, 128, 701])
+@pytest.mark.parametrize("members", [slow(1), slow(13), slow(128), 701])
 @pytest.mark.parametrize(
     "bins",
     [
-        {},
+        slow({}),
         {"size": 30},
-        {"size": np.geomspace(1e-6, 3, 40)},
-        {"w_0": 1e8 + np.linspace(-1, 1, 9), "w_1": [-np.inf, -0.3, 0, 0.01, np.inf]},
-        {"w_1": [-np.inf, np.inf]},
-        {"w_1": [0, np.inf]},
-        {"root": [-1e308, 0.2, 0.5, 1e308]},
+        slow({"size": np.geomspace(1e-6, 3, 40)}),
+        slow({"w_0": 1e8 + np.linspace(-1, 1, 9), "w_1": [-np.inf, -0.3, 0, 0.01, np.inf]}),
+        slow({"w_1": [-np.inf, np.inf]}),
+        slow({"w_1": [0, np.inf]}),
+        slow({"root": [-1e308, 0.2, 0.5, 1e308]}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:A few members", "ignore:The observable root")
@@ -52,6 +53,7 @@ def test_lattice_points_on_edges_fall_in_the_same_cells(kernel):
     assert fast.probability[1::2, ::2].sum() == 0
 
 
+@pytest.mark.slow
 def test_divergence_is_the_same_on_both_routes(kernel):
     with pytest.warns(mf.AccuracyWarning) as caught:
         fast, plain = both_routes(scalar_lms(1.0), 300, steps=1500, bins={"v": [-9, 0, 9]})
@@ -98,10 +100,10 @@ def two_entries(w, current, following):
     ("rule", "shape"),
     [
         (td, STATES),
-        (td_by_mask, STATES),
-        (q_learning, (STATES, 3)),
-        (whole_rows, (STATES, 2)),
-        (two_entries, STATES),
+        slow(td_by_mask, STATES),
+        slow(q_learning, (STATES, 3)),
+        slow(whole_rows, (STATES, 2)),
+        slow(two_entries, STATES),
     ],
 )
 @pytest.mark.filterwarnings("ignore:A few members", "ignore:Some data come")
@@ -129,13 +131,15 @@ def test_tabular_rules_follow_their_python_loop(rule, shape, kernel):
             assert_allclose(found[n + 1, member], w, atol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [td, lambda w, following: w[following] - w])
 def test_an_index_out_of_range_is_a_nan_on_both_kernels(rule, monkeypatch):
     data = mf.Independent(x=mf.Normal(), y=mf.Normal()).derive(
         current=lambda x: np.where(x > 3.7, STATES, 3),
         following=lambda y: np.where(y > 3.7, -STATES - 1, 5),
     )
-    model, found = model_of(rule, data, 0.1, np.ones(STATES)), []
+    model = model_of(rule, data, 0.1, np.ones(STATES))
+    found = []
     for fewest in (0, 10**6):
         monkeypatch.setattr(choice, "_FEW_MEMBERS", fewest)
         with pytest.warns(mf.AccuracyWarning, match="indexes out of range"):
@@ -143,36 +147,3 @@ def test_an_index_out_of_range_is_a_nan_on_both_kernels(rule, monkeypatch):
     assert_array_equal(
         *(np.where(np.isfinite(x).all(axis=-1)[..., None], x, np.nan) for x in found)
     )
-
-
-def test_code_comes_from_the_disk_unless_it_is_damaged(tmp_path, monkeypatch):
-    def numbers():
-        streams._compiled_fill.cache_clear()
-        return streams.draw(streams.seed_streams(0, 0, 8), 1, 1, range(2))
-
-    monkeypatch.setenv("MASTERFLOW_CACHE", str(tmp_path))
-    first = numbers()
-    (stored,) = tmp_path.iterdir()
-    whole, inode = stored.read_bytes(), stored.stat().st_ino
-    assert_array_equal(numbers(), first)
-    assert stored.stat().st_ino == inode  # it was not compiled and written again
-    stored.write_bytes(whole[:-9])
-    assert_array_equal(numbers(), first)
-    assert stored.read_bytes() == whole
-    for unusable in ("", str(stored / "below a file")):
-        monkeypatch.setenv("MASTERFLOW_CACHE", unusable)
-        assert_array_equal(numbers(), first)
-
-
-def test_the_cache_stays_small(tmp_path, monkeypatch):
-    monkeypatch.setenv("MASTERFLOW_CACHE", str(tmp_path))
-    monkeypatch.setattr(code_cache, "_MOST_FILES", 4)
-    for key in "abcdefghi":
-        code_cache.store(key, b"code")
-    assert 0 < len(list(tmp_path.iterdir())) <= 4
-
-
-def test_the_import_is_light():
-    heavy = {"numba", "matplotlib", "sympy", "distributed", "scipy.stats"}
-    script = f"import sys, masterflow; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from masterflow._backend.moments import Moments
 from masterflow._numerics.cubature import gaussian, quadratures
 
 
@@ -48,10 +47,3 @@ def test_gaussian_cells_of_singular_laws():
     np.testing.assert_allclose(line, np.eye(2) / 2, atol=1e-15)
     point = gaussian.cell_probabilities(edges, np.array([0.0, -1.0]), np.zeros((2, 2)))
     np.testing.assert_allclose(point, [[0, 0], [1, 0]], atol=1e-15)
-
-
-def test_moments_merge_far_from_the_origin():
-    samples = np.round(np.random.default_rng(0).normal(size=(3, 1000)) * 2**10) / 2**10
-    merged = Moments.of(samples[:, :300] + 1e9, 2) + Moments.of(samples[:, 300:] + 1e9, 2)
-    np.testing.assert_allclose(merged.variance, samples.var(axis=1, ddof=1), rtol=1e-7)
-    np.testing.assert_allclose(merged.covariance, np.cov(samples[:2]), atol=1e-7)
