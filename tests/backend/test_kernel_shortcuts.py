@@ -46,6 +46,7 @@ def test_sums_in_the_kernel_are_those_of_numpy(members, bins, kernel):
     assert_allclose(fast.w_mean, plain.w_paths.mean("member"), rtol=1e-14, atol=1e-14)
 
 
+@pytest.mark.slow
 def test_lattice_points_on_edges_fall_in_the_same_cells(kernel):
     model = model_of(lambda w, x: x, coin([-1, 1]))
     fast, plain = both_routes(model, 500, steps=50, bins={"w": np.linspace(-1, 1, 21)})

@@ -41,6 +41,7 @@ def test_normals_are_box_muller_of_the_words():
     np.testing.assert_allclose(draw(streams, 2, 0, range(10_000))[:, :, 3].T, expected, rtol=2e-15)
 
 
+@pytest.mark.slow
 def test_normals_are_normal_and_independent():
     z = draw(seed_streams(0, 0, 1024), 3, 0, range(500))
     assert scipy.stats.kstest(z.ravel(), "norm").pvalue > 1e-3
