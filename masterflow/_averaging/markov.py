@@ -40,7 +40,8 @@ class Driver:
         chains = {
             k: as_chain(x) for k, x in function.finite.items() if isinstance(x, Chain | Cycle)
         }
-        inputs, transition = new_inputs(function.program.inputs), Node("input")
+        inputs = new_inputs(function.program.inputs)
+        transition = Node("input")
         given = [transition if k in chains else node for k, node in enumerate(inputs)]
         inputs.insert(function.given, transition)
         program = Program.of(inputs, function.program.inline(given))

@@ -1,4 +1,8 @@
-"""The zeros of the mean field, and what kind each is."""
+"""What kind of fixed point a zero of the mean field is.
+
+The eigenvalues of the Jacobian decide. Where that is singular or missing, the drift is probed at
+a small distance.
+"""
 
 import contextlib
 import itertools
@@ -7,26 +11,43 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._dynamics.flow import BlowUp, flow
 from masterflow._dynamics.lyapunov import natural_units
-from masterflow._dynamics.mean_field import BlowUp, MeanField
+from masterflow._dynamics.mean_field import ALIKE, TINY, MeanField
+from masterflow._dynamics.roots import ROUNDING, polish
 from masterflow._dynamics.validity import check_corner
 from masterflow._numerics.arrays import Floats
 
-_RETURN = 100  # times what the first speed would take to cover the distance
+# All of these were found by trial.
+_SCALES = np.array([1e-2, 1e2])  # times the typical size: the range of the scale of a start at 0
+_AT_ORIGIN = 1e-4  # a point within this share of the scale has no size of its own
+_REACH = 0.05  # the distance of a probe, as a share of the size of the state
+_CORNER_REACH = 1e-3  # the share of that distance at a corner
+_RETURN_TIME = 100  # times what the first speed would take to cover the distance
+_RETURN_STEPS = 500  # of the solver
+_RETURN_TOLERANCE = 1e-6
+_VALLEY_STEPS = 12  # of Gauss and Newton's method
 _FLAT = 1e-7  # a slope below this share of the others, or of the secants nearby, may be 0
+_NO_SLOPE = 2e-14  # below this share it is 0
+_NO_DRIFT = 1e-11  # below this share a probe is on a fixed point too
+_INDEPENDENT = 0.3  # the least singular value of unit tangents that differ
+_STRIDE = 1 / 8  # of a walk along a continuum, as a share of the whole way
+_MOST_STRIDES = 30
+_LEAST_PROGRESS = 1 / 200
+_ARRIVED = 1e-6
 
 
 @attrs.frozen(eq=False)
 class Equilibrium:
-    """A fixed point. A symmetry is a direction in which it goes on as a continuum."""
+    """A fixed point, with the counts of its directions of each kind."""
 
     location: Floats
-    eigenvalues: np.typing.NDArray[np.complex128]  # by falling real part
-    unstable: int
-    flat: int
-    symmetries: int
-    rotations: int  # eigenvalues on the imaginary axis
+    eigenvalues: np.typing.NDArray[np.complex128]  # by falling real part; NaN at a corner
     is_stable: bool
+    unstable: int = 0
+    flat: int = 0  # with a force, but no linear one
+    symmetries: int = 0  # in which fixed points go on as a continuum
+    rotations: int = 0  # eigenvalues on the imaginary axis
 
     @property
     def kind(self) -> str:
@@ -39,104 +60,121 @@ class Equilibrium:
             name = "flat sink" if self.is_stable else "flat, unstable"
         else:
             name = "centre" if self.rotations else "sink"
-        return name + ", continuum" * bool(self.symmetries)
+        return f"{name}, continuum" if self.symmetries else name
 
 
+@attrs.frozen(eq=False)
 class Equilibria:
-    """For the flow ``speeds * f``. The start shows what size a state has."""
+    """Classifies the fixed points of the flow ``speeds * f``."""
 
-    def __init__(self, field: MeanField, speeds: Floats, start: Floats) -> None:
-        self.field, self.speeds, self.start = field, speeds, start
-        self.scale = abs(start).max() or float(
-            np.clip(1.0, *field.sizes.max() * np.array([1e-2, 1e2]))
-        )
+    field: MeanField
+    speeds: Floats
+    start: Floats
 
-    def _beside(self, point: Floats, offset: Floats) -> Floats:
-        """The state of least drift in the plane across ``offset``."""
-        plane, state = scipy.linalg.null_space(offset[None]), point + offset
-        for _ in range(12 * bool(plane.size)):
-            slopes, drift = self.field.slope_beside(state) @ plane, self.field.drift(state)
-            if not (np.isfinite(slopes).all() and np.isfinite(drift).all()):
-                break
-            state = state - plane @ np.linalg.lstsq(slopes, drift, rcond=1e-13)[0]
-        return state
-
-    def _at_corner(self, point: Floats, reach: float) -> Equilibrium:
-        """Without a Jacobian, it is stable if the flow from points around it comes nearer."""
-        field, is_stable = self.field, True
-        for offset in reach * np.random.default_rng(0).normal(size=(4, len(point))):
-            for start in map(field.clip, (point + offset, point - offset)):
-                speed = abs(self.speeds * field.drift(start)).max()
-                end, time = start, _RETURN * reach / (speed or reach)
-                with contextlib.suppress(BlowUp):
-                    flow = field.flow(start, lambda _: self.speeds, time, 1e-6, 1e-6 * reach)
-                    for solver in itertools.islice(flow, 500):
-                        end = solver.y
-                is_stable &= abs(end - point).max() <= abs(start - point).max()
-        return Equilibrium(
-            point, np.full(len(point), complex(np.nan, np.nan)), 0, 0, 0, 0, is_stable
-        )
-
-    @np.errstate(all="ignore")
-    def classify(self, point: Floats) -> Equilibrium:
-        """By the Jacobian, and by probing the directions in which that vanishes."""
-        if (units := self.units(point)).min() == 1:
-            return self._classify(point)
-        field = MeanField(self.field.problem.in_units(units), self.start / units, derivatives=1)
-        found = Equilibria(field, self.speeds, self.start / units)._classify(point / units)
-        return attrs.evolve(found, location=point)
+    @property
+    def scale(self) -> float:
+        """The size of a state: that of the start, or else near 1."""
+        return float(abs(self.start).max() or np.clip(1.0, *_SCALES * self.field.sizes.max()))
 
     def units(self, point: Floats) -> Floats:
         """Those of the field, but such that no coupling near a fixed point looks huge."""
         units = self.field.units(point)
         jacobian = np.nan_to_num(self.field.slope_beside(point), posinf=0, neginf=0)
         balancing = natural_units(jacobian * units / units[:, None])
-        units = units * (balancing if balancing.max() > 1e3 * balancing.min() else 1.0)
+        if balancing.max() > ALIKE * balancing.min():
+            units = units * balancing
         return np.asarray(units / units.max())
 
+    @np.errstate(all="ignore")
+    def classify(self, point: Floats) -> Equilibrium:
+        """The result does not depend on the units of the components."""
+        units = self.units(point)
+        if units.min() == 1:
+            return self._classify(point)
+        start = self.start / units
+        field = MeanField(self.field.problem.in_units(units), start, derivatives=1)
+        found = Equilibria(field, self.speeds, start)._classify(point / units)
+        return attrs.evolve(found, location=point)
+
     def _classify(self, point: Floats) -> Equilibrium:
-        field, length = self.field, abs(point).max()
-        reach = 0.05 * (length if length > 1e-4 * self.scale else self.scale)
-        is_free = field.average.mean(point[None])[0] == field.drift(point)  # else a wall holds it
+        """For components of like size."""
+        field = self.field
+        length = abs(point).max()
+        reach = _REACH * (length if length > _AT_ORIGIN * self.scale else self.scale)
+        is_free = field.mean(point) == field.drift(point)  # else a wall holds it
         is_on_wall = field.problem.touches(point).any()  # where only one side counts
         jacobian = field.slope_beside(point) if is_on_wall else field.jacobian(point)
         rates = (self.speeds[:, None] * jacobian)[np.ix_(is_free, is_free)]
         if not np.isfinite(rates).all() or (not is_on_wall and check_corner(field, point)):
-            return self._at_corner(point, 1e-3 * reach)
-        nearby = field.average.mean(field.clip(point + reach * np.eye(len(point))))
+            unknown = np.full(len(point), complex(np.nan, np.nan))
+            return Equilibrium(point, unknown, self._attracts(point, _CORNER_REACH * reach))
+
+        axes = np.eye(len(point))
+        nearby = field.average.mean(field.clip(point + reach * axes))
         secant = np.nanmax(abs(self.speeds * nearby * is_free), initial=0) / reach
-        size = max(abs(rates).max(initial=0), secant, 1e-300)
+        size = max(abs(rates).max(initial=0), secant, TINY)  # of a slope
+        _, slopes, directions = np.linalg.svd(rates)
+        directions = directions @ axes[is_free]
+        is_null = slopes < _FLAT * size
+        for k in np.flatnonzero(is_null & (slopes > _NO_SLOPE * size)):
+            # A slope that is merely small, as in a badly scaled regression, predicts the drift.
+            drift = self._probe(point, reach * directions[k])[1]
+            is_null[k] = not 0.5 < np.linalg.norm(drift) / (slopes[k] * reach) < 2
+        null = directions[is_null]
+        symmetries, returns = self._along(point, null, reach, _NO_DRIFT * size * reach)
+
         values = np.linalg.eigvals(rates).astype(complex)
-        _, singular, vectors = np.linalg.svd(rates)
-        vectors = vectors @ np.eye(len(point))[is_free]
-
-        def is_linear(slope: float, direction: Floats) -> bool:
-            """A slope that is merely small, as in a badly scaled regression, predicts the drift."""
-            drift = self.speeds * field.drift(self._beside(point, reach * direction))
-            return bool(slope > 2e-14 * size and 0.5 < np.linalg.norm(drift) / (slope * reach) < 2)
-
-        is_null = [
-            x < _FLAT * size and not is_linear(x, v) for x, v in zip(singular, vectors, strict=True)
-        ]
-        null = vectors[np.array(is_null, bool)]
         values[np.argsort(abs(values))[: len(null)]] = 0.0
-        along, returns = [np.zeros(len(point))], True
-        for offset in (*null * reach, *-null * reach):
-            drift = self.speeds * field.drift(other := self._beside(point, offset))
-            if abs(drift).max() < 1e-11 * size * reach:
-                along.append((other - point) / np.linalg.norm(other - point))
-            else:
-                returns &= bool(drift @ (other - point) < 0)
-        tangents = np.array(along) @ null.T
-        symmetries = int(np.linalg.matrix_rank(tangents, tol=0.3)) if len(null) else 0
-        neutral = abs(values.real) <= _FLAT * abs(values)
-        unstable = int((values.real[~neutral] > 0).sum())
-        rotations = int(neutral.sum()) - len(null)
+        is_neutral = abs(values.real) <= _FLAT * abs(values)
+        unstable = int((values.real[~is_neutral] > 0).sum())
+        rotations = int(is_neutral.sum()) - len(null)
         values = np.append(values, np.full((~is_free).sum(), -np.inf))
-        values = values[np.lexsort((-values.imag, -values.real))]
         is_stable = returns and not (unstable or rotations)
         flat = len(null) - symmetries
-        return Equilibrium(point, values, unstable, flat, symmetries, rotations, is_stable)
+        return Equilibrium(
+            point, np.sort(values)[::-1], is_stable, unstable, flat, symmetries, rotations
+        )
+
+    def _probe(self, point: Floats, offset: Floats) -> tuple[Floats, Floats]:
+        """The offset with the least drift in the plane across the given one; and that drift."""
+        plane = scipy.linalg.null_space(offset[None])
+        state = point + offset
+        for _ in range(_VALLEY_STEPS if plane.size else 0):
+            slopes = self.field.slope_beside(state) @ plane
+            drift = self.field.drift(state)
+            if not (np.isfinite(slopes).all() and np.isfinite(drift).all()):
+                break
+            state = state - plane @ np.linalg.lstsq(slopes, drift, ROUNDING)[0]
+        return state - point, self.speeds * self.field.drift(state)
+
+    def _along(self, point: Floats, null: Floats, reach: float, least: float) -> tuple[int, bool]:
+        """How many null directions are symmetries, and whether the others all lead back."""
+        tangents = []
+        returns = True
+        for direction in (*null, *-null):
+            offset, drift = self._probe(point, reach * direction)
+            if abs(drift).max() < least:
+                tangents.append(null @ offset / np.linalg.norm(offset))
+            else:
+                returns &= bool(drift @ offset < 0)
+        return int(np.linalg.matrix_rank(tangents, _INDEPENDENT)) if tangents else 0, returns
+
+    def _attracts(self, point: Floats, reach: float) -> bool:
+        """Whether the flow comes nearer from each of eight points around this one."""
+        field = self.field
+        offsets = reach * np.random.default_rng(0).normal(size=(4, len(point)))
+        tolerances = _RETURN_TOLERANCE, _RETURN_TOLERANCE * reach
+        for start in field.clip(point + np.vstack([offsets, -offsets])):
+            speed = abs(self.speeds * field.drift(start)).max()
+            time = _RETURN_TIME * reach / (speed or reach)
+            solvers = flow(field, start, lambda _: self.speeds, time, *tolerances)
+            end = start
+            with contextlib.suppress(BlowUp):
+                for solver in itertools.islice(solvers, _RETURN_STEPS):
+                    end = solver.y
+            if not abs(end - point).max() <= abs(start - point).max():
+                return False
+        return True
 
     def are_one(self, a: Equilibrium, b: Equilibrium) -> bool:
         """Whether two points of continua lie on one, or on copies of it."""
@@ -144,13 +182,16 @@ class Equilibria:
             return False
         if np.allclose(a.eigenvalues, b.eigenvalues, rtol=1e-5, atol=1e-9):
             return True
-        point, whole = a.location, np.linalg.norm(b.location - a.location)
-        for _ in range(30):  # walk from one to the other
+        # Walk from one to the other, and return to the continuum after each stride.
+        point = a.location
+        whole = left = np.linalg.norm(b.location - point)
+        for _ in range(_MOST_STRIDES):
+            share = np.minimum(_STRIDE * whole / (left + TINY), 1)
+            point = polish(self.field, point + share * (b.location - point))
+            before = left
             left = np.linalg.norm(b.location - point)
-            step = np.minimum(whole / 8, left) / (left + 1e-300) * (b.location - point)
-            point = self.field.polish(point + step)
-            if np.linalg.norm(b.location - point) < 1e-6 * whole:
+            if left < _ARRIVED * whole:
                 return True
-            if np.linalg.norm(b.location - point) > left - whole / 200:
+            if left > before - _LEAST_PROGRESS * whole:
                 break
         return False

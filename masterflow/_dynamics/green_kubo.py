@@ -1,4 +1,8 @@
-"""Green and Kubo's sums over all lags of Markov data: the diffusion, and a bias."""
+"""Green and Kubo's sums over all lags of Markov data: the diffusion, and a bias.
+
+Each sum over the future is a solution of Poisson's equation for the chain, which may be large and
+sparse. `History` finds the like for a gain that is not small, and for other dependent data.
+"""
 
 from collections.abc import Iterator
 
@@ -10,47 +14,57 @@ from masterflow._dynamics.lyapunov import continuous_covariance
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.series import polynomials as poly
 from masterflow._problem import Diagnostic
+from masterflow._problem.law import ROUNDING
 
+# Both were found by trial.
 _NOTABLE = 0.25  # the relative change of a variance if the chain's memory is cut to the state's
+_SAMPLED = 8  # transitions at which the quadrature is chosen
 
 
 class GreenKubo:
     """A model with Markov data, at one state."""
 
     def __init__(self, model: Linearisation, point: Floats) -> None:
-        self.model, self.point, self.driver = model, point, Driver.of(model.problem.summand)
-        self._pairs = self.driver.paired(point[None])
-        self._given = average(self.driver.function, 1, self.driver.paired(point[None], 8), [1])
+        self._model = model
+        self._points = point[None]
+        driver = Driver.of(model.problem.summand)
+        self._chain = driver.chain
+        self._pairs = driver.paired(self._points)
+        self._given = average(driver.function, 1, driver.paired(self._points, _SAMPLED), [1])
         self._drifts = self._given.mean(self._pairs)  # for each transition
-        self._weighted = self._drifts * self.driver.chain.probabilities[:, None]
+        self._weighted = self._drifts * self._chain.probabilities[:, None]
 
     def _later(self, values: Floats, forgetting: float = 0.0) -> Floats:
         """`Transitions.later`, for values as (transition, ...)."""
-        return self.driver.chain.lags().later(values.T, forgetting).T
+        return self._chain.lags().later(values.T, forgetting).T
 
     def diffusion(self, forgetting: float = 0.0) -> Floats:
         """The long-run covariance of Q: the sum of ``Cov(Q(n + k), Q(n))`` over all lags k."""
         lagged = self._later(self._drifts, forgetting).T @ self._weighted
-        return np.asarray(self.model.diffusion(self.point[None])[0] + lagged + lagged.T)
+        return np.asarray(self._model.diffusion(self._points)[0] + lagged + lagged.T)
 
     def bias(self, gains: Floats, rates: Floats, covariance: Floats) -> Floats:
-        """``-J^-1 force``."""
+        """The shift of the stationary mean, ``-J^-1 force``."""
         return np.asarray(-np.linalg.solve(rates, gains * self.force(gains, covariance)))
 
     def force(self, gains: Floats, covariance: Floats) -> Floats:
-        """``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``."""
-        d, slopes = len(gains), self._later(self._given.jacobian(self._pairs))
+        """What noise adds to the drift.
+
+        That is ``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``.
+        """
+        d = len(gains)
+        slopes = self._later(self._given.jacobian(self._pairs))
         force = np.einsum("tij,tj->i", slopes, self._weighted * gains)
-        here = self.point[None]
-        (drift,) = JumpMoments(self.model.problem.summand, [2], here).at(here)
-        if (curvature := drift[0, :, poly.span(d, 2)]).size:
+        (drift,) = JumpMoments(self._model.problem.summand, [2], self._points).at(self._points)
+        curvature = drift[0, :, poly.span(d, 2)]  # the quadratic terms of its Taylor series
+        if curvature.size:
             force += curvature @ covariance[tuple(poly.terms(d, 2).T)]
         return np.asarray(force)
 
     def lagged(self, gains: Floats) -> Lagged:
         """What the correlation of dQ/ds with its past adds to the growth of a covariance."""
         slopes = gains[:, None] * self._given.jacobian(self._pairs)
-        chances = self.driver.chain.probabilities
+        chances = self._chain.probabilities
         later = self._later(slopes) * chances[:, None, None]
         now = slopes - np.tensordot(chances, slopes, 1)
         drift = (later @ now).sum(axis=0)
@@ -69,7 +83,7 @@ class GreenKubo:
     def check(self, gains: Floats, rates: Floats, covariance: Floats) -> Iterator[Diagnostic]:
         """Whether the chain forgets its state long before the weights do."""
         other = continuous_covariance(rates, self.forgetful(gains, rates)).diagonal()
-        if np.any(abs(other - covariance.diagonal()) > _NOTABLE * other + 1e-12 * other.max()):
+        if np.any(abs(other - covariance.diagonal()) > _NOTABLE * other + ROUNDING * other.max()):
             yield Diagnostic(
                 "slow_data",
                 "The Markov data remember their state about as long as the weights do, so the "

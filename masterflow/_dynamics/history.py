@@ -16,6 +16,8 @@ import numpy as np
 from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.lyapunov import relaxation_time
+from masterflow._dynamics.mean_field import TINY
+from masterflow._dynamics.roots import ROUNDING
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem
@@ -33,10 +35,14 @@ from masterflow._sources.sources import (
     Record,
 )
 
-MAX_DENSE = 2_000  # states of a chain
+MAX_DENSE = 2_000  # states of a chain, whose matrix is held whole
+
+# These were found by trial.
+_FEWEST_SAMPLES = 2**11  # of Q at one state
 _MOST_NODES = 2**12  # of the independent sources, for one datum
-# Standard errors. That of a noise is lower, since `Correction` puts a margin on it.
-_OF_A_DRIFT, _OF_A_NOISE = STUDENT, 1.5
+# The standard errors in the error of a noise. That of a drift has `STUDENT` of them, which is
+# more, since `Correction` puts its own margin on a noise.
+_NOISE_ERRORS = 1.5
 
 
 class Noise(NamedTuple):
@@ -67,7 +73,7 @@ class History:
 
     @functools.cached_property
     def _place(self) -> int:
-        """Of the dependent source."""
+        """That of the dependent source among the sources."""
         kinds = Cycle, Chain, Controlled
         places = [k for k, x in self.graph.needed.items() if isinstance(x, kinds)]
         if len(places) != 1:
@@ -76,15 +82,10 @@ class History:
 
     @property
     def source(self) -> Finite:
-        """The dependent one."""
+        """The dependent source."""
         source = self.graph.sources[self._place]
         assert isinstance(source, Finite)
         return source
-
-    @property
-    def error(self) -> float:
-        """The relative sampling error of an average over the whole record."""
-        return self.source.error if isinstance(self.source, Record) else 0.0
 
     @functools.cached_property
     def _function(self) -> RandomMap:
@@ -92,7 +93,7 @@ class History:
 
     @functools.cached_property
     def _samples(self) -> int:
-        return max(self.numbers // self.graph.program.sizes[1], 2**11)
+        return max(self.numbers // self.graph.program.sizes[1], _FEWEST_SAMPLES)
 
     @functools.cached_property
     def _rows(self) -> Integers:
@@ -108,13 +109,15 @@ class History:
     @functools.cached_property
     def _nodes(self) -> tuple[Floats, Floats]:
         """For all the sources, as (source, row, node); and the weights of the nodes."""
-        function, rows = self._function, self._rows.ravel()
-        own = next(k for k, x in enumerate(function.sources) if x is self.source)
-        sources = (Finite(1) if x is self.source else x for x in function.sources)
-        free = attrs.evolve(function, sources=tuple(sources))
+        rows = self._rows.ravel()
+        sources = list(self._function.sources)
+        own = next(k for k, x in enumerate(sources) if x is self.source)
+        sources[own] = Finite(1)
+        free = attrs.evolve(self._function, sources=tuple(sources))
         most = 2 ** int(math.log2(np.clip(self._samples / len(rows), 2, _MOST_NODES)))
         if exact := exact_nodes(free, 2, most):
-            nodes, weights = np.repeat(exact.nodes[:, None], len(rows), axis=1), exact.weights
+            nodes = np.repeat(exact.nodes[:, None], len(rows), axis=1)
+            weights = exact.weights
         else:  # each row has its own, with their mirror images, so that errors average out
             count = 2 ** math.ceil(math.log2(len(rows)))
             nodes = sobol_nodes(free, count * most, stretch=False).nodes
@@ -124,21 +127,30 @@ class History:
         nodes[own] = rows[:, None]
         return nodes, weights
 
-    def _values(self, point: Floats, offsets: Floats | None = None) -> Floats:
-        """The outputs as (output, row, node); with each row's own offset from the point."""
-        function, (nodes, weights) = self._function, self._nodes
-        flat = nodes.reshape(len(nodes), -1)
-        if offsets is None:
-            return function.values(point[None], flat).reshape(-1, *nodes.shape[1:])
-        states = np.repeat(point[:, None] + offsets, len(weights), axis=1)
-        pointwise = attrs.evolve(function, sources=(Flat(),) * len(point) + function.sources)
-        values = pointwise.values(np.zeros((1, 0)), np.vstack([states, flat]))
+    def _values(self, point: Floats) -> Floats:
+        """The outputs, as (output, row, node)."""
+        nodes = self._nodes[0]
+        values = self._function.values(point[None], nodes.reshape(len(nodes), -1))
         return values.reshape(-1, *nodes.shape[1:])
 
+    def _means(self, point: Floats) -> Floats:
+        """The mean outputs given each row, as (output, row)."""
+        return self._values(point) @ self._nodes[1]
+
+    def _means_at(self, states: Floats) -> Floats:
+        """As `_means`, where each row has its own state. Those are (component, row)."""
+        nodes, weights = self._nodes
+        sources = (Flat(),) * len(states) + self._function.sources  # the state is fed as sources
+        inputs = np.vstack([states.repeat(len(weights), axis=1), nodes.reshape(len(nodes), -1)])
+        values = attrs.evolve(self._function, sources=sources).values(np.zeros((1, 0)), inputs)
+        return values.reshape(-1, *nodes.shape[1:]) @ weights
+
     def _past(self, point: Floats) -> Lags:
+        """The order of the rows, while the state stands at a point."""
         source = self.source
         assert isinstance(source, Dependent)
-        if isinstance(source, Chain) and (states := len(source.stationary)) > MAX_DENSE:
+        states = len(source.stationary) if isinstance(source, Chain) else 0
+        if states > MAX_DENSE:
             raise UnsupportedError(f"{states:,} states are past the limit of {MAX_DENSE:,}.")
         return source.lags(self._rows, self.graph.fed(self._place, point[None]))
 
@@ -150,21 +162,30 @@ class History:
 
     def _pushes(self, point: Floats, gains: Floats) -> tuple[Lags, Floats, Floats]:
         """The past; e for each row and node; and its mean over the nodes."""
-        past, q = self._past(point), self._values(point)[: len(point)]
+        past = self._past(point)
+        q = self._values(point)[: len(point)]
         spend(in_numpy(120, 0) + in_numpy(10, q.size))
         means = q @ self._nodes[1]
         drift = means @ past.chances
-        e, mean = q - drift[:, None, None], means - drift[:, None]
-        mean[abs(mean).max(axis=1) <= 1e-13 * abs(q).max(axis=(1, 2))] = 0.0  # only rounding
-        return past, gains[:, None, None] * e, gains[:, None] * mean
+        means -= drift[:, None]
+        means[abs(means).max(axis=1) <= ROUNDING * abs(q).max(axis=(1, 2))] = 0.0
+        return past, gains[:, None, None] * (q - drift[:, None, None]), gains[:, None] * means
 
     def noise(self, point: Floats, gains: Floats, rates: Floats, step: int = FOR_EVER) -> Noise:
-        """Of the step that leaves from this one."""
-        (past, e, means), step_map = self._pushes(point, gains), np.eye(len(point)) + rates
-        d, stretches = len(point), len(self._rows)
+        """What the step that leaves from this one adds to a covariance.
+
+        Its errors are the scatter between the stretches of a record, the lags that those are too
+        short for, and the `_relative_error`.
+        """
+        past, e, means = self._pushes(point, gains)
+        d = len(point)
+        step_map = np.eye(d) + rates
+        stretches = len(self._rows)
 
         def by_stretch(a: Floats, b: Floats) -> Floats:
-            a, b = (x.reshape(d, stretches, -1).swapaxes(0, 1) for x in (a, b))
+            """Each stretch's estimate of the sum of ``a b'`` over all rows."""
+            a = a.reshape(d, stretches, -1).swapaxes(0, 1)
+            b = b.reshape(d, stretches, -1).swapaxes(0, 1)
             return np.asarray(stretches * a @ b.mT)
 
         def lagged(lags: int) -> Floats:
@@ -173,59 +194,68 @@ class History:
 
         instant = by_stretch(e * np.outer(past.chances, self._nodes[1]), e)
         lags, is_cut = past.count(means, step_map, step)
-        each = instant + (from_lags := lagged(lags))
-        covariance, errors = each.mean(axis=0), np.zeros((STRETCHES + 2, d, d))
+        from_lags = lagged(lags)
+        each = instant + from_lags
+        covariance = each.mean(axis=0)
+        errors = np.zeros((STRETCHES + 2, d, d))
         drift_errors = np.zeros((STRETCHES, d))
         if stretches > 1:
             unit = 1 / math.sqrt(stretches * (stretches - 1))
-            errors[:-2] = _OF_A_NOISE * unit * (each - covariance)
-            errors[-2] = (from_lags - lagged(lags // 2)).mean(axis=0) if is_cut else 0.0
+            errors[:-2] = _NOISE_ERRORS * unit * (each - covariance)
+            if is_cut:
+                errors[-2] = (from_lags - lagged(lags // 2)).mean(axis=0)
             if isinstance(self.source, Record):
                 share = math.sqrt(self._rows.size / self.source.size)
-                drift_errors = (
-                    _OF_A_DRIFT * unit * share * means.reshape(d, stretches, -1).mean(2).T
-                )
-        errors[-1] = covariance * (self.error + self._repetition(rates, step, stretches == 1))
+                drift_errors = STUDENT * unit * share * means.reshape(d, stretches, -1).mean(2).T
+        errors[-1] = covariance * self._relative_error(rates, step)
         return Noise(covariance, instant.mean(axis=0).diagonal(), errors, drift_errors)
 
-    def _repetition(self, rates: Floats, step: int, is_whole: bool) -> float:
-        """The share of a noise that is in doubt, since the state remembers across a period."""
+    def _relative_error(self, rates: Floats, step: int) -> float:
+        """Of a noise: that of the whole record, and that of a state that remembers a period."""
         source = self.source
+        error = source.error if isinstance(source, Record) else 0.0
         period = source.period if isinstance(source, Record) else source.size
         if not isinstance(source, Cycle) or period == math.inf or self.is_once:
-            return 0.0
+            return error
         relaxation = relaxation_time(rates)
-        share = 2 * math.sqrt(min(step, relaxation) / period)
-        return min(share, 2.0) * (math.exp(-step / relaxation) if is_whole else 1.0)
+        share = 2 * math.sqrt(min(step, relaxation, period) / period)
+        if len(self._rows) == 1:  # a whole period is summed exactly, so only the start is in doubt
+            share *= math.exp(-step / relaxation)
+        return error + share
 
     def _force(self, point: Floats, past: Lags, moved: Floats) -> Floats:
-        """``E[dQ/ds h]``, by differences."""
-        up, down = (self._values(point, side * moved) @ self._nodes[1] for side in (1, -1))
+        """``E[dQ/ds h]``, by central differences. ``moved`` is h, as (component, row)."""
+        ends = point[:, None] + moved, point[:, None] - moved
+        up, down = map(self._means_at, ends)
         if not (isinstance(self.source, Controlled) and isinstance(past, Transitions)):
             return np.asarray((up - down) @ past.chances / 2)
         # The move changes which transition is taken, and with it all later data.
-        later = past.later(self._values(point) @ self._nodes[1])
-        states = np.arange(len(past.law))
-        for side, values in ((1, up), (-1, down)):
-            fed = self.graph.fed(self._place, point + side * moved[:, :: len(states)].T)
-            chances = past.law[:, None] * self.source.rows_at(states, fed)
-            values[:] = (values + later) * chances.ravel()
+        later = past.later(self._means(point))
+        origins = np.arange(len(past.law))
+        for states, means in zip(ends, (up, down), strict=True):
+            fed = self.graph.fed(self._place, states[:, :: len(origins)].T)
+            chances = past.law[:, None] * self.source.rows_at(origins, fed)
+            means[:] = (means + later) * chances.ravel()
         return np.asarray((up - down).sum(axis=1) / 2)
 
     def force(self, point: Floats, gains: Floats, rates: Floats, step: int = FOR_EVER) -> Floats:
         """``E[dQ/ds h]`` at a step, and the same for any further outputs."""
-        (past, _, means), step_map = self._pushes(point, gains), np.eye(len(point)) + rates
-        moved = past.summed(means, step_map, past.count(means, step_map, step)[0])
-        return self._force(point, past, moved)
+        past, _, means = self._pushes(point, gains)
+        step_map = np.eye(len(point)) + rates
+        lags = past.count(means, step_map, step)[0]
+        return self._force(point, past, past.summed(means, step_map, lags))
 
     def defect(
         self, mean: Floats, offsets: Floats, gains: Floats, rates: Floats
     ) -> tuple[Floats, Floats]:
         """What the lags add to the shift and the spread of a `Defect`, for probes about a mean."""
-        points, step_map = mean + np.vstack([0 * mean, offsets]), np.eye(len(mean)) + rates
+        points = np.vstack([mean, mean + offsets])
+        step_map = np.eye(len(mean)) + rates
         pushes = [self._pushes(x, gains) for x in points]
+        # All points sum the same lags, so that their differences are smooth.
         lags = max(past.count(means, step_map, FOR_EVER)[0] for past, _, means in pushes[:2])
-        forces, noises = [], []
+        forces = []
+        noises = []
         for point, (past, _, means) in zip(points, pushes, strict=True):
             moved = past.summed(means, step_map, lags)
             forces.append(gains * self._force(point, past, moved))
@@ -236,16 +266,16 @@ class History:
 
     def memory(self, point: Floats) -> float:
         """Roughly, the steps in which the data forget by a factor e."""
-        values = self._values(point) @ self._nodes[1]
-        return self._past(point).memory(values - values.mean(axis=1, keepdims=True))
+        means = self._means(point)
+        return self._past(point).memory(means - means.mean(axis=1, keepdims=True))
 
     def imbalance(self, start: Floats) -> float:
         """The most, in standard deviations, by which the first data can be off their long run."""
-        if not isinstance(source := self.source, Controlled):
+        if not isinstance(self.source, Controlled):
             return 1.0
         past = self._past(start)
         assert isinstance(past, Transitions)
-        chi_square = np.sum((source.initial - past.law) ** 2 / (past.law + 1e-300))
+        chi_square = np.sum((self.source.initial - past.law) ** 2 / (past.law + TINY))
         return min(math.sqrt(chi_square), 1.0)
 
     def phases(self, point: Floats, gains: Floats) -> tuple[Floats, Floats]:

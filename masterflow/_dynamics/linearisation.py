@@ -13,32 +13,43 @@ from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, Problem
 from masterflow._sources.sources import Controlled
 
-_MOST_SLOPES = 2**24  # numbers held at once
+MARGINAL = 1e-9  # an eigenvalue of a step within this of the unit circle is on it; by trial
+_MOST_SLOPES = 2**24  # numbers held at once: 128 MiB
+_SLOPES_AT_ONCE = 2**20  # numbers computed at once
+
+# These were found by trial.
 _UNDERSTATED = 1.5  # a variance that is low by this factor gets a warning
+_SAMPLES = 16, 2**12  # the fewest and the most data at which slopes are sampled
+_POWER_STEPS = 30
+_POWER_TOLERANCE = 1e-3
+
+_NO_STATE = np.zeros((1, 0))  # the start is a function of the sources alone
+
 Lagged = Callable[[Floats], Floats]
 
 
 def _start_average(problem: Problem) -> Expectation:
-    return average(problem.start, 2, np.zeros((1, 0)))
+    return average(problem.start, 2, _NO_STATE)
 
 
 def start_moments(problem: Problem) -> tuple[Floats, Floats]:
     """The mean and covariance of the start."""
-    start, nothing = _start_average(problem), np.zeros((1, 0))
-    return start.mean(nothing)[0], start.covariance(nothing)[0]
+    start = _start_average(problem)
+    return start.mean(_NO_STATE)[0], start.covariance(_NO_STATE)[0]
 
 
 class Linearisation:
     """The drift, its Jacobian J and the covariance D of Q. Points are (point, component)."""
 
     def __init__(self, problem: Problem, near: Floats) -> None:
-        self.problem, self.field = problem, MeanField(problem, near, derivatives=1)
-        self.first = self.second = self.field.average
+        self.problem = problem
+        self.field = MeanField(problem, near, derivatives=1)
+        self.first = self.second = self.field.average  # for the first and second moments of Q
         if not has_history(problem):  # then the noise comes from a `History`
             self.second = average(problem.summand, 2, near[None])
 
     def refine(self, points: Floats) -> bool:
-        """Fit the integration rules to these points; returns whether one changed."""
+        """Fit the quadratures to these points; returns whether one changed."""
         return any([self.first.refine(points), self.second.refine(points)])
 
     @property
@@ -87,7 +98,7 @@ class Linearisation:
                 f"At the gain {where} the linearised rule is unstable in mean square, so the true "
                 "variance may be infinite. Lower the gain.",
             )
-        if growth < 1 and ratio / (1 - growth) > _UNDERSTATED:
+        elif ratio / (1 - growth) > _UNDERSTATED:
             yield Diagnostic(
                 "variance_understated",
                 f"At the gain {where} the variance can be {ratio / (1 - growth):.2g} times that of "
@@ -98,7 +109,8 @@ class Linearisation:
         """The share of the variance that the scatter of dQ/ds about J feeds back into it.
 
         With ``A = gain * (dQ/ds - J)``, the variance is finite if the map from S to the stationary
-        covariance that the noise ``E A S A'`` drives has spectral radius below 1.
+        covariance that the noise ``E A S A'`` drives has spectral radius below 1. The power
+        method finds that radius.
         """
         needed = self.problem.increment_graph.needed.values()
         # Single samples have no slope; or theirs includes that of their chance.
@@ -106,26 +118,35 @@ class Linearisation:
             return 0.0
         jacobian = self.jacobian(mean[None])[0]
         rates = gains[:, None] * jacobian
-        step = np.eye(len(mean)) + rates
-        if not np.isfinite(step).all() or abs(np.linalg.eigvals(step)).max() > 1 - 1e-9:
+        if not np.isfinite(rates).all() or abs(1 + np.linalg.eigvals(rates)).max() > 1 - MARGINAL:
             return 0.0
-        nodes, weights = self.second.choice.quadrature
-        if len(weights) * jacobian.size > _MOST_SLOPES or self.second is self.first:
-            count = 2 ** max((_MOST_SLOPES // jacobian.size).bit_length() - 1, 4)
-            nodes, weights = sobol_nodes(self.problem.summand, min(count, 2**12))
-        slopes = np.empty((len(weights), *jacobian.shape))
-        for piece in pieces(len(weights), 2**20 // jacobian.size):
-            own = self.first.slopes(mean[None], nodes[:, piece])[:, :, 0]
-            slopes[piece] = np.moveaxis(own, -1, 0)
+        slopes, weights = self._sampled_slopes(mean)
         scatter = gains[:, None] * (slopes - jacobian)
         weighted = scatter * (weights / self.problem.batch)[:, None, None]
-        covariance, growth = np.eye(len(mean)), 0.0
-        for _ in range(30):
+        covariance = np.eye(len(mean))
+        growth = 0.0
+        for _ in range(_POWER_STEPS):
             noise = np.tensordot(weighted @ covariance, scatter, axes=([0, 2], [0, 2]))
-            noise += lagged(covariance) if lagged else 0.0
+            if lagged:
+                noise += lagged(covariance)
             covariance = discrete_covariance(rates, noise)
-            previous, growth = growth, abs(covariance).max()
-            if not growth > 0 or abs(growth - previous) < 1e-3 * max(growth, 1.0):
+            previous = growth
+            growth = abs(covariance).max()
+            if not growth > 0 or abs(growth - previous) < _POWER_TOLERANCE * max(growth, 1.0):
                 break
             covariance /= growth
         return growth
+
+    def _sampled_slopes(self, point: Floats) -> tuple[Floats, Floats]:
+        """dQ/ds as (sample, output, input), and the weights of the samples."""
+        d = len(point)
+        nodes, weights = self.second.choice.quadrature
+        room = _MOST_SLOPES // d**2
+        if len(weights) > room or self.second is self.first:
+            count = np.clip(2 ** room.bit_length() // 2, *_SAMPLES)
+            nodes, weights = sobol_nodes(self.problem.summand, int(count))
+        slopes = np.empty((len(weights), d, d))
+        for piece in pieces(len(weights), _SLOPES_AT_ONCE // d**2):
+            own = self.first.slopes(point[None], nodes[:, piece])[:, :, 0]
+            slopes[piece] = np.moveaxis(own, -1, 0)
+        return slopes, weights

@@ -8,8 +8,12 @@ import scipy
 from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Array, Floats
 
-_SETTLED, _TOLERABLE = 1e-13, 1e-6  # corrections, in products of standard deviations
+# All were found by trial. A correction is measured in products of standard deviations.
+_SETTLED = 1e-13  # a correction that ends the refinement
+_TOLERABLE = 1e-6  # the largest last correction that is no failure
 _ROUNDS = 8
+_LEAST_SPREAD = 1e-7  # as a share of the largest; a component without noise has only rounding
+_NO_DECAY = 1e-9  # a mode that decays at less than this share of the fastest stays
 
 
 def natural_units(matrix: Floats) -> Floats:
@@ -18,13 +22,14 @@ def natural_units(matrix: Floats) -> Floats:
 
 
 def _solver(rates: Floats, units: Floats, is_discrete: bool) -> Callable[[Floats], Floats]:
-    """Bartels and Stewart's method, in these units."""
+    """The map from a noise to its S, by the method of Bartels and Stewart (1972) in these units."""
     rates = rates * units / units[:, None]
     inverse: Array = np.eye(len(rates))
     if is_discrete:  # Cayley's transform gives a flow, and never forms 1 + a tiny rate
         inverse = np.linalg.inv(np.eye(len(rates)) + rates / 2)
     triangle, basis = scipy.linalg.schur(inverse @ rates)
-    into, back = basis.T @ inverse / units, units[:, None] * basis
+    into = basis.T @ inverse / units
+    back = units[:, None] * basis
 
     def solve(noise: Floats) -> Floats:
         solution, scale, _ = scipy.linalg.lapack.dtrsyl(
@@ -40,17 +45,18 @@ def _solver(rates: Floats, units: Floats, is_discrete: bool) -> Callable[[Floats
 def _refined(rates: Floats, noise: Floats, is_discrete: bool) -> Floats:
     """Solve, then solve for the residual in units of the standard deviations, until it is gone."""
     units = natural_units(rates)
-    covariance, error = _solver(rates, units, is_discrete)(noise), 0.0
+    covariance = _solver(rates, units, is_discrete)(noise)
+    error = 0.0
     for _ in range(_ROUNDS):
         if not (covariance.any() and np.isfinite(covariance).all()):
             break
         pull = rates @ covariance
         residual = pull + pull.T + noise + (pull @ rates.T if is_discrete else 0.0)
         spread = np.sqrt(abs(covariance.diagonal()))
-        # A component without noise has a spread of rounding alone.
-        spread = np.maximum(spread, 1e-7 * units * (spread / units).max())
+        spread = np.maximum(spread, _LEAST_SPREAD * units * (spread / units).max())
         change = _solver(rates, units if error == 0 else spread, is_discrete)(residual)
-        covariance, error = covariance + change, abs(change / spread / spread[:, None]).max()
+        covariance += change
+        error = abs(change / spread / spread[:, None]).max()
         if not error > _SETTLED:
             break
     if error > _TOLERABLE:
@@ -64,16 +70,16 @@ def _refined(rates: Floats, noise: Floats, is_discrete: bool) -> Floats:
 
 def continuous_covariance(rates: Floats, noise: Floats) -> Floats:
     """For the flow ``dv/dt = rates v``: ``rates S + S rates' + noise = 0``."""
-    return _refined(rates, noise, False)
+    return _refined(rates, noise, is_discrete=False)
 
 
 def discrete_covariance(rates: Floats, noise: Floats) -> Floats:
     """For the step ``v <- v + rates v``: ``S = (I + rates) S (I + rates)' + noise``."""
-    return _refined(rates, noise, True)
+    return _refined(rates, noise, is_discrete=True)
 
 
 def relaxation_time(rates: Floats) -> float:
     """The steps in which the slowest disturbance falls by e, leaving aside those that stay."""
     eigenvalues = np.linalg.eigvals(np.nan_to_num(rates))
     decay = -eigenvalues.real - abs(eigenvalues) ** 2 / 2  # of the squared modulus, halved
-    return float(max(1 / decay.min(where=decay > 1e-9 * decay.max(), initial=np.inf), 1.0))
+    return float(max(1 / decay.min(where=decay > _NO_DECAY * decay.max(), initial=np.inf), 1.0))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from masterflow._averaging import average, sobol_nodes, state_degree
+from masterflow._dynamics.linearisation import MARGINAL
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
@@ -12,24 +13,34 @@ from masterflow._numerics.cubature import gaussian
 from masterflow._problem import Diagnostic
 from masterflow._sources.sources import is_dependent
 
+# All of these were found by trial.
+_PAIRS = 8  # of opposite offsets, that stand for the spread of the fast parts
+_DATA = 64  # samples
+_DRIFT_SHARE = 0.01  # by which that spread may change the drift
+_SLOPE_SHARE = 0.1  # and a slope
+_NEGLIGIBLE = 1e-9  # a share of Q, or of the largest slope
+_PROBE = 1e-6  # the distance at which a corner is looked for, as a share of the state
+_LEAST_BEND = 1e-3  # a second difference, as a share of the first
+_LINEAR = 0.3  # the share by which it may miss being in proportion to the distance
+
 
 def _spread_of_fast_parts(field: MeanField, point: Floats) -> Floats:
     """Offsets, in opposite pairs, with the covariance that they have while the others stand."""
-    is_fast = np.array(field.problem.fast)[field.problem.layout.owners]
+    problem = field.problem
+    is_fast = np.array(problem.fast)[problem.layout.owners]
     block = np.ix_(is_fast, is_fast)
-    step = (np.eye(len(point)) + field.jacobian(point))[block]
+    rates = field.jacobian(point)[block]
     try:
-        noise = average(field.problem.summand, 2, point[None]).covariance(point[None])[0][block]
+        noise = average(problem.summand, 2, point[None]).covariance(point[None])[0][block]
     except UnsupportedError:  # an infinite variance, for which any width will do
-        noise = np.eye(len(step))
-    if not (np.isfinite(step).all() and np.isfinite(noise).all()):
-        return np.zeros((2, len(point)))
-    if abs(np.linalg.eigvals(step)).max() < 1 - 1e-9:
-        noise = discrete_covariance(step - np.eye(len(step)), noise)
-    offsets = np.zeros((8, len(point)))
-    normal = np.random.default_rng(0).normal(size=(8, len(step)))
-    root = gaussian.factor((noise + noise.T) / (2 * field.problem.batch))
-    offsets[:, is_fast] = (normal / np.sqrt(np.mean(normal**2, axis=0))) @ root.T
+        noise = np.eye(len(rates))
+    offsets = np.zeros((_PAIRS, len(point)))
+    if np.isfinite([rates, noise]).all():
+        if abs(1 + np.linalg.eigvals(rates)).max() < 1 - MARGINAL:
+            noise = discrete_covariance(rates, noise)
+        normal = np.random.default_rng(0).normal(size=(_PAIRS, len(rates)))
+        root = gaussian.factor((noise + noise.T) / (2 * problem.batch))
+        offsets[:, is_fast] = (normal / np.sqrt(np.mean(normal**2, axis=0))) @ root.T
     return np.vstack([offsets, -offsets])
 
 
@@ -45,22 +56,23 @@ def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
         return []
     offsets = _spread_of_fast_parts(field, point)
     points = np.vstack([point, point + offsets])
-    drift, slopes = field.average.mean(points), field.average.jacobian(points)
+    drift = field.average.mean(points)
+    slopes = field.average.jacobian(points)
     size = abs(slopes).mean(axis=0)
     force = size @ (abs(point) + offsets.std(axis=0))
-    rounding = 1e-9 * field.average.mean(points[:1], absolute=True)[0]
-    is_fine = (abs(drift[1:].mean(axis=0) - drift[0]) <= 0.01 * force + rounding).all() and (
-        abs(slopes[1:].mean(axis=0) - slopes[0]) <= 0.1 * size + 1e-9 * size.max()
-    ).all()
+    change = abs(drift[1:].mean(axis=0) - drift[0])
     if any(map(is_dependent, problem.increment_graph.needed.values())):
-        q = problem.summand.values(points, sobol_nodes(problem.summand, 64).nodes)
-        scatter = (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1)
-        is_fine &= (scatter <= 0.01 * force + rounding).all()
+        q = problem.summand.values(points, sobol_nodes(problem.summand, _DATA).nodes)
+        change = np.maximum(change, (q[:, 1:] - q[:, :1]).std(axis=2).max(axis=1))
+    keeps_drift = change <= _DRIFT_SHARE * force + _NEGLIGIBLE * field.mean(point, absolute=True)
+    turn = abs(slopes[1:].mean(axis=0) - slopes[0])
+    if keeps_drift.all() and (turn <= _SLOPE_SHARE * size + _NEGLIGIBLE * size.max()).all():
+        return []
     message = (
         f"At {brief(point)} a fast part is noisy, and Q is not on average what it is at that "
         "part's mean, so the linearisation there does not describe the model."
     )
-    return [] if is_fine else [Diagnostic("noisy_fast_part", message)]
+    return [Diagnostic("noisy_fast_part", message)]
 
 
 @np.errstate(all="ignore")
@@ -72,12 +84,13 @@ def check_corner(field: MeanField, point: Floats) -> list[Diagnostic]:
     if state_degree(field.problem.summand) < np.inf:
         return []
     offsets = np.random.default_rng(0).normal(size=(2, len(point)))
-    offsets *= 1e-6 * field.length(point, field.scale)
+    offsets *= _PROBE * field.length(point, field.scale)
     points = point + np.multiply.outer([0, 1, -1, 10, -10], offsets)
-    centre, up, down, far_up, far_down = (field.average.mean(x) for x in points)
-    bend, far_bend = abs(up + down - 2 * centre), abs(far_up + far_down - 2 * centre)
-    least = 1e-3 * abs(up - down) + 1e-10 * field.average.mean(point[None], absolute=True)
-    is_bent = ((bend > least) & (abs(10 * bend - far_bend) < 0.3 * far_bend)).any()
+    centre, up, down, far_up, far_down = map(field.average.mean, points)
+    bend = abs(up + down - 2 * centre)
+    far_bend = abs(far_up + far_down - 2 * centre)
+    least = _LEAST_BEND * abs(up - down) + _NEGLIGIBLE / 10 * field.mean(point, absolute=True)
+    is_bent = ((bend > least) & (abs(10 * bend - far_bend) < _LINEAR * far_bend)).any()
     if not is_bent and np.isfinite(field.jacobian(point)).all():
         return []
     message = (

@@ -11,8 +11,10 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import average_cost
+from masterflow._dynamics.flow import MOST_DENSE, SOLVER_SHARE, BlowUp, flow
 from masterflow._dynamics.linearisation import start_moments
-from masterflow._dynamics.mean_field import MOST_DENSE, BlowUp, MeanField, start_point
+from masterflow._dynamics.mean_field import MeanField, start_point
+from masterflow._dynamics.roots import rest
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expansion.about_flow import with_ignored_noise
 from masterflow._expansion.data_observables import with_data_observables
@@ -23,6 +25,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import along
 from masterflow._problem import (
     ROUGH,
+    Average,
     Diagnostic,
     Feature,
     Histogram,
@@ -37,9 +40,14 @@ from masterflow._reductions.momentum import at_zero_velocity, overdamped, with_v
 from masterflow._sources.lags import FOR_EVER
 from masterflow._sources.sources import RandomGraph
 
+MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known: 400 MB
+_FINEST_RTOL = 1e-13  # SciPy warns below 100 ulps
+
+# These were found by trial.
 MAX_SOLVER_STEPS = 200_000
-_MOST_STAGES = 1_000
-MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known
+_MOST_STAGES = 1_000  # fresh starts of the solver, for a gain that varies
+_ROUGH_RTOL = 1e-5  # of the path along which the ignored noise is estimated
+_GLOBAL_ERROR = 10  # of a whole path, over the tolerance of one step of the solver
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -109,53 +117,58 @@ class FluidLimit(Propagator):
         spread = start_moments(problem)[1] if problem.start_graph.needed else None
         problem = from_its_mean(problem)
         start = start_point(problem)
-        slow = overdamped(problem)
-        whole = MeanField(problem, start)
-        field = MeanField(slow, start_point(slow)) if problem.momentum else whole
-        tolerances = max(self.rtol, 1e-13), self.atol
-
-        def path(steps: Integers, is_rough: bool = False) -> Floats:
-            own, rtol = (field.rough, max(self.rtol, 1e-5)) if is_rough else (field, tolerances[0])
-            return _with_velocity(whole, _path(own, steps, rtol, self.atol), steps)
+        whole = field = MeanField(problem, start)
+        if problem.momentum:
+            slow = overdamped(problem)
+            field = MeanField(slow, start_point(slow))
+        rtol = max(self.rtol, _FINEST_RTOL)
 
         if request.steps is None:
-            rest = field.rest(start_point(slow), slow.gains_at(0), *tolerances)
-            states = _with_velocity(whole, rest[None], np.array([FOR_EVER]))
+            slow = field.problem
+            point = rest(field, start_point(slow), slow.gains_at(0), rtol, self.atol)
+            states = _with_velocity(whole, point[None], np.array([FOR_EVER]))
         else:
-            states = path(request.steps)
+            states = _path(whole, field, rtol, self.atol, request.steps)
             if field.average.refine(states[:, ~problem.is_velocity]):
-                states = path(request.steps)
+                states = _path(whole, field, rtol, self.atol, request.steps)
+            rtol = max(rtol, SOLVER_SHARE * problem.tolerance)  # the most that `flow` has used
 
-        values = request.measure(states[:, :, None])
-        diverged = np.isnan(states).any(axis=1)
-        found = [*field.average.check("Q over the data")]
-        if request.steps is not None and diverged.any():
-            step = request.steps[diverged.argmax()]
-            message = (
-                f"The mean ODE blows up, or leaves the domain of the rule, by step {step}. "
-                "From there on `diverged` is 1 and the means are NaN."
-            )
-            found.append(Diagnostic("diverged", message))
-        covariance = (
-            np.zeros((len(states), problem.size, problem.size)) if request.covariance else None
+        law = _without_spread(states, request)
+        caveats = field.average.check("Q over the data")
+        law = law.noting(
+            *caveats, *_check_blow_up(law, request), quadrature_error=field.average.error
         )
-        law = Law(
-            mean=values[..., 0],
-            variance=np.zeros(values.shape[:2]),
-            diverged=diverged.astype(float),
-            covariance=covariance,
-            ignores_noise=True,
-            sees_one_well=True,
-            histogram=lambda binned: Histogram(binned.histogram(values).astype(float)),
-        )
-        law = law.masked().noting(*found, quadrature_error=field.average.error)
-        law = with_ignored_noise(
-            law, whole, request, functools.partial(path, is_rough=True), spread
-        )
+        rough = functools.partial(_path, whole, field.rough, max(self.rtol, _ROUGH_RTOL), self.atol)
+        law = with_ignored_noise(law, whole, request, rough, spread)
+        # The solver is not off by more than it has moved.
         moved = abs(law.mean - request.measure(start[:, None]).T)
-        loosest = max(tolerances[0], 0.0 if request.steps is None else problem.tolerance / 100)
-        solver = np.minimum(10 * (loosest * abs(law.mean) + self.atol), moved)
-        return law.uncertain_by(Uncertainty(solver, 0 * solver)) if law.uncertainty else law
+        error = np.minimum(_GLOBAL_ERROR * (rtol * abs(law.mean) + self.atol), moved)
+        return law.uncertain_by(Uncertainty(error, 0 * error)) if law.uncertainty else law
+
+
+def _without_spread(states: Floats, request: Request) -> Law:
+    """The law of members that are all at these states, which are NaN after a blow-up."""
+    values = request.measure(states[:, :, None])
+    rows, size = states.shape
+    return Law(
+        mean=values[..., 0],
+        variance=np.zeros(values.shape[:2]),
+        diverged=np.isnan(states).any(axis=1).astype(float),
+        covariance=np.zeros((rows, size, size)) if request.covariance else None,
+        ignores_noise=True,
+        sees_one_well=True,
+        histogram=lambda binned: Histogram(binned.histogram(values).astype(float)),
+    ).masked()
+
+
+def _check_blow_up(law: Law, request: Request) -> Iterator[Diagnostic]:
+    if request.steps is not None and law.diverged.any():
+        yield Diagnostic(
+            "diverged",
+            "The mean ODE blows up, or leaves the domain of the rule, by step "
+            f"{request.steps[law.diverged.argmax()]}. From there on `diverged` is 1 and the means "
+            "are NaN.",
+        )
 
 
 def from_its_mean(problem: Problem) -> Problem:
@@ -173,7 +186,8 @@ def _has_several_clocks(problem: Problem) -> bool:
 
 def _clock(problem: Problem, steps: Integers) -> tuple[Floats, Callable[[float], Floats]]:
     """A time for each step, and the speed of each component in that time. Averages stand still."""
-    declared, owners = len(problem.rates), problem.layout.owners
+    declared = len(problem.rates)
+    owners = problem.layout.owners
     speeds = np.zeros(len(problem.schedules))
     if None not in problem.rates:
         speeds[:declared] = problem.rates
@@ -207,64 +221,85 @@ def _with_velocity(field: MeanField, slow: Floats, steps: Integers) -> Floats:
 
 
 def _with_carried_gains(
-    field: MeanField, steps: Integers, rtol: float, atol: float
+    field: MeanField, last_step: int, rtol: float, atol: float
 ) -> Iterator[tuple[float, Any]]:
     """The flow, in units of the constant gain, where other parts hold gains that vary.
 
-    It starts afresh whenever one has changed much, or the solver might step over a pulse.
+    It starts afresh whenever one has changed much, or the solver might step over a pulse. With
+    each solver comes the time at which it began.
     """
-    problem, every = field.problem, np.arange(steps[-1] + 1)
-    gains, ends = [x.values(every) for x in problem.carried], problem.turns(steps[-1])
-    rate, state, count = problem.gains_at(0)[0], start_point(problem), len(gains)
+    problem = field.problem
+    ends = problem.turns(last_step)
     if len(ends) > _MOST_STAGES:
         raise UnsupportedError("The gain changes too often for an ODE.")
-    speeds, middles = np.append(np.ones(problem.size - count), np.zeros(count)), every + 0.5
+    every = np.arange(last_step + 1)
+    middles = every + 0.5
+    gains = [x.values(every) for x in problem.carried]
+    moving = problem.size - len(gains)  # components; the gains come last
+    speeds = np.append(np.ones(moving), np.zeros(len(gains)))
+    rate = problem.gains_at(0)[0]
+    state = start_point(problem)
     for first, last in itertools.pairwise(ends):
 
         def pinned(time: float, state: Floats, own: slice = slice(first, last)) -> Floats:
             step = own.start + time / rate
-            return np.append(state[:-count], [np.interp(step, middles[own], x[own]) for x in gains])
+            return np.append(state[:moving], [np.interp(step, middles[own], x[own]) for x in gains])
 
-        for solver in field.flow(
-            state, lambda _: speeds, rate * (last - first), rtol, atol, pinned
-        ):
+        duration = rate * (last - first)
+        for solver in flow(field, state, lambda _: speeds, duration, rtol, atol, pinned):
             yield rate * first, solver
         state = solver.y
 
 
-def _path(field: MeanField, steps: Integers, rtol: float, atol: float) -> Floats:
-    """The state at the steps, as (step, component); NaN after a blow-up."""
-    problem, start = field.problem, start_point(field.problem)
-    known = np.arange(steps[-1] + 1) if problem.averages else steps
-    if carried := problem.carried:
-        times = problem.gains_at(0)[0] * known
-        flow = _with_carried_gains(field, steps, rtol, atol)
+def _solved(field: MeanField, steps: Integers, rtol: float, atol: float) -> Floats:
+    """The flow at the steps, as (step, component); NaN after a blow-up."""
+    problem = field.problem
+    start = start_point(problem)
+    if problem.carried:
+        times = problem.gains_at(0)[0] * steps
+        solvers = _with_carried_gains(field, steps[-1], rtol, atol)
     else:
-        times, speeds = _clock(problem, known)
-        flow = ((0.0, x) for x in field.flow(start, speeds, times[-1], rtol, atol))
-    states = np.full((len(known), problem.size), np.nan)
+        times, speeds = _clock(problem, steps)
+        solvers = ((0.0, x) for x in flow(field, start, speeds, times[-1], rtol, atol))
+    states = np.full((len(steps), problem.size), np.nan)
     done = np.searchsorted(times, 0.0, side="right")
     states[:done] = start
     with contextlib.suppress(BlowUp):
-        for count, (began, solver) in enumerate(flow if times[-1] else ()):
+        for count, (began, solver) in enumerate(solvers if times[-1] else ()):
             if count > MAX_SOLVER_STEPS:
                 raise ConvergenceError(
                     f"After {MAX_SOLVER_STEPS:,} steps the ODE solver has only reached time "
                     f"{solver.t:.6g} of {times[-1]:.6g}. The drift may be discontinuous. Loosen "
                     "rtol and atol."
                 )
-            if (reached := np.searchsorted(times, began + solver.t, side="right")) > done:
-                own = solver.dense_output()(times[done:reached] - began)
-                states[done:reached], done = field.clip(own.T), reached
-    for k, schedule in enumerate(carried, -len(carried)):
-        states[:, k] = schedule.values(known)
-    # An average is a sum over steps, not a flow: its first gain is 1, however small the others.
+            reached = np.searchsorted(times, began + solver.t, side="right")
+            if reached > done:
+                between = solver.dense_output()(times[done:reached] - began)
+                states[done:reached] = field.clip(between.T)
+                done = reached
+    for k, schedule in enumerate(problem.carried, -len(problem.carried)):
+        states[:, k] = schedule.values(steps)
+    return states
+
+
+def _fill_average(states: Floats, problem: Problem, average: Average) -> None:
+    """It is a sum over all steps, not a flow: its first gain is 1, however small the others."""
+    slices = problem.layout.slices
+    states[1:, slices[average.name]] = states[:-1, slices[average.part]]
+    tail: Any = states[average.start + 1 :, slices[average.name]]
+    decay = average.decay
+    if decay is None:
+        tail[:] = np.cumsum(tail, axis=0) / np.arange(1, len(tail) + 1)[:, None]
+    elif len(tail):
+        tail[:] = scipy.signal.lfilter([1 - decay], [1, -decay], tail, 0, decay * tail[:1])[0]
+
+
+def _path(whole: MeanField, slow: MeanField, rtol: float, atol: float, steps: Integers) -> Floats:
+    """Whole states at the steps: the flow of the overdamped field, its averages and velocity."""
+    problem = slow.problem
+    if not problem.averages:
+        return _with_velocity(whole, _solved(slow, steps, rtol, atol), steps)
+    states = _solved(slow, np.arange(steps[-1] + 1), rtol, atol)
     for average in problem.averages:
-        part, mean = (states[:, problem.layout.slices[x]] for x in (average.part, average.name))
-        mean[1:] = part[:-1]
-        tail = mean[average.start + 1 :]
-        if (decay := average.decay) is None:
-            tail[:] = np.cumsum(tail, axis=0) / np.arange(1, len(tail) + 1)[:, None]
-        elif len(tail):
-            tail[:] = scipy.signal.lfilter([1 - decay], [1, -decay], tail, 0, decay * tail[:1])[0]
-    return states[steps] if problem.averages else states
+        _fill_average(states, problem, average)
+    return _with_velocity(whole, states[steps], steps)

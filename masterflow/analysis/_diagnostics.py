@@ -41,7 +41,7 @@ def diagnostics(result: xr.Dataset | xr.DataArray) -> pd.DataFrame:
     rows = []
     for run in runs_of(result):
         labels = run.get("at", {}).items()
-        at = {name + "_" * (name in ("code", "message")): x for name, x in labels}
+        at = {f"{name}_" if name in ("code", "message") else name: x for name, x in labels}
         columns |= at
         for found in run.get("diagnostics", ()):
             rows.append({"propagator": run["propagator"], **at, **found})

@@ -47,11 +47,8 @@ def distance(
         binned_names(reference)
         require_same_bins(result, reference)
         other = reference
-        if (
-            "step" in result.dims
-            and "step" in other.dims
-            and not np.isin(result.step, other.step).any()
-        ):
+        have_steps = "step" in result.dims and "step" in other.dims
+        if have_steps and not np.isin(result.step, other.step).any():
             raise ModelError(
                 "The two results have no step in common. To compare different steps, select one in "
                 "each with sel(step=...)."

@@ -1,5 +1,6 @@
 """The mean field of a model, for the tools that study it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,38 @@ from masterflow._dynamics.mean_field import MeanField
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
 from masterflow._expansion.coloured import FOR_ANSWERS
+from masterflow._model.schedules import constant_rate
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Feature, Problem
 from masterflow._problem.law import ROUNDING
+from masterflow._results.parts import by_part
 from masterflow._sources.sources import Record
 from masterflow.analysis._points import refuse, traced
 
-MAX_COMPONENTS = 500
+MAX_COMPONENTS = 500  # these tools hold and factorise dense Jacobians
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_COMPONENTS:
+        reason = f"{size:,} components are past the limit of {MAX_COMPONENTS}."
+        raise UnsupportedError(reason, "Study the model with MonteCarlo.")
 
 
 def unaveraged(model: Any) -> Problem:
-    """The problem of a model without its averaged parts."""
-    return traced(model._unaveraged() if isinstance(model, Ensemble) and model._averages else model)
+    """The problem of a model without its averaged parts. One that is too large is not traced."""
+    if isinstance(model, Ensemble):
+        # Only the trace can tell whether a part with the gain 1 is a velocity, which is left out.
+        schedules = by_part(model.schedule, model.rule.state)
+        slow = (x for part, x in model._starts.items() if constant_rate(schedules[part]) != 1)
+        _require_small(sum(math.prod(x.shape) for x in slow))
+        if model._averages:
+            model = model._unaveraged()
+    return traced(model)
 
 
 def admitted(problem: Problem, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
     """The same problem, if it is small and has none of the features that a tool refuses."""
-    if problem.size > MAX_COMPONENTS:
-        reason = f"{problem.size:,} components are past the limit of {MAX_COMPONENTS}."
-        raise UnsupportedError(reason, "Study the model with MonteCarlo.")
+    _require_small(problem.size)
     refuse(problem, tool, refused)
     return problem
 
@@ -46,12 +60,13 @@ def relative_gains(problem: Problem) -> Floats:
 
 @np.errstate(all="ignore")
 def location_error(field: MeanField, point: Floats) -> Floats:
-    """Of a fixed point, from that of the mean of Q: its quadrature's, and its record's."""
-    problem, size = field.problem, field.average.mean(point[None], absolute=True)[0]
+    """``J^-1`` times the error of the mean of Q, from its quadrature and from its record."""
+    graph = field.problem.recorded_graph
     inverse = np.linalg.pinv(np.nan_to_num(field.slope_beside(point)))
-    error = abs(inverse) @ size * (field.average.error + ROUNDING)
-    if any(isinstance(x, Record) for x in problem.recorded_graph.sources):
-        history = History(problem.recorded_graph, FOR_ANSWERS)
-        noise = history.noise(point, np.ones(len(point)), -np.eye(len(point)), 0)
+    error = abs(inverse) @ field.mean(point, absolute=True) * (field.average.error + ROUNDING)
+    if any(isinstance(x, Record) for x in graph.sources):
+        noise = History(graph, FOR_ANSWERS).noise(
+            point, np.ones(len(point)), -np.eye(len(point)), 0
+        )
         error += np.hypot.reduce(inverse @ noise.drift_errors.T, axis=1)
     return np.asarray(error)

@@ -1,7 +1,6 @@
 """Where the mean of Q vanishes."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,41 +8,71 @@ import xarray as xr
 from masterflow._dynamics.equilibria import Equilibria, Equilibrium
 from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.mean_field import MeanField
+from masterflow._dynamics.roots import polish, rest, root_near
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError
 from masterflow._model.states import as_states
 from masterflow._model.types import States
 from masterflow._numerics.arrays import Floats
+from masterflow._problem.law import ROUNDING
 from masterflow._reductions.momentum import overdamped
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
 from masterflow._tasks import watched
-from masterflow.analysis._field import (
-    admitted,
-    location_error,
-    relative_gains,
-    unaveraged,
-)
+from masterflow.analysis._field import admitted, location_error, relative_gains, unaveraged
 from masterflow.analysis._points import at_points
 
+# All of these were found by trial.
+_LEAST_ORDINARY = 1e-2  # a model whose typical size is above this is also searched at the size 1
+_RADII = 0.2, 4  # of the guesses: times the least and the largest size
+_SAME_FLAT = 1e-3  # the distance within which a root is a known flat point, as a share of its size
+_SAME = 1e-6  # and any other known point
 
-def _guesses(field: MeanField, start: Floats, speeds: Floats) -> Floats:
-    """The start, where it flows to, the origin, the walls, and points at several distances."""
+
+def _guesses(search: Equilibria) -> Floats:
+    """Where the start flows to, the start, the origin, the walls, and points at many distances."""
+    field = search.field
+    start = search.start
     units = field.units(start)
-    size, typical = abs(start / units).max(), field.sizes.max()
-    usual = 1.0 if typical > 1e-2 and units.min() == 1 else typical
-    size = size or usual
-    count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4
-    radii = np.geomspace(0.2 * min(size, usual), 4 * max(size, usual), count)[:, None]
+    typical = field.sizes.max()
+    if typical > _LEAST_ORDINARY and units.min() == 1:
+        typical = 1.0
+    nearest, farthest = np.sort([field.length(start).max() or typical, typical]) * _RADII
+    count = 48 if len(start) <= 4 else 16 if len(start) <= 30 else 4  # a search costs d^3
+    radii = np.geomspace(nearest, farthest, count)[:, None]
     directions = np.random.default_rng(0).normal(size=(count // 2, len(start)))
     scattered = radii * units * directions.repeat(2, axis=0)
     scattered[::2] *= -1
     walls = [np.where(np.isfinite(x), x, start) for x in (field.problem.low, field.problem.high)]
     guesses = [start, 0 * start, *walls, *(start + scattered)]
     with contextlib.suppress(ConvergenceError):
-        guesses.insert(0, field.rest(start, speeds))
+        guesses.insert(0, rest(field, start, search.speeds))
     return np.array(guesses)
+
+
+def _distinct_roots(search: Equilibria, guesses: Floats) -> list[Equilibrium]:
+    """Those that the guesses lead to, by rising location. A continuum counts once."""
+    field = search.field
+    found: list[Equilibrium] = []
+    for guess in guesses:
+        point = root_near(field, guess)
+        if point is None:
+            continue
+        if field.average.refine(point[None]):
+            point = polish(field, point)
+        wide = _SAME_FLAT * (field.length(point) + search.scale * field.units(point))
+        narrow = _SAME * field.length(point) + ROUNDING * field.sizes
+        if any((abs(point - x.location) <= (wide if x.flat else narrow)).all() for x in found):
+            continue
+        new = search.classify(point)
+        if not any(search.are_one(old, new) for old in found):
+            found.append(new)
+    if not found:
+        raise ConvergenceError(
+            "The search found no fixed point. If there is one, give guesses near it."
+        )
+    return sorted(found, key=lambda x: (x.location / field.sizes).round(9).tolist())
 
 
 @watched
@@ -86,49 +115,38 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
     """
     whole = unaveraged(model)
     problem = admitted(overdamped(whole), "fixed_points")
+    start = start_moments(problem)[0]
     given = None
     if guesses is not None:
         given = whole.slow_states(lambda layout: as_states(layout, guesses, "guesses"))
-    start, speeds = start_moments(problem)[0], relative_gains(problem)
     field = MeanField(problem, start if given is None else given[0], derivatives=1)
-    search, found = Equilibria(field, speeds, start), list[Equilibrium]()
-    for guess in _guesses(field, start, speeds) if given is None else given:
-        if (point := field.root_near(guess)) is None:
-            continue
-        if field.average.refine(point[None]):
-            point = field.polish(point)
-        wide = 1e-3 * (field.length(point) + search.scale * field.units(point))
-        narrow = 1e-6 * field.length(point) + 1e-12 * field.sizes
-        if any((abs(point - x.location) <= (wide if x.flat else narrow)).all() for x in found):
-            continue
-        new = search.classify(point)
-        found += [] if any(search.are_one(old, new) for old in found) else [new]
-    if not found:
-        raise ConvergenceError(
-            "The search found no fixed point. If there is one, give guesses near it."
-        )
-    found.sort(key=lambda x: (x.location / field.sizes).round(9).tolist())
+    search = Equilibria(field, relative_gains(problem), start)
+    found = _distinct_roots(search, _guesses(search) if given is None else given)
+
+    locations = np.array([x.location for x in found])
     caveats = [*problem.check(), *field.average.check("Q over the data")]
-    errors = np.array([location_error(field, x.location) for x in found])
-    for x, error in zip(found, errors, strict=True):
-        caveats += (noisy := check_fast_part(field, x.location))
-        error += np.inf if noisy else 0.0
-        caveats += check_corner(field, x.location)
-    result = at_points(problem.layout, np.array([x.location for x in found]))
+    errors = []
+    for point in locations:
+        noisy = check_fast_part(field, point)
+        errors.append(location_error(field, point) + (np.inf if noisy else 0.0))
+        caveats += noisy + check_corner(field, point)
+
     values = np.array([x.eigenvalues for x in found])
-    variables: dict[str, tuple[Any, str]] = {
-        "eigenvalue_real": (values.real, "real part of an eigenvalue of the Jacobian"),
-        "eigenvalue_imag": (values.imag, "imaginary part of an eigenvalue of the Jacobian"),
-        "stable": ([x.is_stable for x in found], "whether the mean flow returns"),
-        "unstable_directions": ([x.unstable for x in found], "unstable directions"),
-        "flat_directions": ([x.flat for x in found], "directions with no linear force"),
-        "symmetries": ([x.symmetries for x in found], "dimension of the continuum"),
-    }
-    for name, (array, long_name) in variables.items():
-        result[name] = ("point", "mode")[: np.ndim(array)], array, {"long_name": long_name}
-    result["location_uncertainty"] = entry(
-        ("point", "component"), errors, "uncertainty of the location"
+    modes = "point", "mode"
+    result = at_points(problem.layout, locations).assign(
+        eigenvalue_real=entry(modes, values.real, "real part of an eigenvalue of the Jacobian"),
+        eigenvalue_imag=entry(
+            modes, values.imag, "imaginary part of an eigenvalue of the Jacobian"
+        ),
+        location_uncertainty=entry(["point", "component"], errors, "uncertainty of the location"),
     )
-    result = result.assign_coords(kind=("point", [x.kind for x in found]))
+    for name, attribute, long_name in (
+        ("stable", "is_stable", "whether the mean flow returns"),
+        ("unstable_directions", "unstable", "unstable directions"),
+        ("flat_directions", "flat", "directions with no linear force"),
+        ("symmetries", "symmetries", "dimension of the continuum"),
+    ):
+        result[name] = entry(["point"], [getattr(x, attribute) for x in found], long_name)
+    result.coords["kind"] = "point", [x.kind for x in found]
     notes = record("fixed_points", caveats)
     return result.assign_attrs(notes, quadrature_error=field.average.error)

@@ -45,7 +45,8 @@ def jump_moments(model: Ensemble, *, points: States, order: int = 2) -> xr.Datas
     >>> mf.analysis.jump_moments(model, points=[0, 1]).diffusion.values.ravel().round(9)
     array([ 4., 52.])
     """
-    problem, order = problem_of(model, "jump_moments"), as_count(order, "order", least=1)
+    problem = problem_of(model, "jump_moments")
+    order = as_count(order, "order", least=1)
     states = as_states(problem.layout, points, "points")
     tensors, error, found = raw_moments(problem, states, order)
     result = at_points(problem.layout, states)
@@ -94,15 +95,15 @@ def jump_probabilities(model: Ensemble, *, points: States) -> xr.Dataset:
         raise UnsupportedError(reasons, "Use jump_moments.")
     law = JumpLaw(problem.increment)
     chances = law.at(states)
-    order = np.intersect1d(np.arange(len(law.jumps)), chances.indices)
-    order = order[np.lexsort(law.jumps[order].T[::-1])]
-    require_room(len(states) * len(order), "Ask for fewer points.")
+    taken = np.intersect1d(np.arange(len(law.jumps)), chances.indices)
+    taken = taken[np.lexsort(law.jumps[taken].T[::-1])]
+    require_room(len(states) * len(taken), "Ask for fewer points.")
     found = [*problem.check(), *law.check()]
-    if not np.isfinite(law.jumps[order]).all():
+    if not np.isfinite(law.jumps[taken]).all():
         message = "Q is inf or NaN for some datum at one of these states."
         found.append(Diagnostic("not_finite", message))
     result = at_points(problem.layout, states)
-    result["jumps"] = ("jump", "component"), law.jumps[order], {"long_name": "value of Q"}
-    table = chances[:, order].toarray()
+    result["jumps"] = entry(("jump", "component"), law.jumps[taken], "value of Q")
+    table = chances[:, taken].toarray()
     result["probability"] = entry(("point", "jump"), table, "probability of the jump")
     return result.assign_attrs(record("jump_probabilities", found), quadrature_error=law.error)

@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._averaging import average
+from masterflow._dynamics.mean_field import TINY
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError
 from masterflow._expression.graph import Program
@@ -30,29 +31,33 @@ from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import at_points
 
-_DRAWN, _ROUNDS, _KEPT = 256, 30, 8
+# All of these were found by trial.
+_DRAWN = 256  # points
+_ROUNDS = 30  # of the search
+_KEPT = 8  # the worst points of a round, each with as many neighbours
+_SHRINK = 0.8  # of the distance to those neighbours, in each round
+_AHEAD = 1e-9  # how far along the flow the slope at a kink is taken, as a share of the state
 
 
 def _drawn(problem: Problem, given: Any) -> Floats:
     """Seeded points. A scalar distribution is drawn for each component."""
-    distribution, draws = as_distribution(given, "points"), Draws()
+    distribution = as_distribution(given, "points")
     size = int(np.prod(distribution.shape))
     if size not in (1, problem.size):
         raise ModelError(
             f"points has samples of shape {distribution.shape}; give a scalar distribution, or one "
             f"with the state's {problem.size} components."
         )
+    draws = Draws()
     copies = draws.repeated(problem.size // size, lambda: [distribution._draw(draws)])
     function = RandomMap.of(draws.graph([], copies))
-    u = np.random.default_rng(0).random((len(function.sources), _DRAWN))
-    sources = np.reshape(
-        [x.quantile(row) for x, row in zip(function.sources, u, strict=True)], u.shape
-    )
+    rng = np.random.default_rng(0)
+    sources = np.reshape([x.quantile(rng.random(_DRAWN)) for x in function.sources], (-1, _DRAWN))
     return np.asarray(function.values(np.zeros((1, 0)), sources)[:, 0].T)
 
 
 class _Candidate:
-    """V and its drift."""
+    """A Lyapunov function V, with its drift."""
 
     def __init__(
         self, problem: Problem, function: Formula, points: Floats, is_discrete: bool
@@ -66,58 +71,63 @@ class _Candidate:
         self.is_discrete = is_discrete
         program = in_scalars(Program.of(problem.state_nodes, enforced([traced.node])))
         self.function = average(RandomMap(program, ()), 1, points[:1])
-        step = problem.summand
-        if is_discrete:
-            inputs, nodes = problem.increment.program.nodes()
-            gains = problem.gains_at(0)
-            state, q = inputs[: problem.size], [nodes[k] for k in problem.increment.program.outputs]
-            new = problem.stepped(state, gains, q)
-            change = program.inline(new)[0] - program.inline(state)[0]
-            step = RandomMap(Program.of(inputs, [change]), problem.increment.sources)
-        self.average = average(step, 1, points[:1])
+        change = _change_in_a_step(problem, program) if is_discrete else problem.summand
+        self.average = average(change, 1, points[:1])
         self.average.refine(points)
 
-    @np.errstate(all="ignore")
-    def __call__(self, points: Floats) -> Floats:
-        """V, its drift, and how near they are to failing, on a scale that is 0 at failure."""
-        value, drift = self.function.mean(points)[:, 0], self.average.mean(points)
+    def _gradient(self, points: Floats, velocity: Floats) -> Floats:
+        """That of V. At a kink, it is taken on the side to which the flow leaves."""
         gradient = self.function.jacobian(points)[:, 0]
-        if (
-            is_kink := np.isnan(gradient).any(axis=1)
-        ).any():  # V falls or not as the flow leaves it
-            ahead = (
-                self.problem.projected(drift, points) * relative_gains(self.problem)
-                if not self.is_discrete
-                else 0 * points
-            )
-            ahead *= 1e-9 * (abs(points).max(axis=1) / (abs(ahead).max(axis=1) + 1e-300))[:, None]
-            gradient[is_kink] = self.function.jacobian(nudged(points + ahead)[is_kink])[:, 0]
-        size: Any = functools.partial(np.linalg.norm, axis=1)
+        is_kink = np.isnan(gradient).any(axis=1)
+        if is_kink.any():
+            time = _AHEAD * abs(points).max(axis=1) / (abs(velocity).max(axis=1) + TINY)
+            ahead = nudged(points + time[:, None] * velocity)
+            gradient[is_kink] = self.function.jacobian(ahead[is_kink])[:, 0]
+        return gradient
+
+    @np.errstate(all="ignore")
+    def __call__(self, points: Floats) -> tuple[Floats, Floats, Floats]:
+        """V, its drift, and their danger: a number without units, which passes 0 as one fails."""
+        norm: Any = functools.partial(np.linalg.norm, axis=1)
+        value = self.function.mean(points)[:, 0]
+        mean = self.average.mean(points)
         if self.is_discrete:
-            drift, scale = drift[:, 0], abs(value)
+            gradient = self._gradient(points, 0 * points)
+            drift = mean[:, 0]
+            scale = abs(value)
         else:
-            velocity = self.problem.projected(drift, points) * relative_gains(self.problem)
-            drift, scale = (gradient * velocity).sum(axis=1), size(gradient) * size(velocity)
-        danger = np.maximum(
-            -value / (size(gradient) * size(points) + abs(value) + 1e-300), drift / (scale + 1e-300)
-        )
-        return np.array(
-            [value, drift, np.where(points.any(axis=1), np.nan_to_num(danger, nan=np.inf), -np.inf)]
-        )
+            velocity = self.problem.projected(mean, points) * relative_gains(self.problem)
+            gradient = self._gradient(points, velocity)
+            drift = np.vecdot(gradient, velocity)
+            scale = norm(gradient) * norm(velocity)
+        size = norm(gradient) * norm(points) + abs(value)
+        danger = np.maximum(-value / (size + TINY), drift / (scale + TINY))
+        is_origin = ~points.any(axis=1)
+        return value, drift, np.where(is_origin, -np.inf, np.nan_to_num(danger, nan=np.inf))
 
 
-def _search(candidate: _Candidate, points: Floats, danger: Floats) -> Floats:
+def _change_in_a_step(problem: Problem, function: Program) -> RandomMap:
+    """``V(clip(s + gain Q)) - V(s)``, as a function of the state and the sources."""
+    increment = problem.increment
+    inputs = increment.program.nodes()[0]
+    state = inputs[: problem.size]
+    new = problem.stepped(state, problem.gains_at(0), increment.program.inline(inputs))
+    change = function.inline(new)[0] - function.inline(state)[0]
+    return RandomMap(Program.of(inputs, [change]), increment.sources)
+
+
+def _worst_point(candidate: _Candidate, points: Floats) -> Floats:
     """Climb from the worst points, no nearer the origin than they came, and within their box."""
-    rng, spread = np.random.default_rng(0), points.std(axis=0) / 2
-    low, high, least = points.min(axis=0), points.max(axis=0), np.linalg.norm(points, axis=1).min()
+    rng = np.random.default_rng(0)
+    spread = points.std(axis=0) / 2
+    box = points.min(axis=0), points.max(axis=0)
+    nearest = np.linalg.norm(points, axis=1).min()
     for _ in range(_ROUNDS):
-        kept = np.argsort(-danger)[:_KEPT]
-        offsets = spread * rng.normal(size=(8 * len(kept), len(spread)))
-        tried = points[kept].repeat(8, axis=0) + offsets
-        tried, spread = np.clip(tried, low, high), 0.8 * spread
-        tried = np.vstack([points[kept], tried[np.linalg.norm(tried, axis=1) >= least]])
-        points, danger = tried, candidate(tried)[2]
-    return np.asarray(points[danger.argmax()])
+        kept = points[np.argsort(-candidate(points)[2])[:_KEPT]]
+        tried = np.clip(rng.normal(kept.repeat(_KEPT, axis=0), spread), *box)
+        points = np.vstack([kept, tried[np.linalg.norm(tried, axis=1) >= nearest]])
+        spread *= _SHRINK
+    return np.asarray(points[candidate(points)[2].argmax()])
 
 
 @watched
@@ -166,7 +176,7 @@ def lyapunov_check(
     candidate = _Candidate(problem, function, states, bool(discrete))
     if is_drawn:
         states = np.clip(states, problem.low, problem.high)
-        states = np.vstack([states, _search(candidate, states, candidate(states)[2])])
+        states = np.vstack([states, _worst_point(candidate, states)])
     value, drift, danger = candidate(states)
     holds = bool((((value > 0) & (drift < 0)) | ~states.any(axis=1)).all())
     found = [*problem.check(), *candidate.average.check("the drift")]
@@ -174,9 +184,9 @@ def lyapunov_check(
         message = "V or its drift is not a number at some points, which count as violations."
         found.append(Diagnostic("not_finite", message))
     result = at_points(problem.layout, states)
-    result["value"] = "point", value, {"long_name": "Lyapunov function"}
-    result["drift"] = "point", drift, {"long_name": "drift of the Lyapunov function"}
-    result["holds"] = (), holds, {"long_name": "whether no violation was found"}
+    result["value"] = entry(["point"], value, "Lyapunov function")
+    result["drift"] = entry(["point"], drift, "drift of the Lyapunov function")
+    result["holds"] = entry((), holds, "whether no violation was found")
     result["worst_point"] = entry(
         ["component"], states[danger.argmax()], "state nearest to failing"
     )
