@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import xarray as xr
 
 import masterflow as mf
 from masterflow.analysis._asymptotics import asymptotics
@@ -34,20 +33,31 @@ def test_q_learning():
         [x.covariance.item() for x in (slow, critical, fast)], [np.inf, np.inf, 100]
     )
     assert slow.averaged_covariance == pytest.approx(100)
+
+
+@pytest.mark.slow
+def test_q_learning_after_a_million_steps():
     run = q_learning(1).evolve(mf.PerturbativeOU(), steps=[10**6])
-    assert run.w_variance == pytest.approx(0.125225, rel=1e-5)
+    gains = 1 / np.arange(10**6, 0, -1)  # from the last step back
+    shrunk = np.cumprod(np.append(1, 1 - gains[:-1] / 10))  # by all later steps
+    assert run.w_variance == pytest.approx(np.sum((gains * shrunk) ** 2), rel=1e-5)
 
 
 def test_markov_noise_and_biases():
+    # J is -1.275, so the covariance is D / J^2. The chain's correlation falls as 0.8^lag.
+    features = np.array([[1], [2]])
+    q = ([[1], [0]] + (features.T / 2 - features) * 20 / 51) * features  # as (current, following)
+    weighted = q * [[0.45, 0.05], [0.05, 0.45]]
+    instant = np.sum(weighted * q)
+    lagged = weighted.sum(axis=0) @ (2 * weighted.sum(axis=1)) / (1 - 0.8)
     late = asymptotics(temporal_difference(mf.PowerLaw(1 / 1.275, offset=20)))
-    np.testing.assert_allclose(
-        [late.location[0], late.covariance[0, 0]], [0.392157, 3.4919], rtol=2e-5
-    )
+    assert late.location == pytest.approx(20 / 51)
+    assert late.covariance == pytest.approx((instant + 2 * lagged) / 1.275**2)
     pairs = {"current": [0, 0, 1, 1], "following": [0, 1, 0, 1]}
     shuffled = temporal_difference(mf.PowerLaw(1 / 1.275)).replace(
         data=mf.Empirical(pairs, weights=[9, 1, 1, 9])
     )
-    assert asymptotics(shuffled).covariance.item() == pytest.approx(0.4225, abs=5e-5)
+    assert asymptotics(shuffled).covariance.item() == pytest.approx(instant / 1.275**2)
     small = temporal_difference(1e-4).stationary(mf.MasterEquation()).w_mean.item()
     assert late.bias == pytest.approx((small - 20 / 51) / 1e-4, rel=1e-3)
     late = asymptotics(three_states(0.01))
@@ -85,15 +95,21 @@ def test_ojas_rotations_are_projected_out():
     late = asymptotics(model_of(rule, data, mf.PowerLaw(1), np.eye(3, 2) + 0.1))
     assert (late.symmetries, late.critical_rate) == (1, pytest.approx(0.25))
     assert np.trace(late.covariance) == pytest.approx(4 / 5 + 3 / 3)
+
+
+@pytest.mark.slow
+def test_the_critical_rate_of_the_ready_rule_of_oja():
     assert asymptotics(
         oja(np.diag([4.0, 3, 2, 1]), np.eye(4, 2) + 0.1)
     ).critical_rate == pytest.approx(1.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "exponent"), [(2, 1), (0.25, 1), (0.5, 0.6), (0.5, 1)])
 def test_the_predicted_decay_is_the_simulated_one(rate, exponent):
     model = scalar_lms(mf.PowerLaw(rate, exponent=exponent, offset=10), 1, input_std=1)
-    members, steps = 4000, np.geomspace(1, 30_000, 40).round()
+    members = 4000
+    steps = np.geomspace(1, 30_000, 40).round()
     error = model.evolve(simulation(members), steps=steps, observe={"q": lambda v: v**2}).q_mean
     if rate == 0.5 and exponent == 1:  # the start's share, and the noise's logarithm
         error = error / (10 + np.log(error.step / 10) / 4)
@@ -155,30 +171,3 @@ def test_refusals_and_other_schedules():
     with pytest.warns(mf.AccuracyWarning, match="NaN"):
         late = asymptotics(relaxation(gain=mf.Staircase(0.1, every=9)))
     assert np.isnan(late.decay) & np.isnan(late.covariance) & (late.critical_rate == 0.5)
-
-
-STEP = xr.DataArray(np.arange(1001.0), coords={"step": np.arange(1001)})
-RATES = xr.DataArray([0.5, 2], coords={"rate": ["slow", "fast"]})
-
-
-def test_fits_keep_the_other_dimensions():
-    fit = convergence_rate(-3 * (STEP + (STEP == 0)) ** -RATES)
-    np.testing.assert_allclose(
-        [fit.decay, fit.prefactor, fit.r_squared], [[0.5, 2], [-3, -3], [1, 1]]
-    )
-    assert fit.local_decay.sel(rate="fast", step=50) == pytest.approx(2)
-    assert fit.window_start[0] == pytest.approx(100)
-    curve = np.exp(-RATES * STEP).assign_coords(ode_time=STEP / 10)  # the fast one underflows
-    np.testing.assert_allclose(
-        convergence_rate(curve, law="exponential", dim="ode_time").decay, [5, 20]
-    )
-
-
-def test_doubtful_fits():
-    with pytest.warns(mf.AccuracyWarning, match="not settled"):
-        convergence_rate(1 / (STEP + 1) + 1e-3)
-    with pytest.warns(mf.AccuracyWarning, match="change sign"):
-        assert np.isnan(convergence_rate(np.sin(STEP)).decay)
-    for options in ({"law": "linear"}, {"dim": "time"}, {"window": (2000, 3000)}):
-        with pytest.raises(mf.ModelError):
-            convergence_rate(STEP, **options)

@@ -21,11 +21,13 @@ def eigenvalues(function, initial=0.0):
     "square",
     [
         lambda w: abs(w) ** 2,
-        lambda w: np.linalg.norm(np.stack([w, 0 * w])) ** 2,
-        lambda w: np.maximum(w, 0) ** 2 + np.minimum(w, 0) ** 2,
+        pytest.param(lambda w: np.linalg.norm(np.stack([w, 0 * w])) ** 2, marks=pytest.mark.slow),
+        pytest.param(
+            lambda w: np.maximum(w, 0) ** 2 + np.minimum(w, 0) ** 2, marks=pytest.mark.slow
+        ),
     ],
 )
-@pytest.mark.parametrize("verb", ["stationary", "evolve"])
+@pytest.mark.parametrize("verb", ["stationary", pytest.param("evolve", marks=pytest.mark.slow)])
 def test_a_smooth_rule_that_is_written_with_kinks(square, verb):
     def variance(square):
         model = model_of(lambda w, x: x - w - 30 * w * square(w), COIN, 0.002)
@@ -33,7 +35,8 @@ def test_a_smooth_rule_that_is_written_with_kinks(square, verb):
         return getattr(model, verb)(mf.PerturbativeOU(order=2), **request).w_variance.item()
 
     assert variance(square) == pytest.approx(variance(lambda w: w**2), rel=1e-6)
-    assert verb == "evolve" or variance(square) == pytest.approx(0.000911)
+    if verb == "stationary":  # the series in the gain a is (a / 2) (1 + a / 2 - 3 * 30 a / 2)
+        assert variance(square) == pytest.approx(0.001 * (1 + 0.001 - 0.09))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,7 @@ def test_the_slope_at_a_kink_that_cancels(function, initial):
     np.testing.assert_allclose(eigenvalues(function, initial), -1, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -89,12 +93,15 @@ def test_a_path_may_start_on_a_kink():
     "sigmoid",
     [
         lambda z: 1 / (1 + np.exp(z)),
-        lambda z: (1 + np.exp(z)) ** -1,
-        lambda z: np.exp(-np.log1p(np.exp(z))),
-        lambda z: (1 - np.tanh(z / 2)) / 2,
+        pytest.param(lambda z: (1 + np.exp(z)) ** -1, marks=pytest.mark.slow),
+        pytest.param(lambda z: np.exp(-np.log1p(np.exp(z))), marks=pytest.mark.slow),
+        pytest.param(lambda z: (1 - np.tanh(z / 2)) / 2, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("outlier", [2000, 400, 250])
+@pytest.mark.parametrize(
+    "outlier",
+    [2000, pytest.param(400, marks=pytest.mark.slow), pytest.param(250, marks=pytest.mark.slow)],
+)
 def test_a_sigmoid_that_overflows_is_flat(sigmoid, outlier):
     def law(sigmoid):
         data = mf.Empirical({"x": [1, 2, -1, outlier], "y": [1, -1, -1, 1]})

@@ -25,10 +25,12 @@ def test_momentum_at_a_tiny_gain(gain, spread):
 
 def rescaled(seed, units, gain=0.01):
     """A seeded stable model, whose state is ``units`` times that of the same in unit size."""
-    rng, d = np.random.default_rng(seed), len(units)
+    rng = np.random.default_rng(seed)
+    d = len(units)
     skew = np.triu(rng.normal(size=(d, d)), 1) / 2
     matrix = np.diag(rng.uniform(1, 2, d)) + skew - (seed % 2) * skew.T
-    target, bend = rng.normal(size=d) * (seed % 3 > 0), rng.uniform(0, 0.3) * (seed % 4 > 0)
+    target = rng.normal(size=d) * (seed % 3 > 0)
+    bend = rng.uniform(0, 0.3) * (seed % 4 > 0)
 
     def rule(w, x):
         v = w / units
@@ -55,10 +57,8 @@ def fixed_point(model, units):
 
 
 def late(model, units):
-    found, square = (
-        mf.analysis.asymptotics(model.replace(schedule=mf.PowerLaw(2))),
-        np.outer(units, units),
-    )
+    found = mf.analysis.asymptotics(model.replace(schedule=mf.PowerLaw(2)))
+    square = np.outer(units, units)
     matrices = found.covariance / square, found.averaged_covariance / square
     return found.critical_rate, found.component_decay, found.bias / units, *matrices
 
@@ -82,13 +82,15 @@ ANSWERS = {
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("name", ANSWERS)
 def test_rescaled_components_give_the_same_answer(name, seed):
-    rng, d = np.random.default_rng([seed, 1]), 2 + seed % 2
+    rng = np.random.default_rng([seed, 1])
+    d = 2 + seed % 2
     units = 10 ** rng.uniform(-6, 6, d) if seed > 3 else rng.permutation(np.geomspace(1e-6, 1e6, d))
     plain, scaled = (ANSWERS[name](rescaled(seed, x), x) for x in (np.ones(d), units))
     for expected, found in zip(plain, scaled, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [mf.KramersMoyal(), mf.MasterEquation()])
 def test_grids_follow_the_units(method):
     plain, scaled = (
@@ -98,6 +100,7 @@ def test_grids_follow_the_units(method):
         np.testing.assert_allclose(found, expected, atol=5e-3 * abs(expected).max().item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.1, 0.25])
 @pytest.mark.parametrize("mean", [0, 0.5])
 def test_exact_moments_follow_the_units(gain, mean):

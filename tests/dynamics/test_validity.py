@@ -40,6 +40,7 @@ def test_a_fast_part_that_cannot_be_held_at_its_mean(model):
         model.stationary(mf.PerturbativeOU())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -70,6 +71,7 @@ def q_learning(rewards):
     return model_of(mf.rule(rule).bind(rewards=np.array(rewards)), data, 0.02, [0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -95,6 +97,7 @@ def test_a_transient_whose_slope_depends_on_a_fast_part():
         model.replace(initial=0).evolve(mf.PerturbativeOU(), steps=[1500])  # half the true variance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [0, 2])
 @pytest.mark.parametrize(
     "model",
@@ -115,6 +118,7 @@ def test_a_corner_inside_the_law(model, order):
     np.testing.assert_allclose(theory, narrow.stationary(mf.KramersMoyal()).w_variance, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_noisy_baseline_adds_to_the_noise():
     def reinforce(w, z, e, x):
         advantage = 3 * x - (w + e) ** 2 - z
@@ -136,6 +140,7 @@ def test_a_signed_trace_on_a_chain():
         fixed_points(with_memory(rule, mf.Independent(STICKY, NOISE)), guesses=[[0.4, 1.5]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("initial", [0, 1, 3])
 def test_a_saturated_force_far_away_is_no_fixed_point(initial):
     rule = mf.rule(lambda w, v, x: {"w": np.tanh(v), "v": (x - w - v) / 10}, state=("w", "v"))

@@ -20,6 +20,7 @@ from support import (
 pytestmark = approximate
 
 ODE = mf.FluidLimit(cross_check=False)
+SLOW = pytest.mark.slow
 
 
 def test_logistic_growth_on_the_summed_gain():
@@ -31,9 +32,13 @@ def test_logistic_growth_on_the_summed_gain():
     assert not run.w_variance.any()
 
 
+@pytest.mark.slow
 def test_bairds_counterexample_grows_at_its_eigenvalue():
     w = baird().evolve(ODE, steps=[10_000, 10_100]).w_mean[:, -1]
-    assert np.log(w[1] / w[0].item()) == pytest.approx(0.2392505, rel=1e-5)
+    features = np.hstack([2 * np.eye(7), np.ones((7, 1))])
+    features[6, 6:] = 1, 2
+    growth = np.linalg.eigvals(features.T @ (0.99 * features[6] - features) / 7).real.max()
+    assert np.log(w[1] / w[0].item()) == pytest.approx(growth, rel=1e-5)
 
 
 def test_a_stiff_flow():
@@ -45,11 +50,11 @@ def test_a_stiff_flow():
 @pytest.mark.parametrize(
     ("function", "exact", "end"),
     [
-        (lambda w: w**2, lambda t: 1 / (1 - t), 1.0),
-        (lambda w: np.exp(w - 1), lambda t: 1 - np.log(1 - t), 1.0),
+        pytest.param(lambda w: w**2, lambda t: 1 / (1 - t), 1.0, marks=SLOW),
+        pytest.param(lambda w: np.exp(w - 1), lambda t: 1 - np.log(1 - t), 1.0, marks=SLOW),
         (lambda w: -1 / w / 2, lambda t: np.sqrt(1 - t), 1.0),
         (lambda w: -1 + 0 * np.log(w), lambda t: 1 - t, 1.0),
-        (lambda w: 300 * w, lambda t: np.exp(300 * t), 1.15),
+        pytest.param(lambda w: 300 * w, lambda t: np.exp(300 * t), 1.15, marks=SLOW),
     ],
 )
 def test_a_blow_up_is_reported(function, exact, end):
@@ -60,7 +65,12 @@ def test_a_blow_up_is_reported(function, exact, end):
 
 
 @pytest.mark.parametrize(
-    "second", [mf.Constant(0.03), mf.PowerLaw(0.5, exponent=0.6), mf.Staircase(0.2, every=7)]
+    "second",
+    [
+        mf.Constant(0.03),
+        mf.PowerLaw(0.5, exponent=0.6),
+        pytest.param(mf.Staircase(0.2, every=7), marks=SLOW),
+    ],
 )
 def test_each_part_has_its_own_clock(second):
     rule = mf.rule(lambda a, b: {"a": -a, "b": -b}, state=("a", "b"))
@@ -73,7 +83,8 @@ def test_each_part_has_its_own_clock(second):
 
 def test_markov_data_are_averaged_over_their_stationary_law():
     chain = mf.MarkovChain([[0.9, 0.1], [0.1, 0.9]])
-    phi, reward = [1, 2], [1, 0]
+    phi = [1, 2]
+    reward = [1, 0]
 
     def td(w, current, following):  # lists: not traced
         return (reward[current] + (0.5 * phi[following] - phi[current]) * w) * phi[current]
@@ -92,10 +103,12 @@ def test_walls_hold_and_release_the_flow():
     assert relaxation(initial=2, projection=mf.Box(low=1)).stationary(ODE).w_mean == 1
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=SLOW) for x in range(1, 10))])
 def test_the_flow_comes_to_rest_on_walls(seed):
     rng = np.random.default_rng(seed)
-    target, start, rate = rng.uniform(-3, 3, 4), rng.uniform(-1, 1, 4), 10 ** rng.uniform(-1, 3, 4)
+    target = rng.uniform(-3, 3, 4)
+    start = rng.uniform(-1, 1, 4)
+    rate = 10 ** rng.uniform(-1, 3, 4)
     walls = mf.Box(low=-1, high=1)
     model = model_of(lambda w: rate * (target - w), NO_DATA, 1 / 16, start, projection=walls)
     free = target + (start - target) * np.exp(-np.outer([1, 24, 10**6], rate) / 16)
@@ -111,7 +124,7 @@ def test_the_flow_comes_to_rest_on_walls(seed):
         (lambda w, x: w - w**3 + x, 1e6, 1),
         (lambda w, x: 1e-12 * (3 - w), 0, 3),
         (lambda w, x: x - (w - 2) ** 3, 5, 2),
-        (lambda w, x: np.clip(x + 2 - w, -1, 1), 9, 2),
+        pytest.param(lambda w, x: np.clip(x + 2 - w, -1, 1), 9, 2, marks=SLOW),
         (lambda w, x: scipy.special.erf(x + 2 - w), 0, 2),
         (lambda w, x: (1 - w.sum()) * np.ones(2), [1, -2], [2, -1]),
         (lambda w, x: (1 - w) * [1, 1e-9], [0, 0], [1, 1]),
@@ -125,9 +138,11 @@ def test_stationary_is_the_fixed_point_that_is_reached(function, initial, rest):
 @pytest.mark.parametrize(
     ("function", "initial", "fate"),
     [
-        (lambda w: w, 1, "blows up"),
+        pytest.param(lambda w: w, 1, "blows up", marks=SLOW),
         (lambda w: 1 - scipy.special.expit(w), 0, "drifts away"),
-        (lambda w: np.array([w[1], -w[0]]) + w * (1 - w @ w), [0.1, 0], "limit cycle"),
+        pytest.param(
+            lambda w: np.array([w[1], -w[0]]) + w * (1 - w @ w), [0.1, 0], "limit cycle", marks=SLOW
+        ),
     ],
 )
 def test_no_fixed_point(function, initial, fate):
@@ -147,6 +162,7 @@ def test_refusals():
         model_of(lambda w, x: x / x, coin([0, 1])).evolve(ODE, steps=1)
 
 
+@pytest.mark.slow
 def test_a_narrow_bump_is_not_stepped_over():
     def kernel(x):
         return np.maximum(1 - ((x - 0.3) / 0.2) ** 2, 0)
@@ -160,7 +176,9 @@ def test_a_narrow_bump_is_not_stepped_over():
     assert edge.stationary(ODE).w_mean == pytest.approx(0.005, rel=1e-3)
 
 
-@pytest.mark.parametrize("start", [1e-4, -1e-9, 1e-14])
+@pytest.mark.parametrize(
+    "start", [pytest.param(1e-4, marks=SLOW), pytest.param(-1e-9, marks=SLOW), 1e-14]
+)
 def test_the_flow_leaves_an_unstable_point_however_near_it_starts(start):
     model = model_of(lambda w: np.array([1000 - w[0], w[1] - w[1] ** 3]), initial=[1000, start])
     np.testing.assert_allclose(model.stationary(ODE).w_mean, [1000, np.sign(start)])
