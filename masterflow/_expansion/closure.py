@@ -31,27 +31,27 @@ class Closure:
     """For d components up to a degree, and jump moments with ``derivatives[a - 1]`` for power a."""
 
     def __init__(self, d: int, degree: int, derivatives: Sequence[int]) -> None:
-        self.d, self.degree, self.powers = d, degree, len(derivatives)
-        self.size = poly.count(d, self.degree)
+        self.d = d
+        self.size = poly.count(d, degree)
+        self._powers = range(1, len(derivatives) + 1)
         widths = [poly.count(d, n) for n in derivatives]
-        self._repeats = np.repeat(widths, [poly.count(d - 1, a) for a in range(1, len(widths) + 1)])
-        entries, first = [], 0
+        self._repeats = np.repeat(widths, [poly.count(d - 1, a) for a in self._powers])
+        # The matrix of the recursion is linear in M, and `_assemble` is that sparse linear map.
+        entries = []
+        first = 0
         for a, width in enumerate(widths, 1):
             coefficient = first + np.arange(poly.count(d - 1, a) * width).reshape(-1, width)
             first += coefficient.size
-            for g in range(self.degree - a + 1):
+            for g in range(degree - a + 1):  # the degree of k - a
                 k = poly.products(d, g, a)
                 factor = poly.factorials(d, g + a)[k] / poly.factorials(d, g)[:, None]
                 row = (poly.span(d, g + a).start + k)[..., None]
-                for b in range(min(derivatives[a - 1], self.degree - g) + 1):
+                for b in range(min(derivatives[a - 1], degree - g) + 1):
                     column = (poly.span(d, g + b).start + poly.products(d, g, b))[:, None]
-                    entry = (
-                        factor[..., None],
-                        row * self.size + column,
-                        coefficient[:, poly.span(d, b)],
-                    )
+                    place = row * self.size + column
+                    entry = factor[..., None], place, coefficient[:, poly.span(d, b)]
                     entries.append([x.ravel() for x in np.broadcast_arrays(*entry)])
-        factors, rows, columns = (np.concatenate(x) for x in zip(*entries, strict=True))
+        factors, rows, columns = map(np.concatenate, zip(*entries, strict=True))
         shape = self.size**2, first
         self._assemble: Any = scipy.sparse.csr_array((factors, (rows, columns)), shape)
 
@@ -65,10 +65,7 @@ class Closure:
 
         ``coefficients`` is (step, ..., coefficient) for Q, and ``gains`` (step, component).
         """
-        powers = [gains]
-        for a in range(2, self.powers + 1):
-            parent, last = poly.parents(self.d, a)
-            powers.append(powers[-1][:, parent] * gains[:, last])
+        powers = [poly.monomial_values(gains, a) for a in self._powers]
         scale = np.repeat(np.hstack(powers), self._repeats, axis=1)
         scaled = coefficients * scale.reshape(len(scale), *[1] * (coefficients.ndim - 2), -1)
         flat = self._assemble @ scaled.reshape(-1, scaled.shape[-1]).T

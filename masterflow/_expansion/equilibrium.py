@@ -1,4 +1,9 @@
-"""The stationary law about a stable fixed point, order by order."""
+"""The stationary law about a stable fixed point, order by order (Leen 1998, section 4).
+
+With ``A = gain * J`` and the noise D of a step, order 0 is the Gaussian whose covariance obeys
+``A S + S A' + D = 0``. `cumulant_terms` gives the higher orders for independent data, and
+`GreenKubo` gives the first for a chain.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +13,7 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._averaging import Expectation, JumpMoments, state_degree
+from masterflow._averaging import Expectation, JumpMoments
 from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
 from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.history import History, has_history
@@ -21,23 +26,23 @@ from masterflow._dynamics.lyapunov import (
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
-from masterflow._expansion.closure import Closure
-from masterflow._expansion.coloured import FOR_ANSWERS, stationary_errors
-from masterflow._expansion.dropped import with_dropped
-from masterflow._expansion.next_term import Correction, Defect, Probes, offsets
-from masterflow._expansion.observables import observables
+from masterflow._expansion.coloured import FOR_ANSWERS, sampling_errors
+from masterflow._expansion.linear_moments import exact_cumulants, with_missing_moments
+from masterflow._expansion.next_term import TINY, Correction, accumulated, offsets
+from masterflow._expansion.probes import PROBES, Probes
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import read_out
-from masterflow._expansion.truncation import MAX_MOMENTS, Truncation
+from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._numerics.series.hierarchy import cumulant_terms, derivatives_needed
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Request, Uncertainty, features
 
-_HOPELESS = 1e3  # no mere width does this: the restoring force itself is missing
-_MOST_MOMENTS = 500  # up to the degree whose existence is checked
+# The nonlinear force within the Gaussian, over the linear one. No mere width gives so much: the
+# restoring force itself is missing. Found by trial.
+_FLAT = 1e3
+_SETTLED = 40  # relaxation times, after which exp(-40) of the start is left: less than rounding
 
 
 def equilibrium(problem: Problem, request: Request, truncation: Truncation, about: Any) -> Law:
@@ -46,129 +51,131 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
     if not gains.all():
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)
-    is_markov = Feature.MARKOV_DATA in features(problem)
-    probes = Probes(
-        model.field, with_history=has_history(problem) or (is_markov and _is_stiff(problem))
-    )
-    green_kubo = GreenKubo(model, point) if is_markov and not probes.history else None
-    rates = gains[:, None] * model.jacobian(point[None])[0]
-    found = check_corner(model.field, point) + check_fast_part(model.field, point)
-    coloured = None
-    if probes.history and np.isfinite(rates).all():
-        coloured = History(problem.recorded_graph, FOR_ANSWERS).noise(point, gains, rates)
-        noise = coloured.covariance
-    else:
-        diffusion = green_kubo.diffusion() if green_kubo else model.diffusion(point[None])[0]
-        noise = gains[:, None] * diffusion * gains
+    caveats = check_corner(model.field, point) + check_fast_part(model.field, point)
+    well = _Well(model, point, gains)
     try:
-        covariance, defect = _gaussian(probes, point, gains, rates, noise)
+        defect = well.gaussian()
     except UnsupportedError:  # rounding can make a flat point look unstable, too
-        if found:
-            raise UnsupportedError(found[0].message) from None
-        if (
-            problem.size == 1
-            and not coloured
-            and (law := quartic_law(model, request, point, gains[0], noise.item()))
-        ):
-            if truncation.order:
-                raise UnsupportedError(
-                    f"At a quartic minimum there is only order {2 * bool(truncation.jumps)}; got "
-                    f"{truncation.jumps or truncation.order}.",
-                    "Use PerturbativeOU().",
-                ) from None
-            law = attrs.evolve(law, ignores_start=about is not None, sees_one_well=True)
-            return law.noting(*model.check_averages(), quadrature_error=model.error)
-        raise
-    series = Edgeworth(point[None], covariance[None])
-    error, lagged, exact_law = model.error, None, None
-    if green_kubo:
-        found += (slow := [*green_kubo.check(gains, rates, covariance)])
-        lagged = None if slow else green_kubo.lagged(gains)  # its sum over the lags would diverge
-        if truncation.order:
-            bias = green_kubo.bias(gains, rates, covariance)
-            series = attrs.evolve(series, mean=series.mean + bias)
-    elif truncation.order:
-        series, powers = _series(problem, point, gains, truncation)
-        found += powers.check("the powers of Q over the data")
-        error = max(error, powers.error)
-    found += (unstable := [*model.check_mean_square(point, gains, "of this model", lagged=lagged)])
-    if truncation.jumps and probes.is_affine and not unstable:
-        exact_law = _closed_moments(model, point, gains, truncation.cumulants)
-    law = read_out(request, series, exact_law)
-    law = law.noting(*found, *model.check_averages(), quadrature_error=error)
-    order = 0 if probes.crosses_corner(point, covariance) else truncation.order
-    shape_order = len(exact_law.terms) if exact_law else order
-    correction = _correction(probes, green_kubo, point, covariance, defect)
-    if coloured:
-        correction = correction.widened(*stationary_errors(rates, coloured))
-    errors = remainder.series_uncertainty(
-        request, correction, remainder.EXACT if exact_law else order, shape_order
-    )
-    error += 0.0 if exact_law else 2 * remainder.next_term(_term_sizes(series)).item()
-    law = law.uncertain_by(Uncertainty(*errors[:, None]), Uncertainty.relative(law, error))
-    law = attrs.evolve(
-        law, relaxation=relaxation_time(rates), ignores_start=about is not None, sees_one_well=True
-    )
-    law = with_dropped(law, request, np.zeros(1, int), [correction], shape_order)
-    return (
-        law if is_markov or coloured else _with_missing_moments(law, model, request, point, gains)
-    )
+        if caveats:
+            raise UnsupportedError(caveats[0].message) from None
+        law = None if well.coloured else quartic_law(model, request, truncation, point, well.noise)
+        if not law:
+            raise
+    else:
+        law = well.law(request, truncation, defect)
+    law = attrs.evolve(law, ignores_start=about is not None, sees_one_well=True)
+    return law.noting(*caveats, *model.check_averages())
 
 
-def _is_stiff(problem: Problem) -> bool:
-    """Whether some part's gain is not small, so that no flow describes it."""
-    return any(problem.fast) or bool(problem.averages)
+class _Well:
+    """The rates and the noise of a step at a fixed point, for each kind of data."""
 
+    def __init__(self, model: Linearisation, point: Floats, gains: Floats) -> None:
+        problem = model.problem
+        self.model = model
+        self.point = point
+        self.gains = gains
+        self.rates = rates = gains[:, None] * model.jacobian(point[None])[0]
+        is_markov = Feature.MARKOV_DATA in features(problem)
+        has_large_gain = any(problem.fast) or bool(problem.averages)
+        with_history = has_history(problem) or (is_markov and has_large_gain)
+        self.is_discrete = has_large_gain or with_history  # no flow describes it
+        self.probes = Probes(model.field, with_history=with_history)
+        self.green_kubo = GreenKubo(model, point) if is_markov and not with_history else None
+        self.coloured = None
+        if with_history and np.isfinite(rates).all():
+            self.coloured = History(problem.recorded_graph, FOR_ANSWERS).noise(point, gains, rates)
+            self.noise = self.coloured.covariance
+        elif self.green_kubo:
+            self.noise = np.outer(gains, gains) * self.green_kubo.diffusion()
+        else:
+            self.noise = np.outer(gains, gains) * model.diffusion(point[None])[0]
 
-def _gaussian(
-    probes: Probes, point: Floats, gains: Floats, rates: Floats, noise: Floats
-) -> tuple[Floats, Defect]:
-    """The covariance at lowest order, and what a true step does to it."""
-    require_stable(point, rates, noise)
-    solve = (
-        discrete_covariance
-        if _is_stiff(probes.problem) or probes.history
-        else continuous_covariance
-    )
-    covariance = solve(rates, noise)
-    with np.errstate(all="ignore"):
-        defect = probes.defect(point, covariance, gains)
-        units, width = probes.field.units(point), offsets(covariance)
-        force = width @ rates.T
-        rest = gains * probes.field.average.mean(point + width) - force
-    is_hopeless = np.inf > abs(rest / units).max() > _HOPELESS * abs(force / units).max()
-    if is_hopeless and (abs(width) > 1e-9 * abs(point)).any():
-        raise flat_direction(point)
-    return covariance, defect
+    @np.errstate(all="ignore")
+    def gaussian(self) -> Correction:
+        """Order 0, with its defect."""
+        point = self.point
+        field = self.model.field
+        require_stable(point, self.rates, self.noise)
+        solve = discrete_covariance if self.is_discrete else continuous_covariance
+        covariance = solve(self.rates, self.noise)
+        v = offsets(covariance, PROBES)
+        force = v @ self.rates.T
+        rest = self.gains * field.average.mean(point + v) - force
+        units = field.units(point)
+        is_flat = np.inf > abs(rest / units).max() > _FLAT * abs(force / units).max()
+        if is_flat and (abs(v) > 1e-9 * abs(point)).any():  # else the forces are rounding
+            raise flat_direction(point)
+        return self.probes.defect(point, covariance, self.gains)
 
+    def law(self, request: Request, truncation: Truncation, defect: Correction) -> Law:
+        """The series about that Gaussian, with its caveats and its uncertainty."""
+        model = self.model
+        point = self.point
+        gains = self.gains
+        covariance = defect.covariance
+        series = Edgeworth(point[None], covariance[None])
+        error = model.error
+        caveats: list[Diagnostic] = []
+        lagged = None
+        if self.green_kubo:
+            caveats += self.green_kubo.check(gains, self.rates, covariance)
+            if not caveats:  # for slow data, this sum over the lags would diverge
+                lagged = self.green_kubo.lagged(gains)
+        correction = self._correction(defect)
+        if truncation.order and self.green_kubo:
+            series = attrs.evolve(series, mean=series.mean + correction.shift)
+        elif truncation.order:
+            series, powers = _series(model.problem, point, gains, truncation)
+            caveats += powers.check("the powers of Q over the data")
+            error = max(error, powers.error)
+        unstable = [*model.check_mean_square(point, gains, "of this model", lagged=lagged)]
 
-@np.errstate(all="ignore")
-def _correction(
-    probes: Probes,
-    green_kubo: GreenKubo | None,
-    point: Floats,
-    covariance: Floats,
-    defect: Defect,
-) -> Correction:
-    """Where the defects balance the restoring force."""
-    rates, gains = defect.rates, probes.problem.gains_at(0)
-    is_flow = not (_is_stiff(probes.problem) or probes.history)
-    spread = defect.spread + rates @ covariance @ rates.T * is_flow
-    shift: Any = -np.linalg.solve(rates, defect.shift)
-    drives = [spread]
-    if green_kubo:
-        shift = green_kubo.bias(gains, rates, covariance)
-        long_run = gains[:, None] * green_kubo.diffusion() * gains
-        drives += [
-            green_kubo.forgetful(gains, rates) - long_run,
-            green_kubo.lagged(gains)(covariance),
-        ]
-    for_ever = np.array([0, int(min(40 * relaxation_time(rates), 2**62))])
-    parts = propagated_moments(for_ever, *(np.array([x, x]) for x in (rates, shift, drives)))[1][1]
-    spread = parts.sum(axis=0)
-    if green_kubo:  # these may cancel by accident, while the terms that are left out do not
+        exact = None
+        if truncation.jumps and self.probes.is_affine and not unstable:
+            exact = exact_cumulants(model, point, truncation.cumulants)
+        law = read_out(request, series, exact).noting(*caveats, *unstable, quadrature_error=error)
+        if exact:
+            order = remainder.EXACT
+            shape_order = len(exact.terms)
+        else:
+            order = shape_order = 0 if self.probes.crosses_corner(defect) else truncation.order
+            error += 2 * remainder.next_term(_term_sizes(series)).item()
+        law = law.uncertain_by(Uncertainty.relative(law, error))
+        only_step = np.zeros(1, int)
+        law = remainder.with_remainder(law, request, only_step, [correction], order, shape_order)
+        if not (self.green_kubo or self.coloured):
+            law = with_missing_moments(law, model, request, point)
+        return attrs.evolve(law, relaxation=relaxation_time(self.rates))
+
+    @np.errstate(all="ignore")
+    def _correction(self, defect: Correction) -> Correction:
+        """What the same defect in every step adds up to."""
+        rates = self.rates
+        # The norm counts modes so slow that `relaxation_time` takes them to stay.
+        slowest = max(relaxation_time(rates), float(np.linalg.norm(np.linalg.inv(rates), 1)))
+        steps = np.array([0, int(min(_SETTLED * slowest, 2**62))])
+
+        def settled(spread: Floats) -> Correction:
+            return accumulated(steps, [attrs.evolve(defect, spread=spread)] * 2)[1]
+
+        # The Lyapunov equation of a flow lacks this term of a step.
+        of_step = 0.0 if self.is_discrete else rates @ defect.covariance @ rates.T
+        correction = settled(defect.spread + of_step)
+        if self.coloured:
+            errors = sampling_errors(steps, np.array([rates] * 2), [self.coloured] * 2)
+            return correction.widened(*errors[:, 1])
+        if not self.green_kubo:
+            return correction
+        # The weights forget before the sum over the lags ends; and the slope has lags of its own.
+        forgotten = self.green_kubo.forgetful(self.gains, rates) - self.noise
+        of_slopes = self.green_kubo.lagged(self.gains)(defect.covariance)
+        parts = np.array([x.spread for x in (correction, settled(forgotten), settled(of_slopes))])
+        spread = parts.sum(axis=0)
+        # These may cancel by accident, while the terms that are left out do not.
         np.fill_diagonal(spread, np.maximum(abs(spread), abs(parts).max(axis=0) / 2).diagonal())
-    return Correction(point, covariance, shift, spread, defect)
+        bias = self.green_kubo.bias(self.gains, rates, defect.covariance)
+        return attrs.evolve(correction, shift=bias, spread=spread)
 
 
 def _factorise(matrix: Array) -> Callable[[Array], Array]:
@@ -179,7 +186,7 @@ def _factorise(matrix: Array) -> Callable[[Array], Array]:
 def _series(
     problem: Problem, point: Floats, gains: Floats, truncation: Truncation
 ) -> tuple[Edgeworth, Expectation]:
-    """The cumulants, and the average behind them."""
+    """The cumulants for independent data, and the average behind them."""
     derivatives = derivatives_needed(truncation.order, truncation.cumulants)
     jumps = JumpMoments(problem.summand, derivatives, point[None], batch=problem.batch)
     by_power = enumerate(jumps.at(point[None]), 1)
@@ -195,82 +202,14 @@ def _series(
     return Edgeworth(point[None], covariance[None], rows), jumps.average
 
 
-def _closed_moments(
-    model: Linearisation, point: Floats, gains: Floats, degree: int
-) -> Edgeworth | None:
-    """The exact cumulants of an affine rule, up to a degree or as far as they exist."""
-    problem, d = model.problem, len(point)
-    while degree > 2 and not _moment_exists(model, point, gains, degree + degree % 2):
-        degree -= 1
-    if poly.count(d, degree) > MAX_MOMENTS:
-        return None
-    jumps = JumpMoments(problem.summand, [degree] * degree, point[None], batch=problem.batch)
-    closure = Closure(d, degree, jumps.derivatives)
-    change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0]
-    moments = np.append(1.0, np.linalg.solve(change[1:, 1:], -change[1:, 0]))[None]
-    forms = [{n: moments[:, poly.span(d, n)] / poly.factorials(d, n)} for n in range(1, degree + 1)]
-    first, second, *higher = poly.logarithm(forms, d)
-    return Edgeworth(point + first[1], poly.hessian(second[2], d), higher)
-
-
 def _term_sizes(series: Edgeworth) -> Floats:
-    """Each power of the gain in the mean and the variance, relative to the width, as (1, term)."""
-    variance = abs(series.recentred().covariance[0].diagonal())
-    variance = np.maximum(variance, series.covariance[0].diagonal())
-    is_flat = series.covariance[0].diagonal() <= 1e-12 * variance.max()
-    unit = np.where(is_flat, variance.max(), variance) + 1e-300
+    """The last powers of the gain in the mean and the variance, relative to the width."""
+    lowest = series.covariance[0].diagonal()
+    variance = np.maximum(abs(series.recentred().covariance[0].diagonal()), lowest)
+    has_width = lowest > 1e-12 * variance.max()  # at order 0, beyond rounding
+    unit = np.where(has_width, variance, variance.max()) + TINY
     sizes = [1.0]
     for term in series.terms:
         extra = poly.hessian(term[2][0], series.size).diagonal() if 2 in term else 0.0
         sizes.append((abs(term.get(1, 0.0)) / np.sqrt(unit) + abs(extra) / unit).max())
     return remainder.in_pairs(np.array([sizes]))
-
-
-def _with_missing_moments(
-    law: Law, model: Linearisation, request: Request, point: Floats, gains: Floats
-) -> Law:
-    """The series gives finite numbers for moments that do not exist. Find those of observables."""
-    exists = functools.cache(functools.partial(_moment_exists, model, point, gains))
-    is_affine, variance = state_degree(model.problem.summand) <= 1, law.variance.copy()
-    for observable in observables(request):
-        if not 1 < observable.degree < np.inf or exists(2 * int(observable.degree)):
-            continue
-        degree = int(observable.degree + observable.degree % 2)
-        has_mean = exists(degree)
-        if has_mean and is_affine and model.problem.size == 1:
-            variance[:, observable.here] = np.inf
-            continue
-        missing, own = (2 * int(observable.degree), "variance") if has_mean else (degree, "mean")
-        message = (
-            f"At this gain the {'' if is_affine else 'linearised '}rule has no moment of degree "
-            f"{missing}, so the true {own} of {observable.name!r} may be infinite."
-        )
-        lost = np.full((2, *variance.shape), np.nan)
-        lost[int(has_mean) :, :, observable.here] = np.inf
-        law = law.at_least(mean=lost[0], variance=lost[1])
-        law = law.noting(Diagnostic("missing_moment", message))
-    return attrs.evolve(law, variance=variance)
-
-
-def _moment_exists(model: Linearisation, point: Floats, gains: Floats, degree: int) -> bool:
-    """Whether the data have an even moment, and the linearised step contracts it."""
-    problem, d = model.problem, len(point)
-    if poly.count(d, degree) > _MOST_MOMENTS or not model.first.has_series:
-        return True
-    derivatives = list(range(1, degree + 1))
-    try:
-        jumps = JumpMoments(
-            problem.summand, derivatives, point[None], batch=problem.batch, linearised=True
-        )
-    except UnsupportedError:  # the tail of the data is too heavy
-        return False
-    closure, top = Closure(d, degree, jumps.derivatives), poly.span(d, degree)
-
-    def contracts(jumps: JumpMoments, gains: Floats) -> bool:
-        change = closure.changes(Closure.flatten(jumps.at(point[None])), gains[None])[0, top, top]
-        rates = np.linalg.eigvals(change)
-        return bool(np.all(2 * rates.real + abs(rates) ** 2 < 0))
-
-    # Far from the limit, a few samples can tell.
-    is_plain = jumps.average.choice.is_sampled and contracts(jumps.coarsened(2**11), 2 * gains)
-    return is_plain or contracts(jumps, gains)

@@ -13,6 +13,7 @@ from masterflow._averaging import mean_of_copies, state_degree
 from masterflow._dynamics.fixed_point import locate
 from masterflow._dynamics.linearisation import start_moments
 from masterflow._errors import ConvergenceError, MasterflowError, ModelError, UnsupportedError
+from masterflow._expansion.truncation import MAX_ORDER
 from masterflow._expression.structure import non_polynomial_inputs
 from masterflow._expression.symbols import exact, formulas, stand_in
 from masterflow._model.schedules import Constant
@@ -23,7 +24,9 @@ from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, features
 from masterflow._sources.sources import Finite, Flat, Gaussian
 
-MAX_ATOMS, MAX_UNKNOWNS, MAX_ORDER = 1_000, 40, 16
+# Limits that bound SymPy's time, found by trial.
+MAX_ATOMS = 1_000  # combinations of the finite data
+MAX_UNKNOWNS = 40  # cumulants of one degree
 _SUPPORTED = {Feature.SEVERAL_COMPONENTS, Feature.RANDOM_START}
 
 
@@ -34,13 +37,15 @@ def normal_form(expression: Any) -> Any:
 
 
 def _reasons_to_refuse(problem: Problem, order: int) -> list[str]:
-    used, present = problem.summand.used, features(problem) - _SUPPORTED
+    used = problem.summand.used
+    present = features(problem) - _SUPPORTED
     reasons = [f"There are no formulas for {x.value}." for x in Feature if x in present]
     rough = non_polynomial_inputs(problem.summand.program)
     continuous = {k: x for k, x in used.items() if not isinstance(x, Finite)}
     if any(k in rough or not isinstance(x, Gaussian | Flat) for k, x in continuous.items()):
         reasons.append("Formulas need finite data, or a polynomial in normal or uniform data.")
-    if (atoms := math.prod(x.size for x in used.values() if isinstance(x, Finite))) > MAX_ATOMS:
+    atoms = math.prod(x.size for x in used.values() if isinstance(x, Finite))
+    if atoms > MAX_ATOMS:
         reasons.append(f"{atoms:,} atoms of data are past the limit of {MAX_ATOMS:,} for formulas.")
     if order > MAX_ORDER or poly.count(problem.size - 1, order + 2) > MAX_UNKNOWNS:
         reasons.append(
@@ -70,21 +75,23 @@ class _Rule:
         finite = {k: x for k, x in function.used.items() if isinstance(x, Finite)}
         continuous = {k: sympy.Dummy(real=True) for k in function.used if k not in finite}
         self.is_normal = {z: isinstance(function.used[k], Gaussian) for k, z in continuous.items()}
-        self.cases = []
+        laws = [x.probabilities if x.formulas is None else x.formulas for x in finite.values()]
+        self.cases = []  # the chance of each, and Q
         for atoms in itertools.product(*(range(x.size) for x in finite.values())):
             given = dict(enumerate(self.state)) | continuous | dict(zip(finite, atoms, strict=True))
             inputs = [sympy.sympify(given.get(k, 0)) for k in range(function.program.inputs)]
-            laws = [x.probabilities if x.formulas is None else x.formulas for x in finite.values()]
             chances = (exact(law[atom]) for law, atom in zip(laws, atoms, strict=True))
             self.cases.append((sympy.Mul(*chances), formulas(function.program, inputs)))
 
     def moment(self, powers: tuple[int, ...]) -> Any:
-        """Of the continuous data."""
-        normal = [0 if n % 2 else sympy.factorial2(n - 1) for n in powers]
-        options = zip(self.is_normal.values(), normal, powers, strict=True)
-        return sympy.Mul(
-            *(m if is_normal else sympy.Rational(1, n + 1) for is_normal, m, n in options)
-        )
+        """Of the continuous data, which are standard normal or uniform on (0, 1)."""
+        product = sympy.S.One
+        for is_normal, n in zip(self.is_normal.values(), powers, strict=True):
+            if is_normal:
+                product *= 0 if n % 2 else sympy.factorial2(n - 1)
+            else:
+                product /= n + 1
+        return product
 
     def drift(self) -> list[Any]:
         """E Q."""
@@ -98,7 +105,8 @@ class _Rule:
 
     def jump_moments(self, point: list[Any], derivatives: list[int]) -> list[Array]:
         """As `JumpMoments` has them, at one point."""
-        d, at = len(point), dict(zip(self.state, point, strict=True))
+        d = len(point)
+        at = dict(zip(self.state, point, strict=True))
         shapes = [(poly.count(d - 1, k), poly.count(d, n)) for k, n in enumerate(derivatives, 1)]
         moments = [np.full(shape, sympy.S.Zero) for shape in shapes]
         variables = [*self.state, *self.is_normal]
@@ -110,20 +118,30 @@ class _Rule:
                 products = [products[i] * series[j] for i, j in factors]
                 for row, product in enumerate(products):
                     kept = {n: x for n, x in product.items() if sum(n[:d]) <= highest}
-                    products[row], sums = ring(kept), collections.defaultdict(list)
-                    for n, x in kept.items():
-                        if mean := self.moment(n[d : len(variables)]):
-                            constants = ring({(0,) * len(variables) + n[len(variables) :]: x})
-                            sums[n[:d]].append(mean * constants.as_expr())
-                    for n, terms in sums.items():
+                    products[row] = ring(kept)
+                    for n, terms in self._averaged(ring, kept).items():
                         column = poly.count(d, sum(n) - 1) + poly.rank(d, np.repeat(range(d), n))
                         moments[k - 1][row, column] += chance * sympy.Add(*terms)
         factorials = [poly.factorials(d, k + 1).astype(np.int64) for k in range(len(moments))]
         return [x / factorial[:, None] for x, factorial in zip(moments, factorials, strict=True)]
 
+    def _averaged(self, ring: Any, polynomial: dict[Any, Any]) -> dict[Any, list[Any]]:
+        """The terms of its mean over the continuous data, by their powers of the state."""
+        d = len(self.state)
+        variables = d + len(self.is_normal)
+        terms = collections.defaultdict(list)
+        for powers, coefficient in polynomial.items():
+            mean = self.moment(powers[d:variables])
+            if mean:
+                constants = ring({(0,) * variables + powers[variables:]: coefficient})
+                terms[powers[:d]].append(mean * constants.as_expr())
+        return terms
+
     def _taylor(self, expression: Any, at: dict[Any, Any], order: int) -> Any:
         """About a point; the symbols of the state then stand for the deviation from it."""
-        d, level, total = len(at), [expression], expression.subs(at)
+        d = len(at)
+        level = [expression]  # the derivatives of one degree
+        total = expression.subs(at)
         for n in range(1, order + 1):
             level = [level[i].diff(self.state[j]) for i, j in zip(*poly.parents(d, n), strict=True)]
             for derivative, factors, k in zip(
@@ -135,6 +153,7 @@ class _Rule:
 
 
 def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
+    """The given one; or a rational one where the flow ends; or the one that SymPy solves for."""
     drift = rule.drift()
 
     def is_fixed(point: list[Any]) -> bool:
@@ -150,7 +169,8 @@ def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
     reached = None
     with contextlib.suppress(MasterflowError):
         reached = locate(problem, np.ones(problem.size), None)[1]  # with numbers for the symbols
-        if is_fixed(guess := [sympy.nsimplify(x, tolerance=1e-11, rational=True) for x in reached]):
+        guess = [sympy.nsimplify(x, tolerance=1e-11, rational=True) for x in reached]
+        if is_fixed(guess):
             return guess
     try:
         solutions = sympy.solve(drift, rule.state, dict=True)
@@ -161,25 +181,15 @@ def _fixed_point(problem: Problem, rule: _Rule, about: Any) -> list[Any]:
         near = [x for x in points if np.allclose([*map(stand_in, x)], reached, atol=1e-9)]
         points = near or points
     if len(points) != 1:
+        listed = f", {points}" if points else ""
         raise ConvergenceError(
-            f"SymPy found {len(points)} isolated fixed points{f', {points}' * bool(points)}. Name "
-            "one with about=."
+            f"SymPy found {len(points)} isolated fixed points{listed}. Name one with about=."
         )
     return points[0]
 
 
-def exact_jump_moments(
-    problem: Problem, order: int, about: Any
-) -> tuple[list[str], Any, list[Any], list[Array]]:
-    """The labels of the components, the gain, the fixed point, and the jump moments there."""
-    if reasons := _reasons_to_refuse(problem, order):
-        raise UnsupportedError(reasons, "Use numbers, with PerturbativeOU or MonteCarlo.")
-    rule, derivatives = _Rule(problem), derivatives_needed(order, order + 2)
-    point = _fixed_point(problem, rule, about)
-    moments = [x[None] for x in rule.jump_moments(point, derivatives)]
-    moments = mean_of_copies(moments, problem.batch, problem.size)
-    moments = [np.frompyfunc(normal_form, 1, 1)(x[0]) for x in moments]
-    jacobian = sympy.Matrix(moments[0][:, 1 : problem.size + 1])
+def _require_stable(problem: Problem, point: list[Any], jacobian: Any, about: Any) -> None:
+    """Refuse a point that is unstable, or that may be so and was chosen by nobody."""
     rates: Any = [] if jacobian.free_symbols else np.linalg.eigvals(np.array(jacobian, float)).real
     # A stable matrix has positive coefficients in its characteristic polynomial.
     signs = [sympy.factor(x).is_positive for x in jacobian.charpoly().all_coeffs()]
@@ -195,6 +205,21 @@ def exact_jump_moments(
                 f"Whether the fixed point {point} is stable depends on the symbols.",
                 "Name the stable one with about=.",
             )
+
+
+def exact_jump_moments(
+    problem: Problem, order: int, about: Any
+) -> tuple[list[str], Any, list[Any], list[Array]]:
+    """The labels of the components, the gain, the fixed point, and the jump moments there."""
+    reasons = _reasons_to_refuse(problem, order)
+    if reasons:
+        raise UnsupportedError(reasons, "Use numbers, with PerturbativeOU or MonteCarlo.")
+    rule = _Rule(problem)
+    point = _fixed_point(problem, rule, about)
+    moments = [x[None] for x in rule.jump_moments(point, derivatives_needed(order, order + 2))]
+    moments = mean_of_copies(moments, problem.batch, problem.size)
+    moments = [np.frompyfunc(normal_form, 1, 1)(x[0]) for x in moments]
+    _require_stable(problem, point, sympy.Matrix(moments[0][:, 1 : problem.size + 1]), about)
     schedule = problem.schedules[0]
     gain = schedule.rate if isinstance(schedule, Constant) else problem.rates[0]
     return problem.layout.labels, exact(gain), point, moments

@@ -6,38 +6,43 @@ import numpy as np
 from masterflow._averaging import state_degree
 from masterflow._expression.graph import Program, new_inputs
 from masterflow._expression.structure import used_inputs
+from masterflow._numerics.arrays import Floats
 from masterflow._problem import Request
 from masterflow._sources.random_map import RandomMap
 
 
-@attrs.frozen(eq=False, slots=False)
-class Observable:
+@attrs.frozen(eq=False)
+class StateFunction:
     """An observable as a function of just the components that it reads."""
 
     name: str
     here: slice  # among the quantities
     reads: list[int]
     function: RandomMap
-
-    @property
-    def degree(self) -> float:
-        """Its degree as a polynomial; inf if it is none."""
-        return state_degree(self.function)
+    degree: float  # as a polynomial; inf if it is none
 
 
-def observables(request: Request) -> list[Observable]:
+def observables(request: Request) -> list[StateFunction]:
     """Those of a request."""
     state = new_inputs(request.state_size)
-    nodes, found = state + request.observables.inline(state), []
+    nodes = state + request.observables.inline(state)
+    found = []
     for name, here in request.quantities.slices.items():
         if here.start >= len(state):
             reads = sorted(used_inputs(Program.of(state, nodes[here]))) or [0]
-            program = Program.of([state[k] for k in reads], nodes[here])
-            found.append(Observable(name, here, reads, RandomMap(program, ())))
+            function = RandomMap(Program.of([state[k] for k in reads], nodes[here]), ())
+            found.append(StateFunction(name, here, reads, function, state_degree(function)))
     return found
 
 
-def cumulants_needed(request: Request, order: int) -> int:
+def degrees_of(request: Request) -> Floats:
+    """For each component of the quantities, its degree in the state."""
+    degrees = np.ones(request.quantities.size)
+    for observable in observables(request):
+        degrees[observable.here] = observable.degree
+    return degrees
+
+
+def degree_needed(request: Request) -> float:
     """The highest degree of a cumulant that enters the answer."""
-    degrees = [2, np.inf if request.is_binned else 2, *(2 * x.degree for x in observables(request))]
-    return int(min(max(degrees), order + 2))
+    return np.inf if request.is_binned else 2 * degrees_of(request).max()

@@ -12,47 +12,70 @@ import scipy
 
 from masterflow._averaging import JumpMoments, average
 from masterflow._dynamics.linearisation import Linearisation
+from masterflow._errors import UnsupportedError
+from masterflow._expansion.truncation import Truncation
 from masterflow._expression.graph import Node, Program
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Histogram, Law, Request, Uncertainty
 from masterflow._sources.random_map import RandomMap
 from masterflow._sources.sources import Continuous
 
+# These were found by trial.
 _BINNED_POINTS = 2**20  # for bins on observables
+_NEWTON_STEPS = 4
+_NEGLIGIBLE = 1e-3  # a lower term of the drift over the cubic one, at one width
+_REACH = 0.7  # the widths at which the true drift and noise are compared with the law's
+_FLATTER = 100  # past this relative error of the drift there, the cubic term is only rounding
 
 
+@np.errstate(all="ignore")
 def quartic_law(
-    model: Linearisation, request: Request, near: Floats, gain: float, noise: float
+    model: Linearisation, request: Request, truncation: Truncation, near: Floats, noise: Floats
 ) -> Law | None:
     """The law, if the drift about a flat point is cubic and restoring. ``noise`` is gain^2 D."""
-    drift, point = JumpMoments(model.problem.summand, [3], near[None]), near.copy()
-    with np.errstate(all="ignore"):
-        for _ in range(4):  # a triple root is known to a third of the digits, the inflection to all
-            terms = np.pad(drift.at(point[None])[0][0, 0], (0, 3))[:4]
-            if not terms[3] < 0:
-                return None
-            point -= terms[2] / (3 * terms[3])
-    width = (2 * noise / (gain * -terms[3])) ** 0.25
-    cubic = -terms[3] * width**3
-    if not width > 0 or np.any(abs(terms[:3]) * width ** np.arange(3) > 1e-3 * cubic):
+    if len(near) > 1:
         return None
-    ends = point + 0.7 * width * np.array([[-1.0], [1.0]])
-    stray = abs(model.first.mean(ends)[:, 0] / (0.7**3 * cubic) - [1, -1]).max()
-    if not stray < 100:  # the cubic term is rounding, and the minimum flatter still
+    gain = model.problem.gains_at(0)[0]
+    drift = JumpMoments(model.problem.summand, [3], near[None])
+    point = near.copy()
+    # A triple root is known to a third of the digits, but the inflection to all of them.
+    for _ in range(_NEWTON_STEPS):
+        terms = np.pad(drift.at(point[None])[0][0, 0], (0, 3))[:4]
+        if not terms[3] < 0:
+            return None
+        point -= terms[2] / (3 * terms[3])
+    width = (2 * noise.item() / (gain * -terms[3])) ** 0.25
+    *lower, cubic = abs(terms) * width ** np.arange(4)
+    if not width > 0 or max(lower) > _NEGLIGIBLE * cubic:
         return None
-    spread = model.diffusion(np.vstack([point, ends]))[:, 0, 0]
-    law = _read_out(request, scipy.stats.gennorm(4, point.item(), width)).noting(exponent=0.25)
-    share = stray + abs(spread[1:] / spread[0] - 1).max() + 2 * gain * cubic / width
-    law = attrs.evolve(law, relaxation=max(width / (gain * cubic), 1.0))
-    return law.uncertain_by(Uncertainty.relative(law, share))
+    ends = point + _REACH * width * np.array([[-1.0], [1.0]])
+    drift_error = abs(model.first.mean(ends)[:, 0] / (_REACH**3 * cubic) - [1, -1]).max()
+    if not drift_error < _FLATTER:
+        return None
+    if truncation.order:
+        raise UnsupportedError(
+            f"At a quartic minimum there is only order {2 if truncation.jumps else 0}; got "
+            f"{truncation.jumps or truncation.order}.",
+            "Use PerturbativeOU().",
+        ) from None
+
+    diffusion = model.diffusion(np.vstack([point, ends]))[:, 0, 0]
+    rate = gain * cubic / width
+    error = drift_error + abs(diffusion / diffusion[0] - 1).max() + 2 * rate
+    law = _read_out(request, scipy.stats.gennorm(4, point.item(), width))
+    law = attrs.evolve(law, relaxation=max(1 / rate, 1.0))
+    law = law.noting(exponent=0.25, quadrature_error=model.error)
+    return law.uncertain_by(Uncertainty.relative(law, error))
 
 
 def _read_out(request: Request, law: Any) -> Law:
-    state, nothing = [Node("input")], np.zeros((1, 0))
+    """The quantities under one of SciPy's distributions of the state."""
+    state = [Node("input")]
     program = Program.of(state, state + request.observables.inline(state))
     source = Continuous(law.ppf, law.isf, law.cdf, law.sf)
-    quantities = average(RandomMap(program, (source,)), 2, nothing)
-    variance = quantities.covariance(nothing, diagonal=True)
+    no_state = np.zeros((1, 0))
+    quantities = average(RandomMap(program, (source,)), 2, no_state)
+    variance = quantities.covariance(no_state, diagonal=True)
 
     def histogram(request: Request) -> Histogram:
         if [axis.component for axis in request.axes] == [0]:
@@ -63,7 +86,7 @@ def _read_out(request: Request, law: Any) -> Law:
         return Histogram(counts / _BINNED_POINTS, error=4 / _BINNED_POINTS)
 
     return Law(
-        mean=quantities.mean(nothing),
+        mean=quantities.mean(no_state),
         variance=variance,
         diverged=np.zeros(1),
         covariance=variance[:, :1, None] if request.covariance else None,

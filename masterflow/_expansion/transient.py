@@ -1,24 +1,30 @@
 """The law along the mean path: a Gaussian at order 0, and the moment closure above it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from masterflow._averaging import state_degree
 from masterflow._dynamics.history import has_history
 from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
-from masterflow._expansion.coloured import recursion_for
-from masterflow._expansion.dropped import with_dropped
-from masterflow._expansion.mean_path import mean_path
-from masterflow._expansion.next_term import MARGIN, Correction, Probes, observed
+from masterflow._expansion.coloured import gaussian_recursion
+from masterflow._expansion.mean_path import gains_along
+from masterflow._expansion.next_term import (
+    MARGIN,
+    Correction,
+    accumulated,
+    observed,
+    square_root,
+)
+from masterflow._expansion.observables import degree_needed
+from masterflow._expansion.probes import Probes
 from masterflow._expansion.readout import read_out
-from masterflow._expansion.recursions import ClosureRecursion, CovarianceRecursion, MomentRecursion
+from masterflow._expansion.recursions import ClosureRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
-from masterflow._expression.taylor import nudged
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.series.edgeworth import Edgeworth
@@ -30,130 +36,99 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     steps = request.steps
     assert steps is not None
     mean, covariance = start_moments(problem)
-    model, last = Linearisation(problem, mean), int(steps[-1])
+    model = Linearisation(problem, mean)
     probes = Probes(model.field, with_history=has_history(problem))
     checked = probes.checkpoints(steps)
     known = np.union1d(steps, checked)
-    degree = truncation.closure_degree(problem, request)
-    closure = ClosureRecursion(model, mean, degree, truncation) if degree else None
-
-    def gaussian(covariance: Floats) -> MomentRecursion:
-        if probes.history:
-            return recursion_for(model, mean, covariance, checked)
-        return CovarianceRecursion(model, covariance)
-
-    recursion = closure or gaussian(covariance)
-    centres, carried = _carry(recursion, model, mean, known)
-    if any([model.refine(centres), recursion.refine(centres)]):
-        centres, carried = _carry(recursion, model, mean, known)
-    with np.errstate(all="ignore"):
-        law, sizes = recursion.laws(centres, carried)
     rows = np.searchsorted(known, steps)
-    is_finite = np.isfinite(law.mean).all(axis=1) & np.isfinite(law.covariance).all(axis=(1, 2))
-    found = [*model.check_averages()]
-    of_start: Floats | float = 0.0
-    if degree:
-        found += recursion.average.check("the powers of Q over the data")
-    if not is_finite.all():
-        message = (
-            f"The mean path or its covariance is inf or NaN by step {known[is_finite.argmin()]}. "
-            "From there on `diverged` is 1 and the moments are NaN."
-        )
-        found.append(Diagnostic("diverged", message))
-        law.mean[~is_finite] = np.nan
-    if is_finite.all() and last and not recursion.is_exact:
-        found += _check_end(model, last, law.rows(slice(-1, None)), not degree)
-    if is_finite.all() and shape.needs_density(request, truncation):
-        found += shape.check_memory(model, law.mean[-1], last)
-        if (excess := shape.start_excess(problem, mean, covariance)).any():
-            from_a_point = gaussian(0 * covariance)
-            own = from_a_point.laws(*_carry(from_a_point, model, mean, steps))[0].covariance
-            of_start = shape.start_shape(excess, own, law.covariance[rows])
-            found += shape.check_start(request, of_start)
+
+    gaussian = functools.partial(gaussian_recursion, model, mean, checked)
+    degree = truncation.closure_degree(problem, request)
+    recursion = (
+        ClosureRecursion(model, mean, degree, truncation) if degree else gaussian(covariance)
+    )
+    laws, sizes = recursion.solve(mean, known, may_refine=True)
+    is_finite = np.isfinite(laws.mean).all(axis=1) & np.isfinite(laws.covariance).all(axis=(1, 2))
+    laws.mean[~is_finite] = np.nan
+    caveats = [*_check_path(recursion, laws, known, is_finite)]
+
+    of_start = None
+    if is_finite.all() and degree_needed(request) > truncation.cumulants:
+        caveats += shape.check_memory(model, laws.mean[-1], request.last_step)
+        start_shape = shape.start_shape(problem, mean, covariance)
+        if start_shape.any():
+            from_a_point, _ = gaussian(0 * covariance).solve(mean, steps)
+            of_start = shape.remaining(start_shape, from_a_point.covariance, laws.covariance[rows])
+            caveats += shape.check_start(steps, of_start)
+
     error = max(model.error, recursion.average.error)
-    answer = read_out(request, law.rows(rows)).noting(*found, quadrature_error=error)
-    answer = attrs.evolve(answer, sees_one_well=True)
-    checked = checked[np.logical_and.accumulate(is_finite)[np.searchsorted(known, checked)]]
+    law = read_out(request, laws.rows(rows)).noting(*caveats, quadrature_error=error)
+    law = attrs.evolve(law, sees_one_well=True)
+    checked = np.intersect1d(checked, known[np.logical_and.accumulate(is_finite)])
     if not len(checked):
-        return answer
+        return law
+    corrections = _corrections(probes, recursion, checked, laws.rows(np.isin(known, checked)))
     order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
-    there = law.rows(np.searchsorted(known, checked))
-    corrections = _corrections(probes, checked, there, recursion.errors(checked))
-    if probes.crosses_corner(there.mean[-1], there.covariance[-1]):
+    if probes.crosses_corner(corrections[-1]):
         order = 0
     shape_order = min(order, truncation.cumulants - 2)
-    errors = _errors(request, truncation, (order, shape_order), checked, corrections)
-    answer = answer.uncertain_by(
-        remainder.along_steps(answer, steps, checked, *errors),
-        Uncertainty.relative(answer, error + 2 * remainder.next_term(sizes[rows])[:, None]),
+    of_clock = _poisson_errors(request, checked, corrections) if truncation.jumps else 0.0
+    unsettled = 2 * remainder.next_term(sizes[rows])[:, None]
+    law = law.uncertain_by(Uncertainty.relative(law, error + unsettled))
+    return remainder.with_remainder(
+        law, request, checked, corrections, order, shape_order, of_clock, of_start
     )
-    return with_dropped(answer, request, checked, corrections, shape_order, of_start)
+
+
+def _check_path(
+    recursion: MomentRecursion, laws: Edgeworth, steps: Integers, is_finite: Any
+) -> Iterator[Diagnostic]:
+    """The causes of a large error that can be named."""
+    model = recursion.model
+    last = int(steps[-1])
+    is_closure = isinstance(recursion, ClosureRecursion)
+    yield from model.check_averages()
+    if is_closure:
+        yield from recursion.average.check("the powers of Q over the data")
+    if not is_finite.all():
+        yield Diagnostic(
+            "diverged",
+            f"The mean path or its covariance is inf or NaN by step {steps[is_finite.argmin()]}. "
+            "From there on `diverged` is 1 and the moments are NaN.",
+        )
+    elif last and not recursion.is_exact:
+        if laws.covariance[-1].any():
+            yield from check_corner(model.field, laws.mean[-1])
+        if not is_closure:
+            gains = model.problem.gains_at(last - 1)
+            yield from model.check_mean_square(laws.mean[-1], gains, f"of step {last}")
 
 
 @np.errstate(all="ignore")
 def _corrections(
-    probes: Probes, steps: Integers, law: Edgeworth, estimated: tuple[Floats, Floats] | None
+    probes: Probes, recursion: MomentRecursion, steps: Integers, laws: Edgeworth
 ) -> list[Correction]:
-    """At these steps."""
-    problem = probes.problem
-    gains = problem.gains(np.minimum(steps, max(steps[-1] - 1, 0)))[:, problem.layout.owners]
-    defects = [*map(probes.defect, law.mean, law.covariance, gains)]
-    drives = (np.array([getattr(x, k) for x in defects]) for k in ("rates", "shift", "spread"))
-    corrections = map(
-        Correction, law.mean, law.covariance, *propagated_moments(steps, *drives), defects
-    )
-    return [*(map(Correction.widened, corrections, *estimated) if estimated else corrections)]
+    """At these steps, with the recursion's own errors."""
+    defects = map(probes.defect, laws.mean, laws.covariance, gains_along(probes.problem, steps))
+    corrections = accumulated(steps, list(defects))
+    errors = recursion.errors(steps)
+    return corrections if errors is None else list(map(Correction.widened, corrections, *errors))
 
 
 @np.errstate(all="ignore")
-def _errors(
-    request: Request,
-    truncation: Truncation,
-    orders: tuple[int, int],
-    steps: Integers,
-    corrections: list[Correction],
-) -> tuple[Floats, Floats]:
-    """At these steps, the errors as (step, statistic, component), and the rough variances."""
-    errors = np.array([remainder.series_uncertainty(request, x, *orders) for x in corrections])
-    figures = np.array([observed(request, x.mean, x.covariance) for x in corrections])
-    if truncation.jumps:  # updates at Poisson times lag behind, and spread along the path
-        mean = np.array([x.mean for x in corrections])
-        covariance = np.array([x.covariance for x in corrections])
-        defects = [x.defect for x in corrections]
-        rates, drifts = (np.array([getattr(x, k) for x in defects]) for k in ("rates", "drift"))
-        noises = np.array([x.noise + x.spread for x in defects])
-        change = rates @ covariance + covariance @ rates.mT + noises
-        drives = drifts[:, None] * drifts[..., None] + (rates @ change + change @ rates.mT) / 2
-        lags, extra = propagated_moments(steps, rates, np.matvec(rates, drifts) / 2, drives)
-        true = zip(mean - lags, covariance - extra, strict=True)
-        errors += MARGIN * abs(figures - [observed(request, *x) for x in true])
-    return errors, figures[:, 1]
+def _poisson_errors(request: Request, steps: Integers, gaussians: list[Correction]) -> Floats:
+    """What updates at Poisson times change, as (step, statistic, component).
 
-
-def _carry(
-    recursion: MomentRecursion, model: Linearisation, start: Floats, steps: Integers
-) -> tuple[Floats, Floats]:
-    """At the steps: the mean path, and what is carried along it."""
-    state = recursion.start
-    centres, carried = (np.full((len(steps), *x.shape), np.nan) for x in (start, state))
-    centres[steps == 0], carried[steps == 0] = start, state
-    # A path may start on a kink, where it has no width yet. Later ones are left to the checks.
-    off_kinks: Any = nudged if state_degree(model.problem.summand) == np.inf else np.asarray
-    for first, gains, path in mean_path(model, start, int(steps[-1]), recursion.chunk):
-        with np.errstate(all="ignore"):
-            states = recursion.advance(state, first, gains, off_kinks(path[:-1]))
-        here = slice(*np.searchsorted(steps, [first + 1, first + len(path)]))
-        centres[here], carried[here] = path[steps[here] - first], states[steps[here] - first - 1]
-        state = states[-1]
-    return centres, carried
-
-
-def _check_end(
-    model: Linearisation, last: int, law: Edgeworth, is_gaussian: bool
-) -> Iterator[Diagnostic]:
-    """The causes of a large error that can be named."""
-    if law.covariance[0].any():
-        yield from check_corner(model.field, law.mean[0])
-    if is_gaussian:
-        gains = model.problem.gains_at(last - 1)
-        yield from model.check_mean_square(law.mean[0], gains, f"of step {last}")
+    A unit of that time maps a moment by ``exp(L)``, and a step by ``1 + L``: the defect is L^2 / 2.
+    With the drift f and ``A = gain * J``, the members lag by ``A f / 2`` and spread by ``f f'``.
+    """
+    fields = ((x.covariance, x.rates, x.drift, x.noise) for x in gaussians)
+    covariances, rates, drifts, noises = map(np.array, zip(*fields, strict=True))
+    change = rates @ covariances + covariances @ rates.mT + noises
+    spreads = drifts[:, None] * drifts[..., None] + (rates @ change + change @ rates.mT) / 2
+    lags, extras = propagated_moments(steps, rates, np.matvec(rates, drifts) / 2, spreads)
+    errors = [
+        observed(request, x.mean - lag, square_root(covariance)) - observed(request, x.mean, x.root)
+        for x, lag, covariance in zip(gaussians, lags, covariances - extras, strict=True)
+    ]
+    return MARGIN * np.abs(errors)

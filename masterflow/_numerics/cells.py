@@ -37,7 +37,8 @@ def cell_errors(mass: Floats, edges: list[Floats], moments: Floats, dropped: Flo
     mean, variance, shift, stretch = moments
     is_point = (variance == 0).all(axis=1, keepdims=True)
     spread = np.sqrt(np.where(variance > 0, variance, stretch + shift**2)) + 1e-300
-    distances, heavy = [], []
+    distances = []  # squared, of each cell's nearest point, along each axis
+    heavy = []  # each cell's mass under Student's law
     for k, own in enumerate(edges):
         z = np.nan_to_num((own - mean[:, k, None]) / spread[:, k, None])
         distances.append(np.clip(0, z[:, :-1], z[:, 1:]) ** 2)
@@ -46,18 +47,21 @@ def cell_errors(mass: Floats, edges: list[Floats], moments: Floats, dropped: Flo
     # No set with this mass lies further out under a Gaussian.
     farthest = -2 * np.log(np.clip(size, 1e-300, 1))
     squares = np.minimum(np.column_stack([_joined(np.add, distances), farthest[:, -1]]), farthest)
+
     first, second, third, fourth = _envelopes(np.sqrt(squares + len(edges) - 1))
     skewness, kurtosis = dropped.T[..., None]
     tilt = (shift / spread).sum(axis=1)[:, None] * first
     tilt += (stretch / spread**2).max(axis=1)[:, None] * second / 2
     share = np.expm1(np.minimum(tilt, 700)) + skewness * third / 6 + kurtosis * fourth / 24
+
     tails = _joined(np.multiply, heavy)
     tails = np.column_stack([tails, abs(1 - tails.sum(axis=1))])
     errors = size * share + (kurtosis + skewness**2) / 6 * np.maximum(tails - size, 0)
+
     # A law with no spread: its mass leaves one cell, for any that the true spread reaches.
     reached = np.column_stack([_joined(np.minimum, heavy), tails[:, -1]])
     moved = 2 * np.where(size > 0.5, 1 - tails, reached)
     is_sharp = (spread <= 1e-9 * abs(mean) + 1e-150).all(axis=1, keepdims=True)
-    errors = np.where(is_point, moved * ~is_sharp, errors)
+    errors = np.where(is_point, moved * ~is_sharp, errors)  # a sharp one is off by rounding alone
     errors = np.where(np.isinf(spread + shift).any(axis=1, keepdims=True), 1.0, errors)
     return np.asarray(np.minimum(errors + _SIGNIFICANT, 1.0))

@@ -8,8 +8,11 @@ import scipy
 
 from masterflow._numerics.arrays import Array, Floats, Integers
 
+# These were found by trial.
 _MOST_BANDED = 12  # with more components, a matrix product outweighs the cost of calling it
-_DEGREE, _FEWEST_INTERPOLATED = 32, 256
+_DEGREE = 32  # of the polynomial that `along` interpolates with
+_FEWEST_INTERPOLATED = 256  # steps
+_LINE_OVER_PARABOLA = 10  # the error of a line through the ends, over that of a parabola
 
 
 def recur(maps: Floats, start: Floats, shifts: Floats | None = None) -> Floats:
@@ -66,8 +69,12 @@ def along(path: Floats, function: Callable[[Floats], Floats], noise: float = 0.0
     return np.vstack([along(x, function, noise) for x in (path[:half], path[half:])])
 
 
-def roughly_along(path: Floats, function: Callable[[Floats], Floats]) -> Floats:
-    """As `along`, for a dear function: from parabolas, where a line would be good to 1%."""
+def roughly_along(path: Floats, function: Callable[[Floats], Floats], tolerance: float) -> Floats:
+    """As `along`, for a dear function: from parabolas, good to about the share ``tolerance``.
+
+    A piece is halved until the path and the values are nearly straight along it.
+    """
+    allowed = _LINE_OVER_PARABOLA * tolerance
     value = functools.cache(lambda step: function(path[step : step + 1])[0])
 
     def piece(first: int, last: int) -> Floats:
@@ -77,8 +84,9 @@ def roughly_along(path: Floats, function: Callable[[Floats], Floats]) -> Floats:
         values = np.array([*map(value, knots)])
         share = (knots[1] - first) / (last - first)
         for own in (path[knots], values):
-            bend, size = abs(own[1] - own[0] - share * (own[2] - own[0])), abs(own).max(axis=0)
-            if (bend > 1e-2 * size + 1e-4 * size.max()).any():
+            bend = abs(own[1] - own[0] - share * (own[2] - own[0]))
+            size = abs(own).max(axis=0)
+            if (bend > allowed * (size + allowed * size.max())).any():
                 return np.vstack([piece(*knots[:2])[:-1], piece(*knots[1:])])
         places = np.vander(np.linspace(0, 1, last - first + 1), 3)
         return np.asarray(places @ np.linalg.inv(np.vander([0, share, 1])) @ values)
@@ -89,9 +97,8 @@ def roughly_along(path: Floats, function: Callable[[Floats], Floats]) -> Floats:
 def checkpoints(steps: Integers, count: int) -> Integers:
     """About so many steps from 0 to the last, early ones and late ones; with the given, if few."""
     last = int(steps[-1])
-    spaced = np.append(
-        np.geomspace(1, last or 1, count - count // 3), np.linspace(0, last, count // 3)
-    )
+    even = count // 3
+    spaced = np.append(np.geomspace(1, last or 1, count - even), np.linspace(0, last, even))
     chosen = np.minimum(spaced.round().astype(np.int64), last)
     return np.union1d(chosen, steps) if len(steps) <= count // 2 else np.unique(chosen)
 

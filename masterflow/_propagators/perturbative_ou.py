@@ -22,6 +22,7 @@ from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 
 
 def _as_point(value: Any, name: str) -> Any:
+    """A private copy of a state, or of each part of one."""
     if isinstance(value, Mapping):
         return MappingProxyType({part: _as_point(x, name) for part, x in value.items()})
     numbers = None if value is None else as_reals(value, name)
@@ -89,21 +90,21 @@ class PerturbativeOU(Propagator):
         return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, plain)
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        size, steps = problem.size, request.last_step
+        """The seconds of the averages, the steps and the observables. The rates are by trial."""
+        size = problem.size
+        steps = request.last_step
         terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
+        # A long path is interpolated, unless it has many components and must be exact.
         points = 30 + min(steps, 1000 if size <= 8 or problem.tolerance else steps)
         averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
-        extras = 0.7 if features(problem, WITH_HISTORY) else 0.0
-        needs_nodes = exceeds(4, request.graph.inline(inputs := request.graph.nodes()[0]), inputs)
-        samples = needs_nodes * (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
-        extras += 1e-9 * samples * work_of(request.graph)
-        return (
-            0.2
-            + self.order / 20
-            + extras
-            + points * averages
-            + (steps + 100) * (1e-6 + 3e-8 * terms)
-        )
+        seconds = 0.2 + self.order / 20 + points * averages + (steps + 100) * (1e-6 + 3e-8 * terms)
+        if features(problem, WITH_HISTORY):
+            seconds += 0.7
+        inputs = request.graph.nodes()[0]
+        if exceeds(4, request.graph.inline(inputs), inputs):  # such observables need quadrature
+            samples = (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
+            seconds += 1e-9 * samples * work_of(request.graph)
+        return seconds
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if request.fields:

@@ -1,4 +1,8 @@
-"""Laws that are a Gaussian times a series of Hermite polynomials."""
+"""Laws that are a Gaussian times a series of Hermite polynomials: Edgeworth's expansion.
+
+If the cumulant generating function is a standard normal's plus ``K_1 + K_2 + ...``, the density
+is the normal one times ``exp(K_1 + K_2 + ...)``, with He_k(z) in place of each monomial s^k.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,9 @@ from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.polynomials import Polynomial
 
 _REACH = 16.0  # standard deviations beyond which even a long series holds no mass
+_UNDERFLOW = 40  # standard deviations beyond which the normal density is 0 in a double
+_PANEL = 0.5  # standard deviations that one Gauss-Legendre rule spans; found by trial,
+_PANEL_NODES = 8  # as was this
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -27,6 +34,15 @@ class Edgeworth:
     mean: Floats
     covariance: Floats
     terms: Sequence[Polynomial] = ()
+
+    @classmethod
+    def from_moments(cls, centres: Floats, moments: Floats, degree: int) -> Edgeworth:
+        """With the cumulants up to a degree, from moments about the centres as (row, monomial)."""
+        d = centres.shape[1]
+        degrees = range(1, degree + 1)
+        generating = [{n: moments[:, poly.span(d, n)] / poly.factorials(d, n)} for n in degrees]
+        first, second, *higher = poly.logarithm(generating, d)
+        return cls(centres + first[1], poly.hessian(second[2], d), higher)
 
     @property
     def size(self) -> int:
@@ -79,7 +95,8 @@ class Edgeworth:
 
         The Gaussian part must not be singular, unless there are no other terms.
         """
-        mean, covariance = self.mean[0], self.covariance[0]
+        mean = self.mean[0]
+        covariance = self.covariance[0]
         shares = [gaussian.cell_probabilities(edges, mean, covariance)]
         if not self.terms:
             return np.array(shares)
@@ -95,11 +112,12 @@ class Edgeworth:
         # The second variable is integrated exactly, and the first by Gauss-Legendre on panels.
         slant = abs(lower[1, 0] / lower[1, 1])
         z = np.clip(z, -_REACH, _REACH)
-        knots = np.union1d(z, np.arange(z[0], z[-1], 0.5 / np.clip(slant, 1, 100)))
-        nodes, weights = scipy.special.roots_sh_legendre(8)
+        knots = np.union1d(z, np.arange(z[0], z[-1], _PANEL / np.clip(slant, 1, 100)))
+        nodes, weights = scipy.special.roots_sh_legendre(_PANEL_NODES)
         corrections = np.zeros((len(tables), *shares[0].shape))
         for panels in pieces(len(knots) - 1, 2**17 // (len(edges[1]) * highest)):
-            left, width = knots[:-1][panels], np.diff(knots)[panels]
+            left = knots[:-1][panels]
+            width = np.diff(knots)[panels]
             first = (left[:, None] + width[:, None] * nodes).ravel()
             outer = _hermite(first, highest) * _normal(first) * np.outer(width, weights).ravel()
             second = (edges[1] - mean[1] - lower[1, 0] * first[:, None]) / lower[1, 1]
@@ -112,9 +130,11 @@ class Edgeworth:
 
 def hermite_sum(series: Polynomial, z: Floats) -> Floats:
     """The sum of ``series[k] He_k(z)``, as (row, point), for z as (variable, point)."""
-    table, total = _hermite(z, max(series, default=0)), np.zeros((1, z.shape[1]))
+    table = _hermite(z, max(series, default=0))
+    total = np.zeros((1, z.shape[1]))
     for n, form in series.items():
-        powers, part = poly.exponents(len(z), n), np.empty((len(form), z.shape[1]))
+        powers = poly.exponents(len(z), n)
+        part = np.empty((len(form), z.shape[1]))
         for piece in pieces(z.shape[1], 2**20 // len(powers)):
             factors = (table[powers[:, i], i, piece] for i in range(len(z)))
             part[:, piece] = form @ functools.reduce(np.multiply, factors)
@@ -133,6 +153,6 @@ def _hermite(z: Floats, highest: int) -> Floats:
 
 def _hermite_integrals(edges: Floats, highest: int) -> Floats:
     """The integrals of He_n times the normal density between edges, as (n, ..., cell)."""
-    z = np.clip(edges, -40, 40)
+    z = np.clip(edges, -_UNDERFLOW, _UNDERFLOW)
     primitives = [scipy.special.ndtr(z), *(-_hermite(z, highest - 1) * _normal(z))]
     return np.diff(primitives)

@@ -10,8 +10,10 @@ from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.series import polynomials as poly
 
-MOST_TERMS = 2_000
-_SHRINK, _ROUNDS = 3.0, 14
+# These were found by trial.
+MOST_TERMS = 2_000  # of the fitted polynomial
+_SHRINK = 3.0  # the factor by which the cube shrinks in each round
+_ROUNDS = 14
 
 
 def fitted_degree(variables: int, order: int) -> int:
@@ -50,7 +52,6 @@ def fit_taylor(
     result = np.full((*centre.shape, poly.count(d, order)), np.nan)
     radius = np.maximum(abs(points[:, variables]), 1.0) / 2
     pending = np.flatnonzero(np.isfinite(centre).all(axis=1))
-    floor = np.zeros(centre.shape)
     for _ in range(_ROUNDS):
         if not len(pending):
             break
@@ -60,10 +61,10 @@ def fit_taylor(
         with np.errstate(all="ignore"):
             size = abs(values).max(axis=1)
             # An output that cancels to nothing keeps the rounding errors of the larger ones.
-            floor[pending] = 1e-12 * size + 1e-14 * size.max(axis=1, keepdims=True)
+            rounding = 1e-12 * size + 1e-14 * size.max(axis=1, keepdims=True)
             change = values - centre[pending, None]
             coefficients = basis.T @ change
-            is_done = (abs(basis @ coefficients - change).max(axis=1) <= floor[pending]).all(1)
+            is_done = (abs(basis @ coefficients - change).max(axis=1) <= rounding).all(axis=1)
         done = pending[is_done]
         units = np.hstack([poly.monomial_values(radius[done], n) for n in range(order + 1)])
         result[done] = (monomials[: units.shape[1]] @ coefficients[is_done]).mT / units[:, None]

@@ -36,11 +36,13 @@ def cumulant_terms(
     ``moments[k - 1]`` is M for the powers k, as (a, b), where b runs over all degrees in turn.
     Powers and derivatives that it lacks count as 0.
     """
-    d, series = len(moments[0]), list[Polynomial]()
-    one: Any = moments[0][:1, :1] * 0 + 1
+    d = len(moments[0])
+    series: list[Polynomial] = []
+    one: Any = moments[0][:1, :1] * 0 + 1  # of the moments' own type, which may be exact
 
     @functools.cache
     def solver(n: int) -> Callable[[Array], Array]:
+        """Inverts ``s' J grad`` on the forms of degree n."""
         source, factor = poly.slopes(d, n)
         operator = np.zeros((len(poly.terms(d, n)),) * 2, one.dtype)
         for row, jacobian in zip(source, moments[0][:, 1 : d + 1], strict=True):
@@ -49,6 +51,7 @@ def cumulant_terms(
 
     @functools.cache
     def gradient(m: int) -> Polynomial:
+        """That of K_m, with a first axis of variables."""
         tables = {n: poly.slopes(d, n) for n in series[m]}
         return {n - 1: series[m][n][source] * factor for n, (source, factor) in tables.items()}
 
@@ -57,7 +60,8 @@ def cumulant_terms(
         """Order m of all B of degree b, by ``B_(b + e_i) = dB_b/ds_i + B_b dK/ds_i``."""
         if b == 0:
             return {} if m else {0: one}
-        (parent, last), highest = poly.parents(d, b), degree + order - m - b
+        parent, last = poly.parents(d, b)
+        highest = degree + order - m - b  # no higher degree reaches the answer
         forms = []
         for n, form in bell(b - 1, m).items():
             if 0 < n <= highest + 1:

@@ -63,13 +63,15 @@ def parents(d: int, degree: int) -> tuple[Integers, Integers]:
 @_cached
 def products(d: int, a: int, b: int) -> Integers:
     """The position of the product of each monomial of degree a with each of degree b."""
-    left, right = terms(d, a), terms(d, b)
+    left = terms(d, a)
+    right = terms(d, b)
     both = np.hstack([np.repeat(left, len(right), axis=0), np.tile(right, (len(left), 1))])
     return rank(d, both).reshape(len(left), len(right))
 
 
 @_cached
 def _collector(d: int, a: int, b: int) -> scipy.sparse.csr_array:
+    """The matrix that adds each product of two monomials to its place."""
     target = products(d, a, b).ravel()
     return scipy.sparse.csr_array((np.ones(len(target)), (target, np.arange(len(target)))))
 
@@ -138,7 +140,8 @@ def restrict(p: Polynomial, d: int, kept: Sequence[int]) -> Polynomial:
 
 def substitute(p: Polynomial, matrix: Array) -> Polynomial:
     """``p(matrix @ t)`` as a polynomial in t, for square matrices that broadcast with the forms."""
-    d, result = matrix.shape[-1], {}
+    d = matrix.shape[-1]
+    result = {}
     images = np.ones((1, 1))  # of each monomial
     for degree in range(1, max(p, default=0) + 1):
         parent, last = parents(d, degree)
