@@ -35,11 +35,14 @@ def last(model, order, steps, **request):
 
 def three_cumulants(model, order, steps):
     run = last(model, order, steps, observe={"cube": lambda w: w**3})
-    mean, variance = run.w_mean.item(), run.w_variance.item()
+    mean = run.w_mean.item()
+    variance = run.w_variance.item()
     return np.array([mean, variance, run.cube_mean - 3 * mean * variance - mean**3])
 
 
+@pytest.mark.slow
 def test_the_skewed_rule_at_constant_and_annealed_gain():
+    """The references iterate the backward operator, by Chebyshev collocation."""
     found = three_cumulants(skewed(0.05, 1), 4, 20)
     np.testing.assert_allclose(found, [0.24862359547, 0.0085164114855, 0.00011002006139], atol=1e-8)
     found = three_cumulants(skewed(mf.PowerLaw(0.3, exponent=0.6), 1), 4, 200)
@@ -50,40 +53,57 @@ def test_the_skewed_rule_at_constant_and_annealed_gain():
 @pytest.mark.parametrize(("order", "rate"), [(0, 1), (1, 3), (2, 3), (4, 4)])
 def test_the_error_falls_with_the_gain(order, rate):
     def error(steps):
-        states, weights = np.ones(1), np.ones(1)
+        """Against the sum over all sequences of data."""
+        states = np.ones(1)
+        weights = np.ones(1)
         for _ in range(steps):
             states = np.add.outer(states - 0.5 / steps * np.exp(states), [0.25 / steps, 1 / steps])
-            states, weights = states.ravel(), np.outer(weights, [2 / 3, 1 / 3]).ravel()
+            states = states.ravel()
+            weights = np.outer(weights, [2 / 3, 1 / 3]).ravel()
         return abs(last(skewed(0.5 / steps, 1), order, steps).w_mean - states @ weights)
 
     assert np.log2(error(10) / error(20)) == pytest.approx(rate, abs=0.45)
 
 
 def test_a_defective_rule_whose_moments_close():
+    """Against all 3**10 sequences of data."""
+    u = v = np.ones((1, 1))
+    x, y = np.array([[1, 0, -1], [0, 1, -1]])
+    for _ in range(10):
+        u = (u + 0.1 * (v + v**2 + x * (1 + v) - u)).reshape(-1, 1)
+        v = (v + 0.1 * (y - v)).reshape(-1, 1)
     run = last(defective(initial=[1, 1]), 2, 10, covariance=True)
-    found = [run.w_mean[0], *run.covariance.values[np.triu_indices(2)]]
-    np.testing.assert_allclose(
-        found, [1.0024337636, 0.13178898269, 0.043444776232, 0.030821871769], rtol=1e-9
-    )
+    assert run.w_mean[0] == pytest.approx(u.mean(), rel=1e-9)
+    np.testing.assert_allclose(run.covariance, np.cov(u.T, v.T, ddof=0), rtol=1e-9)
+
+
+def lms_squares(gains, power):
+    """E v**2 after each step of `scalar_lms` from v = 1, for inputs with the variance `power`."""
+    squares = [1.0]
+    for a in gains:
+        squares.append((1 - 2 * a * power + 3 * (a * power) ** 2) * squares[-1] + a**2 * power)
+    return np.array(squares)
 
 
 @pytest.mark.parametrize(
-    ("rate", "exponent", "exact"),
+    ("rate", "exponent"),
     [
-        (2, 1, [0.0013407470991, 0.00013340673541]),
-        (0.25, 1, [0.09935171701, 0.031439513246]),
-        (0.5, 0.75, [0.0016468372147, 0.00027114120213]),
+        pytest.param(2, 1, marks=pytest.mark.slow),
+        pytest.param(0.25, 1, marks=pytest.mark.slow),
+        (0.5, 0.75),
     ],
 )
-def test_annealed_lms(rate, exponent, exact):
+def test_annealed_lms(rate, exponent):
     model = scalar_lms(mf.PowerLaw(rate, exponent=exponent, offset=10), 1, input_std=1)
     run = model.evolve(mf.PerturbativeOU(order=2), steps=[990, 9990], observe={"q": lambda v: v**2})
-    np.testing.assert_allclose(run.q_mean, exact, rtol=1e-9)
+    exact = lms_squares(rate / np.arange(10, 10_000) ** exponent, 1)
+    np.testing.assert_allclose(run.q_mean, exact[[990, 9990]], rtol=1e-9)
 
 
 def test_lms_in_discrete_time_and_past_its_fourth_moment():
     run = last(scalar_lms(0.05, 1), 2, 5)
-    np.testing.assert_allclose([run.v_mean, run.v_variance], [0.32768, 0.1149214464], rtol=1e-9)
+    exact = [0.8**5, lms_squares([0.05] * 5, 4)[-1] - 0.8**10]
+    np.testing.assert_allclose([run.v_mean, run.v_variance], exact, rtol=1e-9)
     run = last(scalar_lms(0.15, 1), 2, 3000, observe={"q": lambda v: v**2})
     assert (run.q_mean, run.q_variance) == (pytest.approx(0.75), np.inf)
 
@@ -93,23 +113,35 @@ class Spiky(mf.Schedule):
         return 0.3 if step == 2500 else 2e-3 / (1 + step // 1000)
 
 
-@pytest.mark.parametrize("schedule", [Spiky(), mf.PowerLaw(0.4, offset=3), mf.Constant(0.003)])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        pytest.param(Spiky(), marks=pytest.mark.slow),
+        mf.PowerLaw(0.4, offset=3),
+        pytest.param(mf.Constant(0.003), marks=pytest.mark.slow),
+    ],
+)
 def test_long_windows_follow_the_plain_recursion(schedule):
-    mean, variance, expected = 1.0, 0.0, []
+    mean = 1.0
+    variance = 0.0
+    expected = []
     for a in map(schedule, range(20_000)):
         slope = np.exp(mean)
-        mean, variance = mean + a * (1 - slope), (1 - a * slope) ** 2 * variance + a * a / 2
+        mean += a * (1 - slope)
+        variance = (1 - a * slope) ** 2 * variance + a * a / 2
         expected.append([mean, variance])
     run = skewed(schedule, 1).evolve(mf.PerturbativeOU(), steps=20_000)
     found = np.transpose([run.w_mean, run.w_variance])[1:]
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_a_decay_keeps_its_relative_accuracy():
     run = last(model_of(lambda w: -np.sinh(w), NO_DATA, 0.001, 1e-9), 0, 200_000)
     assert run.w_mean == pytest.approx(1e-9 * 0.999**200_000, rel=1e-8, abs=0)
 
 
+@pytest.mark.slow
 def test_two_time_scales():
     def rule(theta, u, x):
         return {"theta": x[0] - u, "u": theta - u + x[1]}
@@ -121,14 +153,15 @@ def test_two_time_scales():
     np.testing.assert_allclose(found, [2, 0.5], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_random_start_gains_per_part_and_bins_agree_with_simulation():
     rule = mf.rule(lambda a, b, x: {"a": x - np.exp(a), "b": a * a - b}, state=("a", "b"))
     gains = {"a": mf.PowerLaw(0.1, exponent=0.3), "b": mf.Constant(0.2)}
     data = mf.Independent(x=scipy.stats.gamma(4, scale=0.25))
     model = model_of(rule, data, gains, {"a": mf.Normal(mean=0.5, std=0.15), "b": 1})
     request = {"steps": [3, 30], "bins": {"a": np.linspace(-0.3, 0.8, 12)}}
-    theory, run = mf.PerturbativeOU(order=3), simulation(200_000)
-    theory, run = (model.evolve(x, **request) for x in (theory, run))
+    theory = model.evolve(mf.PerturbativeOU(order=3), **request)
+    run = model.evolve(simulation(200_000), **request)
     assert_mean(run, "a", theory.a_mean.values)
     assert_mean(run, "b", theory.b_mean.values)
     np.testing.assert_allclose(
@@ -136,6 +169,7 @@ def test_random_start_gains_per_part_and_bins_agree_with_simulation():
     )
 
 
+@pytest.mark.slow
 def test_a_fast_part_and_a_minibatch():
     assert last(heavy_ball(), 2, 2000).w_variance == pytest.approx(19 / 37)
     model = scalar_lms(0.05)
@@ -150,19 +184,24 @@ def test_a_split_between_wells_is_noticed(order):
 
 
 def test_markov_diffusion_and_bias():
-    first, second = (three_states(1e-3).stationary(mf.PerturbativeOU(order=k)) for k in (0, 1))
+    """The fractions solve Poisson's equation for the chain."""
+    first = three_states(1e-3).stationary(mf.PerturbativeOU())
+    second = three_states(1e-3).stationary(mf.PerturbativeOU(order=1))
     assert first.w_mean == pytest.approx(0, abs=1e-15)
     found = [first.w_variance, second.w_variance, second.w_mean]
     np.testing.assert_allclose(found, 1e-3 * np.array([7 / 18, 7 / 18, -7 / 12]), rtol=1e-8)
     with pytest.raises(mf.UnsupportedError, match="orders 0 and 1"):
         three_states(1e-3).stationary(mf.PerturbativeOU(order=2))
+    # The stationary law, by Chebyshev collocation for each state of the chain.
     run = last(three_states(0.05), 1, 400)
     np.testing.assert_allclose(
         [run.w_mean, run.w_variance], [-0.02734897375, 0.019297216586], rtol=0.003
     )
 
 
+@pytest.mark.slow
 def test_td_learning():
+    """The rule is affine, so the references follow from two moments for each state of the chain."""
     run = last(temporal_difference(mf.PowerLaw(1 / 1.275, offset=20)), 0, 200_000)
     assert 200_000 * run.w_variance == pytest.approx(3.4919, rel=1e-3)
     first_order = mf.PerturbativeOU(order=1)
@@ -176,9 +215,12 @@ def test_td_learning():
 
 
 def test_the_first_steps_on_a_chain_from_a_given_state():
-    model, ends, weights = temporal_difference(0.1, 1, start=1), [], []
+    model = temporal_difference(0.1, 1, start=1)
+    ends = []
+    weights = []
     for states in itertools.product([0, 1], repeat=4):
-        w, moves = 1.0, list(itertools.pairwise([1, *states]))
+        w = 1.0
+        moves = list(itertools.pairwise([1, *states]))
         for move in moves:
             w += 0.1 * model.rule.function(w, *move)
         ends.append(w)
@@ -188,6 +230,7 @@ def test_the_first_steps_on_a_chain_from_a_given_state():
     np.testing.assert_allclose([run.w_mean, run.w_variance], expected)
 
 
+@pytest.mark.slow
 def test_a_chain_beside_independent_noise_with_transient_states():
     chain = mf.MarkovChain([[0, 1, 0], [0, 0.8, 0.2], [0, 0.2, 0.8]], initial=0)
     data = mf.Independent(chain, z=mf.Normal()).derive(x=lambda current, z: 2 * current + z)
@@ -214,9 +257,10 @@ def test_a_slope_that_persists_inflates_the_variance(gain, message):
         switching([6, -4], gain).stationary(mf.PerturbativeOU(order=1))
 
 
-@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize("order", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_laws_that_are_far_from_one_gaussian(order):
-    bins, two_points = {"w": [-0.5, 0.5]}, relaxation(gain=0.01, initial=mf.Discrete([-1, 1]))
+    bins = {"w": [-0.5, 0.5]}
+    two_points = relaxation(gain=0.01, initial=mf.Discrete([-1, 1]))
     with warns("far from Gaussian"):
         last(two_points, order, 10, bins=bins)
     assert last(two_points, order, 1000, bins=bins).probability == pytest.approx(1)
@@ -231,6 +275,7 @@ def test_laws_that_are_far_from_one_gaussian(order):
     assert run.w_variance_uncertainty > 4 * tipped
 
 
+@pytest.mark.slow
 def test_an_observable_that_the_data_make_infinite():
     model = relaxation(mf.Independent(x=scipy.stats.t(3)))
     with warns("heavy a tail"):

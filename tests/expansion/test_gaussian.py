@@ -38,13 +38,12 @@ def test_the_lyapunov_equation_is_not_transposed():
 
 
 def test_evolve_is_the_recursion_along_the_discrete_path():
-    mean, variance = 1.0, 0.0
+    mean = 1.0
+    variance = 0.0
     for n in range(50):
         a = 0.1 / (n + 1) ** 0.6
-        mean, variance = (
-            mean + a * (1 - np.exp(mean)),
-            (1 - a * np.exp(mean)) ** 2 * variance + a**2 / 2,
-        )
+        variance = (1 - a * np.exp(mean)) ** 2 * variance + a**2 / 2
+        mean += a * (1 - np.exp(mean))
     model = model_of(
         lambda w, x: x - np.exp(w),
         coin([0.5, 2], [2 / 3, 1 / 3]),
@@ -60,9 +59,14 @@ def test_the_noise_is_the_covariance_of_q():
     assert run.v_variance[1] == pytest.approx(0.05**2 * (4 + 2 * 16))
 
 
+@pytest.mark.slow
 def test_bairds_mean_is_exact():
     run = baird().evolve(OU, steps=[1000])
-    np.testing.assert_allclose(run.w_mean[0], [114.4337] * 6 + [6.8500, 335.0012], atol=5e-5)
+    features = np.hstack([2 * np.eye(7), np.ones((7, 1))])
+    features[6, 6:] = 1, 2
+    step = np.eye(8) + 0.01 * features.T @ (0.99 * features[6] - features) / 7
+    exact = np.linalg.matrix_power(step, 1000) @ [1, 1, 1, 1, 1, 1, 10, 1]
+    np.testing.assert_allclose(run.w_mean[0], exact, atol=5e-5)
 
 
 def test_a_fast_part_takes_the_discrete_equation():
@@ -79,6 +83,7 @@ def test_two_constant_gains():
     np.testing.assert_allclose(law.covariance, expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_gaussian_lms_with_twenty_weights():
     covariance = 0.5 ** abs(np.subtract.outer(*[np.arange(20)] * 2))
     data = mf.Independent(
@@ -92,7 +97,7 @@ def test_gaussian_lms_with_twenty_weights():
     )
 
 
-@pytest.mark.parametrize("tanh", [np.tanh, math.tanh])
+@pytest.mark.parametrize("tanh", [np.tanh, pytest.param(math.tanh, marks=pytest.mark.slow)])
 def test_a_smooth_rule_traced_or_not(tanh):
     def average(f):
         return scipy.integrate.quad(lambda x: f(np.tanh(x)) * scipy.stats.norm.pdf(x), -12, 12)[0]
@@ -107,6 +112,7 @@ def nlms(size):
     return model_of(mf.rules.nlms, data, 0.5, np.zeros(size))
 
 
+@pytest.mark.slow
 def test_nlms_in_five_dimensions_and_in_two():
     assert nlms(5).stationary(OU).w_variance.sum() == pytest.approx(5 / 12, rel=0.01)
     law = nlms(5).stationary(simulation(), observe={"error": lambda w: w @ w})
@@ -206,6 +212,7 @@ def test_warnings_where_the_gaussian_is_wrong():
     assert run.diverged.values.tolist() == run.w_mean.isnull().values.tolist()
 
 
+@pytest.mark.slow
 def test_a_smooth_rule_with_linear_algebra_may_be_sampled():
     """Q = tanh(sum of x) - w, through a solve. The sum of the data has variance 1."""
     data = mf.Independent(x=mf.Normal(mean=np.zeros(16), std=0.25))

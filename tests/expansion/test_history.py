@@ -9,7 +9,8 @@ import scipy
 import masterflow as mf
 from support import approximate, assert_mean, assert_within_errors, simulation, warns
 
-OU, FLUID = mf.PerturbativeOU(cross_check=False), mf.FluidLimit(cross_check=False)
+OU = mf.PerturbativeOU(cross_check=False)
+FLUID = mf.FluidLimit(cross_check=False)
 RELAX = mf.rule(lambda w, x: x - w)
 COLOURED = mf.Independent(u=mf.Normal()).filtered("u", a=[1, -0.5], name="x")
 ERROR = {"error": lambda w, x, y: (y - w @ x) ** 2}
@@ -36,10 +37,13 @@ def equaliser():
 
 
 EQUALISED = {"steps": [0, 50, 100, 500], "observe": ERROR, "keep": ()}
-CURVE, CURVE_ERROR = np.array([[1, 0.03455, 0.003917, 0.002860], [1e-12, 1e-4, 1e-5, 7e-6]])
+# From a separate simulation, with its standard errors.
+CURVE = np.array([1, 0.03455, 0.003917, 0.002860])
+CURVE_ERROR = np.array([1e-12, 1e-4, 1e-5, 7e-6])
 
 
 @pytest.mark.filterwarnings("ignore:.*heavy_tail")
+@pytest.mark.slow
 def test_simulation_of_an_equaliser(equaliser):
     run = equaliser.evolve(simulation(40_000), **EQUALISED)
     assert_within_errors(run.error_mean, CURVE, np.hypot(run.error_mean_stderr, CURVE_ERROR))
@@ -65,7 +69,9 @@ def traced_td(schedule):
     return mf.Ensemble(mf.rule(rule), data, schedule, initial=0)
 
 
+@pytest.mark.slow
 def test_td_with_an_eligibility_trace():
+    """The mean and the variance come from a separate simulation."""
     model = traced_td(0.01)
     law = model.stationary(simulation())
     assert_within_errors(law.w_mean, 0.456, law.w_mean_stderr + 0.0005 / 4)
@@ -78,7 +84,8 @@ def test_td_with_an_eligibility_trace():
 
 
 def test_coloured_noise_has_the_variance_of_its_spectrum():
-    model, keep = mf.Ensemble(RELAX, COLOURED, 0.05, initial=0), 0.95
+    model = mf.Ensemble(RELAX, COLOURED, 0.05, initial=0)
+    keep = 0.95
     true = 0.05**2 / 0.75 / (1 - keep**2) * (1 + 0.5 * keep) / (1 - 0.5 * keep)
     with warns("may be off"):  # so short a record leaves the mean in doubt
         assert_covered(model.stationary(OU), "w_variance", true, within=0.2 * true)
@@ -97,6 +104,7 @@ def test_coloured_noise_from_the_first_step():
     assert_covered(run, "w_mean", 0.95**run.step)
 
 
+@pytest.mark.slow
 def test_added_noise_is_not_sampled_so_a_system_is_identified_exactly():
     data = mf.Independent(COLOURED.delay_line("x", taps=2, name="line"), e=mf.Normal())
     rule = mf.rule(lambda w, line, e: (([1, -2] - w) @ line + e) * line)
@@ -105,7 +113,7 @@ def test_added_noise_is_not_sampled_so_a_system_is_identified_exactly():
     np.testing.assert_allclose(law.covariance, 0.0005 * np.eye(2), atol=2e-6)
 
 
-@pytest.mark.parametrize("momentum", [False, True])
+@pytest.mark.parametrize("momentum", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_short_trajectory_is_followed_in_each_phase(momentum):
     data = mf.Independent(mf.Trajectory({"t": [1.0, 0, 0, 3, 1]}), z=mf.Normal(std=0.1))
     rule = mf.rule(lambda w, t, z: t + z - w)
@@ -142,6 +150,7 @@ def steered(schedule):
     return mf.Ensemble(mf.rule(lambda w, current: 3 * current - 1 - w), chain, schedule, initial=1)
 
 
+@pytest.mark.slow
 def test_a_controlled_chain_has_the_slope_of_its_own_law():
     """E Q = 3 p - 1 - w with p = (1 + tanh w) / (3 + tanh w), and the chain's eigenvalue is 5/8."""
     points = mf.analysis.fixed_points(steered(0.01), guesses=[0.5])
@@ -154,9 +163,11 @@ def test_a_controlled_chain_has_the_slope_of_its_own_law():
 
 
 @approximate
+@pytest.mark.slow
 def test_a_controlled_chain_has_the_bias_that_simulation_finds():
     model = steered(0.002)
-    true, bias = model.stationary(simulation(3000)), mf.analysis.asymptotics(model).bias.item()
+    true = model.stationary(simulation(3000))
+    bias = mf.analysis.asymptotics(model).bias.item()
     assert abs(0.002 * bias) > 8 * true.w_mean_stderr
     assert_within_errors(true.w_mean, 0.002 * bias, true.w_mean_stderr + 0.002 * abs(bias) / 40)
     law = model.stationary(OU, observe={"up": lambda current: current})
@@ -164,6 +175,7 @@ def test_a_controlled_chain_has_the_bias_that_simulation_finds():
     assert_covered(law, "up_mean", (1 + true.w_mean.item()) / 3, within=0.05)
 
 
+@pytest.mark.slow
 def test_momentum_in_each_theory():
     data = mf.Independent(x=mf.Normal())
     model = mf.Ensemble(RELAX.with_momentum(), data, 0.1, initial=1)
@@ -178,22 +190,24 @@ def test_momentum_in_each_theory():
 
 
 @approximate
-@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("nesterov", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_flow_with_momentum_knows_its_lag(nesterov):
     rule = RELAX.with_momentum(nesterov=nesterov)
     model = mf.Ensemble(rule, mf.Independent(x=mf.Normal()), 1e-4, initial=1)
-    run, true = (model.evolve(x, steps=[3, 100, 1000, 3000]) for x in (FLUID, OU))
+    run = model.evolve(FLUID, steps=[3, 100, 1000, 3000])
+    true = model.evolve(OU, steps=run.step.values)
     np.testing.assert_allclose(run.w_mean, np.exp(-run.step / 1000), rtol=1e-6)
     assert_covered(run, "w_mean", true.w_mean, within=0.02)
     assert_covered(run, "w_velocity_mean", true.w_velocity_mean, within=0.5)
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("nesterov", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_momentum_on_a_chain_has_the_bias_of_exact_moments(nesterov):
     rule = mf.rule(lambda w, current: current - (1 + current) * w)
     chain = mf.MarkovChain([[0.8, 0.2], [0.2, 0.8]])
     model = mf.Ensemble(rule.with_momentum(0.5, nesterov=nesterov), chain, 1e-3, initial=1 / 3)
-    true, late = model.evolve(OU, steps=[8000]), mf.analysis.asymptotics(model)
+    true = model.evolve(OU, steps=[8000])
+    late = mf.analysis.asymptotics(model)
     assert (true.w_mean.item() - 1 / 3) / 1e-3 == pytest.approx(late.bias.item(), rel=0.02)
     assert_covered(model.stationary(OU), "w_variance", true.w_variance.item(), within=1e-4)
 
@@ -237,16 +251,20 @@ def test_the_rest_is_refused_by_name(ask, message):
 
 
 @pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.slow
 def test_a_reshuffled_minibatch_has_no_row_twice(batches):
     """Half the batches hold the 20, so they pull by 0.5, and the others by -w."""
-    rule, data = RELAX.minibatch(5).clipped(0.5), mf.Reshuffled({"x": [20.0] + [0] * 9})
+    rule = RELAX.minibatch(5).clipped(0.5)
+    data = mf.Reshuffled({"x": [20.0] + [0] * 9})
     rule = rule.minibatch(batches) if batches > 1 else rule
     result = mf.Ensemble(rule, data, 0.002, initial=0).evolve(FLUID, steps=[500])
     assert_covered(result, "w_mean", 0.5 * -np.expm1(-0.5), within=0.01)
 
 
+@pytest.mark.slow
 def test_a_mean_of_reshuffled_rows_needs_no_record():
-    data = mf.Reshuffled({"x": (x := np.random.default_rng(0).exponential(size=50_001))})
+    x = np.random.default_rng(0).exponential(size=50_001)
+    data = mf.Reshuffled({"x": x})
     model = mf.Ensemble(RELAX.minibatch(7).with_momentum(), data, 1e-4, initial=0)
     np.testing.assert_allclose(model.stationary(FLUID).w_mean, x.mean(), rtol=1e-9)
 
@@ -256,7 +274,8 @@ def test_a_set_start_fixes_the_minibatches(start):
     x = np.random.default_rng(0).exponential(2, size=40)
     batches = np.roll(x, -start).reshape(-1, 10).mean(axis=1)
     true = scipy.optimize.brentq(lambda w: np.clip(batches - w, -0.3, 0.3).mean(), 0, 5)
-    rule, data = RELAX.minibatch(10).clipped(0.3), mf.Trajectory({"x": x}, start=start)
+    rule = RELAX.minibatch(10).clipped(0.3)
+    data = mf.Trajectory({"x": x}, start=start)
     assert_covered(
         mf.Ensemble(rule, data, 0.002, initial=0).stationary(FLUID), "w_mean", true, 1e-3
     )

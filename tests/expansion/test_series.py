@@ -38,7 +38,8 @@ def at_order(model, order, **request):
 def cumulants(model, order):
     """Means, covariances, and the third and fourth cumulant of the first component."""
     law = at_order(model, order)
-    mean, centre = law.w_mean.values.ravel(), law.w_mean.values.flat[0]
+    mean = law.w_mean.values.ravel()
+    centre = mean[0]
     found = {f"m{i}": x for i, x in enumerate(mean)}
     found |= {f"c{i}{j}": x for (i, j), x in np.ndenumerate(law.covariance.values)}
     observe = {"q": lambda w: (np.ravel(w)[0] - centre) ** np.array([3, 4])}
@@ -46,7 +47,8 @@ def cumulants(model, order):
     return found | {"k3": third, "k4": fourth - 3 * found["c00"] ** 2}
 
 
-SERIES = {  # the coefficients of gain, gain^2, ...
+# The coefficients of gain, gain^2, ..., from a separate solution of the hierarchy in rationals.
+SERIES = {
     "correlated": (
         lms_2d(0.02),
         {"c00": "1/2 5/4 31/8 209/16", "c01": "0 1/4 9/8 67/16", "c11": "1/2 7/4 49/8 343/16"}
@@ -88,14 +90,18 @@ SERIES = {  # the coefficients of gain, gain^2, ...
 }
 
 
-@pytest.mark.parametrize("name", SERIES)
+@pytest.mark.parametrize(
+    "name", [x if x == "defective" else pytest.param(x, marks=pytest.mark.slow) for x in SERIES]
+)
 def test_coefficients_of_the_cumulants(name):
     model, expected = SERIES[name]
-    found, gain = [cumulants(model, order) for order in range(8)], model.schedule.rate
+    found = [cumulants(model, order) for order in range(8)]
+    gain = model.schedule.rate
     for key, coefficients in expected.items():
         degree = {"m": 1, "c": 2}.get(key[0]) or int(key[1])
         for power, coefficient in enumerate(map(Fraction, coefficients.split()), 1):
-            if (order := 2 * power - degree) >= 0:
+            order = 2 * power - degree
+            if order >= 0:
                 term = found[order][key] - (found[order - 1][key] if order else 0)
                 assert term / gain**power == pytest.approx(float(coefficient), rel=1e-8, abs=1e-9)
 
@@ -110,8 +116,13 @@ def test_coefficients_of_the_cumulants(name):
         (nongradient(), {"m0": 0.0086483402469, "c01": 0.017672862891}),
     ],
 )
+@pytest.mark.slow
 def test_the_series_approaches_exact_values(model, exact):
-    """The error is below the last terms that were kept, or the references' eleven digits."""
+    """The error is below the last terms that were kept, or the references' eleven digits.
+
+    The moments of LMS and of the defective rule close, and were solved in rationals. The other two
+    come from Chebyshev collocation of the backward operator.
+    """
     found = [cumulants(model, order) for order in (2, 6, 10, 14)]
     for key, value in exact.items():
         errors = np.array([x[key] / value - 1 for x in found])
@@ -120,6 +131,7 @@ def test_the_series_approaches_exact_values(model, exact):
 
 
 @pytest.mark.parametrize("order", range(6))
+@pytest.mark.slow
 def test_the_error_falls_at_the_rate_that_each_order_claims(order):
     def errors(gain):
         """Synaptic plasticity, whose moments close: Q is 1 or -w."""
@@ -142,6 +154,7 @@ def test_the_bias_of_a_cosine():
         return model_of(lambda w, x: x - w - (1 - np.cos(w)) / 2, NOISE, gain)
 
     assert at_order(model(0.1), 1).w_mean == pytest.approx(-0.1 / 8)
+    # Checked by iterating the transition density on a fine grid.
     exact = {0.2: -0.0277703, 0.1: -0.0131785, 0.05: -0.0064178}
     errors = [abs(at_order(model(a), 1).w_mean.item() - x) for a, x in exact.items()]
     np.testing.assert_allclose(-np.diff(np.log2(errors)), 2, atol=0.06)
@@ -149,13 +162,15 @@ def test_the_bias_of_a_cosine():
 
 
 def test_leens_density_for_lms():
+    """Leen (1998), equation 4.20, continued: the Hermite coefficients of each power of the gain."""
     coefficients = [
         {2: 3 / 4},
         {2: 9 / 8, 4: 9 / 32},
         {2: 27 / 16, 4: 69 / 32, 6: 9 / 128},
         {2: 81 / 32, 4: 1503 / 128, 6: 333 / 256, 8: 27 / 2048},
     ]
-    gain, z = 0.02, np.linspace(-5, 5, 42)
+    gain = 0.02
+    z = np.linspace(-5, 5, 42)
     bins = {"v": z * np.sqrt(gain / 2)}
     laws = [at_order(scalar_lms(gain), order, bins=bins).probability for order in range(9)]
     np.testing.assert_allclose(laws[1::2], laws[:-1:2], atol=1e-15)
@@ -165,8 +180,10 @@ def test_leens_density_for_lms():
         np.testing.assert_allclose(laws[2 * k] - laws[2 * k - 2], expected, rtol=1e-9, atol=1e-16)
 
 
+@pytest.mark.slow
 def test_joint_and_marginal_densities_and_rough_observables():
-    model, edges = defective(0.04), np.linspace(-1.6, 1.6, 161)
+    model = defective(0.04)
+    edges = np.linspace(-1.6, 1.6, 161)
     observe = {"both": lambda w: (w[0] >= 0) & (w[1] >= 0), "copy": lambda w: w[0] + 0 * w[1]}
     joint = at_order(model, 3, bins={"w_0": edges, "w_1": edges}, observe=observe)
     for name, other in (("w_0", "w_1"), ("w_1", "w_0")):
@@ -187,6 +204,7 @@ def test_a_smooth_observable():
     assert errors[2] < errors[1] / 100 < errors[0] / 1000
 
 
+@pytest.mark.slow
 def test_minibatches_and_one_gain_per_part():
     batched = skewed().replace(rule=skewed().rule.minibatch(3))
     atoms = coin([0.5, 1, 1.5, 2], np.array([8, 12, 6, 1]) / 27)
@@ -195,10 +213,8 @@ def test_minibatches_and_one_gain_per_part():
     rule = mf.rule(lambda a, b, x: {"a": x - np.expm1(b), "b": a - b}, state=("a", "b"))
     model = model_of(rule, NOISE, {"a": mf.Constant(0.05), "b": mf.Constant(0.2)})
     observe = {"square": lambda a: a**2}
-    theory, run = (
-        at_order(model, 4, observe=observe),
-        model.stationary(simulation(), observe=observe),
-    )
+    theory = at_order(model, 4, observe=observe)
+    run = model.stationary(simulation(), observe=observe)
     assert_mean(run, "a", theory.a_mean.item())
     assert_mean(run, "square", theory.square_mean.item())
 
@@ -208,6 +224,7 @@ def test_a_rule_that_cannot_be_traced_is_fitted():
     assert cumulants(model, 3) == pytest.approx(cumulants(skewed(), 3), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_gaussian_lms_with_twenty_weights():
     data = mf.Independent(x=mf.Normal(std=np.ones(20)), y=mf.Normal())
     law = at_order(model_of(mf.rules.lms, data, 0.01, np.zeros(20)), 2)
@@ -230,6 +247,7 @@ def test_it_knows_when_it_is_wrong(gain, order, extra, message):
     assert any(re.search(message, str(x.message)) for x in caught)
 
 
+@pytest.mark.slow
 def test_growing_moments_and_missing_ones():
     with warns("may be off"):
         at_order(model_of(lambda w, x: x - w - w**3, gain=0.2), 16)
@@ -241,15 +259,19 @@ def test_growing_moments_and_missing_ones():
         at_order(student, 2, bins={"w": 9})
 
 
-@pytest.mark.parametrize(("centre", "start"), [(0, 0), (0, 1), (0.3, -0.5), (7, 7.1)])
+@pytest.mark.parametrize(
+    ("centre", "start"), [(0, 0), pytest.param(0, 1, marks=pytest.mark.slow), (0.3, -0.5), (7, 7.1)]
+)
 def test_a_quartic_minimum(centre, start):
     model = model_of(lambda w, x: x + 0.1 - (w - centre) ** 3 - 0.1, coin([-1, 1]), 0.01, start)
     observe = {"fourth": lambda w: (w - centre) ** 4}
     law = at_order(model, 0, observe=observe, bins={"w": centre + np.array([-1e-4, 1e-4])})
     assert law.w_mean == pytest.approx(centre, abs=1e-10)
     found = [law.w_variance, law.fourth_mean / law.w_variance**2]
-    np.testing.assert_allclose(found, [0.047798879749, 2.1884396152], rtol=1e-8)
+    ratio = math.gamma(0.75) / math.gamma(0.25)
+    np.testing.assert_allclose(found, [0.02**0.5 * ratio, 1 / (4 * ratio**2)], rtol=1e-8)
     assert law.density.item() == pytest.approx(2 / (0.02**0.25 * math.gamma(0.25)))
+    # The true variance, by Chebyshev collocation of the backward operator.
     assert law.w_variance == pytest.approx(0.0478080976, rel=0.01**2 * 3)
 
 
