@@ -1,17 +1,15 @@
 """Another method, run on the chain of overlaps."""
 
-import contextlib
-
 import attrs
-import numpy as np
 
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._model.inputs import as_flag
 from masterflow._model.values import brief
 from masterflow._problem import Feature, Law, Problem, Propagator, Request
+from masterflow._problem.request import Verb
 from masterflow._propagators.fluid_limit import FluidLimit, from_its_mean
 from masterflow._propagators.perturbative_ou import PerturbativeOU
-from masterflow._reductions.overlaps.chain import Chain, chain_of
+from masterflow._reductions.overlaps.chain import chain_of
 from masterflow._reductions.overlaps.symmetry import Symmetry
 from masterflow._simulation.sampling import Sampling
 
@@ -66,57 +64,56 @@ class OrderParameters(Propagator):
                 f"method must be FluidLimit(), PerturbativeOU(), MonteCarlo() or Splitting(); got "
                 f"{brief(method)}."
             )
-        for name in (x for x in ("about", "score") if getattr(method, x, None) is not None):
-            raise ModelError(
-                f"OrderParameters cannot take `{name}`, which concerns the state of the whole "
-                "model. Leave it out."
-            )
+        for name in ("about", "score"):
+            if getattr(method, name, None) is not None:
+                raise ModelError(
+                    f"OrderParameters cannot take `{name}`, which concerns the state of the whole "
+                    "model. Leave it out."
+                )
         self._convert(as_flag, "cross_check")
-        vars(self)["_verbs"] = method._verbs
 
-    def _chain(self, problem: Problem, request: Request) -> Chain:
-        return chain_of(problem, request, is_sampled=isinstance(self.method, Sampling))
+    @property
+    def _verbs(self) -> frozenset[Verb]:  # type: ignore[override]
+        return self.method._verbs
+
+    @property
+    def _is_sampled(self) -> bool:
+        return isinstance(self.method, Sampling)
 
     def _require_size(self, components: int, recorded: int) -> None:
         """The large parts are neither carried nor recorded."""
 
     def _reported(self, problem: Problem) -> list[str]:
-        with contextlib.suppress(UnsupportedError):
-            large = Symmetry.of(problem).large
-            return [part for part in problem.state if part not in large]
-        return []
+        try:
+            return Symmetry.of(problem).small
+        except UnsupportedError:  # `_refusals` will give the reason
+            return []
 
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         try:
-            chain = self._chain(problem, request)
+            chain = chain_of(problem, request, self._is_sampled)
         except UnsupportedError as refusal:
             return [str(refusal)]
         # Overlaps hardly vary at a random start, so their ODE may start from their mean.
         is_flow = isinstance(self.method, FluidLimit)
         reduced = from_its_mean(chain.problem) if is_flow else chain.problem
         reasons = self.method._refusals(reduced, chain.request)
-        is_large = chain.places[: problem.size] < 0
-        if (chain.places[request.kept] < 0).any():
-            reasons.append("OrderParameters cannot keep a large part. Leave it out of `keep`.")
-        elif not len(request.kept) and not request.leaves:
+        if not len(request.kept) and not request.leaves:
             reasons.append(
                 "OrderParameters leaves out the large parts, so there is nothing to report. Give "
                 "observables, such as observe={'Q': lambda w: w @ w.T}."
             )
-        if np.isfinite([problem.low, problem.high])[:, is_large].any():
-            reasons.append("A Box on a large part changes when the inputs are rotated.")
         return reasons
 
     def _cost(self, problem: Problem, request: Request) -> float:
-        chain = self._chain(problem, request)
+        chain = chain_of(problem, request, self._is_sampled)
         return self.method._cost(chain.problem, chain.request)
 
     def _solve(self, problem: Problem, request: Request) -> Law:
-        chain = self._chain(problem, request)
+        chain = chain_of(problem, request, self._is_sampled)
         try:
             law = self.method._solve(chain.problem, chain.request)
         except UnsupportedError as refusal:  # its own remedy may need `about` or `score`
-            is_sampled = isinstance(self.method, Sampling)
-            remedy = "Use MonteCarlo." if is_sampled else "Use OrderParameters(MonteCarlo())."
+            remedy = "Use MonteCarlo." if self._is_sampled else "Use OrderParameters(MonteCarlo())."
             raise UnsupportedError(refusal.reasons, remedy) from None
         return chain.lifted(law)

@@ -20,7 +20,8 @@ from masterflow._numerics.arrays import Floats
 from masterflow._numerics.paths import checkpoints
 from masterflow._order_parameters import OrderParameters
 from masterflow._problem import Law, Problem, Propagator, Request
-from masterflow._reductions.overlaps.chain import Chain, chain_of
+from masterflow._reductions import Reduction
+from masterflow._reductions.overlaps.chain import chain_of
 from masterflow._simulation.extent import SCOUTS, scouted
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
@@ -57,7 +58,7 @@ class Pilot:
     request: Request
     seed: int = 0
     seconds: float = SECONDS
-    reduction: Chain | None = None
+    reduction: Reduction | None = None
     scales: Scales = attrs.Factory(lambda x: Scales(x.problem, x.request), takes_self=True)
     failure: Exception | None = attrs.field(default=None, init=False)  # what ended its run
     _findings: dict[str, Any] = attrs.field(factory=dict, init=False)

@@ -1,6 +1,7 @@
 """The overdamped limit: at a small gain, a velocity keeps up with its push.
 
-With ``v <- v + K v + g``, it is replaced by ``-K^-1 g``. For the heavy ball that divides Q by
+A velocity v follows ``v <- v + K v + g``, where the push g depends on the slow parts and the data.
+It comes to rest at ``-K^-1 g``, which takes its place in Q. For the heavy ball that divides Q by
 ``1 - decay``. The mean field is then exact, and so is the noise summed over all lags.
 """
 
@@ -26,27 +27,26 @@ def overdamped(problem: Problem) -> Problem:
     momentum = problem.momentum
     if not momentum:
         return problem
-    places = momentum.parts
     velocity = Layout({name: problem.layout.shapes[name] for name in problem.velocities})
 
     def others(by_part: Iterable[T]) -> tuple[T, ...]:
-        return tuple(x for k, x in enumerate(by_part) if k not in places)
+        """All but those of the velocity. Sources, which follow the parts, stay."""
+        return tuple(x for k, x in enumerate(by_part) if k not in momentum.parts)
 
     def without_velocity(program: Program) -> Program:
+        """For a program that does not depend on it."""
         inputs = program.nodes()[0]
-        at_zero = [filled(x, 0.0) if k in places else x for k, x in enumerate(inputs)]
+        at_zero = [filled(x, 0.0) if k in momentum.parts else x for k, x in enumerate(inputs)]
         return Program.of(others(inputs), program.inline(at_zero))
 
     def settled(graph: RandomGraph) -> RandomGraph:
+        """Q of the slow parts, at v = -K^-1 g. The push g is the velocity's own Q at v = 0."""
         inputs = graph.program.nodes()[0]
         q = graph.program.inline(inputs)
-        v = [inputs[k] for k in places]
-        pushes = substituted([q[k] for k in places], {x: filled(x, 0.0) for x in v})
+        v = [inputs[k] for k in momentum.parts]
+        pushes = substituted([q[k] for k in momentum.parts], {x: filled(x, 0.0) for x in v})
         rest = momentum.at_rest(np.concatenate([Traced(x).reshape(-1) for x in pushes]))
-        values = (
-            rest[own].reshape(x.shape).node
-            for x, own in zip(v, velocity.slices.values(), strict=True)
-        )
+        values = [Traced(x).node for x in velocity.split(rest).values()]
         outputs = substituted(others(q), dict(zip(v, values, strict=True)))
         feeds = {k: without_velocity(x) for k, x in graph.feeds.items()}
         return RandomGraph(Program.of(others(inputs), outputs), graph.sources, feeds)
@@ -76,6 +76,8 @@ def with_velocity(
     problem: Problem, states: Floats, pushes: Floats, start: Floats, steps: Integers
 ) -> Floats:
     """The way back: the velocity at these steps, if the present push had acted all along.
+
+        v(n) = rest + (1 + K)**n (v(0) - rest),        rest = -K^-1 g.
 
     ``states`` and ``pushes`` are (step, component), with v = 0. ``start`` is the whole start.
     """

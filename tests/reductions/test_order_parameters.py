@@ -1,5 +1,6 @@
 """`OrderParameters` against full simulations and closed forms, and what it must refuse."""
 
+import itertools
 import json
 
 import numpy as np
@@ -17,11 +18,17 @@ RNG = np.random.default_rng(0)
 TEACHERS = RNG.normal(size=(2, N)) / N**0.5
 B = TEACHERS[0] / np.linalg.norm(TEACHERS[0])
 START = RNG.normal(size=(3, N)) / N**0.5
+COMMITTEE_START = [[0.1, 0, 0.5, 0], [0, 0.02, 0, 0.4]]
 WHITE = mf.Normal(std=np.ones(N))
 INPUT = mf.Independent(x=WHITE)
 LABELLED = mf.Independent(x=WHITE, e=mf.Normal(std=0.3)).derive(y=lambda x, e: B @ x + e)
 OVERLAPS = {"Q": lambda w: w @ w.T, "R": lambda w: w @ TEACHERS.T}
-FLUID, GAUSSIAN = mf.OrderParameters(), mf.OrderParameters(mf.PerturbativeOU())
+FLUID = mf.OrderParameters()
+GAUSSIAN = mf.OrderParameters(mf.PerturbativeOU())
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def committee(size):
@@ -30,7 +37,7 @@ def committee(size):
     def loss(w, x):
         return (np.sum(erf(w @ x / 2**0.5)) - np.sum(erf(teacher @ x / 2**0.5))) ** 2 / 2
 
-    start = np.pad([[0.1, 0, 0.5, 0], [0, 0.02, 0, 0.4]], [(0, 0), (0, size - 4)])
+    start = np.pad(COMMITTEE_START, [(0, 0), (0, size - 4)])
     data = mf.Independent(x=mf.Normal(std=np.ones(size)))
     model = mf.Ensemble(mf.gradient_descent(loss), data, 1 / size, initial=start)
     return model, {"loss": loss, "Q": OVERLAPS["Q"], "R": lambda w: w @ teacher.T}
@@ -55,7 +62,8 @@ def sanger(w, x):
 
 
 def perceptron(w, x):
-    return np.where((y := np.sign(B @ x)) * (w @ x) <= 0, y, 0) * x
+    y = np.sign(B @ x)
+    return np.where(y * (w @ x) <= 0, y, 0) * x
 
 
 def by_units(w, x, y):
@@ -65,6 +73,17 @@ def by_units(w, x, y):
 def normalised(w, x):
     new = w + (w @ x) * x / N
     return new / np.linalg.norm(new) - w
+
+
+def ones_or_input(w, x, y):
+    is_positive = y > 0
+    return np.where(is_positive, is_positive, x) - w
+
+
+def first_two_fixed(w, x, y):
+    q = (y - w @ x) * x
+    q[:2] = y
+    return q
 
 
 SPIKED = np.eye(N) + 2 * np.outer(B, B)
@@ -117,6 +136,7 @@ CASES = {
     "a minibatch": case(LMS.scaled(lambda x: 1 / (x @ x)).minibatch(4), gain=1.5),
     "a minibatch of N": case(LMS.minibatch(N), gain=0.5),
     "momentum": case(LMS.minibatch(2).with_momentum(0.7), gain=0.2 / N),
+    "a test as a value": case(ones_or_input),
     "clipped": case(LMS.clipped(2.0)),
     "Langevin": case(LMS.with_noise(mf.Normal())),
     "a schedule": case(LMS, gain=mf.Cosine(1 / N, steps=50, warmup=10)),
@@ -142,19 +162,25 @@ CASES = {
 }
 
 
+QUICK = ("momentum", "a schedule", "an offset", "Oja, a covariance")
+
+
 def assert_alike(reduced, full):
+    """Two simulations agree within 4.5 standard errors, and those are small enough to tell."""
     names = [x for x in reduced.data_vars if x.endswith(("_mean", "_variance"))]
     names = [x for x in names if x != "passage_variance"]
     assert names
     for name in names:
         error = np.hypot(*(x[f"{name}_uncertainty"] for x in (reduced, full))) / 2
         assert (abs(reduced[name] - full[name]) <= 4.5 * error + 1e-12).all(), name
-        spread = np.sqrt(full.get(name.replace("_mean", "_variance")))
-        assert error.max() <= 0.1 * np.maximum(abs(full[name]), spread * name.endswith("n")).max()
+        scale = abs(full[name])
+        if name.endswith("_mean"):
+            scale = np.maximum(scale, np.sqrt(full[name.replace("_mean", "_variance")]))
+        assert error.max() <= 0.1 * scale.max()
 
 
 @pytest.mark.filterwarnings("ignore:.*heavy_tail]$")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x if x in QUICK else slow(x) for x in CASES])
 def test_the_reduced_chain_has_the_law_of_the_full_one(name):
     model, observe = CASES[name]
     methods = {
@@ -169,7 +195,7 @@ def test_the_reduced_chain_has_the_law_of_the_full_one(name):
     assert_alike(reduced, both.sel(propagator="full"))
 
 
-@pytest.mark.parametrize("rows", [[3, 3], [0, 0], [0, 1, 0], [0, 1, 1, 0]])
+@pytest.mark.parametrize("rows", [slow([3, 3]), slow([0, 0]), [0, 1, 0], slow([0, 1, 1, 0])])
 def test_equal_units_stay_equal_although_their_plateau_is_unstable(rows):
     sgd = mf.gradient_descent(
         lambda w, x: (np.tanh(w @ x).sum() - np.tanh(2 * TEACHERS @ x).sum()) ** 2 / 2
@@ -180,15 +206,52 @@ def test_equal_units_stay_equal_although_their_plateau_is_unstable(rows):
     assert run.gap_mean == 0
 
 
+def saad_and_solla(overlaps):
+    """The loss and the drift of the overlaps, for 2 + 2 units g(u) = erf(u / sqrt(2)).
+
+    ``overlaps`` is the covariance C of the fields u of the students, then the teachers. Each factor
+    g'(u_i) is a Gaussian weight, which leaves the fields Gaussian with another covariance. Then
+    E u_a g(u_b) = sqrt(2 / pi) C_ab / s_b and E g(u_a) g(u_b) = 2 / pi arcsin(C_ab / (s_a s_b)),
+    where s_a**2 = 1 + C_aa.
+    """
+    signs = np.array([-1, -1, 1, 1])  # the error is signs @ g(u)
+
+    def weighted(*units):
+        """E(error * u) and E(error**2), each with the factors g'(u_i) of these units."""
+        damping = np.eye(4) + overlaps * np.bincount(np.array(units, int), minlength=4)
+        weight = (2 / np.pi) ** (len(units) / 2) / np.sqrt(np.linalg.det(damping))
+        c = np.linalg.solve(damping, overlaps)
+        s = np.sqrt(1 + c.diagonal())
+        first = np.sqrt(2 / np.pi) * c @ (signs / s)
+        second = 2 / np.pi * signs @ np.arcsin(c / np.outer(s, s)) @ signs
+        return weight * first, weight * second
+
+    drift = np.zeros((4, 4))
+    drift[:2] = [weighted(i)[0] for i in range(2)]
+    drift = drift + drift.T
+    for i, k in itertools.product(range(2), repeat=2):
+        drift[i, k] += weighted(i, k)[1]
+    return weighted()[1] / 2, drift
+
+
+@pytest.mark.slow
 def test_the_ode_of_saad_and_solla():
-    model, observe = committee(10_000)
-    run = model.evolve(FLUID, steps=[50_000, 200_000, 600_000], observe=observe)
+    size = 10_000
+    times = [5, 20, 60]
+    model, observe = committee(size)
+    run = model.evolve(FLUID, steps=size * np.array(times), observe=observe)
+    vectors = np.vstack([COMMITTEE_START, np.eye(2, 4)])
+    ode = scipy.integrate.solve_ivp(
+        lambda _, x: saad_and_solla(x.reshape(4, 4))[1].ravel(),
+        (0, times[-1]),
+        (vectors @ vectors.T).ravel(),
+        t_eval=times,
+        rtol=1e-9,
+        atol=1e-12,
+    )
+    overlaps = ode.y.T.reshape(-1, 4, 4)
     found = [run.loss_mean, run.Q_mean[:, 0, 0], run.R_mean[:, 0, 0]]
-    expected = [
-        [0.02462545, 0.01964951, 0.004575165],
-        [0.5257941, 0.5136594, 0.7136262],
-        [0.4834075, 0.5286122, 0.8213249],
-    ]
+    expected = [[saad_and_solla(x)[0] for x in overlaps], overlaps[:, 0, 0], overlaps[:, 0, 2]]
     np.testing.assert_allclose(found, expected, rtol=5e-3)
 
 
@@ -225,13 +288,19 @@ def test_theory_is_within_its_uncertainty_of_the_exact_moments(method, kind):
     run = model.evolve(method, steps=[0, 300, 900], observe=observe)
     exact = model.evolve(mf.ExactMoments(), steps=run.step, observe=observe | square, keep=())
     exact["R_variance"] = exact.square_mean - exact.R_mean**2
-    for name in ("error_mean", "R_mean") + ("R_variance",) * (method is GAUSSIAN):
+    names = ["error_mean", "R_mean"]
+    if method is GAUSSIAN:
+        names.append("R_variance")
+    for name in names:
         np.testing.assert_allclose(run[name], exact[name], rtol=0.03, atol=1e-12)
         assert (abs(run[name] - exact[name]) <= run[f"{name}_uncertainty"] + 1e-12).all(), name
 
 
-@pytest.mark.parametrize("method", [FLUID, GAUSSIAN, mf.OrderParameters(simulation(500))])
+@pytest.mark.parametrize(
+    "method", [FLUID, slow(GAUSSIAN), slow(mf.OrderParameters(simulation(500)))]
+)
 def test_the_stationary_error_of_lms(method):
+    """It is a N s**2 / (2 - a (N + 2)), for the gain a and the label noise s."""
     model, observe = lms(200, 1 / 200)
     law = model.stationary(method, observe=observe, bins={"R": 8})
     assert abs(law.error_mean - 0.25 / (2 - 202 / 200)) <= 2 * law.error_mean_uncertainty < 0.01
@@ -242,9 +311,8 @@ def test_the_stationary_error_of_lms(method):
 def test_the_fluctuations_of_a_committee():
     model, observe = committee(500)
     request = {"steps": [500], "observe": {"R": observe["R"]}}
-    theory, sampled = (
-        model.evolve(x, **request) for x in (GAUSSIAN, mf.OrderParameters(simulation(8000)))
-    )
+    theory = model.evolve(GAUSSIAN, **request)
+    sampled = model.evolve(mf.OrderParameters(simulation(8000)), **request)
     np.testing.assert_allclose(theory.R_variance, sampled.R_variance, rtol=0.1)
 
 
@@ -255,7 +323,8 @@ def test_the_perceptron_follows_its_textbook_ode(method):
 
     def drift(_, overlaps):
         r, q = overlaps
-        cosine, density = r / q**0.5, (2 * np.pi) ** -0.5
+        cosine = r / q**0.5
+        density = (2 * np.pi) ** -0.5
         return (1 - cosine) * density, 2 * (r - q**0.5) * density + np.arccos(cosine) / np.pi
 
     size = 1000
@@ -324,6 +393,7 @@ def test_a_sweep_over_the_size():
         (case(lambda w, x, y: (y - w @ x) * np.cumsum(x)), "mixes"),
         (case(lambda w, x, y: (y - w @ x) * x * x.max()), "no inner product"),
         (case(LMS.adam()), "entry"),
+        (case(first_two_fixed), "writes to single entries"),
         (
             case(
                 oja,
@@ -367,7 +437,8 @@ def test_only_some_methods_run_on_the_chain(method):
 
 @pytest.mark.parametrize("freedom", [5, 15, 10**5])
 def test_a_chi_square_from_a_normal_number(freedom):
-    z, law = np.linspace(0, 7, 99), scipy.stats.chi2(freedom)
+    z = np.linspace(0, 7, 99)
+    law = scipy.stats.chi2(freedom)
     for side, quantile in ((-1, law.ppf), (1, law.isf)):
         expected = quantile(scipy.special.ndtr(-z))
         np.testing.assert_allclose(chi_square(freedom).from_normal(side * z), expected, rtol=1e-9)
@@ -376,7 +447,9 @@ def test_a_chi_square_from_a_normal_number(freedom):
 def random_network(seed):
     """Units, activation, minibatch, decay and noise are all drawn."""
     rng = np.random.default_rng(seed)
-    units, batch, decay = rng.integers(1, 4), rng.choice([1, 1, 3]), rng.uniform(0, 0.2)
+    units = rng.integers(1, 4)
+    batch = rng.choice([1, 1, 3])
+    decay = rng.uniform(0, 0.2)
     activation = [np.tanh, np.sin, abs, scipy.special.expit][seed % 4]
     heights = rng.uniform(-1, 1, units) / units**0.5
 
@@ -387,6 +460,7 @@ def random_network(seed):
     return case(rule, gain=rng.uniform(0.1, 0.5) / N, initial=START[:units])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_network(seed):
     model, observe = random_network(seed)

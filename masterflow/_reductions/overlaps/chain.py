@@ -1,11 +1,17 @@
-"""The chain of overlaps, as a `Problem` of its own.
+"""The chain of overlaps, as a `Problem` of its own (Saad and Solla 1995, but at finite N).
 
-Stack the vectors of the state as the rows of W, and let the rows of E be an orthonormal basis of
-the constant vectors. The state of the chain is R = W E', and the Gram matrix P = T T' of what is
-left, W - R E. In a basis that begins with E, the coordinates of W are (R, T, 0). The rule's own
-graph gives the coordinates (D_R, D_T, D_rest) of a step, and then, at every finite N,
+Its state is R and P, as `state` defines them. Factor P = T T'. In an orthonormal basis that begins
+with E and goes on through the residual, the vectors W of the model have the coordinates (R, T, 0).
+The data are white in that basis too. So the rule's own graph gives the coordinates (D_R, D_T,
+D_rest) of its step, and then, exactly and at every N,
 
-    R' = R + D_R,        P' = (T + D_T) (T + D_T)' + D_rest D_rest'.
+    R(n + 1) = R + D_R,        P(n + 1) = (T + D_T) (T + D_T)' + D_rest D_rest'.
+
+A `Problem` has the form s + a Q. With one gain a for all parts, and D = a S, the chain's Q is
+
+    Q_R = S_R,        Q_P = H + H',        H = S_T (T + a S_T / 2)' + a S_rest S_rest' / 2.
+
+The last term is the one that the plain mean ODE lacks: S_rest S_rest' is of order N.
 """
 
 from typing import Any
@@ -20,66 +26,39 @@ from masterflow._model.draws import Draws
 from masterflow._model.increment import state_input
 from masterflow._model.layout import Layout
 from masterflow._model.schedules import Changes, Constant, Schedule, constant_rate
-from masterflow._numerics.arrays import Integers
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Extent, Law, Problem, Request
-from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates
-from masterflow._reductions.overlaps.rows import (
+from masterflow._reductions import Reduction
+from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates, rows_of
+from masterflow._reductions.overlaps.state import (
     CONSTANTS,
-    NULL,
     OVERLAPS,
-    RESIDUAL,
+    Parts,
+    cholesky,
+    gram_of,
     packed,
-    rows_of,
-    stacked,
-    with_white,
+    require_resolved,
+    start_of,
 )
-from masterflow._reductions.overlaps.start import require_resolved, start_of
-from masterflow._reductions.overlaps.symmetry import Symmetry
+from masterflow._reductions.overlaps.symmetry import Symmetry, constant_basis, white_sources
+from masterflow._reductions.overlaps.white import draw_white
 from masterflow._sources.sources import DelayLine, Filter
 
 _TOLERANCE = 1e-3  # averages over the overlaps are dear, and theory errs by 1 / N anyway
-
-
-def _factor(gram: Any, is_sampled: bool) -> Any:
-    """Cholesky's, where a pivot that is only rounding gives a null column.
-
-    Theory needs that to happen smoothly. A simulation needs equal units to keep equal bits, since
-    on a plateau any difference grows.
-    """
-    rest, columns = gram, []
-    for k in range(len(gram)):
-        if is_sampled:
-            is_left = np.diagonal(rest) > NULL * np.diagonal(gram)[k:]
-            pivot = np.where(is_left[0], rest[0, 0], np.inf)
-            column = np.where(is_left, rest[:, 0], 0) * (1 / np.sqrt(pivot))
-        else:
-            null = np.sqrt((NULL * gram[k, k]) ** 2 + 1e-120)
-            square = (np.maximum(rest[0, 0], 0) / null) ** 2
-            column = rest[:, 0] * (square / (1 + square) / np.sqrt(null * np.sqrt(1 + square)))
-        rest = rest[1:, 1:] - np.outer(column[1:], column[1:])
-        columns.append(np.concatenate([np.zeros(k), column]))
-    return np.stack(columns, axis=1)
-
-
-def _scale(problem: Problem, steps: Integers | None) -> float:
-    """The chain's own gain: near the largest slow one, and a power of two, so that it cancels."""
-    last = 0 if steps is None else max(int(steps[-1]) - 1, 0)
-    gains = problem.gains(checkpoints(np.array([last]), 24))[:, : len(problem.rates)]
-    largest = gains[:, np.logical_not(problem.fast)].max(initial=0.0) or 1.0
-    return float(min(2 ** np.round(np.log2(largest)), 0.5))
+_LARGEST_GAIN = 0.5  # the next power of two is 1, which would mark the chain's parts as fast
+_SAMPLED_GAINS = 24  # steps at which a schedule is read for its size; a rough one will do
+_FOREVER = 2**53  # steps; the last that a float can count
 
 
 @attrs.frozen(eq=False)
-class Chain:
-    """The reduced problem and request, and where each of the user's components lies in them."""
+class OverlapChain(Reduction):
+    """Its quantities are the user's, with R and P in place of the large parts."""
 
-    problem: Problem
-    request: Request
-    places: Integers  # -1 for those of large parts
+    places: Integers  # where each of the user's components lies in them; -1 in a large part
 
     def lifted(self, law: Law) -> Law:
-        """From a law of the chain, that of the user's kept components."""
+        """The user's kept components are among the chain's, so they are just picked out."""
         if law.histogram and self.request.axes:
             law = law.binned(self.request)
         extent = law.extent and Extent(law.extent.low[self.places], law.extent.high[self.places])
@@ -87,135 +66,222 @@ class Chain:
         return law.narrowed(self.request).noting(components=self.problem.size)
 
 
-def _with_gains(
-    problem: Problem, request: Request, start: dict[str, Traced]
-) -> tuple[dict[str, Schedule], dict[str, Any], dict[str, Any]]:
-    """The chain's schedules and state; and the gain of each of the user's parts, over the chain's.
+def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Reduction:
+    """The chain of overlaps, for a simulation or else for theory. It raises `UnsupportedError`."""
+    symmetry = Symmetry.of(problem, request)
+    basis = constant_basis(symmetry)
+    require_resolved(symmetry, basis)
+    start_draws = Draws()
+    start = start_of(symmetry, basis, start_draws)
 
-    A step is quadratic in the gain, so one that varies joins the start, as a part of the state.
-    """
-    scale, rng = _scale(problem, request.steps), np.random.default_rng(0)
-    schedules: dict[str, Schedule] = dict.fromkeys(start, Constant(scale))
-    carriers = [f"<gain {problem.schedules.index(x)}>" for x in problem.schedules]
-    for name, schedule in zip(carriers, problem.schedules, strict=True):
-        if constant_rate(schedule) is None:
-            start[name] = Traced(schedule._gains(np.zeros(1, int))[0])
-            last = 2**53 if request.steps is None else max(int(request.steps[-1]) - 1, 0)
-            schedules[name] = Changes(schedule, last)
-    state: dict[str, Any] = {name: state_input(x, rng) for name, x in start.items()}
-    gains = (
-        state.get(name, constant_rate(x) or 0.0) / scale
-        for name, x in zip(carriers, problem.schedules, strict=True)
-    )
-    return schedules, state, dict(zip(problem.state, gains, strict=True))
+    gain = _common_gain(problem, request)
+    carried = _carried_gains(problem, request)
+    start |= {name: Traced(x.values(np.zeros(1, int))[0]) for name, x in carried.items()}
+    rng = np.random.default_rng(0)
+    state = {name: state_input(x, rng) for name, x in start.items()}
+    speeds = _speeds(problem, state, gain)
 
-
-def _step(
-    symmetry: Symmetry, state: dict[str, Any], factor: Any, speeds: dict[str, Any], draws: Draws
-) -> tuple[Coordinates, Blocks, dict[str, Traced]]:
-    """With fresh data: D in each block, and the steps of the small parts; over the chain's gain."""
-    problem, rows, bases = symmetry.problem, rows_of(symmetry.large), {CONSTANTS: symmetry.basis}
-    coordinates = with_white(symmetry.axis, symmetry.white, bases, symmetry.large, draws)
-    for count, (name, own) in enumerate(rows.items(), 1):
-        blocks = {block: factor[own, x] for block, x in list(rows.items())[:count]}
-        blocks |= {CONSTANTS: state[OVERLAPS][own]} if OVERLAPS in state else {}
-        coordinates.give(symmetry.state[name], blocks)
-    q = dict(zip(symmetry.state, symmetry.q, strict=True))
-    for name in (small := [x for x in q if x not in rows]):
-        coordinates.give(symmetry.state[name], state[name].node)
-    for node, k in symmetry.drawn.items():
-        source = problem.increment_graph.sources[k]
-        if isinstance(source, DelayLine | Filter):
-            coordinates.give(node, draws.add(source, problem.probes[len(q) + k], node.shape))
-        elif node not in symmetry.white:
-            coordinates.give(node, draws(source, node.shape).node)
-        if node in symmetry.feeds:
-            draws.feeds[draws.nodes[-1]] = [*map(coordinates.number, symmetry.feeds[node])]
-    moves = [{k: speeds[x] * y for k, y in coordinates.rows(q[x]).items()} for x in rows]
-    others = {name: speeds[name] * Traced(coordinates.number(q[name])) for name in small}
-    return coordinates, stacked(moves, symmetry.large), others
-
-
-def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Chain:
-    """For a simulation, or for theory."""
-    symmetry, start_draws, draws = Symmetry.of(problem, request), Draws(), Draws()
-    start, scale = start_of(symmetry, start_draws), _scale(problem, request.steps)
-    require_resolved(symmetry)
-    schedules, state, speeds = _with_gains(problem, request, start)
-    lower, rows = np.tri(sum(symmetry.large.values()), dtype=int), rows_of(symmetry.large)
-    lower[np.tril_indices(len(lower))] = np.arange(state[RESIDUAL].size)
-    factor = _factor(gram := state[RESIDUAL][np.maximum(lower, lower.T)], is_sampled)
-
-    # Theory needs two data of a minibatch of B: the mean of D D' is that of
-    # D_1 D_1' / B + D_1 D_2' (1 - 1 / B), and at a small gain its noise is that of the other terms.
+    # Theory takes a minibatch one datum at a time, unless fast parts feel its noise in full.
     batch = 1 if is_sampled or any(problem.fast) else problem.batch
-    symmetry = symmetry.of_one_datum(request) if batch > 1 else symmetry
-    coordinates, step, q = _step(symmetry, state, factor, speeds, draws)
-    other = _step(symmetry, state, factor, speeds, draws)[1] if batch > 1 else step
-    midway = {k: scale / 2 / batch * x for k, x in step.items() if k != CONSTANTS}
-    for block in midway.keys() & rows:
-        midway[block] += factor[:, rows[block]]
-        midway[block] += scale / 2 * (1 - 1 / batch) * other[block] if batch > 1 else 0
-    half = coordinates.summed({block: step[block] @ x.T for block, x in midway.items()})
-    # Rounding can make P indefinite, which a long simulation must not let grow.
-    mended = (factor @ factor.T - gram) / scale if is_sampled else 0
-    q |= packed(symmetry, step.get(CONSTANTS), half + np.transpose(half) + mended)
-    nodes = [x.node for x in state.values()]
-    graph = draws.graph(nodes, [Traced(q.get(name, 1.0)) for name in state])
+    if batch > 1:
+        symmetry = _of_one_datum(problem, request)
+    draws = Draws()
+    q, observed = _step(symmetry, basis, state, speeds, gain, batch, is_sampled, draws)
 
+    nodes = [x.node for x in state.values()]
+    graph = draws.graph(nodes, [Traced(q.get(name, 1.0)) for name in state])  # 1 for a gain
     layout = Layout({name: x.shape for name, x in state.items()})
-    quantities = Layout(layout.shapes | {name: x.shape for name, x in symmetry.observed.items()})
+    quantities = Layout(layout.shapes | {name: x.shape for name, x in observed.items()})
     places = np.full(request.quantities.size, -1)
     for name in request.quantities.shapes.keys() & quantities.shapes:
         places[request.quantities.slices[name]] = np.r_[quantities.slices[name]]
-    walls, is_small = np.outer([-np.inf, np.inf], np.ones(layout.size)), places[: problem.size] >= 0
-    walls[:, : is_small.sum()] = problem.low[is_small], problem.high[is_small]
-    nothing = Program.of(nodes + draws.nodes, [])
+    is_small = places[: problem.size] >= 0
+    unwalled = (0, layout.size - is_small.sum())  # the small parts come first
+    no_fields = Program.of(nodes + draws.nodes, [])
     reduced = attrs.evolve(
         problem,
         layout=layout,
-        schedules=tuple(schedules.values()),
+        schedules=tuple(carried.get(name, Constant(gain)) for name in state),
         averages=(),
         added=(),
         fields={},
-        datum_graph=nothing,
-        summand_datum=nothing,
+        datum_graph=no_fields,
+        summand_datum=no_fields,
         start_graph=start_draws.graph([], start.values()),
         increment_graph=graph,
         summand_graph=graph,
         batch=batch,
-        low=walls[0],
-        high=walls[1],
+        low=np.pad(problem.low[is_small], unwalled, constant_values=-np.inf),
+        high=np.pad(problem.high[is_small], unwalled, constant_values=np.inf),
         state=state,
         probes=tuple(x.payload for x in nodes + draws.nodes),
         tolerance=_TOLERANCE,
     )
+    asked = _request_on_chain(request, quantities, places, nodes, observed, draws)
+    return OverlapChain(reduced, asked, places)
+
+
+# The step.
+
+
+def _step(
+    symmetry: Symmetry,
+    basis: Floats,
+    state: Parts,
+    speeds: Parts,
+    gain: float,
+    batch: int,
+    is_sampled: bool,
+    draws: Draws,
+) -> tuple[Parts, dict[str, Node]]:
+    """The chain's Q for each part, and the observables.
+
+    With a ``batch`` of B, this is the term of one datum in the mean over a minibatch. For that
+    mean, E S S' = E S_1 S_1' / B + E S_1 S_2' (1 - 1 / B), so two data are enough. The second term
+    vanishes in the rest, where two white vectors are uncorrelated. At a small gain the noise of
+    S S' does not count beside that of S_T T'.
+    """
+    gram = gram_of(state, symmetry.vectors)
+    factor = cholesky(gram, is_sampled)
+    coordinates = _with_fresh_data(symmetry, basis, state, factor, draws)
+    step = _step_of_vectors(symmetry, coordinates, speeds)
+    overlaps = step.pop(CONSTANTS, 0.0)
+    if batch > 1:
+        second_datum = _with_fresh_data(symmetry, basis, state, factor, draws)
+        second = _step_of_vectors(symmetry, second_datum, speeds)
+
+    columns = rows_of(symmetry.large)
+    products = {}
+    for block, own in step.items():
+        midpoint = gain / 2 / batch * own
+        if block in columns:
+            midpoint += factor[:, columns[block]]
+            if batch > 1:
+                midpoint += gain / 2 * (1 - 1 / batch) * second[block]
+        products[block] = own @ midpoint.T
+    half = coordinates.summed(products)
+    residual = half + np.transpose(half)
+    if is_sampled:  # rounding can make P indefinite; to step from T T' keeps that from growing
+        residual = residual + (factor @ factor.T - gram) / gain
+
+    q = {
+        name: speeds[name] * Traced(coordinates.number(symmetry.q[name])) for name in symmetry.small
+    }
     observed = {name: coordinates.number(x) for name, x in symmetry.observed.items()}
-    return Chain(reduced, _asked(request, quantities, places, nodes, draws, observed), places)
+    return q | packed(overlaps, residual, symmetry.vectors, len(basis)), observed
 
 
-def _asked(
+def _with_fresh_data(
+    symmetry: Symmetry, basis: Floats, state: Parts, factor: Any, draws: Draws
+) -> Coordinates:
+    """The coordinates (R, T, 0) of the state, and those of newly drawn data.
+
+    The columns of T fall into one block for each large part. Since T is triangular, a part is 0 in
+    the blocks of later ones: the weights do not see the directions that only their velocity has.
+    """
+    coordinates = Coordinates(symmetry.axis, {CONSTANTS: basis})
+    white = white_sources(symmetry.axis, symmetry.sources)
+    draw_white(coordinates, white, {CONSTANTS: len(basis)} | symmetry.large, draws)
+
+    rows = rows_of(symmetry.large)
+    for name, own in rows.items():
+        blocks = {block: factor[own, x] for block, x in rows.items() if x.start <= own.start}
+        if len(basis):
+            blocks[CONSTANTS] = state[OVERLAPS][own]
+        coordinates.give_rows(symmetry.state[name], blocks)
+    for name in symmetry.small:
+        coordinates.give_number(symmetry.state[name], state[name].node)
+
+    for node, source in symmetry.sources.items():
+        if node in white:
+            continue
+        if isinstance(source, DelayLine | Filter):
+            samples = symmetry.problem.probes[symmetry.inputs.index(node)]
+            drawn = draws.add(source, samples, node.shape)
+        else:
+            drawn = draws(source, node.shape).node
+        coordinates.give_number(node, drawn)
+        if node in symmetry.feeds:
+            draws.feeds[drawn] = [coordinates.number(x) for x in symmetry.feeds[node]]
+    return coordinates
+
+
+def _step_of_vectors(symmetry: Symmetry, coordinates: Coordinates, speeds: Parts) -> Blocks:
+    """S, as (vector, coordinate) in each block."""
+    q = coordinates.rows([symmetry.q[name] for name in symmetry.large])
+    by_row = np.concatenate([np.broadcast_to(speeds[k], (n, 1)) for k, n in symmetry.large.items()])
+    return {block: by_row * x for block, x in q.items()}
+
+
+def _of_one_datum(problem: Problem, request: Request) -> Symmetry:
+    """For a rule that is the mean over a minibatch."""
+    single = attrs.evolve(
+        problem, increment_graph=problem.summand_graph, datum_graph=problem.summand_datum
+    )
+    fields = request.fields and single.fields_program(request.field_names)
+    return Symmetry.of(single, attrs.evolve(request, fields=fields))
+
+
+# The gains. A step of P is quadratic in them, so they have to enter the chain's Q.
+
+
+def _common_gain(problem: Problem, request: Request) -> float:
+    """The a of the chain: near the largest slow gain, and a power of two, so that it cancels."""
+    last = max(request.last_step - 1, 0)
+    gains = problem.gains(checkpoints(np.array([last]), _SAMPLED_GAINS))[:, : len(problem.rates)]
+    largest = gains[:, np.logical_not(problem.fast)].max(initial=0.0) or 1.0
+    return float(min(2 ** np.round(np.log2(largest)), _LARGEST_GAIN))
+
+
+def _carrier(problem: Problem, schedule: Schedule) -> str:
+    """The name of the part of the chain that holds a varying gain. Equal schedules share one."""
+    return f"<gain {problem.schedules.index(schedule)}>"
+
+
+def _carried_gains(problem: Problem, request: Request) -> dict[str, Changes]:
+    """The schedules of those parts."""
+    last = _FOREVER if request.steps is None else max(request.last_step - 1, 0)
+    varying = [x for x in problem.schedules if constant_rate(x) is None]
+    return {_carrier(problem, x): Changes(x, last) for x in varying}
+
+
+def _speeds(problem: Problem, state: Parts, gain: float) -> Parts:
+    """The gain of each of the user's parts, over that of the chain."""
+    return {
+        name: state.get(_carrier(problem, schedule), constant_rate(schedule) or 0.0) / gain
+        for name, schedule in zip(problem.state, problem.schedules, strict=True)
+    }
+
+
+# The request.
+
+
+def _request_on_chain(
     request: Request,
     quantities: Layout,
     places: Integers,
     state: list[Node],
-    draws: Draws,
     observed: dict[str, Node],
+    draws: Draws,
 ) -> Request:
-    """An observable that reads the data becomes a field of its own."""
-    fields = {k: x for k, x in observed.items() if not set(inputs_of([x])) <= set(state)}
+    """The same question about the chain. An observable that reads the data becomes a field."""
+    axes = _moved(request.axes, places)
+    leaves = _moved(request.leaves, places)
+    columns = places[request.kept]
+    if (columns < 0).any():
+        raise UnsupportedError("OrderParameters cannot keep a large part. Leave it out of `keep`.")
+    fields = {name: x for name, x in observed.items() if not set(inputs_of([x])) <= set(state)}
     read = {name: Node("input", shape=x.shape) for name, x in fields.items()}
-    datum = draws.graph(state, map(Traced, fields.values())) if fields else None
     return attrs.evolve(
         request,
         quantities=quantities,
-        graph=Program.of(state + list(read.values()), (observed | read).values()),
+        graph=Program.of([*state, *read.values()], (observed | read).values()),
         fields=Program.of(state + draws.nodes, fields.values()) if fields else None,
-        lone_datum=datum,
+        lone_datum=draws.graph(state, map(Traced, fields.values())) if fields else None,
         field_names=tuple(fields),
-        columns=places[request.kept][places[request.kept] >= 0],
-        axes=_moved(request.axes, places),
-        leaves=_moved(request.leaves, places),
+        columns=columns,
+        axes=axes,
+        leaves=leaves,
     )
 
 

@@ -1,237 +1,298 @@
 """A graph of vectors with N entries, rewritten for their few coordinates in an orthonormal basis.
 
-Sums of vectors and their inner products are the same in any such basis. Nothing else is, so every
-other operation is an `Asymmetry`.
+Linear combinations and inner products have the same form in every such basis:
 
-The basis falls into blocks, and a vector has no node for a block in which it is 0. Theory can then
-see which random numbers never reach an activation function.
+    (a u + b v)_k = a u_k + b v_k,        u . v = sum_k u_k v_k.
+
+So a graph that is made of them stays true if its long axis runs over the coordinates k, in place of
+the entries. Any other operation on a vector is an `Asymmetry`. Two forms are inner products in
+disguise: ``sum(u)`` is one with the vector of ones, and ``u[i]`` with a unit vector.
+
+The basis falls into named *blocks*, and a vector has no node for a block in which it is 0. Theory
+can then see which random numbers never reach an activation function.
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.affine import coefficients
-from masterflow._expression.arrays import Window, elementwise
-from masterflow._expression.graph import Node, as_node, walk
+from masterflow._expression.graph import Instruction, Node, Shape, as_node, inputs_of, walk
+from masterflow._expression.structure import coefficients
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats
 from masterflow._reductions.overlaps.long_axis import Asymmetry, LongAxis
 
-MAX_CONSTANTS = 64
-Blocks = dict[str, Any]
-_UNTRACED = "cannot be traced (MonteCarlo says why)"
-_EVERY = "every entry"  # the one block of an array that only repeats along the long axis
+Blocks = dict[str, Any]  # an array for each block of the basis
+
+MAX_CONSTANTS = 64  # independent constant vectors; the manual states this limit
+_NUMBER = "number"  # the one block, of length 1, of what does not vary along the long axis
 
 
-class Long(NamedTuple):
-    """An array along the long axis.
+class Components(NamedTuple):
+    """A node in the basis. Its degree is its number of factors that are vectors.
 
-    With degree 0 it repeats, with 1 it holds vectors, and with 2 the terms of inner products.
+    ======  ================================================================  =========
+    degree  holds                                                             example
+    ======  ================================================================  =========
+    0       numbers, which at most repeat along the long axis                 ``w @ x``
+    1       vectors                                                           ``w - x``
+    2       the terms of inner products, of which only the sum means a thing  ``w * x``
+    ======  ================================================================  =========
     """
 
     degree: int
-    blocks: Blocks
+    blocks: dict[str, Node]
 
 
 class Coordinates:
-    """``bases`` span the constant vectors, and ``lengths`` counts the coordinates of each block.
+    """Rewrites a graph. Give it the inputs, and then ask for the `rows` or `number` of any node.
 
-    With no bases it only finds `constants` and `entries`.
+    ``bases`` holds the basis vectors of the blocks that span the graph's constant vectors, as
+    (vector, entry). `dry_run` finds those. The other blocks are known only by the coordinates that
+    are given in them.
     """
 
-    def __init__(
-        self,
-        axis: LongAxis,
-        bases: Mapping[str, Floats] | None,
-        lengths: Mapping[str, int],
-    ) -> None:
-        self.axis, self.constants = axis, list[Floats]()
+    def __init__(self, axis: LongAxis, bases: Mapping[str, Floats]) -> None:
+        self.axis = axis
         self.metric: Blocks = {}  # the squared length of a block's basis vectors, if it is not 1
-        self.entries: dict[Node, Floats] = {}  # the unit vectors that a node picks
-        bases = {"none": np.zeros((1, axis.size))} if bases is None else bases
+        self.constants: list[Floats] = []  # the constant vectors that have been met
+        self.units: dict[Node, Floats] = {}  # those of them by which a node reads single entries
         self._bases = {block: x for block, x in bases.items() if len(x)}
-        self._lengths = {_EVERY: 1, **lengths, **{k: len(x) for k, x in self._bases.items()}}
-        self._long: dict[Node, Long] = {}
-        self._plain: dict[Node, Node] = {}
+        self._lengths = {block: len(x) for block, x in bases.items()} | {_NUMBER: 1}
+        self._known: dict[Node, Components] = {}
 
-    def give(self, node: Node, value: Node | Blocks) -> None:
-        """An input: another node, or for each block its vectors as (row, coordinate)."""
-        if isinstance(value, Node):
-            self._plain[node] = value
-            return
-        (outer, inner), blocks = self.axis.around(node), Blocks()
-        for block, rows in value.items():
-            own = Traced(rows).reshape(outer, inner, -1).swapaxes(1, 2)
-            blocks[block] = own.reshape(self._shape(node, block)).node
-        self._long[node] = Long(1, blocks)
+    def give_number(self, node: Node, value: Node) -> None:
+        """Set a node that does not vary along the long axis."""
+        self._known[node] = Components(0, {_NUMBER: value})
 
-    def rows(self, node: Node) -> Blocks:
-        """The vectors in a node, as `give` takes them."""
-        self._read([node])
-        if self._long[node].degree > 1:
-            raise Asymmetry(node, "multiplies two vectors entry by entry")
-        blocks = self._lifted(node, node, 1).items()
-        return {block: self.axis.rows(node, Traced(x)) for block, x in blocks}
+    def give_rows(self, node: Node, rows: Blocks) -> None:
+        """Set the vectors of a long node, as (vector, coordinate) in each block."""
+        blocks = {}
+        for block, own in rows.items():
+            self._lengths[block] = own.shape[1]
+            values = Traced(own).reshape(*self.axis.around(node), -1).swapaxes(1, 2)
+            blocks[block] = self._shaped(values, node, block)
+        self._known[node] = Components(1, blocks)
 
     def number(self, node: Node) -> Node:
-        """A node without the long axis."""
-        self._read([node])
-        if node in self._long:
+        """A node without the long axis, as a function of the coordinates."""
+        if node in self.axis.places:
             raise Asymmetry(node, "has an entry for each input")
-        return self._plain[node]
+        self._read([node])
+        return self._at(node, _NUMBER)
+
+    def rows(self, nodes: Sequence[Node]) -> Blocks:
+        """The vectors of some long nodes in one stack, as (vector, coordinate) in each block."""
+        self._read(nodes)
+        for node in nodes:
+            if self._degree(node) > 1:
+                raise Asymmetry(node, "multiplies two vectors entry by entry")
+        return {
+            block: np.concatenate([self.axis.rows(x, Traced(values[x])) for x in nodes])
+            for block, values in self._aligned(nodes, 1, nodes[0]).items()
+        }
 
     def summed(self, products: Blocks) -> Any:
         """Inner products, from those of the coordinates in each block."""
         terms = [x * self.metric[k] if k in self.metric else x for k, x in products.items()]
         return sum(terms[1:], terms[0]) if terms else 0.0
 
+    # One rule for each kind of node.
+
     def _read(self, outputs: Sequence[Node]) -> None:
-        for node in walk(outputs, known := self._long.keys() | self._plain.keys()):
-            if node in known:
+        for node in walk(outputs, self._known):
+            if node in self._known:
                 continue
-            if node in self.axis.places:
-                self._long[node] = self._along(node)
+            if self.axis.places.keys().isdisjoint([node, *node.operands]):
+                operands = [self._at(x, _NUMBER) for x in node.operands]
+                self.give_number(node, node.on(operands) if operands else node)
+            elif node.name == "call":
+                raise Asymmetry(node, "cannot be traced (MonteCarlo says why)")
+            elif node.name == "constant":
+                self.give_rows(node, self._projected(self.axis.rows(node, node.payload)))
+            elif node in self.axis.places:
+                self._known[node] = self._long(node)
+            elif node.name == "view":
+                self.give_number(node, self._entries(node))
             else:
-                self._plain[node] = self._across(node)
+                self.give_number(node, self._inner_product(node))
 
-    def _shape(self, node: Node, block: str) -> tuple[int, ...]:
-        return self.axis.shape(node, self._lengths[block])
+    def _inner_product(self, node: Node) -> Node:
+        """A node that removes the long axis has to be a sum over it."""
+        if node.name != "reduce" or node.payload[0] != "add":
+            raise Asymmetry(node, "is no inner product")
+        (terms,) = node.operands
+        axes = node.payload[1]
+        if not self._degree(terms):  # this needs no vector of ones, which would be one more overlap
+            return self.axis.size * arrays.reduce("add", self._at(terms, _NUMBER), axes)
+        blocks = self._raised(terms, 2, terms)
+        total = self.summed({k: Traced(arrays.reduce("add", x, axes)) for k, x in blocks.items()})
+        return Traced(np.broadcast_to(total, node.shape)).node
 
-    def _of_constants(self, vectors: Floats) -> Blocks:
+    def _entries(self, node: Node) -> Node:
+        """A view of single entries: ``u[i] = u . e_i``."""
+        source, *indices = node.operands
+        outer, inner = self.axis.around(source)
+        positions = np.broadcast_to(node.payload.positions(node.shape), self.axis.shape(node, 1))
+        row, entry, column = np.unravel_index(positions, (outer, self.axis.size, inner))
+        picked, entry = np.unique(entry, return_inverse=True)
+        if indices or self._degree(source) > 1 or len(picked) > MAX_CONSTANTS:
+            raise Asymmetry(node, "reads single entries")
+        self.units[node] = 1.0 * (picked[:, None] == np.arange(self.axis.size))
+        vectors = self._raised(source, 1, source)
+        total = np.zeros((outer, len(picked), inner))
+        for block, units in self._projected(self.units[node]).items():
+            if block in vectors:
+                total = total + units @ Traced(vectors[block]).reshape(outer, -1, inner)
+        return Traced(total[row, entry, column]).node
+
+    def _long(self, node: Node) -> Components:
+        """A node with the long axis has to treat all its entries alike, and vectors linearly."""
+        axis = self.axis.places[node].axis
+        rank = len(node.shape)
+        mixed_axes = {"concatenate": node.payload, "scan": rank - 1, "solve": rank - 2}
+        if axis == mixed_axes.get(node.name):
+            raise Asymmetry(node, "joins or mixes the entries")
+        if node.name == "cholesky" or any(map(self._degree, coefficients(node))):
+            raise Asymmetry(node, "acts on each entry of a vector, and is not linear")
+        match node:
+            case Node("multiply"):
+                return self._product(node)
+            case Node("view", [source, *indices], window) if not window.strides[axis]:
+                if source in self.axis.places:
+                    return Components(0, {_NUMBER: self._entries(node)})
+                source, *indices = [self._at(x, _NUMBER) for x in node.operands]
+                repeated = arrays.view(source, self.axis.shape(node, 1), window, *indices)
+                return Components(0, {_NUMBER: repeated})
+            case Node("write", [_, values, *_], [window, _]):
+                place = self.axis.places.get(values)
+                if not (place and window.strides[place.axis]):
+                    raise Asymmetry(node, "writes to single entries")
+        return self._linear(node)
+
+    def _product(self, node: Node) -> Components:
+        """The degrees of two factors add."""
+        lower, higher = sorted(node.operands, key=self._degree)
+        degree = self._degree(lower) + self._degree(higher)
+        if degree > 2:
+            raise Asymmetry(node, "multiplies three vectors entry by entry")
+        return Components(degree, self._times(lower, self._known[higher].blocks))
+
+    def _linear(self, node: Node) -> Components:
+        """Any other operation is linear in all but its coefficients, so it acts block by block."""
+        # They are told by position, since one node may be both: ``where(test, test, x)``.
+        numbered = dict(enumerate(node.operands))
+        fixed = coefficients(Instruction(node.name, tuple(numbered), node.payload))
+        terms = [x for k, x in numbered.items() if k not in fixed]
+        degree = max(map(self._degree, terms), default=0)
+        aligned = self._aligned(terms, degree, node) if terms else {_NUMBER: {}}
+        blocks = {}
+        for block, values in aligned.items():
+            operands = [
+                self._at(x, block) if k in fixed else values[x] for k, x in numbered.items()
+            ]
+            blocks[block] = self._operation(node, operands, self._lengths[block])
+        return Components(degree, blocks)
+
+    def _operation(self, node: Node, operands: list[Node], length: int) -> Node:
+        """That of a node, on operands whose long axis has this length."""
+        shape = self.axis.shape(node, length)
+        match node:
+            case Node("view", [source, *_], window):
+                window = self.axis.window(source, window, node, length)
+                return arrays.view(operands[0], shape, window, *operands[1:])
+            case Node("write", [_, values, *_], [window, adds]):
+                window = self.axis.window(node, window, values, length)
+                return arrays.write(operands[0], operands[1], window, *operands[2:], adds=adds)
+            case Node("reduce", _, [operation, axes]):
+                return arrays.reduce(operation, operands[0], axes)
+        return Node(node.name, tuple(operands), node.payload, shape)
+
+    # The arithmetic of blocks.
+
+    def _degree(self, node: Node) -> int:
+        return self._known[node].degree
+
+    def _projected(self, vectors: Floats) -> Blocks:
+        """The coordinates of constant vectors."""
         self.constants.append(vectors)
         return {block: vectors @ basis.T for block, basis in self._bases.items()}
 
-    def _repeated(self, values: Any, node: Node, block: str) -> Node:
-        """From what broadcasts to (outer, coordinate, inner)."""
+    def _shape(self, node: Node, block: str) -> Shape:
+        return self.axis.shape(node, self._lengths[block])
+
+    def _shaped(self, values: Any, node: Node, block: str) -> Node:
+        """A long node's array in a block, from what broadcasts to (outer, coordinate, inner)."""
         outer, inner = self.axis.around(node)
         whole = np.broadcast_to(values, (outer, self._lengths[block], inner))
         return Traced(whole).reshape(self._shape(node, block)).node
 
     def _at(self, node: Node, block: str) -> Node:
-        """An operand of degree 0, as it meets a block."""
-        if node in self._plain:
-            return self._plain[node]
-        (outer, inner), own = self.axis.around(node), self._long[node].blocks[_EVERY]
-        return self._repeated(Traced(own).reshape(outer, 1, inner), node, block)
+        """A node's array in a block. Numbers are the same for every coordinate."""
+        degree, blocks = self._known[node]
+        if degree:
+            return blocks[block]
+        if node not in self.axis.places:
+            return blocks[_NUMBER]
+        outer, inner = self.axis.around(node)
+        return self._shaped(Traced(blocks[_NUMBER]).reshape(outer, 1, inner), node, block)
 
-    def _degree(self, node: Node) -> int:
-        return self._long[node].degree if node in self._long else 0
+    def _times(self, node: Node, factors: Blocks) -> Blocks:
+        """The products of a node with some factors, in the blocks where neither is 0."""
+        degree, blocks = self._known[node]
+        return {
+            block: arrays.elementwise("multiply", self._at(node, block), factor)
+            for block, factor in factors.items()
+            if block in blocks or not degree
+        }
 
-    def _lifted(self, node: Node, like: Node, degree: int) -> Blocks:
-        """Times the vector of ones, up to this degree. A scalar gets the shape of ``like``."""
-        if (own := self._degree(node)) == degree:
-            return self._long[node].blocks if node in self._long else {_EVERY: self._plain[node]}
-        if (number := arrays.uniform(node)).is_number and not number.payload:
+    def _raised(self, node: Node, degree: int, like: Node) -> Blocks:
+        """A node times the vector of ones, as often as gives this degree, in the shape of ``like``.
+
+        So ``w - 0.1`` is ``w - 0.1 * ones``, and ``sum(w)`` is ``sum(w * ones)``.
+        """
+        missing = degree - self._degree(node)
+        if not missing:
+            return self._known[node].blocks
+        number = arrays.uniform(node)
+        if number.is_number and number.payload == 0:
             return {}
-        lifted = Blocks()
-        for block, ones in self._of_constants(np.ones((1, self.axis.size))).items():
-            value = self._long[node].blocks.get(block) if own else self._at(node, block)
-            if value is not None:
-                factor = self._repeated(ones.T ** (degree - own), like, block)
-                lifted[block] = elementwise("multiply", value, factor)
-        return lifted
+        ones = self._projected(np.ones((1, self.axis.size)))
+        return self._times(node, {k: self._shaped(x.T**missing, like, k) for k, x in ones.items()})
 
-    def _entries(self, node: Node, shape: tuple[int, ...]) -> Node:
-        """Single entries are inner products with unit vectors."""
-        source, (outer, inner) = node.operands[0], self.axis.around(node.operands[0])
-        positions = np.broadcast_to(node.payload.positions(node.shape), shape)
-        row, entry, column = np.unravel_index(positions, (outer, self.axis.size, inner))
-        picked, entry = np.unique(entry, return_inverse=True)
-        if node.operands[1:] or self._degree(source) > 1 or len(picked) > MAX_CONSTANTS:
-            raise Asymmetry(node, "reads single entries")
-        units = self.entries[node] = 1.0 * (picked[:, None] == np.arange(self.axis.size))
-        values = self._lifted(source, source, 1)
-        terms = (
-            own @ Traced(values[block]).reshape(outer, -1, inner)
-            for block, own in self._of_constants(units).items()
-            if block in values
-        )
-        return Traced(sum(terms, np.zeros((outer, len(picked), inner)))[row, entry, column]).node
+    def _aligned(self, nodes: Sequence[Node], degree: int, like: Node) -> dict[str, Any]:
+        """For each block that any of the nodes has, the array of each of them, at one degree.
 
-    def _across(self, node: Node) -> Node:
-        """A node without the long axis."""
-        if not any(x in self._long for x in node.operands):
-            operands = tuple(self._plain[x] for x in node.operands)
-            return Node(node.name, operands, node.payload, node.shape) if operands else node
-        if node.name == "view":
-            return self._entries(node, node.shape)
-        if node.name != "reduce" or node.payload[0] != "add":
-            raise Asymmetry(node, _UNTRACED if node.name == "call" else "is no inner product")
-        (source,), axes = node.operands, node.payload[1]
-        if not self._degree(source):
-            return self.axis.size * arrays.reduce("add", self._at(source, _EVERY), axes)
-        terms = self._lifted(source, source, 2).items()
-        total = self.summed({k: Traced(arrays.reduce("add", x, axes)) for k, x in terms})
-        return Traced(np.broadcast_to(total, node.shape)).node
+        A scalar gets the shape of ``like``.
+        """
+        raised = {x: self._raised(x, degree, x if x.shape else like) for x in nodes}
+        return {
+            block: {
+                x: own.get(block, arrays.broadcast(as_node(0.0), self._shape(x, block)))
+                for x, own in raised.items()
+            }
+            for block in dict.fromkeys(itertools.chain(*raised.values()))
+        }
 
-    def _along(self, node: Node) -> Long:
-        """A node with the long axis."""
-        name, operands, axis = node.name, node.operands, self.axis.places[node].axis
-        if name == "constant":
-            self.give(node, self._of_constants(self.axis.rows(node, node.payload)))
-            return self._long[node]
-        mixed = {"concatenate": node.payload, "scan": len(node.shape) - 1}.get(name)
-        if axis == (len(node.shape) - 2 if name == "solve" else mixed):
-            raise Asymmetry(node, "joins or mixes the entries")
-        fixed = coefficients(node)
-        if name == "call":
-            raise Asymmetry(node, _UNTRACED)
-        if name == "cholesky" or any(map(self._degree, fixed)):
-            raise Asymmetry(node, "acts on each entry of a vector, and is not linear")
-        if name == "view" and not node.payload.strides[axis]:
-            shape = self._shape(node, _EVERY)
-            if operands[0] in self._long:
-                return Long(0, {_EVERY: self._entries(node, shape)})
-            own = [self._at(x, _EVERY) for x in operands]
-            return Long(0, {_EVERY: arrays.view(own[0], shape, node.payload, *own[1:])})
-        if name == "multiply":
-            return self._product(node)
-        linear = [x for x in operands if x not in fixed]
-        degree = max(map(self._degree, linear), default=0)
-        lifted = {x: self._lifted(x, node if not x.shape else x, degree) for x in linear}
-        present = [k for own in lifted.values() for k in own] if degree else [_EVERY]
 
-        def operand(x: Node, block: str) -> Node:
-            if x in fixed:
-                return self._at(x, block)
-            zero = arrays.broadcast(as_node(0.0), self._shape(x, block))
-            return lifted[x].get(block, zero)  # type: ignore[no-any-return]
+def dry_run(axis: LongAxis, outputs: Sequence[Node]) -> Coordinates:
+    """Read a graph with zeros for all coordinates, to find its `constants` or its `Asymmetry`."""
+    coordinates = Coordinates(axis, {"any": np.zeros((1, axis.size))})
+    for node in inputs_of(outputs):
+        if node in axis.places:
+            coordinates.give_rows(node, {"any": np.zeros((axis.count(node), 1))})
+    for node in outputs:
+        if node in axis.places:
+            coordinates.rows([node])
+        else:
+            coordinates.number(node)
+    return coordinates
 
-        return Long(
-            degree,
-            {k: self._builder(node, k)(*(operand(x, k) for x in operands)) for k in present},
-        )
 
-    def _product(self, node: Node) -> Long:
-        a, b = sorted(node.operands, key=self._degree)
-        if (degree := self._degree(a) + self._degree(b)) > 2:
-            raise Asymmetry(node, "multiplies three vectors entry by entry")
-        blocks = Blocks()
-        for block, second in self._lifted(b, node, self._degree(b)).items():
-            first = self._long[a].blocks.get(block) if self._degree(a) else self._at(a, block)
-            if first is not None:
-                blocks[block] = elementwise("multiply", first, second)
-        return Long(degree, blocks)
-
-    def _builder(self, node: Node, block: str) -> Callable[..., Node]:
-        """The operation of a node, for the arrays of one block."""
-        name, payload, shape = node.name, node.payload, self._shape(node, block)
-
-        def window(whole: Node, own: Window, part: Node) -> Window:
-            if part not in self.axis.places or not own.strides[self.axis.places[part].axis]:
-                raise Asymmetry(node, "writes to single entries")
-            return self.axis.window(whole, own, part, self._lengths[block])
-
-        if name == "view":
-            own = window(node.operands[0], payload, node)
-            return lambda source, *indices: arrays.view(source, shape, own, *indices)
-        if name == "write":
-            own = window(node, payload[0], node.operands[1])
-            return lambda a, b, *indices: arrays.write(a, b, own, *indices, adds=payload[1])
-        if name == "reduce":
-            return functools.partial(arrays.reduce, payload[0], axes=payload[1])
-        return lambda *operands: Node(name, operands, payload, shape)
+def rows_of(counts: Mapping[Any, int]) -> dict[Any, slice]:
+    """Where each lies, in a stack of so many rows of each."""
+    ends = [0, *itertools.accumulate(counts.values())]
+    return dict(zip(counts, map(slice, ends, ends[1:]), strict=True))

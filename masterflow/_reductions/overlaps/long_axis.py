@@ -1,113 +1,72 @@
-"""Which arrays of a graph run along the N inputs, and their shapes when that axis is shorter."""
+"""Which arrays of a graph run along the N inputs, and their shapes when that axis is shorter.
+
+We call that axis *long*, and so any array that has it. In C order a long array is
+(outer, N, inner), so it holds outer * inner vectors of N entries.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from masterflow._expression.arrays import Window
 from masterflow._expression.graph import Node, Shape, walk
 
 
+@attrs.define(eq=False)
 class Asymmetry(Exception):
-    """A node that changes when the inputs are rotated. ``why`` follows "which"."""
+    """A node that changes when the inputs are rotated."""
 
-    def __init__(self, node: Node, why: str) -> None:
-        self.node, self.why = node, why
+    node: Node
+    why: str  # it follows "which"
 
 
-class Place(NamedTuple):
+class AxisPlace(NamedTuple):
     """Where the long axis lies. After a reshape it may share an axis with others."""
 
     axis: int
     inner: int = 1  # its stride within that axis
 
-    def stride(self, shape: Shape) -> int:
-        """In the flat array."""
-        return self.inner * math.prod(shape[self.axis + 1 :])
+
+Implied = Iterator[tuple[Node, AxisPlace]]  # nodes that must be long, with the place of that axis
 
 
 class LongAxis:
-    """It spreads from the seeds to all arrays that meet them, and within each of the pairs."""
+    """The `places` of the long axis in a graph, inferred as a compiler infers types.
 
-    def __init__(
-        self,
-        size: int,
-        seeds: dict[Node, Place],
-        outputs: Sequence[Node],
-        pairs: Sequence[tuple[Node, Node]] = (),
-    ) -> None:
-        self.size, self.places = size, dict(seeds)
-        nodes, known = list(walk(outputs)), 0
-        while known < (known := len(self.places)):
+    The ``seeds`` are known to be long. Each operation relates the axes of its operands to those of
+    its result, so the places spread forwards and backwards, until no new one is found. An axis that
+    merely has the same ``size`` is not long.
+    """
+
+    def __init__(self, size: int, seeds: dict[Node, AxisPlace], outputs: Sequence[Node]) -> None:
+        self.size = size
+        self.places = dict(seeds)
+        nodes = list(walk(outputs))
+        known = 0
+        while known < len(self.places):
+            known = len(self.places)
             for node in nodes + nodes[::-1]:
-                for target, place in list(self._implied(node)):
-                    self._assign(target, place, node)
-            for pair in pairs:
-                for target, place in list(self._alike(*pair)):
-                    self._assign(target, place, pair[1])
+                self._spread(node)
 
-    def _assign(self, target: Node, place: Place, culprit: Node) -> None:
-        if target.shape[place.axis] % (self.size * place.inner):
-            raise Asymmetry(culprit, "joins or splits the entries")
-        if self.places.setdefault(target, place) != place:
-            raise Asymmetry(culprit, "runs along the inputs twice, as a matrix between them does")
-
-    def _alike(self, *nodes: Node) -> Iterator[tuple[Node, Place]]:
-        for place in (self.places[x] for x in nodes if x in self.places):
-            yield from ((x, place) for x in nodes if x.shape)
-
-    def _fitting(self, shape: Shape, strides: Sequence[int], stride: int) -> Place | None:
-        """The axis of a window that sweeps the long axis of its source."""
-        for axis, (length, step) in enumerate(zip(shape, strides, strict=True)):
-            if step > 0 and not stride % step and not step * length % (stride * self.size):
-                return Place(axis, stride // step)
-        return None
-
-    def _through(self, whole: Node, window: Window, part: Node) -> Iterator[tuple[Node, Place]]:
-        if (place := self.places.get(whole)) and (
-            own := self._fitting(part.shape, window.strides, place.stride(whole.shape))
-        ):
-            yield part, own
-        if (place := self.places.get(part)) and (step := window.strides[place.axis]):
-            strides = Window.whole(whole.shape).strides
-            if not (own := self._fitting(whole.shape, strides, step * place.inner)) or step < 0:
-                raise Asymmetry(part, "takes some of the entries, or changes their order")
-            yield whole, own
-
-    def _implied(self, node: Node) -> Iterator[tuple[Node, Place]]:
-        operands = node.operands
-        if node.name == "view":
-            yield from self._through(operands[0], node.payload, node)
-            yield from self._alike(node, *operands[1:])
-        elif node.name == "write":
-            yield from self._through(node, node.payload[0], operands[1])
-            yield from self._alike(node, operands[0])
-            yield from self._alike(*operands[1:])
-        elif node.name == "reduce":
-            kept = [k for k in range(len(operands[0].shape)) if k not in node.payload[1]]
-            if (place := self.places.get(operands[0])) and place.axis in kept:
-                yield node, place._replace(axis=kept.index(place.axis))
-            if place := self.places.get(node):
-                yield operands[0], place._replace(axis=kept[place.axis])
-        elif node.name == "solve":
-            yield from self._alike(node, operands[1])
-        elif node.name != "call":
-            yield from self._alike(node, *operands)
-
-    def shape(self, node: Node, length: int) -> Shape:
-        """With another length for the long axis."""
-        place = self.places.get(node)
-        return tuple(
-            n // self.size * length if place and k == place.axis else n
-            for k, n in enumerate(node.shape)
-        )
+    def count(self, node: Node) -> int:
+        """The number of vectors in a long node."""
+        return node.size // self.size
 
     def around(self, node: Node) -> tuple[int, int]:
-        """A node is (outer, long, inner), in C order."""
-        inner = self.places[node].stride(node.shape)
-        return node.size // (inner * self.size), inner
+        """The lengths outer and inner of a long node."""
+        place = self.places[node]
+        inner = place.inner * math.prod(node.shape[place.axis + 1 :])
+        return self.count(node) // inner, inner
+
+    def shape(self, node: Node, length: int) -> Shape:
+        """That of any node, if the long axis had this length."""
+        shape = list(node.shape)
+        if place := self.places.get(node):
+            shape[place.axis] = shape[place.axis] // self.size * length
+        return tuple(shape)
 
     def rows(self, node: Node, values: Any) -> Any:
         """The vectors in values that lie as a node does, as (vector, entry or coordinate)."""
@@ -115,18 +74,86 @@ class LongAxis:
         return values.reshape(outer, -1, inner).swapaxes(1, 2).reshape(outer * inner, -1)
 
     def window(self, whole: Node, window: Window, part: Node, length: int) -> Window:
-        """A window that sweeps the long axis, when that has another length."""
-        (_, inner), place = self.around(whole), self.places[part]
-        counts = np.array([*part.shape, *(count for count, _ in window.jumps)])
-        steps = np.array([*window.strides, *(step for _, step in window.jumps)])
-        outer = np.rint(steps / (inner * self.size)).astype(int)
+        """The window through which ``part`` sweeps the long axis of ``whole``, at another length.
+
+        Write the offset and each stride as ``outer * (N * inner) + rest``. With the new length in
+        place of N, they reach the same vectors. That needs each entry of the part to stay at its
+        own index along the long axis, so the rests must not lead out of the range of inner.
+        """
+        inner = self.around(whole)[1]
+        place = self.places[part]
+        axes = [*zip(part.shape, window.strides, strict=True), *window.jumps]
+        counts, strides = np.transpose(axes)
+        outer = np.rint(strides / (inner * self.size)).astype(int)
         outer[place.axis] = 0
-        rest = steps - outer * inner * self.size
-        counts[place.axis] = place.inner
+        rest = strides - outer * inner * self.size
         first, offset = divmod(window.offset, inner * self.size)
+
+        counts[place.axis] = place.inner  # leaves out the sweep itself
         reach = rest * (counts - 1)
         if offset + reach.clip(max=0).sum() < 0 or offset + reach.clip(min=0).sum() >= inner:
             raise Asymmetry(part, "shifts the entries against one another")
-        new, rank = (outer * inner * length + rest).tolist(), len(part.shape)
+
+        new = (outer * inner * length + rest).tolist()
+        rank = len(part.shape)
         jumps = zip(counts[rank:].tolist(), new[rank:], strict=True)
         return Window(first * inner * length + offset, tuple(new[:rank]), tuple(jumps))
+
+    def _spread(self, node: Node) -> None:
+        """Note the places that one operation implies."""
+        for target, place in self._implied(node):
+            if target.shape[place.axis] % (self.size * place.inner):
+                raise Asymmetry(node, "joins or splits the entries")
+            if self.places.setdefault(target, place) != place:
+                raise Asymmetry(node, "runs along the inputs twice, as a matrix between them does")
+
+    def _implied(self, node: Node) -> Implied:
+        match node:
+            case Node("view", [source, *indices], window):
+                yield from self._through(source, window, node)
+                yield from self._alike(node, *indices)
+            case Node("write", [target, values, *indices], [window, _]):
+                yield from self._through(node, window, values)
+                yield from self._alike(node, target)
+                yield from self._alike(values, *indices)
+            case Node("reduce", [source], [_, axes]):
+                kept = [k for k in range(len(source.shape)) if k not in axes]
+                place = self.places.get(source)
+                if place and place.axis in kept:
+                    yield node, place._replace(axis=kept.index(place.axis))
+                if place := self.places.get(node):
+                    yield source, place._replace(axis=kept[place.axis])
+            case Node("solve", [_, right_side]):
+                yield from self._alike(node, right_side)
+            case _ if node.name != "call":
+                yield from self._alike(node, *node.operands)
+
+    def _alike(self, *nodes: Node) -> Implied:
+        """Nodes with the same axes, or scalars, which broadcast."""
+        for place in [self.places[x] for x in nodes if x in self.places]:
+            yield from ((x, place) for x in nodes if x.shape)
+
+    def _through(self, whole: Node, window: Window, part: Node) -> Implied:
+        """An array, and a window on it.
+
+        A window that does not sweep a long array reads single entries, and is not long. One that
+        repeats along the long axis says nothing about the array.
+        """
+        if whole in self.places:
+            found = self._sweeping(part.shape, window.strides, self.around(whole)[1])
+            if found:
+                yield part, found
+        place = self.places.get(part)
+        if place and window.strides[place.axis]:
+            stride = window.strides[place.axis] * place.inner
+            found = self._sweeping(whole.shape, Window.whole(whole.shape).strides, stride)
+            if not found or stride < 0:
+                raise Asymmetry(part, "takes some of the entries, or changes their order")
+            yield whole, found
+
+    def _sweeping(self, shape: Shape, strides: Shape, stride: int) -> AxisPlace | None:
+        """The axis that passes N entries which lie ``stride`` apart in a flat array, if any."""
+        for axis, (length, step) in enumerate(zip(shape, strides, strict=True)):
+            if step > 0 and not stride % step and not step * length % (stride * self.size):
+                return AxisPlace(axis, stride // step)
+        return None

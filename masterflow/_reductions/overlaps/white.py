@@ -1,7 +1,12 @@
 """The coordinates of white Gaussian vectors, in a basis that does not depend on them.
 
-Along any fixed directions they are standard normal. In the remaining dimensions only the vectors'
-products with one another matter, which are Wishart; Bartlett's factor draws those.
+Along any fixed directions they are standard normal. In the f dimensions that remain, only the
+products of the vectors with one another matter. These have Wishart's law, and so they are L L' for
+a lower triangular L with independent entries (Bartlett 1933):
+
+    L_ij ~ N(0, 1) for j < i,        L_ii**2 ~ chi-square(f - i),        i = 0, 1, ...
+
+So the rows of L serve as the coordinates in those dimensions, however large f is.
 """
 
 import functools
@@ -10,61 +15,72 @@ from typing import Any
 
 import numpy as np
 import scipy
+from numpy.polynomial import chebyshev
 
+from masterflow._expression.graph import Node
 from masterflow._model.draws import Draws
-from masterflow._numerics.arrays import Floats
-from masterflow._reductions.overlaps.coordinates import Blocks
+from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates, rows_of
 from masterflow._sources.sources import Continuous, Gaussian
 
-REST = "the rest"
-_REACH, _DEGREE = 8.5, 48  # a normal number passes this once in 1e17
+REST = "the rest"  # the block of the dimensions that remain
+
+_REACH = 8.5  # a normal number passes this once in 1e17
+_DEGREE = 48  # of the series for a quantile, which is then good to 1e-9 from `_LEAST_FREEDOM` on
+_LEAST_FREEDOM = 5
 
 
 @functools.lru_cache(maxsize=16)
 def chi_square(freedom: int) -> Continuous:
-    """The squared length of a white vector. A simulation takes it from one normal number."""
-    shape, special = freedom / 2, scipy.special
+    """The squared length of a white vector.
 
-    def quantile(u: Floats) -> Floats:
-        return np.asarray(2 * special.gammaincinv(shape, u))
+    A simulation takes it from one normal number z, as the quantile at the same probability. The
+    logarithm of that is smooth in z, so a Chebyshev series gives it in operations that compile.
+    """
+    special = scipy.special
 
-    def upper_quantile(u: Floats) -> Floats:
-        return np.asarray(2 * special.gammainccinv(shape, u))
+    def quantile(u: Any) -> Any:
+        return 2 * special.gammaincinv(freedom / 2, u)
+
+    def upper_quantile(u: Any) -> Any:
+        return special.chdtri(freedom, u)
 
     def logarithm(t: Any) -> Any:
         tail = special.ndtr(-_REACH * abs(t))
         return np.log(np.where(t < 0, quantile(tail), upper_quantile(tail)) / freedom)
 
-    series = np.polynomial.chebyshev.chebinterpolate(logarithm, _DEGREE)
+    series = chebyshev.chebinterpolate(logarithm, _DEGREE)
 
     def from_normal(z: Any) -> Any:
-        twice, b, c = np.clip(z * (2 / _REACH), -2, 2), series[-1], 0.0
-        for coefficient in series[-2:0:-1]:  # Clenshaw's recurrence
-            b, c = twice * b + (coefficient - c), b
-        return freedom * np.exp(twice * b / 2 + (series[0] - c))
+        return freedom * np.exp(chebyshev.chebval(np.clip(z * (1 / _REACH), -1, 1), series))
 
     return Continuous(
         quantile,
         upper_quantile,
-        below=lambda x: np.asarray(special.chdtr(freedom, np.maximum(x, 0))),
-        above=lambda x: np.asarray(special.chdtrc(freedom, np.maximum(x, 0))),
+        below=lambda x: special.chdtr(freedom, np.maximum(x, 0)),
+        above=lambda x: special.chdtrc(freedom, np.maximum(x, 0)),
         from_normal=from_normal,
     )
 
 
-def white_vectors(
-    draws: Draws, count: int, size: int, lengths: Mapping[str, int]
-) -> tuple[Blocks, Blocks]:
-    """So many of this size, as (vector, coordinate) in each of some blocks and in the `REST`.
-
-    Then the metric of any block whose unit is not 1. With it, theory sees a plain polynomial.
-    """
+def draw_white(
+    coordinates: Coordinates, white: Mapping[Node, int], lengths: Mapping[str, int], draws: Draws
+) -> None:
+    """Give each source its number of white vectors, in blocks of these lengths and the `REST`."""
+    count = sum(white.values())
+    freedom = coordinates.axis.size - sum(lengths.values())
+    least = freedom - count + 1  # the degrees of freedom of the last row of L
     blocks: Blocks = {k: draws(Gaussian(), (count, n)) for k, n in lengths.items() if n}
-    if (freedom := size - sum(lengths.values())) <= count + 3:
-        return blocks | {REST: draws(Gaussian(), (count, freedom))}, {}
-    if count == 1:
-        return blocks | {REST: np.ones((1, 1))}, {REST: draws(chi_square(freedom))}
-    # Row k needs k fewer degrees of freedom than the first. The upper triangle makes them up.
-    normals, below = draws(Gaussian(), (count, count)), np.tri(count, k=-1)
-    squares = draws(chi_square(freedom - count + 1), (count,)) + np.sum(below.T * normals**2, 1)
-    return blocks | {REST: below * normals + np.eye(count) * np.sqrt(squares)}, {}
+    if least < _LEAST_FREEDOM:
+        blocks[REST] = draws(Gaussian(), (count, freedom))
+    elif count == 1:
+        # With the vector itself as the unit, there is no root, and theory sees a polynomial.
+        blocks[REST] = np.ones((1, 1))
+        coordinates.metric[REST] = draws(chi_square(freedom))
+    else:
+        # All rows draw from one chi-square law. The normals above the diagonal add what they lack.
+        normals = draws(Gaussian(), (count, count))
+        below = np.tri(count, k=-1)
+        squares = draws(chi_square(least), (count,)) + np.sum(below.T * normals**2, axis=1)
+        blocks[REST] = below * normals + np.eye(count) * np.sqrt(squares)
+    for node, rows in rows_of(white).items():
+        coordinates.give_rows(node, {block: x[rows] for block, x in blocks.items()})
