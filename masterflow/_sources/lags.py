@@ -18,6 +18,7 @@ import scipy
 
 from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.doubling import doublings
 
 FOR_EVER = 2**50  # steps
 _NEGLIGIBLE = 1e-14  # beside 1, this is lost in the rounding of a sum
@@ -53,20 +54,21 @@ class Lags(abc.ABC):
     def _twice(self, back: Any) -> Any:
         """The argument of `_earlier` for twice as many steps; None if nothing is left by then."""
 
-    def _series(self, block: Floats, step: Floats, back: Any, count: int) -> Floats:
+    def _series(self, first: Floats, matrix: Floats, one_back: Any, count: int) -> Floats:
         """So many terms, from the first. A block of 2**k terms is made of two of half that size."""
-        total = np.zeros(block.shape)
-        while count:
-            if back is None or not abs(step).max() > _NEGLIGIBLE:
+
+        def twice(level: Any) -> Any:
+            block, step, back = level
+            return block + step @ self._earlier(block, back), step @ step, self._twice(back)
+
+        total = np.zeros(first.shape)
+        levels = doublings((first, matrix, one_back), twice)
+        for k, (block, step, back) in zip(range(int(count).bit_length()), levels, strict=False):
+            if back is None or not abs(step).max() > _NEGLIGIBLE:  # all later terms are 0
                 return block
             spend(in_numpy(12, block.size / 3))
-            count, is_odd = divmod(count, 2)
-            if is_odd:
+            if count >> k & 1:
                 total = block + step @ self._earlier(total, back) if total.any() else block
-            if count:
-                block = block + step @ self._earlier(block, back)
-                step = step @ step
-                back = self._twice(back)
         return total
 
 

@@ -1,10 +1,12 @@
 """How long a Markov chain remembers where it started."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.doubling import doublings
 
 _DOUBLINGS = 62  # no run takes more steps than an integer can count
 _MOST_SQUARED = 400  # states of a chain whose powers are found in under a second
@@ -57,16 +59,20 @@ def _by_stepping(matrix: Any, law: Floats, tolerance: float) -> int:
     return int(max(-np.log(tolerance) * steps / (4 * moved), settled))
 
 
+def _squared(matrix: Floats) -> Floats:
+    """With rows that sum to 1 again, or each squaring would double the rounding."""
+    square = matrix @ matrix
+    return np.asarray(square / square.sum(axis=1, keepdims=True))
+
+
 def _by_squaring(matrix: Floats, starts: Floats, tolerance: float) -> int:
     """Compare the laws after 1, 2, 4, ... steps with the last of them."""
     laws = []
-    for _ in range(_DOUBLINGS):
-        laws.append(starts @ matrix)
-        if np.ptp(matrix, axis=0).sum() < tolerance / 100:  # all rows agree
+    for power in itertools.islice(doublings(matrix, _squared), _DOUBLINGS):
+        laws.append(starts @ power)
+        if np.ptp(power, axis=0).sum() < tolerance / 100:  # all rows agree
             break
         for _ in range(2):
-            starts = (starts + starts @ matrix) / 2
-        matrix = matrix @ matrix
-        matrix /= matrix.sum(axis=1, keepdims=True)
+            starts = (starts + starts @ power) / 2
     far = [k for k, x in enumerate(laws) if abs(x - laws[-1]).sum(axis=1).max() > 2 * tolerance]
     return 2 ** (far[-1] + 1) if far else 0
