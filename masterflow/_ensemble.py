@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._accuracy import Auto, advising
+from masterflow._assembly import trace_problem
 from masterflow._averaging import agree
 from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._model.distributions import Distribution
@@ -24,13 +25,7 @@ from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, settings_of
 from masterflow._numerics.blas import one_blas_thread
-from masterflow._problem import (
-    Average,
-    Problem,
-    Propagator,
-    Verb,
-    trace_problem,
-)
+from masterflow._problem import Average, Problem, Propagator, Verb
 from masterflow._results.arguments import (
     Observables,
     as_instance,
@@ -445,7 +440,7 @@ class Ensemble(Declared):
             steps = as_steps(steps)
         problem = self._numeric_problem()
         if problem.size > _QUICK_TO_SURVEY:
-            propagator._require_size(problem.size, 0)
+            propagator._require_size(problem.size)
         kept = propagator._reported(problem) if keep is None else as_kept(keep, list(problem.state))
         request = parse_request(
             problem,

@@ -80,9 +80,6 @@ class OrderParameters(Propagator):
     def _is_sampled(self) -> bool:
         return isinstance(self.method, Sampling)
 
-    def _require_size(self, components: int, recorded: int) -> None:
-        """The large parts are neither carried nor recorded."""
-
     def _reported(self, problem: Problem) -> list[str]:
         try:
             return Symmetry.of(problem).small

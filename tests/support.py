@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import masterflow as mf
-from masterflow._backend.kernel import Leg, Ports
+from masterflow._backend.kernel import KernelCall, Ports
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.rebinding import rebound
@@ -212,10 +212,10 @@ def array_program(function, *shapes):
 def one_step(kind, program, rows):
     """A program's outputs on a kernel, which takes the inputs for its random numbers."""
     old = [Node("input", shape=program.shapes[k]) for k in program.outputs]
-    fed, (inputs, outputs) = program.nodes()[0], program.sizes
+    fed, (inputs, outputs) = program.new_inputs(), program.sizes
     step = Program.of(old + fed, program.inline(fed))
     kernel = kind(step, Ports(outputs, 0, inputs, 0, outputs), is_fed=True)
     padded = np.pad(rows, [(0, -len(rows) % 8), (0, 0)], mode="edge").T.copy()
     carried = np.zeros((outputs, padded.shape[1]), order="F" if kernel.by_member else "C")
-    leg = Leg(carried, padded[None], np.zeros((1, 0)), 0, np.array([0]))
-    return kernel.advance(leg)[0, :, : len(rows)].T
+    call = KernelCall(carried, padded[None], np.zeros((1, 0)), 0, np.array([0]))
+    return kernel.advance(call)[0, :, : len(rows)].T

@@ -10,7 +10,7 @@ import numpy as np
 
 from masterflow._accuracy.moments import widened
 from masterflow._accuracy.pilot import Pilot
-from masterflow._expression.affine import degrees
+from masterflow._expression.structure import degrees
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Problem
 from masterflow._simulation.rare_data import NEGLIGIBLE, RareData
@@ -37,7 +37,7 @@ _LONG = 1_000  # steps, for which a stationary law should hold at least
 def _may_overshoot(problem: Problem) -> bool:
     """Whether Q holds a product of the state with itself, a power or an exponential."""
     program = problem.increment_graph.program
-    inputs = program.nodes()[0]
+    inputs = program.new_inputs()
     found = degrees(program.inline(inputs), inputs[: len(problem.state)])
     return any(
         1 < degree < np.inf or (degree and node.name in ("power", "exp", "expm1"))

@@ -30,7 +30,7 @@ from masterflow._simulation.stationary import FEWEST_SEARCHERS, TimeAverages
 from masterflow._simulation.transient import Transient
 from masterflow._simulation.wells import is_affine
 from masterflow._simulation.workers import Workers
-from masterflow._sources.sources import RandomGraph
+from masterflow._sources import RandomGraph
 
 T = TypeVar("T")
 

@@ -162,7 +162,7 @@ class MethodSearch:
         """Each states its cost. Why it refuses is asked only when its turn comes."""
         for theory in theories:
             with self._attempt(theory):
-                theory._require_size(self._problem.size, 0)
+                theory._require_size(self._problem.size)
                 if self._request.verb not in theory._verbs:
                     raise UnsupportedError(f"It has no {self._request.verb}.")
                 self._waiting[theory] = theory._cost(self._problem, self._request)

@@ -33,8 +33,8 @@ from masterflow._expression.switches import in_sign_form, switches
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.cubature.quadratures import Quadrature
+from masterflow._sources import Gaussian
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Gaussian
 
 MOST_SOURCES = 5_500  # the sparse grid for quadratics has two nodes for each, and must fit
 ROUGH_NODES = 2**14  # of the cheaper quadrature that a choice offers

@@ -17,8 +17,8 @@ from masterflow._averaging.samples import Samples, power_means
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature.quadratures import Quadrature, normalised
 from masterflow._problem import Problem
+from masterflow._sources import Continuous
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Continuous
 
 _REACH = 7.0  # the largest normal score; the tail beyond it holds 1e-12
 _FEWEST = 12  # nodes a source; found by trial

@@ -16,8 +16,8 @@ from masterflow._errors import PerformanceWarning, warn
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
+from masterflow._sources import Cycle
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Cycle
 
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
 _FEWEST_AT_ONCE = 256  # samples, however wide each is

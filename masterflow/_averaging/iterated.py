@@ -28,7 +28,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.cubature.crossings import crossings
 from masterflow._numerics.cubature.quadratures import Quadrature
-from masterflow._sources.sources import Continuous, Flat, Gaussian
+from masterflow._sources import Continuous, Flat, Gaussian
 
 _COUNTS = (13, 19, 29, 43, 65, 97, 145, 217, 325, 487, 731, 1097)  # nodes a piece, by level
 _MOST_GRID_NODES = 2**15  # in one piece of all sources

@@ -6,8 +6,8 @@ import scipy
 
 from masterflow._expression.graph import Node, Program, new_inputs
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._sources import Chain, Cycle, Finite
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Chain, Cycle, Finite
 
 
 def as_chain(source: Chain | Cycle) -> Chain:

@@ -11,8 +11,8 @@ import numpy as np
 
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.cubature.quadratures import Quadrature
+from masterflow._sources import Continuous, Flat, Gaussian
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Continuous, Flat, Gaussian
 
 MOST_NODES = 2**20  # of a grid or an exact sum, unless one table has more rows
 _MOST_NUMBERS = 2**26  # nodes times sources: 512 MB

@@ -17,7 +17,7 @@ from masterflow._expression.graph import Program, apply, new_inputs
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.switches import switches
 from masterflow._numerics.arrays import Floats
-from masterflow._sources.sources import Continuous, Gaussian
+from masterflow._sources import Continuous, Gaussian
 
 _MOST_CLOSED = 3  # forms, whose orthants have a closed form
 _ROUNDING = 1e-13  # of an entry of L, relative to its row

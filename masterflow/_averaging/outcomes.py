@@ -21,8 +21,8 @@ from masterflow._expression import structure
 from masterflow._expression.switches import in_sign_form, specialised
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.cubature import quadratures
+from masterflow._sources import Finite
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Finite
 
 MAX_OUTCOMES = 2**22  # samples for one point
 MAX_NUMBERS = 2**25  # in the first, coarsest set of them; it is copied several times

@@ -15,8 +15,8 @@ from masterflow._expression.scalars import Whole, whole_of
 from masterflow._expression.switches import in_sign_form, switches
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem
+from masterflow._sources import Finite
 from masterflow._sources.random_map import RandomMap, Reads
-from masterflow._sources.sources import Finite
 
 FEW_SOURCES = 3  # past this, splitting at mere corners costs more than Sobol points
 

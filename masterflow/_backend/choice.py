@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from masterflow._backend.kernel import Kernel, Leg, Ports
+from masterflow._backend.kernel import Kernel, KernelCall, Ports
 from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._backend.loop_kernel import LoopKernel
 from masterflow._expression.graph import Program
@@ -48,14 +48,14 @@ def kernel_for(
     return LaneKernel(programs[0], ports, *programs[1:], is_fed=is_fed)
 
 
-def advance_in_numpy(step: Program, ports: Ports, leg: Leg) -> Floats:
+def advance_in_numpy(step: Program, ports: Ports, call: KernelCall) -> Floats:
     """As `Kernel.advance`, for a kernel that is fed and lies by member."""
-    rows = leg.carried
+    rows = call.carried
     members = rows.shape[1]
-    records = np.empty((len(leg.keep), ports.recorded, members))
-    slots = {n: slot for slot, n in enumerate(leg.keep)}
-    for n, draws in enumerate(leg.randomness[..., :members]):
-        gains = np.broadcast_to(leg.gains[n], (members, ports.gains))
+    records = np.empty((len(call.keep), ports.recorded, members))
+    slots = {n: slot for slot, n in enumerate(call.keep)}
+    for n, draws in enumerate(call.randomness[..., :members]):
+        gains = np.broadcast_to(call.gains[n], (members, ports.gains))
         rows[:] = evaluate_rows(step, np.hstack([rows.T, gains, draws.T])).T
         if n in slots:
             records[slots[n]] = rows[: ports.recorded]

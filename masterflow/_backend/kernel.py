@@ -47,8 +47,8 @@ class Ports:
         return self.normals + self.uniforms
 
 
-class Leg(NamedTuple):
-    """The steps of one call of a kernel: one for each row of ``gains``."""
+class KernelCall(NamedTuple):
+    """The arguments of one call of a kernel. It takes a step for each row of ``gains``."""
 
     carried: Floats  # (row, member), in the order of `Kernel.by_member`; changed in place
     randomness: Array  # their streams or, for a fed kernel, their draws as (step, row, member)
@@ -171,9 +171,9 @@ class Kernel(abc.ABC):
         """A worker compiles for its own processor."""
         return {name: value for name, value in vars(self).items() if name != "_code"}
 
-    def _run(self, leg: Leg, records: Floats, counts: Integers, tallied: int) -> None:
+    def _run(self, call: KernelCall, records: Floats, counts: Integers, tallied: int) -> None:
         """Fill ``records`` with states; or, if some members are ``tallied``, from the readout."""
-        carried, randomness, gains, first_step, keep = leg
+        carried, randomness, gains, first_step, keep = call
         assert carried.flags["F" if self.by_member else "C"]
         assert randomness.flags.c_contiguous
         assert gains.flags.c_contiguous
@@ -187,9 +187,9 @@ class Kernel(abc.ABC):
         code(*arrays, carried.shape[1], first_step, len(gains), tallied, counts.shape[1], len(keep))
 
     @abc.abstractmethod
-    def advance(self, leg: Leg) -> Floats:
+    def advance(self, call: KernelCall) -> Floats:
         """Take the steps, and return the recorded states, as (record, row, member)."""
 
     @abc.abstractmethod
-    def tally(self, leg: Leg, members: int, cells: int) -> tuple[Moments, Integers]:
+    def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         """As `advance`, but return the moments and counts of the readout, over ``members``."""

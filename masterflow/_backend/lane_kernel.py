@@ -20,7 +20,7 @@ import attrs
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Routine, aligned_zeros, new_module
-from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, Leg, Ports, work_of
+from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, KernelCall, Ports, work_of
 from masterflow._backend.moments import Moments
 from masterflow._backend.stages import TILE, stage_routines
 from masterflow._backend.streams import STREAM_ROWS, draw_routine
@@ -124,20 +124,20 @@ class LaneKernel(Kernel):
     def _compile(self) -> tuple[MachineCode, int]:
         return _compiled(self._design)
 
-    def advance(self, leg: Leg) -> Floats:
-        lanes = leg.carried.shape[1]
-        assert lanes == leg.randomness.shape[-1]
+    def advance(self, call: KernelCall) -> Floats:
+        lanes = call.carried.shape[1]
+        assert lanes == call.randomness.shape[-1]
         assert lanes % WIDTH == 0
-        records = np.empty((len(leg.keep), self._design.ports.recorded, lanes))
-        self._run(leg, records, np.zeros((0, 0), int), 0)
+        records = np.empty((len(call.keep), self._design.ports.recorded, lanes))
+        self._run(call, records, np.zeros((0, 0), int), 0)
         return records
 
-    def tally(self, leg: Leg, members: int, cells: int) -> tuple[Moments, Integers]:
+    def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         assert self._design.readout
-        assert 0 <= leg.carried.shape[1] - members < WIDTH
-        kept = len(leg.keep)
+        assert 0 <= call.carried.shape[1] - members < WIDTH
+        kept = len(call.keep)
         rows = len(self._design.readout.outputs) - 1
         sums = aligned_zeros(kept * rows * SUMS).reshape(kept, rows, SUMS)
         counts = np.zeros((kept, cells), np.int64)
-        self._run(leg, sums, counts, members)
+        self._run(call, sums, counts, members)
         return moments_of(sums, members), counts

@@ -27,7 +27,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Pointer, Routine, Value, new_module
-from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, Leg, Ports, work_of
+from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, KernelCall, Ports, work_of
 from masterflow._backend.lowering import lowered
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.passes import Workspace, compute, value_at
@@ -197,24 +197,24 @@ class LoopKernel(Kernel):
     def _compile(self) -> tuple[MachineCode, int]:
         return _compiled(self._design)
 
-    def _records(self, leg: Leg, rows: int, tallied: int) -> Floats:
+    def _records(self, call: KernelCall, rows: int, tallied: int) -> Floats:
         """Take the steps, and return the states or the readouts as (record, row, member)."""
-        members = leg.carried.shape[1]
+        members = call.carried.shape[1]
         if self._design.is_fed:
-            by_member = leg.randomness[..., :members].transpose(2, 0, 1)
-            leg = leg._replace(randomness=np.ascontiguousarray(by_member))
+            by_member = call.randomness[..., :members].transpose(2, 0, 1)
+            call = call._replace(randomness=np.ascontiguousarray(by_member))
         else:
-            assert leg.randomness.shape == (STREAM_ROWS, padded(members))
-        records = np.empty((members, len(leg.keep), rows))
-        self._run(leg, records, np.zeros((0, 0), int), tallied)
+            assert call.randomness.shape == (STREAM_ROWS, padded(members))
+        records = np.empty((members, len(call.keep), rows))
+        self._run(call, records, np.zeros((0, 0), int), tallied)
         return records.transpose(1, 2, 0)
 
-    def advance(self, leg: Leg) -> Floats:
-        return self._records(leg, self._design.ports.recorded, 0)
+    def advance(self, call: KernelCall) -> Floats:
+        return self._records(call, self._design.ports.recorded, 0)
 
-    def tally(self, leg: Leg, members: int, cells: int) -> tuple[Moments, Integers]:
+    def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         assert self._design.readout
-        values = self._records(leg, self._design.readout.sizes[1], members)
+        values = self._records(call, self._design.readout.sizes[1], members)
         counts = np.zeros((len(values), cells), np.int64)
         if cells:
             np.add.at(counts, (np.arange(len(values))[:, None], values[:, 0].astype(int)), 1)

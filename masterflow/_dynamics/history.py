@@ -21,10 +21,7 @@ from masterflow._dynamics.roots import ROUNDING
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem
-from masterflow._sources.lags import FOR_EVER, Lags, Transitions
-from masterflow._sources.random_map import RandomMap
-from masterflow._sources.record_error import STRETCHES, STUDENT
-from masterflow._sources.sources import (
+from masterflow._sources import (
     Chain,
     Controlled,
     Cycle,
@@ -34,6 +31,13 @@ from masterflow._sources.sources import (
     RandomGraph,
     Record,
 )
+from masterflow._sources.lags import FOR_EVER, Lags, Transitions
+from masterflow._sources.random_map import RandomMap
+from masterflow._sources.record_error import STRETCHES, STUDENT
+
+# Numbers that a `History` may evaluate. These trade accuracy for time, and were found by trial.
+FOR_ANSWERS = 2**23  # at a single state
+ALONG_A_PATH = 2**19  # at each of many
 
 MAX_DENSE = 2_000  # states of a chain, whose matrix is held whole
 

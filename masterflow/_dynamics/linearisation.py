@@ -11,7 +11,7 @@ from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._problem import Diagnostic, Problem
-from masterflow._sources.sources import Controlled
+from masterflow._sources import Controlled
 
 MARGINAL = 1e-9  # an eigenvalue of a step within this of the unit circle is on it; by trial
 _MOST_SLOPES = 2**24  # numbers held at once: 128 MiB

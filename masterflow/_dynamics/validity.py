@@ -11,7 +11,7 @@ from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature import gaussian
 from masterflow._problem import Diagnostic
-from masterflow._sources.sources import is_dependent
+from masterflow._sources import is_dependent
 
 # All of these were found by trial.
 _PAIRS = 8  # of opposite offsets, that stand for the spread of the fast parts

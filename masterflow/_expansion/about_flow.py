@@ -13,12 +13,12 @@ import attrs
 import numpy as np
 
 from masterflow._dynamics.green_kubo import GreenKubo
-from masterflow._dynamics.history import History, Noise, has_history
+from masterflow._dynamics.history import ALONG_A_PATH, History, Noise, has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._dynamics.mean_field import MeanField, start_point
 from masterflow._errors import UnsupportedError
-from masterflow._expansion.coloured import ALONG_A_PATH, sampling_errors, start_memory
+from masterflow._expansion.coloured import sampling_errors, start_memory
 from masterflow._expansion.mean_path import gains_along
 from masterflow._expansion.next_term import (
     MARGIN,

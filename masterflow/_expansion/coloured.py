@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import scipy
 
-from masterflow._dynamics.history import History, Noise, has_history
+from masterflow._dynamics.history import ALONG_A_PATH, FOR_ANSWERS, History, Noise, has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._expansion.mean_path import MOST_STEPS_AT_ONCE, gains_along, mean_path
 from masterflow._expansion.recursions import CovarianceRecursion, MomentRecursion
@@ -13,12 +13,10 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.paths import checkpoints
 from masterflow._numerics.series.edgeworth import Edgeworth
+from masterflow._sources import Cycle, RandomGraph, is_stationary
 from masterflow._sources.lags import FOR_EVER
-from masterflow._sources.sources import Cycle, RandomGraph, is_stationary
 
 # These trade accuracy for time, and were found by trial.
-FOR_ANSWERS = 2**23  # numbers that a `History` may evaluate at a single state,
-ALONG_A_PATH = 2**19  # and at each of many
 _KNOTS = 30  # steps at which the noise is found, besides the first and the checked ones
 _FIRST_STEPS = 5  # the noise changes quickly while the first lags come in
 _PHASE_WORK = 3e7  # numbers that `PhaseRecursion` may handle in all steps

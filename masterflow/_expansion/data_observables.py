@@ -15,22 +15,23 @@ import numpy as np
 
 from masterflow._averaging import exact_nodes, sobol_nodes
 from masterflow._backend.kernel import work_of
-from masterflow._dynamics.history import History
+from masterflow._dynamics.history import ALONG_A_PATH, History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import UnsupportedError
-from masterflow._expansion.coloured import ALONG_A_PATH, start_memory
-from masterflow._expansion.next_term import MARGIN, response, square_root
+from masterflow._expansion.coloured import start_memory
+from masterflow._expansion.next_term import MARGIN, response
 from masterflow._expansion.remainder import along_steps
 from masterflow._expansion.truncation import MAX_COMPONENTS
 from masterflow._expression.graph import Node, Program, new_inputs
 from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.cubature.gaussian import square_root
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Law, Problem, Request, Uncertainty
 from masterflow._problem.law import ROUNDING
+from masterflow._sources import Gaussian, RandomGraph, Record, is_dependent
 from masterflow._sources.lags import FOR_EVER
 from masterflow._sources.long_run import weighted
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Gaussian, RandomGraph, Record, is_dependent
 
 _SCRAMBLES = 8  # independent sets of Sobol points
 _STUDENT = 2.36  # Student's two-sided 95% point, for 7 degrees of freedom
@@ -96,14 +97,14 @@ class _DataObservables:
         self.law = law
         # Q comes first in the graph, since a `History` reads the observables beside it.
         graph = problem.increment_graph
-        inputs = graph.program.nodes()[0]
+        inputs = graph.program.new_inputs()
         assert request.fields
         observed = request.graph.inline(inputs[: graph.given] + request.fields.inline(inputs))
         outputs = [*graph.program.inline(inputs), *itertools.compress(observed, request.reads_data)]
         self.graph = attrs.evolve(graph, program=Program.of(inputs, outputs))
         self.recorded = recorded = problem.recorded(self.graph)
 
-        inputs = recorded.program.nodes()[0]
+        inputs = recorded.program.new_inputs()
         observed = recorded.program.inline(inputs)[recorded.given :]
         self.states = law.mean[:, : problem.size]
         self.averages = []  # of the observables, and of their squares

@@ -16,7 +16,7 @@ import scipy
 from masterflow._averaging import Expectation, JumpMoments
 from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
 from masterflow._dynamics.green_kubo import GreenKubo
-from masterflow._dynamics.history import History, has_history
+from masterflow._dynamics.history import FOR_ANSWERS, History, has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.lyapunov import (
     continuous_covariance,
@@ -26,7 +26,7 @@ from masterflow._dynamics.lyapunov import (
 from masterflow._dynamics.validity import check_corner, check_fast_part
 from masterflow._errors import UnsupportedError
 from masterflow._expansion import remainder
-from masterflow._expansion.coloured import FOR_ANSWERS, sampling_errors
+from masterflow._expansion.coloured import sampling_errors
 from masterflow._expansion.linear_moments import exact_cumulants, with_missing_moments
 from masterflow._expansion.next_term import TINY, Correction, accumulated, offsets
 from masterflow._expansion.probes import PROBES, Probes
@@ -52,22 +52,24 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)
     caveats = check_corner(model.field, point) + check_fast_part(model.field, point)
-    well = _Well(model, point, gains)
+    fixed = _FixedPoint(model, point, gains)
     try:
-        defect = well.gaussian()
+        defect = fixed.gaussian()
     except UnsupportedError:  # rounding can make a flat point look unstable, too
         if caveats:
             raise UnsupportedError(caveats[0].message) from None
-        law = None if well.coloured else quartic_law(model, request, truncation, point, well.noise)
+        law = (
+            None if fixed.coloured else quartic_law(model, request, truncation, point, fixed.noise)
+        )
         if not law:
             raise
     else:
-        law = well.law(request, truncation, defect)
+        law = fixed.law(request, truncation, defect)
     law = attrs.evolve(law, ignores_start=about is not None, sees_one_well=True)
     return law.noting(*caveats, *model.check_averages())
 
 
-class _Well:
+class _FixedPoint:
     """The rates and the noise of a step at a fixed point, for each kind of data."""
 
     def __init__(self, model: Linearisation, point: Floats, gains: Floats) -> None:

@@ -22,7 +22,7 @@ from masterflow._numerics.arrays import Array
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, features
-from masterflow._sources.sources import Finite, Flat, Gaussian
+from masterflow._sources import Finite, Flat, Gaussian
 
 # Limits that bound SymPy's time, found by trial.
 MAX_ATOMS = 1_000  # combinations of the finite data

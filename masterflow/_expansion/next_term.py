@@ -21,9 +21,10 @@ import numpy as np
 
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature import quadratures
+from masterflow._numerics.cubature.gaussian import square_root
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._problem import Request
-from masterflow._sources.sources import Gaussian
+from masterflow._sources import Gaussian
 
 TINY = 1e-300  # keeps 0 / 0 from being NaN
 
@@ -52,15 +53,6 @@ def normal_points(dimension: int, count: int) -> Floats:
     if 4 * dimension <= count:
         z = np.linalg.solve(np.linalg.cholesky(z @ z.T / count), z)
     return np.asarray(z / z.std(axis=1, keepdims=True))
-
-
-def square_root(covariance: Floats) -> Floats:
-    """The root that moves smoothly with the covariance: that of the correlations is symmetric."""
-    covariance = np.nan_to_num(covariance, posinf=0, neginf=0)
-    width = np.sqrt(abs(covariance.diagonal()))
-    unit = np.where(width > 0, width, 1.0)
-    values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
-    return np.asarray(width[:, None] * vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T)
 
 
 def offsets(covariance: Floats, count: int) -> Floats:

@@ -16,16 +16,10 @@ from masterflow._averaging import few_nodes, state_degree, weighted_samples
 from masterflow._cost import in_numpy, spend
 from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField
-from masterflow._expansion.next_term import (
-    TINY,
-    Correction,
-    largest_ratio,
-    normal_points,
-    offsets,
-    square_root,
-)
+from masterflow._expansion.next_term import TINY, Correction, largest_ratio, normal_points, offsets
 from masterflow._expression.switches import continued
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.cubature.gaussian import square_root
 from masterflow._numerics.paths import checkpoints
 
 # These were found by trial.
@@ -111,7 +105,7 @@ class Probes:
 
         # What a step adds to the third and fourth cumulants. One of degree n relaxes n / 2 times as
         # fast as the variance is renewed, and settles where the two balance.
-        variance = covariance.diagonal() + TINY
+        variance = abs(covariance.diagonal()) + TINY  # rounding can make a 0 negative
         local = noises.diagonal(0, 1, 2)
         third = 3 * (v**2 - variance) * rest + 3 * v * local + thirds
         fourth = 6 * (v**2 - variance) * local + 4 * v * thirds + fourths

@@ -17,8 +17,8 @@ from masterflow._expansion.truncation import Truncation
 from masterflow._expression.graph import Node, Program
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Histogram, Law, Request, Uncertainty
+from masterflow._sources import Continuous
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Continuous
 
 # These were found by trial.
 _BINNED_POINTS = 2**20  # for bins on observables

@@ -19,8 +19,8 @@ from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.edgeworth import Edgeworth, hermite_sum
 from masterflow._problem import TOLERATED, Diagnostic, Histogram, Law, Request, Uncertainty
 from masterflow._problem.law import ROUNDING
+from masterflow._sources import Gaussian
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Gaussian
 
 # These were found by trial.
 MAX_HERMITE_TERMS = 20_000  # of a density

@@ -13,19 +13,14 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._expansion import remainder, shape
 from masterflow._expansion.coloured import gaussian_recursion
 from masterflow._expansion.mean_path import gains_along
-from masterflow._expansion.next_term import (
-    MARGIN,
-    Correction,
-    accumulated,
-    observed,
-    square_root,
-)
+from masterflow._expansion.next_term import MARGIN, Correction, accumulated, observed
 from masterflow._expansion.observables import degree_needed
 from masterflow._expansion.probes import Probes
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.recursions import ClosureRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.cubature.gaussian import square_root
 from masterflow._numerics.doubling import propagated_moments
 from masterflow._numerics.series.edgeworth import Edgeworth
 from masterflow._problem import Diagnostic, Law, Problem, Request, Uncertainty

@@ -9,7 +9,7 @@ from masterflow._expansion.observables import degree_needed
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, Request, features
-from masterflow._sources.sources import Cycle
+from masterflow._sources import Cycle
 
 # The limits of docs/propagators.md, which bound the time and the memory of a call.
 MAX_COMPONENTS = 500

@@ -8,12 +8,11 @@ import scipy
 
 from masterflow._cost import NUMPY_CALL, spend
 from masterflow._errors import UnsupportedError
-from masterflow._expression.arrays import filled as filled
+from masterflow._expression.arrays import filled
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, rebuilt
 from masterflow._expression.numpy_reader import NUMBERS_AT_ONCE, evaluate_rows
-from masterflow._expression.structure import coefficients as coefficients
-from masterflow._expression.structure import degrees as degrees
+from masterflow._expression.structure import degrees
 from masterflow._numerics.arrays import pieces
 from masterflow._numerics.matrices import MAX_ENTRIES
 

@@ -277,10 +277,14 @@ class Program:
         _, nodes = self.nodes(inputs)
         return [nodes[k] for k in self.outputs]
 
+    def new_inputs(self) -> list[Node]:
+        """Input nodes of the shapes that it takes."""
+        return [Node("input", shape=shape) for shape in self.shapes[: self.inputs]]
+
     def nodes(self, inputs: Sequence[Node] | None = None) -> tuple[list[Node], list[Node]]:
         """The inputs, which by default are new ones, and a new node for each position."""
         if inputs is None:
-            inputs = [Node("input", shape=shape) for shape in self.shapes[: self.inputs]]
+            inputs = self.new_inputs()
         nodes = list(inputs)
         assert len(nodes) == self.inputs
         for position, (name, operands, payload) in self.body():

@@ -121,8 +121,8 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
-    T = property(np.transpose)
-    mT = property(np.matrix_transpose)
+    T = property(np.transpose, doc="The transpose.")
+    mT = property(np.matrix_transpose, doc="That of each matrix in a stack.")
     real = property(lambda self: self)
 
     def conjugate(self) -> Traced:

@@ -33,8 +33,8 @@ from masterflow._model.tables import distinct
 from masterflow._model.types import Formula, MatrixLike
 from masterflow._model.values import brief, invalid
 from masterflow._numerics.arrays import Floats, read_only
+from masterflow._sources import Chain, Controlled
 from masterflow._sources.sampler import SUM_TOLERANCE
-from masterflow._sources.sources import Chain, Controlled
 
 MAX_CONTROLLED = 2**20  # states; the number of a transition must be exact as a float
 

@@ -28,7 +28,7 @@ from masterflow._model.values import Declared, invalid
 from masterflow._numerics.arrays import Array, Floats, read_only
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._numerics.matrices import spikes_of
-from masterflow._sources.sources import Finite, Flat, Gaussian
+from masterflow._sources import Finite, Flat, Gaussian
 
 # Both are choices, with no derivation.
 _FEW_COMPONENTS = 32  # for these, theory is shown which entries of a covariance are 0

@@ -19,7 +19,7 @@ from masterflow._model.functions import LargeIntegers
 from masterflow._model.inputs import EXACT_INTEGERS, MAX_INPUT, fits_floats
 from masterflow._model.labels import Dimensions
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._sources.sources import (
+from masterflow._sources import (
     Finite,
     RandomGraph,
     Signal,

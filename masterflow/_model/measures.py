@@ -33,7 +33,7 @@ from masterflow._model.tabulation import derived_field
 from masterflow._model.types import Formula, SciPyDistribution, TableLike
 from masterflow._model.values import Declared, brief, invalid, keywords
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._sources.sources import Cycle, DelayLine, Filter, Shuffle, StepCount
+from masterflow._sources import Cycle, DelayLine, Filter, Shuffle, StepCount
 from masterflow._storing import storable
 
 

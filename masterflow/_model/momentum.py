@@ -17,11 +17,12 @@ import attrs
 import numpy as np
 
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import affine_map, exceeds, filled, substituted
+from masterflow._expression.affine import affine_map, exceeds, substituted
+from masterflow._expression.arrays import filled
 from masterflow._expression.graph import Node, kinds_of, rebuilt, walk
 from masterflow._expression.operations import OPERATIONS
 from masterflow._numerics.arrays import Floats, Integers
-from masterflow._sources.sources import RandomGraph
+from masterflow._sources import RandomGraph
 
 _MOST_COUPLED = 2_000  # components of a velocity whose K is not diagonal, and so is held whole
 _ELEMENTWISE = ("add", "subtract", "negative", "multiply", "divide")
@@ -96,7 +97,7 @@ def _in_proportion(own: Floats, push: Floats) -> bool:
 @np.errstate(all="ignore")
 def momentum_in(graph: RandomGraph, parts: Sequence[int]) -> Momentum | None:
     """If these parts of a graph's state, which have the gain 1, are a velocity."""
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     q = rebuilt(graph.program.inline(inputs), _unguarded)
     v = [inputs[k] for k in parts]
     moving = readers(q, v)

@@ -10,7 +10,7 @@ import numpy as np
 
 from masterflow._expression.functions import scale_of
 from masterflow._model.draws import Draws
-from masterflow._sources.sources import StepCount
+from masterflow._sources import StepCount
 
 Parts = Mapping[str, Any]
 

@@ -35,7 +35,7 @@ from masterflow._model.labels import Dimensions, dimensions_of, merged, require_
 from masterflow._model.values import brief, invalid, packed
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.inversion import Inverse
-from masterflow._sources.sources import Continuous, Finite
+from masterflow._sources import Continuous, Finite
 
 _Draw = Callable[[Draws], Traced]
 

@@ -16,8 +16,8 @@ from masterflow._model.inputs import as_reals
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.filters import lattice_of
+from masterflow._sources import DelayLine, Filter, is_stationary
 from masterflow._sources.sampler import FORGOTTEN
-from masterflow._sources.sources import DelayLine, Filter, is_stationary
 
 MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
 _ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding

@@ -18,7 +18,7 @@ from masterflow._model.fingerprints import fingerprints
 from masterflow._model.functions import LargeIntegers, UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS
 from masterflow._numerics.arrays import Array, read_only
-from masterflow._sources.sources import Finite
+from masterflow._sources import Finite
 
 MAX_TABULATED_ATOMS = 2**20  # with more, the function is computed at each step instead; a choice
 

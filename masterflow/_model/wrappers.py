@@ -16,7 +16,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.labels import Dimensions
 from masterflow._model.values import brief
 from masterflow._numerics.arrays import Floats
-from masterflow._sources.sources import Finite
+from masterflow._sources import Finite
 
 
 @attrs.frozen(eq=False, slots=False)

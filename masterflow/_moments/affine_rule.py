@@ -7,15 +7,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._expression.affine import HUGE, affine_map, filled, first_above, substituted
-from masterflow._expression.arrays import constant
+from masterflow._expression.affine import HUGE, affine_map, first_above, substituted
+from masterflow._expression.arrays import constant, filled
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.inner_products import factored
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
-from masterflow._sources.sources import Chain, Cycle, DelayLine, Filter, RandomGraph, Signal, Source
+from masterflow._sources import Chain, Cycle, DelayLine, Filter, RandomGraph, Signal, Source
 
 Sources = dict[Node, Source | Signal]
 
@@ -49,7 +49,7 @@ class AffineRule:
     def of(cls, problem: Problem, request: Request | None = None) -> "AffineRule":
         """With the observables of a request."""
         graph = problem.summand_graph
-        inputs = graph.program.nodes()[0]
+        inputs = graph.program.new_inputs()
         state = inputs[: graph.given]
         observed = []
         if request:
@@ -133,7 +133,7 @@ class FieldForm:
 def why_open(problem: Problem, request: Request | None = None) -> Iterator[str]:
     """The terms that keep the moment equations from closing."""
     graph = problem.increment_graph
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     state = inputs[: graph.given]
     term = first_above(1, graph.program.inline(inputs), state)
     if term is not None and term.name == "call":
@@ -158,5 +158,5 @@ def why_open(problem: Problem, request: Request | None = None) -> Iterator[str]:
 def start_of(problem: Problem) -> tuple[list[Node], Sources]:
     """The parts of the first state, and the sources that they read."""
     graph = problem.start_graph
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     return graph.program.inline(inputs), dict(zip(inputs, graph.sources, strict=True))

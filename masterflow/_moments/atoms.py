@@ -20,8 +20,8 @@ from masterflow._numerics.chains.structure import closed_classes
 from masterflow._numerics.cubature import quadratures
 from masterflow._numerics.matrices import MAX_ENTRIES
 from masterflow._problem import Diagnostic
+from masterflow._sources import Chain, Cycle, Finite, RandomGraph
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Chain, Cycle, Finite, RandomGraph
 
 MAX_MOVES = 1_000_000  # of all chains together, through one minibatch
 SCRAMBLES = 4  # the independent parts of a sampled quadrature, as `Expectation` makes them

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._expression.affine import degrees, exceeds, substituted
+from masterflow._expression.affine import exceeds, substituted
 from masterflow._expression.gradient import gradient
 from masterflow._expression.graph import Node, as_node, inputs_of, walk
 from masterflow._expression.inner_products import bottlenecks, in_order, size_of
 from masterflow._expression.numpy_reader import split_rows
+from masterflow._expression.structure import degrees
 from masterflow._expression.traced import Traced
 from masterflow._moments.affine_rule import Sources, inputs_for, unit_weights, zeros_for
 from masterflow._moments.atoms import EXACT, law_of
 from masterflow._numerics.cubature.gaussian import factor
-from masterflow._sources.sources import Flat, Gaussian, is_dependent
+from masterflow._sources import Flat, Gaussian, is_dependent
 
 MAX_FIELDS = 64  # the equations have terms for each pair of them
 

@@ -10,9 +10,10 @@ import numpy as np
 import scipy
 
 from masterflow._expression import arrays
-from masterflow._expression.affine import affine_map, degrees, exceeds
+from masterflow._expression.affine import affine_map, exceeds
 from masterflow._expression.graph import Node, as_node, rebuilt
 from masterflow._expression.inner_products import along, fields_of, size_of, varying_axes
+from masterflow._expression.structure import degrees
 from masterflow._moments.affine_rule import AffineRule, FieldForm, Sources, zeros_for
 from masterflow._moments.gaussian_data import MAX_FIELDS, as_gaussian
 from masterflow._moments.teachers import Teacher, linearised_teacher

@@ -21,7 +21,7 @@ import scipy
 
 from masterflow._cost import PRODUCT, PYTHON_CALL, in_numpy, spend
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import degrees
+from masterflow._expression.structure import degrees
 from masterflow._moments.affine_rule import AffineRule, start_of
 from masterflow._moments.atoms import Nodes, law_of
 from masterflow._moments.polynomials import (
@@ -45,7 +45,7 @@ from masterflow._numerics.matrices import (
     sparse,
 )
 from masterflow._problem.problem import followed
-from masterflow._sources.sources import Filter, is_stationary
+from masterflow._sources import Filter, is_stationary
 
 MAX_MOMENTS = 10_000  # monomials times the states of a chain; the search for them takes seconds
 LAST_BITS = 2.0**-51  # a relative change of two units in the last place

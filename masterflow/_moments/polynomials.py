@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import degrees, exceeds, first_above
+from masterflow._expression.affine import exceeds, first_above
 from masterflow._expression.arrays import reshape
 from masterflow._expression.graph import (
     Node,
@@ -30,6 +30,7 @@ from masterflow._expression.graph import (
 )
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.scalars import in_scalars, whole_of
+from masterflow._expression.structure import degrees
 from masterflow._expression.traced import Traced
 from masterflow._moments.affine_rule import AffineRule, Sources
 from masterflow._moments.atoms import Moves, Nodes, require_entries, require_finite

@@ -14,8 +14,8 @@ from masterflow._expression.graph import Node, Program, apply, new_inputs
 from masterflow._moments.growth import log_radius_on_chain, require_unknowns
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem
+from masterflow._sources import Finite
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import Finite
 
 _PROBES = 64  # samples that show which sources the slope reads
 _MOST_LEVELS = 8  # of ever finer quadratures

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from masterflow._expression.affine import affine_map, degrees, substituted
+from masterflow._expression.affine import affine_map, substituted
 from masterflow._expression.graph import Node, inputs_of, walk
 from masterflow._expression.inner_products import bottlenecks, in_order, size_of
+from masterflow._expression.structure import degrees
 from masterflow._expression.traced import Traced
 from masterflow._moments.affine_rule import Sources
 from masterflow._moments.atoms import Nodes, law_of
 from masterflow._moments.gaussian_data import slices_for, sorted_sources
 from masterflow._numerics.arrays import Floats
-from masterflow._sources.sources import Gaussian, is_dependent
+from masterflow._sources import Gaussian, is_dependent
 
 _FEW_FIELDS = 4  # that all the labels read; their quadrature converges in no more dimensions
 _NULL = 1e-13  # a share of a label's variance that is rounding

@@ -14,4 +14,3 @@ from masterflow._problem.law import (
 from masterflow._problem.problem import Average, Problem, followed
 from masterflow._problem.propagator import Propagator
 from masterflow._problem.request import MAX_RECORDED, Axis, Interval, Request, Verb, require_room
-from masterflow._problem.tracing import trace_problem

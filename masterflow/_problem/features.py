@@ -9,8 +9,8 @@ import numpy as np
 
 from masterflow._model.momentum import readers
 from masterflow._problem.problem import Problem
+from masterflow._sources import Chain, Controlled, Cycle, Shuffle, StepCount
 from masterflow._sources.long_run import needs_record, why_unaveraged
-from masterflow._sources.sources import Chain, Controlled, Cycle, Shuffle, StepCount
 
 
 class Feature(enum.Enum):

@@ -20,9 +20,9 @@ from masterflow._model.momentum import Momentum, momentum_in
 from masterflow._model.schedules import Changes, Schedule, constant_rate
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
+from masterflow._sources import RandomGraph
 from masterflow._sources.long_run import recorded, weighted
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import RandomGraph
 from masterflow._tasks import progress_bar
 
 MAX_FOLLOWED = 10**10  # steps; at a microsecond each they take hours
@@ -119,7 +119,7 @@ class Problem:
 
     def fields_program(self, names: Iterable[str]) -> Program:
         """`datum_graph` for some of the fields."""
-        inputs = self.datum_graph.nodes()[0]
+        inputs = self.datum_graph.new_inputs()
         fields = dict(zip(self.fields, self.datum_graph.inline(inputs), strict=True))
         return Program.of(inputs, [enforced([fields[name]])[0] for name in names])
 
@@ -253,7 +253,7 @@ class Problem:
         by_part = [*map(constant, self.layout.split(units).values())]
 
         def rescaled(graph: RandomGraph) -> RandomGraph:
-            inputs = graph.program.nodes()[0]
+            inputs = graph.program.new_inputs()
             state = [x * unit for x, unit in zip(inputs[: graph.given], by_part, strict=False)]
             outputs = zip(graph.program.inline(state + inputs[graph.given :]), by_part, strict=True)
             return RandomGraph(Program.of(inputs, [x / unit for x, unit in outputs]), graph.sources)

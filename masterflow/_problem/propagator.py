@@ -45,15 +45,14 @@ class Propagator(Declared):
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
     _most_components: ClassVar[float] = math.inf
 
-    def _require_size(self, components: int, recorded: int) -> None:
-        """Refuse a large model, or a result of so many numbers, before the model is traced."""
+    def _require_size(self, components: int) -> None:
+        """Refuse a large model at once. Its other refusals may take long to find."""
         if components > self._most_components:
             raise UnsupportedError(
                 f"{components:,} components are past the limit of {self._most_components} for "
                 f"{type(self).__name__}.",
                 "MonteCarlo takes any size.",
             )
-        require_room(recorded)
 
     def _reported(self, problem: Problem) -> list[str]:
         """The parts that are kept by default."""

@@ -17,7 +17,7 @@ from masterflow._expression.scalars import in_scalars
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
 from masterflow._numerics.arrays import Array, Floats, Integers
-from masterflow._sources.sources import RandomGraph
+from masterflow._sources import RandomGraph
 
 Verb = Literal["evolve", "stationary", "first_passage"]
 
@@ -105,7 +105,7 @@ class Request:
     @functools.cached_property
     def reads_data(self) -> list[bool]:
         """For each observable."""
-        inputs = self.graph.nodes()[0]
+        inputs = self.graph.new_inputs()
         fields = set(inputs[len(self.quantities.shapes) - len(self.graph.outputs) :])
         return [not fields.isdisjoint(inputs_of([x])) for x in self.graph.inline(inputs)]
 
@@ -114,7 +114,7 @@ class Request:
         """With zeros for the observables that read the data."""
         if not self.fields:
             return self
-        inputs = self.graph.nodes()[0]
+        inputs = self.graph.new_inputs()
         pairs = zip(self.graph.inline(inputs), self.reads_data, strict=True)
         outputs = [constant(np.zeros(x.shape)) if reads else x for x, reads in pairs]
         graph = Program.of(inputs[: -len(self.fields.outputs)], outputs)
@@ -232,8 +232,8 @@ class Request:
     @functools.cached_property
     def stays_inside(self) -> Program:
         """From the parts after a step, and those before it, to whether it ends within `leaves`."""
-        new = self.graph.nodes()[0]
-        old = self.graph.nodes()[0]
+        new = self.graph.new_inputs()
+        old = self.graph.new_inputs()
         bounded = [x.component for x in self.leaves]
         now = self.components(new, bounded)
         before = self.components(old, bounded)

@@ -37,8 +37,8 @@ from masterflow._problem import (
     features,
 )
 from masterflow._reductions.momentum import at_zero_velocity, overdamped, with_velocity
+from masterflow._sources import RandomGraph
 from masterflow._sources.lags import FOR_EVER
-from masterflow._sources.sources import RandomGraph
 
 MAX_TABULATED = 50_000_000  # steps times components, where every step has to be known: 400 MB
 _FINEST_RTOL = 1e-13  # SciPy warns below 100 ulps

@@ -100,7 +100,7 @@ class PerturbativeOU(Propagator):
         seconds = 0.2 + self.order / 20 + points * averages + (steps + 100) * (1e-6 + 3e-8 * terms)
         if features(problem, WITH_HISTORY):
             seconds += 0.7
-        inputs = request.graph.nodes()[0]
+        inputs = request.graph.new_inputs()
         if exceeds(4, request.graph.inline(inputs), inputs):  # such observables need quadrature
             samples = (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
             seconds += 1e-9 * samples * work_of(request.graph)

@@ -11,13 +11,14 @@ from typing import TypeVar
 import attrs
 import numpy as np
 
-from masterflow._expression.affine import filled, substituted
+from masterflow._expression.affine import substituted
+from masterflow._expression.arrays import filled
 from masterflow._expression.graph import Program
 from masterflow._expression.traced import Traced
 from masterflow._model.layout import Layout
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem
-from masterflow._sources.sources import RandomGraph
+from masterflow._sources import RandomGraph
 
 T = TypeVar("T")
 
@@ -35,13 +36,13 @@ def overdamped(problem: Problem) -> Problem:
 
     def without_velocity(program: Program) -> Program:
         """For a program that does not depend on it."""
-        inputs = program.nodes()[0]
+        inputs = program.new_inputs()
         at_zero = [filled(x, 0.0) if k in momentum.parts else x for k, x in enumerate(inputs)]
         return Program.of(others(inputs), program.inline(at_zero))
 
     def settled(graph: RandomGraph) -> RandomGraph:
         """Q of the slow parts, at v = -K^-1 g. The push g is the velocity's own Q at v = 0."""
-        inputs = graph.program.nodes()[0]
+        inputs = graph.program.new_inputs()
         q = graph.program.inline(inputs)
         v = [inputs[k] for k in momentum.parts]
         pushes = substituted([q[k] for k in momentum.parts], {x: filled(x, 0.0) for x in v})
@@ -52,7 +53,7 @@ def overdamped(problem: Problem) -> Problem:
         return RandomGraph(Program.of(others(inputs), outputs), graph.sources, feeds)
 
     start = problem.start_graph
-    draws = start.program.nodes()[0]
+    draws = start.program.new_inputs()
     return attrs.evolve(
         problem,
         layout=problem.slow_layout,

@@ -18,7 +18,7 @@ from masterflow._model.layout import Layout
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Request, Verb, require_room
-from masterflow._sources.sources import StepCount
+from masterflow._sources import StepCount
 
 Observables = Mapping[str, Callable[..., Any]]
 

@@ -16,7 +16,7 @@ from masterflow._model.rules import UpdateRule
 from masterflow._model.values import brief
 from masterflow._model.wrappers import Magnified, Wrapper
 from masterflow._problem import Problem
-from masterflow._sources.sources import StepCount
+from masterflow._sources import StepCount
 
 
 def _symbols(rule: UpdateRule) -> dict[str, str]:

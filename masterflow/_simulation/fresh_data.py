@@ -22,8 +22,8 @@ from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._simulation.simulator import sample_cost
+from masterflow._sources import RandomGraph, is_dependent
 from masterflow._sources.sampler import Memory, Sampler
-from masterflow._sources.sources import RandomGraph, is_dependent
 from masterflow._sources.stream import Stream
 
 _MOST_DATA = 10_000  # their noise is then 1% of that of one datum
@@ -66,7 +66,7 @@ def fresh_data(problem: Problem, request: Request) -> FreshData | None:
     datum = request.lone_datum
     if not (request.fields and datum) or request.wants_extent:
         return None
-    inputs = datum.program.nodes()[0]
+    inputs = datum.program.new_inputs()
     observed = request.graph.inline(inputs[: datum.given] + datum.program.inline(inputs))
     chosen = {}  # the observables that read data, but none with a memory
     for number, node in enumerate(observed, len(problem.state)):
@@ -91,7 +91,7 @@ def fresh_data(problem: Problem, request: Request) -> FreshData | None:
 def _welford(graph: RandomGraph) -> Stream:
     """Welford's (1962) recursion. It carries the state, the count, the means and the squares."""
     sampler = Sampler()
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     for k in graph.read_by(graph.program):
         source, shape = graph.drawn[k]
         inputs[graph.given + k] = reshape(Traced(sampler(source, shape)).node, shape)

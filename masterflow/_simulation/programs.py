@@ -82,7 +82,7 @@ def programs_of(
 ) -> Programs:
     """Those of one request. With ``extended``, the caller adds carried values of its own."""
     graph = problem.increment_graph
-    seen = request.graph.nodes()[0]  # the state, then the fields
+    seen = request.graph.new_inputs()  # the state, then the fields
     state = seen[: graph.given]
     gains = new_inputs(len(problem.schedules))
     sampler = Sampler(any_phase=request.verb == "stationary")

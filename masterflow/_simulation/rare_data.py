@@ -26,9 +26,7 @@ from masterflow._problem import Problem, Request
 from masterflow._simulation.tails import by_quantity, evenly_spaced
 from masterflow._simulation.unmet import UNMET
 from masterflow._simulation.wells import is_affine
-from masterflow._sources.outliers import oddness
-from masterflow._sources.sampler import Sampler
-from masterflow._sources.sources import (
+from masterflow._sources import (
     Chain,
     Continuous,
     Controlled,
@@ -37,6 +35,8 @@ from masterflow._sources.sources import (
     Flat,
     Gaussian,
 )
+from masterflow._sources.outliers import oddness
+from masterflow._sources.sampler import Sampler
 
 NEGLIGIBLE = 1e-6  # a share of the members; fewer that diverge leave the others' moments alone
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
@@ -194,7 +194,7 @@ class RareData:
         request = self.request
         graph = self._graph
         sampler = _Forcing()
-        state = request.graph.nodes()[0][: len(problem.state)]
+        state = request.graph.new_inputs()[: len(problem.state)]
         gains = new_inputs(len(problem.schedules))
         given = state[: graph.given]
         given += sampler.samples(graph, given)

@@ -10,7 +10,7 @@ from masterflow._problem import Request
 
 def readout(request: Request) -> Program:
     """From a finite state to its slot, as in `Request.slots_of`, then the kept quantities."""
-    state = request.graph.nodes()[0]
+    state = request.graph.new_inputs()
     values = dict(zip(request.quantities.shapes, request.arrays(state), strict=True))
     binned = request.components(state, (axis.component for axis in request.axes))
     slot = as_node(0.0)

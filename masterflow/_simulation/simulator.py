@@ -12,7 +12,7 @@ import numpy as np
 
 from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.jit import WIDTH
-from masterflow._backend.kernel import Leg, work_of
+from masterflow._backend.kernel import KernelCall, work_of
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.streams import padded, seed_streams
 from masterflow._backend.tiles import SUMS, moments_by_tile
@@ -35,7 +35,7 @@ from masterflow._simulation.block import Block, Failure
 from masterflow._simulation.programs import Programs, programs_of
 from masterflow._simulation.readout import readout
 from masterflow._simulation.workers import Tick
-from masterflow._sources.sources import Continuous, RandomGraph
+from masterflow._sources import Continuous, RandomGraph
 
 # These sizes bound the memory of one call of a kernel. Their values were found by trial.
 _MOST_CARRIED = 2**21  # numbers in the members of a block
@@ -188,7 +188,7 @@ class Simulator:
         """For a lone member, even constant gains take a while to write out for each call."""
         return self.problem.gains(np.arange(_MOST_STEPS))
 
-    def _next_steps(self, block: Block, count: int, keep: Integers) -> Leg:
+    def _next_steps(self, block: Block, count: int, keep: Integers) -> KernelCall:
         """What a kernel needs to take them. The block counts them as taken."""
         width = block.carried.shape[1]
         spend(count * width * self.cost + in_numpy(30, 0) + in_numpy(3, block.carried.size))
@@ -201,7 +201,7 @@ class Simulator:
         randomness = block.streams
         if self._is_fed:
             randomness = self.programs.numbers.draw(randomness, range(first, first + count))
-        return Leg(block.carried, randomness, gains, first, keep)
+        return KernelCall(block.carried, randomness, gains, first, keep)
 
     def advance(self, block: Block, steps: int, keep: Integers = _NO_RECORDS) -> Floats:
         """Take steps, and return what is seen after those at the positions ``keep``."""

@@ -12,7 +12,7 @@ from masterflow._expression.ranges import ranges
 from masterflow._expression.structure import dependencies, mask_of
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Problem, Request
-from masterflow._sources.sources import Continuous, Cycle, Finite, RandomGraph
+from masterflow._sources import Continuous, Cycle, Finite, RandomGraph
 
 UNMET = 3.0  # expected events, of which none comes one time in twenty
 _WIDER = 2.0 ** np.arange(1, 11)  # times the spread of the states; up to a thousand

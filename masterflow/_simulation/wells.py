@@ -74,7 +74,7 @@ class _Twins(NamedTuple):
 def is_affine(problem: Problem) -> bool:
     """Such a rule has one well at most."""
     program = problem.increment_graph.program
-    inputs = program.nodes()[0]
+    inputs = program.new_inputs()
     return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
 
 

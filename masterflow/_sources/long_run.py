@@ -19,9 +19,7 @@ from masterflow._expression.operations import Form
 from masterflow._expression.structure import degree, inputs_through, non_polynomial_inputs
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import read_only
-from masterflow._sources.markov import law_of
-from masterflow._sources.record_error import STRETCHES, record_error
-from masterflow._sources.sources import (
+from masterflow._sources import (
     Chain,
     Continuous,
     Controlled,
@@ -39,6 +37,8 @@ from masterflow._sources.sources import (
     StepCount,
     is_dependent,
 )
+from masterflow._sources.markov import law_of
+from masterflow._sources.record_error import STRETCHES, record_error
 from masterflow._sources.stream import stretches_of
 
 MAX_STEERED = 64  # states; each average solves for their law, once for each transition
@@ -98,7 +98,7 @@ def _data_alone(
     graph: RandomGraph, chosen: list[int], columns: list[int], watched: list[int]
 ) -> RandomGraph:
     """From the chosen sources to the values of some of them, and one value of each watched one."""
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     drawn = [inputs[graph.given + k] for k in chosen]
     feeds = {
         place: Program.of(drawn, graph.feeds[k].inline(inputs))
@@ -173,7 +173,7 @@ def recorded(graph: RandomGraph) -> RandomGraph:
         draws = zip(watched, tables[len(columns) :], strict=True)
         measured = [record_error(graph, k, drawn) for k, drawn in draws]
         record = _record(data, size, measured)
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     row = Node("input")
     values = list(inputs)
     for k, table in zip(columns, tables, strict=False):
@@ -191,7 +191,7 @@ def weighted(graph: RandomGraph) -> RandomGraph:
     for k, chain in graph.needed.items():
         if isinstance(chain, Controlled):
             assert chain.row
-            inputs = graph.program.nodes()[0]
+            inputs = graph.program.new_inputs()
             states = len(chain.initial)
             current = Node("input")
             row = chain.row.inline([current, *graph.feeds[k].inline(inputs)])

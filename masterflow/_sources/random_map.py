@@ -28,8 +28,8 @@ from masterflow._expression.switches import in_sign_form
 from masterflow._expression.taylor import expand
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.series.taylor_arithmetic import monomials
+from masterflow._sources import Continuous, Finite, RandomGraph, Source
 from masterflow._sources.outliers import outliers
-from masterflow._sources.sources import Continuous, Finite, RandomGraph, Source
 
 _LONG = 20  # entries in the average array, past which NumPy is faster on whole arrays
 _TESTED_OPERANDS = {Form.JUMP: 2, Form.SELECTION: 1}  # the first so many decide the branch

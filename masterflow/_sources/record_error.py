@@ -10,8 +10,8 @@ from masterflow._expression.graph import Program
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.quadratures import Quadrature, atoms, tanh_sinh
+from masterflow._sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
 from masterflow._sources.outliers import outliers
-from masterflow._sources.sources import Chain, Continuous, Cycle, Finite, RandomGraph, Signal
 
 _MOST_MISSED = 0.5  # of a variance; chance alone leaves that of a light tail within a few percent
 _NODES = 100  # that stand for a continuous law, tails included
@@ -67,7 +67,7 @@ def _missed(law: Quadrature, effects: Floats, drawn: Floats) -> float:
 def record_error(graph: RandomGraph, k: int, drawn: Floats) -> float:
     """The relative error that the draws of source k bring, given as (stretch, step)."""
     source = graph.sources[k]
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     scatter = 0.0
     readers = [x for x in (graph.program, *graph.feeds.values()) if _is_defined(graph, x, k, drawn)]
     program = Program.of(inputs, [output for x in readers for output in x.inline(inputs)])

@@ -5,15 +5,15 @@ import functools
 import numpy as np
 
 from masterflow._backend.choice import advance_in_numpy, kernel_for
-from masterflow._backend.kernel import Kernel, Leg, Ports, work_of
+from masterflow._backend.kernel import Kernel, KernelCall, Ports, work_of
 from masterflow._backend.streams import padded, seed_streams
 from masterflow._cost import in_numpy, spend
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.numpy_reader import evaluate_rows, split_rows
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Array, Floats, pieces
+from masterflow._sources import RandomGraph
 from masterflow._sources.sampler import Sampler
-from masterflow._sources.sources import RandomGraph
 
 # In one call of a kernel, so that Ctrl-C is heard.
 _ADDITIONS_AT_ONCE = 2**28
@@ -53,8 +53,8 @@ class Stream:
             own = steps[piece]
             numbers = self.numbers.draw(streams, own) if is_fed or not kernel else streams
             keep = np.arange(len(own) if self.ports.recorded else 0)
-            leg = Leg(carried, numbers, np.empty((len(own), 0)), own.start, keep)
-            found = kernel.advance(leg) if kernel else uncompiled(leg)
+            call = KernelCall(carried, numbers, np.empty((len(own), 0)), own.start, keep)
+            found = kernel.advance(call) if kernel else uncompiled(call)
             if len(keep):
                 records[:, piece] = found[..., :count].transpose(2, 0, 1)
         rows[:] = carried.T[:count]

@@ -23,7 +23,7 @@ from masterflow._problem import ROUGH, Diagnostic, Feature, Problem
 from masterflow._reductions.momentum import at_zero_velocity, overdamped
 from masterflow._results.dataset import entry
 from masterflow._results.record import record
-from masterflow._sources.sources import is_dependent
+from masterflow._sources import is_dependent
 from masterflow._storing import storable
 from masterflow._tasks import watched
 from masterflow.analysis._field import admitted, location_error, unaveraged

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._dynamics.history import History
+from masterflow._dynamics.history import FOR_ANSWERS, History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
-from masterflow._expansion.coloured import FOR_ANSWERS
 from masterflow._model.schedules import constant_rate
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Feature, Problem
 from masterflow._problem.law import ROUNDING
 from masterflow._results.parts import by_part
-from masterflow._sources.sources import Record
+from masterflow._sources import Record
 from masterflow.analysis._points import refuse, traced
 
 MAX_COMPONENTS = 500  # these tools hold and factorise dense Jacobians

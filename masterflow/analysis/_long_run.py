@@ -7,16 +7,16 @@ import attrs
 import numpy as np
 
 from masterflow._dynamics.green_kubo import GreenKubo
-from masterflow._dynamics.history import History, has_history
+from masterflow._dynamics.history import FOR_ANSWERS, History, has_history
 from masterflow._dynamics.linearisation import Linearisation
 from masterflow._dynamics.mean_field import MeanField
-from masterflow._expansion.coloured import FOR_ANSWERS
-from masterflow._expansion.next_term import MARGIN, square_root
+from masterflow._expansion.next_term import MARGIN
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.cubature.gaussian import square_root
 from masterflow._problem import TOLERATED, Diagnostic, Problem
 from masterflow._problem.law import ROUNDING
 from masterflow._reductions.momentum import at_zero_velocity
-from masterflow._sources.sources import Chain, Cycle
+from masterflow._sources import Chain, Cycle
 
 # Both were found by trial.
 _SMALL = 1e-3  # the share of a relaxation in one step, at which differences are taken

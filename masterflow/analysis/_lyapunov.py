@@ -109,7 +109,7 @@ class _Candidate:
 def _change_in_a_step(problem: Problem, function: Program) -> RandomMap:
     """``V(clip(s + gain Q)) - V(s)``, as a function of the state and the sources."""
     increment = problem.increment
-    inputs = increment.program.nodes()[0]
+    inputs = increment.program.new_inputs()
     state = inputs[: problem.size]
     new = problem.stepped(state, problem.gains_at(0), increment.program.inline(inputs))
     change = function.inline(new)[0] - function.inline(state)[0]

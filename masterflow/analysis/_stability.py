@@ -27,7 +27,7 @@ from masterflow._moments.scalar_growth import ScalarGrowth
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
 from masterflow._results.record import record
-from masterflow._sources.sources import Continuous
+from masterflow._sources import Continuous
 from masterflow._tasks import watched
 from masterflow.analysis._field import declared, relative_gains
 from masterflow.analysis._points import problem_of

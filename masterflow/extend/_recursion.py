@@ -12,8 +12,8 @@ from masterflow._model.inputs import as_count
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Problem, features
+from masterflow._sources import is_dependent
 from masterflow._sources.random_map import RandomMap
-from masterflow._sources.sources import is_dependent
 
 _ABOVE_0 = 2.0**-53  # the spacing of uniform floats; the quantile at 0 may be infinite
 

@@ -21,7 +21,7 @@ from masterflow._model.tables import FEATURE_NAMES, ROW_NAMES, as_table
 from masterflow._model.types import TableLike
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Floats, pieces
-from masterflow._sources.sources import Controlled, Finite, Signal
+from masterflow._sources import Controlled, Finite, Signal
 from masterflow._tasks import watched
 from masterflow.spectral._oja import TINY, Modes, Operator, Run, leading_modes
 from masterflow.spectral._report import recorded, spectrum

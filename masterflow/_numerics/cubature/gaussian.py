@@ -19,6 +19,15 @@ def factor(covariance: Floats) -> Floats:
     return np.asarray(scale[..., :, None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :])
 
 
+def square_root(covariance: Floats) -> Floats:
+    """The root that moves smoothly with the covariance: that of the correlations is symmetric."""
+    covariance = np.nan_to_num(covariance, posinf=0, neginf=0)
+    width = np.sqrt(abs(covariance.diagonal()))
+    unit = np.where(width > 0, width, 1.0)
+    values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
+    return np.asarray(width[:, None] * vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T)
+
+
 def _standardised(edges: Floats, mean: float, variance: float) -> Floats:
     """Edges in standard deviations. A point mass on an edge falls into the cell above."""
     if variance <= 0:

@@ -16,7 +16,7 @@ from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, R
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
-from masterflow._sources.sources import Finite
+from masterflow._sources import Finite
 
 _REFUSED = (
     Feature.PROJECTION,

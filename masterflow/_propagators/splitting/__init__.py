@@ -16,7 +16,7 @@ from masterflow._propagators.splitting.scores import Score
 from masterflow._propagators.splitting.search import DIRECT, RareExit
 from masterflow._simulation.sampling import Sampling, entropy, with_origin
 from masterflow._simulation.simulator import Simulator, sample_cost
-from masterflow._sources.sources import Cycle
+from masterflow._sources import Cycle
 
 _MOST_CARRIED = 10**8  # numbers in one replica, which take 800 MB
 

@@ -58,7 +58,7 @@ def nearness_scores(problem: Problem, request: Request, well: Floats) -> Iterato
     values = request.measure(well)[components]
     centres = np.median(values, axis=1)
     gaps = bounds - centres
-    inputs = request.graph.nodes()[0]
+    inputs = request.graph.new_inputs()
     nearness: Any = (np.stack(request.components(inputs, components)) - centres) / gaps
     if 1 < len(bounds) <= _FEW_BOUNDS:
         nearest_first = np.argsort(-values.std(axis=1) / abs(gaps), kind="stable")

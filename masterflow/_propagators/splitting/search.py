@@ -23,7 +23,7 @@ from masterflow._simulation.rare_data import RareData
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.tally import witnesses
 from masterflow._simulation.workers import Workers
-from masterflow._sources.sources import RandomGraph
+from masterflow._sources import RandomGraph
 
 _LEAST_RATE = 1e-150  # past its inverse, the variance of the time would overflow
 _SEEN_EXITS = 5  # that tell the time to a factor of two

@@ -43,7 +43,7 @@ from masterflow._reductions.overlaps.state import (
 )
 from masterflow._reductions.overlaps.symmetry import Symmetry, constant_basis, white_sources
 from masterflow._reductions.overlaps.white import draw_white
-from masterflow._sources.sources import DelayLine, Filter
+from masterflow._sources import DelayLine, Filter
 
 _TOLERANCE = 1e-3  # averages over the overlaps are dear, and theory errs by 1 / N anyway
 _LARGEST_GAIN = 0.5  # the next power of two is 1, which would mark the chain's parts as fast

@@ -103,7 +103,7 @@ def _gaussian_start(symmetry: Symmetry, basis: Floats, draws: Draws) -> Parts | 
     None if it has too many of either.
     """
     graph = symmetry.problem.start_graph
-    inputs = graph.program.nodes()[0]
+    inputs = graph.program.new_inputs()
     sources: dict[Any, Any] = dict(zip(inputs, graph.sources, strict=True))
     outputs = graph.program.inline(inputs)
     parts = dict(zip(symmetry.state, outputs, strict=True))

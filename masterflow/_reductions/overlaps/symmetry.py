@@ -22,7 +22,7 @@ from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.coordinates import MAX_CONSTANTS, dry_run
 from masterflow._reductions.overlaps.long_axis import Asymmetry, AxisPlace, LongAxis
 from masterflow._reductions.overlaps.spikes import with_spikes_apart
-from masterflow._sources.sources import Gaussian, Signal, Source
+from masterflow._sources import Gaussian, Signal, Source
 
 # The manual states these two limits.
 MAX_ROWS = 64  # vectors in the state
@@ -49,7 +49,7 @@ class Symmetry:
     def of(cls, problem: Problem, request: Request | None = None) -> "Symmetry":
         """With the observables of a request. The long axis is the longest of any part."""
         graph = problem.increment_graph
-        inputs = graph.program.nodes()[0]
+        inputs = graph.program.new_inputs()
         state = dict(zip(problem.state, inputs, strict=False))
         longest = max(state.values(), key=lambda x: max(x.shape, default=0))
         if longest.size <= 1:

@@ -20,7 +20,7 @@ from numpy.polynomial import chebyshev
 from masterflow._expression.graph import Node
 from masterflow._model.draws import Draws
 from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates, rows_of
-from masterflow._sources.sources import Continuous, Gaussian
+from masterflow._sources import Continuous, Gaussian
 
 REST = "the rest"  # the block of the dimensions that remain
 

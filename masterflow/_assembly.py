@@ -21,8 +21,8 @@ from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Constant, Schedule
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.problem import Average, Problem
+from masterflow._sources import RandomGraph, Shuffle, is_dependent
 from masterflow._sources.long_run import needs_record
-from masterflow._sources.sources import RandomGraph, Shuffle, is_dependent
 
 
 class _Step(NamedTuple):
