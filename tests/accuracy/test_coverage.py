@@ -154,7 +154,7 @@ def test_a_plant_that_wanders_unobserved_is_no_caveat():
     data = mf.Independent(
         x=mf.Normal(std=np.ones(8)), e=mf.Normal(std=0.1), z=mf.Normal(std=np.ones(8))
     )
-    gain = 0.0095125
+    gain = 0.0095125  # any will do; near this one the tracking error below is least
     start = np.zeros(8)
     model = mf.Ensemble(tracking, data, {"w": gain, "plant": 0.001}, initial=start)
     with warnings.catch_warnings(action="error"):

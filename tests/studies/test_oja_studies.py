@@ -110,8 +110,10 @@ def test_risk_sensitive(report):
     assert spectral == pytest.approx(exact, abs=0.01**2)  # it stops 0.01 radians from the vector
     assert_within_errors(simulated, exact, stderr)
     assert rate == pytest.approx(legendre, abs=0.01**2)
-    assert_allclose(after("^9 "), 0.6356048440111056, atol=1e-3)
-    assert_allclose(after("^19 "), 1.6356045560757504, atol=1e-3)
+    for buffer in (9, 19):
+        twisted = np.exp(0.1 * np.arange(buffer + 1))[:, None] * risk_sensitive.queue(buffer)
+        exact = np.log(np.linalg.eigvals(twisted).real.max())
+        assert_allclose(after(f"^{buffer} "), exact, atol=1e-3)
 
 
 def test_a_graph_file(tmp_path, capsys):
