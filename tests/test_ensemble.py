@@ -29,14 +29,15 @@ def test_a_lack_of_memory_is_a_refusal():
         relaxation().evolve(Greedy(), steps=1)
 
 
-def test_another_threads_random_numbers_are_not_blamed_on_the_rule():
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_another_threads_random_numbers_are_not_blamed_on_the_rule(generator):
     def rule(w, x):
         time.sleep(0.001)  # lets the other thread in
         return x - w
 
     def draw():
         while not done.wait(0.0005):
-            random.random()
+            generator.random()
 
     done = threading.Event()
     with ThreadPoolExecutor(1) as pool:

@@ -10,6 +10,8 @@ import numpy as np
 
 from masterflow._accuracy.moments import widened
 from masterflow._accuracy.pilot import Pilot
+from masterflow._expression.graph import Node
+from masterflow._expression.ranges import ranges_of
 from masterflow._expression.structure import degrees
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Problem
@@ -35,12 +37,19 @@ _LONG = 1_000  # steps, for which a stationary law should hold at least
 
 
 def _may_overshoot(problem: Problem) -> bool:
-    """Whether Q holds a product of the state with itself, a power or an exponential."""
+    """Whether Q holds a power, an exponential, or a product of terms that grow with the state."""
     program = problem.increment_graph.program
     inputs = program.new_inputs()
-    found = degrees(program.inline(inputs), inputs[: len(problem.state)])
+    q = program.inline(inputs)
+    found = degrees(q, inputs[: len(problem.state)])
+    ranges = ranges_of(q)
+
+    def grows(node: Node) -> bool:
+        return bool(found[node]) and not np.isfinite(ranges[node]).all()
+
     return any(
-        1 < degree < np.inf or (degree and node.name in ("power", "exp", "expm1"))
+        (node.name == "multiply" and all(map(grows, node.operands)))
+        or (degree and node.name in ("power", "exp", "expm1"))
         for node, degree in found.items()
     )
 

@@ -50,7 +50,8 @@ class GreenKubo:
     def force(self, gains: Floats, covariance: Floats) -> Floats:
         """What noise adds to the drift.
 
-        That is ``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``.
+        That is ``f'' : S / 2 + sum over k > 0 of E[dQ/ds(n + k) gain Q(n)]``. Here f = E Q, S is
+        the covariance, and the colon sums over both indices of the second derivative.
         """
         d = len(gains)
         slopes = self._later(self._given.jacobian(self._pairs))

@@ -98,7 +98,11 @@ class QuasiPotential:
         return has_moved
 
     def _heights(self, origin: Floats, direction: Floats, radii: Floats) -> Floats:
-        """U along a ray, from its origin. NaN once the ray has ended."""
+        """U along a ray, from its origin. NaN once the ray has ended.
+
+        For one component, ``U' = -2 E Q / (gain E Q**2)``. For several, their slopes are just added
+        up. That ignores correlations, and depends on the path, so it is a guide and no answer.
+        """
         points = origin + radii[:, None] * direction * self._unit
         mean, square = self._drift(self._clipped(points))
         pull = -np.divide(mean, square, out=np.zeros(mean.shape), where=square > 0)

@@ -1,8 +1,8 @@
 """The stationary law about a stable fixed point, order by order (Leen 1998, section 4).
 
-With ``A = gain * J`` and the noise D of a step, order 0 is the Gaussian whose covariance obeys
-``A S + S A' + D = 0``. `cumulant_terms` gives the higher orders for independent data, and
-`GreenKubo` gives the first for a chain.
+With ``A = gain * J`` and the noise ``N = gain**2 Cov Q`` of a step, order 0 is the Gaussian whose
+covariance obeys ``A S + S A' + N = 0``. `cumulant_terms` gives the higher orders for independent
+data, and `GreenKubo` gives the first for a chain.
 """
 
 import functools

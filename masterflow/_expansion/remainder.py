@@ -58,7 +58,7 @@ def along_steps(
     def scales(variance: Floats) -> Floats:
         return np.stack([np.sqrt(abs(variance)), abs(variance)], axis=1)
 
-    shares = between(steps, checked, np.where(errors > 0, errors / scales(sizes), 0.0))
+    shares = between(steps, checked, np.where(errors != 0, errors / scales(sizes), 0.0))
     # Where the error is as large as the figure, it is no share of that.
     found = np.where(shares < 1, shares * scales(law.variance), between(steps, checked, errors))
     return Uncertainty(*found.swapaxes(0, 1))

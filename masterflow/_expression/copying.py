@@ -206,12 +206,12 @@ def _partial(function: Any, arguments: Any, keywords: Any) -> Any:
     return functools.partial(function, *arguments, **keywords)
 
 
-def reached(function: Callable[..., Any]) -> tuple[list[Any], set[str]]:
-    """The values that a function can read, and the globals and attributes that its code names."""
+def reached(function: Callable[..., Any]) -> list[Any]:
+    """The values that a function can read."""
     copier = _Copier(lambda value: value)
     with contextlib.suppress(RecursionError):  # it reads a long chain of objects
         copier(function)
-    return copier.values, copier.names
+    return copier.values
 
 
 def copied(

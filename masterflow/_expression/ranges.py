@@ -79,6 +79,11 @@ def range_of(node: Node) -> Range:
     return fold([node], _range)[node]
 
 
+def ranges_of(nodes: Sequence[Node]) -> dict[Node, Range]:
+    """Those of the nodes and of all that they need, for any values of the inputs."""
+    return fold(nodes, _range)
+
+
 def ranges(program: Program, given: Sequence[Range]) -> list[Range]:
     """Those of the outputs, from those of the first inputs. The others may have any value."""
     inputs, nodes = program.nodes()

@@ -6,7 +6,7 @@ import functools
 import itertools
 import pickle
 import random
-import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -31,6 +31,7 @@ from masterflow._numerics.arrays import Floats
 PROBES = 8  # samples on which a trace is checked; the first is one that a run could really meet
 MAX_OPERATIONS = 60_000  # nodes; a Python loop that makes more takes too long to compile
 _ROUNDING = 2e-9  # between a trace and a direct call, relative to the largest result; by trial
+_IDLE = 0.04  # seconds, and only before a refusal; long enough for a busy thread to draw
 _ROUNDS = 5  # of calls; another thread seldom uses a generator during each of so many
 
 
@@ -105,16 +106,17 @@ def _are_identical(first: Results, second: Results) -> bool:
 
 
 def _watch_generators(function: Callable[..., Any]) -> Callable[[], bytes]:
-    """A way to read the states of the generators from which a function may draw.
-
-    Dask's threads draw from Python's global generator all the time. So beside other threads, that
-    one is watched only if the function names it. SciPy and pandas draw from NumPy's.
-    """
-    values, names = reached(function)
+    """A way to read the states of the global generators, and of those that a function can reach."""
     kinds = np.random.Generator, np.random.RandomState, random.Random
-    own = [x for x in values if type(x) in kinds]
-    has_python = "random" in names or threading.active_count() == 1
-    return lambda: pickle.dumps([own, np.random.get_state(), has_python and random.getstate()])  # noqa: NPY002
+    own = [x for x in reached(function) if type(x) in kinds]
+    return lambda: pickle.dumps([own, np.random.get_state(), random.getstate()])  # noqa: NPY002
+
+
+def _others_draw(generators: Callable[[], bytes]) -> bool:
+    """Whether the generators move while this thread waits, as Dask's threads make them do."""
+    before = generators()
+    time.sleep(_IDLE)
+    return generators() != before
 
 
 def _call_on_probes(
@@ -154,6 +156,9 @@ def _call_on_probes(
         if not all(_are_identical(expected[k], call(k)) for k in reversed(expected)):
             break
         if generators() == before:
+            return expected
+    else:
+        if _others_draw(generators):
             return expected
     raise ModelError(
         f"{label} draws random numbers, or gave two results for the same arguments. Declare "

@@ -239,10 +239,10 @@ class Refinement:
         self, solution: GridSolution, tails: Change, bounds: Change, error: Change
     ) -> Iterator[Diagnostic]:
         yield from self.basins.check()
-        # The search for blow-ups, which all methods share, needs a rule that compiles.
-        is_unsearched = self.basins.problem.increment_graph.program.calls
+        # A raw diffusion has a heavy tail of its own. If the rule compiles, the judge can tell.
+        is_real_tail = not self.basins.is_raw or self.basins.problem.increment_graph.program.calls
         may_jump_out = self.request.verb == "stationary" and solution.held > _RARE
-        if is_unsearched and may_jump_out and self.basins.overshoots(solution.domain):
+        if is_real_tail and may_jump_out and self.basins.overshoots(solution.domain):
             yield Diagnostic(
                 "metastable",
                 f"A mass of {solution.held:.2g} a step jumps past the grid, and not far beyond it "
@@ -258,7 +258,8 @@ class Refinement:
             yield Diagnostic(
                 "leaked",
                 f"The edge of the grid holds a mass of {solution.held:.2g} a step, and changes the "
-                "answer. Widen the bounds, or leave them out.",
+                "answer. Widen the bounds, or leave them out. If the rule is undefined beyond that "
+                "edge, use MonteCarlo.",
             )
         if solution.at_wall > NOTABLE_MASS and self.request.axes:
             yield Diagnostic(

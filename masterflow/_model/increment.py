@@ -81,6 +81,8 @@ def trace_increment(
             return Increment(q | near, datum, offered | state)
         first = len(draws.nodes)
         q, datum, _ = through(stages - 1, state)
+        if stage == 1:
+            return Increment(q, datum, state | parameters)
         stacks = draws.stacked(first, stage, [*q.values(), *datum.values()])
         mean = {part: x.sum(axis=0) / stage for part, x in zip(q, stacks, strict=False)}
         datum = {name: x[0] for name, x in zip(datum, stacks[len(q) :], strict=True)}

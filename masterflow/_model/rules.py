@@ -336,9 +336,9 @@ class UpdateRule(Declared):
         return self._with(_stages=(*self._stages, wrappers.Magnified(parts, factor)))
 
     def _unbatched(self) -> UpdateRule:
-        """Without its last minibatch."""
-        last = max(k for k, x in enumerate(self._stages) if isinstance(x, int))
-        return self._with(_stages=self._stages[:last] + self._stages[last + 1 :])
+        """With one datum in the last minibatch that has several."""
+        last = max(k for k, x in enumerate(self._stages) if isinstance(x, int) and x > 1)
+        return self._with(_stages=(*self._stages[:last], 1, *self._stages[last + 1 :]))
 
     @property
     def _optimisers(self) -> list[optimisers.Optimiser]:

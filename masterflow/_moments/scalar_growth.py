@@ -18,6 +18,7 @@ from masterflow._sources import Finite
 from masterflow._sources.random_map import RandomMap
 
 _PROBES = 64  # samples that show which sources the slope reads
+_PROBES_OF_AN_ATOM = 4  # at least, for each transition and each atom of a finite source
 _MOST_LEVELS = 8  # of ever finer quadratures
 
 
@@ -49,16 +50,20 @@ def _slope_of(driver: Driver, point: Floats) -> _Slope:
     function = driver.function
     count = len(function.sources)
     samples = sobol_nodes(function, _PROBES).nodes if function.used else np.zeros((count, 2))
-    transitions = np.arange(samples.shape[1]) * 7.0 % driver.chain.size
-    samples = np.vstack([transitions, samples])
+    # A source may enter the slope on one transition only, or beside one rare atom. So all are met.
+    sizes = {0: driver.chain.size} | {k - 1: x.size for k, x in function.finite.items()}
+    columns = np.arange(max(_PROBES, _PROBES_OF_AN_ATOM * max(sizes.values())))
+    samples = np.vstack([columns, samples.take(columns, axis=1, mode="wrap")])
+    rng = np.random.default_rng(0)
+    for k, size in sizes.items():
+        samples[k] = rng.permutation(columns) % size
     by_sample = RandomMap(function.program, (Finite(1), *function.sources))
     slope = _Slope(by_sample, point[None], [0], samples[:, :1])
     before = slope.at(samples)
     for k in range(1, count + 1):
         moved = samples.copy()
         moved[k] = np.roll(moved[k], 1)
-        # Samples could miss a rare atom.
-        if k + 1 in function.finite or not np.allclose(slope.at(moved), before, 1e-9, 0):
+        if k in sizes or not np.allclose(slope.at(moved), before, 1e-9, 0):
             slope.read.append(k)
     return slope
 

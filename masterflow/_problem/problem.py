@@ -1,6 +1,7 @@
 """The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -82,12 +83,12 @@ class Problem:
 
     @functools.cached_property
     def start(self) -> RandomMap:
-        """In scalars, which a simulation does not need."""
+        """s(0), written out entry by entry. Only theory needs that."""
         return RandomMap.of(self.start_graph)
 
     @functools.cached_property
     def increment(self) -> RandomMap:
-        """In scalars."""
+        """Q for a whole step, written out entry by entry."""
         return RandomMap.of(self.averaged_graph)
 
     @functools.cached_property
@@ -125,7 +126,7 @@ class Problem:
 
     @functools.cached_property
     def summand(self) -> RandomMap:
-        """In scalars."""
+        """Q for one datum of a minibatch, written out entry by entry."""
         return RandomMap.of(self.summand_graph) if self.batch > 1 else self.increment
 
     @functools.cached_property
@@ -158,15 +159,13 @@ class Problem:
 
     @functools.cached_property
     def momentum(self) -> Momentum | None:
-        """The velocity, if the last parts with the gain 1 and no walls are one."""
-        is_walled = np.isfinite([self.low, self.high]).any(axis=0)
-        walled = set(self.layout.owners[is_walled])
-        ones = [k for k, rate in enumerate(self.rates) if rate == 1 and k not in walled]
-        # The weights may have the gain 1 too. What optimisers add is never split.
-        for first in range(len(ones) - max(len(self.added), 1) + 1):
-            if found := momentum_in(self.increment_graph, ones[first:]):
-                return found
-        return None
+        """The velocity, if the parts that optimisers added are one; or else the `fast` ones."""
+        names = self.added or list(itertools.compress(self.state, self.fast))
+        is_named = np.isin(list(self.state), names)
+        has_walls = np.isfinite([self.low, self.high])[:, is_named[self.layout.owners]].any()
+        if not names or len(names) == len(self.rates) or has_walls:
+            return None
+        return momentum_in(self.increment_graph, np.flatnonzero(is_named).tolist())
 
     @property
     def velocities(self) -> list[str]:
@@ -195,11 +194,11 @@ class Problem:
     def fast(self) -> list[bool]:
         """Which declared parts have the gain 1 beside others.
 
-        If all have it, only those that optimisers added are fast, or else those of a velocity.
+        If all have it, and optimisers added some, then only those are fast.
         """
         is_fast = [rate == 1 and len(self.rates) > 1 for rate in self.rates]
-        if all(is_fast) and (memory := self.added or self.velocities):
-            return [part in memory for part in list(self.state)[: len(is_fast)]]
+        if all(is_fast) and self.added:
+            return [part in self.added for part in list(self.state)[: len(is_fast)]]
         return is_fast
 
     @property

@@ -100,6 +100,8 @@ class PerturbativeOU(Propagator):
         seconds = 0.2 + self.order / 20 + points * averages + (steps + 100) * (1e-6 + 3e-8 * terms)
         if features(problem, WITH_HISTORY):
             seconds += 0.7
+        if features(problem, [Feature.ADAPTIVE_STEP]):  # its averages converge slowly near a pole
+            seconds += 10
         inputs = request.graph.new_inputs()
         if exceeds(4, request.graph.inline(inputs), inputs):  # such observables need quadrature
             samples = (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)

@@ -133,19 +133,19 @@ class Transitions(Lags):
 
     origins: Integers
     targets: Integers
-    probabilities: Floats  # of each, given its origin
+    conditionals: Floats  # P_ij: the probability of each, given its origin
     law: Floats  # the stationary one, of the states
     reached: Integers  # the states that matter; they hold one closed class
 
     @functools.cached_property
     def chances(self) -> Floats:
-        return self.law[self.origins] * self.probabilities
+        return self.law[self.origins] * self.conditionals
 
     @functools.cached_property
     def _fading(self) -> Floats:
         """P less its limit, as a dense matrix."""
         matrix = np.tile(-self.law, (len(self.law), 1))
-        matrix[self.origins, self.targets] += self.probabilities
+        matrix[self.origins, self.targets] += self.conditionals
         return matrix
 
     def _earlier(self, values: Floats, back: Floats) -> Floats:
@@ -170,14 +170,14 @@ class Transitions(Lags):
     def later(self, values: Floats, forgetting: float = 0.0) -> Floats:
         """After each transition, the expected sum of all later ``values``, less their mean.
 
-        That is the solution u of Poisson's equation ``(I - P) u = g - mean g``, for g as
-        (..., transition). With ``forgetting``, each further step counts that much less. The chain
-        may be large, since only sparse matrices are formed.
+        The values g are (..., transition). The sum is u at the transition's target, where u solves
+        Poisson's equation ``(I - P) u = E[g | origin] - E g``. With ``forgetting``, each further
+        step counts that much less. The chain may be large, since only sparse matrices are formed.
         """
         g = values.reshape(-1, len(self.origins))
-        right = self._by_state((g - (g @ self.chances)[:, None]) * self.probabilities, self.origins)
+        right = self._by_state((g - (g @ self.chances)[:, None]) * self.conditionals, self.origins)
         # The diagonal of I - P is a sum, not a difference, so a slow chain keeps its digits.
-        moves = (1 - forgetting) * self.probabilities * (self.origins != self.targets)
+        moves = (1 - forgetting) * self.conditionals * (self.origins != self.targets)
         operator: Any = scipy.sparse.diags_array(np.bincount(self.origins, moves) + forgetting)
         operator -= scipy.sparse.csr_array((moves, (self.origins, self.targets)), operator.shape)
         free = self.reached

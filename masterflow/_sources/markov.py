@@ -68,6 +68,7 @@ class Chain(Finite, Dependent):
 
     @functools.cached_property
     def probabilities(self) -> Floats:
+        """``pi_i P_ij``: the share of the time that each transition takes in the long run."""
         return np.asarray(self.stationary[self.origins] * self.transition.data)
 
     @property

@@ -10,7 +10,7 @@ from masterflow._averaging import state_degree
 from masterflow._dynamics.equilibria import Equilibria
 from masterflow._dynamics.fixed_point import locate
 from masterflow._dynamics.linearisation import MARGINAL, Linearisation, start_moments
-from masterflow._dynamics.lyapunov import continuous_covariance
+from masterflow._dynamics.lyapunov import continuous_covariance, discrete_covariance
 from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import UnsupportedError
@@ -32,6 +32,8 @@ from masterflow.analysis._time_scales import time_scales
 
 _REFUSED = (*ROUGH, Feature.FAST_PART, Feature.RESHUFFLED_DATA, Feature.SEVERAL_CHAINS)
 _SEPARATION = 1e-3  # the speed of each time scale beside the next, on the way to rest; by trial
+_NOTABLE = 1 / 3  # of a variance; one that is too large by half gets a warning
+_MARGIN = 1.5  # on that share, which leaves out the lags of dependent data
 _VECTOR = ("component",)
 _MATRIX = ("component", "other_component")
 
@@ -92,6 +94,23 @@ def _check_constant_gain(linear: Linearisation, point: Floats) -> Iterator[Diagn
     else:  # a mode that is multiplied by m in each step has 2 / (1 + m) times that variance
         ratio = 2 / max(1 + factors.real.min(), MARGINAL)
         yield from linear.check_mean_square(point, gains, "of this model", ratio)
+
+
+@np.errstate(all="ignore")
+def _share_from_velocity(
+    whole: Linearisation, state: Floats, slow: Linearisation, point: Floats
+) -> float:
+    """The largest relative change of a variance, if the velocity is not taken to be at rest."""
+
+    def variances(model: Linearisation, at: Floats) -> Floats:
+        gains = model.problem.gains_at(0)[:, None]
+        noise = gains * model.diffusion(at[None])[0] * gains.T
+        solve = discrete_covariance if model is whole else continuous_covariance
+        return solve(gains * model.jacobian(at[None])[0], noise).diagonal()
+
+    at_rest = variances(slow, point)
+    gap = abs(variances(whole, state)[~whole.problem.is_velocity] - at_rest)
+    return float(np.max(gap / at_rest, where=at_rest > 1e-12 * at_rest.max(), initial=0.0))
 
 
 def _check_time_scales(problem: Problem, exponents: Floats, decay: Floats) -> Iterator[Diagnostic]:
@@ -219,7 +238,14 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
     elif not exponents.any():  # a velocity too decides which gains are stable
         state = at_zero_velocity(whole, point)
         stepped = Linearisation(whole, state) if whole.momentum else linear
-        found += _check_constant_gain(stepped, state)
+        found += (unsafe := [*_check_constant_gain(stepped, state)])
+        if whole.momentum and not (symmetries or unsafe):
+            share = _share_from_velocity(stepped, state, linear, point)
+            width = np.sqrt(result.covariance.values.diagonal())
+            if share > _NOTABLE:
+                result["covariance_uncertainty"] += _MARGIN * share * np.outer(width, width)
+                message = "The velocity does not keep up with the weights at this gain. Lower it."
+                found.append(Diagnostic("slow_velocity", message))
     found += [*linear.check_averages(), *sums.diagnostics]
 
     errors = location_error(linear.field, point)

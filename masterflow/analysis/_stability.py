@@ -291,7 +291,7 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     roots = [_first_root(x, 1.0, 2, _LARGEST_INDEX) for x in by_level]
     index, caveats = _converged(roots, "tail index")
     try:
-        power = max(int(min(index, 16)) - 1, 1)
+        power = max(int(min(index, 16)) - 1, 1)  # the index may be inf, and high powers are dear
         require_moments(problem.summand, power, start_moments(problem)[0][None])
         is_heavier = any(_power_of_tail(x) < index for x in problem.summand.continuous.values())
     except UnsupportedError:

@@ -114,3 +114,13 @@ def test_rare_jumps_to_where_steps_overshoot_are_reported(read):
     model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), mf.Constant(0.12), initial=0)
     with pytest.warns(mf.AccuracyWarning, match="its steps overshoot"):
         model.stationary(mf.MasterEquation())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [mf.MasterEquation(), mf.Auto()])
+def test_a_rule_that_is_no_polynomial_can_overshoot_too(method):
+    """Steps grow once |w| > (2 - gain) / (2 gain), and z**2 has no bound."""
+    rule = mf.rule(lambda w, z: z**2 - 1 - w - 2 * w * abs(w))
+    model = mf.Ensemble(rule, mf.Independent(z=mf.Normal()), 0.17, initial=0)
+    with warns("its steps overshoot"):
+        assert model.stationary(method).w_variance_uncertainty == np.inf

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy
 import scipy.optimize
 import scipy.stats
 
@@ -52,6 +53,15 @@ def test_the_limits_of_lms(moment, limit):
 @pytest.mark.parametrize(("gain", "index"), [(0.05, 8.3025940723), (0.1, 3.8056162096)])
 def test_the_tail_of_lms(gain, index):
     assert analysis.tail_index(scalar_lms(gain)) == pytest.approx(index, rel=1e-7)
+
+
+def test_noise_that_multiplies_on_one_transition_only():
+    """On a ring of 7 states, |1 + a dQ/dw| is 0.9 six times, and then |0.9 + z|."""
+    data = mf.Independent(mf.MarkovChain(np.roll(np.eye(7), 1, axis=1)), z=mf.Normal())
+    model = model_of(lambda w, current, z: 1 - w + 10 * (current == 3) * z * w, data)
+    k = analysis.tail_index(model).item()
+    moment = scipy.stats.norm.expect(lambda z: abs(0.9 + z) ** k)
+    assert 0.9 ** (6 * k) * moment == pytest.approx(1, rel=1e-6)
 
 
 def test_limits_in_several_dimensions():

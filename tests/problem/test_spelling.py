@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
-from support import NOISE, coin, model_of, simulation
+from support import NOISE, coin, model_of, simulation, warns
 
 GAIN = 1 / 64
 STICKY = mf.Independent(mf.MarkovChain([[0.8, 0.2], [0.3, 0.7]]), x=mf.Normal())
@@ -29,13 +29,13 @@ def by_hand(function, memories, data=NOISE, gain=GAIN, start=0.0):
     return model_of(rule, data, gains, {"w": 0.5} | dict.fromkeys(memories, start))
 
 
-def momentum(q, data, gain=GAIN):
+def momentum(q, data):
     def heavy_ball(w, w_velocity, x):
         new = 0.5 * w_velocity + q(w, x)
         return {"w": new, "w_velocity": new - w_velocity}
 
-    wrapped = model_of(mf.rule(q).with_momentum(0.5), data, gain, 0.5)
-    return wrapped, by_hand(heavy_ball, ["w_velocity"], data, gain)
+    wrapped = model_of(mf.rule(q).with_momentum(0.5), data, GAIN, 0.5)
+    return wrapped, by_hand(heavy_ball, ["w_velocity"], data)
 
 
 def rmsprop(q, data):
@@ -57,7 +57,6 @@ PAIRS = {
     "rmsprop": lambda: rmsprop(linear, coin([-1, 0.25, 2])),
     "loss": lambda: descent(lambda w, x: (x - w) ** 2 / 2, linear, NOISE),
     "momentum, curved and coloured": lambda: momentum(curved, COLOURED),
-    "momentum, at the gain 1": lambda: momentum(linear, NOISE, 1),
     "loss with a corner": lambda: descent(
         lambda w, x: abs(x - w), lambda w, x: np.sign(x - w), coin([-0.3, 0.1, 0.7])
     ),
@@ -200,6 +199,36 @@ OTHER_FAST_PARTS = {
 def test_other_fast_parts_are_not_momentum(name):
     with pytest.raises(mf.UnsupportedError, match="fast part"):
         by_hand(OTHER_FAST_PARTS[name], "v").evolve(mf.FluidLimit(), steps=1)
+
+
+def holt(w, v, x):
+    """Holt's smoothing, with a level and a trend."""
+    error = x - w - v
+    return {"w": v + 0.02 * error, "v": 0.0004 * error}
+
+
+def test_without_a_small_gain_no_part_is_a_velocity():
+    assert mf.analysis.fixed_points(by_hand(holt, "v", gain=1)).sizes["component"] == 2
+
+    def coupled(a, b, x):
+        return {"a": (x - a + 0.9 * b) / 1000, "b": (0.9 * a - b) / 1000}
+
+    model = model_of(mf.rule(coupled, state=("a", "b")).with_momentum(0.5), gain=1)
+    assert mf.analysis.fixed_points(model).component.values.tolist() == ["a", "b"]
+
+
+def test_a_velocity_that_is_slower_than_the_weights_is_covered():
+    model = by_hand(holt, "v", gain=0.9)
+    with warns("velocity"):
+        late = mf.analysis.asymptotics(model)
+    exact = model.stationary(mf.ExactMoments()).w_variance.item()
+    assert 10 * exact < late.covariance.item() < exact + late.covariance_uncertainty.item()
+
+
+def test_a_wrapper_after_a_minibatch_never_sees_the_datum():
+    rule = mf.rule(linear).minibatch(4).scaled(lambda w, x=2.0: x)
+    run = model_of(rule, mf.Independent(x=mf.Normal(mean=1))).evolve(mf.ExactMoments(), steps=[5])
+    assert run.w_mean == pytest.approx(1 - 0.8**5)
 
 
 def test_a_part_may_be_called_a_square():

@@ -293,3 +293,10 @@ def test_a_passage_that_is_not_certain():
 def test_a_grid_keeps_away_from_where_the_rule_is_undefined(method):
     model = model_of(lambda w, x: x - np.log(w), mf.Independent(x=mf.Uniform(low=-1)), 0.05, 1)
     assert model.stationary(method).w_mean == pytest.approx(1 + 0.05 / 12, abs=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore::masterflow.AccuracyWarning")
+def test_the_survival_at_step_0_is_the_share_of_the_start_inside():
+    model = relaxation(initial=mf.Normal(std=0.5))
+    run = model.first_passage(mf.KramersMoyal(), leaves={"w": (-0.4, 0.4)}, steps=[0, 1])
+    assert run.survival[0] == pytest.approx(scipy.special.erf(0.8 / 2**0.5), abs=2e-3)

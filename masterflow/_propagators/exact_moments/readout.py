@@ -154,8 +154,8 @@ class Readout:
         far = HUGE * is_lost * rng.random((1, len(is_lost)))
         probed = observables.at_means(far, rng.random((1, self.equations.moves.states)))
         is_reading = np.append(is_lost[self._parts], abs(probed[0, : observables.size]) > HUGE**0.5)
+        is_reading[self._squared] |= of_squares != 0
         is_unbounded = is_reading | (limits != 0)
-        is_unbounded[self._squared] |= of_squares != 0
         if not has_mean:
             limits[is_reading & (limits == 0)] = np.nan
         if change:

@@ -171,7 +171,7 @@ class DiffusionGrid:
     def _rows(self) -> Iterator[Row]:
         """The mass at each recorded step, and what is held in that step."""
         recorded = set(recorded_steps(self.request))
-        mass = self.start
+        mass = self.start / (self.start.sum() or 1.0)  # as the chain will scale it
         now = 0
         chain = None
         before: list[Floats] = []
