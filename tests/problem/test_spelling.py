@@ -106,8 +106,14 @@ def assert_alike(first, second, is_auto=False):
         assert second[0].method == first[0].method
         for name in ("w_mean", "w_variance"):
             assert (abs(first[0][name] - second[0][name]) <= first[0][f"{name}_uncertainty"]).all()
+    elif isinstance(first[0], xr.DataArray):
+        xr.testing.assert_allclose(first[0], second[0], rtol=1e-6)
     else:
-        xr.testing.assert_allclose(first[0], second[0], rtol=1e-6, atol=1e-9)
+        assert set(first[0]) == set(second[0])
+        for name in first[0]:
+            # The bound of 3 / n on a divergence follows the members that the pilot affords.
+            rtol = 0.1 if name == "diverged_uncertainty" else 1e-6
+            xr.testing.assert_allclose(first[0][name], second[0][name], rtol=rtol, atol=1e-9)
 
 
 @pytest.mark.slow

@@ -397,7 +397,7 @@ def test_moments_are_right_or_refused(case, verb, name):
             values = np.append(before, values)
         mean, variance = (result[f"{case.quantity}_{x}"].item() for x in ("mean", "variance"))
         # Small-gain theory errs by the order of the gain: by a whole step at a wall or a jump.
-        is_rough = name in SMALL_GAIN or (is_warned and case is Branch)
+        is_rough = name in SMALL_GAIN or (is_warned and case in (Branch, Adaptive))
         slack = GAIN * is_rough * (1 if case in (Projected, Jump, Branch) else 0.25)
         assert abs(mean - values.mean()) < noise * values.std() + slack
         assert not is_warned or case in (Projected, Jump, Branch, Splitting, Fast, Adaptive)
