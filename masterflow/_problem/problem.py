@@ -161,9 +161,10 @@ class Problem:
     def momentum(self) -> Momentum | None:
         """The velocity, if the parts that optimisers added are one; or else the `fast` ones."""
         names = self.added or list(itertools.compress(self.state, self.fast))
+        if not names or len(names) == len(self.rates):
+            return None
         is_named = np.isin(list(self.state), names)
-        has_walls = np.isfinite([self.low, self.high])[:, is_named[self.layout.owners]].any()
-        if not names or len(names) == len(self.rates) or has_walls:
+        if np.isfinite([self.low, self.high])[:, is_named[self.layout.owners]].any():  # walls
             return None
         return momentum_in(self.increment_graph, np.flatnonzero(is_named).tolist())
 

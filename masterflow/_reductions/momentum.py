@@ -52,6 +52,7 @@ def overdamped(problem: Problem) -> Problem:
         feeds = {k: without_velocity(x) for k, x in graph.feeds.items()}
         return RandomGraph(Program.of(others(inputs), outputs), graph.sources, feeds)
 
+    increment = settled(problem.increment_graph)
     start = problem.start_graph
     draws = start.program.new_inputs()
     return attrs.evolve(
@@ -64,8 +65,8 @@ def overdamped(problem: Problem) -> Problem:
         start_graph=attrs.evolve(
             start, program=Program.of(draws, others(start.program.inline(draws)))
         ),
-        increment_graph=settled(problem.increment_graph),
-        summand_graph=settled(problem.summand_graph),
+        increment_graph=increment,
+        summand_graph=settled(problem.summand_graph) if problem.batch > 1 else increment,
         low=problem.low[~problem.is_velocity],
         high=problem.high[~problem.is_velocity],
         state=dict(others(problem.state.items())),

@@ -84,10 +84,12 @@ class _Forcing(Sampler):
         super().__init__()
         self.forced: list[Node] = []
 
-    def _sample(self, source: Any, shape: Any, *feed: Node) -> Node:
+    def __call__(self, source: Any, shape: Any, *feed: Node) -> Node:
         forced = Node("input", shape=shape)
         self.forced.append(forced)
-        return apply("where", apply("isnan", forced), super()._sample(source, shape, *feed), forced)
+        return apply(
+            "where", apply("isnan", forced), super().__call__(source, shape, *feed), forced
+        )
 
 
 class RareData:

@@ -107,11 +107,8 @@ class Sampler:
         nodes = [Node("input", shape=shape) for _, shape in graph.drawn]
         for k, (source, shape) in enumerate(graph.drawn):
             feed = graph.feeds[k].inline(given + nodes) if k in graph.feeds else []
-            nodes[k] = self._sample(source, shape, *feed)
+            nodes[k] = self(source, shape, *feed)
         return nodes
-
-    def _sample(self, source: Any, shape: Shape, *feed: Node) -> Node:
-        return self(source, shape, *feed)
 
     def __call__(self, source: Any, shape: Shape, *feed: Node) -> Node:
         """An array of samples of one source."""
