@@ -13,6 +13,7 @@ from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import TOLERATED, Diagnostic, Law
 from masterflow._simulation.rare_data import RareData
+from masterflow._simulation.simulator import sample_cost
 from masterflow._simulation.unmet import UNMET
 from masterflow._simulation.wells import Wells, find_wells
 
@@ -24,7 +25,10 @@ _SPAN_MARGIN = 1.1  # on d and v, which were measured at another gain
 _TIPPED_MARGIN = 2  # on the share that the start leads to other wells
 _VARIANCE_MARGIN = 1.5  # on the variance of a few states, for its own sampling error
 _JUMPING = 10  # steps; an escape in so few is the work of a rare datum, which is tried apart
-_LARGEST = 500  # components; with more, the search costs as much as a whole simulation
+_ALWAYS_SEARCHED = 500  # components; with more, the search may cost more than a whole simulation
+_SEARCH_COST = 1e-4  # seconds for each component, as measured on a network
+_SEARCH_SHARE = 0.1  # of the run, which the search of a larger model may add
+_EXHAUSTED = 64  # components of a part, for each of which the search finds any way across
 _GAINS = 64  # steps at which a schedule is read for its largest gain
 
 
@@ -138,12 +142,26 @@ def with_other_wells(law: Law, whole: Law, pilot: Pilot) -> Law:
     return _beyond_the_pilot(law, whole, pilot)
 
 
+def _filled(wells: Wells, pilot: Pilot) -> Floats:
+    """The spans. If most components of a large part can cross, the search has missed the rest."""
+    assert wells.spans is not None
+    spans = wells.spans.copy()
+    for own in pilot.problem.layout.slices.values():
+        if own.stop - own.start > _EXHAUSTED:
+            usual = np.median(spans[:, own], axis=1, keepdims=True)
+            spans[:, own] = np.where(spans[:, own] > 0, spans[:, own], usual)
+    return spans
+
+
 def with_unmet_escapes(law: Law, members: int, pilot: Pilot) -> Law:
     """For a sampled `evolve`. A share of up to 3 / n may be in a well where no member is."""
     problem = pilot.problem
     request = pilot.request
     is_long_run = request.verb == "evolve" and request.last_step > _JUMPING
-    if not is_long_run or problem.size > _LARGEST or law.has({"diverged"}):
+    if not is_long_run or law.has({"diverged"}):
+        return law
+    run = members * request.last_step * sample_cost(problem.increment_graph)
+    if problem.size > max(_ALWAYS_SEARCHED, _SEARCH_SHARE * run / _SEARCH_COST):
         return law
     with counted_apart():  # like compilation, it is no part of what buys precision
         wells = wells_of(law, pilot)
@@ -161,6 +179,10 @@ def with_unmet_escapes(law: Law, members: int, pilot: Pilot) -> Law:
     wells = wells._replace(
         ridge=wells.barrier if np.exp(-height * hotter) < unmet else None,
         tipped=wells.tipped if wells.tipped < unmet else 0.0,
+        spans=_filled(wells, pilot),
     )
     shares = np.minimum(_escaped(states[0], variance, pilot, wells), unmet)
+    if wells.barrier is not None:
+        # Where a few members carry some variance, escapes are rare, whatever the barrier seemed.
+        shares[np.isinf(law.errors.variance).any(axis=1)] = unmet
     return _spanning(law, pilot, wells, shares)

@@ -67,6 +67,7 @@ class _Twins(NamedTuple):
     seen: Floats  # (look, row, member), with all the first ones first
     spread: Floats  # (component, 1): that at home; inf for a component that is not slow
     distances: Floats  # within each pair
+    widest: Floats  # their largest component, in units of the spread
     has_moved: Array  # whether the second rests elsewhere
     places: Floats  # where those do, as (component, member)
 
@@ -253,8 +254,9 @@ class _WellSearch:
         *earlier, distances = _lengths(np.where(self.is_slow, gaps, 0))
         # On its way back, a member would be nearer to its twin at each look.
         stays = np.isfinite(distances) & (distances >= (1 - _ROUNDING) * np.min(earlier, axis=0))
-        has_moved = stays & (np.max(abs(gaps[-1]) / spread, axis=0) > _FAR)
-        return _Twins(seen, spread, distances, has_moved, released[-1][:, has_moved])
+        widest = np.max(abs(gaps[-1]) / spread, axis=0)
+        has_moved = stays & (widest > _FAR)
+        return _Twins(seen, spread, distances, widest, has_moved, released[-1][:, has_moved])
 
     def _scattered(self, pushes: Floats, places: Floats) -> Floats:
         """Among the wells found so far, in every direction in which the data can move the state.
@@ -310,6 +312,8 @@ class _WellSearch:
             further = self._released(self._scattered(pushes, places)).places
             places = np.hstack([places, further])
         is_repelled = twins.distances > _REPELLED * _lengths(pushes)
+        # Among many components, the few that cross are outweighed by those that fall back.
+        is_repelled |= twins.widest > _REPELLED * np.max(abs(pushes) / twins.spread, axis=0)
         spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
         return found._replace(
             places=places,

@@ -1,5 +1,7 @@
 """Wells that a method does not see, at rest, in a run, and inside the box of a first passage."""
 
+import warnings
+
 import numpy as np
 import pytest
 from accuracy.covering import SAMPLE, assert_covers, codes, slow, wells
@@ -130,6 +132,18 @@ def test_an_escape_that_no_member_has_made():
         assert_covers(run, "w_variance", truth, 0.15)
     cold = wells(0.2, 0.05).evolve(SAMPLE, steps=[4000])
     assert cold.w_variance_uncertainty < 0.15 * cold.w_variance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [400, 600])
+def test_escapes_that_no_member_has_made_among_many_components(size):
+    """The components are independent, so 95% of them are covered, less 3 binomial errors."""
+    truth = wells(1.0, 0.05).evolve(mf.MasterEquation(), steps=[4000]).w_variance.item()
+    with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
+        run = wells(1.0, 0.05, size).evolve(mf.MonteCarlo(members=300, seed=0), steps=[4000])
+    is_covered = abs(run.w_variance - truth) <= run.w_variance_uncertainty
+    assert is_covered.mean() > 0.95 - 3 * np.sqrt(0.05 * 0.95 / size)
+    assert run.w_variance_uncertainty.median() < 0.15
 
 
 def beside_a_well(noise):
