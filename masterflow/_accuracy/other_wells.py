@@ -13,9 +13,8 @@ from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import TOLERATED, Diagnostic, Law
 from masterflow._simulation.rare_data import RareData
-from masterflow._simulation.simulator import sample_cost
 from masterflow._simulation.unmet import UNMET
-from masterflow._simulation.wells import Wells, find_wells
+from masterflow._simulation.wells import MANY, Wells, find_wells
 
 # A barrier at z standard deviations has the height z**2 / 8 in a quartic double well, and more in
 # a cubic one. The way across that the search finds may be up to a third too long.
@@ -25,14 +24,10 @@ _SPAN_MARGIN = 1.1  # on d and v, which were measured at another gain
 _TIPPED_MARGIN = 2  # on the share that the start leads to other wells
 _VARIANCE_MARGIN = 1.5  # on the variance of a few states, for its own sampling error
 _JUMPING = 10  # steps; an escape in so few is the work of a rare datum, which is tried apart
-_ALWAYS_SEARCHED = 500  # components; with more, the search may cost more than a whole simulation
-_SEARCH_COST = 1e-4  # seconds for each component, as measured on a network
-_SEARCH_SHARE = 0.1  # of the run, which the search of a larger model may add
-_EXHAUSTED = 64  # components of a part, for each of which the search finds any way across
 _GAINS = 64  # steps at which a schedule is read for its largest gain
 
 
-def wells_of(law: Law, pilot: Pilot) -> Wells:
+def wells_of(law: Law, pilot: Pilot, beside: float = np.inf) -> Wells:
     """Those beside a sample's law, or beside the whole law of a theory."""
     request = pilot.request
     is_sampled = law.mean_stderr is not None
@@ -45,18 +40,19 @@ def wells_of(law: Law, pilot: Pilot) -> Wells:
     relaxation = np.nan if has_passed else law.relaxation
     return pilot.once(
         "wells beside a sample" if is_sampled else "wells beside a theory",
-        lambda: find_wells(pilot.problem, request, homes, relaxation, from_start=from_start),
+        lambda: find_wells(
+            pilot.problem, request, homes, relaxation, from_start=from_start, beside=beside
+        ),
     )
 
 
-def _spanning(law: Law, pilot: Pilot, wells: Wells, shares: Floats, message: str = "") -> Law:
+def _spanning(law: Law, pilot: Pilot, spans: Floats, shares: Floats, message: str = "") -> Law:
     """For up to these shares in other wells, one for each row. It warns if that matters."""
-    assert wells.spans is not None
     request = pilot.request
     p = shares[:, None]
-    d, v = _SPAN_MARGIN * wells.spans[:, request.kept]
+    d, v = _SPAN_MARGIN * spans[:, request.kept]
     errors = np.array([p * d, np.minimum(p, 1 / 4) * d**2 + p * v])
-    mass = p * wells.spans[:, [axis.component for axis in request.axes]].any()
+    mass = p * spans[:, [axis.component for axis in request.axes]].any()
     if message and ((errors[1] > TOLERATED * law.variance).any() or mass.max() > TOLERATED):
         law = law.noting(Diagnostic("several_basins", message))
     own = np.nan_to_num(moments_of(law.errors), posinf=np.inf)  # each well has that too
@@ -110,7 +106,7 @@ def _stationary(law: Law, whole: Law, pilot: Pilot) -> Law:
             "the wells, so the uncertainties span them. For the law of the well that the start "
             "leads to, give local=True."
         )
-    return _spanning(law, pilot, wells, np.array([share]), message)
+    return _spanning(law, pilot, wells.survey().spans, np.array([share]), message)
 
 
 def _beyond_the_pilot(law: Law, whole: Law, pilot: Pilot) -> Law:
@@ -130,7 +126,7 @@ def _beyond_the_pilot(law: Law, whole: Law, pilot: Pilot) -> Law:
         f"{roughly(wells.places[:, 0])}. This method follows only one, so the uncertainties span "
         "them."
     )
-    return _spanning(law, pilot, wells, shares, message)
+    return _spanning(law, pilot, wells.survey().spans, shares, message)
 
 
 def with_other_wells(law: Law, whole: Law, pilot: Pilot) -> Law:
@@ -142,13 +138,13 @@ def with_other_wells(law: Law, whole: Law, pilot: Pilot) -> Law:
     return _beyond_the_pilot(law, whole, pilot)
 
 
-def _filled(wells: Wells, pilot: Pilot) -> Floats:
-    """The spans. If most components of a large part can cross, the search has missed the rest."""
-    assert wells.spans is not None
-    spans = wells.spans.copy()
+def _filled(spans: Floats, pilot: Pilot) -> Floats:
+    """The spans. If many components of a part can cross, the search has missed the rest."""
+    spans = spans.copy()
     for own in pilot.problem.layout.slices.values():
-        if own.stop - own.start > _EXHAUSTED:
-            usual = np.median(spans[:, own], axis=1, keepdims=True)
+        crossing = spans[:, own][:, spans[0, own] > 0]
+        if crossing.shape[1] > MANY:
+            usual = np.median(crossing, axis=1, keepdims=True)
             spans[:, own] = np.where(spans[:, own] > 0, spans[:, own], usual)
     return spans
 
@@ -160,11 +156,8 @@ def with_unmet_escapes(law: Law, members: int, pilot: Pilot) -> Law:
     is_long_run = request.verb == "evolve" and request.last_step > _JUMPING
     if not is_long_run or law.has({"diverged"}):
         return law
-    run = members * request.last_step * sample_cost(problem.increment_graph)
-    if problem.size > max(_ALWAYS_SEARCHED, _SEARCH_SHARE * run / _SEARCH_COST):
-        return law
     with counted_apart():  # like compilation, it is no part of what buys precision
-        wells = wells_of(law, pilot)
+        wells = wells_of(law, pilot, beside=members * request.last_step)
     if wells.places is None:
         return law
     assert law.states is not None
@@ -172,17 +165,21 @@ def with_unmet_escapes(law: Law, members: int, pilot: Pilot) -> Law:
     # The variance within a well goes with the gain, which may have been larger than at the end.
     gains = problem.gains(np.linspace(0, request.last_step - 1, _GAINS, dtype=int))
     hotter = np.nan_to_num(gains.max(axis=0) / gains[-1], posinf=1e300).max()
-    variance = _VARIANCE_MARGIN * hotter * states.var(axis=0)
+    # A large model keeps few states, and among its components some would seem not to vary at all.
+    variance = np.maximum(_VARIANCE_MARGIN * hotter * states.var(axis=0), wells.variance)
     # The sample itself shows a valley, a barrier within its bulk, and where many starts lead.
     unmet = UNMET / members
     height = 0.0 if wells.barrier is None else np.fmax.reduce(wells.barrier**2 / variance) / 2
     wells = wells._replace(
         ridge=wells.barrier if np.exp(-height * hotter) < unmet else None,
         tipped=wells.tipped if wells.tipped < unmet else 0.0,
-        spans=_filled(wells, pilot),
     )
     shares = np.minimum(_escaped(states[0], variance, pilot, wells), unmet)
     if wells.barrier is not None:
         # Where a few members carry some variance, escapes are rare, whatever the barrier seemed.
         shares[np.isinf(law.errors.variance).any(axis=1)] = unmet
-    return _spanning(law, pilot, wells, shares)
+    if shares.max() < np.finfo(float).eps:
+        return law
+    with counted_apart():
+        spans = wells.survey().spans
+    return _spanning(law, pilot, _filled(spans, pilot), shares)

@@ -37,7 +37,7 @@ def _traps(pilot: Pilot, steps: float) -> Floats:
     starts = block.rows[: problem.size].T
     free = attrs.evolve(request.of_state, verb="stationary", leaves=(), steps=None, axes=())
     wells = pilot.once("traps", lambda: find_wells(problem, free, starts, np.nan, from_start=True))
-    places = np.zeros((problem.size, 0)) if wells.places is None else wells.places
+    places = np.zeros((problem.size, 0)) if wells.places is None else wells.survey().places
     places = places[:, request.is_inside(places, 0.0)]
     if not places.size:
         return places

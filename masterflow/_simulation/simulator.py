@@ -6,13 +6,14 @@ numbers in their formulas are rough counts of operations.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.jit import WIDTH
 from masterflow._backend.kernel import KernelCall, work_of
+from masterflow._backend.loop_kernel import LoopKernel
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.streams import padded, seed_streams
 from masterflow._backend.tiles import SUMS, moments_by_tile
@@ -210,6 +211,22 @@ class Simulator:
             return self._kernel.advance(next_steps)[..., : len(block.members)]
         with counted_apart():  # `cost` has it
             return advance_in_numpy(self.programs.step, self._ports, next_steps)
+
+    def fed_step(self, samples: int) -> Callable[[Floats, Floats, Floats], None]:
+        """One step in place, for carried values, gains and random numbers that the caller chooses.
+
+        It is compiled if that is quicker for so many samples in all.
+        """
+        advance: Callable[[KernelCall], Floats]
+        advance = functools.partial(advance_in_numpy, self.programs.step, self._ports)
+        kernel = self._kernel
+        if kernel and self.by_member and _UNCOMPILED * kernel.cost * samples > kernel.compile_cost:
+            advance = LoopKernel(self.programs.step, self._ports, is_fed=True).advance
+
+        def step(rows: Floats, gains: Floats, numbers: Floats) -> None:
+            advance(KernelCall(rows, numbers[None], gains[None], 0, _NO_RECORDS))
+
+        return step
 
     def advance_while(self, block: Block, flag: int, steps: int, tick: Tick) -> None:
         """Take so many steps, but drop each member soon after its row ``flag`` has become 0.

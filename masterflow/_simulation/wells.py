@@ -7,6 +7,8 @@
    rejoin its twin has found another well.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -14,7 +16,6 @@ import numpy as np
 
 from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
 from masterflow._expression.affine import exceeds
-from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._model.schedules import Constant
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._problem import Problem, Request
@@ -25,21 +26,25 @@ from masterflow._simulation.unmet import is_random
 # All these values were found by trial. The first ones bound the work.
 _SECONDS = 0.1  # of one run, unless even the fewest pairs and steps need more
 _FEWEST_PAIRS = 16
+_LEAN_PAIRS = 4  # in place of those, beside a run that is too short to pay for them
+_LEAN_RANGE = 4  # the ratio of their longest push to their shortest
+_SHARE = 0.01  # of such a run, which one of the search may cost
 _MOST_PAIRS = 128
 _FEWEST_STEPS = 64  # of a run
 _AMPLE_STEPS = 1_000  # there are as many pairs as can take these in the time
 _MOST_LOOKS = 32  # in a run
-_MOST_STORED = 2**24  # numbers in those looks
+_MOST_STORED = 2**21  # numbers in those looks
 _MOST_STARTS = 4_096  # of a random start, from which the outlying ones are taken
 _MOST_STARTED = 2**17  # numbers in them
 
 _RELAXATIONS = 15  # in which a member comes back from afar
 _STIFFNESS = 10  # steps at the largest gain, for an unknown relaxation; more would melt the wells
 _STABLE = 0.25  # the largest raised gain, times the slope of Q
-_PUSHES = 6  # data in a push
+_MOST_PUSHES = 6  # data in a push
 _HELD = 24  # steps for each of them
-_GROWTH = 1.15  # of an unbounded datum in a step, which makes 5e8 in a whole push
+_STRETCH = 5e8  # by which an unbounded datum grows in a whole push
 _FAR = 6.0  # standard deviations within a well
+MANY = 32  # components, of which a push cannot try each
 _REPELLED = 1.2  # times the push, to which the drift beyond a barrier carries a member on
 _RESOLUTION = 1e-6  # the least spread of a well, relative to the size of the state
 _ROUNDING = 1e-9  # a smaller relative difference is none
@@ -48,14 +53,22 @@ _LARGEST_FACTOR = 1e15  # by which the gain is raised
 _TINY = 1e-300
 
 
+class Survey(NamedTuple):
+    """A closer look at the wells, which costs more than finding the first."""
+
+    places: Floats  # in all that were found, as (component, member)
+    spans: Floats  # between them, as (statistic, component)
+
+
 class Wells(NamedTuple):
     """What the search found."""
 
     places: Floats | None = None  # in other wells, as (component, member)
-    spans: Floats | None = None  # between the wells, as (statistic, component)
+    survey: Callable[[], Survey] = NotImplemented  # if there are any; it runs at most once
     tipped: float = 0.0  # the share of the members that go there from the start
     ridge: Floats | None = None  # the nearest way across from home, if noise can take any
     barrier: Floats | None = None  # the nearest one that repels, as a flat valley does not
+    variance: Floats | float = 0.0  # at home, at the first gain
     runs_off: bool = False  # beyond some ridge the drift leads away for ever
     relaxation: float = np.nan  # the least, in steps at the true gain
     is_searched: bool = True  # else no noise was seen, or the members failed
@@ -67,7 +80,7 @@ class _Twins(NamedTuple):
     seen: Floats  # (look, row, member), with all the first ones first
     spread: Floats  # (component, 1): that at home; inf for a component that is not slow
     distances: Floats  # within each pair
-    widest: Floats  # their largest component, in units of the spread
+    gaps: Floats  # the same by component, in units of the spread
     has_moved: Array  # whether the second rests elsewhere
     places: Floats  # where those do, as (component, member)
 
@@ -95,18 +108,27 @@ def with_raised_gain(problem: Problem, factor: float) -> Problem:
 
 @np.errstate(all="ignore")
 def find_wells(
-    problem: Problem, request: Request, homes: Floats, relaxation: float, *, from_start: bool
+    problem: Problem,
+    request: Request,
+    homes: Floats,
+    relaxation: float,
+    *,
+    from_start: bool,
+    beside: float = np.inf,
 ) -> Wells:
     """From states of one well, as (member, component), which relaxes in so many steps, or NaN.
 
     With ``from_start`` some members begin at the start instead of being pushed; for a local law,
-    all do.
+    all do. A large model gets fewer pairs ``beside`` a run of few member-steps.
     """
     if is_affine(problem) or not is_random(problem, request)[1, : problem.size].any():
         return Wells()
     simulator = Simulator(problem, request, 0)
     try:
-        return _WellSearch(simulator, homes, relaxation, from_start).wells()
+        wells = _WellSearch(simulator, homes, relaxation, from_start, beside).wells()
+        if simulator.calls_python and wells.places is not None:
+            wells.survey()  # it too may fail
+        return wells
     except Exception:  # an untraced function need not be defined where no run ever comes
         if not simulator.calls_python:
             raise
@@ -122,7 +144,12 @@ class _WellSearch:
     """All states are (component, member), with one member for each pair."""
 
     def __init__(
-        self, simulator: Simulator, homes: Floats, relaxation: float, from_start: bool
+        self,
+        simulator: Simulator,
+        homes: Floats,
+        relaxation: float,
+        from_start: bool,
+        beside: float,
     ) -> None:
         """Choose the gain and the length of a run, and let the members at home adapt to it."""
         self.simulator = simulator
@@ -131,7 +158,11 @@ class _WellSearch:
         self.is_slow = _is_slow(problem)[problem.layout.owners, None]
         cost = 2 * sample_cost(problem.increment_graph) + NUMPY_ENTRY * problem.size  # of a pair
         pairs = int(np.clip(_SECONDS / (cost * _AMPLE_STEPS), _FEWEST_PAIRS, _MOST_PAIRS))
-        self.pairs = pairs = pairs - pairs % _FEWEST_PAIRS
+        pairs -= pairs % _FEWEST_PAIRS
+        least_steps = pairs * _MOST_PUSHES * _HELD
+        if least_steps > max(_SECONDS / (2 * cost), _SHARE * beside) and simulator.by_member:
+            pairs = _LEAN_PAIRS
+        self.pairs = pairs
         self._used = 0  # the number of the first member of the latest run
 
         is_local = simulator.request.is_local
@@ -144,11 +175,13 @@ class _WellSearch:
             self._draw_starts(~self.is_pushed)
 
         self.block = block = simulator.start(slice(0, pairs))
+        affordable = max(_SECONDS / (cost * pairs), _FEWEST_STEPS)  # steps in a run
+        self.pushing_steps = _HELD * min(int(affordable) // _HELD, _MOST_PUSHES)
+        self._advance = simulator.fed_step(pairs * self.pushing_steps)
         self.most = self._stable_factor(homes)  # times the gain, at which members are pushed
         highest = min(self.most, self._stable_factor(self.starts))
         relaxation = _STIFFNESS * self.most if np.isnan(relaxation) else min(relaxation, 1e30)
         needed = 100 + _RELAXATIONS * relaxation
-        affordable = max(_SECONDS / (cost * pairs), _FEWEST_STEPS)
         # The gain at which they are let go. A local law needs a low one, to keep them in the well.
         self.factor = np.clip(needed / affordable, 1 / 4 if is_local else 1, highest)
         self.steps = int(np.clip(needed / self.factor, _FEWEST_STEPS, affordable))
@@ -175,11 +208,12 @@ class _WellSearch:
         """The random numbers of one ordinary step."""
         return self.simulator.programs.numbers.stretchable(self.rng, self.pairs)(1.0)
 
-    def _step(self, rows: Floats, factor: float, numbers: Floats) -> Floats:
-        """The first carried rows after one step. Any others are those of the members at home."""
-        gains = np.tile(_raised_gains(self.problem, factor)[:, None], self.pairs)
-        inputs = np.vstack([rows, self.block.rows[len(rows) :], gains, numbers])
-        return evaluate_rows(self.simulator.programs.step, inputs.T).T[: len(rows)]
+    def _step(self, states: Floats, factor: float, numbers: Floats) -> Floats:
+        """These states after one step, with the memory of the members at home."""
+        carried = self.block.rows.copy("F")
+        carried[: len(states)] = states
+        self._advance(carried, _raised_gains(self.problem, factor), numbers)
+        return carried[: len(states)]
 
     def _followed(self, block: Block, states: Floats, steps: Integers) -> Floats:
         """What is seen at some steps, of members that begin in these states."""
@@ -217,24 +251,30 @@ class _WellSearch:
         size = abs(home).max(axis=1)
         near = 2 * spread + _RESOLUTION * size + _TINY
         far = 10 * np.maximum(spread * (self.most / self.factor) ** 0.5, size.clip(1))
+        far *= max(np.log(len(home)) / 2, 1)  # among many components, most go a small part of that
+        if self.pairs == _LEAN_PAIRS:  # too few to try short pushes too
+            near = far / _LEAN_RANGE
         radii = np.geomspace(near, far, self.pairs, axis=1)[:, self.rng.permutation(self.pairs)]
-        radii = np.where(self.is_slow, radii, np.inf)
-        rows = self.block.rows
-        states = home
+        radii = np.asfortranarray(np.where(self.is_slow, radii, np.inf))
+        rows = self.block.rows.copy("F")
+        gains = _raised_gains(self.problem, self.most)
+        pushes = np.zeros_like(radii)  # in units of the radii
+        offsets = np.zeros_like(radii)
         is_going = np.ones(self.pairs, bool)
-        for step in range(_PUSHES * _HELD):
+        for step in range(self.pushing_steps):
             if step % _HELD == 0:
                 stretched = self.simulator.programs.numbers.stretchable(self.rng, self.pairs)
-            rows = self._step(rows, self.most, stretched(_GROWTH**step))
+            self._advance(rows, gains, stretched(_STRETCH ** (step / self.pushing_steps)))
             spend(in_numpy(12, home.size))
-            offsets = rows[: len(home)] - home
-            progress = np.max(abs(offsets) / radii, axis=0)
+            np.subtract(rows[: len(home)], home, out=offsets)  # in place, for a large model's sake
+            offsets /= radii
+            progress = np.maximum(offsets.max(axis=0), -offsets.min(axis=0))
             is_going &= np.isfinite(progress)
-            states = np.where(is_going & self.is_slow, home + offsets / progress.clip(1), states)
+            np.divide(offsets, progress.clip(1), out=pushes, where=is_going)
             is_going &= progress < 1
             if not is_going.any():
                 break
-        return states
+        return np.asarray(home + np.where(self.is_slow, pushes * radii, 0))
 
     def _released(self, states: Floats) -> _Twins:
         """Members from these states beside their twins, with data that no earlier ones had."""
@@ -254,9 +294,14 @@ class _WellSearch:
         *earlier, distances = _lengths(np.where(self.is_slow, gaps, 0))
         # On its way back, a member would be nearer to its twin at each look.
         stays = np.isfinite(distances) & (distances >= (1 - _ROUNDING) * np.min(earlier, axis=0))
-        widest = np.max(abs(gaps[-1]) / spread, axis=0)
-        has_moved = stays & (widest > _FAR)
-        return _Twins(seen, spread, distances, widest, has_moved, released[-1][:, has_moved])
+        last = gaps[-1] / spread
+        has_moved = stays & (abs(last).max(axis=0) > _FAR)
+        return _Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
+
+    def _ways_to(self, places: Floats) -> Floats:
+        """From home, for each member to one of these."""
+        chosen = self.rng.integers(places.shape[1], size=self.pairs)
+        return np.asarray((places[:, chosen] - self.home) * self.is_slow)
 
     def _scattered(self, pushes: Floats, places: Floats) -> Floats:
         """Among the wells found so far, in every direction in which the data can move the state.
@@ -269,8 +314,7 @@ class _WellSearch:
         )
         axes = axes[:, sizes > _FLAT * sizes[0]]
         offsets = axes @ rng.normal(size=(axes.shape[1], self.pairs))
-        ways = places[:, rng.integers(places.shape[1], size=self.pairs)] - self.home
-        ways *= self.is_slow
+        ways = self._ways_to(places)
         offsets *= _lengths(ways) / _lengths(offsets)
         states = self.home + ways / 2 + rng.uniform(0.5, 1.5, self.pairs) * offsets
         return np.asarray(np.clip(states.T, self.problem.low, self.problem.high).T)
@@ -297,6 +341,13 @@ class _WellSearch:
         pushed = self._pushed() if has_noise and not request.is_local else home
         pushes = pushed - home
         twins = self._released(np.where(self.is_pushed, pushed, self.starts))
+        is_lean = self.pairs == _LEAN_PAIRS
+        for _ in range(3 * is_lean):
+            is_lost = ~np.isfinite(twins.distances)  # from so far out, the steps overshoot
+            if not is_lost.any():
+                break
+            pushes[:, is_lost] /= _LEAN_RANGE
+            twins = self._released(np.where(self.is_pushed, home + pushes, self.starts))
         leaving = np.flatnonzero(self.is_pushed & ~(twins.distances < 2 * _lengths(pushes)))
         found = Wells(
             runs_off=any(self._runs_off(home[:, k], pushes[:, k]) for k in leaving[:4]),
@@ -308,25 +359,51 @@ class _WellSearch:
         if not places.size:
             return found
         has_crossed = twins.has_moved & self.is_pushed
-        if has_crossed.any():
-            further = self._released(self._scattered(pushes, places)).places
-            places = np.hstack([places, further])
-        is_repelled = twins.distances > _REPELLED * _lengths(pushes)
-        # Among many components, the few that cross are outweighed by those that fall back.
-        is_repelled |= twins.widest > _REPELLED * np.max(abs(pushes) / twins.spread, axis=0)
-        spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
+        barrier = _barrier(pushes, twins, self.is_pushed)
+        if has_crossed.any() and (barrier is None or is_lean):
+            # A long push may pass a barrier and the well behind it, so try parts of the way there.
+            ways = self._ways_to(places) * np.linspace(0.3, 0.75, self.pairs)
+            barrier = _barrier(ways, self._released(home + ways), True)
         return found._replace(
             places=places,
-            spans=_spans(request.measure(self._released(places[:, spaced]).seen)),
+            variance=np.where(self.is_slow, twins.spread**2 / self.factor, 0)[:, 0],
+            survey=functools.cache(lambda: self._survey(pushes, places, has_crossed.any())),
             ridge=_shortest(pushes[:, has_crossed], twins.spread),
-            barrier=_shortest(pushes[:, has_crossed & is_repelled], twins.spread),
+            barrier=barrier,
         )
+
+    @np.errstate(all="ignore")
+    def _survey(self, pushes: Floats, places: Floats, can_cross: np.bool) -> Survey:
+        """Look beyond the wells found, if noise can cross to them, and compare all with home."""
+        if can_cross:
+            further = self._released(self._scattered(pushes, places)).places
+            places = np.hstack([places, further])
+        spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
+        seen = self._released(places[:, spaced]).seen
+        return Survey(places, _spans(self.simulator.request.measure(seen)))
 
 
 def _shortest(pushes: Floats, spread: Floats) -> Floats | None:
     """The sizes of the components of the push that is the shortest, in units of the spread."""
     sizes = abs(pushes)
     return sizes[:, np.max(sizes / spread, axis=0).argmin()] if sizes.size else None
+
+
+def _barrier(pushes: Floats, twins: _Twins, is_pushed: Array | bool) -> Floats | None:
+    """The shortest push after which the drift has carried a member on, to another well."""
+    sizes = pushes / twins.spread
+    is_across = (abs(twins.gaps) > _FAR) & (abs(sizes) > _FAR / 2)
+    is_carried_on = is_across & (twins.gaps / sizes > _REPELLED)
+    is_repelled = twins.distances > _REPELLED * _lengths(pushes)
+    # Among many components, the few that cross are outweighed by those that fall back.
+    is_repelled |= is_carried_on.sum(axis=0) > is_across.sum(axis=0) / 2
+    chosen = np.flatnonzero(is_pushed & twins.has_moved & is_repelled)
+    ways = abs(pushes[:, chosen])
+    for way, k in zip(ways.T, chosen, strict=True):
+        if len(way) > MANY and is_carried_on[:, k].any():  # the others need not have gone so far
+            usual = np.median(abs(sizes[is_carried_on[:, k], k]))
+            way[:] = np.minimum(way, usual * twins.spread[:, 0])
+    return _shortest(ways, twins.spread)
 
 
 def _spans(values: Floats) -> Floats:

@@ -135,15 +135,25 @@ def test_an_escape_that_no_member_has_made():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [400, 600])
-def test_escapes_that_no_member_has_made_among_many_components(size):
+@pytest.mark.parametrize(
+    ("size", "members", "gain", "steps"),
+    [
+        (400, 300, 0.05, 4000),
+        (600, 300, 0.05, 4000),
+        (2000, 30, 0.05, 4000),
+        (10**5, 16, 0.07, 300),
+    ],
+)
+def test_escapes_that_no_member_has_made_among_many_components(size, members, gain, steps):
     """The components are independent, so 95% of them are covered, less 3 binomial errors."""
-    truth = wells(1.0, 0.05).evolve(mf.MasterEquation(), steps=[4000]).w_variance.item()
+    truth = wells(1.0, gain).evolve(mf.MasterEquation(), steps=[steps]).w_variance.item()
     with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
-        run = wells(1.0, 0.05, size).evolve(mf.MonteCarlo(members=300, seed=0), steps=[4000])
+        run = wells(1.0, gain, size).evolve(mf.MonteCarlo(members=members, seed=0), steps=[steps])
     is_covered = abs(run.w_variance - truth) <= run.w_variance_uncertainty
     assert is_covered.mean() > 0.95 - 3 * np.sqrt(0.05 * 0.95 / size)
-    assert run.w_variance_uncertainty.median() < 0.15
+    assert (
+        run.w_variance_uncertainty.median() < 45 / members
+    )  # 3 / n of them at a distance of 2 to 4
 
 
 def beside_a_well(noise):
