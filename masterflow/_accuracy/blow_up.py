@@ -28,7 +28,7 @@ _SECONDS = 0.05  # of one trial
 _FEWEST = 16  # members in it
 _MOST = 2_048
 _MOST_AGAIN = 65_536  # members in a second trial
-_SCALARS = 2**19  # the most numbers in those
+_SCALARS = 2**19  # the most numbers in the members of either
 _LOOKS = 24  # steps of a run at which members are counted
 _SHORTEST = 100  # steps, to which a trial of a long run may be cut
 _RELAXATIONS = 10  # in a burn-in, beyond those steps
@@ -60,7 +60,9 @@ def _affordable(problem: Problem, wanted: float) -> tuple[int, int]:
     work = _SECONDS / sample_cost(graph)  # in steps of one member
     steps = int(min(wanted, work / _FEWEST))
     is_possible = graph.needed and not graph.program.calls and problem.is_steady
-    return steps, int(work / steps) if is_possible and steps >= min(wanted, _SHORTEST) else 0
+    if not is_possible or steps < min(wanted, _SHORTEST):
+        return steps, 0
+    return steps, min(int(work / steps), max(_SCALARS // problem.size, _FEWEST))
 
 
 def _exploded(pilot: Pilot, steps: Integers, factor: float, members: int) -> Integers:
@@ -146,11 +148,14 @@ def _stationary(law: Law, whole: Law, pilot: Pilot) -> Law:
 
 
 def _evolve(law: Law, whole: Law, pilot: Pilot) -> Law:
+    # Step 1 can only lead far out. A sample's own trials of rare data follow a few steps more.
+    earliest = 2 if law.mean_stderr is None else 1 + _ON_THE_WAY
+    if pilot.request.last_step < earliest:
+        return law
     first = pilot.once(
         "blow-up", lambda: min(_step_by_one_datum(pilot, whole), _step_by_noise(pilot))
     )
-    # Step 1 can only lead far out. A sample's own trials of rare data follow a few steps more.
-    first = max(first, 2 if law.mean_stderr is None else 1 + _ON_THE_WAY)
+    first = max(first, earliest)
     if pilot.request.last_step < first:
         return law
     law = widened(law, np.inf, np.asarray(pilot.request.steps)[:, None] >= first)

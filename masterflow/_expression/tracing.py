@@ -218,12 +218,11 @@ def _agrees(results: Results, expected: dict[int, Results]) -> bool:
         return False
     nodes = rebuilt([x.node for x in results.values()], _unscaled)
     for key, traced in zip(results, probe(enforced(nodes)), strict=True):
-        if all((traced[k] == sample[key]).all() for k, sample in expected.items()):
-            continue  # which saves copies of a large state
-        direct = np.array([sample[key] for sample in expected.values()], float)
-        rounding = _ROUNDING * np.max(abs(direct), where=np.isfinite(direct), initial=0.0)
-        if not np.allclose(traced[[*expected]], direct, rtol=0, atol=rounding, equal_nan=True):
-            return False
+        direct = {k: np.asarray(sample[key], float) for k, sample in expected.items()}
+        size = max(np.max(abs(x), where=np.isfinite(x), initial=0.0) for x in direct.values())
+        for k, x in direct.items():  # one by one, which saves copies of a large state
+            if not np.allclose(traced[k], x, rtol=0, atol=_ROUNDING * size, equal_nan=True):
+                return False
     return True
 
 
