@@ -144,13 +144,14 @@ class Case:
 
     def _stationary(self, states, steps):
         """Each member's averages over the second half of its run."""
-        sums, marks, trend, crossed, count = 0.0, 0.0, 0.0, False, 0
+        sums, marks, trend, side, crossed, count = 0.0, 0.0, 0.0, 0.0, False, 0
         for n, w in states:
             if n > steps // 2 and n % 3 == 0:
                 sums += np.array([w, w**2, w * w[0]])
                 marks += self._marks(w[0])
                 trend += w[0] * (n - 0.75 * steps)
-                crossed |= w[0] * self.start[0] < 0
+                side = side if count else w[0]
+                crossed |= w[0] * side < 0  # a member that began in the other well shows nothing
                 count += 1
         first, second, product = sums / count
         mean = first.mean(axis=-1, keepdims=True)
