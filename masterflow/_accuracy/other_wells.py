@@ -166,7 +166,7 @@ def with_unmet_escapes(law: Law, members: int, pilot: Pilot) -> Law:
     gains = problem.gains(np.linspace(0, request.last_step - 1, _GAINS, dtype=int))
     hotter = np.nan_to_num(gains.max(axis=0) / gains[-1], posinf=1e300).max()
     # A large model keeps few states, and among its components some would seem not to vary at all.
-    variance = np.maximum(_VARIANCE_MARGIN * hotter * states.var(axis=0), wells.variance)
+    variance = _VARIANCE_MARGIN * np.maximum(hotter * states.var(axis=0), wells.variance)
     # The sample itself shows a valley, a barrier within its bulk, and where many starts lead.
     unmet = UNMET / members
     height = 0.0 if wells.barrier is None else np.fmax.reduce(wells.barrier**2 / variance) / 2

@@ -288,7 +288,8 @@ class _WellSearch:
         seen = self._followed(block, np.hstack([self.home, states]), looks)
         spend(in_numpy(10, seen.size))
         at_home, released = np.split(seen[:, : block.size], 2, axis=-1)
-        spread = np.median(np.nan_to_num(at_home.std(axis=0), nan=np.inf), axis=1, keepdims=True)
+        spreads = np.nan_to_num(at_home.std(axis=0, ddof=1), nan=np.inf)
+        spread = np.median(spreads, axis=1, keepdims=True)
         spread = np.where(self.is_slow, spread + _RESOLUTION * abs(self.home).max() + _TINY, np.inf)
         gaps = np.mean(np.split(released - at_home, 4), axis=1)  # in each quarter of the looks
         *earlier, distances = _lengths(np.where(self.is_slow, gaps, 0))
