@@ -31,6 +31,8 @@ _LONG = 100  # items; a longer container is slow to walk, so one of each type st
 
 def is_library(module: str | None) -> bool:
     """Whether a module is Python's, ours or an installed one, and so not the user's."""
+    if not isinstance(module, str | None):  # Cython's own classes have a descriptor there
+        return True
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_known = package in sys.stdlib_module_names or package == "masterflow"

@@ -395,13 +395,13 @@ def _barrier(pushes: Floats, twins: _Twins, is_pushed: Array | bool) -> Floats |
     sizes = pushes / twins.spread
     is_across = (abs(twins.gaps) > _FAR) & (abs(sizes) > _FAR / 2)
     is_carried_on = is_across & (twins.gaps / sizes > _REPELLED)
-    is_repelled = twins.distances > _REPELLED * _lengths(pushes)
     # Among many components, the few that cross are outweighed by those that fall back.
-    is_repelled |= is_carried_on.sum(axis=0) > is_across.sum(axis=0) / 2
+    is_singly = is_carried_on.sum(axis=0) > is_across.sum(axis=0) / 2
+    is_repelled = is_singly | (twins.distances > _REPELLED * _lengths(pushes))
     chosen = np.flatnonzero(is_pushed & twins.has_moved & is_repelled)
     ways = abs(pushes[:, chosen])
     for way, k in zip(ways.T, chosen, strict=True):
-        if len(way) > MANY and is_carried_on[:, k].any():  # the others need not have gone so far
+        if len(way) > MANY and is_singly[k]:  # the others need not have gone so far
             usual = np.median(abs(sizes[is_carried_on[:, k], k]))
             way[:] = np.minimum(way, usual * twins.spread[:, 0])
     return _shortest(ways, twins.spread)
