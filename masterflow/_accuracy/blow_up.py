@@ -15,9 +15,9 @@ from masterflow._expression.ranges import ranges_of
 from masterflow._expression.structure import degrees
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Problem
+from masterflow._simulation.raised_gain import with_raised_gain
 from masterflow._simulation.rare_data import NEGLIGIBLE, RareData
 from masterflow._simulation.simulator import Simulator, sample_cost
-from masterflow._simulation.wells import with_raised_gain
 
 _RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundred times as often
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step

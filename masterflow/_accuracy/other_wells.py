@@ -13,8 +13,9 @@ from masterflow._model.values import roughly
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import TOLERATED, Diagnostic, Law
 from masterflow._simulation.rare_data import RareData
+from masterflow._simulation.twins import MANY
 from masterflow._simulation.unmet import UNMET
-from masterflow._simulation.wells import MANY, Wells, find_wells
+from masterflow._simulation.wells import Wells, find_wells
 
 # A barrier at z standard deviations has the height z**2 / 8 in a quartic double well, and more in
 # a cubic one. The way across that the search finds may be up to a third too long.

@@ -11,16 +11,24 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
 from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
 from masterflow._expression.affine import exceeds
-from masterflow._model.schedules import Constant
 from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._simulation.block import Block
+from masterflow._simulation.raised_gain import raised_gains, slow_parts, with_raised_gain
 from masterflow._simulation.simulator import Simulator, sample_cost
+from masterflow._simulation.twins import (
+    FAR,
+    RESOLUTION,
+    Twins,
+    lengths,
+    nearest_barrier,
+    shortest,
+    spans_between,
+)
 from masterflow._simulation.unmet import is_random
 
 # All these values were found by trial. The first ones bound the work.
@@ -43,10 +51,6 @@ _STABLE = 0.25  # the largest raised gain, times the slope of Q
 _MOST_PUSHES = 6  # data in a push
 _HELD = 24  # steps for each of them
 _STRETCH = 5e8  # by which an unbounded datum grows in a whole push
-_FAR = 6.0  # standard deviations within a well
-MANY = 32  # components, of which a push cannot try each
-_REPELLED = 1.2  # times the push, to which the drift beyond a barrier carries a member on
-_RESOLUTION = 1e-6  # the least spread of a well, relative to the size of the state
 _ROUNDING = 1e-9  # a smaller relative difference is none
 _FLAT = 1e-8  # a smaller slope, or share of a singular value, gives no direction
 _LARGEST_FACTOR = 1e15  # by which the gain is raised
@@ -74,36 +78,11 @@ class Wells(NamedTuple):
     is_searched: bool = True  # else no noise was seen, or the members failed
 
 
-class _Twins(NamedTuple):
-    """Pairs at the end of a run. The first of each began at home."""
-
-    seen: Floats  # (look, row, member), with all the first ones first
-    spread: Floats  # (component, 1): that at home; inf for a component that is not slow
-    distances: Floats  # within each pair
-    gaps: Floats  # the same by component, in units of the spread
-    has_moved: Array  # whether the second rests elsewhere
-    places: Floats  # where those do, as (component, member)
-
-
 def is_affine(problem: Problem) -> bool:
     """Such a rule has one well at most."""
     program = problem.increment_graph.program
     inputs = program.new_inputs()
     return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
-
-
-def _is_slow(problem: Problem) -> Array:
-    """For each part: whether it is neither fast nor an average."""
-    return np.append(np.logical_not(problem.fast), np.zeros(len(problem.averages), bool))
-
-
-def _raised_gains(problem: Problem, factor: float) -> Floats:
-    return np.asarray(problem.gains(np.zeros(1, int))[0] * np.where(_is_slow(problem), factor, 1))
-
-
-def with_raised_gain(problem: Problem, factor: float) -> Problem:
-    """Its first gains are held, and those of the slow parts multiplied."""
-    return attrs.evolve(problem, schedules=tuple(map(Constant, _raised_gains(problem, factor))))
 
 
 @np.errstate(all="ignore")
@@ -135,11 +114,6 @@ def find_wells(
         return Wells(is_searched=False)
 
 
-def _lengths(vectors: Floats) -> Floats:
-    """Of vectors as (..., component, member)."""
-    return np.asarray(np.linalg.norm(vectors, axis=-2))
-
-
 class _WellSearch:
     """All states are (component, member), with one member for each pair."""
 
@@ -155,7 +129,7 @@ class _WellSearch:
         self.simulator = simulator
         self.problem = problem = simulator.problem
         self.rng = np.random.default_rng(0)
-        self.is_slow = _is_slow(problem)[problem.layout.owners, None]
+        self.is_slow = slow_parts(problem)[problem.layout.owners, None]
         cost = 2 * sample_cost(problem.increment_graph) + NUMPY_ENTRY * problem.size  # of a pair
         pairs = int(np.clip(_SECONDS / (cost * _AMPLE_STEPS), _FEWEST_PAIRS, _MOST_PAIRS))
         pairs -= pairs % _FEWEST_PAIRS
@@ -212,7 +186,7 @@ class _WellSearch:
         """These states after one step, with the memory of the members at home."""
         carried = self.block.rows.copy("F")
         carried[: len(states)] = states
-        self._advance(carried, _raised_gains(self.problem, factor), numbers)
+        self._advance(carried, raised_gains(self.problem, factor), numbers)
         return carried[: len(states)]
 
     def _followed(self, block: Block, states: Floats, steps: Integers) -> Floats:
@@ -232,12 +206,12 @@ class _WellSearch:
         while factor < _LARGEST_FACTOR:
             new = self._step(states, 2 * factor, numbers)
             length = 3 * np.linalg.norm(np.where(self.is_slow, new - states, 0)) / self.pairs**0.5
-            length += _RESOLUTION * abs(states).max() + 1e-100
+            length += RESOLUTION * abs(states).max() + 1e-100
             for _ in range(2 if factor == 1 else 1):
-                offset = length * direction / _lengths(direction)
+                offset = length * direction / lengths(direction)
                 change = self._step(states + offset, 2 * factor, numbers) - new - offset
                 change *= self.is_slow
-                slopes = _lengths(change) / length
+                slopes = lengths(change) / length
                 direction = np.where(slopes > _FLAT, change, direction)
             if not slopes.mean() < _STABLE:
                 break
@@ -249,7 +223,7 @@ class _WellSearch:
         home = self.home
         spread = home.std(axis=1)
         size = abs(home).max(axis=1)
-        near = 2 * spread + _RESOLUTION * size + _TINY
+        near = 2 * spread + RESOLUTION * size + _TINY
         far = 10 * np.maximum(spread * (self.most / self.factor) ** 0.5, size.clip(1))
         far *= max(np.log(len(home)) / 2, 1)  # among many components, most go a small part of that
         if self.pairs == _LEAN_PAIRS:  # too few to try short pushes too
@@ -257,7 +231,7 @@ class _WellSearch:
         radii = np.geomspace(near, far, self.pairs, axis=1)[:, self.rng.permutation(self.pairs)]
         radii = np.asfortranarray(np.where(self.is_slow, radii, np.inf))
         rows = self.block.rows.copy("F")
-        gains = _raised_gains(self.problem, self.most)
+        gains = raised_gains(self.problem, self.most)
         pushes = np.zeros_like(radii)  # in units of the radii
         offsets = np.zeros_like(radii)
         is_going = np.ones(self.pairs, bool)
@@ -276,7 +250,7 @@ class _WellSearch:
                 break
         return np.asarray(home + np.where(self.is_slow, pushes * radii, 0))
 
-    def _released(self, states: Floats) -> _Twins:
+    def _released(self, states: Floats) -> Twins:
         """Members from these states beside their twins, with data that no earlier ones had."""
         pairs = self.pairs
         self._used += pairs
@@ -290,14 +264,14 @@ class _WellSearch:
         at_home, released = np.split(seen[:, : block.size], 2, axis=-1)
         spreads = np.nan_to_num(at_home.std(axis=0, ddof=1), nan=np.inf)
         spread = np.median(spreads, axis=1, keepdims=True)
-        spread = np.where(self.is_slow, spread + _RESOLUTION * abs(self.home).max() + _TINY, np.inf)
+        spread = np.where(self.is_slow, spread + RESOLUTION * abs(self.home).max() + _TINY, np.inf)
         gaps = np.mean(np.split(released - at_home, 4), axis=1)  # in each quarter of the looks
-        *earlier, distances = _lengths(np.where(self.is_slow, gaps, 0))
+        *earlier, distances = lengths(np.where(self.is_slow, gaps, 0))
         # On its way back, a member would be nearer to its twin at each look.
         stays = np.isfinite(distances) & (distances >= (1 - _ROUNDING) * np.min(earlier, axis=0))
         last = gaps[-1] / spread
-        has_moved = stays & (abs(last).max(axis=0) > _FAR)
-        return _Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
+        has_moved = stays & (abs(last).max(axis=0) > FAR)
+        return Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
 
     def _ways_to(self, places: Floats) -> Floats:
         """From home, for each member to one of these."""
@@ -310,13 +284,11 @@ class _WellSearch:
         Pushes favour a few directions, but noise that can leave one well can leave the next.
         """
         rng = self.rng
-        axes, sizes, _ = np.linalg.svd(
-            np.nan_to_num(pushes / _lengths(pushes)), full_matrices=False
-        )
+        axes, sizes, _ = np.linalg.svd(np.nan_to_num(pushes / lengths(pushes)), full_matrices=False)
         axes = axes[:, sizes > _FLAT * sizes[0]]
         offsets = axes @ rng.normal(size=(axes.shape[1], self.pairs))
         ways = self._ways_to(places)
-        offsets *= _lengths(ways) / _lengths(offsets)
+        offsets *= lengths(ways) / lengths(offsets)
         states = self.home + ways / 2 + rng.uniform(0.5, 1.5, self.pairs) * offsets
         return np.asarray(np.clip(states.T, self.problem.low, self.problem.high).T)
 
@@ -349,7 +321,7 @@ class _WellSearch:
                 break
             pushes[:, is_lost] /= _LEAN_RANGE
             twins = self._released(np.where(self.is_pushed, home + pushes, self.starts))
-        leaving = np.flatnonzero(self.is_pushed & ~(twins.distances < 2 * _lengths(pushes)))
+        leaving = np.flatnonzero(self.is_pushed & ~(twins.distances < 2 * lengths(pushes)))
         found = Wells(
             runs_off=any(self._runs_off(home[:, k], pushes[:, k]) for k in leaving[:4]),
             tipped=float(self.shares @ twins.has_moved),
@@ -360,16 +332,16 @@ class _WellSearch:
         if not places.size:
             return found
         has_crossed = twins.has_moved & self.is_pushed
-        barrier = _barrier(pushes, twins, self.is_pushed)
+        barrier = nearest_barrier(pushes, twins, self.is_pushed)
         if has_crossed.any() and (barrier is None or is_lean):
             # A long push may pass a barrier and the well behind it, so try parts of the way there.
             ways = self._ways_to(places) * np.linspace(0.3, 0.75, self.pairs)
-            barrier = _barrier(ways, self._released(home + ways), True)
+            barrier = nearest_barrier(ways, self._released(home + ways), True)
         return found._replace(
             places=places,
             variance=np.where(self.is_slow, twins.spread**2 / self.factor, 0)[:, 0],
             survey=functools.cache(lambda: self._survey(pushes, places, has_crossed.any())),
-            ridge=_shortest(pushes[:, has_crossed], twins.spread),
+            ridge=shortest(pushes[:, has_crossed], twins.spread),
             barrier=barrier,
         )
 
@@ -381,49 +353,4 @@ class _WellSearch:
             places = np.hstack([places, further])
         spaced = np.linspace(0, places.shape[1] - 1, self.pairs).round().astype(int)
         seen = self._released(places[:, spaced]).seen
-        return Survey(places, _spans(self.simulator.request.measure(seen)))
-
-
-def _shortest(pushes: Floats, spread: Floats) -> Floats | None:
-    """The sizes of the components of the push that is the shortest, in units of the spread."""
-    sizes = abs(pushes)
-    return sizes[:, np.max(sizes / spread, axis=0).argmin()] if sizes.size else None
-
-
-def _barrier(pushes: Floats, twins: _Twins, is_pushed: Array | bool) -> Floats | None:
-    """The shortest push after which the drift has carried a member on, to another well."""
-    sizes = pushes / twins.spread
-    is_across = (abs(twins.gaps) > _FAR) & (abs(sizes) > _FAR / 2)
-    is_carried_on = is_across & (twins.gaps / sizes > _REPELLED)
-    # Among many components, the few that cross are outweighed by those that fall back.
-    is_singly = is_carried_on.sum(axis=0) > is_across.sum(axis=0) / 2
-    is_repelled = is_singly | (twins.distances > _REPELLED * _lengths(pushes))
-    chosen = np.flatnonzero(is_pushed & twins.has_moved & is_repelled)
-    ways = abs(pushes[:, chosen])
-    for way, k in zip(ways.T, chosen, strict=True):
-        if len(way) > MANY and is_singly[k]:  # the others need not have gone so far
-            usual = np.median(abs(sizes[is_carried_on[:, k], k]))
-            way[:] = np.minimum(way, usual * twins.spread[:, 0])
-    return _shortest(ways, twins.spread)
-
-
-def _spans(values: Floats) -> Floats:
-    """How far the means and variances differ between wells, where that is beyond doubt.
-
-    The values are (look, component, member), and the first half of the members are at home. The
-    noise of a member's statistics is found from the early and the late half of its looks.
-    """
-    halves = np.split(values, 2)
-    early, late = np.ma.masked_invalid(np.stack([np.mean(halves, 1), np.var(halves, 1)], axis=1))
-    both = (early + late) / 2
-    noise = ((early - late) ** 2).mean(axis=-1) ** 0.5 / 2
-    noise += _RESOLUTION * abs(early[:1]).max(axis=-1) ** [[1], [2]]
-    # A member in another well differs in both halves of its time.
-    lasting = np.ma.minimum(early, late).max(axis=-1) - np.ma.maximum(early, late).min(axis=-1)
-    is_lasting = lasting > 2 * _FAR * noise
-    # A smaller difference shows only in the mean over many members.
-    at_home, elsewhere = np.split(both, 2, axis=-1)
-    pooled = abs(elsewhere.mean(axis=-1) - at_home.mean(axis=-1))
-    is_shifted = pooled > 2 * _FAR * noise / np.sqrt(both.shape[-1])
-    spans = is_lasting * both.ptp(axis=-1) + ~is_lasting * is_shifted * 2 * pooled
-    return np.asarray(spans.filled(0.0))
+        return Survey(places, spans_between(self.simulator.request.measure(seen)))
