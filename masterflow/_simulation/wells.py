@@ -22,6 +22,7 @@ from masterflow._simulation.raised_gain import raised_gains, slow_parts, with_ra
 from masterflow._simulation.simulator import Simulator, sample_cost
 from masterflow._simulation.twins import (
     FAR,
+    MANY,
     RESOLUTION,
     Twins,
     lengths,
@@ -35,8 +36,9 @@ from masterflow._simulation.unmet import is_random
 _SECONDS = 0.1  # of one run, unless even the fewest pairs and steps need more
 _FEWEST_PAIRS = 16
 _LEAN_PAIRS = 4  # in place of those, beside a run that is too short to pay for them
-_LEAN_RANGE = 4  # the ratio of their longest push to their shortest
 _SHARE = 0.01  # of such a run, which one of the search may cost
+_LEAN_KEPT = 0.8  # of a distance that lasts; among so many components, some always hop back
+_LEAN_RANGE = 4  # the ratio of their longest push to the shortest
 _MOST_PAIRS = 128
 _FEWEST_STEPS = 64  # of a run
 _AMPLE_STEPS = 1_000  # there are as many pairs as can take these in the time
@@ -228,16 +230,20 @@ class _WellSearch:
         far *= max(np.log(len(home)) / 2, 1)  # among many components, most go a small part of that
         if self.pairs == _LEAN_PAIRS:  # too few to try short pushes too
             near = far / _LEAN_RANGE
-        radii = np.geomspace(near, far, self.pairs, axis=1)[:, self.rng.permutation(self.pairs)]
+        radii = np.geomspace(near, far, self.pairs, axis=1)
+        is_even = len(home) > MANY  # then neighbours try each component both ways, about as far
+        if not is_even:
+            radii = radii[:, self.rng.permutation(self.pairs)]
         radii = np.asfortranarray(np.where(self.is_slow, radii, np.inf))
         rows = self.block.rows.copy("F")
         gains = raised_gains(self.problem, self.most)
         pushes = np.zeros_like(radii)  # in units of the radii
         offsets = np.zeros_like(radii)
+        numbers = self.simulator.programs.numbers
         is_going = np.ones(self.pairs, bool)
         for step in range(self.pushing_steps):
             if step % _HELD == 0:
-                stretched = self.simulator.programs.numbers.stretchable(self.rng, self.pairs)
+                stretched = numbers.stretchable(self.rng, self.pairs, is_even=is_even)
             self._advance(rows, gains, stretched(_STRETCH ** (step / self.pushing_steps)))
             spend(in_numpy(12, home.size))
             np.subtract(rows[: len(home)], home, out=offsets)  # in place, for a large model's sake
@@ -268,7 +274,8 @@ class _WellSearch:
         gaps = np.mean(np.split(released - at_home, 4), axis=1)  # in each quarter of the looks
         *earlier, distances = lengths(np.where(self.is_slow, gaps, 0))
         # On its way back, a member would be nearer to its twin at each look.
-        stays = np.isfinite(distances) & (distances >= (1 - _ROUNDING) * np.min(earlier, axis=0))
+        kept = _LEAN_KEPT if pairs == _LEAN_PAIRS else 1 - _ROUNDING
+        stays = np.isfinite(distances) & (distances >= kept * np.min(earlier, axis=0))
         last = gaps[-1] / spread
         has_moved = stays & (abs(last).max(axis=0) > FAR)
         return Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
@@ -336,7 +343,9 @@ class _WellSearch:
         if has_crossed.any() and (barrier is None or is_lean):
             # A long push may pass a barrier and the well behind it, so try parts of the way there.
             ways = self._ways_to(places) * np.linspace(0.3, 0.75, self.pairs)
-            barrier = nearest_barrier(ways, self._released(home + ways), True)
+            nearer = nearest_barrier(ways, self._released(home + ways), True)
+            if both := [x for x in (barrier, nearer) if x is not None]:
+                barrier = shortest(np.transpose(both), twins.spread)
         return found._replace(
             places=places,
             variance=np.where(self.is_slow, twins.spread**2 / self.factor, 0)[:, 0],

@@ -44,9 +44,18 @@ class RandomNumbers:
             uniforms[:, own] = quantile(uniforms[:, own])
         return numbers
 
-    def stretchable(self, rng: np.random.Generator, members: int) -> Callable[[float], Floats]:
-        """One step's, as (row, member). Those in a tail without end move outwards by a factor."""
+    def stretchable(
+        self, rng: np.random.Generator, members: int, *, is_even: bool = False
+    ) -> Callable[[float], Floats]:
+        """One step's, as (row, member). Those in a tail without end move outwards by a factor.
+
+        With ``is_even`` the normal numbers are 1 or -1, so that none is outdone by the others, and
+        each second member has the opposite ones of its neighbour.
+        """
         normals = rng.normal(size=(self.normals, members))
+        if is_even:
+            normals = np.sign(normals)
+            normals[:, 1::2] = -normals[:, ::2]
         others = rng.random((self.uniforms, members))
         outwards = np.zeros(others.shape)
         for own, quantile in self.quantiles:

@@ -141,6 +141,7 @@ def test_an_escape_that_no_member_has_made():
         (400, 300, 0.05, 4000),
         (600, 300, 0.05, 4000),
         (2000, 30, 0.05, 4000),
+        (20_000, 30, 0.05, 4000),
         (10**5, 16, 0.07, 300),
     ],
 )
@@ -154,6 +155,21 @@ def test_escapes_that_no_member_has_made_among_many_components(size, members, ga
     assert (
         run.w_variance_uncertainty.median() < 45 / members
     )  # 3 / n of them at a distance of 2 to 4
+
+
+@pytest.mark.slow
+def test_one_component_in_thousands_that_can_escape():
+    """Up to 3 / n of the members may lie 2 away. The search finds most such wells."""
+    found = 0
+    for index in range(8):
+        a = 1.0 * (np.arange(3000) == index)
+        rule = mf.rule(lambda w, x, *, a: a * (w - w**3) + (1 - a) * 2 * (1 - w) + x).bind(a=a)
+        model = mf.Ensemble(rule, mf.Independent(x=mf.Normal(mean=0 * a)), 0.06, initial=1 + 0 * a)
+        with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
+            run = model.evolve(mf.MonteCarlo(members=30, seed=index), steps=[500])
+        found += bool(run.w_variance_uncertainty[0, index] > 0.1 * 2**2)
+        assert run.w_variance_uncertainty.median() < 0.03  # the others stay sharp
+    assert found >= 6
 
 
 def beside_a_well(noise):
