@@ -19,6 +19,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import UpdateRule
 from masterflow._model.schedules import Averaging, Constant, Schedule
+from masterflow._model.transforms import first_value
 from masterflow._numerics.arrays import Floats
 from masterflow._problem.problem import Average, Problem
 from masterflow._sources import RandomGraph, Shuffle, is_dependent
@@ -76,7 +77,8 @@ def trace_problem(
         part: x._draw(start_draws) * 1.0 if isinstance(x, Distribution) else Traced(x)
         for part, x in initial.items()
     }
-    start |= {name: Traced(np.zeros(start[part].shape)) for name, part in rule._added.items()}
+    added = rule._added(initial)
+    start |= {name: first_value(x, name, start[part]) for name, (part, x) in added.items()}
     declared = list(start)
     start |= {average.name: start[average.part] for average in averages}
     state = {part: state_input(value, rng) for part, value in start.items()}
@@ -122,14 +124,14 @@ def trace_problem(
     if batch == 1 or needs_record(summand.q):  # a minibatch of reshuffled rows is left in each copy
         summand = whole
         batch = 1
-    all_schedules = [*schedules.values(), *[Constant(1)] * len(rule._added)]
+    all_schedules = [*schedules.values(), *[Constant(1)] * len(added)]
     all_schedules += [Averaging(average.start, average.decay) for average in averages]
     low, high = _walls(layout, boxes)
     return Problem(
         layout=layout,
         schedules=tuple(all_schedules),
         averages=averages,
-        added=tuple(rule._added),
+        added=tuple(added),
         fields={name: x.dtype for name, x in whole.datum.items()},
         datum_graph=whole.fields,
         lone_datum=lone_datum,

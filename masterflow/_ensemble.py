@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import attrs
@@ -20,8 +20,9 @@ from masterflow._model.inputs import as_count, as_decay, as_flag
 from masterflow._model.labels import Dimensions
 from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
-from masterflow._model.rules import UpdateRule, one_part
+from masterflow._model.rules import Names, UpdateRule, as_names
 from masterflow._model.schedules import Schedule, as_schedule
+from masterflow._model.trees import names_in, nested, path_of, under
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, settings_of
 from masterflow._numerics.blas import one_blas_thread
@@ -38,7 +39,7 @@ from masterflow._results.arguments import (
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming, as_coords, as_dims
-from masterflow._results.parts import as_box, as_start, by_part, per_part
+from masterflow._results.parts import as_box, as_start, by_leaf, per_part, starts_of
 from masterflow._results.text import recursion
 from masterflow._tasks import watched
 
@@ -52,7 +53,8 @@ class Ensemble(Declared):
     """The law of ``s(n + 1) = project(s(n) + gain(n) * Q(s(n), x(n)))``, with n from 0.
 
     ``schedule``, ``initial``, ``projection`` and ``dims`` each take one value, or a mapping by
-    part. All parts are updated together.
+    part. All parts are updated together. For a tree, the other mappings may also name its branches
+    and leaves, or be nested as it is.
 
     Parameters
     ----------
@@ -64,7 +66,8 @@ class Ensemble(Declared):
         The gain, or learning rate: a number, a function of the step n, an array that is indexed by
         n, or a `Schedule`.
     initial
-        The state at step 0: an array, which sets the shape, or a distribution.
+        The state at step 0: an array, which sets the shape, or a distribution. A nested mapping of
+        those makes a part a tree. With one part, ``initial`` may be that mapping itself.
     projection
         A `Box`.
     dims
@@ -88,7 +91,7 @@ class Ensemble(Declared):
     dims: Any
     coords: Any
     _given_start: Any  # with its labels, which `initial` has lost
-    _starts: dict[str, Any]  # by part
+    _starts: dict[str, Any]  # by leaf; an array that is a whole part is one too
     _start_axes: dict[str, Dimensions]  # of the parts that have labels
     _averages: tuple[Average, ...] = ()
 
@@ -105,19 +108,21 @@ class Ensemble(Declared):
         coords: Mapping[str, Iterable[object]] | None = None,
     ) -> None:
         parts = as_instance(rule, "rule", UpdateRule, "mf.rule(lambda w, x: x - w)").state
+        data = as_instance(data, "data", DataMeasure, "Independent(x=Normal())")
         given = per_part(initial, "initial", as_start, parts)
+        leaves = starts_of(given, parts, rule._user_function.arguments.keys() - data.fields)
         dims = per_part(dims, "dims", as_dims, parts, optional=True)
         labels = as_coords(coords)
-        naming = Naming(by_part(dims, parts), labels or {})
+        naming = Naming(by_leaf(dims, "dims", leaves, optional=True), labels or {})
         starts = {}
         axes = {}
-        for part, start in by_part(given, parts).items():
+        for part, start in leaves.items():
             starts[part], axes[part] = naming.arranged(part, start)
         self.__attrs_init__(
             rule,
-            as_instance(data, "data", DataMeasure, "Independent(x=Normal())"),
+            data,
             per_part(schedule, "schedule", as_schedule, parts),
-            MappingProxyType(starts) if isinstance(given, Mapping) else starts[parts[0]],
+            _as_given(starts, given),
             per_part(projection, "projection", as_box, parts, optional=True),
             dims,
             labels,
@@ -125,7 +130,7 @@ class Ensemble(Declared):
             starts,
             {part: x for part, x in axes.items() if x},
         )
-        self._naming().check(self._problem().layout)
+        self._check()
 
     def __repr__(self) -> str:
         text = super().__repr__()
@@ -142,11 +147,24 @@ class Ensemble(Declared):
 
     def _problem(self) -> Problem:
         """Traced afresh each time, so that it follows any global values that the rule reads."""
-        schedules = by_part(self.schedule, self.rule.state)
-        boxes = by_part(self.projection, self.rule.state)
-        return trace_problem(
-            self.rule, self.data, schedules, self._starts, boxes, self._averages, self._start_axes
-        )
+        pieces = self._schedules, self._starts, self._boxes, self._leaf_averages
+        return trace_problem(self.rule, self.data, *pieces, self._start_axes)
+
+    @property
+    def _schedules(self) -> dict[str, Schedule]:
+        return by_leaf(self.schedule, "schedule", self._starts)
+
+    @property
+    def _boxes(self) -> dict[str, Box]:
+        return by_leaf(self.projection, "projection", self._starts, optional=True)
+
+    @property
+    def _leaf_averages(self) -> tuple[Average, ...]:
+        return tuple(attrs.evolve(x, part=k) for x in self._averages for k in self._leaves(x.part))
+
+    def _leaves(self, part: Names) -> list[str]:
+        """Those that an argument ``part`` names."""
+        return under(as_names(part, self.rule.state), self._starts, "part")
 
     def _numeric_problem(self) -> Problem:
         problem = self._problem()
@@ -157,12 +175,19 @@ class Ensemble(Declared):
             )
         return problem
 
-    def _naming(self) -> Naming:
-        """A part that an optimiser or an average adds has the dimensions of the one it follows."""
-        dims = by_part(self.dims, self.rule.state)
-        added = self.rule._added | {x.name: x.part for x in self._averages}
-        dims |= {name: dims[part] for name, part in added.items() if part in dims}
+    def _naming(self, problem: Problem) -> Naming:
+        """A memory or an average has the dimensions of its part, if it has that shape."""
+        dims = by_leaf(self.dims, "dims", self._starts, optional=True)
+        added = {name: part for name, (part, _) in self.rule._added(self._starts).items()}
+        added |= {x.name: x.part for x in self._leaf_averages}
+        shapes = problem.layout.shapes
+        dims |= {k: dims[x] for k, x in added.items() if x in dims and shapes[k] == shapes[x]}
         return Naming(dims, self.coords or {})
+
+    def _check(self) -> None:
+        """Raise unless the pieces fit together."""
+        problem = self._problem()
+        self._naming(problem).check(problem.layout)
 
     def _unaveraged(self, **changes: Any) -> Ensemble:
         """A new model without averaged parts."""
@@ -170,14 +195,15 @@ class Ensemble(Declared):
 
     def _with_averages(self, averages: tuple[Average, ...]) -> Ensemble:
         """Set the averages of a model that nobody else has seen yet."""
-        names = [*self.rule.state, *(average.name for average in averages)]
-        for average in averages:
-            one_part(average.part, self.rule.state)
-            if names.count(average.name) > 1:
-                raise ModelError(f"The state already has a part named {average.name!r}.")
+        object.__setattr__(self, "_averages", averages)  # they are no argument of the class
+        added = [x.name for x in self._leaf_averages]
+        names = [*self._starts, *self.rule._added(self._starts), *added]
+        for name in added:
+            if names.count(name) > 1 or path_of(name)[0] in self.rule.state:
+                raise ModelError(f"The state already has a part named {name!r}.")
+        names_in(names)
         if averages:
-            object.__setattr__(self, "_averages", averages)  # they are no argument of the class
-            self._naming().check(self._problem().layout)
+            self._check()
         return self
 
     def replace(self, **changes: object) -> Ensemble:
@@ -199,9 +225,9 @@ class Ensemble(Declared):
         return self._unaveraged(**changes)._with_averages(self._averages)
 
     def averaged(
-        self, part: str | None = None, *, start: int = 0, decay: float | None = None
+        self, part: Names = None, *, start: int = 0, decay: float | None = None
     ) -> Ensemble:
-        """Add an average of a part over time, as the part ``<part>_average``.
+        """Add an average of each part over time, as the part ``<part>_average``.
 
         At a step n past ``start`` it is Polyak and Ruppert's, the mean of w(start), ..., w(n - 1).
         Until then it follows the part, one step behind.
@@ -209,7 +235,7 @@ class Ensemble(Declared):
         Parameters
         ----------
         part
-            It may be left out if there is only one.
+            A name or a list of names, of parts, branches or leaves. By default, all.
         start
             The first step that counts.
         decay
@@ -223,10 +249,11 @@ class Ensemble(Declared):
         array([0. , 0. , 0.5, 1. , 1.5])
         """
         decay = None if decay is None else as_decay(decay, "decay")
-        average = Average(one_part(part, self.rule.state), as_count(start, "start"), decay)
-        return self._unaveraged()._with_averages((*self._averages, average))
+        names = as_names(part, self.rule.state) or self.rule.state
+        new = (Average(name, as_count(start, "start"), decay) for name in names)
+        return self._unaveraged()._with_averages((*self._averages, *new))
 
-    def at_infinity(self, part: str | None = None) -> Ensemble:
+    def at_infinity(self, part: Names = None) -> Ensemble:
         """The model with Q replaced by the limit of ``Q(r s) / r`` for large r.
 
         Its `FluidLimit` is the ODE at infinity (Borkar and Meyn, 2000). If that returns to the
@@ -236,7 +263,7 @@ class Ensemble(Declared):
         Parameters
         ----------
         part
-            The one part that is scaled. By default all are.
+            What is scaled, as for `averaged`.
 
         Raises
         ------
@@ -251,10 +278,11 @@ class Ensemble(Declared):
         0.367879
         """
         self._numeric_problem()
-        walls = by_part(self.projection, self.rule.state).items()
-        boxes = {name: box._from_afar() if part in (None, name) else box for name, box in walls}
-        far = self.replace(rule=self.rule._magnified(part, 2.0**100), projection=boxes or None)
-        near = far.replace(rule=self.rule._magnified(part, 2.0**80))
+        parts = self._leaves(part)
+        boxes = {k: box._from_afar() if k in parts else box for k, box in self._boxes.items()}
+        magnified = functools.partial(self.rule._magnified, parts, self._starts)
+        far = self.replace(rule=magnified(2.0**100), projection=boxes or None)
+        near = far.replace(rule=magnified(2.0**80))
         if not agree(near._problem().increment, far._problem().increment):
             raise UnsupportedError(
                 "Q(r s) / r has no limit for large r: Q grows faster than the state, or keeps "
@@ -290,8 +318,8 @@ class Ensemble(Declared):
         covariance
             Whether to add the covariance of the kept parts.
         keep
-            The parts whose moments are recorded. By default all are, and ``()`` leaves only the
-            observables. Bins, bounds and observables may still read every part.
+            The parts, branches or leaves whose moments are recorded. By default all are, and ``()``
+            leaves only the observables. Bins, bounds and observables may still read every part.
 
         Returns
         -------
@@ -456,7 +484,7 @@ class Ensemble(Declared):
         for schedule in problem.schedules:
             schedule._require(request.last_step)
         bins = as_mapping(bins, "bins", "{'w': 80}")
-        naming = self._naming()
+        naming = self._naming(problem)
         naming.check(request.quantities, bins)
         reasons = propagator._refusals(problem, request)
         if verb == "stationary":
@@ -471,6 +499,16 @@ class Ensemble(Declared):
             "settings": {name: _plain(x) for name, x in settings_of(propagator).items()},
         }
         return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
+
+
+def _as_given(starts: dict[str, Any], given: Any) -> Any:
+    """The starts of the leaves, nested as the user's were."""
+    if not isinstance(given, Mapping):
+        return next(iter(starts.values()))
+    tree = nested({path_of(name): x for name, x in starts.items()})
+    return per_part(
+        tree if tree.keys() == given.keys() else tree.popitem()[1], "", lambda x, _: x, ()
+    )
 
 
 def _plain(value: Any) -> Any:

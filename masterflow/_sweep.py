@@ -17,7 +17,6 @@ import xarray as xr
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.dtypes import widened
 from masterflow._model.values import brief, invalid, keywords
-from masterflow._numerics.blas import one_blas_thread
 from masterflow._results.arguments import as_mapping
 from masterflow._results.joining import join, require_same_bins
 from masterflow._results.record import RunEntry, logged
@@ -152,8 +151,7 @@ def _calls(
     if executor is None or is_in_task():  # a task must not wait for its own pool
         yield from enumerate(functools.partial(work, point) for point in points)
         return
-    # BLAS is limited here too, or the first thread to finish would lift the limit.
-    with one_blas_thread(), closing(as_finished(executor, work, points)) as tasks:
+    with closing(as_finished(executor, work, points)) as tasks:
         for k, future in tasks:
             place = f" This was in the sweep, at {keywords(points[k])}."
             yield k, functools.partial(outcome, future, place)

@@ -13,6 +13,7 @@ from masterflow._averaging.derivatives import differences
 from masterflow._averaging.integrand import TOLERABLE, Integrand
 from masterflow._averaging.nodes import sobol_nodes
 from masterflow._errors import PerformanceWarning, warn
+from masterflow._expression.structure import is_transparent
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
@@ -72,7 +73,7 @@ class Expectation:
         self._rough: Expectation | None = None
         self._line: tuple[Floats, Floats] | None = None
         arrays = self.function.arrays
-        if arrays and not arrays.calls:
+        if arrays and is_transparent(arrays):
             self.sums = ArraySums(self.function, arrays, choice.quadrature)
 
     def refine(self, points: Floats) -> bool:

@@ -39,6 +39,7 @@ REALS = ir.VectorType(REAL, WIDTH)
 ONE_LANE = ir.VectorType(REAL, 1)  # a scalar, on which all functions of vectors work
 _POINTER = ir.PointerType()
 _INT32 = ir.IntType(32)
+FORTRAN_INTEGER = _INT32  # as SciPy's LAPACK takes them
 _VOID = ir.VoidType()
 
 new_module = ir.Module  # routines that call one another share a module
@@ -162,6 +163,10 @@ class Value:
         """A single real that is a whole number."""
         return self._emit("fptosi", INTEGER)
 
+    def as_number(self) -> Value:
+        """An integer, as a single real."""
+        return self._emit("sitofp", REAL)
+
     def as_indices(self) -> list[Value]:
         """The lanes, which are whole numbers below 2**31. One instruction converts all of those."""
         converted = self._emit("fptosi", ir.VectorType(_INT32, self.width))
@@ -219,6 +224,11 @@ class Pointer(Value):
         """Write a value at this address."""
         value._emit("store", self.ir, align=_ITEM)
 
+    def fortran_integer(self, position: Value) -> Value:
+        """An entry of an array of those, which are narrower than our items."""
+        address = self.builder.gep(self.ir, [position.ir], source_etype=FORTRAN_INTEGER)
+        return Value(self.builder, self.builder.load(address, typ=_INT32))._emit("sext", INTEGER)
+
     def follow(self) -> Pointer:
         """The address that is stored at this address."""
         return Pointer(self.builder, self.load(_POINTER).ir)
@@ -269,7 +279,7 @@ class Routine:
     def loop(
         self,
         stop: Value | int,
-        step: int = 1,
+        step: Value | int = 1,
         *,
         start: Value | int = 0,
         carried: dict[Any, Value] | None = None,
@@ -299,12 +309,32 @@ class Routine:
         jump_to_head(_argument(start))
         builder.position_at_end(body)
         yield Value(builder, index)
-        jump_to_head(builder.add(index, INTEGER(step)))
+        jump_to_head(builder.add(index, _argument(step)))
         builder.position_at_end(after)
 
     def when(self, condition: Value) -> Any:
         """``if condition``, for a ``with`` statement."""
         return self.builder.if_then(condition.ir)
+
+    def call_library(
+        self, name: str, address: int, *arguments: Pointer | int | float | str
+    ) -> None:
+        """Call Fortran, which takes everything by its address: letters and numbers too."""
+        binding.add_symbol(name, address)  # stored code finds it by name, wherever it lies now
+
+        def pointer(x: Pointer | int | float | str) -> Any:
+            if isinstance(x, Pointer):
+                return x.ir
+            value = ir.IntType(8)(ord(x)) if isinstance(x, str) else _INT32(x)
+            value = REAL(x) if isinstance(x, float) else value
+            with self.builder.goto_entry_block():  # inside a loop, the stack would grow
+                slot = self.builder.alloca(value.type)
+            self.builder.store(value, slot)
+            return slot
+
+        signature = ir.FunctionType(_VOID, [_POINTER] * len(arguments))
+        function = self.function.module.declare_intrinsic(name, fnty=signature)
+        self.builder.call(function, [pointer(x) for x in arguments])
 
     def call(self, other: Routine, *arguments: Value | int) -> None:
         """Call another routine of the same module."""

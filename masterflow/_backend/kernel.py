@@ -16,8 +16,10 @@ import numpy as np
 
 from masterflow._backend.jit import MachineCode, aligned_zeros
 from masterflow._backend.moments import Moments
-from masterflow._cost import ADDITION, CACHE_MISS
+from masterflow._cost import ADDITION, CACHE_MISS, PRODUCT
+from masterflow._expression.arrays import LAPACK
 from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.numpy_reader import products_in
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats, Integers
 
@@ -102,10 +104,16 @@ def work_of(program: Program) -> float:
             entries = math.prod(program.shapes[operands[1]])
         elif name in ("solve", "cholesky"):
             entries *= program.shapes[position][-2]
+        elif name in ("sort", "argsort"):
+            entries *= _SLOW_OPERATION * program.shapes[position][-1].bit_length()
+        elif name in LAPACK:
+            entries = round(PRODUCT / ADDITION * products_in(name, program.shapes[operands[0]]))
+        elif name == "matmul":
+            entries *= payload.terms
         elif name == "view":  # only an address is computed, and only if it has indices
             entries = 1 if payload.jumps else 0
         total += entries
-        if is_smooth(name) or name in ("divide", "lookup", "scan"):
+        if is_smooth(name) or name in ("divide", "lookup", "scan", "slip"):
             total += _SLOW_OPERATION * entries
     return total
 

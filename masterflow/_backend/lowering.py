@@ -6,6 +6,7 @@
 2. A view of elementwise work becomes that work on views: ``(a + b)[i]`` is ``a[i] + b[i]``.
 3. An array over a scalar is multiplied by the reciprocal, and ``x + 0`` and ``x * 1`` become x.
    Linear algebra gets the layout that `row_operations` needs.
+   A large product of matrices is left to BLAS.
 4. ``a * b + c`` becomes one instruction, where the change in rounding can decide nothing.
 """
 
@@ -16,6 +17,7 @@ from collections.abc import Container
 import numpy as np
 
 from masterflow._backend.jit import WIDTH
+from masterflow._backend.matmul import as_matmul
 from masterflow._expression.arrays import (
     IDENTITIES,
     Window,
@@ -230,6 +232,8 @@ def _cheaper(node: Node, has_ties: bool) -> Node:
             return view(solved, node.shape, Window(node.shape[-2], strides))
         case Node("cholesky", [a]):
             return _cholesky(a)
+        case Node("reduce", _, ["add", _]):
+            return as_matmul(node, _only_at)
     return node
 
 

@@ -8,11 +8,14 @@ again after the last pass that reads it. So a step mostly updates the state in p
 import functools
 import math
 from collections import defaultdict
+from typing import Any
 
-from masterflow._backend.fusion import IN_PLACE, Pass, fused
+from masterflow._backend.fusion import CALLED, IN_PLACE, Pass, fused
 from masterflow._backend.jit import ONE_LANE, WIDTH, Pointer, Routine, Value
+from masterflow._backend.lapack import factorise, multiply
 from masterflow._backend.loop_plan import Target
 from masterflow._backend.lowering import write_chain
+from masterflow._backend.merge_sort import sort_rows
 from masterflow._backend.nests import Nest, operate
 from masterflow._backend.row_operations import row_routine
 from masterflow._backend.streams import padded
@@ -20,6 +23,7 @@ from masterflow._expression.arrays import Window, pieces_of
 from masterflow._expression.graph import Node, Program, Shape
 
 _GAP = 3 * WIDTH  # after each array; it keeps arrays of 2**k entries out of one set of the cache
+_WRITERS: dict[str, Any] = {"sort": sort_rows, "argsort": sort_rows, "matmul": multiply}
 
 
 def value_at(address: Pointer, shape: Shape) -> Value:
@@ -117,7 +121,12 @@ class _PassWriter:
         if not first.shape and first.name not in ("view", "reduce", "write"):
             self.known[first] = operate(first.name, [self.known[x] for x in first.operands])
             return
-        arrays = {first: self._changed(first, own)} if first.name in IN_PLACE else self._filled(own)
+        if first.name in IN_PLACE:
+            arrays = {first: self._changed(first, own)}
+        elif first.name in CALLED:
+            arrays = {first: self._called(first, own)}
+        else:
+            arrays = self._filled(own)
         for root, array in arrays.items():
             self.known[root] = value_at(array, root.shape)
 
@@ -143,6 +152,15 @@ class _PassWriter:
         else:
             self._nest(first.shape, *(Target(x, arrays[x], whole) for x in arrays))
         return arrays
+
+    def _called(self, root: Node, own: Pass) -> Pointer:
+        """The array of a root that a routine fills."""
+        array = self._array_for(root, set(own.reads))
+        operands = [self.known[x] for x in root.operands]
+        _WRITERS.get(root.name, factorise)(
+            self.space.routine, self.space.new, root, array, *operands
+        )
+        return array
 
     def _changed(self, root: Node, own: Pass) -> Pointer:
         """The array of a root that changes its first operand. That is copied only if it must be."""

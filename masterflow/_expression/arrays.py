@@ -7,9 +7,14 @@ view         source, indices...                          `Window`
 write        target, values, indices...                  (`Window`, whether it adds)
 reduce       source                                      (operation, axes)
 scan         source; along its last axis                 operation
+sort         source; along its last axis
+argsort      source; along its last axis                 (its kind, a direct call's)
 concatenate  pieces...                                   axis
 solve        matrices, right-hand sides; both stacked
 cholesky     matrices, stacked
+svd, eigh,   matrices, stacked; see `factorisations`     an option
+qr, det,
+slogdet
 guard        index, whether it is in range
 ===========  ==========================================  ==========================
 
@@ -17,6 +22,7 @@ Slices, transposes, broadcasts and gathers are all views. A matrix product is th
 of two views, so the size of a graph does not depend on those of its arrays.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +32,10 @@ import numpy as np
 from masterflow._expression.graph import Node, Shape, apply, as_node
 
 Jumps = tuple[tuple[int, int], ...]
+LAPACK = ("svd", "eigh", "qr", "det", "slogdet")
+ON_MATRICES = ("solve", "cholesky", *LAPACK)  # each entry reads a whole matrix, and they can fail
+ON_ROWS = ("scan", "sort", "argsort")
+_REMEMBERED = 4096  # results of work on shapes alone, which a trace does again and again
 _FIRST_ENTRIES = 99  # of an array; they nearly always show at once that it is not uniform
 
 
@@ -40,6 +50,7 @@ class Window(NamedTuple):
     jumps: Jumps = ()
 
     @classmethod
+    @functools.lru_cache(_REMEMBERED)
     def whole(cls, shape: Shape) -> "Window":
         """All of an array, in C order. An axis of length 1 always has the stride 0."""
         strides = (math.prod(shape[k + 1 :]) if n > 1 else 0 for k, n in enumerate(shape))
@@ -83,7 +94,11 @@ def uniform(node: Node) -> Node:
     return node
 
 
-def _composed(inner: Node, shape: Shape, window: Window) -> Window | None:
+common_shape = functools.lru_cache(_REMEMBERED)(np.broadcast_shapes)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _composed(inner_shape: Shape, inner: Window, shape: Shape, window: Window) -> Window | None:
     """A window on a view, as one on its source; None if its entries are not evenly spaced there.
 
     A flat position in the view is a number whose digits are the indices along the view's axes. Each
@@ -92,7 +107,7 @@ def _composed(inner: Node, shape: Shape, window: Window) -> Window | None:
     """
     lengths: list[int] = []
     strides: list[int] = []
-    for length, stride in zip(inner.shape, inner.payload.strides, strict=True):
+    for length, stride in zip(inner_shape, inner.strides, strict=True):
         if lengths and strides[-1] == stride * length:  # two axes that act as one
             lengths[-1] *= length
             strides[-1] = stride
@@ -111,8 +126,8 @@ def _composed(inner: Node, shape: Shape, window: Window) -> Window | None:
         return None
     new = (moves @ strides).astype(int).tolist()
     jumps = zip([count for count, _ in window.jumps], new[len(shape) :], strict=True)
-    offset = inner.payload.offset + int(start @ strides)
-    return Window(offset, tuple(new[: len(shape)]), (*inner.payload.jumps, *jumps))
+    offset = inner.offset + int(start @ strides)
+    return Window(offset, tuple(new[: len(shape)]), (*inner.jumps, *jumps))
 
 
 def _tidy(shape: Shape, window: Window, indices: Iterable[Node]) -> tuple[Window, list[Node]]:
@@ -137,7 +152,7 @@ def view(source: Node, shape: Shape, window: Window, *indices: Node) -> Node:
     window, own = _tidy(shape, window, indices)
     if shape == source.shape and window == Window.whole(shape):
         return source
-    composed = source.name == "view" and _composed(source, shape, window)
+    composed = source.name == "view" and _composed(source.shape, source.payload, shape, window)
     if composed:
         base, *earlier = source.operands
         earlier = [view(x, shape, window, *own) if x.shape else x for x in earlier]
@@ -165,7 +180,7 @@ def broadcast(node: Node, shape: Shape) -> Node:
     """By NumPy's rule."""
     if node.shape == shape:
         return node
-    if np.broadcast_shapes(node.shape, shape) != shape:
+    if common_shape(node.shape, shape) != shape:
         raise ValueError(f"cannot broadcast the shape {node.shape} to {shape}")
     return placed(node, shape, range(len(shape) - len(node.shape), len(shape)))
 
@@ -173,7 +188,7 @@ def broadcast(node: Node, shape: Shape) -> Node:
 def elementwise(function: Any, *operands: Node | float) -> Node:
     """An operation, or a function that is made of them, on nodes that broadcast."""
     nodes = [*map(as_node, operands)]
-    shape = np.broadcast_shapes(*(x.shape for x in nodes))
+    shape = common_shape(*(x.shape for x in nodes))
     if 0 in shape:
         return constant(np.zeros(shape))
     own = [broadcast(x, shape) if x.shape else x for x in map(uniform, nodes)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from masterflow._expression.arrays import broadcast, placed, view, write
+from masterflow._expression.arrays import ON_MATRICES, ON_ROWS, broadcast, placed, view, write
 from masterflow._expression.graph import Node, Shape, walk
 
 
@@ -37,7 +37,7 @@ def batched(outputs: Sequence[Node], stacks: Mapping[Node, Node], count: int) ->
                 payload += 1
             case Node("reduce", _, [operation, axes]):
                 payload = operation, tuple(k + 1 for k in axes)
-            case Node(name) if name not in ("scan", "solve", "cholesky", "call"):
+            case Node(name) if name not in (*ON_ROWS, *ON_MATRICES, "call"):
                 return Node(name, tuple(spread(x, shape) for x in node.operands), payload, shape)
         return Node(node.name, tuple(map(stack, node.operands)), payload, shape)
 

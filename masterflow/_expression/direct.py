@@ -9,7 +9,8 @@ import numpy as np
 
 from masterflow._expression.copying import copied
 
-Results = dict[str | None, Any]  # a function that returns no mapping has the one key None
+Path = tuple[Any, ...]  # the keys that lead to a value in nested mappings
+Results = dict[Path, Any]  # a function that returns no mapping has the one path ()
 
 # The functions whose result can be far larger than their integer operands.
 _GROWING = {
@@ -25,11 +26,21 @@ def _unmasked(x: Any) -> Any:
     return np.where(x.mask, np.nan, x.data) if is_masked else x
 
 
+def flattened(tree: Any) -> Results:
+    """The value at the end of each path. It may be an empty mapping."""
+    if not (isinstance(tree, Mapping) and tree):
+        return {(): tree}
+    return {(key, *path): x for key, own in tree.items() for path, x in flattened(own).items()}
+
+
+def spelt(path: Path) -> str:
+    """As in code: ``p['hidden']['w']``."""
+    return "".join(f"[{key!r}]" if k else str(key) for k, key in enumerate(path))
+
+
 def as_results(returned: Any) -> Results:
-    """What a user's function returned, as a mapping. What is masked becomes NaN."""
-    if isinstance(returned, Mapping):
-        return {key: _unmasked(x) for key, x in returned.items()}
-    return {None: _unmasked(returned)}
+    """What a user's function returned, by path. What is masked becomes NaN."""
+    return {path: _unmasked(x) for path, x in flattened(returned).items()}
 
 
 def _is_whole(value: Any) -> bool:

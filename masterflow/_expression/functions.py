@@ -12,12 +12,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from masterflow._expression import arrays
 from masterflow._expression.dtypes import BOOL, INTEGER
+from masterflow._expression.factorisations import FACTORISATIONS
 from masterflow._expression.graph import Node
 from masterflow._expression.products import PRODUCTS, by_name, with_rank
 from masterflow._expression.refusal import refuse
+from masterflow._expression.sorting import FEW_RIVALS, SORTING
 from masterflow._expression.traced import Traced, as_traced, index_of, traceable
 
-_FEW_RIVALS = 32  # among these, argmax compares pairs, which theory can follow; more are slow
 _TINY = 2.0**-1000  # near the least float, and added to a norm so that its scale is finite at 0
 
 
@@ -65,7 +66,7 @@ def _add_at(ufunc: np.ufunc, a: Any, key: Any, values: Any) -> None:
 def _argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The first of the largest; as in NumPy, a NaN is larger than any number."""
     rows: Any = np.ravel(a) if axis is None else np.moveaxis(a, axis, 0)
-    if len(rows) > _FEW_RIVALS:
+    if len(rows) > FEW_RIVALS:
         numbers = np.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
         is_best = (rows == rows.max(axis=0)) | (rows != rows)
         index = _where(is_best, numbers, len(rows) - 1).min(axis=0)
@@ -225,7 +226,9 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
     return _along(np.ravel(a) if axis is None else a, axis or 0, indices).copy()
 
 
-def _take_along_axis(a: Any, indices: Any, axis: int = -1) -> Any:
+def _take_along_axis(a: Any, indices: Any, axis: int | None = -1) -> Any:
+    if axis is None:
+        return _take(a, indices)
     key = list(np.indices(np.shape(a), sparse=True))
     key[axis] = indices
     return as_traced(a)[tuple(key)]
@@ -315,6 +318,8 @@ _GENERIC: Any = np.shape, np.ndim, np.size, np.reshape, np.split, np.array_split
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **PRODUCTS,
+    **FACTORISATIONS,
+    **SORTING,
     **by_name(np, _mean, _var, _argmax, _where, _clip, _round, _nan_to_num, _ravel, _full_like),
     **by_name(np, _concatenate, _stack, _hstack, _block, _roll, _diff, _pad),
     **by_name(np, _take, _take_along_axis, _diag, _fill_diagonal),

@@ -27,7 +27,7 @@ _LINEAR = {"add", "subtract", "negative", "multiply", "divide", "view", "reduce"
 # The operations whose value or slope can be inf or NaN at moderate operands.
 SINGULAR = {
     *("divide", "power", "sqrt", "log", "log1p", "log2", "log10", "arcsin", "arccos"),
-    *("exp", "expm1", "solve", "cholesky", "call"),
+    *("exp", "expm1", "arctan2", *arrays.ON_MATRICES, "call"),
 }
 _ALL = as_node(1.0)  # the mask of a node whose entries are all known to be used
 
@@ -99,13 +99,13 @@ def _masked(slope: Node, used: Node) -> Node:
 
 def _masks(node: Node, used: Node, tie: float) -> Sequence[Any]:
     """Those of the operands. They travel back as gradients do, where no slope enters."""
-    selects = operation_of(node) in ("where", "maximum", "minimum", "write")
+    selects = operation_of(node) in ("where", "maximum", "minimum", "write", "sort")
     if node.name == "absolute" or (used is _ALL and not selects):
         return [used] * len(node.operands)
     everywhere = filled(node, 1.0)
     used = everywhere if used is _ALL else used
     match node.name:
-        case "solve" | "cholesky":  # each entry reads the whole matrix
+        case name if name in arrays.ON_MATRICES:
             uses = Traced(used).sum((-2, -1), keepdims=True)
             return [np.broadcast_to(uses, x.shape) for x in node.operands]
         case "reduce" | "scan":  # it reads what a sum would
@@ -172,7 +172,7 @@ class Differentiation:
                 yield x, Adjoint(times(g, slope), used)
             return
         # These multiply by something that may be NaN.
-        has_slopes = node.name in ("absolute", "reduce", "scan", "solve", "cholesky")
+        has_slopes = node.name in ("absolute", "reduce", "scan", *arrays.ON_MATRICES)
         has_slopes &= operation_of(node) != "add"
         shares = backward(node, g, self.tie)
         for x, share, mask in zip(

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from masterflow._expression.arrays import Window, elementwise, reduce, view
+from masterflow._expression.arrays import ON_MATRICES, Window, elementwise, reduce, view
 from masterflow._expression.graph import TESTS, Node, apply, walk
 from masterflow._expression.ranges import certain_range
 
@@ -73,7 +73,7 @@ def fallible(outputs: Sequence[Node], feeds: Mapping[Node, list[Node]] | None = 
         if feeds and node in feeds:
             hidden += walk(feeds[node])
     guards = [x for x in nodes if x.name == "guard"]
-    return guards + [x for x in hidden if x.name in ("guard", "solve", "cholesky", "call")]
+    return guards + [x for x in hidden if x.name in ("guard", *ON_MATRICES, "call")]
 
 
 def enforced(outputs: Sequence[Node], checked: Sequence[Node] | None = None) -> list[Node]:

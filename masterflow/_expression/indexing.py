@@ -78,7 +78,7 @@ class View:
         jumps = tuple((layout.shape[axis], layout.strides[axis]) for axis in axes)
         indices = [checked_index(key[k], n) for k, (n, _) in zip(advanced, jumps, strict=True)]
         layout = layout[*(0 if axis in axes else slice(None) for axis in range(layout.ndim)), ...]
-        common = np.broadcast_shapes(*(x.shape for x in indices))
+        common = arrays.common_shape(*(x.shape for x in indices))
         if common:  # its axes stay in place if the indices are adjacent, and else come first
             first = axes[0] if advanced[-1] - advanced[0] < len(advanced) else 0
             shape = (*layout.shape[:first], *common, *layout.shape[first:])

@@ -8,6 +8,7 @@ it is only summed. So a matrix product costs what it does in NumPy.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from masterflow._cost import NUMPY_CALL, NUMPY_ENTRY, PRODUCT, spend
-from masterflow._expression.arrays import Window
+from masterflow._expression.arrays import LAPACK, Window
 from masterflow._expression.graph import Program, Shape
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Floats, pieces
@@ -31,6 +32,18 @@ _SMOOTH_PASSES = 4
 _CALLS_PER_SCALAR = 3
 _CALLS_PER_ARRAY = 4
 _CALLS_PER_EINSUM = 30
+
+
+# A factorisation of an m by n matrix takes as long as so many times m n min(m, n) multiplications
+# in a product, and a fixed number beside. From timing.
+_LAPACK_PRODUCTS = {"svd": 40, "eigh": 20, "qr": 5, "det": 2, "slogdet": 2}
+_LAPACK_START = 2_000
+
+
+def products_in(name: str, shape: Shape) -> float:
+    """The work of LAPACK on a stack of matrices."""
+    *stack, m, n = shape
+    return math.prod(stack) * _LAPACK_PRODUCTS[name] * (m * n * min(m, n) + _LAPACK_START)
 
 
 class _OuterProduct(tuple[Floats, Floats]):
@@ -106,8 +119,14 @@ def _addresses(window: Window, shape: Shape, indices: Sequence[Any], array: Floa
     return total
 
 
-def _view(window: Window, shape: Shape, source: Floats, indices: Sequence[Any]) -> Any:
-    source = np.ascontiguousarray(source)
+def _view(window: Window, shape: Shape, value: Any, whole: Shape, indices: Sequence[Any]) -> Any:
+    if isinstance(value, _OuterProduct) and not indices:
+        old = list(zip(whole, Window.whole(whole).strides, strict=True))
+        new = list(zip(shape, window.strides, strict=True))
+        if sorted(old) == sorted(new):  # a transpose, as in the gradient by a matrix
+            order = np.argsort(Window.whole(whole).strides)[np.argsort(np.argsort(window.strides))]
+            return _OuterProduct(x.transpose(0, *order + 1) for x in value)
+    source = np.ascontiguousarray(_full(value, whole))
     if indices:
         return _counted(source.take(_addresses(window, shape, indices, source)))
     size = source.itemsize
@@ -116,14 +135,34 @@ def _view(window: Window, shape: Shape, source: Floats, indices: Sequence[Any]) 
     return np.ndarray(lengths, float, source, size * window.offset, strides)
 
 
-def _factorised(function: Callable[..., Any], *arrays: Floats) -> Any:
+def _by_lapack(name: str, option: Any, transposed: Floats) -> Floats:
+    """The results in a row for each matrix, as `factorisations` lays them out."""
+    is_finite = np.isfinite(transposed).all(axis=(-2, -1), keepdims=True)
+    a = np.where(is_finite, transposed, 0.0).mT  # LAPACK may never return from an inf
+    spend(PRODUCT * products_in(name, a.shape))
+    found: Any
+    match name:
+        case "svd":
+            found = np.linalg.svd(a, full_matrices=option == "A", compute_uv=option != "N")
+        case "eigh":
+            found = np.linalg.eigh(a, option)
+        case "qr":
+            found = np.linalg.qr(a, "complete" if option == a.shape[-2] else "reduced")
+        case _:
+            found = getattr(np.linalg, name)(a)
+    results = found if isinstance(found, tuple) else [found]
+    rows = [(x.mT if x.ndim == a.ndim else x).reshape(*a.shape[:-2], 1, -1) for x in results]
+    return np.where(is_finite, np.concatenate(rows, -1), np.nan)
+
+
+def _factorised(function: Callable[..., Any], shape: Shape, *arrays: Floats) -> Any:
     """NaN for the samples at which NumPy's linear algebra fails, which bisection finds."""
     with contextlib.suppress(np.linalg.LinAlgError):
         return function(*arrays)
     if len(arrays[0]) == 1:
-        return np.nan * arrays[-1]
+        return np.full((1, *shape), np.nan)
     halves = zip(*(np.array_split(x, 2) for x in arrays), strict=True)
-    return np.concatenate([_factorised(function, *half) for half in halves])
+    return np.concatenate([_factorised(function, shape, *half) for half in halves])
 
 
 def _call_on_scalars(function: Any, operands: list[Any]) -> Any:
@@ -154,10 +193,16 @@ def _on_whole_arrays(
             return np.concatenate(full, payload + 1)
         case "scan":
             return getattr(np, payload).accumulate(full[0], -1)
+        case "sort":
+            return np.sort(full[0])
+        case "argsort":
+            return np.argsort(full[0], kind=payload[0]).astype(float)
+        case _ if name in LAPACK:
+            return _factorised(functools.partial(_by_lapack, name, payload), shape, *full)
         case "call":
             rows = side_by_side(full, samples * math.prod(shape[:-1]))
             return payload.on_rows(rows).reshape(samples, *shape)
-    return _factorised(getattr(np.linalg, name), *full)
+    return _factorised(getattr(np.linalg, name), shape, *full)
 
 
 def perform(program: Program, position: int, operands: list[Any]) -> Any:
@@ -186,7 +231,7 @@ def perform(program: Program, position: int, operands: list[Any]) -> Any:
     shapes = [program.shapes[k] for k in read]
     match name:
         case "view":
-            return _view(payload, shape, _full(operands[0], shapes[0]), operands[1:])
+            return _view(payload, shape, operands[0], shapes[0], operands[1:])
         case "reduce":
             return _reduce(payload[0], payload[1], operands[0], shapes[0])
     return _counted(_on_whole_arrays(name, payload, shape, operands, shapes))

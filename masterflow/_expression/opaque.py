@@ -10,7 +10,7 @@ import numpy as np
 
 from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import ModelError
-from masterflow._expression.direct import DirectCall, Results, as_results
+from masterflow._expression.direct import DirectCall, Path, Results, as_results
 from masterflow._expression.dtypes import INTEGER, DType, narrowed_each, seen
 from masterflow._expression.graph import Shape
 from masterflow._expression.numpy_reader import split_rows
@@ -28,7 +28,7 @@ class Opaque:
     label: str
     arguments: dict[str, DType]
     shapes: list[Shape]  # of the arguments
-    results: dict[str | None, Shape]
+    results: dict[Path, Shape]
     reason: str  # why it was not traced
     branches_on_state: bool
     from_state: Array  # which scalars of the arguments depend on the state
@@ -92,7 +92,7 @@ class Opaque:
         shapes = {key: np.asarray(x).shape for key, x in results.items()}
         if shapes != self.results:
             raise ModelError(
-                f"{self.label} returned shapes {shapes.get(None, shapes)} for one sample and "
-                f"{self.results.get(None, self.results)} for another. "
+                f"{self.label} returned shapes {shapes.get((), shapes)} for one sample and "
+                f"{self.results.get((), self.results)} for another. "
                 "Return the same shapes from every branch."
             )

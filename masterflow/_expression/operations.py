@@ -168,6 +168,21 @@ def _scale_lanes(_: Any, square: Any) -> Any:
     return square.equal(np.inf).select(1 / _HUGE, square.equal(0.0).select(_HUGE, scale))
 
 
+def _angle(y: Any, x: Any) -> Any:
+    """The series of arctan2: the angle at the point, and the small one from there."""
+    y0 = value_of(y)
+    x0 = value_of(x)
+    tangent = (x0 * y - y0 * x) / (x0 * x + y0 * y)
+    return np.arctan2(y0, x0) + OPERATIONS["arctan"].taylor(tangent)  # type: ignore[misc]
+
+
+def _slip_lanes(_: Any, a: Any, b: Any) -> Any:
+    """C's remainder has the sign of a, and NumPy's that of b."""
+    rest = a.libm("fmod", b)
+    is_opposed = rest.not_equal(0.0) & ((rest < 0.0) ^ (b < 0.0))
+    return is_opposed.select(rest + b, rest) - (a - b * (a / b).intrinsic("floor"))
+
+
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return select(value_of(condition) != 0, if_true, if_false)
 
@@ -213,6 +228,7 @@ OPERATIONS = {
     "sin": _smooth(np.sin, "sin", lambda x, y: cyclic(np.cos(x), -y, -np.cos(x), y)),
     "cos": _smooth(np.cos, "cos", lambda x, y: cyclic(-np.sin(x), -y, np.sin(x), y)),
     "arctan": _smooth(np.arctan, "atan", lambda x, y: pearson(x, 1 / (1 + x * x), -2, 1)),
+    "arctan2": Operation(Form.SMOOTH, np.arctan2, _libm("atan2"), _named("atan2"), _angle),
     "arcsin": _smooth(np.arcsin, "asin", lambda x, y: pearson(x, (1 - x * x) ** -0.5, 1, -1)),
     "arccos": _smooth(np.arccos, "acos", lambda x, y: pearson(x, -((1 - x * x) ** -0.5), 1, -1)),
     "erf": _smooth(
@@ -246,6 +262,13 @@ OPERATIONS = {
     # A sign that only decides a tie. Nothing jumps at its zeros, so theory does not look for them.
     "side": _SIGN,
     "floor": Operation(Form.JUMP, np.floor, _intrinsic("floor"), _named("floor")),
+    # What rounding takes from a remainder. It is 0 in exact arithmetic, so theory may ignore it.
+    "slip": Operation(
+        Form.JUMP,
+        lambda a, b: np.remainder(a, b) - (a - b * np.floor(a / b)),
+        _slip_lanes,
+        lambda s, a, b: s.S.Zero,
+    ),
     "trunc": Operation(
         Form.JUMP,
         np.trunc,

@@ -24,7 +24,7 @@ def _contract(terms: Sequence[tuple[Traced, Labels]], kept: Labels) -> Traced:
     lengths: dict[Any, int] = {}
     for x, own in terms:
         for label, n in zip(own, x.shape, strict=True):
-            (lengths[label],) = np.broadcast_shapes(lengths.get(label, 1), n)
+            (lengths[label],) = arrays.common_shape(lengths.get(label, 1), n)
     if len(terms) > 2:  # greedily: the pair with the smallest product comes first
         pairs = {
             (i, j): dict.fromkeys([*terms[i][1], *terms[j][1]])

@@ -44,6 +44,10 @@ def _extremes(node: Node, operands: list[Range]) -> Any:
             return 0, node.payload.atoms - 1
         case name if name in TESTS:
             return 0, 1
+        case "argsort":
+            return 0, node.shape[-1] - 1
+        case "arctan2":
+            return -math.pi, math.pi
         case "sin" | "cos":
             return -1, 1
         case name if name == "absolute" or node.is_square:
@@ -56,7 +60,7 @@ def _extremes(node: Node, operands: list[Range]) -> Any:
             return [x * node.operands[0].size / node.size for x in operands[0]]
         case "scan" if operation == "add":
             return _at_corners("multiply", [operands[0], (1, node.shape[-1])])
-        case "view" | "guard" | "reduce" if operation != "multiply":
+        case "view" | "guard" | "sort" | "reduce" if operation != "multiply":
             return operands[0]
         case "write" if not node.payload[1]:
             return operands[0] + operands[1]
@@ -92,7 +96,7 @@ def ranges(program: Program, given: Sequence[Range]) -> list[Range]:
 
 
 def _certain_range(node: Node, operands: list[Range]) -> Range:
-    passes_nan_on = node.name not in TESTS and node.name not in ("view", "guard", "write", "where")
+    passes_nan_on = node.name not in (*TESTS, "view", "guard", "write", "where", "argsort")
     is_rounded = form_of(node) in (Form.SMOOTH, Form.QUOTIENT)  # the kernels may differ from NumPy
     if is_rounded or (passes_nan_on and ANY in operands):
         return ANY

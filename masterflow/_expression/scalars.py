@@ -1,6 +1,7 @@
 """An array graph written out in scalars, for the lane kernel, Taylor arithmetic and SymPy."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from masterflow._expression.arrays import Jumps, Window
+from masterflow._expression.arrays import ON_MATRICES, Jumps, Window
 from masterflow._expression.graph import Node, Program, Shape, apply, as_node, new_inputs
 from masterflow._expression.numpy_reader import evaluate_rows, side_by_side, split_rows
 from masterflow._expression.operations import OPERATIONS
@@ -16,6 +17,7 @@ from masterflow._expression.ufuncs import power
 from masterflow._numerics.arrays import Array, Floats
 
 MOST_SCALARS = 60_000  # operations; past this, theory is faster on the arrays
+_PER_PAIR = 8  # operations in `_order`, for each pair of entries
 _OPTIONS_PER_OPERATION = 32  # of a selection among nodes; a rough price
 
 
@@ -48,8 +50,10 @@ def scalar_count(program: Program) -> float:
     for position, (name, operands, payload) in program.body():
         match name:
             # In scalars, theory would take a pivot for a jump, and not find where a NaN begins.
-            case "solve" | "cholesky" | "isnan":
+            case _ if name in (*ON_MATRICES, "isnan"):
                 return math.inf
+            case "sort" | "argsort":
+                total += _PER_PAIR * sizes[position] * program.shapes[position][-1]
             case "view" if payload.jumps:
                 total += sizes[position]
                 if program.instructions[operands[0]].name != "constant":
@@ -81,6 +85,20 @@ def _offsets(jumps: Jumps) -> Any:
     """Of all the entries that some indices may mean, in C order."""
     counts, strides = zip(*jumps, strict=True)
     return Window(0, strides).positions(counts).ravel()
+
+
+def _order(row: Array) -> list[Node]:
+    """A stable argsort, with NaN last. An entry's rank is the number of those before it."""
+    ranks = [as_node(0.0)] * len(row)
+    for i, j in itertools.combinations(range(len(row)), 2):
+        is_nan = apply("isnan", row[j])
+        keeps = apply("logical_or", apply("less_equal", row[i], row[j]), is_nan)
+        ranks[i] += 1.0 - keeps
+        ranks[j] += keeps
+    return [
+        sum((i * apply("equal", rank, k) for i, rank in enumerate(ranks)), as_node(0.0))
+        for k in range(len(row))
+    ]
 
 
 class _Unrolling:
@@ -165,6 +183,11 @@ class _Unrolling:
                 return self._write(*payload, *values)
             case "concatenate", axis:
                 return np.concatenate(values, axis)
+            case "argsort", _:
+                return [_order(row) for row in values[0].reshape(-1, shape[-1])]
+            case "sort", _:
+                rows = values[0].reshape(-1, shape[-1])
+                return [[apply("choose", k, *row) for k in _order(row)] for row in rows]
             case "scan", operation:
                 return _on_nodes(operation).accumulate(values[0], -1)
             case "reduce", ("shift", axes):  # even of one entry, since theory ignores a shift

@@ -8,6 +8,7 @@ import numpy as np
 
 from masterflow._expression import arrays
 from masterflow._expression.arrays import Window, elementwise, filled
+from masterflow._expression.factorisations import svd
 from masterflow._expression.graph import Node, apply, as_node, operation_of
 from masterflow._expression.operations import ERF_SLOPE, OPERATIONS
 from masterflow._expression.products import solve
@@ -52,13 +53,14 @@ SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
     "sin": lambda y, x: (apply("cos", x),),
     "cos": lambda y, x: (-apply("sin", x),),
     "arctan": lambda y, x: (1.0 / (1.0 + x * x),),
+    "arctan2": lambda _, y, x: (x / (x * x + y * y), -y / (x * x + y * y)),
     "arcsin": lambda y, x: (1.0 / apply("sqrt", 1.0 - x * x),),
     "arccos": lambda y, x: (-1.0 / apply("sqrt", 1.0 - x * x),),
     "erf": lambda y, x: (ERF_SLOPE * apply("exp", -x * x),),
     "erfc": lambda y, x: (-ERF_SLOPE * apply("exp", -x * x),),
 }
 KINKS = ("maximum", "minimum", "absolute")
-_FLAT = OPERATIONS.keys() - {*SLOPES, *KINKS, "where"}
+_FLAT = {*OPERATIONS, "argsort"} - {*SLOPES, *KINKS, "where"}
 
 
 def is_flat(node: Node) -> bool:
@@ -133,6 +135,32 @@ def _of_cholesky(factor: Any, g: Any) -> Any:
     return halved * (inner + inner.mT)
 
 
+def _cofactors(a: Any) -> Any:
+    """The gradient of det A. From ``A = U S V'`` it holds for a singular matrix too."""
+    u, s, vh = svd(a)
+    orientation = np.linalg.det(u @ vh)[..., None, None]
+    return orientation * (u * _product_of_others(s)[..., None, :]) @ vh
+
+
+def _of_sort(node: Node, g: Any, tie: float) -> Any:
+    """Each entry gets the gradient of its place. Those that tie share theirs."""
+    n = node.shape[-1]
+    x: Any = Traced(*node.operands).reshape(-1, n)
+    y: Any = Traced(node).reshape(-1, n)
+    g = g.reshape(-1, n)
+    rows = np.arange(len(x))[:, None]
+    is_new = np.pad(y[:, 1:] != y[:, :-1], [(0, 0), (1, 0)])
+    run = rows, np.clip(np.cumsum(is_new, -1), 0, n - 1)  # of equal entries
+    total = np.zeros_like(g)
+    count = np.zeros_like(g)
+    np.add.at(total, run, g)
+    np.add.at(count, run, 1.0)
+    mean = total[run] / count[run]
+    shares = np.zeros_like(g)
+    shares[rows, np.argsort(x)] = np.where(mean == g, g, tie) if math.isnan(tie) else mean
+    return shares.reshape(node.shape)
+
+
 def _of_write(node: Node, g: Node) -> tuple[Node, Node]:
     _, values, *indices = node.operands
     window, adds = node.payload
@@ -169,6 +197,14 @@ def backward(node: Node, g: Node, tie: float) -> Sequence[Any]:
             return -by_right_side @ Traced(node).mT, by_right_side
         case "cholesky", _:
             return [_of_cholesky(Traced(node), Traced(g))]
+        case "det", [matrix]:
+            return [Traced(g) * _cofactors(Traced(matrix))]
+        case "slogdet", [matrix]:
+            return [Traced(g)[..., 1:] * np.linalg.inv(Traced(matrix)).mT]
+        case "svd" | "eigh" | "qr", _:
+            raise Untraceable(f"np.linalg.{node.name}, which has no gradient here")
+        case "sort", _:
+            return [_of_sort(node, Traced(g), tie)]
         case "write", _:
             return _of_write(node, g)
         case "concatenate", _:

@@ -8,15 +8,22 @@ from masterflow._expression.graph import Instruction, Node, Program, operation_o
 from masterflow._expression.operations import OPERATIONS, Form
 
 _FORMS: dict[str, Form | None] = {name: x.form for name, x in OPERATIONS.items()}
-_FORMS |= {"lookup": Form.JUMP, "call": None, "solve": Form.SMOOTH, "cholesky": Form.SMOOTH}
+_FORMS |= {"lookup": Form.JUMP, "argsort": Form.JUMP, "sort": Form.KINK}
+_FORMS |= dict.fromkeys(["solve", "cholesky", "det", "slogdet"], Form.SMOOTH)
+_FORMS |= dict.fromkeys(["call", "svd", "eigh", "qr"])  # they have no slope, and may jump unseen
 
 
 def form_of(node: Node | Instruction) -> Form | None:
-    """The form of an operation; None for an untraced call, about which nothing is known."""
+    """The form of an operation; None if nothing is known of it, as of an untraced call."""
     operation = operation_of(node)
     if operation == "multiply" and node.name != operation:
         return Form.SMOOTH  # a product along an axis is taken for no polynomial
     return _FORMS.get(operation, Form.SUM)  # the other primitives only move entries
+
+
+def is_transparent(program: Program) -> bool:
+    """Whether the form of each operation is known, and so is its slope."""
+    return all(map(form_of, program.instructions))
 
 
 def coefficients(node: Node | Instruction) -> tuple[Any, ...]:
@@ -102,7 +109,7 @@ def non_stepwise_inputs(program: Program) -> set[int]:
 
 
 def inputs_through(program: Program, form: Form | None) -> set[int]:
-    """The inputs that pass through an operation of this form (None: an untraced call)."""
+    """The inputs that pass through an operation of this form (None: an unknown one)."""
     positions = [k for k, x in program.body() if form_of(x) is form]
     if form is Form.JUMP:  # a selection jumps with its test
         positions += [x.operands[0] for x in program.instructions if x.name in ("where", "choose")]

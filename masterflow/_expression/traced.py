@@ -26,7 +26,7 @@ from masterflow._numerics.arrays import Array
 _METHODS = {
     *("all", "any", "argmax", "argmin", "clip", "cumprod", "cumsum", "diagonal", "dot", "max"),
     *("mean", "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes"),
-    *("take", "trace", "var", *UFUNCS),
+    *("argsort", "take", "trace", "var", *UFUNCS),
 }
 _MASK = "an index that is a mask of data; use np.where"
 
@@ -173,6 +173,10 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
     def fill(self, value: Any) -> None:
         """As for an array."""
         self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        """As for an array."""
+        self[...] = np.sort(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS and hasattr(np, name):

@@ -17,7 +17,7 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.arrays import filled
 from masterflow._expression.copying import is_library, reached
-from masterflow._expression.direct import DirectCall, Results, as_results
+from masterflow._expression.direct import DirectCall, Path, Results, as_results
 from masterflow._expression.dtypes import REAL, WIDE, narrowed_each, seen_as
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
@@ -60,11 +60,14 @@ def _reads_state(*nodes: Node) -> bool:
     return any(x.payload.is_state for x in inputs_of(nodes))
 
 
-def stand_in_for(value: Traced) -> Traced:
-    """A new input with the same samples."""
-    (samples,) = probe([value.node])
-    payload = Probe(samples.view, _reads_state(value.node))
-    return Traced(Node("input", (), payload, value.shape), value.dtype)
+def stand_ins(values: Mapping[str, Traced]) -> dict[str, Traced]:
+    """New inputs with the same samples."""
+    found = {}
+    all_samples = probe([x.node for x in values.values()])
+    for (name, x), samples in zip(values.items(), all_samples, strict=True):
+        payload = Probe(samples.view, _reads_state(x.node))
+        found[name] = Traced(Node("input", (), payload, x.shape), x.dtype)
+    return found
 
 
 @np.errstate(all="ignore")
@@ -73,7 +76,7 @@ def trace_call(
     label: str,
     arguments: Mapping[str, Traced],
     parameters: Mapping[str, Any],
-) -> dict[str | None, Traced]:
+) -> dict[Path, Traced]:
     """The results of ``function(**arguments, **parameters)``, as nodes.
 
     If the function cannot be traced, or its trace gives other numbers than it does, the nodes
@@ -82,7 +85,7 @@ def trace_call(
     bound = functools.partial(function, **parameters)
     expected = _call_on_probes(bound, label, arguments)
     try:
-        results = contextvars.copy_context().run(_trace, bound, arguments)
+        results = unchecked_trace(bound, arguments)
         if not _agrees(results, expected):
             raise Untraceable("something whose trace gives other numbers than a direct call")
     except Untraceable as refusal:
@@ -134,10 +137,10 @@ def _call_on_probes(
     def call(k: int) -> Results:
         try:
             sample = {name: own[k].copy() for name, own in samples.items()}
-            returned = direct.overflowing(sample) or direct.plain(**sample)
-            results = {key: np.array(x) for key, x in as_results(returned).items()}
+            returned = direct.overflowing(sample) or as_results(direct.plain(**sample))
+            results = {key: np.array(x) for key, x in returned.items()}
             if any(x.dtype.kind not in WIDE for x in results.values()):
-                raise TypeError(f"it must return real numbers, not {returned!r}")
+                raise TypeError(f"it must return real numbers, not {returned.get((), returned)!r}")
         except Exception as error:
             shapes = ", ".join(f"{name} of shape {x.shape}" for name, x in arguments.items())
             raise ModelError(
@@ -165,6 +168,11 @@ def _call_on_probes(
         "its randomness as a data field, such as Independent(noise=Normal()), and its memory "
         "as a part of the state."
     )
+
+
+def unchecked_trace(function: Callable[..., Any], arguments: Mapping[str, Traced]) -> Results:
+    """The results as nodes; or `Untraceable`."""
+    return contextvars.copy_context().run(_trace, function, arguments)
 
 
 def _trace(function: Callable[..., Any], arguments: Mapping[str, Traced]) -> Results:
@@ -207,8 +215,10 @@ def _blame(cause: str, error: Exception) -> str:
     return cause + place
 
 
-def _unscaled(_: Node, node: Node) -> Node:
-    """A direct call lets a norm overflow."""
+def _as_in_numpy(_: Node, node: Node) -> Node:
+    """A direct call lets a norm overflow, and may put equal entries in any order."""
+    if node.name == "argsort":
+        return Node("argsort", node.operands, node.payload[::-1], node.shape)
     return filled(node, 1.0) if node.name == "scale" else node
 
 
@@ -216,7 +226,7 @@ def _agrees(results: Results, expected: dict[int, Results]) -> bool:
     """Whether a trace gives the results of the direct calls."""
     if any(_shapes(sample) != _shapes(results) for sample in expected.values()):
         return False
-    nodes = rebuilt([x.node for x in results.values()], _unscaled)
+    nodes = rebuilt([x.node for x in results.values()], _as_in_numpy)
     for key, traced in zip(results, probe(enforced(nodes)), strict=True):
         direct = {k: np.asarray(sample[key], float) for k, sample in expected.items()}
         size = max(np.max(abs(x), where=np.isfinite(x), initial=0.0) for x in direct.values())

@@ -61,6 +61,33 @@ def _heaviside(x: Node, at_zero: Node) -> Node:
     return apply("where", apply("equal", x, 0.0), at_zero, apply("maximum", apply("sign", x), 0.0))
 
 
+def _hypot(a: Node, b: Node) -> Node:
+    """``|s (a, b)| / s``, with an s at which the squares neither overflow nor vanish."""
+    scale = apply("scale", a * a + b * b)
+    return apply("sqrt", _square(scale * a) + _square(scale * b)) / scale
+
+
+def _arctan2(y: Node, x: Node) -> Node:
+    """By half planes, so that theory sees the jump across the negative axis."""
+    is_left = apply("less", x, 0.0)
+    mirror = apply("where", is_left, -1.0, 1.0)
+    angle = apply("arctan2", mirror * y, mirror * x)
+    side = apply("sign", y)
+    half_turns = apply("where", side, side, apply("side", 1.0 / y))  # -0 lies below the axis
+    return apply("where", is_left, angle + math.pi * half_turns, angle)
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    return a - b * apply("floor", a / b) + apply("slip", a, b)
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    """A quotient may be rounded up to a whole number: 1 / 0.1 is 10, but 1 // 0.1 is 9."""
+    rough = apply("floor", a / b)
+    excess = (1.0 + apply("side", apply("slip", a, b) / b - 0.5)) / 2
+    return apply("where", b, rough - excess, rough)
+
+
 UFUNCS: dict[str, Callable[..., Node]] = {x: functools.partial(apply, x) for x in OPERATIONS}
 UFUNCS |= {
     "power": power,
@@ -81,6 +108,10 @@ UFUNCS |= {
     "logit": lambda x: apply("log", x) - apply("log1p", -x),
     "log_expit": lambda x: -apply("logaddexp", 0.0, -x),
     "heaviside": _heaviside,
+    "hypot": _hypot,
+    "arctan2": _arctan2,
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
     "clip": lambda x, low, high: apply("minimum", apply("maximum", x, low), high),
     "greater": lambda a, b: apply("less", b, a),
     "greater_equal": lambda a, b: apply("less_equal", b, a),
@@ -98,7 +129,7 @@ ON_TRUTH_VALUES = {
     "bitwise_or": "logical_or",
     "bitwise_xor": "logical_xor",
 }
-# These hold only where the quotient is not rounded across a whole number.
+# These are quicker, but hold only where the quotient is not rounded across a whole number.
 _DIVISIONS: dict[str, Callable[..., Node]] = {
     "floor_divide": lambda a, b: apply("where", b, apply("floor", a / b), 0.0),
     "remainder": lambda a, b: apply("where", b, a - b * apply("floor", a / b), 0.0),

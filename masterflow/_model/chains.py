@@ -12,6 +12,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError, within_memory
+from masterflow._expression.direct import flattened
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
@@ -217,7 +218,7 @@ class ControlledChain(BuiltIn):
         current = Traced(Node("input", (), Probe(samples.view, atoms=self.states)), np.int64)
         offered = {**state, "current": current, self.fields[0]: current}
         try:
-            parts = [x.node for x in function.select(offered).values() if x is not current]
+            taken = flattened(function.select(offered)).values()
         except ModelError:
             if state:
                 raise
@@ -225,6 +226,9 @@ class ControlledChain(BuiltIn):
                 f"{function.label} reads the state, so these data exist only in an Ensemble. "
                 "Observe their fields there, with MonteCarlo(paths=1)."
             ) from None
+        parts = list(
+            dict.fromkeys(x.node for x in taken if isinstance(x, Traced) and x is not current)
+        )
         row = function.trace(offered).astype(float)
         first = probe([row.node])[0][0]
         is_law = first.min() >= 0 and abs(first.sum() - 1) <= SUM_TOLERANCE

@@ -9,10 +9,12 @@ from typing import Any
 import attrs
 
 from masterflow._errors import ModelError
+from masterflow._expression.direct import Path, flattened, spelt
 from masterflow._expression.graph import walk
 from masterflow._expression.refusal import refuse
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import trace_call
+from masterflow._expression.tracing import trace_call, unchecked_trace
+from masterflow._model.trees import nested, with_branches
 from masterflow._model.values import invalid
 
 
@@ -33,6 +35,12 @@ def _with_residue(function: Callable[..., Any], name: str, /, **arguments: Any) 
     return function(**arguments)
 
 
+def _with_tree(function: Callable[..., Any], paths: list[Path], /, **arguments: Any) -> Any:
+    """Call a function on a tree, whose leaves are given one by one."""
+    leaves = {path: arguments.pop(spelt(path)) for path in paths}
+    return function(**arguments, **nested(leaves))
+
+
 @attrs.frozen(eq=False, slots=False)
 class UserFunction:
     """A function, and the words by which messages name it. Its signature is checked at once."""
@@ -41,8 +49,9 @@ class UserFunction:
     label: str
 
     def __attrs_post_init__(self) -> None:
-        self.arguments()
+        self.arguments  # noqa: B018
 
+    @functools.cached_property
     def arguments(self) -> dict[str, inspect.Parameter]:
         """The arguments, by name."""
         with contextlib.suppress(TypeError, ValueError):  # it has no signature
@@ -53,8 +62,12 @@ class UserFunction:
         raise invalid(self.label, requirement, self.function)
 
     def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        """The offered values that the function takes. An argument with a default may go without."""
-        arguments = self.arguments()
+        """The offered values that the function takes. An argument with a default may go without.
+
+        Where leaves are offered, so are their trees.
+        """
+        offered = with_branches(offered)
+        arguments = self.arguments
         for name, argument in arguments.items():
             if name not in offered and argument.default is argument.empty:
                 raise ModelError(
@@ -63,23 +76,28 @@ class UserFunction:
                 )
         return {name: offered[name] for name in arguments if name in offered}
 
-    def trace_all(self, offered: Mapping[str, Any]) -> dict[str | None, Traced]:
-        """Call it on traced arrays; any other value on offer is a parameter."""
+    def trace_all(self, offered: Mapping[str, Any], *, checks: bool = True) -> dict[Path, Traced]:
+        """Call it on traced arrays and trees of them; any other value on offer is a parameter."""
         function = self.function
         arrays: dict[str, Traced] = {}
         parameters = {}
         rounded = []
         for name, x in self.select(offered).items():
-            if not isinstance(x, Traced):
+            leaves = flattened({name: x})
+            if not all(isinstance(leaf, Traced) for leaf in leaves.values()):
                 parameters[name] = x
                 continue
-            arrays[name] = x
+            arrays |= {spelt(path): leaf for path, leaf in leaves.items()}
+            if isinstance(x, Mapping):
+                function = functools.partial(_with_tree, function, list(leaves))
             if isinstance(x, LargeIntegers):
                 if x.residue is None:
                     rounded.append(name)
                 else:
                     arrays[f"{name} residue"] = x.residue
                     function = functools.partial(_with_residue, function, name)
+        if not checks:
+            return unchecked_trace(functools.partial(function, **parameters), arrays)
         results = trace_call(function, self.label, arrays, parameters)
         # A trace refuses what needs the last digits. A direct call would get wrong ones.
         if rounded and any(x.name == "call" for x in walk([x.node for x in results.values()])):
@@ -92,6 +110,6 @@ class UserFunction:
     def trace(self, offered: Mapping[str, Any]) -> Traced:
         """Call a function that returns one array."""
         results = self.trace_all(offered)
-        if list(results) != [None] or not results[None].size:
+        if list(results) != [()] or not results[()].size:
             raise ModelError(f"{self.label} must return one number or one array of numbers.")
-        return results[None]
+        return results[()]

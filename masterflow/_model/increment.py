@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from masterflow._errors import ModelError
+from masterflow._expression.direct import spelt
 from masterflow._expression.graph import Node
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
@@ -16,8 +17,8 @@ from masterflow._model.inputs import as_formulas
 from masterflow._model.labels import dimensions_of
 from masterflow._model.losses import descent
 from masterflow._model.measures import DataMeasure
-from masterflow._model.optimisers import Optimiser
 from masterflow._model.rules import UpdateRule
+from masterflow._model.trees import matched, names_in, path_of
 from masterflow._model.wrappers import Magnified, Wrapper
 
 Parts = dict[str, Traced]
@@ -50,8 +51,9 @@ def trace_increment(
 
     A list of ``minibatches`` is given the size of each, and the mean of Q over it.
     """
-    if shared := [name for name in state if name in data.fields]:
+    if shared := [name for name in names_in(state) if name in data.fields]:
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
+    own = rule._own(state)
     parameters = rule._bound()
     for name, value in parameters.items():
         draws.axes.append((f"the parameter {name!r}", dimensions_of(value)))
@@ -66,12 +68,9 @@ def trace_increment(
         stage = rule._stages[stages - 1]
         if isinstance(stage, Wrapper):
             q, datum, offered = through(stages - 1, state)
-            new = Traced(stage.apply(q[stage.part], offered, draws))
-            return Increment(q | {stage.part: new}, datum, offered)
-        if isinstance(stage, Optimiser):
-            q, datum, offered = through(stages - 1, state)
-            for part, x in stage.apply({k: q[k] for k in rule.state}, state, draws).items():
-                q[part] = x if part in rule.state else x - state[part]
+            chosen = {part: q[part] for part in stage.chosen(own)}
+            for part, x in stage.apply(chosen, state, offered, draws).items():
+                q[part] = Traced(x) if part in own else x - state[part]
             return Increment(q, datum, offered)
         if isinstance(stage, Magnified):
             parts = [part for part in stage.parts if part in state]
@@ -99,23 +98,20 @@ def _unwrapped(
 ) -> Increment:
     function = rule._user_function
     offered = {**state, **datum, **parameters}
-    own = {name: x for name, x in offered.items() if name not in rule._added}
-    results: dict[Any, Traced] = (
-        descent(function, own, rule.state) if rule._is_loss else function.trace_all(own)
-    )
-    if list(results) == [None] and len(rule.state) == 1:
-        results = {rule.state[0]: results[None]}
-    if set(results) != set(rule.state):
-        given = "no mapping" if None in results else f"the keys {list(results)}"
-        raise ModelError(
-            f"{function.label} must return {{part: Q}} for the parts {list(rule.state)}; it "
-            f"returned {given}."
-        )
-    for part in rule.state:
-        if results[part].shape != state[part].shape:
+    own = rule._own(state)
+    seen = {name: x for name, x in offered.items() if name in own or name not in state}
+    if rule._is_loss:
+        q = descent(function, seen, own)
+    else:
+        several = f"{{part: Q}} for the parts {list(rule.state)}"
+        form = several if len(rule.state) > 1 else "a Q in the form of the state"
+        q = matched(function.trace_all(seen), own, f"{function.label} must return {form}")
+    for part in own:
+        if q[part].shape != state[part].shape:
             raise ModelError(
-                f"{function.label} returned a Q of shape {results[part].shape} for {part!r}, whose "
-                f"initial value has shape {state[part].shape}. The two must have the same shape."
+                f"{function.label} returned a Q of shape {q[part].shape} for "
+                f"{spelt(path_of(part))!r}, whose initial value has shape {state[part].shape}. "
+                "The two must have the same shape."
             )
     exact = {name: x for name, x in datum.items() if not isinstance(x, LargeIntegers)}
-    return Increment({k: results[k].astype(float) for k in rule.state}, exact, offered)
+    return Increment({part: x.astype(float) for part, x in q.items()}, exact, offered)

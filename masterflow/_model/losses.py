@@ -1,20 +1,30 @@
 """From a loss to ``Q = -d loss / d state``."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+import functools
+import hashlib
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.affine import substituted
+from masterflow._expression.direct import flattened
+from masterflow._expression.graph import Instruction, Node, Program
 from masterflow._expression.guards import enforced, fallible
+from masterflow._expression.numpy_reader import evaluate_arrays
 from masterflow._expression.refusal import Untraceable
 from masterflow._expression.ties import descent_of
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import probe, stand_in_for
+from masterflow._expression.tracing import PROBES, Probe, stand_ins
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_numbers
+from masterflow._model.trees import leaves_of, nested, path_of
 from masterflow._model.types import States
+from masterflow._numerics.arrays import Array, Floats
+
+_REMEMBERED = 16  # gradients for direct calls; each holds the tables that its loss reads
 
 
 def descent(
@@ -22,12 +32,12 @@ def descent(
 ) -> dict[str, Traced]:
     """Q for each part, from traced arguments."""
     results = loss.trace_all(offered)
-    if list(results) != [None] or results[None].size != 1:
-        given = f"shape {results[None].shape}" if None in results else "a mapping"
+    if list(results) != [()] or results[()].size != 1:
+        given = f"shape {results[()].shape}" if () in results else "a mapping"
         raise ModelError(
             f"{loss.label} must return one number, the loss of one datum; got {given}. Sum it."
         )
-    value = results[None].reshape(()).node
+    value = results[()].reshape(()).node
     try:
         slopes = descent_of(value, [offered[part].node for part in parts])
     except Untraceable as refusal:
@@ -43,6 +53,57 @@ def descent(
     return dict(zip(parts, map(Traced, slopes), strict=True))
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _slot(key: Hashable) -> list[Program]:
+    """Where the gradient of a trace is kept, once that trace has passed its checks."""
+    return []
+
+
+def _spelling(program: Program) -> Hashable:
+    """The same for two programs only if they compute the same, from the same numbers."""
+
+    def plain(step: Instruction) -> Hashable:
+        if step.name != "constant":
+            return step
+        return hashlib.sha256(np.asarray(step.payload, float).tobytes()).digest()
+
+    return tuple(map(plain, program.instructions)), program.outputs, program.shapes
+
+
+def _on_numbers(
+    loss: UserFunction, offered: Mapping[str, Any], samples: Mapping[Node, Floats], parts: list[str]
+) -> list[Floats]:
+    """Q at one sample of the inputs. A loss is traced each time, since its globals may change."""
+    values = [x[None] for x in samples.values()]
+    slot: list[Program] = []
+    with contextlib.suppress(Untraceable), np.errstate(all="ignore"):  # `descent` says why
+        results = loss.trace_all(offered, checks=False)
+        trace = Program.of(list(samples), [x.node for x in results.values()])
+        slot = _slot((_spelling(trace), *parts, *results))
+    if slot:
+        q = evaluate_arrays(slot[0], values)
+        if all(np.isfinite(x).all() for x in q):  # else a direct call may have an error to show
+            return q
+    slopes = [x.node for x in descent(loss, offered, parts).values()]
+    program = Program.of(list(samples), enforced(slopes))
+    slot[:] = [program]
+    return evaluate_arrays(program, values)
+
+
+def _as_argument(values: Array, is_state: bool) -> Traced:
+    """An input, so that one gradient serves many calls; or else a constant.
+
+    The graph takes its inputs to be finite, and knows the range of integers only from 0 up.
+    """
+    is_whole = values.dtype.kind != "f"
+    is_usual = values.size and (values >= 0 if is_whole else np.isfinite(values)).all()
+    if not (is_state or is_usual):
+        return Traced(values)
+    atoms = 2 ** int(values.max()).bit_length() if is_whole else 0
+    stack = functools.partial(np.broadcast_to, values.astype(float), (PROBES, *values.shape))
+    return Traced(Node("input", (), Probe(stack, atoms=atoms), values.shape), values.dtype)
+
+
 def descent_at(
     loss: UserFunction,
     given: Mapping[str, Any],
@@ -50,19 +111,27 @@ def descent_at(
     parameters: Collection[str],
 ) -> States:
     """Q for one sample, as a rule returns it. Inside another rule, the arguments may be traced."""
-    arrays = {
-        name: x if isinstance(x, Traced) else Traced(as_numbers(x, name, infinite=True, nan=True))
-        for name, x in given.items()
-        if name not in parameters or isinstance(x, Traced)
+    state = leaves_of({part: given[part] for part in parts})
+    data = {name: x for name, x in given.items() if name not in (*parts, *parameters)}
+    arrays: dict[str, Any] = {
+        name: x if isinstance(x, Traced) else as_numbers(x, name, infinite=True, nan=True)
+        for name, x in (state | data).items()
     }
-    state = {part: arrays[part].astype(float) for part in parts}
-    # The derivative is taken in fresh inputs, since the data or other parts may depend on a part.
-    inputs = {part: stand_in_for(x) for part, x in state.items()}
-    q = descent(loss, {**given, **arrays, **inputs}, parts)
-    places = {inputs[part].node: state[part].node for part in parts}
-    nodes = substituted([x.node for x in q.values()], places)
-    if any(isinstance(x, Traced) for x in given.values()):
-        values: list[Any] = [*map(Traced, nodes)]
+    arrays |= {part: arrays[part].astype(float) for part in state}
+    fixed = {name: given[name] for name in parameters if name in given}
+    q: list[Any]
+    if any(isinstance(x, Traced) for x in flattened(given).values()):
+        traced = {name: Traced(x) for name, x in arrays.items()}
+        # The derivative is taken in fresh inputs, since the data may depend on a part.
+        inputs = stand_ins({part: traced[part] for part in state})
+        slopes = descent(loss, fixed | traced | inputs, list(state)).values()
+        places = {inputs[part].node: traced[part].node for part in state}
+        q = [*map(Traced, substituted([x.node for x in slopes], places))]
     else:
-        values = [np.array(x[0])[()] for x in probe(enforced(nodes))]
-    return values[0] if len(parts) == 1 else dict(zip(parts, values, strict=True))
+        inputs = {name: _as_argument(x, name in state) for name, x in arrays.items()}
+        samples = {
+            x.node: arrays[k].astype(float) for k, x in inputs.items() if x.node.name == "input"
+        }
+        q = [np.array(x[0])[()] for x in _on_numbers(loss, fixed | inputs, samples, list(state))]
+    tree = nested(dict(zip(map(path_of, state), q, strict=True)))
+    return tree[parts[0]] if len(parts) == 1 else tree  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, overload
 
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.copying import copied
+from masterflow._expression.direct import flattened
 from masterflow._expression.rebinding import rebound
 from masterflow._expression.symbols import symbols_in
 from masterflow._expression.traced import Traced
@@ -35,27 +36,38 @@ from masterflow._model.inputs import (
 from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
 from masterflow._model.scipy_laws import as_distribution
+from masterflow._model.transforms import Transform, as_memory
+from masterflow._model.trees import names_in, path_of
 from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
 MAX_BATCH = 2**16  # data; each has its own random numbers, in every member
 
 
-def one_part(part: str | None, parts: tuple[str, ...]) -> str:
-    """The part that a method acts on; it may be left out if there is only one."""
-    if part is None and len(parts) == 1:
-        return parts[0]
-    if part not in parts:
-        raise ModelError(f"part must be one of {list(parts)}; got {part!r}.")
-    return part
+Names = str | Iterable[str] | None  # of parts, branches or leaves; None for all
+
+
+def as_names(part: Any, parts: Collection[str]) -> tuple[str, ...] | None:
+    """The argument ``part``. Only a start can tell which branches and leaves there are."""
+    if part is None:
+        return None
+    names = tuple(part) if isinstance(part, Iterable) and not isinstance(part, str) else (part,)
+    stems = tuple(f"{x}_" for x in parts)
+    if not (names and all(isinstance(x, str) and f"{x}_".startswith(stems) for x in names)):
+        raise ModelError(
+            f"part must be one of {list(parts)}, a branch or a leaf such as '{stems[0]}out', or a "
+            f"list of those; got {part!r}."
+        )
+    return names
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
 class UpdateRule(Declared):
     """The function Q in ``s(n + 1) = s(n) + gain(n) * Q(s(n), x(n))``. Make one with `rule`.
 
-    Wrappers apply left to right, and each returns a new rule. `minibatch`, `clipped` and the
-    optimisers act on all parts. With several parts, the others need ``part``.
+    Wrappers apply left to right, and each returns a new rule. They act on all parts. Except in
+    `minibatch` and `clipped`, ``part`` narrows that to a name or a list of names: of parts, or of
+    the branches (``p_hidden``) and leaves (``p_hidden_w``) of a tree.
 
     Parameters
     ----------
@@ -72,11 +84,11 @@ class UpdateRule(Declared):
     state: tuple[str, ...]
     parameters: Mapping[str, Any]
     # An int is a minibatch.
-    _stages: tuple[wrappers.Wrapper | optimisers.Optimiser | wrappers.Magnified | int, ...]
+    _stages: tuple[wrappers.Wrapper | wrappers.Magnified | int, ...]
     _is_loss = False  # then Q is minus the gradient of `function`
 
     def __init__(self, function: Formula, *, state: Iterable[str] | None = None) -> None:
-        arguments = UserFunction(function, "A rule").arguments()
+        arguments = UserFunction(function, "A rule").arguments
         names = [name for name, x in arguments.items() if x.kind is not x.KEYWORD_ONLY]
         parts = tuple(names[:1] if state is None else [state] if isinstance(state, str) else state)
         if not parts or len(set(parts)) < len(parts) or not set(parts) <= set(names):
@@ -97,14 +109,10 @@ class UpdateRule(Declared):
         for stage in self._stages:
             if isinstance(stage, int):
                 text += f".minibatch({stage})"
-            elif isinstance(stage, optimisers.Optimiser):
-                text += f".{stage.describe()}"
             elif isinstance(stage, wrappers.Magnified):
                 text += f" at infinity in {', '.join(stage.parts)}"
             else:
-                method, argument = stage.describe()
-                part = f"part={stage.part!r}" if several else ""
-                text += f".{method}({', '.join(filter(None, [argument, part]))})"
+                text += f".{stage}"
         return text
 
     def __call__(self, /, **arguments: object) -> States:
@@ -124,11 +132,11 @@ class UpdateRule(Declared):
         names = self._defaults()
         parameters = self._with(parameters={**self.parameters, **arguments})._bound()
         given = function.select(parameters | arguments)
-        given |= {k: np.array(x) for k, x in given.items() if k not in names and type(x) is list}
+        given |= {name: _with_arrays(x) for name, x in given.items() if name not in names}
         if self._is_loss:
             return descent_at(function, given, self.state, names)
         call = functools.partial(self.function, **given)
-        is_in_another_rule = any(isinstance(x, Traced) for x in given.values())
+        is_in_another_rule = any(isinstance(x, Traced) for x in flattened(given).values())
         q: States = (rebound if is_in_another_rule else copied)(call)()
         return q
 
@@ -137,17 +145,23 @@ class UpdateRule(Declared):
         vars(changed).update(vars(self), **changes)
         return changed
 
-    def _wrap(self, kind: type[wrappers.Wrapper], part: str | None, *settings: Any) -> UpdateRule:
-        return self._with(_stages=(*self._stages, kind(one_part(part, self.state), *settings)))
+    def _wrap(
+        self, kind: type[Any], method: str, shown: Iterable[str], part: Names, *settings: Any
+    ) -> UpdateRule:
+        stage = kind(method, tuple(shown), as_names(part, self.state), *settings)
+        rule = self._with(_stages=(*self._stages, stage))
+        if all(name in self.state for x in rule._wrappers for name in x.part or ()):
+            rule._added(self.state)  # whatever the trees, a clash of names shows at once
+        return rule
 
-    @property
+    @functools.cached_property
     def _user_function(self) -> UserFunction:
         kind = "loss" if self._is_loss else "rule"
         return UserFunction(self.function, f"The {kind} {brief(self.function)}")
 
     def _defaults(self) -> dict[str, Any]:
         """Each parameter with its default, which is ``Parameter.empty`` if there is none."""
-        arguments = self._user_function.arguments().items()
+        arguments = self._user_function.arguments.items()
         return {name: x.default for name, x in arguments if x.kind is x.KEYWORD_ONLY}
 
     def bind(self, /, **parameters: object) -> UpdateRule:
@@ -173,7 +187,50 @@ class UpdateRule(Declared):
         given = {name: _as_parameter(value, name) for name, value in parameters.items()}
         return self._with(parameters=MappingProxyType({**self.parameters, **given}))
 
-    def signed(self, *, part: str | None = None) -> UpdateRule:
+    def transformed(
+        self, function: Callable[..., Any], part: Names = None, **memories: object
+    ) -> UpdateRule:
+        """Pass Q through a step of your own, on each array of the state by itself.
+
+        Parameters
+        ----------
+        function
+            Takes Q first. By name it may take ``state`` (that array), ``step`` (n) and the
+            memories. It returns the new Q; or, with memories, that and a mapping of their next
+            values. It must be pure.
+        part
+            What it acts on. By default, all parts.
+        **memories
+            The start of each: a number, which fills the shape of the array, or a function of the
+            array's start. For a part w, the memory m becomes the part ``w_m``.
+
+        Examples
+        --------
+        >>> def lion(q, m):  # Chen et al. (2023)
+        ...     return np.sign(0.9 * m + 0.1 * q), {"m": 0.99 * m + 0.01 * q}
+        >>> mf.rules.lms.minibatch(32).transformed(lion, m=0)
+        rule(lms).minibatch(32).transformed(lion, m=0.0)
+        """
+        starts = {name: as_memory(x, name) for name, x in memories.items()}
+        shown = [brief(function), *(f"{name}={brief(x)}" for name, x in starts.items())]
+        return self._wrap(Transform, "transformed", shown, part, function, starts, False)
+
+    def with_weight_decay(self, rate: float, part: Names = None) -> UpdateRule:
+        """Replace Q by ``Q - rate * w``.
+
+        Before `adam` that is the penalty ``rate * |w|**2 / 2``. After it, it is the AdamW of
+        Loshchilov and Hutter (2019).
+
+        Examples
+        --------
+        >>> mf.rules.lms.adam().with_weight_decay(0.01)
+        rule(lms).adam(0.9, 0.999, epsilon=1e-08).with_weight_decay(0.01)
+        """
+        rate = as_real(rate, "rate")
+        step = functools.partial(optimisers.decayed, rate=rate)
+        return self._wrap(Transform, "with_weight_decay", [f"{rate}"], part, step, {})
+
+    def signed(self, *, part: Names = None) -> UpdateRule:
         """Replace Q by its sign, with sign(0) = 0: Manhattan learning.
 
         Examples
@@ -181,9 +238,9 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.signed()
         rule(lms).signed()
         """
-        return self._wrap(wrappers.Signed, part)
+        return self._wrap(Transform, "signed", [], part, np.sign, {})
 
-    def scaled(self, function: Formula, *, part: str | None = None) -> UpdateRule:
+    def scaled(self, function: Formula, *, part: Names = None) -> UpdateRule:
         """Multiply Q by a number that depends on the state, the datum or the parameters.
 
         Examples
@@ -191,13 +248,15 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.scaled(lambda w: 1 / (1 + np.sum(w**2)))
         rule(lms).scaled(<lambda>)
         """
-        return self._wrap(wrappers.Scaled, part, UserFunction(function, "The function of scaled"))
+        factor = UserFunction(function, "The function of scaled")
+        return self._wrap(wrappers.Scaled, "scaled", [brief(function)], part, factor)
 
-    def preconditioned(self, matrix: ArrayLike, *, part: str | None = None) -> UpdateRule:
+    def preconditioned(self, matrix: ArrayLike, *, part: Names = None) -> UpdateRule:
         """Replace Q by ``matrix @ Q``: a matrix of gains.
 
         For a part that is itself a matrix, ``matrix`` acts on its rows or on all its components,
-        whichever fits.
+        whichever fits. For several arrays it acts on all their components together if it has that
+        size, and else on each array.
 
         Examples
         --------
@@ -210,10 +269,12 @@ class UpdateRule(Declared):
             raise ModelError(
                 f"matrix must be square; got shape {np.shape(matrix)}. Use np.diag for a vector."
             )
-        return self._wrap(wrappers.Preconditioned, part, gains, (axis,))
+        return self._wrap(
+            wrappers.Preconditioned, "preconditioned", [brief(gains)], part, gains, (axis,)
+        )
 
     def with_noise(
-        self, distribution: Distribution | SciPyDistribution, *, part: str | None = None
+        self, distribution: Distribution | SciPyDistribution, *, part: Names = None
     ) -> UpdateRule:
         """Add noise to Q. A scalar distribution is drawn for each component separately.
 
@@ -222,17 +283,18 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.with_noise(mf.Normal(std=0.1))
         rule(lms).with_noise(Normal(mean=0.0, std=0.1))
         """
-        return self._wrap(wrappers.WithNoise, part, as_distribution(distribution, "The noise"))
+        noise = as_distribution(distribution, "The noise")
+        return self._wrap(wrappers.WithNoise, "with_noise", [repr(noise)], part, noise)
 
-    def random_coordinate(self, *, part: str | None = None) -> UpdateRule:
-        """Move only one coordinate, chosen uniformly at each step. Q is not rescaled.
+    def random_coordinate(self, *, part: Names = None) -> UpdateRule:
+        """Move one coordinate of all the arrays, chosen uniformly at each step. Q is not rescaled.
 
         Examples
         --------
         >>> mf.rules.lms.random_coordinate()
         rule(lms).random_coordinate()
         """
-        return self._wrap(wrappers.RandomCoordinate, part)
+        return self._wrap(wrappers.RandomCoordinate, "random_coordinate", [], part)
 
     def minibatch(self, size: int) -> UpdateRule:
         """Average Q over the next ``size`` data, each with its own noise from earlier wrappers.
@@ -243,8 +305,8 @@ class UpdateRule(Declared):
         rule(lms).minibatch(8)
         """
         stages = (*self._stages, as_count(size, "size", least=1))
-        if remembering := [x for x in self._optimisers if x.memories]:
-            call = remembering[0].describe()
+        if remembering := [x for x in self._wrappers if x.memories]:
+            call = remembering[0]
             raise ModelError(
                 f"minibatch after {call} would average that optimiser's updates, not the "
                 f"gradients. Write .minibatch({size}).{call}."
@@ -267,9 +329,12 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.clipped(1).minibatch(8)
         rule(lms).clipped(1.0).minibatch(8)
         """
-        return self._optimised(optimisers.Clipped(as_real(norm, "norm", positive=True)))
+        norm = as_real(norm, "norm", positive=True)
+        return self._wrap(wrappers.Clipped, "clipped", [f"{norm}"], None, norm)
 
-    def with_momentum(self, decay: float = 0.9, *, nesterov: bool = False) -> UpdateRule:
+    def with_momentum(
+        self, decay: float = 0.9, *, nesterov: bool = False, part: Names = None
+    ) -> UpdateRule:
         """Polyak's heavy ball: ``v' = decay * v + Q``, and the state moves by ``gain * v'``.
 
         For each part w, v is the part ``w_velocity``. It starts at 0.
@@ -280,6 +345,8 @@ class UpdateRule(Declared):
             At least 0, and below 1.
         nesterov
             Whether to move by ``gain * (Q + decay * v')`` instead, as in Sutskever et al. (2013).
+        part
+            What it acts on. By default, all parts.
 
         Examples
         --------
@@ -287,9 +354,14 @@ class UpdateRule(Declared):
         rule(lms).minibatch(8).with_momentum(0.5)
         """
         decay = as_decay(decay, "decay")
-        return self._optimised(optimisers.HeavyBall(decay, as_flag(nesterov, "nesterov")))
+        nesterov = as_flag(nesterov, "nesterov")
+        step = functools.partial(optimisers.heavy_ball, decay=decay, nesterov=nesterov)
+        shown = [f"{decay}", "nesterov=True"] if nesterov else [f"{decay}"]
+        return self._wrap(Transform, "with_momentum", shown, part, step, {"velocity": 0.0})
 
-    def rmsprop(self, square_decay: float = 0.9, *, epsilon: float = 1e-8) -> UpdateRule:
+    def rmsprop(
+        self, square_decay: float = 0.9, *, epsilon: float = 1e-8, part: Names = None
+    ) -> UpdateRule:
         """Tieleman and Hinton's RMSProp: move by ``gain * Q / (sqrt(s') + epsilon)``.
 
         Here ``s' = square_decay * s + (1 - square_decay) * Q**2``, entry by entry. For each part w,
@@ -301,10 +373,18 @@ class UpdateRule(Declared):
         rule(lms).rmsprop(0.99, epsilon=1e-08)
         """
         square_decay = as_decay(square_decay, "square_decay")
-        return self._optimised(optimisers.RMSProp(square_decay, as_real(epsilon, "epsilon")))
+        epsilon = as_real(epsilon, "epsilon")
+        step = functools.partial(optimisers.rmsprop, square_decay=square_decay, epsilon=epsilon)
+        shown = f"{square_decay}", f"epsilon={epsilon}"
+        return self._wrap(Transform, "rmsprop", shown, part, step, {"square": 0.0})
 
     def adam(
-        self, decay: float = 0.9, square_decay: float = 0.999, *, epsilon: float = 1e-8
+        self,
+        decay: float = 0.9,
+        square_decay: float = 0.999,
+        *,
+        epsilon: float = 1e-8,
+        part: Names = None,
     ) -> UpdateRule:
         """Kingma and Ba's Adam: move by ``gain * v / (sqrt(s) + epsilon)``.
 
@@ -317,23 +397,15 @@ class UpdateRule(Declared):
         >>> mf.rules.lms.minibatch(32).adam()
         rule(lms).minibatch(32).adam(0.9, 0.999, epsilon=1e-08)
         """
-        decay = as_decay(decay, "decay")
-        square_decay = as_decay(square_decay, "square_decay")
-        return self._optimised(optimisers.Adam(decay, square_decay, as_real(epsilon, "epsilon")))
+        decays = as_decay(decay, "decay"), as_decay(square_decay, "square_decay")
+        epsilon = as_real(epsilon, "epsilon")
+        step = functools.partial(optimisers.adam, decays=decays, epsilon=epsilon)
+        shown = *map(str, decays), f"epsilon={epsilon}"
+        return self._wrap(Transform, "adam", shown, part, step, {"velocity": 0.0, "square": 0.0})
 
-    def _optimised(self, stage: optimisers.Optimiser) -> UpdateRule:
-        for name in (f"{part}_{memory}" for part in self.state for memory in stage.memories):
-            if name in (*self.state, *self._added):
-                raise ModelError(
-                    f"{stage.describe()} adds the part {name!r}, which {self!r} already has. Use "
-                    "each optimiser once, and give your own parts other names."
-                )
-        return self._with(_stages=(*self._stages, stage))
-
-    def _magnified(self, part: str | None, factor: float) -> UpdateRule:
-        parts = self.state if part is None else (one_part(part, self.state),)
-        parts += tuple(name for name, own in self._added.items() if own in parts)
-        return self._with(_stages=(*self._stages, wrappers.Magnified(parts, factor)))
+    def _magnified(self, parts: list[str], leaves: Collection[str], factor: float) -> UpdateRule:
+        memories = (name for name, (own, _) in self._added(leaves).items() if own in parts)
+        return self._with(_stages=(*self._stages, wrappers.Magnified((*parts, *memories), factor)))
 
     def _unbatched(self) -> UpdateRule:
         """With one datum in the last minibatch that has several."""
@@ -341,14 +413,27 @@ class UpdateRule(Declared):
         return self._with(_stages=(*self._stages[:last], 1, *self._stages[last + 1 :]))
 
     @property
-    def _optimisers(self) -> list[optimisers.Optimiser]:
-        return [x for x in self._stages if isinstance(x, optimisers.Optimiser)]
+    def _wrappers(self) -> list[wrappers.Wrapper]:
+        return [x for x in self._stages if isinstance(x, wrappers.Wrapper)]
 
-    @property
-    def _added(self) -> dict[str, str]:
-        """The parts that optimisers add, each with the user's part whose shape it has."""
-        memories = (name for stage in self._optimisers for name in stage.memories)
-        return {f"{part}_{name}": part for name in memories for part in self.state}
+    def _own(self, leaves: Iterable[str]) -> list[str]:
+        """Those that are the user's."""
+        return [x for x in leaves if path_of(x)[0] in self.state]
+
+    def _added(self, leaves: Collection[str]) -> dict[str, tuple[str, Any]]:
+        """The memories of the user's leaves, each with its leaf and its start."""
+        added: dict[str, tuple[str, Any]] = {}
+        for stage in self._wrappers:
+            own = stage.added(leaves)
+            for name in own:
+                if name in added or path_of(name)[0] in self.state:
+                    raise ModelError(
+                        f"{stage} adds the part {name!r}, which the state already has. Use each "
+                        "optimiser once on an array, and give each part and memory its own name."
+                    )
+            added |= own
+        names_in([*leaves, *added])
+        return added
 
     def _bound(self) -> dict[str, Any]:
         """The value of each parameter."""
@@ -357,6 +442,13 @@ class UpdateRule(Declared):
             if value is inspect.Parameter.empty:
                 raise ModelError(f"The parameter {name!r} has no value; use rule.bind({name}=...).")
         return values
+
+
+def _with_arrays(value: Any) -> Any:
+    """Arrays in place of lists, in a tree too."""
+    if isinstance(value, Mapping):
+        return {key: _with_arrays(x) for key, x in value.items()}
+    return np.array(value) if type(value) is list else value
 
 
 def _as_parameter(value: Any, name: str) -> Any:
@@ -392,7 +484,8 @@ def rule(
     ----------
     function
         Returns Q, or ``{part: Q}`` if the state has several parts. Its keyword-only arguments are
-        parameters, and the others name parts of the state or data fields. It must be pure.
+        parameters, and the others name parts of the state or data fields. It must be pure. A part
+        may be a tree, which is a nested mapping of arrays; its Q is then a tree of the same form.
     state
         The arguments that are parts of the state. By default, the first.
 

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from masterflow._errors import ModelError
+from masterflow._expression.direct import flattened
 from masterflow._model.inputs import as_array, as_reals
 from masterflow._model.labels import Dimension, aligned, dimensions_of, merged, require_one_order
 from masterflow._model.layout import Layout
+from masterflow._model.trees import Leaf, matched
 from masterflow._numerics.arrays import Array
 
 _Convert = Callable[[Any, str], Array]
@@ -60,6 +62,9 @@ def as_about(layout: Layout, about: Any, convert: _Convert = as_reals) -> Array:
 def _in_order(layout: Layout, given: Any, name: str) -> Any:
     """Labelled states, in the order of the model's components."""
     if isinstance(given, Mapping):
+        is_tree = any(isinstance(k, Leaf) for k in layout.shapes)
+        if is_tree and not given.keys() <= layout.shapes.keys():
+            given = matched(flattened(given), layout.shapes, f"{name} must be a state")
         parts = {k: _part_in_order(layout, k, x, name) for k, x in given.items()}
         stacks = (x for k, x in parts.items() if np.ndim(x) > len(layout.shapes.get(k, ())))
         require_one_order((f"a part of {name}", dimensions_of(x)[:1]) for x in stacks)

@@ -1,7 +1,7 @@
 """What users may pass, as the public signatures name it."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -36,7 +36,7 @@ class DataFrameLike(Protocol):
         """The names of its columns."""
 
 
-PerPart: TypeAlias = T | Mapping[str, T]
+PerPart: TypeAlias = T | Mapping[Any, "PerPart[T]"]
 States: TypeAlias = PerPart[ArrayLike]
 Formula: TypeAlias = Callable[..., States]  # its arguments are parts and fields, by name
 TableLike: TypeAlias = Mapping[str, ArrayLike] | DataFrameLike

@@ -19,6 +19,7 @@ from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
 from masterflow._model.momentum import Momentum, momentum_in
 from masterflow._model.schedules import Changes, Schedule, constant_rate
+from masterflow._model.trees import beside
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._sources import RandomGraph
@@ -54,7 +55,7 @@ class Average:
     @property
     def name(self) -> str:
         """The name of the part that holds it."""
-        return f"{self.part}_average"
+        return beside(self.part, "average")
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)

@@ -11,10 +11,11 @@ from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.graph import Program, inputs_of
 from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import stand_in_for
+from masterflow._expression.tracing import stand_ins
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
+from masterflow._model.trees import names_in, under
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Request, Verb, require_room
@@ -62,13 +63,14 @@ def as_steps(steps: Any) -> Integers:
 def as_kept(keep: Any, parts: list[str]) -> list[str]:
     """The parts that ``keep`` names."""
     names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
-    if not all(isinstance(x, str) and x in parts for x in names):
+    known = list(names_in(parts))
+    if not all(isinstance(x, str) and x in known for x in names):
         raise invalid(
             "keep",
-            f"name parts of the state, from {parts}, or be () for the observables alone",
+            f"name parts of the state, from {known}, or be () for the observables alone",
             keep,
         )
-    return names
+    return under(names, parts, "keep")
 
 
 def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str, Traced]]:
@@ -77,16 +79,16 @@ def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str
     fields: dict[str, Traced] = {}
     datum = functools.cache(problem.datum)
     for name, given in as_mapping(observe, "observe", "{'error': lambda w: w**2}").items():
-        if name in problem.state:
+        if name in names_in(problem.state):
             raise ModelError(
                 f"The observable {name!r} has the name of a part of the state; rename it."
             )
         function = UserFunction(given, f"The observable {name!r}")
         function.select(dict.fromkeys([*problem.state, *problem.fields]))
         # An argument that has a default keeps it, even if a field has its name.
-        arguments = function.arguments().items()
+        arguments = function.arguments.items()
         taken = [k for k, x in arguments if k in problem.fields and x.default is x.empty]
-        fields |= {k: stand_in_for(datum()[k]) for k in taken if k not in fields}
+        fields |= stand_ins({k: datum()[k] for k in taken if k not in fields})
         observed[name] = function.trace(problem.state | {k: fields[k] for k in taken})
     return observed, fields
 
@@ -134,7 +136,7 @@ def require_steady(problem: Problem, request: Request, reasons: list[str]) -> No
         late = "an averaged part (an average that begins after step 0, or has no decay)"
         cause = "a gain that varies" if None in problem.rates else late
     elif any(isinstance(x, StepCount) and x.is_datum for x in sources):
-        cause = "a Clock"
+        cause = "a `step` in transformed or a Clock"
     else:
         return
     raise UnsupportedError(

@@ -1,49 +1,91 @@
 """The arguments of a model that take one value for all parts of the state, or one for each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import pandas as pd
 
 from masterflow._errors import ModelError
+from masterflow._expression.direct import flattened, spelt
 from masterflow._model.inputs import as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.projection import Box
 from masterflow._model.scipy_laws import as_distribution, is_distribution
+from masterflow._model.trees import leaves_of, name_of, names_in, path_of, under
 from masterflow._results.arguments import as_instance
+
+_SEVERAL = "A rule with several parts names them in rule(state=...)."
 
 
 def per_part(
     value: Any,
     name: str,
     convert: Callable[[Any, str], Any],
-    parts: Sequence[str],
+    parts: Collection[str],
     optional: bool = False,
 ) -> Any:
-    """Convert one value, or a mapping of them by part. If ``optional``, None or a gap will do."""
+    """Convert one value, or each in a tree of them. If ``optional``, None will do."""
     if isinstance(value, pd.Series) and len(parts) > 1 and set(value.index) == set(parts):
         value = value.to_dict()
     if not isinstance(value, Mapping):
         return None if optional and value is None else convert(value, name)
-    given = {part: x for part, x in value.items() if not (optional and x is None)}
-    if not set(given) <= set(parts) or (not optional and len(given) < len(parts)):
+    return MappingProxyType(
+        {key: per_part(x, f"{name}[{key!r}]", convert, (), optional) for key, x in value.items()}
+    )
+
+
+def starts_of(initial: Any, parts: Collection[str], arguments: Collection[str]) -> dict[str, Any]:
+    """The start of each leaf. ``arguments`` are those of the rule that no data field fills."""
+    if not isinstance(initial, Mapping):
+        return dict.fromkeys(parts, initial)
+    if len(parts) == 1 and not set(parts) <= set(initial) <= set(arguments):
+        return leaves_of(dict.fromkeys(parts, initial))
+    if set(initial) != set(parts):
         raise ModelError(
-            f"{name} has the keys {list(given)}, but the parts of the state are {list(parts)}. A "
-            "rule with several parts names them in rule(state=...)."
+            f"initial has the keys {list(initial)}, but the parts of the state are {list(parts)}. "
+            + _SEVERAL
         )
-    return MappingProxyType({part: convert(x, f"{name}[{part!r}]") for part, x in given.items()})
+    return leaves_of({part: initial[part] for part in parts})
 
 
-def by_part(value: Any, parts: Sequence[str]) -> dict[str, Any]:
-    """What `per_part` gave, for each part that has a value, in the order of the parts."""
-    if isinstance(value, Mapping):
-        return {part: value[part] for part in parts if part in value}
-    return {} if value is None else dict.fromkeys(parts, value)
+def by_leaf(
+    value: Any, name: str, leaves: Collection[str], optional: bool = False
+) -> dict[str, Any]:
+    """What `per_part` gave, for each leaf that has a value. The narrowest name decides."""
+    known = names_in(leaves)
+    parts = tuple(dict.fromkeys(path_of(x)[0] for x in leaves))
+    if not isinstance(value, Mapping):
+        value = dict.fromkeys(parts, value)
+    given = {path: x for path, x in flattened(value).items() if not isinstance(x, Mapping)}
+    is_bare = len(parts) == 1 and not all(name_of(path) in known for path in given)
+    named = {}
+    for path, x in given.items():
+        own = name_of(parts + path)
+        own = own if is_bare and own in known else name_of(path)
+        if own not in known:
+            raise ModelError(
+                f"{spelt((name, *path))} is given, but the parts of the state are {list(known)}. "
+                + _SEVERAL
+            )
+        named[own] = x
+    found: dict[str, Any] = {}
+    for own in sorted(named, key=lambda own: len(known[own])):
+        found |= dict.fromkeys(under([own], leaves, name), named[own])
+    if not optional and (lacking := [x for x in leaves if x not in found]):
+        raise ModelError(
+            f"{name} has the keys {list(value)}, and no value for {spelt(path_of(lacking[0]))}. "
+            f"Give one value for all, or one for each: the parts of the state are {list(leaves)}."
+        )
+    return {x: found[x] for x in leaves if found.get(x) is not None}
 
 
 def as_start(value: Any, name: str) -> Any:
     """An array or a distribution. A labelled array keeps its labels."""
+    if isinstance(value, list | tuple) and any(isinstance(x, Mapping) for x in value):
+        raise ModelError(
+            f"{name} is a list, but a tree is made of mappings. Use dict(enumerate(...))."
+        )
     start = as_distribution(value, name) if is_distribution(value) else as_reals(value, name)
     if 0 in start.shape:
         raise ModelError(f"{name} must hold at least one number; got shape {start.shape}.")

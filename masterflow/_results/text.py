@@ -1,17 +1,16 @@
 """A model as the recursion that it stands for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from masterflow._expression.text import formula
 from masterflow._expression.traced import Traced
-from masterflow._expression.tracing import stand_in_for
+from masterflow._expression.tracing import stand_ins
 from masterflow._model.draws import Draws
 from masterflow._model.increment import trace_increment
 from masterflow._model.measures import DataMeasure
-from masterflow._model.optimisers import Optimiser
 from masterflow._model.rules import UpdateRule
 from masterflow._model.values import brief
 from masterflow._model.wrappers import Magnified, Wrapper
@@ -19,19 +18,19 @@ from masterflow._problem import Problem
 from masterflow._sources import StepCount
 
 
-def _symbols(rule: UpdateRule) -> dict[str, str]:
-    """What each part's Q is called."""
-    return {part: f"Q_{part}" if len(rule.state) > 1 else "Q" for part in rule.state}
+def _symbols(leaves: Collection[str]) -> dict[str, str]:
+    """What each one's Q is called."""
+    return {part: f"Q_{part}" if len(leaves) > 1 else "Q" for part in leaves}
 
 
 def _stages(rule: UpdateRule, data: DataMeasure, state: Mapping[str, Traced]) -> Iterator[str]:
     """Q for one datum, and then what each wrapper makes of it."""
-    symbols = _symbols(rule)
-    declared = {part: state[part] for part in rule.state}
+    declared = {part: state[part] for part in rule._own(state)}
+    symbols = _symbols(declared)
     draws = Draws()
     first, _, offered = trace_increment(rule._with(_stages=()), declared, data, draws)
     of_data = len(draws.nodes)  # any later draws are the wrappers' own
-    q = {part: stand_in_for(x) for part, x in declared.items()}
+    q = stand_ins(declared)
 
     def text(value: Any, **further: Any) -> str:
         named = {**state, **offered, **{symbols[k]: x for k, x in q.items()}, **further}
@@ -46,12 +45,11 @@ def _stages(rule: UpdateRule, data: DataMeasure, state: Mapping[str, Traced]) ->
         yield f"{symbol} = {f'-d loss / d {part}' if rule._is_loss else text(first[part])}"
     for stage in rule._stages:
         if isinstance(stage, Wrapper):
-            yield f"{symbols[stage.part]} = {text(stage.apply(q[stage.part], offered, draws))}"
-        elif isinstance(stage, Optimiser):
-            new = stage.apply(q, state, draws)
+            chosen = stage.chosen(q)
+            new = stage.apply({part: q[part] for part in chosen}, state, offered, draws)
             memory = {part: x for part, x in new.items() if part not in q}
             yield from (f"{part} <- {text(x)}" for part, x in memory.items())
-            yield from (f"{x} = {text(new[part], **memory)}" for part, x in symbols.items())
+            yield from (f"{symbols[part]} = {text(new[part], **memory)}" for part in chosen)
         elif isinstance(stage, Magnified):
             far = ", ".join(f"{stage.factor:g} * {part}" for part in stage.parts)
             yield from (f"{x} = {x}({far}) / {stage.factor:g}" for x in symbols.values())
@@ -64,7 +62,7 @@ def recursion(
 ) -> str:
     """One step, as assignments in the user's names. Shapes are left out."""
     lines = list(_stages(rule, data, problem.state))
-    for k, (part, symbol) in enumerate(_symbols(rule).items()):
+    for k, (part, symbol) in enumerate(_symbols(initial).items()):
         gain = f"{problem.schedules[k]!r}(n)" if problem.rates[k] is None else problem.rates[k]
         step = f"{part} + {gain} * {symbol}"
         own = problem.layout.slices[part]

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from masterflow._cost import counted_apart, seconds_left, spend
+from masterflow._numerics.blas import one_blas_thread
 from masterflow._tasks import as_finished, is_in_task, outcome, progress_bar
 
 Item = TypeVar("Item")
@@ -35,7 +36,7 @@ def _task(
     work: Callable[[Item, Tick], Result], tick: Tick, limit: float, item: Item
 ) -> tuple[Result, float]:
     """The result and its cost. Overflows are quiet, since diverged members are warned of later."""
-    with np.errstate(all="ignore"), counted_apart(limit) as meter:
+    with np.errstate(all="ignore"), one_blas_thread(), counted_apart(limit) as meter:
         return work(item, tick), meter.spent
 
 

@@ -81,7 +81,9 @@ def why_unaveraged(graph: RandomGraph) -> str:
         return "Trajectories with set starts keep in step. Join them into one table."
     for k, source in dependent.items():
         if isinstance(source, StepCount):
-            return "Q depends on the step, through a Clock or adam, so it has no one average."
+            return (
+                "Q depends on the step, through a Clock, adam or `step`, so it has no one average."
+            )
         if isinstance(source, Chain) and len(source.classes) > 1 and needs_record(graph):
             return "The chain can end up in several closed classes, so its signals have no one law."
         if isinstance(source, Controlled) and (len(dependent) > 1 or graph.drawn[k][1]):

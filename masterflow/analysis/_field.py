@@ -13,7 +13,6 @@ from masterflow._model.schedules import constant_rate
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import ROUGH, Feature, Problem
 from masterflow._problem.law import ROUNDING
-from masterflow._results.parts import by_part
 from masterflow._sources import Record
 from masterflow.analysis._points import refuse, traced
 
@@ -30,7 +29,7 @@ def unaveraged(model: Any) -> Problem:
     """The problem of a model without its averaged parts. One that is too large is not traced."""
     if isinstance(model, Ensemble):
         # Only the trace can tell whether a part with the gain 1 is a velocity, which is left out.
-        schedules = by_part(model.schedule, model.rule.state)
+        schedules = model._schedules
         slow = (x for part, x in model._starts.items() if constant_rate(schedules[part]) != 1)
         _require_small(sum(math.prod(x.shape) for x in slow))
         if model._averages:

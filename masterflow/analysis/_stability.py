@@ -18,7 +18,6 @@ from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
-from masterflow._model.rules import one_part
 from masterflow._model.values import brief
 from masterflow._moments.affine_rule import why_open
 from masterflow._moments.growth import growth_of, is_opaque
@@ -116,12 +115,12 @@ def _power_of_tail(source: Continuous) -> float:
     return float(far) if 0 < far < 1.2 * near else np.inf
 
 
-def _varied(problem: Problem, part: str | None) -> tuple[Floats, Floats, list[Diagnostic]]:
+def _varied(problem: Problem, varied: list[str] | None) -> tuple[Floats, Floats, list[Diagnostic]]:
     """By part, the gains are ``fixed + gain * speeds``."""
     parts = list(problem.state)
     first = problem.gains(np.zeros(1, int))[0]
-    if part is not None:
-        speeds = 1.0 * (np.array(parts) == part)
+    if varied is not None:
+        speeds = np.isin(parts, varied).astype(float)
         held = zip(parts, problem.rates, speeds, first, strict=False)
         messages = (
             f"The gain of {name!r} varies, and was held at its first value, {gain:.4g}. The limit "
@@ -158,9 +157,10 @@ def stability_limit(
         ``"mean"`` for the recursion of the mean, or an even number. With one component, any number
         k for ``E |w|**k``, or 0 for almost sure stability.
     part
-        The part whose gain varies, while the others keep their first gains, with a warning if
-        those change later. By default the limit is that of the first part that is not fast: fast
-        parts keep gain 1, and the others keep their proportions, with a warning if those differ.
+        The part, branch or leaf whose gain varies. The others keep their first gains, with a
+        warning if those change later. By default the limit is that of the first part that is not
+        fast: fast parts keep gain 1, and the others keep their proportions, with a warning if
+        those differ.
 
     Returns
     -------
@@ -189,7 +189,7 @@ def stability_limit(
     power = 1.0 if moment == "mean" else as_real(moment, "moment")
     is_whole = moment == "mean" or (power > 0 and not power % 2)
     problem, point, found = _linearised(model, "stability_limit", is_whole)
-    fixed, speeds, caveats = _varied(problem, part and one_part(part, model.rule.state))
+    fixed, speeds, caveats = _varied(problem, None if part is None else model._leaves(part))
     found += caveats
     start = _FIRST_GAIN / (_largest_slope(problem, point, speeds > 0) or 1.0)
     if moment == "mean" or (is_whole and not is_opaque(problem)):

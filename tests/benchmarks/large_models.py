@@ -30,7 +30,8 @@ def ours(model, members, steps, threads=1):
     """Each engine gives the mean squared length of the first part."""
     simulation = mf.MonteCarlo(members=members, seed=0, threads=threads, progress=False)
     run = model.evolve(simulation, steps=[steps])
-    return float((run.w_mean**2 + run.w_variance).sum())
+    w = "w" if "w_mean" in run else "p_w"
+    return float((run[f"{w}_mean"] ** 2 + run[f"{w}_variance"]).sum())
 
 
 def in_numpy(work, members, steps):
@@ -73,16 +74,18 @@ def race(name, library):
         partial(in_numpy, work),
         in_jax(work, jax.vmap),
         in_jax(work, lambda member: partial(jax.lax.map, member)),
-        in_c(getattr(library, name), work),
     ]
+    if hasattr(library, name):
+        engines.append(in_c(getattr(library, name), work))
     seconds, checksums = np.array([timed(x, *sizes) for x in engines]).T
     np.testing.assert_allclose(checksums, checksums.mean(), rtol=0.05)  # all did the same work
     for k in np.tile(np.flatnonzero(seconds < 3 * seconds[0]), ROUNDS - 1):  # the close ones again
         seconds[k] = min(seconds[k], timed(engines[k], *sizes)[0])
-    own, numpy, vmap, mapped, c = seconds
+    own, numpy, vmap, mapped, *c = seconds
     print(
         f"| {name} | {work.members} x {work.steps:,} | {1e9 * own / np.prod(sizes):,.0f} |",
-        *(f"{x / own:.2f} |" for x in (numpy, min(vmap, mapped), c)),
+        *(f"{x / own:.2f} |" for x in (numpy, min(vmap, mapped))),
+        f"{c[0] / own:.2f} |" if c else "|",
         f"{first:.2f} | {1e3 * min(repeated):.0f} |",
         flush=True,
     )

@@ -4,6 +4,7 @@ A step takes an array module, the state and the draws, which may have a leading 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import masterflow as mf
 
 
 class Workload(NamedTuple):
-    model: Callable  # builds the Ensemble, whose first part is w
+    model: Callable  # builds the Ensemble, whose first part or leaf is w
     step: Callable
     start: tuple
     draws: int  # in a step
@@ -109,10 +110,7 @@ def adam():
     def step(xp, w, v, *memory):
         *averages, count, rows = memory
         x = xp.asarray(inputs)[rows]
-        hidden = xp.tanh(x @ w)
-        odds = xp.exp(hidden @ v)
-        error = (xp.asarray(labels)[rows] - odds / odds.sum(axis=-1, keepdims=True)) / 32
-        q = x.mT @ (error @ v.mT * (1 - hidden**2)), hidden.mT @ error
+        q = descent_of_layers(xp, w, v, x, xp.asarray(labels)[rows])
         means = [0.9 * old + 0.1 * new for old, new in zip(averages[:2], q, strict=True)]
         squares = [0.999 * old + 0.001 * new**2 for old, new in zip(averages[2:], q, strict=True)]
         gain, scale = 0.001 / (1 - 0.9**count), 1 / (1 - 0.999**count)
@@ -122,6 +120,57 @@ def adam():
 
     start = first, second, *[0 * first, 0 * second] * 2, np.ones((1, 1))
     return Workload(model, step, start, 32, 1797, 32, 1000, (inputs, labels, first, second))
+
+
+def descent_of_layers(xp, w, v, x, y):
+    """Minus the gradient of the mean cross-entropy."""
+    hidden = xp.tanh(x @ w)
+    odds = xp.exp(hidden @ v)
+    error = (y - odds / odds.sum(axis=-1, keepdims=True)) / x.shape[-2]
+    return x.mT @ (error @ v.mT * (1 - hidden**2)), hidden.mT @ error
+
+
+def layers(widths, batch, wrap, gain, direction, members, steps):
+    """A network as a tree. ``direction`` maps a velocity to a step; None is plain SGD."""
+    inputs, labels = labelled_table(2000, widths[0], widths[2])
+    start = weights(*widths[:2]), weights(*widths[1:])
+
+    def model():
+        sgd = mf.gradient_descent(lambda p, x, y: cross_entropy(p["w"], p["v"], x, y))
+        data, tree = mf.Empirical({"x": inputs, "y": labels}), dict(zip("wv", start, strict=True))
+        return mf.Ensemble(wrap(sgd.minibatch(batch)), data, gain, initial=tree)
+
+    def step(xp, w, v, *rest):
+        *velocities, rows = rest
+        q = descent_of_layers(xp, w, v, xp.asarray(inputs)[rows], xp.asarray(labels)[rows])
+        if direction:
+            velocities = [0.95 * old + new for old, new in zip(velocities, q, strict=True)]
+            q = [direction(xp, 0.95 * old + new) for old, new in zip(velocities, q, strict=True)]
+        return w + gain * q[0], v + gain * q[1], *velocities
+
+    velocities = tuple(0 * x for x in start) if direction else ()
+    return Workload(model, step, start + velocities, batch, 2000, members, steps)
+
+
+def newton_schulz(xp, q):
+    is_tall = q.shape[-2] > q.shape[-1]
+    x = q.mT if is_tall else q
+    x = x / (xp.sqrt((x * x).sum(axis=(-2, -1), keepdims=True)) + 1e-7)
+    for _ in range(5):
+        a = x @ x.mT
+        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+    return x.mT if is_tall else x
+
+
+def muon(batch):
+    def wrap(sgd):
+        return sgd.with_momentum(0.95, nesterov=True).transformed(partial(newton_schulz, np))
+
+    return layers((64, 64, 10), batch, wrap, 0.003, newton_schulz, 16, 1000)
+
+
+def wide_network(batch):
+    return layers((784, 256, 10), batch, lambda sgd: sgd, 0.01, None, 8, 500)
 
 
 def rls():
@@ -175,3 +224,4 @@ def nlms():
 
 
 WORKLOADS = {x.__name__: x for x in (wide_lms, batch_logistic, network, adam, rls, nlms)}
+WORKLOADS |= {f"{x.__name__}_{n}": partial(x, n) for x in (muon, wide_network) for n in (32, 128)}

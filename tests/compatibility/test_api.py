@@ -13,6 +13,13 @@ import masterflow as mf
 
 # Each line that is new or differs from the release, with words of its step in docs/changelog.md.
 CHANGES = {
+    "mf.UpdateRule.adam(self, decay=0.9, square_decay=0.999, *, epsilon=1e-08, part=None)": (
+        "`part`"
+    ),
+    "mf.UpdateRule.rmsprop(self, square_decay=0.9, *, epsilon=1e-08, part=None)": "`part`",
+    "mf.UpdateRule.with_momentum(self, decay=0.9, *, nesterov=False, part=None)": "`part`",
+    "mf.UpdateRule.transformed(self, function, part=None, **memories)": "`transformed`",
+    "mf.UpdateRule.with_weight_decay(self, rate, part=None)": "`with_weight_decay`",
     "mf.Auto(*, rtol=None, seconds=None, seed=0) < Propagator": "Auto(rtol=0.01)",
     "mf.Ensemble.stationary(self, propagator=Auto(), *, observe=None, bins=None, covariance=True, "
     "keep=None, local=False)": "local=True",

@@ -57,7 +57,7 @@ EXTREMES = np.array(
 EXTREMES = np.concatenate([EXTREMES, -EXTREMES])
 UNARY = """sqrt exp expm1 log log1p log2 log10 tanh expit sin cos arctan arcsin arccos erf
 absolute sign floor trunc rint negative isnan"""
-OUR_OWN = {"shift": 2, "gap": 2, "scale": 1, "side": 1}  # with their numbers of operands
+OUR_OWN = {"shift": 2, "gap": 2, "scale": 1, "side": 1, "slip": 2}  # with their numbers of operands
 
 
 @pytest.mark.parametrize("name", UNARY.split())

@@ -114,7 +114,7 @@ def swallowing(w, x):
         (lambda w, x: math.tanh(x[0]) - w, "math.tanh"),
         (lambda w, x: scipy.special.j0(x - w), "j0"),
         (lambda w, x: scipy.stats.norm.cdf(x - w), "norm.cdf"),
-        (lambda w, x: np.linalg.eigvalsh(np.outer(x, x)) - w, "eigvalsh"),
+        (lambda w, x: np.linalg.pinv(np.outer(x, x))[0] - w, "pinv"),
         (lambda w, i: TABLE.tolist()[i] - w, "parameter.*derive"),
         (lambda w, x: x - w if isinstance(w, np.ndarray) else x, "other numbers"),
         (lambda w, x: w * np.sum(x[x > 0]), "mask"),

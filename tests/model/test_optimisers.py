@@ -163,7 +163,7 @@ def test_a_loss_makes_an_ordinary_rule():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda w: np.sort(w)[0], "sort"),
+        (lambda w: np.partition(w, 1)[0], "partition"),
         (lambda w: scipy.special.gammaln(3 + w).sum(), "gammaln"),
         (lambda w: w[0] ** 2 if w[0] > 0 else w[1], "cannot be differentiated"),
         (lambda w: w**2, r"one number.*\(2,\)"),

@@ -106,7 +106,7 @@ class Falling(mf.Schedule):
         (lambda: mf.rule(lambda w: w, state=("w", "v")), r"\['w', 'v'\]"),
         (lambda: mf.rule(3), "must be a function"),
         (lambda: model_of(mf.rule(lambda w, v: w, state=("w", "v"))), "no mapping"),
-        (lambda: heavy_ball().rule.signed(), r"part must be one of \['w', 'v'\]"),
+        (lambda: heavy_ball().rule.signed(part="u"), r"part must be one of \['w', 'v'\]"),
         (lambda: heavy_ball().replace(schedule={"w": mf.Constant(1)}), r"keys \['w'\]"),
         (lambda: heavy_ball().replace(gain=1), "replace takes"),
         (lambda: model_of(CONSTANT.preconditioned(np.eye(2)), initial=[0, 0, 0]), r"\(3, 3\)"),

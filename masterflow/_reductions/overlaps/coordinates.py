@@ -153,10 +153,11 @@ class Coordinates:
         """A node with the long axis has to treat all its entries alike, and vectors linearly."""
         axis = self.axis.places[node].axis
         rank = len(node.shape)
-        mixed_axes = {"concatenate": node.payload, "scan": rank - 1, "solve": rank - 2}
+        mixed_axes = {"concatenate": node.payload, "solve": rank - 2}
+        mixed_axes |= dict.fromkeys(arrays.ON_ROWS, rank - 1)
         if axis == mixed_axes.get(node.name):
             raise Asymmetry(node, "joins or mixes the entries")
-        if node.name == "cholesky" or any(map(self._degree, coefficients(node))):
+        if node.name in ("cholesky", *arrays.LAPACK) or any(map(self._degree, coefficients(node))):
             raise Asymmetry(node, "acts on each entry of a vector, and is not linear")
         match node:
             case Node("multiply"):

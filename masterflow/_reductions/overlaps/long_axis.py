@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._expression.arrays import Window
+from masterflow._expression.arrays import LAPACK, Window
 from masterflow._expression.graph import Node, Shape, walk
 
 
@@ -125,7 +125,7 @@ class LongAxis:
                     yield source, place._replace(axis=kept[place.axis])
             case Node("solve", [_, right_side]):
                 yield from self._alike(node, right_side)
-            case _ if node.name != "call":
+            case _ if node.name not in ("call", *LAPACK):
                 yield from self._alike(node, *node.operands)
 
     def _alike(self, *nodes: Node) -> Implied:

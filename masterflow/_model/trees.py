@@ -1,0 +1,130 @@
+"""A part of the state may be a tree: a nested mapping of arrays.
+
+Each of its *leaves* is a part of its own for all the methods, with a name such as ``p_hidden_w``.
+That name keeps its path, so the tree can be put together again wherever the user's code needs it.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Self
+
+from masterflow._errors import ModelError
+from masterflow._expression.direct import Path, flattened, spelt
+
+
+class Leaf(str):
+    """The name of an array in a tree."""
+
+    path: Path
+
+    def __new__(cls, path: Path) -> Self:
+        leaf = super().__new__(cls, name_of(path))
+        leaf.path = path
+        return leaf
+
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.path,)
+
+
+def name_of(path: Path) -> str:
+    """Of a part, a branch or a leaf."""
+    return "_".join(map(str, path))
+
+
+def path_of(name: str) -> Path:
+    """It begins with the part."""
+    return name.path if isinstance(name, Leaf) else (name,)
+
+
+def _leaf(path: Path) -> str:
+    return Leaf(path) if len(path) > 1 else path[0]
+
+
+def beside(leaf: str, suffix: str) -> str:
+    """The same leaf of another part: ``p_average_out`` beside ``p_out``."""
+    part, *keys = path_of(leaf)
+    return _leaf((f"{part}_{suffix}", *keys))
+
+
+def _stems(path: Path) -> list[Path]:
+    """From the part down to the leaf."""
+    return [path[:depth] for depth in range(1, len(path) + 1)]
+
+
+def names_in(leaves: Iterable[str]) -> dict[str, Path]:
+    """Those of all parts, branches and leaves. Each must stand for one thing."""
+    names: dict[str, Path] = {}
+    for path in (stem for leaf in leaves for stem in _stems(path_of(leaf))):
+        other = names.setdefault(name_of(path), path)
+        if other != path:
+            raise ModelError(
+                f"{spelt(other)} and {spelt(path)} would both be named {name_of(path)!r}. Rename "
+                "one of them."
+            )
+    return names
+
+
+def leaves_of(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of some parts, by name."""
+    found = flattened(parts)
+    for path, value in found.items():
+        if isinstance(value, Mapping):
+            raise ModelError(f"{spelt(path)} is an empty mapping. Give it an array, or remove it.")
+        if not all(type(key) is int or (isinstance(key, str) and "/" not in key) for key in path):
+            raise ModelError(
+                f"The keys of a tree name its arrays in results, so each must be a whole number or "
+                f"text without a slash, which netCDF forbids; got {spelt(path)}."
+            )
+    leaves = [*map(_leaf, found)]
+    names_in(leaves)
+    return dict(zip(leaves, found.values(), strict=True))
+
+
+def nested(values: Mapping[Path, Any]) -> Any:
+    """A tree, from the values at its paths; or the one array at the empty path."""
+    top: dict[Any, Any] = {}
+    for path, value in values.items():
+        *keys, last = None, *path
+        branch = top
+        for key in keys:
+            branch = branch.setdefault(key, {})
+        branch[last] = value
+    return top[None]
+
+
+def with_branches(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values, and the tree under each name of a part or a branch."""
+    found: dict[str, Any] = {}
+    for name, value in leaves.items():
+        path = path_of(name)
+        for stem in _stems(path):
+            found[name_of(stem)] = value if stem == path else found.get(name_of(stem), {})
+            if len(stem) > 1:
+                found[name_of(stem[:-1])][stem[-1]] = found[name_of(stem)]
+    return found
+
+
+def under(names: Iterable[str] | None, leaves: Collection[str], purpose: str) -> list[str]:
+    """The leaves of some parts, branches or leaves, in their own order. None stands for all."""
+    if names is None:
+        return list(leaves)
+    known = names_in(leaves)
+    if unknown := [x for x in names if x not in known]:
+        raise ModelError(f"{purpose} must be one of {list(known)}; got {unknown[0]!r}.")
+    chosen = {known[name] for name in names}
+    return [x for x in leaves if not chosen.isdisjoint(_stems(path_of(x)))]
+
+
+def matched(given: Mapping[Path, Any], leaves: Collection[str], subject: str) -> dict[str, Any]:
+    """A value for each leaf, from a tree of the state's form. A lone part needs no name."""
+    paths = {path_of(leaf): leaf for leaf in leaves}
+    first, *others = dict.fromkeys(path[:1] for path in paths)
+    prefixed = {first + path: x for path, x in given.items()}
+    if not others and (prefixed.keys() == paths.keys() or {x[:1] for x in given} != {first}):
+        given = prefixed
+    faults = [f"{spelt(path)} is missing" for path in paths if path not in given]
+    faults += [f"{spelt(x)} is no array of the state" for x in given if x and x not in paths]
+    if () in given:
+        faults = ["it is no mapping"]
+    if faults:
+        raise ModelError(f"{subject}, but {', and '.join(faults[:4])}.")
+    return {leaf: given[path] for path, leaf in paths.items()}
