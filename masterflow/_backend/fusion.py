@@ -14,13 +14,13 @@ from typing import Any
 
 import attrs
 
-from masterflow._backend.lowering import CONTRACTED, DEEPEST, write_chain
+from masterflow._backend.lowering import CONTRACTED, DEEPEST, WRITES, write_chain
 from masterflow._expression.arrays import LAPACK
 from masterflow._expression.graph import Node, walk
 from masterflow._expression.operations import OPERATIONS
 
-IN_PLACE = ("write", "scan", "solve", "cholesky")  # these change a copy of their first operand
-CALLED = (*LAPACK, "matmul", "sort", "argsort")  # routines, which read whole arrays
+IN_PLACE = (*WRITES, "scan", "solve", "cholesky")  # these change a copy of their first operand
+CALLED = (*LAPACK, "sort", "argsort")  # routines, which read whole arrays
 _FUSIBLE = {*OPERATIONS, *CONTRACTED, "quotient", "view", "copy"}
 _CHEAP = ("add", "subtract", "multiply", "negative")  # one of these costs less than a load
 
@@ -91,7 +91,7 @@ def fused(outputs: list[Node]) -> list[Pass]:
             roots.add(node)
         if node.name == "view" or node.name in IN_PLACE:
             roots.add(node.operands[0])
-        if node.name in CALLED:
+        if node.name in (*CALLED, "matmul"):
             roots.update(node.operands)
         if node.name == "write":  # its values may come from its target
             roots.add(node.operands[1])

@@ -316,17 +316,20 @@ class Routine:
         """``if condition``, for a ``with`` statement."""
         return self.builder.if_then(condition.ir)
 
-    def call_library(
-        self, name: str, address: int, *arguments: Pointer | int | float | str
-    ) -> None:
+    def call_library(self, name: str, address: int, *arguments: Value | float | str) -> None:
         """Call Fortran, which takes everything by its address: letters and numbers too."""
         binding.add_symbol(name, address)  # stored code finds it by name, wherever it lies now
 
-        def pointer(x: Pointer | int | float | str) -> Any:
-            if isinstance(x, Pointer):
-                return x.ir
-            value = ir.IntType(8)(ord(x)) if isinstance(x, str) else _INT32(x)
-            value = REAL(x) if isinstance(x, float) else value
+        def pointer(x: Value | float | str) -> Any:
+            match x:
+                case Pointer():
+                    return x.ir
+                case Value():
+                    value = x.ir
+                case str():
+                    value = ir.IntType(8)(ord(x))
+                case _:
+                    value = REAL(x) if isinstance(x, float) else FORTRAN_INTEGER(x)
             with self.builder.goto_entry_block():  # inside a loop, the stack would grow
                 slot = self.builder.alloca(value.type)
             self.builder.store(value, slot)

@@ -31,12 +31,12 @@ def _call(routine: Routine, name: str, *arguments: Any) -> None:
     routine.call_library(f"scipy_cython_{name}", address, *arguments)
 
 
-def multiply(routine: Routine, _: Room, node: Node, c: Pointer, a: Any, b: Any) -> None:
+def multiply(routine: Routine, node: Node, c: Pointer, a: Value, b: Value, factor: Value) -> None:
     """Write the code of a ``matmul``. BLAS reads by columns, so it is asked for ``C' = B' A'``."""
     m, n, k, is_a_transposed, is_b_transposed = node.payload
     a_mode, a_stride = ("T", m) if is_a_transposed else ("N", k)
     b_mode, b_stride = ("T", k) if is_b_transposed else ("N", n)
-    _call(routine, "dgemm", b_mode, a_mode, n, m, k, 1.0, b, b_stride, a, a_stride, 0.0, c, n)
+    _call(routine, "dgemm", b_mode, a_mode, n, m, k, factor, b, b_stride, a, a_stride, 1.0, c, n)
 
 
 def _svd(routine: Routine, room: Room, node: Node, a: Pointer, u: Pointer, info: Pointer) -> None:

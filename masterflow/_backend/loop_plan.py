@@ -25,6 +25,7 @@ _ACROSS_LANES = 8  # instructions that take as long as gathering a vector, or su
 # Vectors of sums that fill half of the registers: 32 of 8 lanes with AVX-512, else 16 of 4.
 _WIDE_SUMS = 16
 _NARROW_SUMS = 4
+_NARROW_ROWS = 6  # of a product of matrices, whose sums of one vector each leave four registers
 
 
 class Target(NamedTuple):
@@ -150,6 +151,11 @@ class LoopPlan:
 
         return min(reversed(self.lengths), key=instructions_per_entry, default=None)
 
+    def _is_matrix_product(self, columns: int, rows: int) -> bool:
+        """Whether many rows read the same vectors."""
+        is_shared = not any({columns, rows} <= self.varies[x] for x in self.windows)
+        return is_shared and self.lengths[rows] >= _NARROW_ROWS
+
     def _unrolling(self) -> dict[int, int]:
         """The innermost loop is unrolled. For a sum, so are one or two of the loops around it."""
         axes = self.order[-1:]
@@ -158,11 +164,16 @@ class LoopPlan:
             kept = [k for k in reversed(self.order) if k not in self.summed]
             axes = kept[: 2 if self.along in kept else 1] + [k for k in axes if k in self.summed]
             room = (_WIDE_SUMS if has_wide_registers() else _NARROW_SUMS) // len(self.targets)
+        most = _MOST_COPIES
+        if len(axes) == 3 and not has_wide_registers() and self._is_matrix_product(*axes[:2]):
+            # Each vector that is loaded then serves all rows, and the loads keep up with the sums.
+            axes = axes[1:]
+            room = most = _NARROW_ROWS // len(self.targets)
         room = min(room, _MOST_INSTRUCTIONS // self._instructions())
         copies = dict.fromkeys(self.lengths, 1)
         for axis in axes:
             rounds = math.ceil(self.lengths[axis] / self.lanes(axis))
-            copies[axis] = max(min(_MOST_COPIES, room, rounds), 1)
+            copies[axis] = max(min(most, room, rounds), 1)
             room //= copies[axis]
         return copies
 

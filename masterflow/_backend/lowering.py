@@ -6,10 +6,11 @@
 2. A view of elementwise work becomes that work on views: ``(a + b)[i]`` is ``a[i] + b[i]``.
 3. An array over a scalar is multiplied by the reciprocal, and ``x + 0`` and ``x * 1`` become x.
    Linear algebra gets the layout that `row_operations` needs.
-   A large product of matrices is left to BLAS.
-4. ``a * b + c`` becomes one instruction, where the change in rounding can decide nothing.
+   Products of matrices get that of `matmul`.
+4. ``a * b + c`` becomes one instruction or call, where the change in rounding can decide nothing.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Container
@@ -17,7 +18,7 @@ from collections.abc import Container
 import numpy as np
 
 from masterflow._backend.jit import WIDTH
-from masterflow._backend.matmul import as_matmul
+from masterflow._backend.matmul import accumulated, as_matmul
 from masterflow._expression.arrays import (
     IDENTITIES,
     Window,
@@ -34,6 +35,7 @@ from masterflow._expression.graph import Node, Program, Shape, apply, as_node, r
 from masterflow._expression.operations import OPERATIONS, Form
 
 CONTRACTED = ("ab + c", "ab - c", "c - ab")  # the names of the nodes of rewrite 4
+WRITES = ("write", "matmul")  # these may change an array of the state where it lies
 DEEPEST = 48  # operations within one another; Python's stack allows recursion through so many
 
 # These were found by trial.
@@ -50,7 +52,7 @@ Entries = tuple[Shape, Window, tuple[Node, ...]]  # of an array: a view's shape,
 def write_chain(node: Node) -> list[Node]:
     """The node, what it writes into, and so on, down to the first that is no write."""
     chain = [node]
-    while chain[-1].name == "write":
+    while chain[-1].name in WRITES:
         chain.append(chain[-1].operands[0])
     return chain
 
@@ -270,5 +272,6 @@ def lowered(program: Program, carried: int) -> Program:
     has_ties = _has_ties(state, outputs)
     outputs = rebuilt(_with_views_first(outputs), lambda _, node: _cheaper(node, has_ties))
     if state and not has_ties:
+        outputs = rebuilt(outputs, functools.partial(accumulated, uses=_uses(outputs)))
         outputs = _contracted(outputs)
     return Program.of(inputs + blanks, outputs)

@@ -1,28 +1,37 @@
-"""Find the large products of two matrices in an array graph, which BLAS computes fastest.
+"""Find the products of two matrices in an array graph, and lay them out for speed.
 
 The graph holds ``c[i, j] = sum over k of a[i, k] * b[k, j]`` as a sum over a product of views. Each
 of i, j and k may be several axes, and a and b may be products themselves. Our own loops read both
-where they lie, which is quicker until they no longer fit the cache.
+where they lie, which is quickest while they fit the cache. Larger products go to BLAS.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from masterflow._expression.arrays import Window, elementwise, placed
+from masterflow._expression.arrays import (
+    Window,
+    broadcast,
+    elementwise,
+    placed,
+    reduce,
+    reshape,
+    uniform,
+    view,
+)
 from masterflow._expression.graph import Node, as_node, fold
 from masterflow._expression.operations import OPERATIONS
 
 # These were found by timing.
-_LARGE = 2**17  # multiplications
-_SHORTEST = 16  # of the three lengths
+_FEWEST = 16  # rows and columns, which pay for copying an operand
+_LARGE = 2**22  # multiplications, from which BLAS is quicker
 
 Axes = list[int]
 
 
 class Product(NamedTuple):
-    """The payload of a ``matmul`` node. Its operands hold the matrices, or their transposes."""
+    """The payload of a ``matmul`` node, which is ``c + factor * a @ b`` of (c, a, b, factor)."""
 
     rows: int
     columns: int
@@ -55,9 +64,9 @@ def _strides(node: Node, operands: list[dict[int, int]]) -> dict[int, int]:
 
 
 def as_matmul(total: Node, only_at: Callable[[Node, Any], Node]) -> Node:
-    """A sum as a ``matmul``, if it is a large one; else the sum. ``only_at`` takes a view."""
+    """The same sum, in its quickest form. ``only_at`` takes a view of elementwise work."""
     (term,) = total.operands
-    if term.size < _LARGE:
+    if total.size < _FEWEST**2:
         return total
     factors = _factors(term)
     strides = fold(factors, _strides)
@@ -72,7 +81,7 @@ def as_matmul(total: Node, only_at: Callable[[Node, Any], Node]) -> Node:
     rows, columns = ([k for k in kept if k in own] for own in steps)
     m, n, terms = (math.prod(term.shape[k] for k in axes) for axes in (rows, columns, inner))
     is_shared = all(k in own or term.shape[k] == 1 for k in inner for own in steps)
-    if set(rows) & set(columns) or not is_shared or min(m, n, terms) < _SHORTEST:
+    if set(rows) & set(columns) or not is_shared or min(m, n) < _FEWEST:
         return total
 
     def matrix(side: int, first: Axes, second: Axes) -> tuple[Node, bool]:
@@ -89,5 +98,33 @@ def as_matmul(total: Node, only_at: Callable[[Node, Any], Node]) -> Node:
     a, is_a_transposed = matrix(0, rows, inner)
     b, is_b_transposed = matrix(1, inner, columns)
     shape = tuple(term.shape[k] for k in rows + columns)
-    product = Node("matmul", (a, b), Product(m, n, terms, is_a_transposed, is_b_transposed), shape)
+    if term.size >= _LARGE:
+        payload = Product(m, n, terms, is_a_transposed, is_b_transposed)
+        product = Node(
+            "matmul", (broadcast(as_node(0.0), shape), a, b, as_node(1.0)), payload, shape
+        )
+    elif is_b_transposed and not is_a_transposed:  # no vector could be loaded along a row of c
+        by_rows = Node("copy", (view(b, (terms, n), Window(0, (1, terms))),), None, (terms, n))
+        left = view(a, (m, n, terms), Window(0, (terms, 0, 1)))
+        right = placed(by_rows, left.shape, [2, 1])
+        product = reshape(reduce("add", left * right, [2]), shape)
+    else:
+        return total
     return placed(product, total.shape, map(kept.index, rows + columns))
+
+
+def accumulated(node: Node, copy: Node, uses: Mapping[Node, int]) -> Node:
+    """For `rebuilt`: a ``matmul`` takes in the factors and the term of ``w + gain * q``.
+
+    A step then goes through a large w once, in place.
+    """
+    for k, product in enumerate(copy.operands):
+        is_bare = product.name == "matmul" and uniform(product.operands[0]).is_number
+        if is_bare and uses[node.operands[k]] == 1 and copy.name in ("add", "multiply"):
+            c, a, b, factor = product.operands
+            other = copy.operands[1 - k]
+            if copy.name == "multiply" and not other.shape:
+                return product.on([c, a, b, factor * other])
+            if copy.name == "add" and other.shape and not uniform(other).is_number:
+                return product.on([other, a, b, factor])
+    return copy

@@ -8,22 +8,20 @@ again after the last pass that reads it. So a step mostly updates the state in p
 import functools
 import math
 from collections import defaultdict
-from typing import Any
 
 from masterflow._backend.fusion import CALLED, IN_PLACE, Pass, fused
 from masterflow._backend.jit import ONE_LANE, WIDTH, Pointer, Routine, Value
 from masterflow._backend.lapack import factorise, multiply
 from masterflow._backend.loop_plan import Target
-from masterflow._backend.lowering import write_chain
+from masterflow._backend.lowering import WRITES, write_chain
 from masterflow._backend.merge_sort import sort_rows
 from masterflow._backend.nests import Nest, operate
 from masterflow._backend.row_operations import row_routine
 from masterflow._backend.streams import padded
-from masterflow._expression.arrays import Window, pieces_of
+from masterflow._expression.arrays import LAPACK, Window, pieces_of
 from masterflow._expression.graph import Node, Program, Shape
 
 _GAP = 3 * WIDTH  # after each array; it keeps arrays of 2**k entries out of one set of the cache
-_WRITERS: dict[str, Any] = {"sort": sort_rows, "argsort": sort_rows, "matmul": multiply}
 
 
 def value_at(address: Pointer, shape: Shape) -> Value:
@@ -156,10 +154,8 @@ class _PassWriter:
     def _called(self, root: Node, own: Pass) -> Pointer:
         """The array of a root that a routine fills."""
         array = self._array_for(root, set(own.reads))
-        operands = [self.known[x] for x in root.operands]
-        _WRITERS.get(root.name, factorise)(
-            self.space.routine, self.space.new, root, array, *operands
-        )
+        write = factorise if root.name in LAPACK else sort_rows
+        write(self.space.routine, self.space.new, root, array, self.known[root.operands[0]])
         return array
 
     def _changed(self, root: Node, own: Pass) -> Pointer:
@@ -179,6 +175,8 @@ class _PassWriter:
             values, *indices = others
             target = Target(values, array, window, "add" if adds else "", tuple(indices))
             self._nest(values.shape, target, in_order=True)
+        elif root.name == "matmul":
+            multiply(self.space.routine, root, array, *(self.known[x] for x in others))
         else:
             *stack, rows, width = (1, *root.shape)  # a vector is one row
             operation = self.space.row_routine(root.name, root.payload)
@@ -196,7 +194,7 @@ def compute(
     for k, home in zip(program.outputs, homes, strict=True):
         # Each home gets a root of its own, which shares the loop of the value that it copies.
         node = nodes[k]
-        is_in_place = node.name == "write" or known.get(node) is home
+        is_in_place = node.name in WRITES or known.get(node) is home
         if node in outputs or not is_in_place:
             node = Node("copy", (node,), None, node.shape)
         outputs[node] = home

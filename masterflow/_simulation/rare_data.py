@@ -241,8 +241,8 @@ class RareData:
             outputs = outputs.reshape(*shape, -1)
             forced[:] = np.nan
             carried = outputs[..., observed:]
-            usual = outputs[count][:, columns]
-            change = outputs[:count, :, columns] - usual
+            usual = outputs[count].take(columns, -1)
+            change = outputs[:count].take(columns, -1) - usual
             is_due = is_observed | (n < longest or self.of_start)
             change = np.where(is_due & (abs(change) > _ROUNDING * abs(usual)), change, 0.0)
             squares = np.mean(change**2, axis=1)

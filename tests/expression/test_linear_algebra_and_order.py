@@ -214,7 +214,7 @@ def test_gradients_at_ties_and_singular_matrices(loss, w, slope):
     np.testing.assert_allclose(-rule(w=np.array(w, float)), slope, atol=1e-14)
 
 
-BIG = np.random.default_rng(0).normal(size=(3, 60, 70))
+BIG = np.random.default_rng(0).normal(size=(3, 170, 180))
 
 
 @pytest.mark.parametrize(
@@ -226,11 +226,29 @@ BIG = np.random.default_rng(0).normal(size=(3, 60, 70))
         (lambda a: np.einsum("ij,klj->kil", a[::-1], BIG), 1),
         (lambda a: -np.sum(-a[:, 0, None, None] * (a[:, :, None] * BIG[0][:, None]), 0), 1),
         (lambda a: a[np.argsort(a[:, 0])] @ BIG[2].T, 1),
+        (lambda a: np.tanh(a[:37, :11]) @ BIG[0, :21, :11].T + a[:37, :50] @ a[:50, :21], 0),
+        (lambda a: np.einsum("ij,klj->kil", a[:20, :9], BIG[:, :7, :9]), 0),
         (lambda a: np.einsum("kij,kil->kjl", a * BIG, BIG), 0),
         (lambda a: np.sum(np.tanh(a[:, :, None] * BIG[0].T), 1), 0),
     ],
 )
-def test_large_products_go_to_blas(function, count):
-    steps = lowered(array_program(function, (60, 70)), 0).instructions
+def test_products_are_right_in_any_layout_and_large_ones_go_to_blas(function, count):
+    steps = lowered(array_program(function, (170, 180)), 0).instructions
     assert sum(x.name == "matmul" for x in steps) == count
-    assert_as_numpy(function, np.random.default_rng(1).normal(size=(2, 60, 70)), atol=1e-10)
+    assert_as_numpy(function, np.random.default_rng(1).normal(size=(2, 170, 180)), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda w: (w @ w) / 3,
+        lambda w: np.tanh(BIG[0, :, :170] @ w) + w.T @ BIG[1, :, :170],
+        lambda w: (q := BIG[0] @ BIG[1].T * w[0, 0]) + q.T * w,
+    ],
+)
+def test_a_product_is_added_to_the_state_in_place(rule):
+    w = BIG[2, :, :170] / 20
+    found = paths(model_of(rule, NO_DATA, 0.01, w), [3], members=2)[0, 0]
+    for _ in range(3):
+        w = w + 0.01 * rule(w)
+    np.testing.assert_allclose(found, w, atol=1e-13)
