@@ -22,7 +22,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import Names, UpdateRule, as_names
 from masterflow._model.schedules import Schedule, as_schedule
-from masterflow._model.trees import names_in, nested, path_of, under
+from masterflow._model.trees import in_order, names_in, nested, path_of, under
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, settings_of
 from masterflow._numerics.blas import one_blas_thread
@@ -160,7 +160,9 @@ class Ensemble(Declared):
 
     @property
     def _leaf_averages(self) -> tuple[Average, ...]:
-        return tuple(attrs.evolve(x, part=k) for x in self._averages for k in self._leaves(x.part))
+        each = [attrs.evolve(x, part=k) for x in self._averages for k in self._leaves(x.part)]
+        names = in_order({x.name: x.part for x in each}, self._starts)
+        return tuple(sorted(each, key=lambda x: names.index(x.name)))
 
     def _leaves(self, part: Names) -> list[str]:
         """Those that an argument ``part`` names."""

@@ -68,8 +68,8 @@ class Linearisation:
         is_differenced = self.problem.summand.is_opaque and not (first.is_split or first.sums)
         if is_differenced and first.choice.is_sampled:
             raise UnsupportedError(
-                "The rule cannot be traced, and its average over the continuous data converges so "
-                "slowly that it may not be smooth."
+                "The rule has no known slope, since it cannot be traced or takes svd, eigh or qr. "
+                "Its average over the data converges so slowly that it may not be smooth."
             )
         return first.jacobian(points)
 

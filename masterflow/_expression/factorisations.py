@@ -35,8 +35,12 @@ def _results(name: str, a: Traced, option: Any, *shapes: Shape) -> list[Any]:
     return results
 
 
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
     """The payload is LAPACK's letter for all vectors, some or none."""
+    if hermitian:
+        refuse("svd with hermitian=True; use eigh")
     m, n = a.shape[-2:]
     k = min(m, n)
     if not compute_uv:

@@ -17,7 +17,7 @@ from masterflow._expression.ufuncs import power
 from masterflow._numerics.arrays import Array, Floats
 
 MOST_SCALARS = 60_000  # operations; past this, theory is faster on the arrays
-_PER_PAIR = 8  # operations in `_order`, for each pair of entries
+_PER_PAIR = 8  # operations in a sort, for each pair of entries
 _OPTIONS_PER_OPERATION = 32  # of a selection among nodes; a rough price
 
 
@@ -99,6 +99,18 @@ def _order(row: Array) -> list[Node]:
         sum((i * apply("equal", rank, k) for i, rank in enumerate(ranks)), as_node(0.0))
         for k in range(len(row))
     ]
+
+
+def _sorted(row: Array) -> list[Node]:
+    """By exchanges of neighbours, in which theory sees corners and no jumps. NaN comes last."""
+    entries = list(row)
+    for end in reversed(range(len(row))):
+        for k in range(end):
+            a, b = entries[k : k + 2]
+            least = apply("where", apply("isnan", b), a, apply("minimum", a, b))
+            entries[k] = apply("where", apply("isnan", a), b, least)
+            entries[k + 1] = apply("maximum", a, b)
+    return entries
 
 
 class _Unrolling:
@@ -186,8 +198,7 @@ class _Unrolling:
             case "argsort", _:
                 return [_order(row) for row in values[0].reshape(-1, shape[-1])]
             case "sort", _:
-                rows = values[0].reshape(-1, shape[-1])
-                return [[apply("choose", k, *row) for k in _order(row)] for row in rows]
+                return [_sorted(row) for row in values[0].reshape(-1, shape[-1])]
             case "scan", operation:
                 return _on_nodes(operation).accumulate(values[0], -1)
             case "reduce", ("shift", axes):  # even of one entry, since theory ignores a shift

@@ -37,7 +37,7 @@ from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
 from masterflow._model.scipy_laws import as_distribution
 from masterflow._model.transforms import Transform, as_memory
-from masterflow._model.trees import names_in, path_of
+from masterflow._model.trees import in_order, names_in, path_of
 from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
@@ -55,7 +55,7 @@ def as_names(part: Any, parts: Collection[str]) -> tuple[str, ...] | None:
     stems = tuple(f"{x}_" for x in parts)
     if not (names and all(isinstance(x, str) and f"{x}_".startswith(stems) for x in names)):
         raise ModelError(
-            f"part must be one of {list(parts)}, a branch or a leaf such as '{stems[0]}out', or a "
+            f"part must be one of {list(parts)}, a branch or a leaf as '{stems[0]}<key>', or a "
             f"list of those; got {part!r}."
         )
     return names
@@ -433,7 +433,8 @@ class UpdateRule(Declared):
                     )
             added |= own
         names_in([*leaves, *added])
-        return added
+        owners = {name: leaf for name, (leaf, _) in added.items()}
+        return {name: added[name] for name in in_order(owners, leaves)}
 
     def _bound(self) -> dict[str, Any]:
         """The value of each parameter."""

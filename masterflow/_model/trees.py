@@ -5,6 +5,7 @@ That name keeps its path, so the tree can be put together again wherever the use
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral
 from typing import Any, Self
 
 from masterflow._errors import ModelError
@@ -26,8 +27,8 @@ class Leaf(str):
 
 
 def name_of(path: Path) -> str:
-    """Of a part, a branch or a leaf."""
-    return "_".join(map(str, path))
+    """Of a part, a branch or a leaf. netCDF forbids a slash in a name."""
+    return "_".join(map(str, path)).replace("/", "_")
 
 
 def path_of(name: str) -> Path:
@@ -43,6 +44,13 @@ def beside(leaf: str, suffix: str) -> str:
     """The same leaf of another part: ``p_average_out`` beside ``p_out``."""
     part, *keys = path_of(leaf)
     return _leaf((f"{part}_{suffix}", *keys))
+
+
+def in_order(added: Mapping[str, str], leaves: Iterable[str]) -> list[str]:
+    """Names that each lie `beside` a leaf, so that their trees have the order of the leaves."""
+    places = {leaf: k for k, leaf in enumerate(leaves)}
+    parts = [path_of(name)[0] for name in added]
+    return sorted(added, key=lambda name: (parts.index(path_of(name)[0]), places[added[name]]))
 
 
 def _stems(path: Path) -> list[Path]:
@@ -69,10 +77,10 @@ def leaves_of(parts: Mapping[str, Any]) -> dict[str, Any]:
     for path, value in found.items():
         if isinstance(value, Mapping):
             raise ModelError(f"{spelt(path)} is an empty mapping. Give it an array, or remove it.")
-        if not all(type(key) is int or (isinstance(key, str) and "/" not in key) for key in path):
+        if not all(isinstance(key, str | Integral) for key in path):
             raise ModelError(
-                f"The keys of a tree name its arrays in results, so each must be a whole number or "
-                f"text without a slash, which netCDF forbids; got {spelt(path)}."
+                "The keys of a tree name its arrays in results, so each must be text or a whole "
+                f"number; got {spelt(path)}."
             )
     leaves = [*map(_leaf, found)]
     names_in(leaves)

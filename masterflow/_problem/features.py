@@ -37,7 +37,7 @@ class Feature(enum.Enum):
     FILTERED_DATA = "filtered data (filtered, delay_line, or a minibatch of consecutive data)"
     CONTROLLED_DATA = "data that the state steers (a ControlledChain)"
     RESHUFFLED_DATA = "data without replacement (Reshuffled)"
-    CLOCK = "a step that depends on its number (a Clock, or the bias correction of adam)"
+    CLOCK = "a step that depends on its number (a Clock, adam, or `step` in transformed)"
     ADAPTIVE_STEP = "a step that is divided by a fast part (as in adam or rmsprop)"
 
 

@@ -82,6 +82,8 @@ def by_leaf(
 
 def as_start(value: Any, name: str) -> Any:
     """An array or a distribution. A labelled array keeps its labels."""
+    if value is None:
+        raise ModelError(f"{name} is None. Give it an array or, in a tree, leave its key out.")
     if isinstance(value, list | tuple) and any(isinstance(x, Mapping) for x in value):
         raise ModelError(
             f"{name} is a list, but a tree is made of mappings. Use dict(enumerate(...))."

@@ -252,3 +252,40 @@ def test_a_product_is_added_to_the_state_in_place(rule):
     for _ in range(3):
         w = w + 0.01 * rule(w)
     np.testing.assert_allclose(found, w, atol=1e-13)
+
+
+def polar_factor(w):
+    u, _, vh = linalg.svd(w[None], full_matrices=False)
+    return (u @ vh)[0]
+
+
+@pytest.mark.parametrize(
+    ("drift", "start", "variances"),
+    [
+        (lambda w: np.sort([1, 2] * w)[::-1] / 4 + [1, -1] - w, [1, -1], [1 / 1.5, 1]),
+        (lambda w: polar_factor(w) - (w - [1, 0]), [2, 0], [1 / 2, 1]),
+        (lambda w: 1 - np.array([linalg.det(np.diag(w)), w[1]]), [1, 1], [3 / 4, 1 / 2]),
+    ],
+)
+def test_theory_finds_their_slopes(drift, start, variances):
+    """By Lyapunov's equation, with a unit noise in each component."""
+    data = mf.Independent(x=mf.Normal(mean=[0, 0]))
+    law = model_of(lambda w, x: drift(w) + x, data, 1e-3, start).stationary(mf.PerturbativeOU())
+    np.testing.assert_allclose(law.w_variance, 1e-3 * np.array(variances), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda w, x: -0.3 * np.arctan2(w + x[0] + 0.5, x[1] - 0.5) - w,
+        lambda w, x: (x[0] / 2 + w) % 1.3 - 2 * w,
+        lambda w, x: 0.2 - (x[0] + w) // 0.7,
+    ],
+)
+def test_theory_sees_their_jumps(rule):
+    model = model_of(rule, mf.Independent(x=mf.Normal(mean=[0, 0])), 0.01)
+    theory = model.stationary(mf.PerturbativeOU(cross_check=False))
+    sample = model.evolve(simulation(20_000), steps=[1000]).squeeze()
+    allowed = theory.w_variance_uncertainty + 4 * sample.w_variance * (2 / 20_000) ** 0.5
+    assert abs(theory.w_variance - sample.w_variance) < allowed < 0.1 * sample.w_variance

@@ -210,6 +210,19 @@ def test_a_memory_starts_at_a_number_or_at_a_function_of_a_random_start():
     assert run.w_count_mean.dims == ("side",)
 
 
+@pytest.mark.parametrize(
+    ("start", "mean", "variance", "covariance"),
+    [(np.square, 1, 2, 0), (np.abs, (2 / np.pi) ** 0.5, 1 - 2 / np.pi, 0), (np.copy, 0, 1, 1)],
+)
+@pytest.mark.parametrize("method", [mf.Auto(), mf.ExactMoments(), mf.PerturbativeOU()])
+def test_theory_takes_any_function_of_a_normal_start(method, start, mean, variance, covariance):
+    rule = mf.rule(lambda w: -w).transformed(lambda q, c: (q + c, {"c": c}), c=start)
+    run = model_of(rule, NO_DATA, 0.1, mf.Normal()).evolve(method, steps=[5]).squeeze()
+    a = 0.9**5  # w(5) = a w(0) + (1 - a) c
+    spread = a * a + (1 - a) ** 2 * variance + 2 * a * (1 - a) * covariance
+    np.testing.assert_allclose([run.w_mean, run.w_variance], [(1 - a) * mean, spread], atol=1e-6)
+
+
 def test_theory_reads_what_a_step_computes():
     relax = mf.rule(lambda w, x: x - w)
     own = relax.transformed(lambda q, m: (q + m / 2, {"m": q + m / 2}), m=0)

@@ -110,6 +110,18 @@ def test_an_average_follows_a_new_tree():
     assert kept(run) == ["p_average_b", "p_average_c"]
 
 
+def test_added_trees_keep_the_order_of_the_keys_and_any_key_is_saved(tmp_path):
+    start = {"mlp/~/linear": 1, np.int64(0): 2, "fc.bias": 3}
+    rule = mf.rule(lambda p: p).with_momentum(part="p_fc.bias").adam(part="p_0")
+    model = mf.Ensemble(rule, NO_DATA, 0, initial=start).averaged(["p_0", "p_mlp_~_linear"])
+    observe = {"all": lambda p_average: np.stack([*p_average.values()])}
+    observe["speeds"] = lambda p_velocity: np.stack([*p_velocity.values()])
+    model.evolve(simulation(2), steps=[1], observe=observe).to_netcdf(tmp_path / "keys.nc")
+    run = xr.load_dataset(tmp_path / "keys.nc")
+    np.testing.assert_allclose([run.all_mean[0], run.speeds_mean[0]], [[1, 2], [0.2, 3]])
+    assert run["p_mlp_~_linear_mean"] == 1
+
+
 def test_the_analysis_tools_take_trees():
     model = linear()
     assert mf.analysis.stability_limit(model, moment="mean", part="p_a") == pytest.approx(2)
@@ -155,7 +167,8 @@ def test_a_rule_that_is_not_traced_gets_trees_too():
         (lambda: linear(initial=START | {"a_u": 0}), r"p\['a'\]\['u'\] and p\['a_u'\]"),
         (lambda: linear(initial={1: 0, "1": 0}), r"p\[1\] and p\['1'\]"),
         (lambda: linear(initial=START | {"c": {}}), r"p\['c'\] is an empty"),
-        (lambda: linear(initial={"a/b": 0}), "slash"),
+        (lambda: linear(initial={0.5: 0}), r"whole number; got p\[0.5\]"),
+        (lambda: linear(initial={"b": None}), r"initial\['b'\] is None"),
         (lambda: linear(initial={"a": [{"w": 1}]}), r"initial\['a'\] is a list"),
         (lambda: linear(initial={"a": {"u": "one"}}), r"initial\['a'\]\['u'\]"),
         (lambda: linear({"a": 0.1}), r"no value for p\['b'\]"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from masterflow._dynamics.mean_field import start_point
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import affine_map
+from masterflow._expression.affine import affine_map, exceeds
 from masterflow._moments.affine_rule import AffineRule, start_of
 from masterflow._moments.atoms import SCRAMBLES, DataAtoms, Moves, Nodes, law_of
 from masterflow._moments.equations import CentralMoments, Equations
@@ -81,7 +81,8 @@ def _start(problem: Problem, equations: Equations) -> tuple[CentralMoments, list
     """With any quadrature that it took. Its covariance is ``left right'``."""
     outputs, sources = start_of(problem)
     used = []
-    if gaussian := as_gaussian(outputs, sources, 1):
+    gaussian = as_gaussian(outputs, sources, 1)
+    if gaussian and not exceeds(1, *gaussian):  # a memory may start at any function of its part
         matrix = affine_map(*gaussian)
         mean = matrix[:, -1].toarray()
         left = right = matrix[:, :-1]
