@@ -27,6 +27,11 @@ def in_numpy(calls: float, numbers: float) -> float:
     return calls * (NUMPY_CALL + NUMPY_ENTRY * numbers)
 
 
+def on_a_grid(factor: float, components: int) -> float:
+    """The growth of work, by a factor for each further axis. Past 100 it might overflow a float."""
+    return float(factor ** min(components - 1, 100))
+
+
 class OutOfWork(BaseException):
     """Like Ctrl-C, it passes through the handlers of a method that has other ways to try."""
 

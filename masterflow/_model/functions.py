@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import Path, flattened, spelt
-from masterflow._expression.graph import walk
+from masterflow._expression.graph import Node, walk
 from masterflow._expression.refusal import refuse
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import trace_call, unchecked_trace
@@ -33,6 +33,14 @@ def _with_residue(function: Callable[..., Any], name: str, /, **arguments: Any) 
         refuse(f"integers in {name!r} that floats would round; convert it if they may")
     arguments[name] = arguments[name] + residue
     return function(**arguments)
+
+
+def _needs_last_digits(results: Iterable[Traced], numbers: set[Node]) -> bool:
+    """Whether a remainder of these numbers is taken, or may be in a direct call."""
+    nodes = [*walk(x.node for x in results)]
+    floored = (x.operands[0] for x in nodes if x.name == "floor")
+    quotients = [x for x in floored if x.name == "divide"]
+    return any(x.name == "call" for x in nodes) or not numbers.isdisjoint(walk(quotients))
 
 
 def _with_tree(function: Callable[..., Any], paths: list[Path], /, **arguments: Any) -> Any:
@@ -99,8 +107,7 @@ class UserFunction:
         if not checks:
             return unchecked_trace(functools.partial(function, **parameters), arrays)
         results = trace_call(function, self.label, arrays, parameters)
-        # A trace refuses what needs the last digits. A direct call would get wrong ones.
-        if rounded and any(x.name == "call" for x in walk([x.node for x in results.values()])):
+        if rounded and _needs_last_digits(results.values(), {arrays[x].node for x in rounded}):
             raise ModelError(
                 f"{self.label} takes {rounded[0]!r}, whose integers pass 2**53 and were rounded. "
                 "Compute it in this function or, if rounding does no harm, derive it as a float."

@@ -132,3 +132,9 @@ def test_a_well_that_simulation_never_visits_is_reported():
     assert mf.analysis.diagnostics(law).empty
     still = model_of(lambda w: np.cos(w), mf.Independent()).stationary()
     assert still.w_mean == pytest.approx(np.pi / 2)
+
+
+def test_a_grid_of_hundreds_of_axes_is_priced_without_overflow():
+    model = model_of(lambda w, x: x - np.tanh(w), initial=np.zeros(450))
+    run = model.evolve(mf.Auto(rtol=0.2), steps=[1])
+    assert abs(run.w_variance[0, 0] - 0.01) <= 2 * run.w_variance_uncertainty[0, 0] < 0.005

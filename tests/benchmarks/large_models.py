@@ -10,6 +10,7 @@ import os
 import resource
 import sys
 import tempfile
+import timeit
 import warnings
 from functools import partial
 
@@ -19,7 +20,7 @@ from ensembles import compile_c, timed  # noqa: E402, I001 - first, since it kee
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-from large_workloads import WORKLOADS, wide_lms  # noqa: E402
+from large_workloads import WORKLOADS, cross_entropy, labelled_table, weights, wide_lms  # noqa: E402
 
 import masterflow as mf  # noqa: E402
 
@@ -68,7 +69,7 @@ def in_c(function, work):
 def race(name, library):
     work = WORKLOADS[name]()
     model, sizes = work.model(), (work.members, work.steps)
-    first, *repeated = (timed(ours, model, work.members, 1)[0] for _ in range(16))
+    first, *repeated = (timed(ours, model, work.members, 1)[0] for _ in range(8))
     engines = [
         partial(ours, model),
         partial(in_numpy, work),
@@ -79,7 +80,8 @@ def race(name, library):
         engines.append(in_c(getattr(library, name), work))
     seconds, checksums = np.array([timed(x, *sizes) for x in engines]).T
     np.testing.assert_allclose(checksums, checksums.mean(), rtol=0.05)  # all did the same work
-    for k in np.tile(np.flatnonzero(seconds < 3 * seconds[0]), ROUNDS - 1):  # the close ones again
+    rounds = ROUNDS if seconds[0] < 5 else 2 if seconds[0] < 60 else 1
+    for k in np.tile(np.flatnonzero(seconds < 3 * seconds[0]), rounds - 1):  # the close ones again
         seconds[k] = min(seconds[k], timed(engines[k], *sizes)[0])
     own, numpy, vmap, mapped, *c = seconds
     print(
@@ -104,12 +106,45 @@ def in_a_line():
             print(f"{name}, {work.in_a_line.__name__}: {declared / by_hand:.2f} times as long")
 
 
+def trees():
+    """Three layers under Adam, as one tree and as separate parts."""
+    inputs, labels = labelled_table(2000, 64, 10)
+    start = {"u": weights(64, 64), "w": weights(64, 32), "v": weights(32, 10)}
+
+    def loss(u, w, v, x, y):
+        return cross_entropy(w, v, np.tanh(x @ u), y)
+
+    rules = (
+        mf.gradient_descent(loss, state=start),
+        mf.gradient_descent(lambda p, x, y: loss(**p, x=x, y=y)),
+    )
+    data = mf.Empirical({"x": inputs, "y": labels})
+    models = [mf.Ensemble(x.minibatch(32).adam(), data, 0.001, initial=start) for x in rules]
+    found = [[timed(ours, model, 32, 1000) for model in models] for _ in range(ROUNDS)]
+    (parts, tree), checksums = np.min(found, axis=0).T
+    assert checksums[0] == checksums[1]
+    print(f"A tree over separate parts: {tree / parts:.2f} times as long")
+
+
 def sweep():
     for size in (1, 3, 10, 30, 100, 300, 1000, 10_000, 100_000):
         work, sizes = wide_lms(size, 0.2 / size), (max(30_000 // size, 8), 1000)
         engines = partial(ours, work.model()), partial(in_numpy, work)
         own, numpy = np.min([[timed(x, *sizes)[0] for x in engines] for _ in range(2)], axis=0)
         print(f"LMS, {size:,} weights, {sizes[0]:,} members: {numpy / own:.1f} times NumPy's speed")
+
+
+def direct():
+    """A repeated call of a gradient rule, which traces its loss each time."""
+    losses = {
+        "least squares": lambda p, x: (1 - p["w"][0] @ x) ** 2,
+        "a tanh layer": lambda p, x: (1 - np.tanh(x @ p["w"]) @ p["v"][:, 0]) ** 2,
+        "a tanh layer with a softmax": lambda p, x: cross_entropy(**p, x=x, y=np.eye(3)[0]),
+    }
+    for name, loss in losses.items():
+        tree = {"w": weights(4, 4), "v": weights(4, 3)}
+        call = partial(mf.gradient_descent(loss), p=tree, x=np.ones(4))
+        print(f"A direct call, {name}: {10 * min(timeit.repeat(call, number=100)):.2f} ms")
 
 
 def memory():
@@ -136,9 +171,9 @@ def threads():
 if __name__ == "__main__":
     os.environ["MASTERFLOW_CACHE"] = ""  # so that a first call compiles
     warnings.simplefilter("ignore", mf.AccuracyWarning)
-    others = {x.__name__: x for x in (memory, in_a_line, sweep, threads)}
+    others = {x.__name__: x for x in (memory, in_a_line, trees, direct, sweep, threads)}
     print("| Workload | Members x steps | Ours, ns | NumPy | JAX | C | First, s | Fixed, ms |")
     with tempfile.TemporaryDirectory() as scratch:
         library = compile_c(scratch, "large_models")
-        for name in sys.argv[1:] or ["memory", *WORKLOADS, "in_a_line", "sweep", "threads"]:
+        for name in sys.argv[1:] or dict.fromkeys(["memory", *WORKLOADS, *others]):
             others[name]() if name in others else race(name, library)

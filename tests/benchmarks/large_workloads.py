@@ -166,11 +166,11 @@ def muon(batch):
     def wrap(sgd):
         return sgd.with_momentum(0.95, nesterov=True).transformed(partial(newton_schulz, np))
 
-    return layers((64, 64, 10), batch, wrap, 0.003, newton_schulz, 16, 1000)
+    return layers((64, 64, 10), batch, wrap, 0.003, newton_schulz, 32, 1000)
 
 
 def wide_network(batch):
-    return layers((784, 256, 10), batch, lambda sgd: sgd, 0.01, None, 8, 500)
+    return layers((784, 256, 10), batch, lambda sgd: sgd, 0.01, None, 32, 1000)
 
 
 def rls():

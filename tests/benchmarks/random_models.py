@@ -79,6 +79,14 @@ class Case:
                 rule, data, mf.Constant(self.gain), initial=self.start, projection=walls
             )
 
+        def rolled(q, velocity):
+            return self.decay * velocity + q, {"velocity": self.decay * velocity + q}
+
+        if int(self.decay * 1e6) % 2:  # the same law, through wrappers
+            rule = mf.rule(lambda w, z, x, current: self.q(w, z, x, current) + w / 4)
+            rule = rule.with_weight_decay(1 / 4).transformed(rolled, velocity=0)
+            return mf.Ensemble(rule, data, self.gain, initial=self.start, projection=walls)
+
         @mf.rule(state=("w", "v"))
         def heavy_ball(w, v, z, x, current):
             velocity = self.decay * v + self.q(w, z, x, current)

@@ -91,8 +91,9 @@ def test_a_rare_overflow_in_a_rule_is_caught():
 def test_integers_that_cannot_be_kept_are_refused():
     with pytest.raises(mf.ModelError, match="64 bits"):
         mf.Discrete([10**30 + 1])
-    with pytest.raises(mf.ModelError, match=r"'y'.*rounded"):
-        coin([60001]).derive(y=lambda x: x**4, z=lambda y: y % 7)
+    for remainder in (lambda y: y % 7, lambda y: y % 2):
+        with pytest.raises(mf.ModelError, match=r"'y'.*rounded"):
+            coin([60001]).derive(y=lambda x: x**4, z=remainder)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,18 @@ def test_schema_of_stationary(propagator):
     np.testing.assert_allclose(np.diag(law.covariance), law.M_variance.values.ravel())
 
 
+@approximate
+@each
+def test_a_tree_with_a_step_of_ones_own_is_the_plain_rule(propagator):
+    plain = suited(relaxation(initial=2), propagator)
+    rule = mf.rule(lambda p, x: {"a": {"w": 2 * x}}).with_weight_decay(2)
+    tree = plain.replace(rule=rule.transformed(lambda q: q / 2), initial={"a": {"w": 2}})
+    found = suited(tree, propagator).evolve(propagator, steps=[30], keep="p")
+    expected = plain.evolve(propagator, steps=[30], keep="w")
+    np.testing.assert_allclose(found.p_a_w_mean, expected.w_mean, 1e-6)
+    np.testing.assert_allclose(found.p_a_w_variance, expected.w_variance, 1e-6)
+
+
 @each
 def test_zero_steps_and_zero_gain(propagator):
     model = suited(relaxation(initial=2), propagator)

@@ -204,7 +204,7 @@ class Shuffled(Markov):
 
 
 class Clocked(Plain):
-    feature, row = Feature.CLOCK, "`Clock`, `adam`"
+    feature, row = Feature.CLOCK, "`Clock`, `adam`, `step` in `transformed`"
 
     def model(self):
         rule = mf.rule(lambda w, z, n: self.q(w, z + (n > 9)))

@@ -82,7 +82,14 @@ def _start(problem: Problem, equations: Equations) -> tuple[CentralMoments, list
     outputs, sources = start_of(problem)
     used = []
     gaussian = as_gaussian(outputs, sources, 1)
-    if gaussian and not exceeds(1, *gaussian):  # a memory may start at any function of its part
+    if gaussian and exceeds(1, *gaussian):  # a memory may start at any function of its part
+        gaussian = None
+        if problem.size > _MOST_FOR_VARIANCE:
+            raise UnsupportedError(
+                f"A memory starts at a nonlinear function of a random start. That is averaged for "
+                f"at most {_MOST_FOR_VARIANCE} components; got {problem.size:,}."
+            )
+    if gaussian:
         matrix = affine_map(*gaussian)
         mean = matrix[:, -1].toarray()
         left = right = matrix[:, :-1]

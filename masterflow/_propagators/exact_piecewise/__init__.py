@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import average_cost, has_lattice, why_not_finite
+from masterflow._cost import on_a_grid
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._grids.bounds import as_bounds, limits, with_margin
 from masterflow._model.inputs import as_flag
@@ -90,7 +91,7 @@ class ExactPiecewise(Propagator):
 
     def _cost(self, problem: Problem, request: Request) -> float:
         """A rule of thumb; the numbers were found by trial."""
-        sites = 5.0 ** (problem.size - 1) * (1 + min(request.last_step, 10**5) / 3000)
+        sites = on_a_grid(5, problem.size) * (1 + min(request.last_step, 10**5) / 3000)
         if problem.size > 3 or not has_lattice(problem.increment):  # it may keep to one by chance
             return 10 * sites
         return (0.1 + 10 * average_cost(problem)) * sites

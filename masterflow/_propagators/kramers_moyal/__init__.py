@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from masterflow._averaging import average_cost
+from masterflow._cost import on_a_grid
 from masterflow._errors import ModelError
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
@@ -103,7 +104,7 @@ class KramersMoyal(Propagator):
     def _cost(self, problem: Problem, request: Request) -> float:
         """A rule of thumb; the numbers were found by trial."""
         stepping = 1 if request.steps is None else 3
-        return (0.15 + 400 * average_cost(problem)) * 6.0 ** (problem.size - 1) * stepping
+        return (0.15 + 400 * average_cost(problem)) * on_a_grid(6, problem.size) * stepping
 
     def _solve(self, problem: Problem, request: Request) -> Law:
         if self.order > 2 and request.verb == "stationary":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from masterflow._averaging import average_cost, has_lattice
+from masterflow._cost import on_a_grid
 from masterflow._grids import settings
 from masterflow._grids.basins import Basins
 from masterflow._grids.bounds import as_bounds, limits
@@ -69,7 +70,7 @@ class MasterEquation(Propagator):
 
     def _cost(self, problem: Problem, request: Request) -> float:
         """A rule of thumb; the numbers were found by trial."""
-        points = 8.0 ** (problem.size - 1) * (4 if request.leaves else 1)
+        points = on_a_grid(8, problem.size) * (4 if request.leaves else 1)
         building = (0.15 + 400 * average_cost(problem) * problem.batch) * points
         stepping = 1e-3 * request.last_step
         if not problem.is_steady:
