@@ -132,6 +132,8 @@ def _composed(inner_shape: Shape, inner: Window, shape: Shape, window: Window) -
 
 def _tidy(shape: Shape, window: Window, indices: Iterable[Node]) -> tuple[Window, list[Node]]:
     """Equal windows get equal payloads, and an index that is a number joins the offset."""
+    if not window.jumps and 1 not in shape:
+        return window, []
     offset = window.offset
     jumps = []
     kept = []

@@ -130,7 +130,7 @@ def _view(window: Window, shape: Shape, value: Any, whole: Shape, indices: Seque
     if indices:
         return _counted(source.take(_addresses(window, shape, indices, source)))
     size = source.itemsize
-    strides = [size * stride for stride in (source[0].size, *window.strides)]
+    strides = [size * stride for stride in (math.prod(whole), *window.strides)]
     lengths = (len(source), *window.unrepeated(shape))
     return np.ndarray(lengths, float, source, size * window.offset, strides)
 

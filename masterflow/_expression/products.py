@@ -74,9 +74,12 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Traced:
 
 
 def _matmul(a: Any, b: Any) -> Traced:
-    rows = "...ij" if np.ndim(a) > 1 else "j"
-    columns = "...jk" if np.ndim(b) > 1 else "j"
-    return _einsum(f"{rows},{columns}", a, b)
+    a = as_traced(a)
+    b = as_traced(b)
+    rows = [*range(2 - a.ndim, 0), "i"] if a.ndim > 1 else []  # a stack counts from its end
+    columns = ["k"] if b.ndim > 1 else []
+    kept = [*range(2 - max(a.ndim, b.ndim), 0), *rows[-1:], *columns]
+    return _contract([(a, [*rows, "j"]), (b, [*range(2 - b.ndim, 0), "j", *columns])], kept)
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:

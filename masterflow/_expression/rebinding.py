@@ -4,6 +4,7 @@ While it is traced, a user's function runs as a copy in which their names mean o
 a datum may index an array that it reads.
 """
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -52,15 +53,21 @@ class _Module:
         return self._rebind(getattr(self._module, name))
 
 
-def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The copy."""
+@functools.cache
+def _replacements(special: types.ModuleType | None) -> dict[int, Callable[..., Any]]:
+    """By the id of the library's function."""
     ours: dict[Any, Any] = {x: x for x in (np.sum, np.mean, np.any, np.all)}
     ours[np.asarray] = ours[np.asanyarray] = _asarray
     ours[np.array] = lambda *args, **kwargs: np.copy(_asarray(*args, **kwargs))
-    if special := sys.modules.get("scipy.special"):  # else the function cannot have named it
+    if special:  # else it is not loaded, and a function cannot have named it
         for x in (functions.softmax, functions.log_softmax, functions.logsumexp):
             ours[getattr(special, x.__name__)] = x
-    by_id = {id(theirs): _on_traced(theirs, x) for theirs, x in ours.items()}
+    return {id(theirs): _on_traced(theirs, x) for theirs, x in ours.items()}
+
+
+def rebound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The copy."""
+    by_id = _replacements(sys.modules.get("scipy.special"))
 
     def rebind(value: Any) -> Any:
         match value:
