@@ -46,7 +46,9 @@ _MOST_DRAWN = 2**16  # random numbers that are drawn beforehand
 _MOST_STEPS = 2**16
 
 _PAUSE = 0.1  # seconds between two calls, so that Ctrl-C is heard
-_UNCOMPILED_PAUSE = 2**14  # the same in NumPy, in steps of one member
+_RESIDENT = 32  # steps, which pay for copying a large state in and out of a kernel
+_LONGEST_PAUSE = 1.0  # seconds, to make room for those
+_UNCOMPILED_PAUSE = 2**14  # a pause in NumPy, in steps of one member
 _FIRST_PAUSE = 16  # steps before members that have stopped are first dropped; found by trial
 _FEW_ROWS = 9  # NumPy can tally this many steps in less time than a readout takes to compile
 _UNCOMPILED = 100  # times as long as in machine code, as measured side by side
@@ -180,6 +182,8 @@ class Simulator:
         """The most that one call of `advance` should take."""
         width = block.carried.shape[1]
         steps = int(_PAUSE / self.cost if self._kernel else _UNCOMPILED_PAUSE) // width
+        if self._kernel:
+            steps = max(steps, min(_RESIDENT, int(_LONGEST_PAUSE / (self.cost * width))))
         if self._is_fed:
             steps = min(steps, _MOST_DRAWN // (padded(width) * self._ports.draws + 1))
         return min(max(steps, 1), _MOST_STEPS)
