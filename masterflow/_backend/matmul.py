@@ -63,6 +63,11 @@ def _strides(node: Node, operands: list[dict[int, int]]) -> dict[int, int]:
     return {k: abs(x) for k, x in enumerate(window.strides) if x} | indexed
 
 
+def _written_out(matrix: Node) -> Node:
+    """Each entry is read many times, so a gather or a transpose is done once, beforehand."""
+    return Node("copy", (matrix,), None, matrix.shape) if matrix.name == "view" else matrix
+
+
 def as_matmul(total: Node, only_at: Callable[[Node, Any], Node]) -> Node:
     """The same sum, in its quickest form. ``only_at`` takes a view of elementwise work."""
     (term,) = total.operands
@@ -103,13 +108,13 @@ def as_matmul(total: Node, only_at: Callable[[Node, Any], Node]) -> Node:
         product = Node(
             "matmul", (broadcast(as_node(0.0), shape), a, b, as_node(1.0)), payload, shape
         )
-    elif is_b_transposed and not is_a_transposed:  # no vector could be loaded along a row of c
-        by_rows = Node("copy", (view(b, (terms, n), Window(0, (1, terms))),), None, (terms, n))
-        left = view(a, (m, n, terms), Window(0, (terms, 0, 1)))
-        right = placed(by_rows, left.shape, [2, 1])
-        product = reshape(reduce("add", left * right, [2]), shape)
     else:
-        return total
+        if is_b_transposed:  # so that vectors can be loaded along the rows of c
+            b = view(b, (terms, n), Window(0, (1, terms)))
+        a_strides = (1, 0, m) if is_a_transposed else (terms, 0, 1)
+        left = view(_written_out(a), (m, n, terms), Window(0, a_strides))
+        right = view(_written_out(b), (m, n, terms), Window(0, (0, 1, n)))
+        product = reshape(reduce("add", left * right, [2]), shape)
     return placed(product, total.shape, map(kept.index, rows + columns))
 
 
