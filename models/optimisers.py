@@ -34,7 +34,7 @@ def build(measure: Any = mf.Reshuffled) -> dict[str, mf.Ensemble]:
 
 def main(members: int = 500, epochs: int = 400, picture: str = "optimisers.png") -> None:
     """Print the training loss above its least value, and draw it at the end of each epoch."""
-    observe = {"loss": loss}  # which keeps its defaults, the whole table
+    observe = {"loss": loss}
     least = build(mf.Empirical)["SGD"].stationary(mf.FluidLimit(cross_check=False), observe=observe)
     figure, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
     simulation, table = mf.MonteCarlo(members=members, seed=0), pd.DataFrame()
