@@ -130,7 +130,7 @@ class Ensemble(Declared):
             starts,
             {part: x for part, x in axes.items() if x},
         )
-        self._check()
+        self._naming().check(self._problem().layout)
 
     def __repr__(self) -> str:
         text = super().__repr__()
@@ -177,19 +177,17 @@ class Ensemble(Declared):
             )
         return problem
 
-    def _naming(self, problem: Problem) -> Naming:
-        """A memory or an average has the dimensions of its part, if it has that shape."""
-        dims = by_leaf(self.dims, "dims", self._starts, optional=True)
-        added = {name: part for name, (part, _) in self.rule._added(self._starts).items()}
-        added |= {x.name: x.part for x in self._leaf_averages}
-        shapes = problem.layout.shapes
-        dims |= {k: dims[x] for k, x in added.items() if x in dims and shapes[k] == shapes[x]}
-        return Naming(dims, self.coords or {})
+    def _naming(self) -> Naming:
+        """An average has the dimensions of its part, and so has a memory that starts at a number.
 
-    def _check(self) -> None:
-        """Raise unless the pieces fit together."""
-        problem = self._problem()
-        self._naming(problem).check(problem.layout)
+        One that starts at a function may have other axes, even of the same lengths.
+        """
+        dims = by_leaf(self.dims, "dims", self._starts, optional=True)
+        memories = self.rule._added(self._starts).items()
+        added = {name: part for name, (part, start) in memories if not callable(start)}
+        added |= {x.name: x.part for x in self._leaf_averages}
+        dims |= {name: dims[part] for name, part in added.items() if part in dims}
+        return Naming(dims, self.coords or {})
 
     def _unaveraged(self, **changes: Any) -> Ensemble:
         """A new model without averaged parts."""
@@ -205,7 +203,7 @@ class Ensemble(Declared):
                 raise ModelError(f"The state already has a part named {name!r}.")
         names_in(names)
         if averages:
-            self._check()
+            self._naming().check(self._problem().layout)
         return self
 
     def replace(self, **changes: object) -> Ensemble:
@@ -486,7 +484,7 @@ class Ensemble(Declared):
         for schedule in problem.schedules:
             schedule._require(request.last_step)
         bins = as_mapping(bins, "bins", "{'w': 80}")
-        naming = self._naming(problem)
+        naming = self._naming()
         naming.check(request.quantities, bins)
         reasons = propagator._refusals(problem, request)
         if verb == "stationary":

@@ -55,6 +55,8 @@ def trace_increment(
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
     own = rule._own(state)
     parameters = rule._bound()
+    if shared := [name for name in own if name in parameters]:
+        raise ModelError(f"{shared[0]!r} is both a leaf of the state and a parameter; rename one.")
     for name, value in parameters.items():
         draws.axes.append((f"the parameter {name!r}", dimensions_of(value)))
         if symbols_in(value):
@@ -99,7 +101,7 @@ def _unwrapped(
     function = rule._user_function
     offered = {**state, **datum, **parameters}
     own = rule._own(state)
-    seen = {name: x for name, x in offered.items() if name in own or name not in state}
+    seen: dict[str, Any] = {part: state[part] for part in own} | datum | dict(parameters)
     if rule._is_loss:
         q = descent(function, seen, own)
     else:

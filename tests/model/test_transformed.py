@@ -208,6 +208,7 @@ def test_a_memory_starts_at_a_number_or_at_a_function_of_a_random_start():
     np.testing.assert_allclose(run.w_anchor_paths, run.w_paths - 3, atol=1e-14)
     assert (run.w_count_mean.values.tolist(), run.w_total_mean) == ([5, 5], 6)
     assert run.w_count_mean.dims == ("side",)
+    assert run.w_anchor_mean.dims == ("w_anchor_dim_0",)
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,7 @@ def test_a_rule_that_is_not_traced_gets_trees_too():
         (lambda: linear({"a": 0.1}), r"no value for p\['b'\]"),
         (lambda: linear({"a": 0.1, "c": 0.1}), r"schedule\['c'\]"),
         (lambda: linear(rule=mf.rule(decay).signed(part="p_c")), "'p_a_v'.*got 'p_c'"),
+        (lambda: linear(rule=lambda p, *, p_b=0.5: p), "'p_b' is both a leaf.*a parameter"),
         (lambda: linear().averaged("p_c"), "got 'p_c'"),
         (lambda: linear().averaged().averaged("p_b"), "p_average_b"),
         (lambda: linear().evolve(steps=1, keep="a"), "'p_a'"),
