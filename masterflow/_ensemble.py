@@ -22,7 +22,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.projection import Box
 from masterflow._model.rules import Names, UpdateRule, as_names
 from masterflow._model.schedules import Schedule, as_schedule
-from masterflow._model.trees import in_order, names_in, nested, path_of, under
+from masterflow._model.trees import in_order, path_of, paths_by_name, under
 from masterflow._model.types import PerPart, SciPyDistribution
 from masterflow._model.values import Declared, brief, keywords, settings_of
 from masterflow._numerics.blas import one_blas_thread
@@ -39,7 +39,7 @@ from masterflow._results.arguments import (
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import to_dataset
 from masterflow._results.naming import Naming, as_coords, as_dims
-from masterflow._results.parts import as_box, as_start, by_leaf, per_part, starts_of
+from masterflow._results.parts import as_box, as_given, as_start, by_leaf, per_part, starts_of
 from masterflow._results.text import recursion
 from masterflow._tasks import watched
 
@@ -122,7 +122,7 @@ class Ensemble(Declared):
             rule,
             data,
             per_part(schedule, "schedule", as_schedule, parts),
-            _as_given(starts, given),
+            as_given(starts, given),
             per_part(projection, "projection", as_box, parts, optional=True),
             dims,
             labels,
@@ -201,7 +201,7 @@ class Ensemble(Declared):
         for name in added:
             if names.count(name) > 1 or path_of(name)[0] in self.rule.state:
                 raise ModelError(f"The state already has a part named {name!r}.")
-        names_in(names)
+        paths_by_name(names)
         if averages:
             self._naming().check(self._problem().layout)
         return self
@@ -499,16 +499,6 @@ class Ensemble(Declared):
             "settings": {name: _plain(x) for name, x in settings_of(propagator).items()},
         }
         return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
-
-
-def _as_given(starts: dict[str, Any], given: Any) -> Any:
-    """The starts of the leaves, nested as the user's were."""
-    if not isinstance(given, Mapping):
-        return next(iter(starts.values()))
-    tree = nested({path_of(name): x for name, x in starts.items()})
-    return per_part(
-        tree if tree.keys() == given.keys() else tree.popitem()[1], "", lambda x, _: x, ()
-    )
 
 
 def _plain(value: Any) -> Any:

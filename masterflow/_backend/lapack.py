@@ -13,6 +13,7 @@ import scipy
 
 from masterflow._backend import vector_maths
 from masterflow._backend.jit import FORTRAN_INTEGER, ONE_LANE, Pointer, Routine, Value
+from masterflow._backend.nests import operate
 from masterflow._expression.graph import Node
 
 Room = Callable[[int], Pointer]  # hands out scratch
@@ -77,7 +78,7 @@ def _det(routine: Routine, room: Room, node: Node, a: Pointer, out: Pointer, inf
     total = {"sign": a.like(1.0, ONE_LANE), "log": a.like(0.0, ONE_LANE)}
     with routine.loop(n, carried=total) as k:
         entry = (a + k * (n + 1)).load(ONE_LANE)
-        sign = (entry > 0.0).select(1.0, (entry < 0.0).select(-1.0, abs(entry)))
+        sign = operate("sign", [entry])
         total["sign"] *= pivots.fortran_integer(k).equal(k + 1).select(sign, -sign)
         total["log"] += vector_maths.log(abs(entry))
     sign = total["sign"] + 0.0  # never -0

@@ -18,7 +18,7 @@ from masterflow._model.labels import dimensions_of
 from masterflow._model.losses import descent
 from masterflow._model.measures import DataMeasure
 from masterflow._model.rules import UpdateRule
-from masterflow._model.trees import matched, names_in, path_of
+from masterflow._model.trees import matched, path_of, paths_by_name
 from masterflow._model.wrappers import Magnified, Wrapper
 
 Parts = dict[str, Traced]
@@ -51,7 +51,7 @@ def trace_increment(
 
     A list of ``minibatches`` is given the size of each, and the mean of Q over it.
     """
-    if shared := [name for name in names_in(state) if name in data.fields]:
+    if shared := [name for name in paths_by_name(state) if name in data.fields]:
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
     own = rule._own(state)
     parameters = rule._bound()

@@ -37,7 +37,7 @@ from masterflow._model.labels import dimensions_of, square
 from masterflow._model.losses import descent_at
 from masterflow._model.scipy_laws import as_distribution
 from masterflow._model.transforms import Transform, as_memory
-from masterflow._model.trees import in_order, names_in, path_of
+from masterflow._model.trees import in_order, path_of, paths_by_name
 from masterflow._model.types import Formula, SciPyDistribution, States
 from masterflow._model.values import Declared, brief, keywords
 
@@ -432,7 +432,7 @@ class UpdateRule(Declared):
                         "optimiser once on an array, and give each part and memory its own name."
                     )
             added |= own
-        names_in([*leaves, *added])
+        paths_by_name([*leaves, *added])
         owners = {name: leaf for name, (leaf, _) in added.items()}
         return {name: added[name] for name in in_order(owners, leaves)}
 

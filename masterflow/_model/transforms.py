@@ -118,6 +118,8 @@ class Transform(Wrapper):
                 label = f"{self._label}, on {part!r},"
                 results = trace_call(functools.partial(_as_tree, self.function), label, taken, {})
             new |= self._checked(results, part, state)
+        if self.is_ours:
+            return new
         places = {inputs[part].node: x.node for part, x in q.items()}
         nodes = substituted([x.node for x in new.values()], places)
         return dict(zip(new, map(Traced, nodes), strict=True))

@@ -58,8 +58,8 @@ def _stems(path: Path) -> list[Path]:
     return [path[:depth] for depth in range(1, len(path) + 1)]
 
 
-def names_in(leaves: Iterable[str]) -> dict[str, Path]:
-    """Those of all parts, branches and leaves. Each must stand for one thing."""
+def paths_by_name(leaves: Iterable[str]) -> dict[str, Path]:
+    """Of all parts, branches and leaves. Each name must stand for one thing."""
     names: dict[str, Path] = {}
     for path in (stem for leaf in leaves for stem in _stems(path_of(leaf))):
         other = names.setdefault(name_of(path), path)
@@ -83,7 +83,7 @@ def leaves_of(parts: Mapping[str, Any]) -> dict[str, Any]:
                 f"number; got {spelt(path)}."
             )
     leaves = [*map(_leaf, found)]
-    names_in(leaves)
+    paths_by_name(leaves)
     return dict(zip(leaves, found.values(), strict=True))
 
 
@@ -115,7 +115,7 @@ def under(names: Iterable[str] | None, leaves: Collection[str], purpose: str) ->
     """The leaves of some parts, branches or leaves, in their own order. None stands for all."""
     if names is None:
         return list(leaves)
-    known = names_in(leaves)
+    known = paths_by_name(leaves)
     if unknown := [x for x in names if x not in known]:
         raise ModelError(f"{purpose} must be one of {list(known)}; got {unknown[0]!r}.")
     chosen = {known[name] for name in names}

@@ -15,7 +15,7 @@ from masterflow._expression.tracing import stand_ins
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
-from masterflow._model.trees import names_in, under
+from masterflow._model.trees import paths_by_name, under
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Request, Verb, require_room
@@ -63,7 +63,7 @@ def as_steps(steps: Any) -> Integers:
 def as_kept(keep: Any, parts: list[str]) -> list[str]:
     """The parts that ``keep`` names."""
     names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
-    known = list(names_in(parts))
+    known = list(paths_by_name(parts))
     if not all(isinstance(x, str) and x in known for x in names):
         raise invalid(
             "keep",
@@ -79,7 +79,7 @@ def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str
     fields: dict[str, Traced] = {}
     datum = functools.cache(problem.datum)
     for name, given in as_mapping(observe, "observe", "{'error': lambda w: w**2}").items():
-        if name in names_in(problem.state):
+        if name in paths_by_name(problem.state):
             raise ModelError(
                 f"The observable {name!r} has the name of a part of the state; rename it."
             )

@@ -12,7 +12,7 @@ from masterflow._model.inputs import as_reals
 from masterflow._model.labels import dimensions_of
 from masterflow._model.projection import Box
 from masterflow._model.scipy_laws import as_distribution, is_distribution
-from masterflow._model.trees import leaves_of, name_of, names_in, path_of, under
+from masterflow._model.trees import leaves_of, name_of, nested, path_of, paths_by_name, under
 from masterflow._results.arguments import as_instance
 
 _SEVERAL = "A rule with several parts names them in rule(state=...)."
@@ -49,11 +49,21 @@ def starts_of(initial: Any, parts: Collection[str], arguments: Collection[str]) 
     return leaves_of({part: initial[part] for part in parts})
 
 
+def as_given(starts: dict[str, Any], given: Any) -> Any:
+    """The way back: the starts of the leaves, read-only and nested as the user's were."""
+    if not isinstance(given, Mapping):
+        return next(iter(starts.values()))
+    tree = nested({path_of(name): x for name, x in starts.items()})
+    if tree.keys() != given.keys():  # the one part was not named
+        (tree,) = tree.values()
+    return per_part(tree, "initial", lambda x, _: x, ())
+
+
 def by_leaf(
     value: Any, name: str, leaves: Collection[str], optional: bool = False
 ) -> dict[str, Any]:
     """What `per_part` gave, for each leaf that has a value. The narrowest name decides."""
-    known = names_in(leaves)
+    known = paths_by_name(leaves)
     parts = tuple(dict.fromkeys(path_of(x)[0] for x in leaves))
     if not isinstance(value, Mapping):
         value = dict.fromkeys(parts, value)
