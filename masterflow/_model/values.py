@@ -45,7 +45,7 @@ class Declared:
     """Base of the frozen attrs classes in the public API."""
 
     def __new__(cls, /, *arguments: Any, **named: Any) -> Self:
-        if arguments and cls.__init__.__module__.startswith("masterflow."):
+        if arguments and getattr(cls.__init__, "__module__", "").startswith("masterflow."):
             _require_keywords(cls, arguments, named)
         return super().__new__(cls)
 

@@ -92,6 +92,12 @@ def test_positional_arguments_are_shown_their_keywords(build, advice):
         build()
 
 
+@pytest.mark.parametrize("kind", [mf.Distribution, mf.Schedule, mf.DataMeasure])
+def test_an_abstract_class_says_that_it_is_one(kind):
+    with pytest.raises(TypeError, match="abstract"):
+        kind(0.1)
+
+
 @pytest.mark.parametrize(
     ("value", "call"),
     [
