@@ -43,6 +43,7 @@ def nearest_barrier(pushes: Floats, twins: Twins, is_pushed: Array | bool) -> Fl
     # Among many components, the few that cross are outweighed by those that fall back.
     is_singly = is_carried_on.sum(axis=0) > is_across.sum(axis=0) / 2
     is_repelled = is_singly | (twins.distances > _REPELLED * lengths(pushes))
+    is_repelled &= is_across.any(axis=0)  # after a shorter push, the member left by itself
     chosen = np.flatnonzero(is_pushed & twins.has_moved & is_repelled)
     ways = abs(pushes[:, chosen])
     for way, k in zip(ways.T, chosen, strict=True):

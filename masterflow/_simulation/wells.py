@@ -39,6 +39,7 @@ _LEAN_PAIRS = 4  # in place of those, beside a run that is too short to pay for 
 _SHARE = 0.01  # of such a run, which one of the search may cost
 _LEAN_KEPT = 0.8  # of a distance that lasts; among so many components, some always hop back
 _LEAN_RANGE = 4  # the ratio of their longest push to the shortest
+_LEAN_ATTEMPTS = 4  # each with pushes that are shorter by that ratio
 _MOST_PAIRS = 128
 _FEWEST_STEPS = 64  # of a run
 _AMPLE_STEPS = 1_000  # there are as many pairs as can take these in the time
@@ -220,8 +221,8 @@ class _WellSearch:
             factor *= 2 if slopes.mean() > _STABLE / 16 else 16
         return factor
 
-    def _pushed(self) -> Floats:
-        """Each member as far as its own radius, if the data can take it there."""
+    def _pushed(self, reach: float) -> Floats:
+        """Each member as far as its own radius times ``reach``, if the data can take it there."""
         home = self.home
         spread = home.std(axis=1)
         size = abs(home).max(axis=1)
@@ -230,10 +231,10 @@ class _WellSearch:
         far *= max(np.log(len(home)) / 2, 1)  # among many components, most go a small part of that
         if self.pairs == _LEAN_PAIRS:  # too few to try short pushes too
             near = far / _LEAN_RANGE
-        radii = np.geomspace(near, far, self.pairs, axis=1)
-        is_even = len(home) > MANY  # then neighbours try each component both ways, about as far
-        if not is_even:
-            radii = radii[:, self.rng.permutation(self.pairs)]
+        radii = reach * np.geomspace(near, far, self.pairs, axis=1)
+        # With too few pairs for each component, neighbours try all both ways, equally far.
+        is_even = len(home) > min(MANY, self.pairs)
+        radii = radii[:, np.arange(self.pairs) | 1 if is_even else self.rng.permutation(self.pairs)]
         radii = np.asfortranarray(np.where(self.is_slow, radii, np.inf))
         rows = self.block.rows.copy("F")
         gains = raised_gains(self.problem, self.most)
@@ -272,18 +273,18 @@ class _WellSearch:
         spread = np.median(spreads, axis=1, keepdims=True)
         spread = np.where(self.is_slow, spread + RESOLUTION * abs(self.home).max() + _TINY, np.inf)
         gaps = np.mean(np.split(released - at_home, 4), axis=1)  # in each quarter of the looks
-        *earlier, distances = lengths(np.where(self.is_slow, gaps, 0))
-        # On its way back, a member would be nearer to its twin at each look.
+        distances = lengths(np.where(self.is_slow, gaps[-1], 0))
+        # On its way back, a member would be nearer at every late look than in any earlier quarter.
+        *earlier, late = np.split(lengths(np.where(self.is_slow, released - at_home, 0)), 4)
         kept = _LEAN_KEPT if pairs == _LEAN_PAIRS else 1 - _ROUNDING
-        stays = np.isfinite(distances) & (distances >= kept * np.min(earlier, axis=0))
+        stays = np.isfinite(distances) & (late.max(axis=0) >= kept * np.mean(earlier, 1).min(0))
         last = gaps[-1] / spread
         has_moved = stays & (abs(last).max(axis=0) > FAR)
         return Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
 
-    def _ways_to(self, places: Floats) -> Floats:
-        """From home, for each member to one of these."""
-        chosen = self.rng.integers(places.shape[1], size=self.pairs)
-        return np.asarray((places[:, chosen] - self.home) * self.is_slow)
+    def _drawn(self, vectors: Floats) -> Floats:
+        """One of these for each member."""
+        return vectors[:, self.rng.integers(vectors.shape[1], size=self.pairs)]
 
     def _scattered(self, pushes: Floats, places: Floats) -> Floats:
         """Among the wells found so far, in every direction in which the data can move the state.
@@ -294,7 +295,7 @@ class _WellSearch:
         axes, sizes, _ = np.linalg.svd(np.nan_to_num(pushes / lengths(pushes)), full_matrices=False)
         axes = axes[:, sizes > _FLAT * sizes[0]]
         offsets = axes @ rng.normal(size=(axes.shape[1], self.pairs))
-        ways = self._ways_to(places)
+        ways = (self._drawn(places) - self.home) * self.is_slow
         offsets *= lengths(ways) / lengths(offsets)
         states = self.home + ways / 2 + rng.uniform(0.5, 1.5, self.pairs) * offsets
         return np.asarray(np.clip(states.T, self.problem.low, self.problem.high).T)
@@ -318,16 +319,13 @@ class _WellSearch:
         if not np.isfinite(home).all():
             return Wells(is_searched=False)
         has_noise = any((home.std(axis=1) > _ROUNDING * abs(home).max(axis=1)) & self.is_slow[:, 0])
-        pushed = self._pushed() if has_noise and not request.is_local else home
+        for attempt in range(_LEAN_ATTEMPTS if self.pairs == _LEAN_PAIRS else 1):
+            reach = float(_LEAN_RANGE) ** -attempt
+            pushed = self._pushed(reach) if has_noise and not request.is_local else home
+            twins = self._released(np.where(self.is_pushed, pushed, self.starts))
+            if np.isfinite(twins.distances).all():
+                break  # else the steps overshoot so far out, and did in the push too
         pushes = pushed - home
-        twins = self._released(np.where(self.is_pushed, pushed, self.starts))
-        is_lean = self.pairs == _LEAN_PAIRS
-        for _ in range(3 * is_lean):
-            is_lost = ~np.isfinite(twins.distances)  # from so far out, the steps overshoot
-            if not is_lost.any():
-                break
-            pushes[:, is_lost] /= _LEAN_RANGE
-            twins = self._released(np.where(self.is_pushed, home + pushes, self.starts))
         leaving = np.flatnonzero(self.is_pushed & ~(twins.distances < 2 * lengths(pushes)))
         found = Wells(
             runs_off=any(self._runs_off(home[:, k], pushes[:, k]) for k in leaving[:4]),
@@ -340,9 +338,10 @@ class _WellSearch:
             return found
         has_crossed = twins.has_moved & self.is_pushed
         barrier = nearest_barrier(pushes, twins, self.is_pushed)
-        if has_crossed.any() and (barrier is None or is_lean):
-            # A long push may pass a barrier and the well behind it, so try parts of the way there.
-            ways = self._ways_to(places) * np.linspace(0.3, 0.75, self.pairs)
+        if has_crossed.any():
+            # A push may be too long, or move components in vain. So try parts of the straight way.
+            gaps = np.where(self.is_slow, twins.gaps * twins.spread, 0)[:, twins.has_moved]
+            ways = self._drawn(gaps) * np.linspace(0.3, 0.75, self.pairs)
             nearer = nearest_barrier(ways, self._released(home + ways), True)
             if both := [x for x in (barrier, nearer) if x is not None]:
                 barrier = shortest(np.transpose(both), twins.spread)

@@ -49,20 +49,23 @@ class RandomNumbers:
     ) -> Callable[[float], Floats]:
         """One step's, as (row, member). Those in a tail without end move outwards by a factor.
 
-        With ``is_even`` the normal numbers are 1 or -1, so that none is outdone by the others, and
-        each second member has the opposite ones of its neighbour.
+        With ``is_even`` they move equally far, so that none is outdone by the others, and each
+        second member has the opposite numbers of its neighbour.
         """
         normals = rng.normal(size=(self.normals, members))
+        others = rng.random((self.uniforms, members))
         if is_even:
             normals = np.sign(normals)
             normals[:, 1::2] = -normals[:, ::2]
-        others = rng.random((self.uniforms, members))
+            others[:, 1::2] = 1 - others[:, ::2]
         outwards = np.zeros(others.shape)
         for own, quantile in self.quantiles:
             others[own] = quantile(others[own])
             low, middle, high = quantile(np.array([0, 0.5, 1]))
             is_open = np.where(others[own] < middle, np.isinf(low), np.isinf(high))
             outwards[own] = is_open * (others[own] - middle)
+            if is_even:
+                outwards[own] = np.sign(outwards[own]) * abs(outwards[own]).mean()
         return lambda factor: np.vstack([factor * normals, others + (factor - 1) * outwards])
 
 

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.stats
 from accuracy.covering import SAMPLE, assert_covers, codes, slow, wells
 
 import masterflow as mf
@@ -158,18 +159,35 @@ def test_escapes_that_no_member_has_made_among_many_components(size, members, ga
 
 
 @pytest.mark.slow
-def test_one_component_in_thousands_that_can_escape():
-    """Up to 3 / n of the members may lie 2 away. The search finds most such wells."""
-    found = 0
-    for index in range(8):
-        a = 1.0 * (np.arange(3000) == index)
-        rule = mf.rule(lambda w, x, *, a: a * (w - w**3) + (1 - a) * 2 * (1 - w) + x).bind(a=a)
-        model = mf.Ensemble(rule, mf.Independent(x=mf.Normal(mean=0 * a)), 0.06, initial=1 + 0 * a)
-        with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
-            run = model.evolve(mf.MonteCarlo(members=30, seed=index), steps=[500])
-        found += bool(run.w_variance_uncertainty[0, index] > 0.1 * 2**2)
-        assert run.w_variance_uncertainty.median() < 0.03  # the others stay sharp
-    assert found >= 6
+@pytest.mark.parametrize(
+    ("size", "noise"),
+    [
+        (10, lambda zero: mf.Normal(mean=zero)),
+        (30, lambda zero: mf.Normal(mean=zero)),
+        (30, lambda zero: scipy.stats.laplace(zero, 0.67)),
+        (3000, lambda zero: mf.Normal(mean=zero)),
+        (3000, lambda zero: mf.Uniform(low=zero - 1.73, high=1.73)),
+    ],
+)
+def test_one_component_among_many_that_can_escape(size, noise):
+    """Alone, it has the same law. Of 20 runs 19 must be covered.
+
+    About half of the samples have no member across, and a small part of the true variance.
+    """
+    alone = model_of(lambda w, x: w - w**3 + x, mf.Independent(x=noise(0.0)), 0.06, 1.0)
+    truth = alone.evolve(mf.MasterEquation(), steps=[2000]).w_variance.item()
+    rule = mf.rule(lambda w, x, *, a: a * (w - w**3) + (1 - a) * 2 * (1 - w) + x)
+    covered = 0
+    for seed in range(20):
+        index = seed % size
+        a = 1.0 * (np.arange(size) == index)
+        model = mf.Ensemble(rule.bind(a=a), mf.Independent(x=noise(0 * a)), 0.06, initial=1 + 0 * a)
+        run = model.evolve(mf.MonteCarlo(members=30, seed=seed), steps=[2000])
+        covered += bool(
+            abs(run.w_variance - truth)[0, index] <= run.w_variance_uncertainty[0, index]
+        )
+        assert run.w_variance_uncertainty.median() < 0.04  # the others stay sharp
+    assert covered >= 19
 
 
 def beside_a_well(noise):
