@@ -282,6 +282,20 @@ class _WellSearch:
         has_moved = stays & (abs(last).max(axis=0) > FAR)
         return Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
 
+    def _tried(self, *, is_pushing: bool) -> tuple[Floats, Twins]:
+        """The pushes, and where they lead. If the steps overshoot, a few pairs try shorter ones."""
+        best = None
+        for attempt in range(_LEAN_ATTEMPTS if self.pairs == _LEAN_PAIRS else 1):
+            pushed = self._pushed(float(_LEAN_RANGE) ** -attempt) if is_pushing else self.home
+            twins = self._released(np.where(self.is_pushed, pushed, self.starts))
+            # The shortest pushes are the best, unless only longer ones reach another well.
+            if best is None or twins.has_moved.any() or not best[1].has_moved.any():
+                best = pushed - self.home, twins
+            if np.isfinite(twins.distances).all():
+                break
+        assert best is not None
+        return best
+
     def _drawn(self, vectors: Floats) -> Floats:
         """One of these for each member."""
         return vectors[:, self.rng.integers(vectors.shape[1], size=self.pairs)]
@@ -319,13 +333,7 @@ class _WellSearch:
         if not np.isfinite(home).all():
             return Wells(is_searched=False)
         has_noise = any((home.std(axis=1) > _ROUNDING * abs(home).max(axis=1)) & self.is_slow[:, 0])
-        for attempt in range(_LEAN_ATTEMPTS if self.pairs == _LEAN_PAIRS else 1):
-            reach = float(_LEAN_RANGE) ** -attempt
-            pushed = self._pushed(reach) if has_noise and not request.is_local else home
-            twins = self._released(np.where(self.is_pushed, pushed, self.starts))
-            if np.isfinite(twins.distances).all():
-                break  # else the steps overshoot so far out, and did in the push too
-        pushes = pushed - home
+        pushes, twins = self._tried(is_pushing=has_noise and not request.is_local)
         leaving = np.flatnonzero(self.is_pushed & ~(twins.distances < 2 * lengths(pushes)))
         found = Wells(
             runs_off=any(self._runs_off(home[:, k], pushes[:, k]) for k in leaving[:4]),
