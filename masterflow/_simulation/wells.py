@@ -346,7 +346,7 @@ class _WellSearch:
             return found
         has_crossed = twins.has_moved & self.is_pushed
         barrier = nearest_barrier(pushes, twins, self.is_pushed)
-        if has_crossed.any():
+        if has_crossed.any() and request.verb == "evolve":  # nothing else reads the barrier
             # A push may be too long, or move components in vain. So try parts of the straight way.
             gaps = np.where(self.is_slow, twins.gaps * twins.spread, 0)[:, twins.has_moved]
             ways = self._drawn(gaps) * np.linspace(0.3, 0.75, self.pairs)
