@@ -37,6 +37,7 @@ from masterflow._model.rules import UpdateRule, gradient_descent, rule
 from masterflow._model.schedules import Constant, Cosine, PowerLaw, Schedule, Staircase
 from masterflow._order_parameters import OrderParameters
 from masterflow._problem import Propagator
+from masterflow._propagators.deterministic_equivalent import DeterministicEquivalent
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
@@ -62,6 +63,7 @@ __all__ = [
     "ConvergenceError",
     "Cosine",
     "DataMeasure",
+    "DeterministicEquivalent",
     "Discrete",
     "Distribution",
     "Empirical",

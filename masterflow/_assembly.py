@@ -89,11 +89,11 @@ def trace_problem(
     checks: dict[object, Callable[[], str]] = {}
     symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
-    def trace(rule: UpdateRule) -> _Step:
+    def trace(rule: UpdateRule, is_marked: bool = False) -> _Step:
         draws = Draws()
         minibatches: list[tuple[int, list[Node]]] = []
         q, datum, _ = trace_increment(
-            rule, {k: state[k] for k in declared}, data, draws, minibatches
+            rule, {k: state[k] for k in declared}, data, draws, minibatches, is_marked=is_marked
         )
         copies = _copies([x.node for x in q.values()], parts, minibatches)
         q |= {average.name: state[average.part] - state[average.name] for average in averages}
@@ -108,6 +108,10 @@ def trace_problem(
         draws = Draws({part: state[part] for part in declared})
         datum = data._draw(draws)
         return draws.graph(parts, [datum[name] for name in names])
+
+    def marked() -> tuple[RandomGraph, Program]:
+        step = trace(rule, is_marked=True)
+        return step.q, step.fields
 
     parts = [x.node for x in state.values()]
     whole = trace(rule)
@@ -140,6 +144,7 @@ def trace_problem(
         summand_graph=summand.q,
         summand_datum=summand.fields,
         batch=batch,
+        marked=marked,
         low=low,
         high=high,
         state=state,

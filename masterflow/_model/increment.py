@@ -20,6 +20,7 @@ from masterflow._model.measures import DataMeasure
 from masterflow._model.rules import UpdateRule
 from masterflow._model.trees import matched, path_of, paths_by_name
 from masterflow._model.wrappers import Magnified, Wrapper
+from masterflow._sources import Minibatch
 
 Parts = dict[str, Traced]
 
@@ -46,10 +47,13 @@ def trace_increment(
     data: DataMeasure,
     draws: Draws,
     minibatches: list[tuple[int, list[Node]]] | None = None,
+    *,
+    is_marked: bool = False,
 ) -> Increment:
     """Q for the user's parts, and for those that optimisers add.
 
-    A list of ``minibatches`` is given the size of each, and the mean of Q over it.
+    A list of ``minibatches`` is given the size of each, and the mean of Q over it. With ``is_marked``
+    there is just one datum, and a `Minibatch` stands for each mean. One of size 1 follows the rule.
     """
     if shared := [name for name in paths_by_name(state) if name in data.fields]:
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")
@@ -62,11 +66,16 @@ def trace_increment(
         if symbols_in(value):
             parameters[name] = draws.constants(as_formulas(value, name))
 
+    def marked(found: Increment, size: int) -> Increment:
+        mark = Traced(draws.add(Minibatch(1, data=size), Probe(lambda: np.ones(PROBES)), ()))
+        return found._replace(q={part: x * mark for part, x in found.q.items()})
+
     def through(stages: int, state: Parts) -> Increment:
         """After that many stages."""
         if not stages:
             draws.state = state
-            return _unwrapped(rule, state, data._draw(draws), parameters)
+            found = _unwrapped(rule, state, data._draw(draws), parameters)
+            return marked(found, 1) if is_marked else found
         stage = rule._stages[stages - 1]
         if isinstance(stage, Wrapper):
             q, datum, offered = through(stages - 1, state)
@@ -80,6 +89,8 @@ def trace_increment(
             q, datum, offered = through(stages - 1, state | far)
             near = {part: Traced(q[part] / stage.factor) for part in parts if part in q}
             return Increment(q | near, datum, offered | state)
+        if is_marked:
+            return marked(through(stages - 1, state), stage)
         first = len(draws.nodes)
         q, datum, _ = through(stages - 1, state)
         if stage == 1:

@@ -30,13 +30,18 @@ from masterflow._tasks import progress_bar
 MAX_FOLLOWED = 10**10  # steps; at a microsecond each they take hours
 
 
-def followed(steps: int, size: int, label: str) -> Iterator[slice]:
-    """Pieces of the steps, for work that visits each one. A long wait shows its progress."""
+def require_followed(steps: int) -> None:
+    """For work that visits each step."""
     if steps > MAX_FOLLOWED:
         raise UnsupportedError(
             f"This follows every step, and {steps:,} are past the limit of {MAX_FOLLOWED:,}.",
             "Ask for fewer steps or, at a constant gain, use stationary.",
         )
+
+
+def followed(steps: int, size: int, label: str) -> Iterator[slice]:
+    """Pieces of the steps, for such work. A long wait shows its progress."""
+    require_followed(steps)
     with progress_bar(label, "steps", None) as bar:
         bar.total = steps
         for piece in pieces(steps, size):
@@ -74,6 +79,7 @@ class Problem:
     summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
     summand_datum: Program  # as `datum_graph`, from the inputs of that copy
     batch: int
+    marked: Callable[[], tuple[RandomGraph, Program]]  # Q and one datum; see `Minibatch`
     low: Floats
     high: Floats
     state: dict[str, Traced]  # inputs to trace further functions of the state on

@@ -7,7 +7,7 @@ the interface `Dependent`.
 
 from masterflow._sources.dependent import Dependent, is_dependent, is_stationary
 from masterflow._sources.graph import RandomGraph
-from masterflow._sources.independent import Continuous, Finite, Flat, Gaussian, Source
+from masterflow._sources.independent import Continuous, Finite, Flat, Gaussian, Minibatch, Source
 from masterflow._sources.markov import Chain, Controlled
 from masterflow._sources.orders import Cycle, Record, Shuffle
 from masterflow._sources.signals import DelayLine, Filter, Signal, StepCount

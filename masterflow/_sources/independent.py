@@ -92,6 +92,13 @@ class Finite:
         return through_aliases(np.column_stack(alias_table(self.weights)), position, 0.0)
 
 
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class Minibatch(Finite):
+    """Not a source, but a mark: what it multiplies is averaged over so many ``data``."""
+
+    data: int
+
+
 def columns_of(table: Array, row: Node) -> list[Node]:
     """The entries in one row of a table."""
     return [Traced(rows(table, row))[..., k].node for k in range(table.shape[1])]

@@ -8,16 +8,15 @@ import numpy as np
 
 from masterflow._dynamics.mean_field import start_point
 from masterflow._errors import UnsupportedError
-from masterflow._expression.affine import affine_map, exceeds
-from masterflow._moments.affine_rule import AffineRule, start_of
-from masterflow._moments.atoms import SCRAMBLES, DataAtoms, Moves, Nodes, law_of
+from masterflow._moments.affine_rule import AffineRule
+from masterflow._moments.atoms import SCRAMBLES, DataAtoms, Moves, Nodes
 from masterflow._moments.equations import CentralMoments, Equations
 from masterflow._moments.gaussian import GaussianEquations
-from masterflow._moments.gaussian_data import as_gaussian
 from masterflow._moments.gaussian_rule import GaussianRule, rotated
 from masterflow._moments.hierarchy import LAST_BITS
 from masterflow._moments.observables import Observables
 from masterflow._moments.relaxation import NEUTRAL, ConstantGains
+from masterflow._moments.start import start_moments
 from masterflow._moments.table import table_equations
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.matrices import product
@@ -78,31 +77,8 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
 
 
 def _start(problem: Problem, equations: Equations) -> tuple[CentralMoments, list[Nodes]]:
-    """With any quadrature that it took. Its covariance is ``left right'``."""
-    outputs, sources = start_of(problem)
-    used = []
-    gaussian = as_gaussian(outputs, sources, 1)
-    if gaussian and exceeds(1, *gaussian):  # a memory may start at any function of its part
-        gaussian = None
-        if problem.size > _MOST_FOR_VARIANCE:
-            raise UnsupportedError(
-                f"A memory starts at a nonlinear function of a random start. That is averaged for "
-                f"at most {_MOST_FOR_VARIANCE} components; got {problem.size:,}."
-            )
-    if gaussian:
-        matrix = affine_map(*gaussian)
-        mean = matrix[:, -1].toarray()
-        left = right = matrix[:, :-1]
-    else:
-        law = law_of(outputs, sources, 2)
-        used.append(law)
-        mean = law.weights @ law.values
-        left = (law.values - mean).T
-        right = left * law.weights
-    if equations.basis is not None:
-        mean = equations.basis.T @ mean
-        left = product(equations.basis.T, left)
-        right = product(equations.basis.T, right)
+    """With any quadrature that it took."""
+    mean, left, right, used = start_moments(problem, equations.basis)
     shares = equations.moves.initial
     second = np.outer(shares, equations.entries.of(product(left, right.T)))
     return CentralMoments(mean, shares, np.zeros((len(shares), len(mean))), second), used

@@ -27,7 +27,6 @@ from masterflow._reductions.overlaps.long_axis import Asymmetry, LongAxis
 
 Blocks = dict[str, Any]  # an array for each block of the basis
 
-MAX_CONSTANTS = 64  # independent constant vectors; the manual states this limit
 _NUMBER = "number"  # the one block, of length 1, of what does not vary along the long axis
 
 
@@ -134,44 +133,32 @@ class Coordinates:
 
     def _entries(self, node: Node) -> Node:
         """A view of single entries: ``u[i] = u . e_i``."""
-        source, *indices = node.operands
+        source = node.operands[0]
         outer, inner = self.axis.around(source)
-        positions = np.broadcast_to(node.payload.positions(node.shape), self.axis.shape(node, 1))
-        row, entry, column = np.unravel_index(positions, (outer, self.axis.size, inner))
-        picked, entry = np.unique(entry, return_inverse=True)
-        if indices or self._degree(source) > 1 or len(picked) > MAX_CONSTANTS:
+        if self._degree(source) > 1:
             raise Asymmetry(node, "reads single entries")
-        self.units[node] = 1.0 * (picked[:, None] == np.arange(self.axis.size))
+        self.units[node], index = self.axis.entries(node)
         vectors = self._raised(source, 1, source)
-        total = np.zeros((outer, len(picked), inner))
+        total = np.zeros((outer, len(self.units[node]), inner))
         for block, units in self._projected(self.units[node]).items():
             if block in vectors:
                 total = total + units @ Traced(vectors[block]).reshape(outer, -1, inner)
-        return Traced(total[row, entry, column]).node
+        return Traced(total[index]).node
 
     def _long(self, node: Node) -> Components:
         """A node with the long axis has to treat all its entries alike, and vectors linearly."""
         axis = self.axis.places[node].axis
-        rank = len(node.shape)
-        mixed_axes = {"concatenate": node.payload, "solve": rank - 2}
-        mixed_axes |= dict.fromkeys(arrays.ON_ROWS, rank - 1)
-        if axis == mixed_axes.get(node.name):
-            raise Asymmetry(node, "joins or mixes the entries")
+        self.axis.require_alike(node)
         if node.name in ("cholesky", *arrays.LAPACK) or any(map(self._degree, coefficients(node))):
             raise Asymmetry(node, "acts on each entry of a vector, and is not linear")
         match node:
             case Node("multiply"):
                 return self._product(node)
-            case Node("view", [source, *indices], window) if not window.strides[axis]:
+            case Node("view", [source, *_], window) if not window.strides[axis]:
                 if source in self.axis.places:
                     return Components(0, {_NUMBER: self._entries(node)})
-                source, *indices = [self._at(x, _NUMBER) for x in node.operands]
-                repeated = arrays.view(source, self.axis.shape(node, 1), window, *indices)
-                return Components(0, {_NUMBER: repeated})
-            case Node("write", [_, values, *_], [window, _]):
-                place = self.axis.places.get(values)
-                if not (place and window.strides[place.axis]):
-                    raise Asymmetry(node, "writes to single entries")
+                operands = [self._at(x, _NUMBER) for x in node.operands]
+                return Components(0, {_NUMBER: self.axis.operation(node, operands, 1)})
         return self._linear(node)
 
     def _product(self, node: Node) -> Components:
@@ -195,22 +182,8 @@ class Coordinates:
             operands = [
                 self._at(x, block) if k in fixed else values[x] for k, x in numbered.items()
             ]
-            blocks[block] = self._operation(node, operands, self._lengths[block])
+            blocks[block] = self.axis.operation(node, operands, self._lengths[block])
         return Components(degree, blocks)
-
-    def _operation(self, node: Node, operands: list[Node], length: int) -> Node:
-        """That of a node, on operands whose long axis has this length."""
-        shape = self.axis.shape(node, length)
-        match node:
-            case Node("view", [source, *_], window):
-                window = self.axis.window(source, window, node, length)
-                return arrays.view(operands[0], shape, window, *operands[1:])
-            case Node("write", [_, values, *_], [window, adds]):
-                window = self.axis.window(node, window, values, length)
-                return arrays.write(operands[0], operands[1], window, *operands[2:], adds=adds)
-            case Node("reduce", _, [operation, axes]):
-                return arrays.reduce(operation, operands[0], axes)
-        return Node(node.name, tuple(operands), node.payload, shape)
 
     # The arithmetic of blocks.
 

@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from masterflow._expression import arrays
 from masterflow._expression.arrays import LAPACK, Window
 from masterflow._expression.graph import Node, Shape, walk
+from masterflow._numerics.arrays import Floats
+
+MAX_CONSTANTS = 64  # independent constant vectors; the manual states this limit
 
 
 @attrs.define(eq=False)
@@ -73,7 +77,48 @@ class LongAxis:
         outer, inner = self.around(node)
         return values.reshape(outer, -1, inner).swapaxes(1, 2).reshape(outer * inner, -1)
 
-    def window(self, whole: Node, window: Window, part: Node, length: int) -> Window:
+    def operation(self, node: Node, operands: list[Node], length: int) -> Node:
+        """That of a node, on operands whose long axis has this length."""
+        shape = self.shape(node, length)
+        match node:
+            case Node("view", [source, *_], window):
+                if source in self.places:
+                    window = self._window(source, window, node, length)
+                return arrays.view(operands[0], shape, window, *operands[1:])
+            case Node("write", [_, values, *_], [window, adds]):
+                window = self._window(node, window, values, length)
+                return arrays.write(operands[0], operands[1], window, *operands[2:], adds=adds)
+            case Node("reduce", _, [operation, axes]):
+                return arrays.reduce(operation, operands[0], axes)
+        return Node(node.name, tuple(operands), node.payload, shape)
+
+    def require_alike(self, node: Node) -> None:
+        """A long node has to treat all its entries alike, and each by itself."""
+        rank = len(node.shape)
+        mixed_axes = {"concatenate": node.payload, "solve": rank - 2}
+        mixed_axes |= dict.fromkeys(arrays.ON_ROWS, rank - 1)
+        if self.places[node].axis == mixed_axes.get(node.name):
+            raise Asymmetry(node, "joins or mixes the entries")
+        if node.name == "write":
+            place = self.places.get(node.operands[1])
+            if not (place and node.payload[0].strides[place.axis]):
+                raise Asymmetry(node, "writes to single entries")
+
+    def entries(self, node: Node) -> tuple[Floats, tuple[Any, ...]]:
+        """For a view of single entries, ``u[i] = u . e_i``: the unit vectors, and an index.
+
+        That picks the view from the inner products, as (outer, unit vector, inner).
+        """
+        source, *indices = node.operands
+        outer, inner = self.around(source)
+        positions = np.broadcast_to(node.payload.positions(node.shape), self.shape(node, 1))
+        row, entry, column = np.unravel_index(positions, (outer, self.size, inner))
+        picked, entry = np.unique(entry, return_inverse=True)
+        if indices or len(picked) > MAX_CONSTANTS:
+            raise Asymmetry(node, "reads single entries")
+        return 1.0 * (picked[:, None] == np.arange(self.size)), (row, entry, column)
+
+    def _window(self, whole: Node, window: Window, part: Node, length: int) -> Window:
         """The window through which ``part`` sweeps the long axis of ``whole``, at another length.
 
         Write the offset and each stride as ``outer * (N * inner) + rest``. With the new length in

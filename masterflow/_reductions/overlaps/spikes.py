@@ -4,7 +4,7 @@
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,11 @@ def with_spikes_apart(outputs: Sequence[Node], size: int) -> list[Node]:
     """The same outputs, without such matrices between vectors of this size."""
 
     def change(_: Node, node: Node) -> Node:
-        match node:
-            case Node("multiply"):
-                return _diagonal(node, size)
-            case Node("reduce", [Node("multiply")], ["add", [summed]]):
-                return _dense(node, summed, size)
+        if node.name == "multiply":
+            return _diagonal(node, size)
+        for matrix, vectors, axis in matrix_products(node, size):
+            if spikes := spikes_of(matrix):
+                return _applied(vectors, axis, *spikes)
         return node
 
     return rebuilt(outputs, change)
@@ -45,18 +45,17 @@ def _diagonal(node: Node, size: int) -> Node:
     return node
 
 
-def _dense(node: Node, summed: int, size: int) -> Node:
-    """Rewrite ``sum_j M_ij v_j``, where j is the axis ``summed``, if M has few spikes."""
-    for factor, vectors in itertools.permutations(node.operands[0].operands):
-        for free in varying_axes(factor) - varying_axes(vectors) - {summed}:
-            matrix = _constant(factor, [free, summed], size)
-            if matrix is None or not vectors.shape:
-                continue
-            if spikes := spikes_of(matrix):
-                # The axes of the result, with j where i will be.
-                axes = [summed if k == free else k for k in range(len(factor.shape)) if k != summed]
-                return _applied(along(vectors, axes), axes.index(summed), *spikes)
-    return node
+def matrix_products(node: Node, size: int) -> Iterator[tuple[Floats, Node, int]]:
+    """If a node is ``sum_j M_ij v_j`` for a constant M: M, v with j in the place of i, and that."""
+    match node:
+        case Node("reduce", [Node("multiply", operands)], ["add", [summed]]):
+            for factor, vectors in itertools.permutations(operands):
+                for free in varying_axes(factor) - varying_axes(vectors) - {summed}:
+                    matrix = _constant(factor, [free, summed], size)
+                    if matrix is not None and vectors.shape:
+                        kept = [k for k in range(len(factor.shape)) if k != summed]
+                        axes = [summed if k == free else k for k in kept]
+                        yield matrix, along(vectors, axes), axes.index(summed)
 
 
 def _constant(node: Node, axes: Sequence[int], size: int) -> Any:

@@ -19,8 +19,8 @@ from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.inner_products import factored
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
-from masterflow._reductions.overlaps.coordinates import MAX_CONSTANTS, dry_run
-from masterflow._reductions.overlaps.long_axis import Asymmetry, AxisPlace, LongAxis
+from masterflow._reductions.overlaps.coordinates import dry_run
+from masterflow._reductions.overlaps.long_axis import MAX_CONSTANTS, Asymmetry, AxisPlace, LongAxis
 from masterflow._reductions.overlaps.spikes import with_spikes_apart
 from masterflow._sources import Gaussian, Signal, Source
 

@@ -1,0 +1,15 @@
+"""The moments of each mode of many Gaussian inputs, and the few sums in which the modes meet.
+
+docs/equivalents.md has the equations. `DeterministicEquivalent` runs them for any rule that they
+fit, and `ExactMoments` where they are exact. A model is read in four stages:
+
+===========  ====================================================================
+eigenbasis   The graph in the eigenbasis of a dense covariance.
+one_mode     Its scalars for one mode, with the sums over all modes marked.
+reading      Those scalars as `forms`: linear in the state and in the datum.
+recursion    The step of the moments, whose terms `stein` gives.
+===========  ====================================================================
+
+`averages` finds the few averages over the datum that this step needs. `stepping` compiles it, and
+`long_steps` passes many steps at once. `run` joins these, with the twins of `scatter`.
+"""

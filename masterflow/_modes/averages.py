@@ -1,0 +1,236 @@
+"""The averages I, G and H over one datum, as functions of a *point*: B, and the numbers in c.
+
+With B = L L' and h = L z, they are the Hermite coefficients of c,
+
+    I = E c,        G = E[c z'] L^-1,        H = L^-T E[c (z z' - 1)] L^-1.
+
+A quadrature is dear, and the point moves slowly. So a step takes them from an `Expansion`.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from masterflow._cost import PRODUCT, in_numpy, spend
+from masterflow._expression.graph import Node, Program, inputs_of
+from masterflow._expression.numpy_reader import evaluate
+from masterflow._expression.structure import degrees
+from masterflow._modes.quadrature import DatumNodes
+from masterflow._modes.stein import Stein
+from masterflow._numerics.arrays import Floats
+
+_NULL_PIVOT = 1e-13  # a pivot below this share of its diagonal entry is rounding
+# These were found by trial.
+STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes where c jumps
+_COARSE = 3e-3  # the error of half the nodes, relative to c, at which there are enough
+_WORK = 2**17  # nodes times points, at most
+_LAPLACE = np.exp(np.arange(-7, 6, 0.55))  # the nodes t of `_share`, over the size of c
+
+
+class Expansion(NamedTuple):
+    """``values + slopes @ (other point - point)``, for each member. H is held as it is."""
+
+    point: Floats  # (member, coordinate)
+    values: Floats  # (member, c, entry of I, G and H)
+    slopes: Floats  # (member, c, entry of I and G, coordinate)
+    factor: Floats  # L
+    inverse: Floats  # L^-1, with zeros in a null direction
+    sizes: Floats  # (member, c, entry of I and G): of the Hermite coefficients
+    noise: Floats  # their errors, with half the nodes
+    bend: Floats  # (member,): the relative change of G, for a relative change of B
+
+    def at(self, point: Floats) -> Floats:
+        """I and G."""
+        change = np.matvec(self.slopes, (point - self.point)[:, None])
+        return np.asarray(self.values[..., : change.shape[-1]] + change)
+
+    def error_of(self, earlier: "Expansion", tolerance: float) -> Floats:
+        """The error of an earlier one here, over what is allowed, for each member."""
+        gap = self.at(self.point) - earlier.at(self.point)
+        gap[..., 1:] = gap[..., 1:] @ self.factor
+        shares = abs(gap) / (tolerance * self.sizes + self.noise + 1e-300)
+        return np.asarray(shares.max(axis=(1, 2), initial=0.0))
+
+
+@np.errstate(all="ignore")
+def cholesky(matrices: Floats, least: Floats | None = None) -> Floats:
+    """L for a stack that may be singular, with a diagonal no smaller than ``least``.
+
+    The order of the pivots is fixed, so that L and the errors of a quadrature vary smoothly.
+    """
+    rest = matrices.copy()
+    factor = np.zeros(rest.shape)
+    for k in range(rest.shape[-1]):
+        pivot = (
+            rest[..., k, k] if least is None else np.maximum(rest[..., k, k], least[..., k] ** 2)
+        )
+        is_null = pivot <= _NULL_PIVOT * abs(matrices[..., k, k])
+        rest[..., k, k] = pivot
+        column = rest[..., k:, k] / np.sqrt(np.where(is_null, np.inf, pivot))[..., None]
+        factor[..., k:, k] = column
+        rest[..., k:, k:] -= column[..., None] * column[..., None, :]
+    return factor
+
+
+def _inverse(factor: Floats) -> Floats:
+    is_null = factor.diagonal(0, -2, -1)[..., None] == 0
+    unit = np.eye(factor.shape[-1])
+    return np.asarray(np.linalg.solve(np.nan_to_num(factor) + is_null * unit, unit) * ~is_null)
+
+
+class Averages:
+    """Those that a `Stein` lists."""
+
+    def __init__(self, stein: Stein, sources: Mapping[Node, Any]) -> None:
+        self._stein = stein
+        self.functions = list(dict.fromkeys(c for c, _ in stein.averages))
+        signed = [c for c, _ in stein.shares.values()]
+        read = set(inputs_of(self.functions + signed))
+        self.numbers = [x for x in stein.numbers if x in read]
+        self.count = n = len(stein.fields)
+        given = [*stein.fields, *self.numbers]
+        drawn = {node: x for node, x in sources.items() if node in read}
+        self._program = Program.of([*given, *drawn, *stein.shares], self.functions)
+        self._signed = Program.of([*given, *drawn], signed)
+        self.nodes = DatumNodes(self.functions + signed, list(stein.fields), given, drawn)
+        self.level = 0  # of the quadrature; it only grows
+        self.pairs = np.triu_indices(n)
+        self.size = len(self.pairs[0]) + len(self.numbers)  # of a point
+
+        self._with_slope = np.isin(
+            range(len(self.functions)),
+            [self.functions.index(c) for c, index in stein.averages if len(index) == 1],
+        )
+        self._with_mean = np.ones(len(self.functions), bool)
+        degree = degrees(self.functions, stein.fields)
+        self.is_affine = self.nodes.is_exact and not self.numbers and not signed
+        self.is_affine &= all(
+            degree[c] + len(index) <= 2 for c, index in stein.averages if len(index) < 2
+        )
+
+        # The point moves by STEP along each entry of L^-1 B L^-T.
+        moves = np.zeros((len(self.pairs[0]), n, n))
+        moves[range(len(moves)), *self.pairs] = moves[range(len(moves)), *self.pairs[::-1]] = STEP
+        self._turns = np.linalg.cholesky(np.eye(n) + moves)
+
+    def places(self) -> dict[Node, tuple[int, ...]]:
+        """Where each input of the graph lies, in the `Expansion`'s values or in its slopes."""
+        n = self.count
+        row = {c: k for k, c in enumerate(self.functions)}
+        found: dict[Node, tuple[int, ...]] = {}
+        for (c, index), node in self._stein.averages.items():
+            found[node] = row[c], functools.reduce(lambda k, a: k * n + a + 1, index, 0)
+        for (c, number), node in self._stein.slopes.items():
+            found[node] = row[c], 0, len(self.pairs[0]) + self.numbers.index(number)
+        return found
+
+    def square(self, point: Floats) -> Floats:
+        """B, from the first coordinates of points."""
+        matrix = np.zeros((*point.shape[:-1], self.count, self.count))
+        own = point[..., : len(self.pairs[0])]
+        matrix[..., *self.pairs] = matrix[..., *self.pairs[::-1]] = own
+        return matrix
+
+    @np.errstate(all="ignore")
+    def expansion(self, point: Floats, unshifted: Floats, scatter: Floats) -> Expansion:
+        """At each member's point. ``scatter`` is that of each coordinate, between true members."""
+        n = self.count
+        entries = len(self.pairs[0])
+        least = cholesky(self.square(unshifted)).diagonal(0, 1, 2) / 3  # a shift must not undo B
+        factor = cholesky(self.square(point), least)
+        inverse = _inverse(factor)
+        numbers = point[:, entries:]
+        point = np.hstack([(factor @ factor.mT)[:, *self.pairs], numbers])
+
+        # The point itself, then one step along each of its coordinates.
+        steps = STEP * abs(numbers) + scatter[entries:] / 4
+        steps = np.where(steps > 0, steps, 1e-6)
+        turns = np.concatenate(
+            [[np.eye(n)], self._turns, [np.eye(n)] * 1 * np.ones((self.size - entries, 1, 1))]
+        )
+        moved = numbers[:, None] + np.eye(1 + self.size)[:, 1 + entries :] * steps[:, None]
+        while True:
+            fine, sizes = self._hermite(factor[:, None], numbers[:, None], self.level + 1, 2)
+            coarse, _ = self._hermite(factor[:, None] @ turns, moved, self.level, 1)
+            noise = abs(coarse[:, 0] - fine[:, 0, :, : n + 1])
+            noise[:, ~self._with_slope, 1:] = 0.0
+            has_room = 2 * self.nodes.count(self.level) * (self.size + 3) <= _WORK
+            if not (has_room and (noise[0] > _COARSE * sizes[0]).any()) or self.nodes.is_exact:
+                break
+            self.level += 1
+
+        coarse[..., 1:] = coarse[..., 1:] @ np.linalg.inv(turns)
+        changes = np.moveaxis(coarse[:, 1:] - coarse[:, :1], 1, -1)  # (member, c, entry, step)
+        by_entry = inverse[:, self.pairs[0], :, None] * inverse[:, self.pairs[1], None, :]
+        by_entry = (by_entry + by_entry.mT * (1 - np.eye(n)))[..., *self.pairs] / STEP
+        slopes = np.concatenate(
+            [
+                changes[..., :entries] @ by_entry[:, None],
+                changes[..., entries:] / steps[:, None, None],
+            ],
+            axis=-1,
+        )
+        slopes[:, :, 1:] = inverse.mT[:, None] @ slopes[:, :, 1:]
+        mean, first, second = np.split(fine[:, 0], [1, n + 1], axis=-1)
+        second = second.reshape(*second.shape[:2], n, n)
+        second = inverse.mT[:, None] @ second @ inverse[:, None]
+        values = np.concatenate([mean, first @ inverse, second.reshape(*mean.shape[:2], -1)], -1)
+
+        # G is small beside c where noise dominates, and is judged against itself.
+        lengths = np.linalg.norm(first, axis=-1, keepdims=True)
+        turning = np.linalg.norm(changes[:, :, 1:, :entries], axis=2).max(axis=-1, initial=0.0)
+        bend = turning[:, self._with_slope].sum(1) / (
+            lengths[:, self._with_slope].sum((1, 2)) + 1e-300
+        )
+        lengths[:, ~self._with_slope] = np.inf
+        noise = np.concatenate(
+            [noise[..., :1], 0 * first + np.linalg.norm(noise[..., 1:], axis=-1, keepdims=True)], -1
+        )
+        noise += 1e-14 * sizes
+        sizes = np.concatenate([sizes, 0 * first + lengths], axis=-1)
+        slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
+        return Expansion(point, values, slopes, factor, inverse, sizes, noise, bend / STEP)
+
+    def _hermite(
+        self, factors: Floats, numbers: Floats, level: int, order: int
+    ) -> tuple[Floats, Floats]:
+        """E c, E c z and perhaps E c (z z' - 1), as (member, point, c, entry); and the size of c.
+
+        Each member has nodes of its own, so that twins show the error of the quadrature too.
+        """
+        z, inputs, weights = self.nodes.at(factors, numbers, level)
+        shape = weights.shape  # (member, point, node)
+        signed = evaluate(self._signed, inputs, shape)
+        batches = (x for _, x in self._stein.shares.values())
+        shares = [*map(_share, signed, itertools.repeat(weights), batches)]
+        values = np.moveaxis(evaluate(self._program, inputs + shares, shape), 0, 2)
+        weighted = values * weights[:, :, None]
+        basis = [np.ones((len(z), 1, z.shape[-1])), z]
+        if order == 2:
+            squares = z[:, :, None] * z[:, None] - np.eye(self.count)[..., None]
+            basis.append(squares.reshape(len(z), -1, z.shape[-1]))
+        hermite = np.concatenate(basis, axis=1)
+        spend(
+            in_numpy(100, 0) + in_numpy(3, values.size) + PRODUCT * values.size * hermite.shape[1]
+        )
+        size = np.sqrt(abs(np.vecdot(weighted[:, 0], values[:, 0])))
+        return weighted @ hermite.mT[:, None], size[..., None]
+
+
+def _share(c: Floats, weights: Floats, batch: int) -> Floats:
+    """The mean of (c**2 + S)**(-1/2), where S sums the squares of ``batch - 1`` other c.
+
+    It is ``2 / sqrt(pi)`` times the integral of exp(-t**2 c**2) M(t)**(batch - 1) over t > 0, with
+    M(t) = E exp(-t**2 c**2). The trapezoidal rule in log t converges fast.
+    """
+    size = np.sqrt(batch * np.vecdot(weights, c * c))[..., None] + 1e-150
+    decays = np.exp(-((c / size) ** 2)[..., None, :] * _LAPLACE[:, None] ** 2)
+    spend(in_numpy(8, decays.size))
+    terms = _LAPLACE * np.matvec(decays, weights) ** (batch - 1)
+    spacing = math.log(_LAPLACE[1] / _LAPLACE[0])
+    terms[..., 0] /= -math.expm1(-spacing)  # all earlier nodes, where the integrand is t
+    return np.asarray(2 / math.sqrt(math.pi) * spacing * np.vecmat(terms, decays) / size)

@@ -1,0 +1,132 @@
+"""Many steps at once, where the moments change slowly.
+
+A step y <- y + f(y, n) is then the ODE dy/dn = f, to a relative error of about 1 / n. The leading
+modes make it stiff, so it takes an implicit method. Its Jacobian has a block for each mode, and a
+border for the sums and the small parts.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import scipy
+
+from masterflow._cost import in_numpy, spend
+from masterflow._modes.stepping import Setting, Stepper
+from masterflow._numerics.arrays import Floats, Integers
+
+_TOLERANCE = 1e-5
+_DIFFERENCE = 1e-6  # of a moment's scale, for the Jacobian
+_NO_RECORDS = np.zeros(0, int)
+
+
+def cost_of(stepper: Stepper) -> float:
+    """Roughly that of one member's stretch."""
+    return in_numpy(3_000, 0) + in_numpy(
+        300, stepper.modes.stop * len(stepper.recursion.modes.inputs)
+    )
+
+
+@functools.cache
+def _solver() -> Any:
+    class Bordered(scipy.integrate.Radau):
+        """Pivots from the border would fill the whole matrix, so none are taken."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self.lu = functools.partial(
+                scipy.sparse.linalg.splu, permc_spec="NATURAL", diag_pivot_thresh=0
+            )
+
+    return Bordered
+
+
+class LongSteps:
+    """For one member. The ODE's variables are the modes' moments, and then the other numbers."""
+
+    def __init__(self, stepper: Stepper, setting: Setting, member: int) -> None:
+        self._stepper = stepper
+        self._held = setting.rows()[member]
+        self._shifts = setting.shifts[member]
+        self._order = np.r_[stepper.modes, stepper.small, stepper.sums]
+
+    def _stepped(self, n: float, variables: Floats) -> Floats:
+        """The states after one step, from rows of variables."""
+        stepper = self._stepper
+        size = stepper.sums.stop
+        carried = np.zeros((len(variables), size + len(self._held)))
+        carried[:, self._order] = variables
+        carried[:, size:] = self._held
+        drivers = stepper.recursion.drivers_at(int(n) + np.arange(3))
+        stepper.advance(carried, drivers[:2] + n % 1 * np.diff(drivers, axis=0), _NO_RECORDS)
+        spend(in_numpy(30, 0) + in_numpy(20, carried.size))
+        return carried[:, :size]
+
+    def _change(self, n: float, variables: Floats) -> Floats:
+        return np.asarray(self._stepped(n, variables[None])[0, self._order] - variables)
+
+    def _scales(self, variables: Floats) -> Floats:
+        """Of a mean, its size and its deviation; of a covariance, the two deviations."""
+        stepper = self._stepper
+        r = stepper.recursion
+        modes, small, sums = np.split(
+            variables, np.cumsum([len(r.modes.inputs) * stepper.size, len(r.small.inputs)])
+        )
+        scales = []
+        for own, moments in [(r.modes, modes.reshape(-1, stepper.size)), (r.small, small[:, None])]:
+            spread = np.sqrt(abs(moments[own.count : 2 * own.count]))
+            size = abs(moments[: own.count]) + spread
+            spread = spread + 1e-5 * size
+            scales += [*size, *(spread[j] * spread[k] for j, k in own.pairs)]
+        return np.concatenate([*scales, abs(sums) + 1e-3 * abs(sums).max(initial=0)]) + 1e-100
+
+    def _jacobian(self, n: float, variables: Floats) -> Any:
+        """One moment of all modes is moved at once, since they meet only in the sums."""
+        stepper = self._stepper
+        r = stepper.recursion
+        size = stepper.size
+        moments = len(r.modes.inputs)
+        inner = moments * size
+        groups = np.append(np.arange(inner) // size, moments + np.arange(len(variables) - inner))
+        steps = _DIFFERENCE * self._scales(variables)
+        is_moved = groups == np.arange(-1, groups[-1] + 1)[:, None]
+        states = self._stepped(n, variables + is_moved * steps)
+        changes = states[1:, self._order] - states[0, self._order]
+
+        # The rows of the sums need each mode's own term.
+        numbers = stepper.numbers(states[0], self._shifts, r.drivers_at(np.array([int(n)]))[0])
+        terms = stepper.terms(numbers, stepper.moments(states[: moments + 1]).swapaxes(0, 1))
+        of_sums = (terms[: len(r.sums), 1:] - terms[: len(r.sums), :1]).reshape(len(r.sums), inner)
+        columns = np.arange(inner).reshape(moments, 1, size)
+        places = np.broadcast_arrays(columns.swapaxes(0, 1), columns)
+        blocks = scipy.sparse.coo_array(
+            (changes[:moments, :inner].ravel(), [x.ravel() for x in places])
+        )
+        below = np.vstack([np.zeros((len(r.small.inputs), inner)), of_sums])
+        left = scipy.sparse.vstack([blocks, scipy.sparse.coo_array(below)])
+        whole = scipy.sparse.hstack([left, scipy.sparse.coo_array(changes[moments:].T)], "csc")
+        spend(in_numpy(100, whole.nnz))
+        return whole @ scipy.sparse.diags_array(1 / steps) - scipy.sparse.eye_array(len(steps))
+
+    def advance(self, state: Floats, first: int, steps: Integers) -> Floats | None:
+        """The states at some later steps, as (step, entry); None if the ODE gives up."""
+        start = state[self._order]
+        if not np.isfinite(start).all():
+            return np.tile(state, (len(steps), 1))
+        # The kernel takes the last step, and so finds the observables.
+        found = scipy.integrate.solve_ivp(
+            self._change,
+            (first, steps[-1] - 1),
+            start,
+            _solver(),
+            t_eval=steps - 1,
+            jac=self._jacobian,
+            first_step=steps[-1] - 1 - first,
+            rtol=_TOLERANCE,
+            atol=_TOLERANCE * self._scales(start),
+        )
+        if not found.success:
+            return None
+        return np.vstack(
+            [self._stepped(n, x[None]) for n, x in zip(found.t, found.y.T, strict=True)]
+        )

@@ -1,0 +1,105 @@
+"""From the members' records to a law, whose uncertainty is the gap between the twins."""
+
+import numpy as np
+
+from masterflow._modes.recursion import Recursion
+from masterflow._modes.run import Run, Stretch
+from masterflow._modes.scatter import TWINS
+from masterflow._modes.stepping import Stepper
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._problem import Law, Request, Uncertainty
+
+# From the twins' gaps and from the leverage to an error that is seldom passed. By trial.
+_OF_THE_TWINS = 3.0
+_OF_THE_LEVERAGE = 2.0
+_EPSILON = 1e-15  # the rounding of a step
+
+
+class Readout:
+    """Figures are arrays of (statistic, ..., kept component), with the means first."""
+
+    def __init__(self, recursion: Recursion, request: Request, may_leap: bool) -> None:
+        self._recursion = r = recursion
+        mode = r.mode
+        kept = request.kept
+        self._is_part = kept < r.problem.size
+        self._has_modes = bool(np.isin(mode.large[:, 0], kept).any())
+        self.run = Run(Stepper(r, self._has_modes), may_leap)
+        listed = [r.problem.size + np.arange(len(r.observed)), mode.small, mode.large.ravel()]
+        self._columns = np.argsort(np.concatenate(listed))[kept]
+
+    def _joined(self, observed: Floats, small: Floats, modes: Floats, power: int) -> Floats:
+        """The kept components. For variances the basis enters with the power 2."""
+        basis = self._recursion.mode.basis
+        if basis is not None and self._has_modes:
+            modes = modes @ basis.T**power
+        modes = modes.reshape(*observed.shape[:-1], -1)
+        return np.concatenate([observed, small, modes], axis=-1)[..., self._columns]
+
+    def _split(self, records: Floats) -> tuple[Floats, Floats, Floats]:
+        """The observables; and the means and the variances of the small parts and of the modes."""
+        stepper = self.run.stepper
+        r = self._recursion
+        lead = records.shape[:-1]
+        small = records[..., stepper.small][..., : 2 * r.small.count].reshape(*lead, 2, -1)
+        modes = records[..., stepper.small.stop :]
+        modes = modes.reshape(*lead, 2, r.modes.count * self._has_modes, stepper.size)
+        return records[..., stepper.observed], np.moveaxis(small, -2, 0), np.moveaxis(modes, -3, 0)
+
+    def _figures(self, records: Floats) -> Floats:
+        observed, small, modes = self._split(records)
+        means = self._joined(observed, small[0], modes[0], 1)
+        return np.array([means, self._joined(np.nan * observed, small[1], modes[1], 2)])
+
+    def _gaps(self, stretch: Stretch, figures: Floats) -> Floats:
+        """What the closure may have missed in each row."""
+        scatter = self.run.scatter
+        if not scatter:
+            return np.zeros(figures[:, :, 0].shape)
+        changes = figures[:, :, 1:] - figures[:, :, :1]
+        twins = changes[:, :, :TWINS]
+        gaps = abs(twins.mean(axis=2))
+        # A shift can take an observable out of its domain, as it does a cosine past 1.
+        gaps = np.where(np.isnan(gaps), np.fmax.reduce(abs(twins), axis=2), gaps)
+        gaps[1] += (twins[0] ** 2).mean(axis=1)
+        gaps = _OF_THE_TWINS * gaps + abs(changes[:, :, TWINS:]).sum(axis=2)
+
+        shares, of_observed = scatter.cavity(stretch.expansion)
+        observed, small, modes = self._split(stretch.records[:, 0])
+        wider = self._joined(of_observed + 0 * observed, 0 * small[1], modes[1] * shares, 2)
+        gaps[1] += _OF_THE_LEVERAGE * wider
+        spread = np.sqrt(abs(figures[1, :, 0])) + 1e-300
+        gaps[0] += _OF_THE_LEVERAGE * np.where(self._is_part, wider / spread, wider)
+        return np.asarray(gaps)
+
+    @np.errstate(all="ignore")
+    def law(self, steps: Integers, label: str) -> Law:
+        """At these steps. After an overflow its figures are NaN."""
+        values = np.full((2, len(steps), len(self._columns)), np.nan)
+        errors = values.copy()
+        earlier = None
+        for stretch in self.run.stretches(steps, label):
+            figures = self._figures(stretch.records)
+            gaps = self._gaps(stretch, figures)
+            own = figures[:, :, 0]
+            if earlier:  # a gap passes through 0 at other steps than the true error does
+                step, value, gap = earlier
+                fading = step / stretch.steps[:, None] * np.fmin(abs(own / value), 1)
+                gaps = np.maximum(gaps, gap * fading)
+            else:
+                start = own
+            earlier = stretch.steps[-1], own[:, -1:], gaps[:, -1:]
+            tolerance = max(self.run.tolerance, self.run.has_leapt / (stretch.steps[0] + 1))
+            size = np.where([[self._is_part], [False & self._is_part]], abs(own - start), abs(own))
+            rounding = _EPSILON * np.minimum(stretch.steps[:, None] + 10, 1e6) * abs(own)
+            rows = np.searchsorted(steps, stretch.steps)
+            is_wanted = steps[rows] == stretch.steps
+            values[:, rows[is_wanted]] = own[:, is_wanted]
+            errors[:, rows[is_wanted]] = (gaps + 3 * tolerance * size + rounding)[:, is_wanted]
+        errors[np.isnan(errors) & np.isfinite(values)] = np.inf
+        return Law(
+            mean=values[0],
+            variance=np.maximum(values[1], 0.0),
+            diverged=np.zeros(len(steps)),
+            uncertainty=Uncertainty(*errors),
+        )

@@ -1,0 +1,189 @@
+"""The moments through the steps, in stretches between which the averages are found afresh."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from masterflow._errors import UnsupportedError
+from masterflow._modes import long_steps
+from masterflow._modes.averages import Expansion
+from masterflow._modes.recursion import Moments
+from masterflow._modes.scatter import TWINS, Scatter
+from masterflow._modes.stepping import Setting, Stepper
+from masterflow._moments.start import start_moments
+from masterflow._numerics.arrays import Floats, Integers, pieces
+from masterflow._numerics.matrices import dense, sparse
+from masterflow._problem.problem import require_followed
+from masterflow._tasks import progress_bar
+
+TOLERANCE = 3e-4  # of the averages, at the end of a stretch
+EXACT_TOLERANCE = 1e-12  # where they are linear in B, and only rounding is left
+# These were found by trial.
+_LOOSER = 10  # times the tolerance, for a twin
+_CALM = 4_096  # steps since the drivers last changed fast, after which the moments are smooth
+_FAST = 1e-4  # a relative change of a driver in one step
+_CURRICULUM = 0.05  # of its range: the most that a function of a Clock changes in a stretch
+_PROMPT = 1.0  # seconds, within which every step is taken
+_PIECE = 2**16  # steps at once
+_RECORDS = 2**23  # numbers in the records of a stretch
+
+
+class Stretch(NamedTuple):
+    """The records at the wanted steps within it, and at its end."""
+
+    steps: Integers
+    records: Floats  # (step, member, entry)
+    expansion: Expansion  # at its end
+
+
+class Run:
+    """The answer's member comes first. Unless the recursion is exact, its twins follow."""
+
+    def __init__(self, stepper: Stepper, may_leap: bool) -> None:
+        self.stepper = stepper
+        self.recursion = r = stepper.recursion
+        self.scatter = Scatter(stepper) if not r.is_exact else None
+        self.members = 1 if r.is_exact else 1 + TWINS + r.has_doubts
+        self.tolerance = EXACT_TOLERANCE if r.is_exact else TOLERANCE
+        self.has_leapt = False
+        self._may_leap = may_leap
+        self._last_rough = 0
+
+    def _start(self) -> Floats:
+        stepper = self.stepper
+        r = self.recursion
+        mean, left, right, used = start_moments(r.problem, None)
+        if any(x.is_sampled for x in used):
+            raise UnsupportedError(
+                "The moments of this random start have no formula. Give Normal or Uniform entries."
+            )
+        left, right = sparse(left), sparse(right)
+        by_mode = sum(abs(left[row]) for row in r.mode.large)
+        if not r.is_exact and (by_mode != 0).sum(axis=0).max(initial=0) > 1:
+            raise UnsupportedError("The entries of a random start have to be independent.")
+
+        def moments(own: Moments, places: Integers, basis: Floats | None) -> Floats:
+            means = [mean[k] if basis is None else mean[k] @ basis for k in places]
+            lefts, rights = (
+                [x[k] if basis is None else basis.T @ x[k] for k in places] for x in (left, right)
+            )
+            entries = [dense((lefts[j] * rights[k]).sum(axis=1)) for j, k in own.pairs]
+            return np.ravel(means + entries)
+
+        state = np.zeros(stepper.sums.stop)
+        state[stepper.small] = moments(r.small, r.mode.small[:, None], None)
+        state[stepper.modes] = moments(r.modes, r.mode.large, r.mode.basis)
+        drivers = r.drivers_at(np.zeros(1, int))[0]
+        for _ in r.sums:  # one may read an earlier one
+            numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)
+            sums = stepper.terms(numbers, stepper.moments(state))[: len(r.sums)].sum(axis=1)
+            if np.array_equal(sums, state[stepper.sums]):
+                break
+            state[stepper.sums] = sums
+        return np.tile(state, (self.members, 1))
+
+    def _refreshed(self, states: Floats, n: int) -> Setting:
+        """It also brings the observables in the states up to date."""
+        stepper = self.stepper
+        r = self.recursion
+        drivers = r.drivers_at(np.array([n]))[0]
+        shifts = np.zeros((self.members, len(r.shifts)))
+        unshifted = stepper.point(stepper.numbers(states, shifts, drivers), self.members)
+        if self.scatter:
+            self.scatter.look(states[0], drivers)
+            shifts[1 : 1 + TWINS] = self.scatter.shifts
+        numbers = stepper.numbers(states, shifts, drivers)
+        point = stepper.point(numbers, self.members)
+        spread = np.nan_to_num(abs(point - unshifted)).max(axis=0)
+        expansion = r.averages.expansion(point, unshifted, spread)
+        states[:, stepper.observed] = stepper.observe(numbers, expansion)
+        return Setting(shifts, 1.0 * (np.arange(self.members) > TWINS), expansion)
+
+    def stretches(self, wanted: Integers, label: str) -> Iterator[Stretch]:
+        """Up to the last of some steps. The first has only step 0. An overflow ends them early."""
+        stepper = self.stepper
+        last = int(wanted[-1])
+        if not (self._may_leap and self.recursion.problem.is_steady) or self.recursion.curriculum:
+            require_followed(last)
+        states = self._start()
+        setting = self._refreshed(states, 0)
+        yield Stretch(np.zeros(1, int), states[None, :, : stepper.recorded], setting.expansion)
+        tolerances = self.tolerance * np.where(np.arange(self.members), _LOOSER, 1)
+        most_rows = _RECORDS // (self.members * stepper.recorded + 1) + 1
+        n = 0
+        length = 1.0
+        with progress_bar(label, "steps", None) as bar:
+            bar.total = last
+            while n < last and np.isfinite(states[0, stepper.small.start :]).all():
+                later = wanted[np.searchsorted(wanted, n, "right") :][:most_rows]
+                end, is_leap = self._reach(n, min(n + int(length), int(later[-1])), last)
+                steps = np.append(later[later < end], end)
+                found = self._leap(states, setting, n, steps) if is_leap else None
+                new, records = found or self._walk(states, setting, n, steps)
+                fresh = self._refreshed(new, end)
+                errors = fresh.expansion.error_of(setting.expansion, tolerances[:, None, None])
+                is_alive = np.isfinite(states[:, stepper.small.start :]).all(axis=1)
+                error = np.nan_to_num(errors[is_alive], nan=np.inf, posinf=np.inf).max()
+                # The error grows as the square of the length.
+                length = max((end - n) * np.clip(0.8 / math.sqrt(error + 1e-9), 0.2, 3), 1.0)
+                if error > 1 and end > n + 1:
+                    continue
+                if self.scatter:  # it has to be looked at while it grows
+                    length = min(length, max(end / 2, 2))
+                records[-1] = new[:, : stepper.recorded]
+                bar.update(end - n)
+                n, states, setting = end, new, fresh
+                yield Stretch(steps, records, fresh.expansion)
+
+    def _reach(self, n: int, end: int, last: int) -> tuple[int, bool]:
+        """Where a stretch ends at the latest, and whether long steps pay in it."""
+        r = self.recursion
+        cost = self.stepper.kernel.cost
+        is_long = self._may_leap and (last - n) * cost * self.members > _PROMPT
+        shortest = long_steps.cost_of(self.stepper) / cost
+        is_calm = is_long and n >= self._last_rough + _CALM
+        if r.curriculum or (is_long and not r.problem.is_steady):
+            start = r.drivers_at(np.array([n]))[:, r.curriculum]
+            for piece in pieces(end - n, _PIECE):
+                steps = np.arange(n + piece.start, n + piece.stop + 1)
+                drivers = r.drivers_at(steps)
+                own = drivers[:, r.curriculum]
+                is_far = (abs(own - start) > _CURRICULUM * abs(own).max(axis=0)).any(axis=1)
+                is_fast = (abs(np.diff(drivers, axis=0)) > _FAST * abs(drivers[1:])).any(axis=1)
+                rough = steps[:-1][is_fast]
+                end = min(end, steps[is_far].min(initial=end))
+                if is_calm and len(rough) and rough[0] > n + shortest:
+                    end = min(end, rough[0])
+                self._last_rough = rough[rough < end].max(initial=self._last_rough)
+                if end <= steps[-1]:
+                    break
+        return int(end), is_calm and self._last_rough <= n and end - n > shortest
+
+    def _walk(
+        self, states: Floats, setting: Setting, n: int, steps: Integers
+    ) -> tuple[Floats, Floats]:
+        """The states at the last of some steps, and the records at all."""
+        carried = np.hstack([states, setting.rows()])
+        records = []
+        for piece in pieces(steps[-1] - n, min(_PIECE, int(0.1 / self.stepper.kernel.cost))):
+            first = n + piece.start
+            drivers = self.recursion.drivers_at(np.arange(first, n + piece.stop + 1))
+            own = steps[(steps > first) & (steps <= n + piece.stop)]
+            records.append(self.stepper.advance(carried, drivers, own - first - 1))
+        return carried[:, : states.shape[1]], np.concatenate(records)
+
+    def _leap(
+        self, states: Floats, setting: Setting, n: int, steps: Integers
+    ) -> tuple[Floats, Floats] | None:
+        """As `_walk`; None if the ODE gives up."""
+        paths = []
+        for k, state in enumerate(states):
+            path = long_steps.LongSteps(self.stepper, setting, k).advance(state, n, steps)
+            if path is None:
+                return None
+            paths.append((path[-1], path[:, : self.stepper.recorded]))
+        self.has_leapt = True
+        new, records = zip(*paths, strict=True)
+        return np.array(new), np.stack(records, axis=1)

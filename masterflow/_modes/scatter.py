@@ -1,0 +1,102 @@
+"""The scatter of the sums between members, which the closure drops, and what it would change.
+
+The closure's error is of second order in that scatter. So three *twins* are run, in which the sums
+and the small parts are shifted by about their standard deviation. Their shifts add up to 0, so the
+mean of the twins differs from the answer only in second order. Where nothing restores a shift, or
+at a saddle, they drift apart as the members do. A fourth twin tries the approximations of `stein`.
+
+Twins miss one effect: a mode's own deviation moves B, and so the force on that mode. Its variance
+errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
+"""
+
+import numpy as np
+
+from masterflow._modes.averages import Expansion, cholesky
+from masterflow._modes.recursion import Moments
+from masterflow._modes.stepping import Stepper
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.cubature.gaussian import square_root
+
+TWINS = 3
+_DRAWS = 16  # of a member, for the covariance of the sums; they give a deviation to 18%
+_LEADING = 1_024  # modes that are all drawn; as many again stand for the others
+_GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
+
+
+def _deviations(own: Moments, moments: Floats, normals: Floats) -> Floats:
+    """Gaussian draws about the means, as (scalar, draw, ...), from moments as (moment, ...)."""
+    covariance = np.zeros((*moments.shape[1:], own.count, own.count))
+    for (j, k), entry in zip(own.pairs, moments[own.count :], strict=True):
+        covariance[..., j, k] = covariance[..., k, j] = entry * (j in own.random)
+    return np.asarray(np.einsum("...jk,kd...->jd...", cholesky(covariance), normals))
+
+
+class Scatter:
+    """That about one state of the answer."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        r = stepper.recursion
+        rng = np.random.default_rng(0)
+        self._of_modes = rng.standard_normal((r.modes.count, _DRAWS, stepper.size), np.float32)
+        self._of_small = rng.standard_normal((r.small.count, _DRAWS))
+        self._shifted = [[*r.small.inputs[: r.small.count], *r.sums].index(x) for x in r.shifted]
+        phases = np.add.outer(
+            np.arange(TWINS) * 2 * np.pi / TWINS, _GOLDEN_ANGLE * np.arange(len(r.shifts))
+        )
+        self._pattern = 2**0.5 * np.cos(phases)
+
+    def look(self, state: Floats, drivers: Floats) -> None:
+        """Set the `shifts` of the twins, the `spread` of the point, and each mode's `leverage`."""
+        stepper = self._stepper
+        r = stepper.recursion
+        count = len(r.sums)
+        self._state = state
+        self._drivers = drivers
+        numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)
+        moments = stepper.moments(state)
+        terms = stepper.terms(numbers, moments)
+        products = r.averages.square(terms[count:].sum(axis=1))
+        inverse = np.linalg.pinv(np.nan_to_num(cholesky(products), posinf=0, neginf=0))
+        weights = inverse.T @ inverse * (2 - np.eye(len(inverse)))
+        self.leverage = (weights[r.averages.pairs] @ terms[count:]).clip(0, 1)
+        self._chosen, self._weights = _sample(self.leverage)
+        self._terms = terms[:count, self._chosen]
+
+        some = moments[:, self._chosen]
+        drawn = np.zeros((len(some), _DRAWS, some.shape[1]))
+        drawn[: r.modes.count] = _deviations(r.modes, some, self._of_modes[..., self._chosen])
+        drawn[: r.modes.count] += some[: r.modes.count, None]
+        changes = stepper.terms(numbers, drawn, self._chosen)[:count] - self._terms[:, None]
+        small = _deviations(r.small, state[stepper.small], self._of_small)
+        draws = np.vstack([small, changes @ np.sqrt(self._weights)])[self._shifted]
+        self.shifts = self._pattern @ square_root(draws @ draws.T / _DRAWS).T
+
+    def cavity(self, expansion: Expansion) -> tuple[Floats, Floats]:
+        """The relative error of each mode's variance, and what that does to the observables."""
+        stepper = self._stepper
+        r = stepper.recursion
+        shares = expansion.bend[0] * self.leverage
+        zeros = np.zeros(len(r.shifts))
+        wider = stepper.moments(self._state)[:, self._chosen].copy()
+        wider[r.modes.count :] *= 1 + shares[self._chosen]
+        terms = stepper.terms(
+            stepper.numbers(self._state, zeros, self._drivers), wider, self._chosen
+        )
+        changes = (terms[: len(r.sums)] - self._terms) @ self._weights
+        small = self._state[stepper.small]
+        sums = self._state[stepper.sums] + np.outer([0, 1], changes)
+        numbers = [*small, *sums.T, *zeros, 0.0, *self._drivers]
+        observed = stepper.observe(numbers, Expansion(*(x[[0, 0]] for x in expansion)))
+        return shares, abs(observed[1] - observed[0])
+
+
+def _sample(leverage: Floats) -> tuple[Integers, Floats]:
+    """Some modes, and how many each stands for."""
+    stride = len(leverage) // _LEADING
+    weights = np.zeros(len(leverage))
+    weights[:: max(stride, 1)] = max(stride, 1)
+    if stride > 1:
+        weights[np.argpartition(leverage, -_LEADING)[-_LEADING:]] = 1
+    chosen = np.flatnonzero(weights)
+    return chosen, weights[chosen]

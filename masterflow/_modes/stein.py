@@ -1,0 +1,222 @@
+"""The mean and the noise of a mode's step, over one datum.
+
+The datum's number c depends on mode i through the *fields* h = sum over i of V_i z_i. Take their
+covariance B for its mean between members. Then, by Stein's lemma,
+
+    E[c z_i] = G . V_i,                G = E[c h'] B^-1,
+    E[c z_i z_i] = I + V_i' H V_i,     I = E c,     H = B^-1 E[c h h'] B^-1 - I B^-1.
+
+Here I, G and H are inputs of the graph, which `averages` fills.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from masterflow._expression.graph import Node, apply, as_node, inputs_of
+from masterflow._modes.forms import (
+    NOTHING,
+    ONE,
+    UNIT,
+    ZERO,
+    Kind,
+    Linear,
+    Noisy,
+    Sign,
+    Term,
+    Variable,
+    times,
+    total,
+)
+
+Vector = Mapping[Node, Linear]  # V_i of one field, for each white input z_i
+
+_MEAN_SIZE = math.sqrt(2 / math.pi)  # E |z|
+_TINY = 1e-300
+# With the doubt 1, a figure moves by about as much as these approximations may err. By trial.
+_SIGN_DOUBT = 0.5
+_SQUARE_DOUBT = 0.5
+
+
+class Stein:
+    """It lists the `averages` that its graphs read."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Node, Linear] = {}  # the functions of the state that c reads, by input
+        self.doubt = Node("input")  # 0, except in the twin that tries the approximations
+        self.product = functools.cache(times)
+        self.restart({})
+
+    def restart(self, fields: dict[Node, Vector]) -> None:
+        """With no averages yet, and these fields, by the input that stands for each in c."""
+        self.fields = fields
+        self.shares: dict[Node, tuple[Node, int]] = {}  # the inputs of `_share`
+        self.averages: dict[tuple[Node, tuple[int, ...]], Node] = {}  # by c and the index
+        self.slopes: dict[tuple[Node, Node], Node] = {}  # of E c, by c and one of the numbers
+        self._second = functools.cache(self._second_moment)
+
+    def average(self, c: Node, *index: int) -> Node:
+        """I, or with one or two indices an entry of G or H."""
+        if c.is_number:
+            return ZERO if index else c
+        return self.averages.setdefault((c, index), Node("input"))
+
+    def mean(self, x: Noisy) -> Linear:
+        """Over the datum, as a function of the state."""
+        means = (self._mean(term, x.is_long) * term.factor for term in x.terms if not term.sign)
+        return sum(means, x.steady)
+
+    def noise(self, x: Noisy, y: Noisy) -> Node:
+        """The covariance over the datum, averaged over the state."""
+        return total(
+            self._covariance(r, s) / r.batch
+            for r, s in itertools.product(x.terms, y.terms)
+            if r.batch == s.batch and (r.sign is None) == (s.sign is None)  # else independent
+        )
+
+    def _vector(self, a: int, white: Node) -> Linear:
+        return list(self.fields.values())[a].get(white, NOTHING)
+
+    def _second_moment(self, a: int, b: int, k: Node, m: Node) -> Node:
+        return (self._vector(a, k) * self._vector(b, m)).mean
+
+    def _along(self, c: Node, white: Node) -> Linear:
+        """G . V"""
+        self.average(c)
+        terms = (self._vector(a, white).scaled(self.average(c, a)) for a in range(len(self.fields)))
+        return sum(terms, Linear(ZERO, is_long=True))
+
+    def _mean(self, term: Term, is_long: bool) -> Linear:
+        if term.white is not None:
+            return self._along(term.c, term.white)
+        read = [] if is_long else [x for x in inputs_of([term.c]) if x in self.numbers]
+        changes = (
+            attrs.evolve(self.numbers[x], mean=ZERO).scaled(
+                self.slopes.setdefault((term.c, x), Node("input"))
+            )
+            for x in read
+        )
+        return sum(changes, Linear(self.average(term.c)))
+
+    def _covariance(self, r: Term, s: Term) -> Node:
+        factors = r.factor * s.factor
+        if r.sign and s.sign:
+            return times(factors.mean, self._of_signs(r, s)) if r.white is s.white else ZERO
+        both = self.product(r.c, s.c)
+        if r.white is None and s.white is None:
+            means = times(self.average(r.c), self.average(s.c))
+            return times(factors.mean, self.average(both) - means)
+        if r.white is None:
+            return self._covariance(s, r)
+        if s.white is None:
+            alone = self._along(r.c, r.white).scaled(-self.average(s.c))
+            return ((self._along(both, r.white) + alone) * s.factor * r.factor).mean
+        terms = [self.average(both) if r.white is s.white else ZERO]
+        for a, b in itertools.combinations_with_replacement(range(len(self.fields)), 2):
+            # H - G G', with the entries (a, b) and (b, a) in one term where that is possible.
+            pairs = {
+                (j, k): self.average(both, a, b) - self.average(r.c, j) * self.average(s.c, k)
+                for j, k in [(a, b), (b, a)]
+            }
+            if r.white is s.white:
+                pairs = {(a, b): total(pairs.values())}
+            terms += [times(x, self._second(*k, r.white, s.white)) for k, x in pairs.items()]
+        return times(factors.mean, total(terms))
+
+    # Squares, as in RMSProp and Adam.
+
+    def square(self, x: Noisy, y: Noisy) -> Linear:
+        """``x y``, as a variable with the right mean, and a variance from the kurtosis of c z."""
+        mean = (self.mean(x) * self.mean(y)).mean + self.noise(x, y)
+        first = x.terms[0]
+        square = self.product(first.c, first.c)
+        spread = self.average(square)
+        kurtosis = self.average(self.product(square, square)) / (spread * spread + _TINY)
+        kurtosis *= 1 if first.white is None else 3
+        variable = Variable(Kind.SQUARE)
+        variable.covariances[variable] = mean * mean * (2 + (kurtosis - 3) / first.batch)
+        return Linear(mean, {variable: ONE}, x.is_long or y.is_long)
+
+    def sharp(self, x: Linear) -> Node:
+        """A mean square, for a nonlinear function. The error is as its relative variance."""
+        blur = x.covariance(x) / (x.mean * x.mean + _TINY)
+        return x.mean * (1 + _SQUARE_DOUBT * self.doubt * blur)
+
+    # Signs.
+
+    def _share(self, c: Node, batch: int) -> Node:
+        """The mean of ``1 / |(c, c_2, ..., c_B)|`` over the other data of a minibatch."""
+        if batch == 1:
+            return apply("where", c, 1 / apply("absolute", c), 0.0)
+        share = Node("input")
+        self.shares[share] = c, batch
+        return share
+
+    def sign_in_a_mode(self, lead: Term, others: list[Term]) -> Noisy:
+        """Given the c of each datum, their sum is Gaussian. Its sign has the mean
+
+            sqrt(2 / pi) E[mean / deviation]
+
+        while that is small, and saturates as an error function does in a large minibatch.
+        """
+        batch = lead.batch
+        share = self._share(lead.c, batch)
+        terms = tuple(attrs.evolve(x, c=x.c * share) for x in (lead, *others))
+        width = apply("absolute", lead.factor.mean) + _TINY
+        linear = self.mean(Noisy(NOTHING, terms)).scaled(_MEAN_SIZE * batch / width)
+        linear = linear.scaled(1 + _SIGN_DOUBT / batch * self.doubt * (linear * linear).mean)
+        if batch > 2:
+            reach = math.sqrt(1 - 2 / batch)
+            linear = _erf(linear.scaled(as_node(reach * math.sqrt(math.pi) / 2)))
+            linear = linear.scaled(as_node(1 / reach))
+        c = lead.c
+        return Noisy(linear, (Term(c, lead.white, UNIT, sign=Sign(batch, linear)),))
+
+    def sign_of_a_number(self, term: Term) -> Noisy:
+        """For a minibatch, Edgeworth's series up to the skewness."""
+        turn = Linear(apply("sign", term.factor.mean))
+        if term.batch == 1:
+            return Noisy(NOTHING, (Term(apply("sign", term.c), None, turn),))
+        c = term.c
+        x = Noisy(NOTHING, (attrs.evolve(term, factor=UNIT),))
+        mean = self.mean(x)
+        variance = apply("maximum", self.noise(x, x), _TINY**0.5)
+        third = self.average(self.product(self.product(c, c), c))
+        third -= mean.mean * (3 * term.batch * variance + mean.mean * mean.mean)
+        skewness = third / (term.batch**2 * variance * apply("sqrt", variance))
+        lean = (self.doubt - 1) * apply("tanh", skewness) / (6 * math.sqrt(2))
+        slope = (1 + self.doubt / term.batch) / apply("sqrt", 2 * variance)
+        sign = _erf(mean.scaled(slope) + Linear(lean))
+        return Noisy(sign, (Term(c, None, UNIT, sign=Sign(term.batch, sign)),)).times(turn)
+
+    def _of_signs(self, r: Term, s: Term) -> Node:
+        """Their correlation is that of sign(c) for one datum, and an arcsine for many."""
+        assert r.sign
+        assert s.sign
+        batch = r.sign.batch
+        signs = [apply("sign", x.c) for x in (r, s)]
+        variances = []
+        for c, sign in zip(signs, (r.sign, s.sign), strict=True):
+            is_zero = apply("power", 1 - self.average(self.product(c, c)), batch)
+            variances.append(apply("maximum", 1 - is_zero - (sign.mean * sign.mean).mean, 0.0))
+        if r.sign is s.sign:
+            return variances[0]
+        many = apply("arcsin", self._correlation(r.c, s.c)) * (2 / math.pi)
+        correlation = self._correlation(*signs) / batch + (1 - 1 / batch) * many
+        return correlation * apply("sqrt", variances[0] * variances[1])
+
+    def _correlation(self, c: Node, d: Node) -> Node:
+        cross, first, second = (self.average(self.product(*x)) for x in [(c, d), (c, c), (d, d)])
+        ratio = cross / apply("sqrt", apply("maximum", first * second, _TINY))
+        return apply("maximum", apply("minimum", ratio, 1.0), -1.0)
+
+
+def _erf(x: Linear) -> Linear:
+    """The mean and the mean slope of erf(x), for a Gaussian x."""
+    inverse = 1 / apply("sqrt", 1 + 2 * apply("absolute", x.covariance(x)))
+    score = x.mean * inverse
+    slope = 2 / math.sqrt(math.pi) * inverse * apply("exp", -score * score)
+    return attrs.evolve(x.scaled(slope), mean=apply("erf", score))
