@@ -17,6 +17,7 @@ from masterflow._cost import Meter, OutOfWork, counted
 from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._order_parameters import OrderParameters
 from masterflow._problem import Law, Problem, Propagator, Request
+from masterflow._propagators.deterministic_equivalent import DeterministicEquivalent
 from masterflow._propagators.exact_moments import ExactMoments
 from masterflow._propagators.exact_piecewise import ExactPiecewise
 from masterflow._propagators.fluid_limit import FluidLimit
@@ -70,6 +71,8 @@ class MethodSearch:
             self._start_simulating()
         if not self._is_done:
             self._offer(MasterEquation())
+            if self._problem.size >= _MANY:
+                self._offer(DeterministicEquivalent())
             if not self._request.is_binned:  # a Gaussian's bins are worse than its moments
                 self._offer_with_reduction(PerturbativeOU())
             self._offer(PerturbativeOU(order=2), KramersMoyal(diffusion="central"))

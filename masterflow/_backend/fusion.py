@@ -4,7 +4,8 @@ NumPy writes a temporary array for each operation in ``w + gain * (y - w @ x) * 
 two *passes* over the arrays, one for the sum and one for the result.
 
 A *root* is a node whose value is kept. Every other node is computed inside the loop of each root
-that needs it. Roots of one shape that do not wait for one another share a pass.
+that needs it. Roots of one shape that do not wait for one another share a pass. So does a sum over
+a vector that the step puts out, which is taken while that vector is written.
 """
 
 import graphlib
@@ -50,6 +51,14 @@ def _scheduled(nodes: list[Node], roots: set[Node], outputs: list[Node]) -> list
     """List scheduling: the most urgent root that is ready goes next, with all that can join it."""
     final = {x for output in outputs for x in write_chain(output)}
 
+    results = {x.operands[0] for x in outputs if x.name == "copy" and len(x.shape) == 1}
+    loops = {root: _loop_of(root) for root in roots}
+    for root in roots:
+        is_total = root.name == "reduce" and len(root.operands[0].shape) == 1
+        if is_total and any(x in results and x.operands for x in _pass([root], roots).inner):
+            loops[root] = root.operands[0].shape
+            final.add(root)
+
     def rank(root: Node) -> int:
         """Scalars come first, so that more loops are ready together. What overwrites comes last."""
         if not root.shape and root.name != "reduce":
@@ -69,9 +78,9 @@ def _scheduled(nodes: list[Node], roots: set[Node], outputs: list[Node]) -> list
     while sorter.is_active():
         for root in sorter.get_ready():
             heapq.heappush(queue, (rank(root), position[root]))
-            ready[_loop_of(root), root in final].append(root)
+            ready[loops[root], root in final].append(root)
         first = nodes[heapq.heappop(queue)[1]]
-        loop = _loop_of(first), first in final
+        loop = loops[first], first in final
         if first in ready[loop]:  # else it has joined an earlier pass
             passes.append(_pass(ready[loop], roots))
             sorter.done(*ready.pop(loop))

@@ -239,6 +239,14 @@ def _cheaper(node: Node, has_ties: bool) -> Node:
     return node
 
 
+def multiply_add(a: Node, b: Node) -> Node:
+    """``a + b``, for a caller to whom the rounding of a product in it does not matter."""
+    for product, term in ((a, b), (b, a)):
+        if product.name == "multiply" and product.shape:
+            return Node("ab + c", (*product.operands, term), None, product.shape)
+    return a + b
+
+
 def _contracted(outputs: list[Node]) -> list[Node]:
     """Rewrite 4, where nothing but more sums and products are done to the result.
 

@@ -80,7 +80,8 @@ class Nest(LoopPlan):
         self.routine = routine
         self.values: dict[Any, Value] = {}  # computed so far, by node and point
         self.sums: dict[Any, Value] = {}  # that the loops carry, by target, copy and point
-        self._loops([k for k in self.order if k not in self.summed], [{}], self._store)
+        self.totals = [x for x in self.targets if self.summed and x.operation]
+        self._loops([k for k in self.order if k not in self.summed], [{}], self._body)
 
     def _loops(
         self, axes: list[int], points: list[Point], body: Callable[[list[Point]], None]
@@ -163,16 +164,21 @@ class Nest(LoopPlan):
         self.values[key] = value
         return value
 
+    def _body(self, points: list[Point]) -> None:
+        if not self.summed:
+            self._store(points)
+            return
+        pairs = itertools.product(points, self.totals)
+        for (point, target), value in zip(pairs, self._reduced(points), strict=True):
+            self._access(target.array, target.window, target.indices, point).store(value)
+
     def _store(self, points: list[Point]) -> None:
         """All values come before any store, since a target may be an array that is read."""
-        pairs = list(itertools.product(points, self.targets))
-        if self.summed:
-            values = self._reduced(points)
-        else:
-            values = [self._value(x.node, point).spread(self._width(point)) for point, x in pairs]
+        pairs = list(itertools.product(points, (x for x in self.targets if x not in self.totals)))
+        values = [self._value(x.node, point).spread(self._width(point)) for point, x in pairs]
         for (point, target), value in zip(pairs, values, strict=True):
             access = self._access(target.array, target.window, target.indices, point)
-            if target.operation and not self.summed:
+            if target.operation:
                 value = operate(target.operation, [access.load(), value])
             access.store(value)
 
@@ -183,20 +189,21 @@ class Nest(LoopPlan):
         """
         axes = [k for k in self.order if k in self.summed]
         copies = range(self.copies[axes[-1]] if axes else 1)
-        for point, target, copy in itertools.product(points, self.targets, copies):
+        for point, target, copy in itertools.product(points, self.totals, copies):
             kind = reals(WIDTH if self.along in axes else self._width(point))
             identity = target.array.like(IDENTITIES[target.operation], kind)
             self.sums[target, copy, *point.values()] = identity
 
         def add_terms(inner_points: list[Point]) -> None:
-            for point, target in itertools.product(inner_points, self.targets):
+            for point, target in itertools.product(inner_points, self.totals):
                 kept = (x for axis, x in point.items() if axis not in axes)
                 key = target, point[axes[-1]].copy if axes else 0, *kept
                 self.sums[key] = self._with_term(self.sums[key], target, point)
+            self._store(inner_points)
 
         self._loops(axes, points, add_terms)
         totals = []
-        for point, target in itertools.product(points, self.targets):
+        for point, target in itertools.product(points, self.totals):
             terms = [self.sums.pop((target, copy, *point.values())) for copy in copies]
             while len(terms) > 1:  # in pairs
                 terms = [*terms[2:], operate(target.operation, terms[:2])]

@@ -130,25 +130,28 @@ class _PassWriter:
 
     def _filled(self, own: Pass) -> dict[Node, Pointer]:
         """The array of each root, after loops that write all of its entries."""
-        first = own.roots[0]
-        if first.name in ("reduce", "concatenate"):
+        first = min(own.roots, key=lambda x: x.name != "reduce")
+        stored = [x for x in own.roots if x.name != "reduce"]
+        if first.name == "concatenate" or not stored:
             protected = set(own.reads)
         else:
             protected = {x.operands[0] for x in own.inner + own.roots if x.name == "view"}
         arrays = {root: self._array_for(root, protected) for root in own.roots}
         whole = Window.whole(first.shape)
+        stores = [Target(x, arrays[x], Window.whole(x.shape)) for x in stored]
         if first.name == "reduce":
             shape = first.operands[0].shape
             summed = first.payload[1]
             kept = iter(whole.strides)
             window = Window(0, tuple(0 if k in summed else next(kept) for k in range(len(shape))))
-            sums = (Target(x.operands[0], arrays[x], window, x.payload[0]) for x in arrays)
-            self._nest(shape, *sums, summed=summed)
+            totals = (x for x in own.roots if x not in stored)
+            sums = (Target(x.operands[0], arrays[x], window, x.payload[0]) for x in totals)
+            self._nest(shape, *sums, *stores, summed=summed)
         elif first.name == "concatenate":
             for piece, window in pieces_of(first):
                 self._nest(piece.shape, Target(piece, arrays[first], window))
         else:
-            self._nest(first.shape, *(Target(x, arrays[x], whole) for x in arrays))
+            self._nest(first.shape, *stores)
         return arrays
 
     def _called(self, root: Node, own: Pass) -> Pointer:

@@ -105,12 +105,15 @@ class Averages:
             range(len(self.functions)),
             [self.functions.index(c) for c, index in stein.averages if len(index) == 1],
         )
-        self._with_mean = np.ones(len(self.functions), bool)
         degree = degrees(self.functions, stein.fields)
         self.is_affine = self.nodes.is_exact and not self.numbers and not signed
         self.is_affine &= all(
             degree[c] + len(index) <= 2 for c, index in stein.averages if len(index) < 2
         )
+
+        # Where c is the difference of two fields, B cancels in it.
+        means = [c for c, index in stein.averages if len(index) == 1]
+        self.keeps_digits = all(len(stein.fields.keys() & inputs_of([c])) <= 1 for c in means)
 
         # The point moves by STEP along each entry of L^-1 B L^-T.
         moves = np.zeros((len(self.pairs[0]), n, n))

@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from masterflow._cost import in_numpy, spend
+from masterflow._modes.recursion import Recursion
 from masterflow._modes.stepping import Setting, Stepper
 from masterflow._numerics.arrays import Floats, Integers
 
@@ -20,10 +21,10 @@ _DIFFERENCE = 1e-6  # of a moment's scale, for the Jacobian
 _NO_RECORDS = np.zeros(0, int)
 
 
-def cost_of(stepper: Stepper) -> float:
+def cost_of(recursion: Recursion) -> float:
     """Roughly that of one member's stretch."""
     return in_numpy(3_000, 0) + in_numpy(
-        300, stepper.modes.stop * len(stepper.recursion.modes.inputs)
+        300, recursion.mode.size * len(recursion.modes.inputs) ** 2
     )
 
 

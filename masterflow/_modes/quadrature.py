@@ -23,7 +23,7 @@ from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
 from masterflow._sources import Continuous, Finite
 
-_FEWEST = 128  # nodes of a lattice in one dimension; each further one doubles them, up to four
+_FEWEST = 64  # nodes of a lattice; each of its first four dimensions doubles them
 _MOST_EXACT = 32  # nodes for the labels and noises together
 _MOST_HERMITE = 2_000  # nodes of a product rule for the fields
 
@@ -72,15 +72,18 @@ class DatumNodes:
 
     def count(self, level: int) -> int:
         """The number of nodes. It doubles with the level, unless they are exact."""
-        return len(self._rule(level, 0).weights) * (len(self._thresholds.outputs) + 1)
+        exact = math.prod(len(x.weights) for x in self._exact.values())
+        return self._lattice(level) * exact * (len(self._thresholds.outputs) + 1)
+
+    def _lattice(self, level: int) -> int:
+        return _FEWEST * 2 ** min(self._fields + len(self._sampled), 4) * 2**level
 
     def _rule(self, level: int, member: int) -> Quadrature:
         """For z, then the sampled sources as normal numbers, then the others."""
         if self.is_exact:
             return quadratures.tensor([*self._hermite, *self._exact.values()])
         dimension = self._fields + len(self._sampled)
-        count = _FEWEST << min(dimension - 1, 3) + level
-        lattice = quadratures.normal_lattice(dimension, count, member)
+        lattice = quadratures.normal_lattice(dimension, self._lattice(level), member)
         return quadratures.tensor([lattice, *self._exact.values()])
 
     def _stacked(self, level: int, members: int) -> tuple[Floats, dict[Node, Floats], Floats]:

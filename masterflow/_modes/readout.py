@@ -28,6 +28,16 @@ class Readout:
         listed = [r.problem.size + np.arange(len(r.observed)), mode.small, mode.large.ravel()]
         self._columns = np.argsort(np.concatenate(listed))[kept]
 
+    def last_state(self) -> Floats:
+        """The mean of all components, where the run has ended."""
+        mode = self._recursion.mode
+        stepper = self.run.stepper
+        means = stepper.moments(self.run.states[0])[: len(mode.large)]
+        state = np.empty(self._recursion.problem.size)
+        state[mode.large] = means if mode.basis is None else means @ mode.basis.T
+        state[mode.small] = self.run.states[0, stepper.small][: len(mode.small)]
+        return state
+
     def _joined(self, observed: Floats, small: Floats, modes: Floats, power: int) -> Floats:
         """The kept components. For variances the basis enters with the power 2."""
         basis = self._recursion.mode.basis

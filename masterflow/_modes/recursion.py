@@ -8,6 +8,7 @@ The graphs here are scalar. Their inputs may be numbers, or arrays along the mod
 """
 
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -132,6 +133,17 @@ class Recursion:
         """As (step, driver)."""
         driven = evaluate(self._driven, [1.0 * steps] * len(self._clocks), steps.shape)
         return np.hstack([self.problem.gains(steps), driven.T])
+
+
+# A refusal, a cost and an answer all need it. It lasts as long as its request.
+_READ: weakref.WeakKeyDictionary[Request, Recursion] = weakref.WeakKeyDictionary()
+
+
+def recursion_of(problem: Problem, request: Request) -> Recursion:
+    """It is read only once."""
+    if request not in _READ or _READ[request].problem is not problem:
+        _READ[request] = Recursion(problem, request)
+    return _READ[request]
 
 
 def _needed(sums: dict[Node, Node], outputs: Iterable[Node]) -> dict[Node, Node]:

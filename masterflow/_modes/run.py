@@ -1,21 +1,24 @@
 """The moments through the steps, in stretches between which the averages are found afresh."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from masterflow._errors import UnsupportedError
+from masterflow._cost import ADDITION, in_numpy
+from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._expression.graph import walk
 from masterflow._modes import long_steps
 from masterflow._modes.averages import Expansion
-from masterflow._modes.recursion import Moments
+from masterflow._modes.recursion import Moments, Recursion
 from masterflow._modes.scatter import TWINS, Scatter
 from masterflow._modes.stepping import Setting, Stepper
 from masterflow._moments.start import start_moments
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._numerics.matrices import dense, sparse
-from masterflow._problem.problem import require_followed
+from masterflow._problem.problem import MAX_FOLLOWED, require_followed
 from masterflow._tasks import progress_bar
 
 TOLERANCE = 3e-4  # of the averages, at the end of a stretch
@@ -26,8 +29,27 @@ _CALM = 4_096  # steps since the drivers last changed fast, after which the mome
 _FAST = 1e-4  # a relative change of a driver in one step
 _CURRICULUM = 0.05  # of its range: the most that a function of a Clock changes in a stretch
 _PROMPT = 1.0  # seconds, within which every step is taken
+_MOST_STRETCHES = 5_000  # of a run that is too long to follow step by step
 _PIECE = 2**16  # steps at once
 _RECORDS = 2**23  # numbers in the records of a stretch
+
+
+def cost_of_run(recursion: Recursion, steps: int) -> float:
+    """Roughly the seconds of a `Run`, with its compilation."""
+    operations = sum(1 for _ in walk([*recursion.new, *recursion.sums.values()]))
+    members = 1 if recursion.is_exact else 1 + TWINS + recursion.has_doubts
+    step = ADDITION * operations * recursion.mode.size
+    leaps = math.log2(1 + steps / _CALM) * long_steps.cost_of(recursion) * 3
+    walking = min(steps * step, max(_CALM * step + leaps, _PROMPT / members))
+    averages = recursion.averages
+    nodes = members * averages.nodes.count(0) * (averages.size + 3) * len(averages.functions)
+    stretches = math.log2(steps + 2) * (1 if recursion.is_exact else 5)
+    return (
+        0.1
+        + 1e-3 * operations
+        + members * walking
+        + stretches * (in_numpy(2_000, 0) + in_numpy(10, nodes))
+    )
 
 
 class Stretch(NamedTuple):
@@ -48,6 +70,7 @@ class Run:
         self.members = 1 if r.is_exact else 1 + TWINS + r.has_doubts
         self.tolerance = EXACT_TOLERANCE if r.is_exact else TOLERANCE
         self.has_leapt = False
+        self.states = self._start()  # as (member, entry), at the end of the latest stretch
         self._may_leap = may_leap
         self._last_rough = 0
 
@@ -107,21 +130,30 @@ class Run:
         last = int(wanted[-1])
         if not (self._may_leap and self.recursion.problem.is_steady) or self.recursion.curriculum:
             require_followed(last)
-        states = self._start()
+        states = self.states
         setting = self._refreshed(states, 0)
         yield Stretch(np.zeros(1, int), states[None, :, : stepper.recorded], setting.expansion)
         tolerances = self.tolerance * np.where(np.arange(self.members), _LOOSER, 1)
         most_rows = _RECORDS // (self.members * stepper.recorded + 1) + 1
         n = 0
         length = 1.0
+        tries = itertools.count()
         with progress_bar(label, "steps", None) as bar:
             bar.total = last
             while n < last and np.isfinite(states[0, stepper.small.start :]).all():
                 later = wanted[np.searchsorted(wanted, n, "right") :][:most_rows]
                 end, is_leap = self._reach(n, min(n + int(length), int(later[-1])), last)
                 steps = np.append(later[later < end], end)
-                found = self._leap(states, setting, n, steps) if is_leap else None
-                new, records = found or self._walk(states, setting, n, steps)
+                found = (self._leap if is_leap else self._walk)(states, setting, n, steps)
+                if next(tries) > _MOST_STRETCHES and last > MAX_FOLLOWED:
+                    raise ConvergenceError(
+                        f"The moments do not come to rest by step {n:,}. Use evolve, for at most "
+                        f"{MAX_FOLLOWED:.0e} steps."
+                    )
+                if not found:
+                    length = (end - n) / 4
+                    continue
+                new, records = found
                 fresh = self._refreshed(new, end)
                 errors = fresh.expansion.error_of(setting.expansion, tolerances[:, None, None])
                 is_alive = np.isfinite(states[:, stepper.small.start :]).all(axis=1)
@@ -134,7 +166,9 @@ class Run:
                     length = min(length, max(end / 2, 2))
                 records[-1] = new[:, : stepper.recorded]
                 bar.update(end - n)
-                n, states, setting = end, new, fresh
+                n = end
+                states = self.states = new
+                setting = fresh
                 yield Stretch(steps, records, fresh.expansion)
 
     def _reach(self, n: int, end: int, last: int) -> tuple[int, bool]:
@@ -142,7 +176,7 @@ class Run:
         r = self.recursion
         cost = self.stepper.kernel.cost
         is_long = self._may_leap and (last - n) * cost * self.members > _PROMPT
-        shortest = long_steps.cost_of(self.stepper) / cost
+        shortest = long_steps.cost_of(r) / cost
         is_calm = is_long and n >= self._last_rough + _CALM
         if r.curriculum or (is_long and not r.problem.is_steady):
             start = r.drivers_at(np.array([n]))[:, r.curriculum]

@@ -5,7 +5,6 @@ vector of the observables' means, the small parts' moments, those of the modes, 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +13,10 @@ from masterflow._backend.kernel import KernelCall, Ports
 from masterflow._backend.loop_kernel import LoopKernel
 from masterflow._cost import spend
 from masterflow._expression import arrays
-from masterflow._expression.graph import Node, Program, fold, new_inputs
+from masterflow._expression.graph import Node, Program, new_inputs
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.traced import Traced
+from masterflow._modes.along_modes import AlongModes
 from masterflow._modes.averages import Expansion
 from masterflow._modes.recursion import Recursion
 from masterflow._numerics.arrays import Floats, Integers
@@ -34,16 +34,6 @@ class Setting(NamedTuple):
         point, values, slopes, *_ = self.expansion
         own = self.shifts, self.doubts, point, values, slopes
         return np.hstack([x.reshape(len(self.doubts), -1) for x in own])
-
-
-def _along_modes(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
-    """Scalar graphs, on inputs of which some are arrays."""
-
-    def operation(node: Node, operands: list[Node]) -> Node:
-        return arrays.elementwise(node.name, *operands) if operands else node
-
-    found = fold(outputs, operation, given)
-    return [found[x] for x in outputs]
 
 
 class Stepper:
@@ -79,27 +69,27 @@ class Stepper:
             Traced(next(x for x in held if x.shape == own) if all(own) else np.zeros(own))
             for own in shapes
         )
-        constants = {node: arrays.constant(x) for node, x in r.mode.constants.items()}
+        along_modes = AlongModes(r.mode.constants)
 
         def with_averages(outputs: list[Node], given: dict[Node, Node]) -> list[Node]:
             moved: Any = values[:, :width]
             if averages.size:
                 moved = moved + slopes @ (
-                    Traced([*map(Traced, _along_modes(r.point, given))]) - centre
+                    Traced([*map(Traced, along_modes(r.point, given))]) - centre
                 )
             for node, index in self._places.items():
                 table = slopes if len(index) == 3 else moved if index[1] < width else values
                 given[node] = table[index].node
-            return _along_modes(outputs, given)
+            return along_modes(outputs, given)
 
-        new = with_averages(r.new, constants | dict(zip(r.modes.inputs, modes, strict=True)))
+        new = with_averages(r.new, dict(zip(r.modes.inputs, modes, strict=True)))
         new_modes = [arrays.broadcast(x, (self.size,)) for x in new[: len(modes)]]
         new_small = new[len(modes) :]
         later = new_inputs(len(r.drivers))
         before = [*r.modes.inputs, *r.small.inputs, *r.drivers]
-        after = constants | dict(zip(before, [*new_modes, *new_small, *later], strict=True))
+        after = dict(zip(before, [*new_modes, *new_small, *later], strict=True))
         for node, term in r.sums.items():
-            (terms,) = _along_modes([term], after)
+            (terms,) = along_modes([term], after)
             after[node] = arrays.reduce("add", arrays.broadcast(terms, (self.size,)), [0])
         outputs = [*with_averages(r.observed, after), *new_small, *new_modes]
         outputs += [after[x] for x in r.sums] + held

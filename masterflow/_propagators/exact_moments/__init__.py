@@ -15,6 +15,7 @@ from masterflow._moments.hierarchy import MOST_DOUBLED
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
+from masterflow._propagators.exact_moments.modes import by_modes
 from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
 from masterflow._sources import Finite
 
@@ -123,7 +124,7 @@ def _two_moments(rule: AffineRule, moves: Moves, request: Request) -> Law:
     if request.last_step > _LONG_RUN and rule.problem.size <= _FEW_COMPONENTS:
         with contextlib.suppress(UnsupportedError):
             return by_monomials(rule, moves, request, MOST_DOUBLED)
-    return by_matrices(rule, moves, request)
+    return by_modes(rule, request) or by_matrices(rule, moves, request)
 
 
 def _check_range(law: Law, request: Request) -> Iterator[Diagnostic]:

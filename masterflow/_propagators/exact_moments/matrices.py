@@ -26,7 +26,7 @@ from masterflow._propagators.exact_moments.readout import AMPLIFIED, Readout, wi
 
 _STUDENT = 3.2  # the two-sided 5% point, for the scatter of four scrambles
 # Numbers of components for which some extra work is still cheap:
-_MOST_FOR_VARIANCE = 200  # the whole covariance, just for the variance of an affine observable
+MOST_FOR_VARIANCE = 200  # the whole covariance, just for the variance of an affine observable
 _MOST_SOLVED_AGAIN = 40  # further solves, for the rounding and for the stable components
 
 
@@ -47,7 +47,7 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
         needs_all_entries = (
             request.covariance
             or (data.basis is not None and (request.kept < len(near)).any())
-            or (len(observables.affine) and len(near) <= _MOST_FOR_VARIANCE)
+            or (len(observables.affine) and len(near) <= MOST_FOR_VARIANCE)
         )
         equations = GaussianEquations(data, None if needs_all_entries else hessians)
         return Readout(equations, observables, hessians, request)
