@@ -89,14 +89,14 @@ def trace_problem(
     checks: dict[object, Callable[[], str]] = {}
     symbols = start_draws.symbols | symbols_in([getattr(x, "rate", 0) for x in schedules.values()])
 
-    def trace(rule: UpdateRule, is_marked: bool = False) -> _Step:
+    def trace(rule: UpdateRule) -> _Step:
         draws = Draws()
         minibatches: list[tuple[int, list[Node]]] = []
         q, datum, _ = trace_increment(
-            rule, {k: state[k] for k in declared}, data, draws, minibatches, is_marked=is_marked
+            rule, {k: state[k] for k in declared}, data, draws, minibatches
         )
         copies = _copies([x.node for x in q.values()], parts, minibatches)
-        q |= {average.name: state[average.part] - state[average.name] for average in averages}
+        q |= of_averages
         symbols.update(draws.symbols)
         labelled.extend(draws.axes)
         checks.update(draws.checks)
@@ -109,11 +109,14 @@ def trace_problem(
         datum = data._draw(draws)
         return draws.graph(parts, [datum[name] for name in names])
 
-    def marked() -> tuple[RandomGraph, Program]:
-        step = trace(rule, is_marked=True)
-        return step.q, step.fields
+    def marked() -> RandomGraph:
+        draws = Draws()
+        own = {part: state[part] for part in declared}
+        q, datum, _ = trace_increment(rule, own, data, draws, is_marked=True)
+        return draws.graph(parts, [*q.values(), *of_averages.values(), *datum.values()])
 
     parts = [x.node for x in state.values()]
+    of_averages = {x.name: state[x.part] - state[x.name] for x in averages}
     whole = trace(rule)
     require_one_order(labelled)
     layout = Layout({part: value.shape for part, value in state.items()}, axes, tuple(labelled))

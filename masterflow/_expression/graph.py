@@ -197,7 +197,8 @@ def kinds_of(outputs: Iterable[Node]) -> dict[Node, int]:
         payload = node.payload
         if isinstance(payload, np.ndarray):
             payload = payload.flat[:: payload.size // _COMPARED_ENTRIES + 1].tobytes()
-        key = node if node.name == "input" else (node.name, *operands, payload, node.shape)
+        is_unique = node.name in ("input", "lookup")
+        key = node if is_unique else (node.name, *operands, payload, node.shape)
         return numbers.setdefault(key, len(numbers))
 
     return fold(outputs, kind)

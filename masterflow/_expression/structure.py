@@ -1,10 +1,10 @@
 """What can be read off a graph without running it: dependencies, degrees, kinks and jumps."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from masterflow._expression.graph import Instruction, Node, Program, operation_of, walk
+from masterflow._expression.graph import Instruction, Node, Program, inputs_of, operation_of, walk
 from masterflow._expression.operations import OPERATIONS, Form
 
 _FORMS: dict[str, Form | None] = {name: x.form for name, x in OPERATIONS.items()}
@@ -64,6 +64,14 @@ def degrees(outputs: Iterable[Node], variables: Iterable[Node]) -> dict[Node, fl
         else:
             found[node] = _degree(node, found)
     return found
+
+
+def functions_of(inputs: Collection[Node], outputs: Sequence[Node]) -> list[Node]:
+    """The last nodes before the outputs that read some of these inputs, and no other."""
+    own = degrees(outputs, inputs)
+    others = degrees(outputs, [x for x in inputs_of(outputs) if x not in inputs])
+    alone = {x for x in own if own[x] and not others[x]}
+    return [x for x in walk(outputs, alone) if x in alone]
 
 
 def mask_of(inputs: Iterable[int]) -> int:

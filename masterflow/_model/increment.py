@@ -52,8 +52,8 @@ def trace_increment(
 ) -> Increment:
     """Q for the user's parts, and for those that optimisers add.
 
-    A list of ``minibatches`` is given the size of each, and the mean of Q over it. With ``is_marked``
-    there is just one datum, and a `Minibatch` stands for each mean. One of size 1 follows the rule.
+    A list of ``minibatches`` is given the size of each, and the mean of Q over it. With
+    ``is_marked`` there is one datum, and a `Minibatch` for each mean. One of size 1 ends the rule.
     """
     if shared := [name for name in paths_by_name(state) if name in data.fields]:
         raise ModelError(f"{shared[0]!r} is both a part of the state and a data field; rename one.")

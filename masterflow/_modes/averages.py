@@ -24,10 +24,12 @@ from masterflow._modes.stein import Stein
 from masterflow._numerics.arrays import Floats
 
 _NULL_PIVOT = 1e-13  # a pivot below this share of its diagonal entry is rounding
+_ROUNDING = 1e-14  # of a quadrature
 # These were found by trial.
 STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes where c jumps
 _COARSE = 3e-3  # the error of half the nodes, relative to c, at which there are enough
-_WORK = 2**17  # nodes times points, at most
+_FADING = 0.8  # of that error, from one expansion to the next
+_WORK = 2**16  # nodes times points, at most
 _LAPLACE = np.exp(np.arange(-7, 6, 0.55))  # the nodes t of `_share`, over the size of c
 
 
@@ -38,22 +40,14 @@ class Expansion(NamedTuple):
     values: Floats  # (member, c, entry of I, G and H)
     slopes: Floats  # (member, c, entry of I and G, coordinate)
     factor: Floats  # L
-    inverse: Floats  # L^-1, with zeros in a null direction
-    sizes: Floats  # (member, c, entry of I and G): of the Hermite coefficients
-    noise: Floats  # their errors, with half the nodes
+    sizes: Floats  # (member, c, 2): those of c and of E c z
+    noise: Floats  # the errors of E c and E c z, with half the nodes
     bend: Floats  # (member,): the relative change of G, for a relative change of B
 
     def at(self, point: Floats) -> Floats:
         """I and G."""
         change = np.matvec(self.slopes, (point - self.point)[:, None])
         return np.asarray(self.values[..., : change.shape[-1]] + change)
-
-    def error_of(self, earlier: "Expansion", tolerance: float) -> Floats:
-        """The error of an earlier one here, over what is allowed, for each member."""
-        gap = self.at(self.point) - earlier.at(self.point)
-        gap[..., 1:] = gap[..., 1:] @ self.factor
-        shares = abs(gap) / (tolerance * self.sizes + self.noise + 1e-300)
-        return np.asarray(shares.max(axis=(1, 2), initial=0.0))
 
 
 @np.errstate(all="ignore")
@@ -98,6 +92,7 @@ class Averages:
         self._signed = Program.of([*given, *drawn], signed)
         self.nodes = DatumNodes(self.functions + signed, list(stein.fields), given, drawn)
         self.level = 0  # of the quadrature; it only grows
+        self._noise: Floats | float = 0.0  # of late, relative to c
         self.pairs = np.triu_indices(n)
         self.size = len(self.pairs[0]) + len(self.numbers)  # of a point
 
@@ -118,6 +113,7 @@ class Averages:
         # The point moves by STEP along each entry of L^-1 B L^-T.
         moves = np.zeros((len(self.pairs[0]), n, n))
         moves[range(len(moves)), *self.pairs] = moves[range(len(moves)), *self.pairs[::-1]] = STEP
+        moves = np.pad(moves, [(1, len(self.numbers)), (0, 0), (0, 0)])
         self._turns = np.linalg.cholesky(np.eye(n) + moves)
 
     def places(self) -> dict[Node, tuple[int, ...]]:
@@ -139,64 +135,69 @@ class Averages:
         return matrix
 
     @np.errstate(all="ignore")
-    def expansion(self, point: Floats, unshifted: Floats, scatter: Floats) -> Expansion:
-        """At each member's point. ``scatter`` is that of each coordinate, between true members."""
+    def expansion(self, point: Floats, unshifted: Floats, leaders: int) -> Expansion:
+        """At each member's point. Those after the ``leaders`` borrow the slopes of the first."""
         n = self.count
         entries = len(self.pairs[0])
         least = cholesky(self.square(unshifted)).diagonal(0, 1, 2) / 3  # a shift must not undo B
         factor = cholesky(self.square(point), least)
         inverse = _inverse(factor)
         numbers = point[:, entries:]
-        point = np.hstack([(factor @ factor.mT)[:, *self.pairs], numbers])
+        scatter = np.nan_to_num(abs(point - unshifted)).max(axis=0)[entries:]
+        steps = STEP * abs(numbers[:leaders]) + scatter / 4
+        steps[steps == 0] = 1e-6
+        moved = numbers[:leaders, None] + np.eye(1 + self.size)[:, 1 + entries :] * steps[:, None]
 
-        # The point itself, then one step along each of its coordinates.
-        steps = STEP * abs(numbers) + scatter[entries:] / 4
-        steps = np.where(steps > 0, steps, 1e-6)
-        turns = np.concatenate(
-            [[np.eye(n)], self._turns, [np.eye(n)] * 1 * np.ones((self.size - entries, 1, 1))]
-        )
-        moved = numbers[:, None] + np.eye(1 + self.size)[:, 1 + entries :] * steps[:, None]
+        # All nodes at the point; half as many there, and one step along each coordinate.
         while True:
             fine, sizes = self._hermite(factor[:, None], numbers[:, None], self.level + 1, 2)
-            coarse, _ = self._hermite(factor[:, None] @ turns, moved, self.level, 1)
-            noise = abs(coarse[:, 0] - fine[:, 0, :, : n + 1])
-            noise[:, ~self._with_slope, 1:] = 0.0
+            coarse, _ = self._hermite(factor[:leaders, None] @ self._turns, moved, self.level, 1)
+            gap = self._lengths(coarse[0, 0] - fine[0, 0, :, : n + 1])
+            noise = np.nan_to_num(gap / sizes[0], posinf=0)
             has_room = 2 * self.nodes.count(self.level) * (self.size + 3) <= _WORK
-            if not (has_room and (noise[0] > _COARSE * sizes[0]).any()) or self.nodes.is_exact:
+            if self.nodes.is_exact or not (has_room and noise.max(initial=0) > _COARSE):
                 break
             self.level += 1
+        self._noise = np.maximum(noise, _FADING * self._noise)  # one gap may be small by chance
 
-        coarse[..., 1:] = coarse[..., 1:] @ np.linalg.inv(turns)
+        mean, first, second = np.split(fine[:, 0], [1, n + 1], axis=-1)
+        second = inverse.mT[:, None] @ second.reshape(*mean.shape[:2], n, n) @ inverse[:, None]
+        values = np.concatenate([mean, first @ inverse, second.reshape(*mean.shape[:2], -1)], -1)
+
+        coarse[..., 1:] = coarse[..., 1:] @ np.linalg.inv(self._turns)
         changes = np.moveaxis(coarse[:, 1:] - coarse[:, :1], 1, -1)  # (member, c, entry, step)
         by_entry = inverse[:, self.pairs[0], :, None] * inverse[:, self.pairs[1], None, :]
         by_entry = (by_entry + by_entry.mT * (1 - np.eye(n)))[..., *self.pairs] / STEP
-        slopes = np.concatenate(
-            [
-                changes[..., :entries] @ by_entry[:, None],
-                changes[..., entries:] / steps[:, None, None],
-            ],
-            axis=-1,
-        )
+        slopes = np.empty((len(point), *changes.shape[1:]))
+        slopes[..., :entries] = changes[..., :entries] @ by_entry[:, None]
+        slopes[..., entries:] = changes[..., entries:] / steps[:, None, None]
         slopes[:, :, 1:] = inverse.mT[:, None] @ slopes[:, :, 1:]
-        mean, first, second = np.split(fine[:, 0], [1, n + 1], axis=-1)
-        second = second.reshape(*second.shape[:2], n, n)
-        second = inverse.mT[:, None] @ second @ inverse[:, None]
-        values = np.concatenate([mean, first @ inverse, second.reshape(*mean.shape[:2], -1)], -1)
 
         # G is small beside c where noise dominates, and is judged against itself.
-        lengths = np.linalg.norm(first, axis=-1, keepdims=True)
-        turning = np.linalg.norm(changes[:, :, 1:, :entries], axis=2).max(axis=-1, initial=0.0)
-        bend = turning[:, self._with_slope].sum(1) / (
-            lengths[:, self._with_slope].sum((1, 2)) + 1e-300
+        lengths = self._lengths(fine[:, 0, :, : n + 1])[..., 1]
+        turned = self._lengths(np.moveaxis(changes[0, ..., :entries], -1, 0))[..., 1]
+        return Expansion(
+            point=np.hstack([(factor @ factor.mT)[:, *self.pairs], numbers]),
+            values=values,
+            slopes=np.nan_to_num(slopes, posinf=0, neginf=0),
+            factor=factor,
+            sizes=np.stack([sizes[..., 0], lengths], axis=-1),
+            noise=(self._noise + _ROUNDING) * sizes,
+            bend=turned.max(axis=0, initial=0).sum() / (STEP * lengths.sum(axis=1) + 1e-300),
         )
-        lengths[:, ~self._with_slope] = np.inf
-        noise = np.concatenate(
-            [noise[..., :1], 0 * first + np.linalg.norm(noise[..., 1:], axis=-1, keepdims=True)], -1
-        )
-        noise += 1e-14 * sizes
-        sizes = np.concatenate([sizes, 0 * first + lengths], axis=-1)
-        slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
-        return Expansion(point, values, slopes, factor, inverse, sizes, noise, bend / STEP)
+
+    def _lengths(self, hermite: Floats) -> Floats:
+        """From E c and E c z along the last axis, their sizes; 0 for a G that is not read."""
+        slope = np.sqrt(np.vecdot(hermite[..., 1:], hermite[..., 1:])) * self._with_slope
+        return np.stack([abs(hermite[..., 0]), slope], axis=-1)
+
+    def error_of(self, earlier: Expansion, later: Expansion, tolerance: Floats) -> Floats:
+        """That of one expansion at the other's point, over what is allowed, for each member."""
+        gap = later.at(later.point) - earlier.at(later.point)
+        gap[..., 1:] = gap[..., 1:] @ later.factor
+        allowed = tolerance[:, None, None] * later.sizes + 1e-300
+        shares = (self._lengths(gap) - later.noise) / allowed
+        return np.asarray(shares.max(axis=(1, 2), initial=0.0))
 
     def _hermite(
         self, factors: Floats, numbers: Floats, level: int, order: int

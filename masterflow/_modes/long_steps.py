@@ -6,6 +6,8 @@ border for the sums and the small parts.
 """
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,23 +25,24 @@ _NO_RECORDS = np.zeros(0, int)
 
 def cost_of(recursion: Recursion) -> float:
     """Roughly that of one member's stretch."""
-    return in_numpy(3_000, 0) + in_numpy(
-        300, recursion.mode.size * len(recursion.modes.inputs) ** 2
+    return in_numpy(12_000, 0) + in_numpy(
+        1_500, recursion.mode.size * len(recursion.modes.inputs) ** 2
     )
 
 
-@functools.cache
-def _solver() -> Any:
-    class Bordered(scipy.integrate.Radau):
-        """Pivots from the border would fill the whole matrix, so none are taken."""
+def _factored(matrix: Any, inner: int) -> Callable[[Floats], Floats]:
+    """Its solver, through the Schur complement of the blocks. The border would fill a plain LU."""
+    blocks = scipy.sparse.linalg.splu(matrix[:inner, :inner], "NATURAL")
+    right = blocks.solve(matrix[:inner, inner:].toarray())
+    below, corner = np.hsplit(matrix[inner:].toarray(), [inner])
+    inverse = np.linalg.inv(corner - below @ right)
 
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options)
-            self.lu = functools.partial(
-                scipy.sparse.linalg.splu, permc_spec="NATURAL", diag_pivot_thresh=0
-            )
+    def solve(vector: Floats) -> Floats:
+        top = blocks.solve(vector[:inner])
+        border = inverse @ (vector[inner:] - below @ top)
+        return np.append(top - right @ border, border)
 
-    return Bordered
+    return solve
 
 
 class LongSteps:
@@ -114,20 +117,27 @@ class LongSteps:
         start = state[self._order]
         if not np.isfinite(start).all():
             return np.tile(state, (len(steps), 1))
-        # The kernel takes the last step, and so finds the observables.
-        found = scipy.integrate.solve_ivp(
+        span = steps[-1] - 1 - first  # the kernel takes the last step, and finds the observables
+        solver = scipy.integrate.Radau(
             self._change,
-            (first, steps[-1] - 1),
+            first,
             start,
-            _solver(),
-            t_eval=steps - 1,
+            first + span,
             jac=self._jacobian,
-            first_step=steps[-1] - 1 - first,
+            first_step=span,
             rtol=_TOLERANCE,
             atol=_TOLERANCE * self._scales(start),
         )
-        if not found.success:
-            return None
-        return np.vstack(
-            [self._stepped(n, x[None]) for n, x in zip(found.t, found.y.T, strict=True)]
-        )
+        modes = self._stepper.modes
+        solver.lu = functools.partial(_factored, inner=modes.stop - modes.start)
+        solver.solve_lu = operator.call
+        states = []
+        for n in (steps - 1).tolist():
+            while solver.t < n or solver.t_old is None:
+                try:
+                    if solver.step():  # a message of failure
+                        return None
+                except (RuntimeError, np.linalg.LinAlgError):  # a matrix is singular, or NaN
+                    return None
+            states.append(self._stepped(n, solver.dense_output()(n)[None]))
+        return np.vstack(states)

@@ -32,12 +32,15 @@ class OneMode:
     """It raises `UnsupportedError` for a model that has no such graph."""
 
     def __init__(self, problem: Problem, request: Request) -> None:
-        graph, fields = problem.marked()
+        graph = problem.marked()
         inputs = graph.program.new_inputs()
         state = inputs[: graph.given]
-        datum = dict(zip(problem.fields, fields.inline(inputs), strict=True))
+        outputs = graph.program.inline(inputs)
+        datum = dict(zip(problem.fields, outputs[len(state) :], strict=True))
         seen = state + [datum[name] for name in request.field_names]
-        outputs = factored([*graph.program.inline(inputs), *request.graph.inline(seen)])
+        outputs = factored([*datum.values(), *outputs[: len(state)], *request.graph.inline(seen)])
+        datum = dict(zip(datum, outputs, strict=False))
+        outputs = outputs[len(datum) :]
         sources: dict[Node, Any] = dict(zip(inputs[graph.given :], graph.sources, strict=True))
 
         longest = max(state, key=lambda x: max(x.shape, default=0))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from masterflow._expression.graph import Node, Program, inputs_of, walk
+from masterflow._expression.graph import Node, Program, inputs_of, kinds_of, walk
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.structure import degrees
 from masterflow._moments.atoms import EXACT, law_of
@@ -41,8 +41,8 @@ class DatumNodes:
         self._sources = sources
         self._fields = len(fields)
         self.diagnostics: list[Diagnostic] = []
-        self._split, tests = _thresholds(functions, sources)
-        self._thresholds = Program.of([*given, *sources], tests.values())
+        self._split, tests, arguments = _thresholds(functions, sources)
+        self._thresholds = Program.of([*given, *sources], arguments)
         self._exact: dict[Node, Quadrature] = {}
         for node, source in sources.items():
             if node is self._split and node not in inputs_of(functions, tests):
@@ -87,8 +87,9 @@ class DatumNodes:
         return quadratures.tensor([lattice, *self._exact.values()])
 
     def _stacked(self, level: int, members: int) -> tuple[Floats, dict[Node, Floats], Floats]:
-        """z as (member, field, node); each source and the weights as (member, 1, node)."""
-        nodes, weights = map(np.array, zip(*(self._rule(level, k) for k in range(members))))
+        """The z as (member, field, node); each source and the weights as (member, 1, node)."""
+        rules = (self._rule(level, k) for k in range(members))
+        nodes, weights = map(np.array, zip(*rules, strict=True))
         rows = nodes[:, self._fields :, None].swapaxes(0, 1)
         values = dict(zip([*self._sampled, *self._exact], rows, strict=True))
         for node in self._sampled:
@@ -99,7 +100,7 @@ class DatumNodes:
         return np.tile(nodes[:, : self._fields], cells), values, np.tile(weights[:, None], cells)
 
     def at(self, factors: Floats, numbers: Floats, level: int) -> tuple[Floats, list[Any], Floats]:
-        """z; and the inputs of the functions and their weights, as (member, point, node).
+        """The z; and the inputs of the functions and their weights, as (member, point, node).
 
         The factors L of B and the other given numbers are (member, point, ...).
         """
@@ -129,8 +130,8 @@ def _degree(functions: Sequence[Node], variables: Sequence[Node]) -> float:
 
 def _thresholds(
     functions: Sequence[Node], sources: Mapping[Node, Any]
-) -> tuple[Node | None, dict[Node, Node]]:
-    """The first continuous source in which some tests are affine; and what each compares with 0."""
+) -> tuple[Node | None, set[Node], list[Node]]:
+    """The first continuous source in which some tests are affine; those; and their arguments."""
     for node, source in sources.items():
         degree = degrees(functions, [node])
         tests = {
@@ -138,6 +139,7 @@ def _thresholds(
             for x in walk(functions)
             if x.name in ("less", "less_equal", "sign") and max(map(degree.get, x.operands)) == 1
         }
+        kinds = kinds_of(tests.values())
         if tests and isinstance(source, Continuous) and source.has_density:
-            return node, tests
-    return None, {}
+            return node, set(tests), list({kinds[x]: x for x in tests.values()}.values())
+    return None, set(), []

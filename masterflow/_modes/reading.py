@@ -128,13 +128,15 @@ class Reading:
             return self._given.get(node, node if node.name == "input" else Linear(node))
         if node.name == "multiply":
             first, second = operands
+            if any(isinstance(x, Linear) and x.is_zero for x in operands):  # as noise of size 0
+                return NOTHING
             if node.operands[1] is self.mode.across:
                 return self._across(node, first)
             if isinstance(mark := self.mode.sources.get(node.operands[1]), Minibatch):
                 return _pooled(first, mark.data)
         is_number = not any(isinstance(x, Noisy) or _is_long(x) for x in operands)
         if is_number and any(isinstance(x, Node) for x in operands):
-            return self._of_datum(node.name, node.payload, *operands)
+            return self._of_datum(node.name if node.name in OPERATIONS else node, *operands)
         match node.name, operands:
             case "add", [first, second]:
                 return self._add(first, second)
@@ -168,10 +170,10 @@ class Reading:
         self._lines[node] = vector, rest
         return node
 
-    def _operation(self, name: str, payload: object, *operands: Node | Linear) -> Node:
+    def _operation(self, name: str | Node, *operands: Node | Linear) -> Node:
         """Two fields that are added become one, so that y - w.x cancels before it is squared."""
         nodes = [x if isinstance(x, Node) else self._number(x) for x in operands]
-        node = Node(name, tuple(nodes), payload)
+        node = Node(name, tuple(nodes)) if isinstance(name, str) else name.on(nodes)
         lines = [self._lines.get(x, ({}, x)) for x in nodes]
         factors: Sequence[Node] = ()
         match name, operands:
@@ -214,9 +216,9 @@ class Reading:
             else:
                 inner = self._field({term.white: term.factor.beside(_LONG)}, ZERO)
             if term.c is not ONE:
-                inner = self._of_datum("multiply", None, term.c, inner)
+                inner = self._of_datum("multiply", term.c, inner)
             is_first = isinstance(found, Linear) and found.is_zero
-            found = inner if is_first else self._of_datum("add", None, found, inner)
+            found = inner if is_first else self._of_datum("add", found, inner)
         return found
 
     # Arithmetic on forms.
@@ -229,7 +231,7 @@ class Reading:
         terms: dict[object, Term] = {}
         for x in a.terms + b.terms:
             key = id(x) if x.sign else (x.white, x.factor, x.batch)
-            c = self._of_datum("add", None, terms[key].c, x.c) if key in terms else x.c
+            c = self._of_datum("add", terms[key].c, x.c) if key in terms else x.c
             terms[key] = attrs.evolve(x, c=c)
         return Noisy(a.steady + b.steady, tuple(terms.values()))
 
@@ -238,10 +240,10 @@ class Reading:
         if isinstance(x, Linear):
             return x * _MINUS
         if isinstance(x, Node):
-            return self._of_datum("negative", None, x)
+            return self._of_datum("negative", x)
         if any(t.sign or t.c is ONE for t in x.terms):
             return x.times(_MINUS)
-        terms = (attrs.evolve(t, c=self._of_datum("negative", None, t.c)) for t in x.terms)
+        terms = (attrs.evolve(t, c=self._of_datum("negative", t.c)) for t in x.terms)
         return Noisy(x.steady * _MINUS, tuple(terms))
 
     def _multiply(self, node: Node, a: Value, b: Value) -> Value:

@@ -18,7 +18,7 @@ from masterflow._expression.affine import exceeds, substituted
 from masterflow._expression.graph import Node, Program, inputs_of, new_inputs, walk
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import OPERATIONS
-from masterflow._model.momentum import readers
+from masterflow._expression.structure import functions_of
 from masterflow._modes.averages import Averages
 from masterflow._modes.forms import Kind, Linear, Noisy, times, total
 from masterflow._modes.one_mode import OneMode
@@ -74,6 +74,7 @@ class Recursion:
 
     def __init__(self, problem: Problem, request: Request) -> None:
         self.problem = problem
+        self._last_gain = max(request.last_step - 1, 0)  # an array of gains may end there
         self.mode = mode = OneMode(problem, request)
         rows = len(mode.large)
         reading = Reading(mode)
@@ -102,7 +103,7 @@ class Recursion:
             outputs = [*new, *observed, *point]
             self._clocks = [k for k, x in mode.sources.items() if isinstance(x, StepCount)]
             terms = _needed(reading.sums, outputs)
-            driven = _functions_of(self._clocks, [*outputs, *terms.values(), *products])
+            driven = functions_of(self._clocks, [*outputs, *terms.values(), *products])
             inputs = dict(zip(driven, new_inputs(len(driven)), strict=True))
             for node in walk([*outputs, *terms.values()], inputs):
                 if node.operands and node.name not in OPERATIONS and node not in inputs:
@@ -132,7 +133,7 @@ class Recursion:
     def drivers_at(self, steps: Integers) -> Floats:
         """As (step, driver)."""
         driven = evaluate(self._driven, [1.0 * steps] * len(self._clocks), steps.shape)
-        return np.hstack([self.problem.gains(steps), driven.T])
+        return np.hstack([self.problem.gains(np.minimum(steps, self._last_gain)), driven.T])
 
 
 # A refusal, a cost and an answer all need it. It lasts as long as its request.
@@ -153,10 +154,3 @@ def _needed(sums: dict[Node, Node], outputs: Iterable[Node]) -> dict[Node, Node]
         if node in read:
             read.update(inputs_of([term]))
     return {node: term for node, term in sums.items() if node in read}
-
-
-def _functions_of(clocks: list[Node], outputs: list[Node]) -> list[Node]:
-    """The last nodes that read these inputs, and no others."""
-    others = readers(outputs, [x for x in inputs_of(outputs) if x not in clocks])
-    alone = readers(outputs, clocks) - others
-    return [x for x in walk(outputs, alone) if x in alone]

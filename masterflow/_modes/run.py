@@ -21,10 +21,11 @@ from masterflow._numerics.matrices import dense, sparse
 from masterflow._problem.problem import MAX_FOLLOWED, require_followed
 from masterflow._tasks import progress_bar
 
-TOLERANCE = 3e-4  # of the averages, at the end of a stretch
+TOLERANCE = 1e-3  # of the averages, at the end of a stretch
 EXACT_TOLERANCE = 1e-12  # where they are linear in B, and only rounding is left
 # These were found by trial.
 _LOOSER = 10  # times the tolerance, for a twin
+_FEW = 6  # coordinates of the point; with more, expansions are dear, and the tolerance grows
 _CALM = 4_096  # steps since the drivers last changed fast, after which the moments are smooth
 _FAST = 1e-4  # a relative change of a driver in one step
 _CURRICULUM = 0.05  # of its range: the most that a function of a Clock changes in a stretch
@@ -68,11 +69,14 @@ class Run:
         self.recursion = r = stepper.recursion
         self.scatter = Scatter(stepper) if not r.is_exact else None
         self.members = 1 if r.is_exact else 1 + TWINS + r.has_doubts
-        self.tolerance = EXACT_TOLERANCE if r.is_exact else TOLERANCE
+        self.tolerance = TOLERANCE * np.clip(r.averages.size / _FEW, 1, _LOOSER / 2)
+        if r.is_exact:
+            self.tolerance = EXACT_TOLERANCE
         self.has_leapt = False
         self.states = self._start()  # as (member, entry), at the end of the latest stretch
         self._may_leap = may_leap
         self._last_rough = 0
+        self._leaders = 1  # members with slopes of their own; all, once a twin has strayed
 
     def _start(self) -> Floats:
         stepper = self.stepper
@@ -119,8 +123,7 @@ class Run:
             shifts[1 : 1 + TWINS] = self.scatter.shifts
         numbers = stepper.numbers(states, shifts, drivers)
         point = stepper.point(numbers, self.members)
-        spread = np.nan_to_num(abs(point - unshifted)).max(axis=0)
-        expansion = r.averages.expansion(point, unshifted, spread)
+        expansion = r.averages.expansion(point, unshifted, self._leaders)
         states[:, stepper.observed] = stepper.observe(numbers, expansion)
         return Setting(shifts, 1.0 * (np.arange(self.members) > TWINS), expansion)
 
@@ -155,15 +158,20 @@ class Run:
                     continue
                 new, records = found
                 fresh = self._refreshed(new, end)
-                errors = fresh.expansion.error_of(setting.expansion, tolerances[:, None, None])
+                errors = self.recursion.averages.error_of(setting.expansion, fresh.expansion, tolerances)
                 is_alive = np.isfinite(states[:, stepper.small.start :]).all(axis=1)
                 error = np.nan_to_num(errors[is_alive], nan=np.inf, posinf=np.inf).max()
                 # The error grows as the square of the length.
-                length = max((end - n) * np.clip(0.8 / math.sqrt(error + 1e-9), 0.2, 3), 1.0)
+                growth = np.clip(0.85 / math.sqrt(error + 1e-9), 0.2, 3)
+                length = max(min(length, end - n + 1) * growth, 1.0)
                 if error > 1 and end > n + 1:
+                    if errors[0] < 1 and self._leaders == 1:
+                        self._leaders = self.members
+                        setting = self._refreshed(states, n)
+                    length = min(length, end - n - 1)
                     continue
                 if self.scatter:  # it has to be looked at while it grows
-                    length = min(length, max(end / 2, 2))
+                    length = min(length, end + 1)
                 records[-1] = new[:, : stepper.recorded]
                 bar.update(end - n)
                 n = end
@@ -174,7 +182,7 @@ class Run:
     def _reach(self, n: int, end: int, last: int) -> tuple[int, bool]:
         """Where a stretch ends at the latest, and whether long steps pay in it."""
         r = self.recursion
-        cost = self.stepper.kernel.cost
+        cost = self.stepper.cost
         is_long = self._may_leap and (last - n) * cost * self.members > _PROMPT
         shortest = long_steps.cost_of(r) / cost
         is_calm = is_long and n >= self._last_rough + _CALM
@@ -201,7 +209,7 @@ class Run:
         """The states at the last of some steps, and the records at all."""
         carried = np.hstack([states, setting.rows()])
         records = []
-        for piece in pieces(steps[-1] - n, min(_PIECE, int(0.1 / self.stepper.kernel.cost))):
+        for piece in pieces(steps[-1] - n, min(_PIECE, int(0.1 / self.stepper.cost))):
             first = n + piece.start
             drivers = self.recursion.drivers_at(np.arange(first, n + piece.stop + 1))
             own = steps[(steps > first) & (steps <= n + piece.stop)]

@@ -54,6 +54,7 @@ class Stepper:
         self._point = Program.of(numbers, r.point)
         self._observed = Program.of([*numbers, *self._places], r.observed)
         self.kernel = self._compiled()
+        self.cost = self.kernel.cost / 2  # of a member's step, which is one pass with few loads
 
     def _compiled(self) -> LoopKernel:
         """The sums and the observables are those of the new state, so a step ends with them."""
@@ -105,8 +106,8 @@ class Stepper:
         There are drivers for each step and one more.
         """
         steps = len(drivers) - 1
-        spend(self.kernel.cost * steps * len(carried))
-        gains = np.hstack([drivers[:-1], drivers[1:]])
+        spend(self.cost * steps * len(carried))
+        gains = np.ascontiguousarray(np.hstack([drivers[:-1], drivers[1:]]))
         call = KernelCall(carried.T, np.zeros((steps, 0, len(carried))), gains, 0, keep)
         return self.kernel.advance(call).swapaxes(1, 2)
 

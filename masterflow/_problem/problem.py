@@ -79,7 +79,7 @@ class Problem:
     summand_graph: RandomGraph  # Q is the mean of `batch` independent copies of this
     summand_datum: Program  # as `datum_graph`, from the inputs of that copy
     batch: int
-    marked: Callable[[], tuple[RandomGraph, Program]]  # Q and one datum; see `Minibatch`
+    marked: Callable[[], RandomGraph]  # Q and then the fields, of one datum; see `Minibatch`
     low: Floats
     high: Floats
     state: dict[str, Traced]  # inputs to trace further functions of the state on
@@ -296,12 +296,13 @@ class Problem:
         return [x for x in self.schedules if isinstance(x, Changes)]
 
     def turns(self, last: int) -> Integers:
-        """The first and last steps, and those by which such a gain has changed by a factor e."""
+        """The first and last steps, and those by which such a gain has jumped, or changed e-fold."""
         if not (self.carried and last):
             return np.unique([0, last])
         gains = np.array([x.values(np.arange(last + 1)) for x in self.carried])
-        sizes = np.log(gains + 1e-3 * gains.max(axis=1, keepdims=True) + 1e-300)
-        stages = np.floor(np.cumsum(abs(np.diff(sizes)).max(axis=0)))
+        sizes = np.arcsinh(gains / (2e-3 * abs(gains).max(axis=1, keepdims=True) + 1e-300))
+        jumps = abs(np.diff(gains)) > np.ptp(gains, axis=1, keepdims=True) / 4
+        stages = np.floor(np.cumsum(np.maximum(abs(np.diff(sizes)), jumps).max(axis=0)))
         return np.union1d(np.flatnonzero(np.diff(stages, prepend=0)) + 1, [0, last])
 
     def ode_time(self, steps: Integers) -> Floats:

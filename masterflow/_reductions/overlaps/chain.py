@@ -30,6 +30,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.paths import checkpoints
 from masterflow._problem import Extent, Law, Problem, Request
 from masterflow._reductions import Reduction
+from masterflow._reductions.overlaps.clock import without_clocks
 from masterflow._reductions.overlaps.coordinates import Blocks, Coordinates, rows_of
 from masterflow._reductions.overlaps.state import (
     CONSTANTS,
@@ -43,7 +44,7 @@ from masterflow._reductions.overlaps.state import (
 )
 from masterflow._reductions.overlaps.symmetry import Symmetry, constant_basis, white_sources
 from masterflow._reductions.overlaps.white import draw_white
-from masterflow._sources import DelayLine, Filter
+from masterflow._sources import DelayLine, Filter, StepCount
 
 _TOLERANCE = 1e-3  # averages over the overlaps are dear, and theory errs by 1 / N anyway
 _LARGEST_GAIN = 0.5  # the next power of two is 1, which would mark the chain's parts as fast
@@ -87,6 +88,20 @@ def chain_of(problem: Problem, request: Request, is_sampled: bool) -> Reduction:
         symmetry = _of_one_datum(problem, request)
     draws = Draws()
     q, observed = _step(symmetry, basis, state, speeds, gain, batch, is_sampled, draws)
+    if not is_sampled:
+        clocks = [
+            x
+            for x, own in zip(draws.nodes, draws.sources, strict=True)
+            if isinstance(own, StepCount)
+        ]
+        outputs = [*(Traced(x).node for x in q.values()), *observed.values()]
+        outputs, parts = without_clocks(outputs, clocks, request.last_step)
+        observed = dict(zip(observed, outputs[len(q) :], strict=True))
+        q = dict(zip(q, outputs, strict=False))
+        for name, (part, schedule) in parts.items():
+            state[name] = part
+            carried[name] = schedule
+            start[name] = Traced(schedule.held(0))
 
     nodes = [x.node for x in state.values()]
     graph = draws.graph(nodes, [Traced(q.get(name, 1.0)) for name in state])  # 1 for a gain
