@@ -30,7 +30,7 @@ STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes wher
 _COARSE = 3e-3  # the error of half the nodes, relative to c, at which there are enough
 _FADING = 0.8  # of that error, from one expansion to the next
 _WORK = 2**16  # nodes times points, at most
-_LAPLACE = np.exp(np.arange(-7, 6, 0.55))  # the nodes t of `_share`, over the size of c
+_LAPLACE = np.exp(np.arange(-4, 5.5, 0.55))  # the nodes t of `_share`, over the size of c
 
 
 class Expansion(NamedTuple):
@@ -51,29 +51,30 @@ class Expansion(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def cholesky(matrices: Floats, least: Floats | None = None) -> Floats:
-    """L for a stack that may be singular, with a diagonal no smaller than ``least``.
+def cholesky(matrices: Floats) -> Floats:
+    """L for a stack that may be singular.
 
     The order of the pivots is fixed, so that L and the errors of a quadrature vary smoothly.
     """
     rest = matrices.copy()
     factor = np.zeros(rest.shape)
     for k in range(rest.shape[-1]):
-        pivot = (
-            rest[..., k, k] if least is None else np.maximum(rest[..., k, k], least[..., k] ** 2)
-        )
+        pivot = rest[..., k, k]
         is_null = pivot <= _NULL_PIVOT * abs(matrices[..., k, k])
-        rest[..., k, k] = pivot
         column = rest[..., k:, k] / np.sqrt(np.where(is_null, np.inf, pivot))[..., None]
         factor[..., k:, k] = column
         rest[..., k:, k:] -= column[..., None] * column[..., None, :]
     return factor
 
 
-def _inverse(factor: Floats) -> Floats:
+def whitening(factor: Floats) -> Floats:
+    """L^-1, with a row of zeros for each null direction."""
     is_null = factor.diagonal(0, -2, -1)[..., None] == 0
     unit = np.eye(factor.shape[-1])
-    return np.asarray(np.linalg.solve(np.nan_to_num(factor) + is_null * unit, unit) * ~is_null)
+    return np.asarray(
+        np.linalg.solve(np.where(np.isfinite(factor), factor, unit) + is_null * unit, unit)
+        * ~is_null
+    )
 
 
 class Averages:
@@ -139,9 +140,8 @@ class Averages:
         """At each member's point. Those after the ``leaders`` borrow the slopes of the first."""
         n = self.count
         entries = len(self.pairs[0])
-        least = cholesky(self.square(unshifted)).diagonal(0, 1, 2) / 3  # a shift must not undo B
-        factor = cholesky(self.square(point), least)
-        inverse = _inverse(factor)
+        factor = cholesky(self.square(point))
+        inverse = whitening(factor)
         numbers = point[:, entries:]
         scatter = np.nan_to_num(abs(point - unshifted)).max(axis=0)[entries:]
         steps = STEP * abs(numbers[:leaders]) + scatter / 4
@@ -232,9 +232,13 @@ def _share(c: Floats, weights: Floats, batch: int) -> Floats:
     M(t) = E exp(-t**2 c**2). The trapezoidal rule in log t converges fast.
     """
     size = np.sqrt(batch * np.vecdot(weights, c * c))[..., None] + 1e-150
-    decays = np.exp(-((c / size) ** 2)[..., None, :] * _LAPLACE[:, None] ** 2)
-    spend(in_numpy(8, decays.size))
-    terms = _LAPLACE * np.matvec(decays, weights) ** (batch - 1)
+    # Single precision is ample, and several times as fast.
+    decays = np.multiply((c / size)[..., None, :] ** 2, -(_LAPLACE[:, None] ** 2), dtype=np.float32)
+    np.exp(decays.clip(-50, 0, out=decays), out=decays)
+    spend(in_numpy(2, decays.size))
+    terms = _LAPLACE * np.matvec(decays, weights.astype(np.float32)) ** (batch - 1)
     spacing = math.log(_LAPLACE[1] / _LAPLACE[0])
     terms[..., 0] /= -math.expm1(-spacing)  # all earlier nodes, where the integrand is t
-    return np.asarray(2 / math.sqrt(math.pi) * spacing * np.vecmat(terms, decays) / size)
+    return np.asarray(
+        2 / math.sqrt(math.pi) * spacing * np.vecmat(terms.astype(np.float32), decays) / size
+    )

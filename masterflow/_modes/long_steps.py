@@ -116,7 +116,7 @@ class LongSteps:
         """The states at some later steps, as (step, entry); None if the ODE gives up."""
         start = state[self._order]
         if not np.isfinite(start).all():
-            return np.tile(state, (len(steps), 1))
+            return None
         span = steps[-1] - 1 - first  # the kernel takes the last step, and finds the observables
         solver = scipy.integrate.Radau(
             self._change,

@@ -25,7 +25,6 @@ from masterflow._modes.forms import (
     Noisy,
     Term,
     Variable,
-    is_equal,
     total,
 )
 from masterflow._modes.one_mode import OneMode
@@ -84,8 +83,6 @@ class Reading:
 
     def summed(self, term: Node) -> Node:
         """The sum of a term over the modes."""
-        if is_equal(term, 0):
-            return term
         node = Node("input")
         self.sums[node] = term
         return self._shifted(node)
@@ -127,13 +124,13 @@ class Reading:
         if not operands:
             return self._given.get(node, node if node.name == "input" else Linear(node))
         if node.name == "multiply":
-            first, second = operands
             if any(isinstance(x, Linear) and x.is_zero for x in operands):  # as noise of size 0
                 return NOTHING
-            if node.operands[1] is self.mode.across:
-                return self._across(node, first)
-            if isinstance(mark := self.mode.sources.get(node.operands[1]), Minibatch):
-                return _pooled(first, mark.data)
+            for factor, other in zip(node.operands, operands[::-1], strict=True):
+                if factor is self.mode.across:
+                    return self._across(node, other)
+                if isinstance(mark := self.mode.sources.get(factor), Minibatch):
+                    return _pooled(other, mark.data)
         is_number = not any(isinstance(x, Noisy) or _is_long(x) for x in operands)
         if is_number and any(isinstance(x, Node) for x in operands):
             return self._of_datum(node.name if node.name in OPERATIONS else node, *operands)
@@ -207,7 +204,7 @@ class Reading:
         is_square = any(k.kind is Kind.SQUARE for own in factors for k in own.slopes)
         if is_square or any(t.sign or t.batch > 1 for t in x.terms):
             raise Asymmetry(node, "is no inner product with one input, or with the state")
-        found: Value = Linear(self.summed(x.steady.mean))
+        found: Value = NOTHING if x.steady.is_zero else Linear(self.summed(x.steady.mean))
         for term in x.terms:
             if term.white is None:
                 inner: Value = Linear(self.summed(term.factor.mean))
@@ -217,8 +214,7 @@ class Reading:
                 inner = self._field({term.white: term.factor.beside(_LONG)}, ZERO)
             if term.c is not ONE:
                 inner = self._of_datum("multiply", term.c, inner)
-            is_first = isinstance(found, Linear) and found.is_zero
-            found = inner if is_first else self._of_datum("add", found, inner)
+            found = inner if found is NOTHING else self._of_datum("add", found, inner)
         return found
 
     # Arithmetic on forms.

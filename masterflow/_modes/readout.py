@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from masterflow._modes.recursion import Recursion
+from masterflow._modes.recursion import TWINS, Recursion
 from masterflow._modes.run import Run, Stretch
-from masterflow._modes.scatter import TWINS
 from masterflow._modes.stepping import Stepper
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Law, Request, Uncertainty
@@ -12,6 +11,7 @@ from masterflow._problem import Law, Request, Uncertainty
 # From the twins' gaps and from the leverage to an error that is seldom passed. By trial.
 _OF_THE_TWINS = 3.0
 _OF_THE_LEVERAGE = 2.0
+_OF_SMALL_PARTS = 0.25  # of their variance, which leaves out how the modes answer them
 _EPSILON = 1e-15  # the rounding of a step
 
 
@@ -23,6 +23,7 @@ class Readout:
         mode = r.mode
         kept = request.kept
         self._is_part = kept < r.problem.size
+        self._is_small = np.isin(kept, mode.small)
         self._has_modes = bool(np.isin(mode.large[:, 0], kept).any())
         self.run = Run(Stepper(r, self._has_modes), may_leap)
         listed = [r.problem.size + np.arange(len(r.observed)), mode.small, mode.large.ravel()]
@@ -77,10 +78,20 @@ class Readout:
         shares, of_observed = scatter.cavity(stretch.expansion)
         observed, small, modes = self._split(stretch.records[:, 0])
         wider = self._joined(of_observed + 0 * observed, 0 * small[1], modes[1] * shares, 2)
-        gaps[1] += _OF_THE_LEVERAGE * wider
+        gaps[1] += _OF_THE_LEVERAGE * wider + _OF_SMALL_PARTS * self._is_small * figures[1, :, 0]
         spread = np.sqrt(abs(figures[1, :, 0])) + 1e-300
         gaps[0] += _OF_THE_LEVERAGE * np.where(self._is_part, wider / spread, wider)
         return np.asarray(gaps)
+
+    def _between_modes(self, steps: Integers, own: Floats, step: int, value: Floats) -> Floats:
+        """The covariances of different modes, which a rotation brings into the variances.
+
+        A step adds about d d' to them, for the mean step d; and never more than twice the rest.
+        """
+        is_large = self._is_part & ~self._is_small
+        squares = np.where(is_large, ((own[0] - value[0]) / (steps - step)[:, None]) ** 2, 0)
+        squares += is_large * squares.sum(axis=1, keepdims=True) / max(is_large.sum(), 1)
+        return 2 * np.fmin(steps[:, None] * squares, own[1])
 
     @np.errstate(all="ignore")
     def law(self, steps: Integers, label: str) -> Law:
@@ -94,6 +105,8 @@ class Readout:
             own = figures[:, :, 0]
             if earlier:  # a gap passes through 0 at other steps than the true error does
                 step, value, gap = earlier
+                if self._recursion.mode.basis is not None:
+                    gaps[1] += self._between_modes(stretch.steps, own, step, value)
                 fading = step / stretch.steps[:, None] * np.fmin(abs(own / value), 1)
                 gaps = np.maximum(gaps, gap * fading)
             else:

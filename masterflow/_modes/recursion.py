@@ -29,6 +29,7 @@ from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry
 from masterflow._sources import StepCount
 
+TWINS = 3  # whose sums are shifted; see `scatter`
 MAX_FIELDS = 16  # the manual states this limit
 
 
@@ -49,7 +50,7 @@ class Moments:
 
     def stepped(self, stein: Stein, q: Sequence[Noisy], gains: Sequence[Node]) -> list[Node]:
         """The inputs after a step."""
-        new = [s + stein.mean(x).scaled(a) for s, x, a in zip(self._forms, q, gains, strict=True)]
+        new = [s + stein.drift(x).scaled(a) for s, x, a in zip(self._forms, q, gains, strict=True)]
         # A twin's shift stands for a deviation. Others feel it, but it must not move the mean back.
         shifts = {
             k: s.mean.operands[1] for s in self._forms if s.mean.operands for k in s.slopes.keys()
@@ -119,16 +120,21 @@ class Recursion:
         self.sums = dict(zip(terms, substituted([*terms.values()], inputs), strict=True))
         self.shifted = [x for x in [*self.small.inputs, *self.sums] if x in reading.shifts]
         self.shifts = [reading.shifts[x] for x in self.shifted]
-        self.doubt = stein.doubt
-        self.has_doubts = self.doubt in inputs_of(self.new)
+        read = inputs_of([*self.new, *self.observed, *self.point, *self.sums.values()])
+        self.doubts = [x for x in stein.doubts if x in read]
 
         # Where B enters linearly, its mean is all that matters.
         self.is_exact = (
             self.averages.is_affine
-            and not (self.has_doubts or self.small.count)
+            and not (self.doubts or self.small.count)
             and self.sums.keys().isdisjoint(inputs_of([*self.new, *self.sums.values()]))
             and not exceeds(1, self.observed, [*self.sums, *stein.averages.values()])
         )
+
+    @property
+    def members(self) -> int:
+        """The answer's own, its twins and one for each doubt."""
+        return 1 if self.is_exact else 1 + TWINS + len(self.doubts)
 
     def drivers_at(self, steps: Integers) -> Floats:
         """As (step, driver)."""

@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from masterflow._cost import ADDITION, in_numpy
-from masterflow._errors import ConvergenceError, UnsupportedError
+from masterflow._errors import ConvergenceError
 from masterflow._expression.graph import walk
 from masterflow._modes import long_steps
 from masterflow._modes.averages import Expansion
-from masterflow._modes.recursion import Moments, Recursion
-from masterflow._modes.scatter import TWINS, Scatter
+from masterflow._modes.recursion import TWINS, Recursion
+from masterflow._modes.scatter import Scatter
+from masterflow._modes.start import first_state
 from masterflow._modes.stepping import Setting, Stepper
-from masterflow._moments.start import start_moments
 from masterflow._numerics.arrays import Floats, Integers, pieces
-from masterflow._numerics.matrices import dense, sparse
 from masterflow._problem.problem import MAX_FOLLOWED, require_followed
 from masterflow._tasks import progress_bar
 
@@ -25,6 +24,7 @@ TOLERANCE = 1e-3  # of the averages, at the end of a stretch
 EXACT_TOLERANCE = 1e-12  # where they are linear in B, and only rounding is left
 # These were found by trial.
 _LOOSER = 10  # times the tolerance, for a twin
+_FINEST = 30  # stretches in which the steps double; no twin can ask for more
 _FEW = 6  # coordinates of the point; with more, expansions are dear, and the tolerance grows
 _CALM = 4_096  # steps since the drivers last changed fast, after which the moments are smooth
 _FAST = 1e-4  # a relative change of a driver in one step
@@ -38,7 +38,7 @@ _RECORDS = 2**23  # numbers in the records of a stretch
 def cost_of_run(recursion: Recursion, steps: int) -> float:
     """Roughly the seconds of a `Run`, with its compilation."""
     operations = sum(1 for _ in walk([*recursion.new, *recursion.sums.values()]))
-    members = 1 if recursion.is_exact else 1 + TWINS + recursion.has_doubts
+    members = recursion.members
     step = ADDITION * operations * recursion.mode.size
     leaps = math.log2(1 + steps / _CALM) * long_steps.cost_of(recursion) * 3
     walking = min(steps * step, max(_CALM * step + leaps, _PROMPT / members))
@@ -68,48 +68,15 @@ class Run:
         self.stepper = stepper
         self.recursion = r = stepper.recursion
         self.scatter = Scatter(stepper) if not r.is_exact else None
-        self.members = 1 if r.is_exact else 1 + TWINS + r.has_doubts
+        self.members = r.members
         self.tolerance = TOLERANCE * np.clip(r.averages.size / _FEW, 1, _LOOSER / 2)
         if r.is_exact:
             self.tolerance = EXACT_TOLERANCE
         self.has_leapt = False
-        self.states = self._start()  # as (member, entry), at the end of the latest stretch
+        self.states = np.tile(first_state(stepper), (r.members, 1))  # after the latest stretch
         self._may_leap = may_leap
         self._last_rough = 0
         self._leaders = 1  # members with slopes of their own; all, once a twin has strayed
-
-    def _start(self) -> Floats:
-        stepper = self.stepper
-        r = self.recursion
-        mean, left, right, used = start_moments(r.problem, None)
-        if any(x.is_sampled for x in used):
-            raise UnsupportedError(
-                "The moments of this random start have no formula. Give Normal or Uniform entries."
-            )
-        left, right = sparse(left), sparse(right)
-        by_mode = sum(abs(left[row]) for row in r.mode.large)
-        if not r.is_exact and (by_mode != 0).sum(axis=0).max(initial=0) > 1:
-            raise UnsupportedError("The entries of a random start have to be independent.")
-
-        def moments(own: Moments, places: Integers, basis: Floats | None) -> Floats:
-            means = [mean[k] if basis is None else mean[k] @ basis for k in places]
-            lefts, rights = (
-                [x[k] if basis is None else basis.T @ x[k] for k in places] for x in (left, right)
-            )
-            entries = [dense((lefts[j] * rights[k]).sum(axis=1)) for j, k in own.pairs]
-            return np.ravel(means + entries)
-
-        state = np.zeros(stepper.sums.stop)
-        state[stepper.small] = moments(r.small, r.mode.small[:, None], None)
-        state[stepper.modes] = moments(r.modes, r.mode.large, r.mode.basis)
-        drivers = r.drivers_at(np.zeros(1, int))[0]
-        for _ in r.sums:  # one may read an earlier one
-            numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)
-            sums = stepper.terms(numbers, stepper.moments(state))[: len(r.sums)].sum(axis=1)
-            if np.array_equal(sums, state[stepper.sums]):
-                break
-            state[stepper.sums] = sums
-        return np.tile(state, (self.members, 1))
 
     def _refreshed(self, states: Floats, n: int) -> Setting:
         """It also brings the observables in the states up to date."""
@@ -120,12 +87,12 @@ class Run:
         unshifted = stepper.point(stepper.numbers(states, shifts, drivers), self.members)
         if self.scatter:
             self.scatter.look(states[0], drivers)
-            shifts[1 : 1 + TWINS] = self.scatter.shifts
+            shifts[1 : 1 + TWINS] = self.scatter.shifts(unshifted[1 : 1 + TWINS])
         numbers = stepper.numbers(states, shifts, drivers)
         point = stepper.point(numbers, self.members)
         expansion = r.averages.expansion(point, unshifted, self._leaders)
         states[:, stepper.observed] = stepper.observe(numbers, expansion)
-        return Setting(shifts, 1.0 * (np.arange(self.members) > TWINS), expansion)
+        return Setting(shifts, np.eye(self.members, len(r.doubts), -1 - TWINS), expansion)
 
     def stretches(self, wanted: Integers, label: str) -> Iterator[Stretch]:
         """Up to the last of some steps. The first has only step 0. An overflow ends them early."""
@@ -158,8 +125,11 @@ class Run:
                     continue
                 new, records = found
                 fresh = self._refreshed(new, end)
-                errors = self.recursion.averages.error_of(setting.expansion, fresh.expansion, tolerances)
+                errors = self.recursion.averages.error_of(
+                    setting.expansion, fresh.expansion, tolerances
+                )
                 is_alive = np.isfinite(states[:, stepper.small.start :]).all(axis=1)
+                is_alive[1:] &= _FINEST * (end - n) > n
                 error = np.nan_to_num(errors[is_alive], nan=np.inf, posinf=np.inf).max()
                 # The error grows as the square of the length.
                 growth = np.clip(0.85 / math.sqrt(error + 1e-9), 0.2, 3)
@@ -223,8 +193,10 @@ class Run:
         paths = []
         for k, state in enumerate(states):
             path = long_steps.LongSteps(self.stepper, setting, k).advance(state, n, steps)
-            if path is None:
+            if path is None and not k:
                 return None
+            if path is None:  # a twin has run off
+                path = np.full((len(steps), len(state)), np.nan)
             paths.append((path[-1], path[:, : self.stepper.recorded]))
         self.has_leapt = True
         new, records = zip(*paths, strict=True)

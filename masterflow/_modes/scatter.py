@@ -3,7 +3,7 @@
 The closure's error is of second order in that scatter. So three *twins* are run, in which the sums
 and the small parts are shifted by about their standard deviation. Their shifts add up to 0, so the
 mean of the twins differs from the answer only in second order. Where nothing restores a shift, or
-at a saddle, they drift apart as the members do. A fourth twin tries the approximations of `stein`.
+at a saddle, they drift apart as the members do. Further twins try the approximations of `stein`.
 
 Twins miss one effect: a mode's own deviation moves B, and so the force on that mode. Its variance
 errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
@@ -11,15 +11,15 @@ errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
 
 import numpy as np
 
-from masterflow._modes.averages import Expansion, cholesky
-from masterflow._modes.recursion import Moments
+from masterflow._modes.averages import Expansion, cholesky, whitening
+from masterflow._modes.recursion import TWINS, Moments
 from masterflow._modes.stepping import Stepper
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.gaussian import square_root
 
-TWINS = 3
 _DRAWS = 16  # of a member, for the covariance of the sums; they give a deviation to 18%
 _LEADING = 1_024  # modes that are all drawn; as many again stand for the others
+_DEEPEST = 0.8  # the share of B that a shift may take away, in any direction
 _GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
 
 
@@ -47,7 +47,7 @@ class Scatter:
         self._pattern = 2**0.5 * np.cos(phases)
 
     def look(self, state: Floats, drivers: Floats) -> None:
-        """Set the `shifts` of the twins, the `spread` of the point, and each mode's `leverage`."""
+        """Find the scatter of the sums, and each mode's `leverage`."""
         stepper = self._stepper
         r = stepper.recursion
         count = len(r.sums)
@@ -57,7 +57,7 @@ class Scatter:
         moments = stepper.moments(state)
         terms = stepper.terms(numbers, moments)
         products = r.averages.square(terms[count:].sum(axis=1))
-        inverse = np.linalg.pinv(np.nan_to_num(cholesky(products), posinf=0, neginf=0))
+        inverse = self._inverse = whitening(cholesky(products))
         weights = inverse.T @ inverse * (2 - np.eye(len(inverse)))
         self.leverage = (weights[r.averages.pairs] @ terms[count:]).clip(0, 1)
         self._chosen, self._weights = _sample(self.leverage)
@@ -70,7 +70,18 @@ class Scatter:
         changes = stepper.terms(numbers, drawn, self._chosen)[:count] - self._terms[:, None]
         small = _deviations(r.small, state[stepper.small], self._of_small)
         draws = np.vstack([small, changes @ np.sqrt(self._weights)])[self._shifted]
-        self.shifts = self._pattern @ square_root(draws @ draws.T / _DRAWS).T
+        self._shifts = self._pattern @ square_root(draws @ draws.T / _DRAWS).T
+
+    def shifts(self, points: Floats) -> Floats:
+        """For twins at these points. A shift of B turns and stretches with each twin's own B."""
+        averages = self._stepper.recursion.averages
+        shifts = self._shifts.copy()
+        of_products = shifts[:, shifts.shape[1] - len(averages.pairs[0]) :]
+        relative = np.nan_to_num(self._inverse @ averages.square(of_products) @ self._inverse.T)
+        relative /= max(-np.linalg.eigvalsh(relative).min(initial=0) / _DEEPEST, 1)
+        factors = cholesky(averages.square(points))
+        of_products[:] = (factors @ relative @ factors.mT)[:, *averages.pairs]
+        return shifts
 
     def cavity(self, expansion: Expansion) -> tuple[Floats, Floats]:
         """The relative error of each mode's variance, and what that does to the observables."""
@@ -86,7 +97,7 @@ class Scatter:
         changes = (terms[: len(r.sums)] - self._terms) @ self._weights
         small = self._state[stepper.small]
         sums = self._state[stepper.sums] + np.outer([0, 1], changes)
-        numbers = [*small, *sums.T, *zeros, 0.0, *self._drivers]
+        numbers = [*small, *sums.T, *zeros, *np.zeros(len(r.doubts)), *self._drivers]
         observed = stepper.observe(numbers, Expansion(*(x[[0, 0]] for x in expansion)))
         return shares, abs(observed[1] - observed[0])
 

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from masterflow._expression.graph import Node, apply, as_node, inputs_of
+from masterflow._expression.graph import Node, apply, as_node, inputs_of, new_inputs
 from masterflow._modes.forms import (
     NOTHING,
     ONE,
@@ -37,8 +37,10 @@ Vector = Mapping[Node, Linear]  # V_i of one field, for each white input z_i
 _MEAN_SIZE = math.sqrt(2 / math.pi)  # E |z|
 _TINY = 1e-300
 # With the doubt 1, a figure moves by about as much as these approximations may err. By trial.
-_SIGN_DOUBT = 0.5
-_SQUARE_DOUBT = 0.5
+_SIGN_DOUBT = 1.0
+_SQUARE_DOUBT = 1.0
+_GAIN_DOUBT = 0.3
+_SKEW_DOUBT = 0.2
 
 
 class Stein:
@@ -46,7 +48,8 @@ class Stein:
 
     def __init__(self) -> None:
         self.numbers: dict[Node, Linear] = {}  # the functions of the state that c reads, by input
-        self.doubt = Node("input")  # 0, except in the twin that tries the approximations
+        # Each is 0, except in the twin that tries an approximation: of the drift, or of the gain.
+        self.doubt, self._gain_doubt = self.doubts = new_inputs(2)
         self.product = functools.cache(times)
         self.restart({})
 
@@ -56,6 +59,8 @@ class Stein:
         self.shares: dict[Node, tuple[Node, int]] = {}  # the inputs of `_share`
         self.averages: dict[tuple[Node, tuple[int, ...]], Node] = {}  # by c and the index
         self.slopes: dict[tuple[Node, Node], Node] = {}  # of E c, by c and one of the numbers
+        self._squared: dict[Variable, tuple[Node, bool]] = {}  # c, and whether it is a mode's
+        self._blurs: dict[tuple[Node, bool], Node] = {}
         self._second = functools.cache(self._second_moment)
 
     def average(self, c: Node, *index: int) -> Node:
@@ -68,6 +73,20 @@ class Stein:
         """Over the datum, as a function of the state."""
         means = (self._mean(term, x.is_long) * term.factor for term in x.terms if not term.sign)
         return sum(means, x.steady)
+
+    def drift(self, x: Noisy) -> Linear:
+        """`mean`, with the doubts of `sharp`. A skewed c also gives a number a drift of its own."""
+        terms = [x.steady]
+        for term in x.terms:
+            mean = self.mean(Noisy(Linear(ZERO, is_long=x.is_long), (term,)))
+            blur = self._blurs.get((term.c, x.is_long))
+            if blur is not None and not term.sign:
+                mean = mean.scaled(1 / apply("sqrt", 1 + blur))
+                if not x.is_long:
+                    spread = apply("sqrt", apply("absolute", self._covariance(term, term)))
+                    mean += Linear(_SKEW_DOUBT * spread * blur / (1 + blur) / term.batch)
+            terms.append(mean)
+        return sum(terms[1:], terms[0])
 
     def noise(self, x: Noisy, y: Noisy) -> Node:
         """The covariance over the datum, averaged over the state."""
@@ -137,13 +156,19 @@ class Stein:
         kurtosis = self.average(self.product(square, square)) / (spread * spread + _TINY)
         kurtosis *= 1 if first.white is None else 3
         variable = Variable(Kind.SQUARE)
+        self._squared[variable] = first.c, x.is_long
         variable.covariances[variable] = mean * mean * (2 + (kurtosis - 3) / first.batch)
         return Linear(mean, {variable: ONE}, x.is_long or y.is_long)
 
     def sharp(self, x: Linear) -> Node:
-        """A mean square, for a nonlinear function. The error is as its relative variance."""
+        """A mean square, for a nonlinear function. Its relative variance is noted as a doubt.
+
+        A large step raises the square that divides it, so the true drift is weaker by about that.
+        """
         blur = x.covariance(x) / (x.mean * x.mean + _TINY)
-        return x.mean * (1 + _SQUARE_DOUBT * self.doubt * blur)
+        for variable in x.slopes.keys() & self._squared.keys():
+            self._blurs[self._squared[variable]] = _SQUARE_DOUBT * self.doubt * blur
+        return x.mean * (1 + _GAIN_DOUBT * self._gain_doubt * blur)
 
     # Signs.
 

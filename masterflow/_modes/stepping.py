@@ -33,7 +33,7 @@ class Setting(NamedTuple):
         """As the kernel carries it."""
         point, values, slopes, *_ = self.expansion
         own = self.shifts, self.doubts, point, values, slopes
-        return np.hstack([x.reshape(len(self.doubts), -1) for x in own])
+        return np.hstack([x.reshape(len(point), -1) for x in own])
 
 
 class Stepper:
@@ -48,7 +48,7 @@ class Stepper:
         self.recorded = self.small.stop + 2 * r.modes.count * size * records_modes
         self._places = r.averages.places()
         self._constants = list(r.mode.constants.values())
-        numbers = [*r.small.inputs, *r.sums, *r.shifts, r.doubt, *r.drivers]
+        numbers = [*r.small.inputs, *r.sums, *r.shifts, *r.doubts, *r.drivers]
         per_mode = [*numbers, *r.modes.inputs, *r.mode.constants]
         self._terms = Program.of(per_mode, [*r.sums.values(), *r.products])
         self._point = Program.of(numbers, r.point)
@@ -65,7 +65,7 @@ class Stepper:
         modes = [Node("input", shape=(self.size,)) for _ in r.modes.inputs]
         state = [*new_inputs(len(r.observed)), *r.small.inputs, *modes, *r.sums]
         shapes = (averages.size,), shape, (shape[0], width, averages.size)
-        held = [*r.shifts, r.doubt, *(Node("input", shape=x) for x in shapes if all(x))]
+        held = [*r.shifts, *r.doubts, *(Node("input", shape=x) for x in shapes if all(x))]
         centre, values, slopes = (
             Traced(next(x for x in held if x.shape == own) if all(own) else np.zeros(own))
             for own in shapes
@@ -122,7 +122,7 @@ class Stepper:
         columns = (
             np.moveaxis(x, -1, 0) for x in (state[..., self.small], state[..., self.sums], shifts)
         )
-        return [*itertools.chain(*columns), 0.0, *drivers]
+        return [*itertools.chain(*columns), *np.zeros(len(self.recursion.doubts)), *drivers]
 
     def terms(self, numbers: list[Any], moments: Floats, chosen: Any = slice(None)) -> Floats:
         """Those of each sum and then of B, for some modes whose moments are (moment, ..., mode)."""

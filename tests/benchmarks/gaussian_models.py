@@ -22,7 +22,6 @@ import masterflow as mf
 
 LOSSES = ["squares", "huber", "logistic", "hinge", "tanh", "committee", "relu", "layers", "classes"]
 OPTIMISERS = ["sgd", "sgd", "momentum", "sign", "rmsprop", "adam"]
-WORK = 1.5e9  # inputs times data times members, in one reference
 
 
 def relu(h):
@@ -31,6 +30,8 @@ def relu(h):
 
 class GaussianCase:
     """The keywords replace what would be drawn."""
+
+    work = 1.5e9  # inputs times data times members, in the reference
 
     def __init__(self, seed, **fixed):
         rng = self.rng = np.random.default_rng(seed)
@@ -171,10 +172,13 @@ class GaussianCase:
         parts = [x for x in ("w", "a", "b") if x in model.initial]
         return model.evolve(propagator, steps=self.steps, observe=self.observables(), keep=parts)
 
-    def reference(self, work=WORK):
+    @property
+    def members(self):
         each = self.size * self.batch * self.steps[-1] * (10 if "dense" in self.has else 1)
-        members = int(np.clip(work / each, 64, 4000))
-        return self.answer(mf.MonteCarlo(members=members, seed=0, threads=1, progress=False))
+        return int(np.clip(self.work / each, 64, 4000))
+
+    def reference(self):
+        return self.answer(mf.MonteCarlo(members=self.members, seed=0, threads=1, progress=False))
 
 
 def figures(case, result, reference):
@@ -191,7 +195,10 @@ def figures(case, result, reference):
             if statistic == "variance"
             else np.maximum(variance**0.5, is_observed * abs(true))
         )
-        noise = reference[f"{name}_uncertainty"] / 2
+        if statistic == "mean":
+            noise = reference[f"{name}_stderr"]
+        else:  # its uncertainty may hold more than sampling noise
+            noise = np.minimum(reference[f"{name}_uncertainty"] / 2, 3 * true / case.members**0.5)
         columns = [abs(result[name] - true), result[f"{name}_uncertainty"], noise]
         values = np.array([(x / scale).values for x in columns])
         values = values[..., [0, 1, 5, 30, -1]] if quantity == "w" else values

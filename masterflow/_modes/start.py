@@ -1,0 +1,44 @@
+"""A member's state at step 0."""
+
+import numpy as np
+
+from masterflow._errors import UnsupportedError
+from masterflow._modes.recursion import Moments
+from masterflow._modes.stepping import Stepper
+from masterflow._moments.start import start_moments
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.matrices import dense, sparse
+
+
+def first_state(stepper: Stepper) -> Floats:
+    """With its sums, but not yet its observables."""
+    r = stepper.recursion
+    mean, left, right, used = start_moments(r.problem, None)
+    if any(x.is_sampled for x in used):
+        raise UnsupportedError(
+            "The moments of this random start have no formula. Give Normal or Uniform entries."
+        )
+    left, right = sparse(left), sparse(right)
+    by_mode = sum(abs(left[row]) for row in r.mode.large)
+    if not r.is_exact and (by_mode != 0).sum(axis=0).max(initial=0) > 1:
+        raise UnsupportedError("The entries of a random start have to be independent.")
+
+    def moments(own: Moments, places: Integers, basis: Floats | None) -> Floats:
+        means = [mean[k] if basis is None else mean[k] @ basis for k in places]
+        lefts, rights = (
+            [x[k] if basis is None else basis.T @ x[k] for k in places] for x in (left, right)
+        )
+        entries = [dense((lefts[j] * rights[k]).sum(axis=1)) for j, k in own.pairs]
+        return np.ravel(means + entries)
+
+    state = np.zeros(stepper.sums.stop)
+    state[stepper.small] = moments(r.small, r.mode.small[:, None], None)
+    state[stepper.modes] = moments(r.modes, r.mode.large, r.mode.basis)
+    drivers = r.drivers_at(np.zeros(1, int))[0]
+    for _ in r.sums:  # one may read an earlier one
+        numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)
+        sums = stepper.terms(numbers, stepper.moments(state))[: len(r.sums)].sum(axis=1)
+        if np.array_equal(sums, state[stepper.sums]):
+            break
+        state[stepper.sums] = sums
+    return state
