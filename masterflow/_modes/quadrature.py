@@ -23,7 +23,7 @@ from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
 from masterflow._sources import Continuous, Finite
 
-_FEWEST = 64  # nodes of a lattice; each of its first four dimensions doubles them
+_FEWEST = 32  # nodes of a lattice; each of its first four dimensions doubles them
 _MOST_EXACT = 32  # nodes for the labels and noises together
 _MOST_HERMITE = 2_000  # nodes of a product rule for the fields
 

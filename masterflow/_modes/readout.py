@@ -118,7 +118,7 @@ class Readout:
             rows = np.searchsorted(steps, stretch.steps)
             is_wanted = steps[rows] == stretch.steps
             values[:, rows[is_wanted]] = own[:, is_wanted]
-            errors[:, rows[is_wanted]] = (gaps + 3 * tolerance * size + rounding)[:, is_wanted]
+            errors[:, rows[is_wanted]] = (gaps + tolerance * size + rounding)[:, is_wanted]
         errors[np.isnan(errors) & np.isfinite(values)] = np.inf
         return Law(
             mean=values[0],

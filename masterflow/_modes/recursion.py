@@ -75,7 +75,7 @@ class Recursion:
 
     def __init__(self, problem: Problem, request: Request) -> None:
         self.problem = problem
-        self._last_gain = max(request.last_step - 1, 0)  # an array of gains may end there
+        self.last_step = request.last_step
         self.mode = mode = OneMode(problem, request)
         rows = len(mode.large)
         reading = Reading(mode)
@@ -139,18 +139,20 @@ class Recursion:
     def drivers_at(self, steps: Integers) -> Floats:
         """As (step, driver)."""
         driven = evaluate(self._driven, [1.0 * steps] * len(self._clocks), steps.shape)
-        return np.hstack([self.problem.gains(np.minimum(steps, self._last_gain)), driven.T])
+        gains = self.problem.gains(steps.clip(0, max(self.last_step - 1, 0)))  # an array ends there
+        return np.hstack([gains, driven.T])
 
 
-# A refusal, a cost and an answer all need it. It lasts as long as its request.
-_READ: weakref.WeakKeyDictionary[Request, Recursion] = weakref.WeakKeyDictionary()
+# A refusal, a cost and an answer all need it. It lasts as long as the graph of its observables.
+_READ: weakref.WeakKeyDictionary[Program, Recursion] = weakref.WeakKeyDictionary()
 
 
 def recursion_of(problem: Problem, request: Request) -> Recursion:
     """It is read only once."""
-    if request not in _READ or _READ[request].problem is not problem:
-        _READ[request] = Recursion(problem, request)
-    return _READ[request]
+    known = _READ.get(request.graph)
+    if not (known and known.problem is problem and known.last_step == request.last_step):
+        known = _READ[request.graph] = Recursion(problem, request)
+    return known
 
 
 def _needed(sums: dict[Node, Node], outputs: Iterable[Node]) -> dict[Node, Node]:

@@ -20,10 +20,10 @@ from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._problem.problem import MAX_FOLLOWED, require_followed
 from masterflow._tasks import progress_bar
 
-TOLERANCE = 1e-3  # of the averages, at the end of a stretch
+TOLERANCE = 2e-3  # of the averages, at the end of a stretch
 EXACT_TOLERANCE = 1e-12  # where they are linear in B, and only rounding is left
 # These were found by trial.
-_LOOSER = 10  # times the tolerance, for a twin
+_LOOSER = 6  # times the tolerance, for a twin
 _FINEST = 30  # stretches in which the steps double; no twin can ask for more
 _FEW = 6  # coordinates of the point; with more, expansions are dear, and the tolerance grows
 _CALM = 4_096  # steps since the drivers last changed fast, after which the moments are smooth
@@ -69,14 +69,15 @@ class Run:
         self.recursion = r = stepper.recursion
         self.scatter = Scatter(stepper) if not r.is_exact else None
         self.members = r.members
-        self.tolerance = TOLERANCE * np.clip(r.averages.size / _FEW, 1, _LOOSER / 2)
+        self.tolerance = TOLERANCE * np.clip(r.averages.size / _FEW, 1, 3)
         if r.is_exact:
             self.tolerance = EXACT_TOLERANCE
         self.has_leapt = False
         self.states = np.tile(first_state(stepper), (r.members, 1))  # after the latest stretch
         self._may_leap = may_leap
         self._last_rough = 0
-        self._leaders = 1  # members with slopes of their own; all, once a twin has strayed
+        # The members with slopes of their own. Where those are dear, twins must first stray.
+        self._leaders = r.members if r.averages.size < _FEW else 1
 
     def _refreshed(self, states: Floats, n: int) -> Setting:
         """It also brings the observables in the states up to date."""

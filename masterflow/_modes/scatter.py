@@ -18,7 +18,7 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.gaussian import square_root
 
 _DRAWS = 16  # of a member, for the covariance of the sums; they give a deviation to 18%
-_LEADING = 1_024  # modes that are all drawn; as many again stand for the others
+_LEADING = 128  # modes that are all drawn; as many again stand for the others
 _DEEPEST = 0.8  # the share of B that a shift may take away, in any direction
 _GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
 
