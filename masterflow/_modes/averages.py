@@ -24,6 +24,7 @@ from masterflow._modes.stein import Stein
 from masterflow._numerics.arrays import Floats
 
 _NULL_PIVOT = 1e-13  # a pivot below this share of its diagonal entry is rounding
+_APART = 1e-9  # and one above this is none
 _ROUNDING = 1e-14  # of a quadrature
 # These were found by trial.
 STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes where c jumps
@@ -51,7 +52,7 @@ class Expansion(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def cholesky(matrices: Floats) -> Floats:
+def cholesky(matrices: Floats, null: float = _NULL_PIVOT) -> Floats:
     """L for a stack that may be singular.
 
     The order of the pivots is fixed, so that L and the errors of a quadrature vary smoothly.
@@ -60,7 +61,7 @@ def cholesky(matrices: Floats) -> Floats:
     factor = np.zeros(rest.shape)
     for k in range(rest.shape[-1]):
         pivot = rest[..., k, k]
-        is_null = pivot <= _NULL_PIVOT * abs(matrices[..., k, k])
+        is_null = pivot <= null * abs(matrices[..., k, k])
         column = rest[..., k:, k] / np.sqrt(np.where(is_null, np.inf, pivot))[..., None]
         factor[..., k:, k] = column
         rest[..., k:, k:] -= column[..., None] * column[..., None, :]
@@ -94,6 +95,7 @@ class Averages:
         self.nodes = DatumNodes(self.functions + signed, list(stein.fields), given, drawn)
         self.level = 0  # of the quadrature; it only grows
         self._noise: Floats | float = 0.0  # of late, relative to c
+        self._were_apart = np.zeros(n, bool)  # each field, from the span of the earlier ones
         self.pairs = np.triu_indices(n)
         self.size = len(self.pairs[0]) + len(self.numbers)  # of a point
 
@@ -140,7 +142,12 @@ class Averages:
         """At each member's point. Those after the ``leaders`` borrow the slopes of the first."""
         n = self.count
         entries = len(self.pairs[0])
-        factor = cholesky(self.square(point))
+        products = self.square(point)
+        # A unit that meets its teacher keeps a trace of its own, or nothing would hold it there.
+        # Units that have always been equal get none, since any difference between them would grow.
+        self._were_apart |= cholesky(products[0], _APART).diagonal() > 0
+        trace = np.diag(self._were_apart) * (0 if self.is_affine else 10 * _NULL_PIVOT)
+        factor = cholesky(products * (1 + trace))
         inverse = whitening(factor)
         numbers = point[:, entries:]
         scatter = np.nan_to_num(abs(point - unshifted)).max(axis=0)[entries:]
@@ -188,7 +195,7 @@ class Averages:
 
     def _lengths(self, hermite: Floats) -> Floats:
         """From E c and E c z along the last axis, their sizes; 0 for a G that is not read."""
-        slope = np.sqrt(np.vecdot(hermite[..., 1:], hermite[..., 1:])) * self._with_slope
+        slope = np.where(self._with_slope, np.hypot.reduce(hermite[..., 1:], -1, initial=0), 0)
         return np.stack([abs(hermite[..., 0]), slope], axis=-1)
 
     def error_of(self, earlier: Expansion, later: Expansion, tolerance: Floats) -> Floats:
@@ -221,7 +228,7 @@ class Averages:
         spend(
             in_numpy(100, 0) + in_numpy(3, values.size) + PRODUCT * values.size * hermite.shape[1]
         )
-        size = np.sqrt(abs(np.vecdot(weighted[:, 0], values[:, 0])))
+        size = abs(weighted[:, 0]).sum(axis=-1)
         return weighted @ hermite.mT[:, None], size[..., None]
 
 

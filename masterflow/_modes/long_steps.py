@@ -19,6 +19,7 @@ from masterflow._modes.stepping import Setting, Stepper
 from masterflow._numerics.arrays import Floats, Integers
 
 _TOLERANCE = 1e-5
+_MOST_CHANGES = 300  # for one stretch; a shorter one is tried after so many
 _DIFFERENCE = 1e-6  # of a moment's scale, for the Jacobian
 _NO_RECORDS = np.zeros(0, int)
 
@@ -135,7 +136,7 @@ class LongSteps:
         for n in (steps - 1).tolist():
             while solver.t < n or solver.t_old is None:
                 try:
-                    if solver.step():  # a message of failure
+                    if solver.nfev > _MOST_CHANGES or solver.step():  # it returns any failure
                         return None
                 except (RuntimeError, np.linalg.LinAlgError):  # a matrix is singular, or NaN
                     return None

@@ -20,6 +20,7 @@ from masterflow._numerics.cubature.gaussian import square_root
 _DRAWS = 16  # of a member, for the covariance of the sums; they give a deviation to 18%
 _LEADING = 128  # modes that are all drawn; as many again stand for the others
 _DEEPEST = 0.8  # the share of B that a shift may take away, in any direction
+_UNRESOLVED = 1e-10  # a pivot of B below this share is too near its rounding to be shifted
 _GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
 
 
@@ -57,7 +58,7 @@ class Scatter:
         moments = stepper.moments(state)
         terms = stepper.terms(numbers, moments)
         products = r.averages.square(terms[count:].sum(axis=1))
-        inverse = self._inverse = whitening(cholesky(products))
+        inverse = self._inverse = whitening(cholesky(products, _UNRESOLVED))
         weights = inverse.T @ inverse * (2 - np.eye(len(inverse)))
         self.leverage = (weights[r.averages.pairs] @ terms[count:]).clip(0, 1)
         self._chosen, self._weights = _sample(self.leverage)
