@@ -169,7 +169,7 @@ class Averages:
 
         mean, first, second = np.split(fine[:, 0], [1, n + 1], axis=-1)
         second = inverse.mT[:, None] @ second.reshape(*mean.shape[:2], n, n) @ inverse[:, None]
-        values = np.concatenate([mean, first @ inverse, second.reshape(*mean.shape[:2], -1)], -1)
+        values = np.concatenate([mean, first @ inverse, second.reshape(*mean.shape[:2], n * n)], -1)
 
         coarse[..., 1:] = coarse[..., 1:] @ np.linalg.inv(self._turns)
         changes = np.moveaxis(coarse[:, 1:] - coarse[:, :1], 1, -1)  # (member, c, entry, step)

@@ -50,6 +50,7 @@ class Variable:
     """The deviation of a number from its mean. Squares are taken to be independent of all else."""
 
     kind: Kind
+    shift: Node = ZERO  # what a twin adds to the mean
     covariances: dict["Variable", Node] = attrs.Factory(dict)
 
 
@@ -72,6 +73,12 @@ class Linear:
     def is_random(self) -> bool:
         """Whether it depends on the state, by more than a mean square."""
         return self.is_quadratic or any(x.kind is Kind.STATE for x in self.slopes)
+
+    @property
+    def unshifted(self) -> Node:
+        """The mean, less the twin's shifts. These stand for deviations, which nothing undoes."""
+        shifts = (-times(x, k.shift) for k, x in self.slopes.items() if k.shift is not ZERO)
+        return total([self.mean, *shifts])
 
     def beside(self, other: "Linear") -> "Linear":
         """In a mode, a number such as a bias follows its mean."""
@@ -121,6 +128,7 @@ class Sign:
 
     batch: int
     mean: Linear
+    shared: Node = ZERO  # the part of its variance that other terms carry
 
 
 @attrs.frozen(eq=False)

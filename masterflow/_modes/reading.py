@@ -42,8 +42,9 @@ _NONLINEAR = "acts on each entry of a vector, and is not linear"
 class Reading:
     """The forms of the `state`, of the state after a step, and of what is observed."""
 
-    def __init__(self, mode: OneMode) -> None:
+    def __init__(self, mode: OneMode, directions: Sequence[Node] = ()) -> None:
         self.mode = mode
+        self.directions = directions  # orthonormal constants; see `moments`
         self.stein = Stein()
         self.sums: dict[Node, Node] = {}  # the input for each sum over the modes, and its term
         self.shifts: dict[Node, Node] = {}  # what a twin adds to those, and to the small parts
@@ -53,6 +54,15 @@ class Reading:
         self._number = functools.cache(self._new_number)
         self._of_datum = functools.cache(self._operation)
         self.state = [*map(self._variable, mode.state, self._squares(), self._longs())]
+        self._rows = {next(iter(x.slopes)): k for k, x in enumerate(self.state) if x.is_long}
+        self.deviations = {
+            (row, e): self._variable(Node("input"), False, False)
+            for variable, row in self._rows.items()
+            for e in directions
+            if variable.kind is Kind.STATE
+        }
+        self._summands: dict[Node, Linear] = {}  # of each overlap, by the input for its sum
+        self._component = functools.cache(lambda x, e: self.summed(x * e))
 
         self._given: dict[Node, Value] = dict(zip(mode.state, self.state, strict=True))
         self._given |= {x: Linear(x, is_long=True) for x in mode.constants}
@@ -72,10 +82,9 @@ class Reading:
         return [found[x] == 2 for x in self.mode.q]
 
     def _variable(self, mean: Node, is_square: bool, is_long: bool) -> Linear:
-        variable = Variable(Kind.MEAN_SQUARE if is_square else Kind.STATE)
-        return Linear(
-            mean if is_long or is_square else self._shifted(mean), {variable: ONE}, is_long
-        )
+        value = mean if is_long or is_square else self._shifted(mean)
+        kind = Kind.MEAN_SQUARE if is_square else Kind.STATE
+        return Linear(value, {Variable(kind, self.shifts.get(mean, ZERO)): ONE}, is_long)
 
     def _shifted(self, node: Node) -> Node:
         self.shifts[node] = Node("input")
@@ -86,6 +95,23 @@ class Reading:
         node = Node("input")
         self.sums[node] = term
         return self._shifted(node)
+
+    def _overlap(self, x: Linear) -> Linear:
+        """Its sum over the modes."""
+        found = Linear(self.summed(x.mean))
+        self._summands[found.mean.operands[0]] = x
+        slopes = {self._rows.get(k): slope for k, slope in x.slopes.items()}
+        for (row, e), deviation in self.deviations.items():
+            if row in slopes:
+                found += deviation.scaled(self._component(slopes[row], e))
+        return found
+
+    def restoring(self, q: Sequence[Noisy]) -> list[Node]:
+        """The vectors whose overlaps with the state are read by a c that moves all modes alike."""
+        shared = [t.c for x in q if x.is_long for t in x.terms if t.white is None]
+        numbers = [self.stein.numbers[x].mean for x in inputs_of(shared) if x in self.stein.numbers]
+        summands = [self._summands[x] for x in inputs_of(numbers) if x in self._summands]
+        return [slope for x in summands for k, slope in x.slopes.items() if k in self._rows]
 
     def forms(self) -> tuple[list[Noisy], list[Node]]:
         """Q, and the means of the observables.
@@ -204,10 +230,10 @@ class Reading:
         is_square = any(k.kind is Kind.SQUARE for own in factors for k in own.slopes)
         if is_square or any(t.sign or t.batch > 1 for t in x.terms):
             raise Asymmetry(node, "is no inner product with one input, or with the state")
-        found: Value = NOTHING if x.steady.is_zero else Linear(self.summed(x.steady.mean))
+        found: Value = NOTHING if x.steady.is_zero else self._overlap(x.steady)
         for term in x.terms:
             if term.white is None:
-                inner: Value = Linear(self.summed(term.factor.mean))
+                inner: Value = self._overlap(term.factor)
             elif term.factor.is_quadratic:
                 raise Asymmetry(node, "multiplies three vectors entry by entry")
             else:

@@ -53,6 +53,7 @@ class Readout:
         r = self._recursion
         lead = records.shape[:-1]
         small = records[..., stepper.small][..., : 2 * r.small.count].reshape(*lead, 2, -1)
+        small = small[..., : len(r.mode.small)]
         modes = records[..., stepper.small.stop :]
         modes = modes.reshape(*lead, 2, r.modes.count * self._has_modes, stepper.size)
         return records[..., stepper.observed], np.moveaxis(small, -2, 0), np.moveaxis(modes, -3, 0)
@@ -108,7 +109,7 @@ class Readout:
                 if self._recursion.mode.basis is not None:
                     gaps[1] += self._between_modes(stretch.steps, own, step, value)
                 fading = step / stretch.steps[:, None] * np.fmin(abs(own / value), 1)
-                gaps = np.maximum(gaps, gap * fading)
+                gaps = np.maximum(gaps, np.nan_to_num(gap * fading, posinf=np.inf))
             else:
                 start = own
             earlier = stretch.steps[-1], own[:, -1:], gaps[:, -1:]

@@ -1,8 +1,4 @@
-"""The step of the moments: of each mode, and of the small parts.
-
-With the gains a, the mean step E[Q | s] and its noise N,
-
-    m <- m + a E Q,        C <- Cov(s + a E[Q | s]) + a N a.
+"""All that a step of the moments reads and gives, for one model.
 
 The graphs here are scalar. Their inputs may be numbers, or arrays along the modes.
 """
@@ -12,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import scipy
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import exceeds, substituted
@@ -20,50 +17,19 @@ from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.structure import functions_of
 from masterflow._modes.averages import Averages
-from masterflow._modes.forms import Kind, Linear, Noisy, times, total
+from masterflow._modes.forms import total
+from masterflow._modes.moments import MomentStep
 from masterflow._modes.one_mode import OneMode
 from masterflow._modes.reading import Reading
-from masterflow._modes.stein import Stein
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry
 from masterflow._sources import StepCount
 
 TWINS = 3  # whose sums are shifted; see `scatter`
-MAX_FIELDS = 16  # the manual states this limit
-
-
-class Moments:
-    """Of some scalars of the state: their means, their variances, then the other covariances."""
-
-    def __init__(self, means: Sequence[Node], forms: Sequence[Linear]) -> None:
-        self._forms = forms
-        self.count = len(forms)
-        variables = [next(iter(x.slopes)) for x in forms]
-        self.random = [k for k, x in enumerate(variables) if x.kind is Kind.STATE]
-        self.pairs = [(k, k) for k in range(self.count)]
-        self.pairs += itertools.combinations(self.random, 2)
-        self.inputs = [*means, *new_inputs(len(self.pairs))]
-        for (j, k), node in zip(self.pairs, self.inputs[self.count :], strict=True):
-            variables[j].covariances[variables[k]] = node
-            variables[k].covariances[variables[j]] = node
-
-    def stepped(self, stein: Stein, q: Sequence[Noisy], gains: Sequence[Node]) -> list[Node]:
-        """The inputs after a step."""
-        new = [s + stein.drift(x).scaled(a) for s, x, a in zip(self._forms, q, gains, strict=True)]
-        # A twin's shift stands for a deviation. Others feel it, but it must not move the mean back.
-        shifts = {
-            k: s.mean.operands[1] for s in self._forms if s.mean.operands for k in s.slopes.keys()
-        }
-        means = [
-            total(
-                [x.mean, *(-times(x.slopes[k], own) for k, own in shifts.items() if k in x.slopes)]
-            )
-            for x in new
-        ]
-        noises = (times(gains[j] * gains[k], stein.noise(q[j], q[k])) for j, k in self.pairs)
-        spreads = (new[j].covariance(new[k]) for j, k in self.pairs)
-        return means + [*map(total, zip(spreads, noises, strict=True))]
+MAX_FIELDS = 16  # the manual states both limits
+MAX_DEVIATIONS = 32
+_ALIKE = 1e-9  # a singular value below this share of the largest adds no direction
 
 
 class Recursion:
@@ -77,23 +43,31 @@ class Recursion:
         self.problem = problem
         self.last_step = request.last_step
         self.mode = mode = OneMode(problem, request)
-        rows = len(mode.large)
-        reading = Reading(mode)
-        self.modes = Moments(mode.state[:rows], reading.state[:rows])
-        self.small = Moments(mode.state[rows:], reading.state[rows:])
-        stein = reading.stein
         gains = new_inputs(len(problem.schedules))
         owners = problem.layout.owners[np.append(mode.large[:, 0], mode.small)]
         by_scalar = [gains[k] for k in owners]
         with mode.naming_the_term():
+            reading = Reading(mode)
+            step = MomentStep(reading)
             q, observed = reading.forms()
+            if directions := _directions(mode, reading.restoring(q)):  # read it again, with those
+                reading = Reading(mode, directions)
+                step = MomentStep(reading)
+                q, observed = reading.forms()
+            self.modes, self.small = step.modes, step.small
+            self.along = [(row, mode.constants[e]) for row, e in reading.deviations]
+            stein = reading.stein
             if len(stein.fields) > MAX_FIELDS:
                 raise UnsupportedError(
                     f"The model reads its input through {len(stein.fields)} inner products, past "
                     f"the limit of {MAX_FIELDS} for DeterministicEquivalent."
                 )
-            new = self.modes.stepped(stein, q[:rows], by_scalar[:rows])
-            new += self.small.stepped(stein, q[rows:], by_scalar[rows:])
+            if len(self.along) > MAX_DEVIATIONS:
+                raise UnsupportedError(
+                    f"The state has {len(self.along)} overlaps with the means of the input, past "
+                    f"the limit of {MAX_DEVIATIONS} for DeterministicEquivalent."
+                )
+            new = step(q, by_scalar)
             self.averages = Averages(stein, mode.sources)
             vectors = list(stein.fields.values())
             pairs = itertools.combinations_with_replacement(vectors, 2)
@@ -101,7 +75,7 @@ class Recursion:
             point = [*map(reading.summed, products)]  # B, and then the numbers that c reads
             point += [stein.numbers[x].mean for x in self.averages.numbers]
 
-            outputs = [*new, *observed, *point]
+            outputs = [*new, *observed, *point, *step.projections.values()]
             self._clocks = [k for k, x in mode.sources.items() if isinstance(x, StepCount)]
             terms = _needed(reading.sums, outputs)
             driven = functions_of(self._clocks, [*outputs, *terms.values(), *products])
@@ -117,7 +91,10 @@ class Recursion:
         self.new, self.observed, self.point, self.products = (
             substituted(x, inputs) for x in (new, observed, point, products)
         )
-        self.sums = dict(zip(terms, substituted([*terms.values()], inputs), strict=True))
+        self.sums, self.projections = (
+            dict(zip(x, substituted([*x.values()], inputs), strict=True))
+            for x in (terms, step.projections)
+        )
         self.shifted = [x for x in [*self.small.inputs, *self.sums] if x in reading.shifts]
         self.shifts = [reading.shifts[x] for x in self.shifted]
         read = inputs_of([*self.new, *self.observed, *self.point, *self.sums.values()])
@@ -153,6 +130,18 @@ def recursion_of(problem: Problem, request: Request) -> Recursion:
     if not (known and known.problem is problem and known.last_step == request.last_step):
         known = _READ[request.graph] = Recursion(problem, request)
     return known
+
+
+def _directions(mode: OneMode, vectors: Sequence[Node]) -> list[Node]:
+    """New constants of the mode: an orthonormal basis for these vectors, with 1 for any number."""
+    if not vectors:
+        return []
+    read = inputs_of(vectors)
+    given = [mode.constants.get(x, 1.0) for x in read]
+    columns = np.nan_to_num(evaluate(Program.of(read, vectors), given, (mode.size,))).T
+    basis = {Node("input"): e.copy() for e in scipy.linalg.orth(columns, _ALIKE).T}
+    mode.constants |= basis
+    return list(basis)
 
 
 def _needed(sums: dict[Node, Node], outputs: Iterable[Node]) -> dict[Node, Node]:

@@ -12,7 +12,8 @@ errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
 import numpy as np
 
 from masterflow._modes.averages import Expansion, cholesky, whitening
-from masterflow._modes.recursion import TWINS, Moments
+from masterflow._modes.moments import Moments
+from masterflow._modes.recursion import TWINS
 from masterflow._modes.stepping import Stepper
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.gaussian import square_root

@@ -1,12 +1,14 @@
 """A member's state at step 0."""
 
+from typing import Any
+
 import numpy as np
 
 from masterflow._errors import UnsupportedError
-from masterflow._modes.recursion import Moments
+from masterflow._modes.moments import Moments
 from masterflow._modes.stepping import Stepper
 from masterflow._moments.start import start_moments
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Floats
 from masterflow._numerics.matrices import dense, sparse
 
 
@@ -23,17 +25,22 @@ def first_state(stepper: Stepper) -> Floats:
     if not r.is_exact and (by_mode != 0).sum(axis=0).max(initial=0) > 1:
         raise UnsupportedError("The entries of a random start have to be independent.")
 
-    def moments(own: Moments, places: Integers, basis: Floats | None) -> Floats:
-        means = [mean[k] if basis is None else mean[k] @ basis for k in places]
-        lefts, rights = (
-            [x[k] if basis is None else basis.T @ x[k] for k in places] for x in (left, right)
-        )
+    def rows(x: Any) -> tuple[list[Any], list[Any]]:
+        """Those of a matrix that belong to the modes, and to the small parts."""
+        large = [x[k] if r.mode.basis is None else r.mode.basis.T @ x[k] for k in r.mode.large]
+        along = [sparse(e[None]) @ sparse(large[row]) for row, e in r.along]
+        return large, [x[k] for k in r.mode.small[:, None]] + along
+
+    def moments(own: Moments, means: list[Any], lefts: list[Any], rights: list[Any]) -> Floats:
+        means = [dense(x).ravel() for x in means]
         entries = [dense((lefts[j] * rights[k]).sum(axis=1)) for j, k in own.pairs]
         return np.ravel(means + entries)
 
     state = np.zeros(stepper.sums.stop)
-    state[stepper.small] = moments(r.small, r.mode.small[:, None], None)
-    state[stepper.modes] = moments(r.modes, r.mode.large, r.mode.basis)
+    large, small = zip(rows(mean[:, None]), rows(left), rows(right), strict=True)
+    state[stepper.modes] = moments(r.modes, *large)
+    state[stepper.small] = moments(r.small, *small)
+    state[stepper.small][len(r.mode.small) : r.small.count] = 0  # the xi are deviations
     drivers = r.drivers_at(np.zeros(1, int))[0]
     for _ in r.sums:  # one may read an earlier one
         numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)

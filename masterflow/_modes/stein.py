@@ -111,14 +111,15 @@ class Stein:
     def _mean(self, term: Term, is_long: bool) -> Linear:
         if term.white is not None:
             return self._along(term.c, term.white)
-        read = [] if is_long else [x for x in inputs_of([term.c]) if x in self.numbers]
+        read = [x for x in inputs_of([term.c]) if x in self.numbers]
         changes = (
             attrs.evolve(self.numbers[x], mean=ZERO).scaled(
                 self.slopes.setdefault((term.c, x), Node("input"))
             )
             for x in read
         )
-        return sum(changes, Linear(self.average(term.c)))
+        mean = sum(changes, Linear(self.average(term.c)))
+        return Linear(mean.unshifted) if is_long else mean
 
     def _covariance(self, r: Term, s: Term) -> Node:
         factors = r.factor * s.factor
@@ -189,16 +190,30 @@ class Stein:
         """
         batch = lead.batch
         share = self._share(lead.c, batch)
-        terms = tuple(attrs.evolve(x, c=x.c * share) for x in (lead, *others))
-        width = apply("absolute", lead.factor.mean) + _TINY
-        linear = self.mean(Noisy(NOTHING, terms)).scaled(_MEAN_SIZE * batch / width)
-        linear = linear.scaled(1 + _SIGN_DOUBT / batch * self.doubt * (linear * linear).mean)
+        # A mean of the input widens the sum, by so much that a constant has the sign 1.
+        offset = total(
+            times(r.factor.mean * s.factor.mean, self.average(self.product(r.c, s.c)))
+            for r, s in itertools.product(others, repeat=2)
+        )
+        if others:
+            spread = self.average(self.product(lead.c, lead.c))
+            offset *= (1 - (1 - _MEAN_SIZE**2) / batch) / (spread + _TINY)
+        square = total([lead.factor.mean * lead.factor.mean, offset])
+        is_active = apply("sign", square)
+        square += 1 - is_active
+        scale = Linear(_MEAN_SIZE * batch / apply("sqrt", square), is_long=True)
+        terms = [attrs.evolve(x, c=x.c * share, factor=x.factor * scale) for x in (lead, *others)]
+        linear = self.mean(Noisy(NOTHING, tuple(terms)))
+        doubt = total([(linear * linear).mean / batch, times(offset, -1 / square)])
+        linear = linear.scaled(1 + _SIGN_DOUBT * self.doubt * doubt)
         if batch > 2:
             reach = math.sqrt(1 - 2 / batch)
             linear = _erf(linear.scaled(as_node(reach * math.sqrt(math.pi) / 2)))
             linear = linear.scaled(as_node(1 / reach))
-        c = lead.c
-        return Noisy(linear, (Term(c, lead.white, UNIT, sign=Sign(batch, linear)),))
+        together = Noisy(NOTHING, tuple(terms[1:]))  # the noise that all modes share
+        sign = Sign(batch, linear, self.noise(together, together))
+        own = Term(lead.c, lead.white, Linear(is_active, is_long=True), sign=sign)
+        return Noisy(linear + self.mean(together).scaled(-ONE), (own, *together.terms))
 
     def sign_of_a_number(self, term: Term) -> Noisy:
         """For a minibatch, Edgeworth's series up to the skewness."""
@@ -226,7 +241,8 @@ class Stein:
         variances = []
         for c, sign in zip(signs, (r.sign, s.sign), strict=True):
             is_zero = apply("power", 1 - self.average(self.product(c, c)), batch)
-            variances.append(apply("maximum", 1 - is_zero - (sign.mean * sign.mean).mean, 0.0))
+            variance = 1 - is_zero - total([(sign.mean * sign.mean).mean, sign.shared])
+            variances.append(apply("maximum", variance, 0.0))
         if r.sign is s.sign:
             return variances[0]
         many = apply("arcsin", self._correlation(r.c, s.c)) * (2 / math.pi)

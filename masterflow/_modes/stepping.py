@@ -72,7 +72,7 @@ class Stepper:
         )
         along_modes = AlongModes(r.mode.constants)
 
-        def with_averages(outputs: list[Node], given: dict[Node, Node]) -> list[Node]:
+        def with_averages(given: dict[Node, Node]) -> dict[Node, Node]:
             moved: Any = values[:, :width]
             if averages.size:
                 moved = moved + slopes @ (
@@ -81,18 +81,23 @@ class Stepper:
             for node, index in self._places.items():
                 table = slopes if len(index) == 3 else moved if index[1] < width else values
                 given[node] = table[index].node
-            return along_modes(outputs, given)
+            return given
 
-        new = with_averages(r.new, dict(zip(r.modes.inputs, modes, strict=True)))
+        def add_sums(terms: dict[Node, Node], given: dict[Node, Node]) -> dict[Node, Node]:
+            for node, term in terms.items():
+                (own,) = along_modes([term], given)
+                given[node] = arrays.reduce("add", arrays.broadcast(own, (self.size,)), [0])
+            return given
+
+        now = with_averages(dict(zip(r.modes.inputs, modes, strict=True)))
+        new = along_modes(r.new, add_sums(r.projections, now))
         new_modes = [arrays.broadcast(x, (self.size,)) for x in new[: len(modes)]]
         new_small = new[len(modes) :]
         later = new_inputs(len(r.drivers))
         before = [*r.modes.inputs, *r.small.inputs, *r.drivers]
         after = dict(zip(before, [*new_modes, *new_small, *later], strict=True))
-        for node, term in r.sums.items():
-            (terms,) = along_modes([term], after)
-            after[node] = arrays.reduce("add", arrays.broadcast(terms, (self.size,)), [0])
-        outputs = [*with_averages(r.observed, after), *new_small, *new_modes]
+        after = with_averages(add_sums(r.sums, after))
+        outputs = [*along_modes(r.observed, after), *new_small, *new_modes]
         outputs += [after[x] for x in r.sums] + held
         step = Program.of([*state, *held, *r.drivers, *later], outputs)
         self._ports = Ports(step.sizes[1], 2 * len(later), 0, 0, self.recorded)
