@@ -71,7 +71,9 @@ class MethodSearch:
             self._start_simulating()
         if not self._is_done:
             self._offer(MasterEquation())
-            if self._problem.size >= _MANY:
+            with self._attempt(DeterministicEquivalent()):
+                if self._problem.size < _MANY:
+                    raise UnsupportedError(f"It is tried from {_MANY} components.")
                 self._offer(DeterministicEquivalent())
             if not self._request.is_binned:  # a Gaussian's bins are worse than its moments
                 self._offer_with_reduction(PerturbativeOU())

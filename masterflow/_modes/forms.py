@@ -133,7 +133,7 @@ class Sign:
 
 @attrs.frozen(eq=False)
 class Term:
-    """The mean of ``c z factor`` over a minibatch; or of the noise of its sign, times the factor."""
+    """The mean of ``c z factor`` over a minibatch; or the noise of its sign, times the factor."""
 
     c: Node
     white: Node | None  # z

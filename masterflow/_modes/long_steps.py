@@ -83,7 +83,8 @@ class LongSteps:
             size = abs(moments[: own.count]) + spread
             spread = spread + 1e-5 * size
             scales += [*size, *(spread[j] * spread[k] for j, k in own.pairs)]
-        return np.concatenate([*scales, abs(sums) + 1e-3 * abs(sums).max(initial=0)]) + 1e-100
+        scales.append(abs(sums) + 1e-3 * abs(sums).max(initial=0))
+        return np.concatenate(scales) + 1e-100
 
     def _jacobian(self, n: float, variables: Floats) -> Any:
         """One moment of all modes is moved at once, since they meet only in the sums."""
@@ -119,7 +120,8 @@ class LongSteps:
         if not np.isfinite(start).all():
             return None
         span = steps[-1] - 1 - first  # the kernel takes the last step, and finds the observables
-        solver = scipy.integrate.Radau(
+        radau: Any = scipy.integrate.Radau  # its annotations allow only its own linear algebra
+        solver = radau(
             self._change,
             first,
             start,

@@ -56,7 +56,7 @@ class MomentStep:
         means = [x.mean.operands[0] for x in reading.deviations.values()]
         self.small = Moments([*reading.mode.state[rows:], *means], forms)
         self._parts = len(reading.state) - rows
-        self.projections: dict[Node, Node] = {}  # sums over the modes within a step, and their terms
+        self.projections: dict[Node, Node] = {}  # sums over the modes within a step, with terms
         self._projected = functools.cache(self._new_projection)
 
     def _new_projection(self, term: Node, directions: frozenset[Node], power: int = 1) -> Node:
@@ -124,7 +124,7 @@ class MomentStep:
         means, spreads = self.modes.moved(drifts, gains[:rows])
         before = self._in_a_mode(self.small.inputs[self.small.count :])
         entries = zip(self.modes.inputs[rows:], before, strict=True)
-        spreads = substituted(spreads, {x: x - shared for x, shared in entries if shared is not ZERO})
+        spreads = substituted(spreads, {x: x - own for x, own in entries if own is not ZERO})
         left = total([ONE, *(-e * e for e in self._reading.directions)])
         terms_of = zip(spreads, noises.values(), self._in_a_mode(small), strict=True)
         covariances = [total([x, times(left, noise), shared]) for x, noise, shared in terms_of]

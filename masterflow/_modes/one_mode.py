@@ -5,14 +5,22 @@ with a `Minibatch`. Constant vectors become inputs.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from masterflow._errors import UnsupportedError
 from masterflow._expression import arrays
-from masterflow._expression.graph import Node, Program, as_node, inputs_of, new_inputs, walk
+from masterflow._expression.graph import (
+    Node,
+    Program,
+    as_node,
+    inputs_of,
+    new_inputs,
+    rebuilt,
+    walk,
+)
 from masterflow._expression.inner_products import factored
 from masterflow._expression.numpy_reader import split_rows
 from masterflow._expression.scalars import in_scalars
@@ -23,7 +31,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry, AxisPlace, LongAxis
 from masterflow._reductions.overlaps.symmetry import white_sources
-from masterflow._sources import Gaussian, StepCount, is_dependent
+from masterflow._sources import Gaussian, Minibatch, StepCount, is_dependent
 
 _MOST_SCALARS = 50_000  # in the graph of one mode
 
@@ -49,8 +57,10 @@ class OneMode:
         self.size, position = max((n, k) for k, n in enumerate(longest.shape))
         self.basis: Floats | None = None  # the modes are its columns; by default, the entries
         self._names = dict(zip(problem.state, state, strict=True)) | datum
+        self._marks = [[node] for node, x in sources.items() if isinstance(x, Minibatch)]
         self._by_mode: dict[Node, Floats] = {}
         self._across = Node("input")
+        self._origins: dict[Node, Node] = {}  # the array in which each scalar arose
 
         def axis_of(outputs: list[Node]) -> LongAxis:
             steps = [x + q for x, q in zip(state, outputs, strict=False)]  # they share the axis
@@ -104,7 +114,7 @@ class OneMode:
         try:
             yield
         except Asymmetry as found:
-            term = formula(self.origins.get(found.node, found.node), self._names)
+            term = self._text(self._origins.get(found.node, found.node))
             dense = "" if self.basis is None else " That needs a diagonal covariance, at least."
             raise UnsupportedError(
                 f"DeterministicEquivalent cannot treat the term {term}, which {found.why}.{dense} "
@@ -112,7 +122,16 @@ class OneMode:
                 "Give each unit a row, and a bias a part of its own."
             ) from None
 
-    origins: Mapping[Node, Node] = {}  # the array in which each scalar arose
+    def _text(self, term: Node) -> str:
+        """Without the marks of minibatches. A source is named by the first field that reads it."""
+
+        def unmarked(_: Node, node: Node) -> Node:
+            is_marked = node.name == "multiply" and inputs_of(node.operands[1:]) in self._marks
+            return node.operands[0] if is_marked else node
+
+        if not term.operands:
+            term = next((x for x in self._names.values() if term in inputs_of([x])), term)
+        return formula(rebuilt([term], unmarked)[0], self._names)
 
     def _unrolled(self, inputs: list[Node], outputs: list[Node]) -> dict[Node, list[Node]]:
         """The scalars of each array."""
@@ -133,10 +152,8 @@ class OneMode:
         flat = np.array([program.inline(new_inputs(program.inputs))], object)
         pieces = split_rows(flat, [x.shape for x in named.values()])
         scalars = {node: list(x.flat) for node, x in zip(named, pieces, strict=True)}
-        origins: dict[Node, Node] = {}
         for node, own in scalars.items():
-            origins |= {x: node for x in walk(own, origins) if x not in origins}
-        self.origins = origins
+            self._origins |= {x: node for x in walk(own, self._origins) if x not in self._origins}
         return scalars
 
     def _cut(self, node: Node, operands: list[Node]) -> Node:
@@ -153,12 +170,12 @@ class OneMode:
         if node.name == "constant":
             vectors = [self._constant(x) for x in axis.rows(node, node.payload)]
             return Traced(vectors).reshape(axis.shape(node, 1)).node
-        if node.name == "view" and node.operands[0] in axis.places:
-            if not (place and node.payload.strides[place.axis]):
-                units, index = axis.entries(node)
-                rows: Any = Traced(operands[0]).reshape(axis.around(node.operands[0])[0], 1, -1)
-                terms = rows * Traced([[self._constant(x)] for x in units])
-                return Traced((terms * Traced(self._across))[index]).node
+        is_view = node.name == "view" and node.operands[0] in axis.places
+        if is_view and not (place and node.payload.strides[place.axis]):  # it picks single entries
+            units, index = axis.entries(node)
+            rows: Any = Traced(operands[0]).reshape(axis.around(node.operands[0])[0], 1, -1)
+            terms = rows * Traced([[self._constant(x)] for x in units])
+            return Traced((terms * Traced(self._across))[index]).node
         if place:
             axis.require_alike(node)
             return axis.operation(node, operands, 1)

@@ -76,7 +76,7 @@ class DatumNodes:
         return self._lattice(level) * exact * (len(self._thresholds.outputs) + 1)
 
     def _lattice(self, level: int) -> int:
-        return _FEWEST * 2 ** min(self._fields + len(self._sampled), 4) * 2**level
+        return _FEWEST << (min(self._fields + len(self._sampled), 4) + level)
 
     def _rule(self, level: int, member: int) -> Quadrature:
         """For z, then the sampled sources as normal numbers, then the others."""
@@ -137,7 +137,8 @@ def _thresholds(
         tests = {
             x: x.operands[0] if x.name == "sign" else x.operands[0] - x.operands[1]
             for x in walk(functions)
-            if x.name in ("less", "less_equal", "sign") and max(map(degree.get, x.operands)) == 1
+            if x.name in ("less", "less_equal", "sign")
+            if max(degree[operand] for operand in x.operands) == 1
         }
         kinds = kinds_of(tests.values())
         if tests and isinstance(source, Continuous) and source.has_density:

@@ -271,9 +271,9 @@ class Reading:
     def _multiply(self, node: Node, a: Value, b: Value) -> Value:
         match a, b:
             case Linear() as x, Linear() as y:
-                if x.is_random and y.is_random and (x.is_quadratic or y.is_quadratic):
-                    if x.is_long and y.is_long:
-                        raise Asymmetry(node, "multiplies three vectors entry by entry")
+                are_vectors = x.is_long and x.is_random and y.is_long and y.is_random
+                if are_vectors and (x.is_quadratic or y.is_quadratic):
+                    raise Asymmetry(node, "multiplies three vectors entry by entry")
                 return x * y
             case (Noisy() as u, Linear() as x) | (Linear() as x, Noisy() as u):
                 self._multiply(node, u.steady, x)

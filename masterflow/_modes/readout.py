@@ -13,6 +13,7 @@ _OF_THE_TWINS = 3.0
 _OF_THE_LEVERAGE = 2.0
 _OF_SMALL_PARTS = 0.25  # of their variance, which leaves out how the modes answer them
 _EPSILON = 1e-15  # the rounding of a step
+_OF_B = 1e-12  # and that of B, which cancels as a unit meets its teacher; of a figure's peak
 
 
 class Readout:
@@ -92,7 +93,7 @@ class Readout:
         is_large = self._is_part & ~self._is_small
         squares = np.where(is_large, ((own[0] - value[0]) / (steps - step)[:, None]) ** 2, 0)
         squares += is_large * squares.sum(axis=1, keepdims=True) / max(is_large.sum(), 1)
-        return 2 * np.fmin(steps[:, None] * squares, own[1])
+        return np.asarray(2 * np.fmin(steps[:, None] * squares, own[1]))
 
     @np.errstate(all="ignore")
     def law(self, steps: Integers, label: str) -> Law:
@@ -100,6 +101,7 @@ class Readout:
         values = np.full((2, len(steps), len(self._columns)), np.nan)
         errors = values.copy()
         earlier = None
+        peak: Floats | float = 0.0
         for stretch in self.run.stretches(steps, label):
             figures = self._figures(stretch.records)
             gaps = self._gaps(stretch, figures)
@@ -116,6 +118,9 @@ class Readout:
             tolerance = max(self.run.tolerance, self.run.has_leapt / (stretch.steps[0] + 1))
             size = np.where([[self._is_part], [False & self._is_part]], abs(own - start), abs(own))
             rounding = _EPSILON * np.minimum(stretch.steps[:, None] + 10, 1e6) * abs(own)
+            if not self._recursion.averages.keeps_digits or self.run.scatter:
+                rounding += _OF_B * peak
+                peak = np.fmax(peak, abs(own[:, -1:]))
             rows = np.searchsorted(steps, stretch.steps)
             is_wanted = steps[rows] == stretch.steps
             values[:, rows[is_wanted]] = own[:, is_wanted]

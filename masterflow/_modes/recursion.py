@@ -84,7 +84,7 @@ class Recursion:
                 if node.operands and node.name not in OPERATIONS and node not in inputs:
                     raise Asymmetry(node, "is an untraced function of the state, or a table")
 
-        self.drivers = gains + [*inputs.values()]  # the gains, then the functions of the step
+        self.drivers = [*gains, *inputs.values()]  # the gains, then the functions of the step
         self._driven = Program.of(self._clocks, driven)
         own = {x for x in self._clocks if mode.sources[x].is_datum}
         self.curriculum = [len(gains) + k for k, x in enumerate(driven) if own & {*inputs_of([x])}]

@@ -30,7 +30,7 @@ _CALM = 4_096  # steps since the drivers last changed fast, after which the mome
 _FAST = 1e-4  # a relative change of a driver in one step
 _CURRICULUM = 0.05  # of its range: the most that a function of a Clock changes in a stretch
 _PROMPT = 1.0  # seconds, within which every step is taken
-_MOST_STRETCHES = 600  # of a run that is too long to follow step by step
+_MOST_STRETCHES = 1_500  # of a run that is too long to follow step by step
 _PIECE = 2**16  # steps at once
 _RECORDS = 2**23  # numbers in the records of a stretch
 
@@ -129,7 +129,7 @@ class Run:
                 errors = self.recursion.averages.error_of(
                     setting.expansion, fresh.expansion, tolerances
                 )
-                is_alive = np.isfinite(states[:, stepper.small.start :]).all(axis=1)
+                is_alive = np.asarray(np.isfinite(states[:, stepper.small.start :]).all(axis=1))
                 is_alive[1:] &= _FINEST * (end - n) > n
                 error = np.nan_to_num(errors[is_alive], nan=np.inf, posinf=np.inf).max()
                 # The error grows as the square of the length.

@@ -10,6 +10,7 @@ errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
 """
 
 import numpy as np
+import scipy
 
 from masterflow._modes.averages import Expansion, cholesky, whitening
 from masterflow._modes.moments import Moments
@@ -25,12 +26,12 @@ _UNRESOLVED = 1e-10  # a pivot of B below this share is too near its rounding to
 _GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
 
 
-def _deviations(own: Moments, moments: Floats, normals: Floats) -> Floats:
-    """Gaussian draws about the means, as (scalar, draw, ...), from moments as (moment, ...)."""
+def _covariance(own: Moments, moments: Floats) -> Floats:
+    """As (..., scalar, scalar), from moments as (moment, ...). A mean square is taken as sharp."""
     covariance = np.zeros((*moments.shape[1:], own.count, own.count))
     for (j, k), entry in zip(own.pairs, moments[own.count :], strict=True):
         covariance[..., j, k] = covariance[..., k, j] = entry * (j in own.random)
-    return np.asarray(np.einsum("...jk,kd...->jd...", cholesky(covariance), normals))
+    return covariance
 
 
 class Scatter:
@@ -40,8 +41,7 @@ class Scatter:
         self._stepper = stepper
         r = stepper.recursion
         rng = np.random.default_rng(0)
-        self._of_modes = rng.standard_normal((r.modes.count, _DRAWS, stepper.size), np.float32)
-        self._of_small = rng.standard_normal((r.small.count, _DRAWS))
+        self._normals = rng.standard_normal((r.modes.count, _DRAWS, stepper.size), np.float32)
         self._shifted = [[*r.small.inputs[: r.small.count], *r.sums].index(x) for x in r.shifted]
         phases = np.add.outer(
             np.arange(TWINS) * 2 * np.pi / TWINS, _GOLDEN_ANGLE * np.arange(len(r.shifts))
@@ -67,12 +67,16 @@ class Scatter:
 
         some = moments[:, self._chosen]
         drawn = np.zeros((len(some), _DRAWS, some.shape[1]))
-        drawn[: r.modes.count] = _deviations(r.modes, some, self._of_modes[..., self._chosen])
+        factors = cholesky(_covariance(r.modes, some))
+        drawn[: r.modes.count] = np.einsum(
+            "ijk,kdi->jdi", factors, self._normals[..., self._chosen]
+        )
         drawn[: r.modes.count] += some[: r.modes.count, None]
         changes = stepper.terms(numbers, drawn, self._chosen)[:count] - self._terms[:, None]
-        small = _deviations(r.small, state[stepper.small], self._of_small)
-        draws = np.vstack([small, changes @ np.sqrt(self._weights)])[self._shifted]
-        self._shifts = self._pattern @ square_root(draws @ draws.T / _DRAWS).T
+        draws = changes @ np.sqrt(self._weights)
+        small = _covariance(r.small, state[stepper.small])
+        covariance = scipy.linalg.block_diag(small, draws @ draws.T / _DRAWS)
+        self._shifts = self._pattern @ square_root(covariance[np.ix_(*[self._shifted] * 2)]).T
 
     def shifts(self, points: Floats) -> Floats:
         """For twins at these points. A shift of B turns and stretches with each twin's own B."""
@@ -83,7 +87,7 @@ class Scatter:
         relative /= max(-np.linalg.eigvalsh(relative).min(initial=0) / _DEEPEST, 1)
         factors = cholesky(averages.square(points))
         of_products[:] = (factors @ relative @ factors.mT)[:, *averages.pairs]
-        return shifts
+        return np.asarray(shifts)
 
     def cavity(self, expansion: Expansion) -> tuple[Floats, Floats]:
         """The relative error of each mode's variance, and what that does to the observables."""

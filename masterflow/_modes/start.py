@@ -21,7 +21,7 @@ def first_state(stepper: Stepper) -> Floats:
             "The moments of this random start have no formula. Give Normal or Uniform entries."
         )
     left, right = sparse(left), sparse(right)
-    by_mode = sum(abs(left[row]) for row in r.mode.large)
+    by_mode: Any = sum(abs(left[row]) for row in r.mode.large)
     if not r.is_exact and (by_mode != 0).sum(axis=0).max(initial=0) > 1:
         raise UnsupportedError("The entries of a random start have to be independent.")
 

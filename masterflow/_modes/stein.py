@@ -103,7 +103,7 @@ class Stein:
         return (self._vector(a, k) * self._vector(b, m)).mean
 
     def _along(self, c: Node, white: Node) -> Linear:
-        """G . V"""
+        """The product G . V."""
         self.average(c)
         terms = (self._vector(a, white).scaled(self.average(c, a)) for a in range(len(self.fields)))
         return sum(terms, Linear(ZERO, is_long=True))
@@ -182,7 +182,9 @@ class Stein:
         return share
 
     def sign_in_a_mode(self, lead: Term, others: list[Term]) -> Noisy:
-        """Given the c of each datum, their sum is Gaussian. Its sign has the mean
+        """Given the c of each datum, their sum is Gaussian.
+
+        Its sign has the mean
 
             sqrt(2 / pi) E[mean / deviation]
 

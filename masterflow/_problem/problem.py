@@ -296,7 +296,7 @@ class Problem:
         return [x for x in self.schedules if isinstance(x, Changes)]
 
     def turns(self, last: int) -> Integers:
-        """The first and last steps, and those by which such a gain has jumped, or changed e-fold."""
+        """The first and last steps, and those by which such a gain has jumped or changed e-fold."""
         if not (self.carried and last):
             return np.unique([0, last])
         gains = np.array([x.values(np.arange(last + 1)) for x in self.carried])

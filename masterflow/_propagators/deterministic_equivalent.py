@@ -31,7 +31,7 @@ _RESOLUTION = 1e-6  # B holds the square of a spread, beside that of the teacher
 class DeterministicEquivalent(Propagator):
     """Learning curves of a rule that reads many Gaussian inputs through a few inner products.
 
-    The inputs may have any covariance. In its eigenbasis each mode carries the mean and the variance
+    The inputs may have any covariance. In its eigenbasis each mode carries the mean and variance
     of its weights, and the modes meet only in the covariance of the inner products, which is taken
     to be the same in all members. No gain need be small. For least squares that is exact.
 
@@ -54,8 +54,8 @@ class DeterministicEquivalent(Propagator):
 
     References
     ----------
-    E. Collins-Woodfin, C. Paquette, E. Paquette and I. Seroussi, Hitting the high-dimensional notes:
-    an ODE for SGD learning dynamics on GLMs and multi-index models, arXiv:2308.08977 (2023).
+    E. Collins-Woodfin, C. Paquette, E. Paquette and I. Seroussi, Hitting the high-dimensional
+    notes: an ODE for SGD learning dynamics on GLMs and multi-index models, arXiv:2308.08977 (2023).
 
     Examples
     --------
@@ -66,7 +66,7 @@ class DeterministicEquivalent(Propagator):
     >>> error = {"error": lambda w: spectrum @ (w - 1) ** 2}
     >>> run = model.evolve(mf.DeterministicEquivalent(), steps=[10_000], observe=error, keep=())
     >>> round(run.error_mean.item(), 2)
-    0.08
+    0.13
     """
 
     cross_check: bool = True

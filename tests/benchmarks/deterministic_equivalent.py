@@ -106,7 +106,8 @@ if __name__ == "__main__":
         step = (whole - fixed) / steps
         print(
             f"ExactMoments, {size:,} inputs: {1e6 * step:.2f} us a step; NumPy takes "
-            f"{by_hand / 1.1 / steps / step:.1f} times as long, and differs by {theirs / ours - 1:.0e}"
+            f"{by_hand / 1.1 / steps / step:.1f} times as long, "
+            f"and differs by {theirs / ours - 1:.0e}"
         )
     for size in (10_000, 100_000, 1_000_000):
         tracemalloc.start()

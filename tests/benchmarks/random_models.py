@@ -375,6 +375,7 @@ def methods(case):
         "FluidLimit": mf.FluidLimit(),
         "PerturbativeOU": mf.PerturbativeOU(),
         "ExactMoments": mf.ExactMoments(),
+        "DeterministicEquivalent": mf.DeterministicEquivalent(),
         "Splitting": mf.Splitting(seed=int(case.std * 1e6), threads=1, progress=False),
     }
     if (

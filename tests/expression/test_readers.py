@@ -82,7 +82,8 @@ def test_binary_operations_match_numpy_on_the_extremes(name):
     pairs = np.array(np.meshgrid(EXTREMES, EXTREMES)).reshape(2, -1)
     nodes = [Node("input"), Node("input")]
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(*pairs)
+        # With AVX-512, NumPy has an arctan2 of its own, which is not rounded as the C library's is.
+        expected = (np.vectorize(math.atan2) if name == "arctan2" else getattr(np, name))(*pairs)
     ours = compiled(Program.of(nodes, [apply(name, *nodes)]), pairs)[0]
     ulps = 2 if name == "power" else 0  # below 1e-308 an ulp no longer shrinks
     np.testing.assert_allclose(ours, expected, rtol=2e-16 * ulps, atol=5e-324 * ulps)
