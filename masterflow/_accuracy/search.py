@@ -71,14 +71,15 @@ class MethodSearch:
             self._start_simulating()
         if not self._is_done:
             self._offer(MasterEquation())
-            with self._attempt(DeterministicEquivalent()):
-                if self._problem.size < _MANY:
-                    raise UnsupportedError(f"It is tried from {_MANY} components.")
-                self._offer(DeterministicEquivalent())
+            if not self._request.covariance:
+                self._offer_closure()
             if not self._request.is_binned:  # a Gaussian's bins are worse than its moments
                 self._offer_with_reduction(PerturbativeOU())
             self._offer(PerturbativeOU(order=2), KramersMoyal(diffusion="central"))
         self._work()
+        if self._request.covariance and not self._verdicts:  # it has only the diagonal
+            self._offer_closure()
+            self._work()
         if not self._verdicts:  # the ODE gives no spread, so it is the last resort
             self._offer_with_reduction(FluidLimit())
             self._work()
@@ -171,6 +172,12 @@ class MethodSearch:
                 if self._request.verb not in theory._verbs:
                     raise UnsupportedError(f"It has no {self._request.verb}.")
                 self._waiting[theory] = theory._cost(self._problem, self._request)
+
+    def _offer_closure(self) -> None:
+        with self._attempt(DeterministicEquivalent()):
+            if self._problem.size < _MANY:
+                raise UnsupportedError(f"It is tried from {_MANY} components.")
+            self._offer(DeterministicEquivalent())
 
     def _offer_with_reduction(self, theory: Propagator) -> None:
         self._offer(theory)

@@ -84,7 +84,7 @@ class LongSteps:
             spread = spread + 1e-5 * size
             scales += [*size, *(spread[j] * spread[k] for j, k in own.pairs)]
         scales.append(abs(sums) + 1e-3 * abs(sums).max(initial=0))
-        return np.concatenate(scales) + 1e-100
+        return np.asarray(np.concatenate(scales) + 1e-100)
 
     def _jacobian(self, n: float, variables: Floats) -> Any:
         """One moment of all modes is moved at once, since they meet only in the sums."""

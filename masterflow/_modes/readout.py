@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from masterflow._modes.recursion import TWINS, Recursion
+from masterflow._modes.recursion import Recursion
 from masterflow._modes.run import Run, Stretch
 from masterflow._modes.stepping import Stepper
 from masterflow._numerics.arrays import Floats, Integers
@@ -70,12 +70,12 @@ class Readout:
         if not scatter:
             return np.zeros(figures[:, :, 0].shape)
         changes = figures[:, :, 1:] - figures[:, :, :1]
-        twins = changes[:, :, :TWINS]
+        twins, doubts = np.split(changes, [self._recursion.twins], axis=2)
         gaps = abs(twins.mean(axis=2))
         # A shift can take an observable out of its domain, as it does a cosine past 1.
         gaps = np.where(np.isnan(gaps), np.fmax.reduce(abs(twins), axis=2), gaps)
         gaps[1] += (twins[0] ** 2).mean(axis=1)
-        gaps = _OF_THE_TWINS * gaps + abs(changes[:, :, TWINS:]).sum(axis=2)
+        gaps = _OF_THE_TWINS * gaps + abs(doubts).sum(axis=2)
 
         shares, of_observed = scatter.cavity(stretch.expansion)
         observed, small, modes = self._split(stretch.records[:, 0])

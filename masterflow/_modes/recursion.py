@@ -14,7 +14,7 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import exceeds, substituted
 from masterflow._expression.graph import Node, Program, inputs_of, new_inputs, walk
 from masterflow._expression.numpy_reader import evaluate
-from masterflow._expression.operations import OPERATIONS
+from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._expression.structure import functions_of
 from masterflow._modes.averages import Averages
 from masterflow._modes.forms import total
@@ -26,7 +26,6 @@ from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry
 from masterflow._sources import StepCount
 
-TWINS = 3  # whose sums are shifted; see `scatter`
 MAX_FIELDS = 16  # the manual states both limits
 MAX_DEVIATIONS = 32
 _ALIKE = 1e-9  # a singular value below this share of the largest adds no direction
@@ -80,6 +79,7 @@ class Recursion:
             terms = _needed(reading.sums, outputs)
             driven = functions_of(self._clocks, [*outputs, *terms.values(), *products])
             inputs = dict(zip(driven, new_inputs(len(driven)), strict=True))
+            _require_no_event(observed, step.small.inputs, terms, mode)
             for node in walk([*outputs, *terms.values()], inputs):
                 if node.operands and node.name not in OPERATIONS and node not in inputs:
                     raise Asymmetry(node, "is an untraced function of the state, or a table")
@@ -97,6 +97,7 @@ class Recursion:
         )
         self.shifted = [x for x in [*self.small.inputs, *self.sums] if x in reading.shifts]
         self.shifts = [reading.shifts[x] for x in self.shifted]
+        self.twins = 3 if len(self.small.random) < 2 else 5  # whose sums are shifted; see `scatter`
         read = inputs_of([*self.new, *self.observed, *self.point, *self.sums.values()])
         self.doubts = [x for x in stein.doubts if x in read]
 
@@ -111,7 +112,7 @@ class Recursion:
     @property
     def members(self) -> int:
         """The answer's own, its twins and one for each doubt."""
-        return 1 if self.is_exact else 1 + TWINS + len(self.doubts)
+        return 1 if self.is_exact else 1 + self.twins + len(self.doubts)
 
     def drivers_at(self, steps: Integers) -> Floats:
         """As (step, driver)."""
@@ -130,6 +131,20 @@ def recursion_of(problem: Problem, request: Request) -> Recursion:
     if not (known and known.problem is problem and known.last_step == request.last_step):
         known = _READ[request.graph] = Recursion(problem, request)
     return known
+
+
+def _require_no_event(
+    observed: list[Node], small: list[Node], sums: dict[Node, Node], mode: OneMode
+) -> None:
+    """Two moments say nothing of a tail, and the twins would not show that."""
+    random = {*small, *(x for x, term in sums.items() if {*mode.state} & {*inputs_of([term])})}
+    for node in walk(observed):
+        jumps = node.name in OPERATIONS and OPERATIONS[node.name].form is Form.JUMP
+        if jumps and not random.isdisjoint(inputs_of([node])):
+            raise UnsupportedError(
+                "An observable tests the state, as `w[0] > 1` does. Its mean is a probability "
+                "between members, and DeterministicEquivalent has only two moments."
+            )
 
 
 def _directions(mode: OneMode, vectors: Sequence[Node]) -> list[Node]:

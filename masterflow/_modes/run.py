@@ -12,7 +12,7 @@ from masterflow._errors import ConvergenceError
 from masterflow._expression.graph import walk
 from masterflow._modes import long_steps
 from masterflow._modes.averages import Expansion
-from masterflow._modes.recursion import TWINS, Recursion
+from masterflow._modes.recursion import Recursion
 from masterflow._modes.scatter import Scatter
 from masterflow._modes.start import first_state
 from masterflow._modes.stepping import Setting, Stepper
@@ -88,12 +88,12 @@ class Run:
         unshifted = stepper.point(stepper.numbers(states, shifts, drivers), self.members)
         if self.scatter:
             self.scatter.look(states[0], drivers)
-            shifts[1 : 1 + TWINS] = self.scatter.shifts(unshifted[1 : 1 + TWINS])
+            shifts[1 : 1 + r.twins] = self.scatter.shifts(unshifted[1 : 1 + r.twins])
         numbers = stepper.numbers(states, shifts, drivers)
         point = stepper.point(numbers, self.members)
         expansion = r.averages.expansion(point, unshifted, self._leaders)
         states[:, stepper.observed] = stepper.observe(numbers, expansion)
-        return Setting(shifts, np.eye(self.members, len(r.doubts), -1 - TWINS), expansion)
+        return Setting(shifts, np.eye(self.members, len(r.doubts), -1 - r.twins), expansion)
 
     def stretches(self, wanted: Integers, label: str) -> Iterator[Stretch]:
         """Up to the last of some steps. The first has only step 0. An overflow ends them early."""

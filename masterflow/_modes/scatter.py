@@ -1,6 +1,6 @@
 """The scatter of the sums between members, which the closure drops, and what it would change.
 
-The closure's error is of second order in that scatter. So three *twins* are run, in which the sums
+The closure's error is of second order in that scatter. So a few *twins* are run, in which the sums
 and the small parts are shifted by about their standard deviation. Their shifts add up to 0, so the
 mean of the twins differs from the answer only in second order. Where nothing restores a shift, or
 at a saddle, they drift apart as the members do. Further twins try the approximations of `stein`.
@@ -14,7 +14,6 @@ import scipy
 
 from masterflow._modes.averages import Expansion, cholesky, whitening
 from masterflow._modes.moments import Moments
-from masterflow._modes.recursion import TWINS
 from masterflow._modes.stepping import Stepper
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.cubature.gaussian import square_root
@@ -43,10 +42,11 @@ class Scatter:
         rng = np.random.default_rng(0)
         self._normals = rng.standard_normal((r.modes.count, _DRAWS, stepper.size), np.float32)
         self._shifted = [[*r.small.inputs[: r.small.count], *r.sums].index(x) for x in r.shifted]
-        phases = np.add.outer(
-            np.arange(TWINS) * 2 * np.pi / TWINS, _GOLDEN_ANGLE * np.arange(len(r.shifts))
-        )
-        self._pattern = 2**0.5 * np.cos(phases)
+        # Over the twins, any few shifts in a row are uncorrelated waves of variance 1.
+        pair, is_sine = np.divmod(np.arange(len(r.shifts)), 2)
+        turn, frequency = np.divmod(pair, r.twins // 2)
+        phases = np.outer(np.arange(r.twins), frequency + 1) * 2 * np.pi / r.twins
+        self._pattern = 2**0.5 * np.cos(phases + np.pi / 2 * is_sine + _GOLDEN_ANGLE * turn)
 
     def look(self, state: Floats, drivers: Floats) -> None:
         """Find the scatter of the sums, and each mode's `leverage`."""

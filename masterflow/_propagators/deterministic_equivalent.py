@@ -8,6 +8,7 @@ from masterflow._model.inputs import as_flag
 from masterflow._modes.readout import Readout
 from masterflow._modes.recursion import recursion_of
 from masterflow._modes.run import cost_of_run
+from masterflow._numerics.arrays import Floats
 from masterflow._problem import (
     Diagnostic,
     Feature,
@@ -39,7 +40,8 @@ class DeterministicEquivalent(Propagator):
     momentum, averaging, any schedule, a random start and a `Clock`; and on a diagonal covariance,
     ``signed``, ``rmsprop`` and ``adam``. It gives the means and variances of the parts, and the
     means of observables that are functions of inner products, such as the loss or
-    ``spectrum @ w**2``. Their variances are NaN. There are no ``bins`` and no covariances.
+    ``spectrum @ w**2``. Their variances are NaN, as are the covariances of different weights.
+    There are no ``bins``.
 
     Parameters
     ----------
@@ -108,6 +110,8 @@ class DeterministicEquivalent(Propagator):
         readout = Readout(recursion, request, may_leap=True)
         if request.steps is None:
             law = _at_rest(readout.law(np.array([0, _HORIZON // 2, _HORIZON]), _NAME))
+            if request.covariance:
+                law = attrs.evolve(law, covariance=_diagonal(law.variance[0, : request.crossed]))
         else:
             law = readout.law(request.steps, _NAME)
         is_finite = np.isfinite(law.mean).all(axis=1)
@@ -120,6 +124,11 @@ class DeterministicEquivalent(Propagator):
         law = law.noting(*recursion.averages.nodes.diagnostics, fields=recursion.averages.count)
         states = np.broadcast_to(readout.last_state(), (len(law.mean), 1, problem.size))
         return attrs.evolve(law, states=states, resolution=_RESOLUTION)
+
+
+def _diagonal(variances: Floats) -> Floats:
+    """A covariance of which no more is known."""
+    return np.where(np.eye(len(variances), dtype=bool), variances, np.nan)[None]
 
 
 @np.errstate(all="ignore")
