@@ -219,7 +219,6 @@ class Averages:
         batches = (x for _, x in self._stein.shares.values())
         shares = [*map(_share, signed, itertools.repeat(weights), batches)]
         values = np.moveaxis(evaluate(self._program, inputs + shares, shape), 0, 2)
-        weighted = values * weights[:, :, None]
         basis = [np.ones((len(z), 1, z.shape[-1])), z]
         if order == 2:
             squares = z[:, :, None] * z[:, None] - np.eye(self.count)[..., None]
@@ -228,8 +227,8 @@ class Averages:
         spend(
             in_numpy(100, 0) + in_numpy(3, values.size) + PRODUCT * values.size * hermite.shape[1]
         )
-        size = abs(weighted[:, 0]).sum(axis=-1)
-        return weighted @ hermite.mT[:, None], size[..., None]
+        size = np.matvec(abs(values[:, 0]), weights[:, 0])
+        return values @ (hermite[:, None] * weights[:, :, None]).mT, size[..., None]
 
 
 def _share(c: Floats, weights: Floats, batch: int) -> Floats:

@@ -5,7 +5,7 @@ The graphs here are scalar. Their inputs may be numbers, or arrays along the mod
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 import scipy
@@ -27,7 +27,7 @@ from masterflow._reductions.overlaps.long_axis import Asymmetry
 from masterflow._sources import StepCount
 
 MAX_FIELDS = 16  # the manual states both limits
-MAX_DEVIATIONS = 32
+MAX_DEVIATIONS = 20
 _ALIKE = 1e-9  # a singular value below this share of the largest adds no direction
 
 
@@ -51,21 +51,13 @@ class Recursion:
             q, observed = reading.forms()
             if directions := _directions(mode, reading.restoring(q)):  # read it again, with those
                 reading = Reading(mode, directions)
+                _require_few(reading.deviations, MAX_DEVIATIONS, "overlaps with the input's means")
                 step = MomentStep(reading)
                 q, observed = reading.forms()
             self.modes, self.small = step.modes, step.small
             self.along = [(row, mode.constants[e]) for row, e in reading.deviations]
             stein = reading.stein
-            if len(stein.fields) > MAX_FIELDS:
-                raise UnsupportedError(
-                    f"The model reads its input through {len(stein.fields)} inner products, past "
-                    f"the limit of {MAX_FIELDS} for DeterministicEquivalent."
-                )
-            if len(self.along) > MAX_DEVIATIONS:
-                raise UnsupportedError(
-                    f"The state has {len(self.along)} overlaps with the means of the input, past "
-                    f"the limit of {MAX_DEVIATIONS} for DeterministicEquivalent."
-                )
+            _require_few(stein.fields, MAX_FIELDS, "inner products with its input")
             new = step(q, by_scalar)
             self.averages = Averages(stein, mode.sources)
             vectors = list(stein.fields.values())
@@ -131,6 +123,14 @@ def recursion_of(problem: Problem, request: Request) -> Recursion:
     if not (known and known.problem is problem and known.last_step == request.last_step):
         known = _READ[request.graph] = Recursion(problem, request)
     return known
+
+
+def _require_few(found: Sized, limit: int, what: str) -> None:
+    if len(found) > limit:
+        raise UnsupportedError(
+            f"The model has {len(found)} {what}, past the limit of {limit} for "
+            "DeterministicEquivalent."
+        )
 
 
 def _require_no_event(

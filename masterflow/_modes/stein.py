@@ -50,7 +50,7 @@ class Stein:
         self.numbers: dict[Node, Linear] = {}  # the functions of the state that c reads, by input
         # Each is 0, except in the twin that tries an approximation: of the drift, or of the gain.
         self.doubt, self._gain_doubt = self.doubts = new_inputs(2)
-        self.product = functools.cache(times)
+        self._products: dict[frozenset[Node], Node] = {}
         self.restart({})
 
     def restart(self, fields: dict[Node, Vector]) -> None:
@@ -62,6 +62,10 @@ class Stein:
         self._squared: dict[Variable, tuple[Node, bool]] = {}  # c, and whether it is a mode's
         self._blurs: dict[tuple[Node, bool], Node] = {}
         self._second = functools.cache(self._second_moment)
+
+    def product(self, c: Node, d: Node) -> Node:
+        """One node for either order, since each is averaged."""
+        return self._products.setdefault(frozenset([c, d]), times(c, d))
 
     def average(self, c: Node, *index: int) -> Node:
         """I, or with one or two indices an entry of G or H."""

@@ -31,7 +31,7 @@ def relu(h):
 class GaussianCase:
     """The keywords replace what would be drawn."""
 
-    work = 1.5e9  # inputs times data times members, in the reference
+    work = 3e9  # inputs times data times members, in the reference
 
     def __init__(self, seed, **fixed):
         rng = self.rng = np.random.default_rng(seed)
@@ -43,7 +43,7 @@ class GaussianCase:
         self.units = rng.integers(2, 4) if self.loss in ("committee", "relu", "layers") else 1
         self.teachers = rng.integers(1, 3) if self.loss in ("committee", "layers") else 1
         chances = {"bias": 0.25, "decay": 0.15, "average": 0.1, "anneal": 0.15, "random": 0.25}
-        chances |= {"clock": 0.1, "dense": 0.15}
+        chances |= {"clock": 0.1, "dense": 0.15, "offset": 0.1}
         self.has = {name for name, chance in chances.items() if rng.random() < chance}
         vars(self).update(fixed)
         if self.optimiser not in ("sgd", "momentum"):
@@ -61,6 +61,7 @@ class GaussianCase:
         self.start = self.spread * rng.normal(size=(self.units, self.size))
         self.decay = rng.uniform(0.5, 0.9)
         self.square_decay = rng.choice([0.95, 0.99, 0.999])
+        self.offset = rng.uniform(0.2, 0.7) / self.size**0.5 * ("offset" in self.has)
 
     def __repr__(self):
         return (
@@ -70,9 +71,9 @@ class GaussianCase:
         )
 
     def data(self):
-        x = mf.Normal(std=self.spectrum**0.5)
+        x = mf.Normal(mean=self.offset, std=self.spectrum**0.5)
         if "dense" in self.has:
-            x = mf.MultivariateNormal(mean=0, covariance=self.covariance)
+            x = mf.MultivariateNormal(mean=np.full(self.size, self.offset), covariance=self.covariance)
         if self.loss == "classes":
             centre = 0.7 * self.covariance @ self.teacher[0]
             data = mf.Independent(z=x, y=mf.Discrete([0.0, 1.0]))
@@ -175,7 +176,7 @@ class GaussianCase:
     @property
     def members(self):
         each = self.size * self.batch * self.steps[-1] * (10 if "dense" in self.has else 1)
-        return int(np.clip(self.work / each, 64, 4000))
+        return int(np.clip(self.work / each, 64, 10_000))
 
     def reference(self):
         return self.answer(mf.MonteCarlo(members=self.members, seed=0, threads=1, progress=False))
