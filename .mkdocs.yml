@@ -32,6 +32,7 @@ nav:
       - averages.md
       - simulation.md
       - moments.md
+      - equivalents.md
       - overlaps.md
       - splitting.md
       - series.md

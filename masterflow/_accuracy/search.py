@@ -192,7 +192,7 @@ class MethodSearch:
     def _allowance(self, theory: Propagator, stop: float, is_alone: bool = False) -> float:
         """What is left for losers; or more, for a theory that seldom loses or has no rival."""
         seconds = _LOSERS * stop - self._in_theories
-        if isinstance(theory, ExactMoments):
+        if isinstance(theory, ExactMoments | DeterministicEquivalent):
             seconds = max(seconds, 2 * self._waiting[theory])
         elif is_alone:
             seconds = _ALONE * self._left(stop)

@@ -86,7 +86,7 @@ class Readout:
         return np.asarray(gaps)
 
     def _between_modes(self, steps: Integers, own: Floats, step: int, value: Floats) -> Floats:
-        """The covariances of different modes, which a rotation brings into the variances.
+        """The covariances of different modes, which a rotation or a mean brings into the variances.
 
         A step adds about d d' to them, for the mean step d; and never more than twice the rest.
         """
@@ -108,7 +108,7 @@ class Readout:
             own = figures[:, :, 0]
             if earlier:  # a gap passes through 0 at other steps than the true error does
                 step, value, gap = earlier
-                if self._recursion.mode.basis is not None:
+                if self._recursion.mode.basis is not None or self._recursion.along:
                     gaps[1] += self._between_modes(stretch.steps, own, step, value)
                 fading = step / stretch.steps[:, None] * np.fmin(abs(own / value), 1)
                 gaps = np.maximum(gaps, np.nan_to_num(gap * fading, posinf=np.inf))

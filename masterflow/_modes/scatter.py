@@ -67,14 +67,18 @@ class Scatter:
 
         some = moments[:, self._chosen]
         drawn = np.zeros((len(some), _DRAWS, some.shape[1]))
-        factors = cholesky(_covariance(r.modes, some))
+        small = _covariance(r.small, state[stepper.small])
+        along = np.zeros((some.shape[1], r.modes.count, r.small.count))
+        for k, (row, direction) in enumerate(r.along, len(r.mode.small)):
+            along[:, row, k] = direction[self._chosen]
+        # What the modes share is shifted with the small parts.
+        factors = cholesky(_covariance(r.modes, some) - along @ small @ along.mT)
         drawn[: r.modes.count] = np.einsum(
             "ijk,kdi->jdi", factors, self._normals[..., self._chosen]
         )
         drawn[: r.modes.count] += some[: r.modes.count, None]
         changes = stepper.terms(numbers, drawn, self._chosen)[:count] - self._terms[:, None]
         draws = changes @ np.sqrt(self._weights)
-        small = _covariance(r.small, state[stepper.small])
         covariance = scipy.linalg.block_diag(small, draws @ draws.T / _DRAWS)
         self._shifts = self._pattern @ square_root(covariance[np.ix_(*[self._shifted] * 2)]).T
 

@@ -73,7 +73,9 @@ class GaussianCase:
     def data(self):
         x = mf.Normal(mean=self.offset, std=self.spectrum**0.5)
         if "dense" in self.has:
-            x = mf.MultivariateNormal(mean=np.full(self.size, self.offset), covariance=self.covariance)
+            x = mf.MultivariateNormal(
+                mean=np.full(self.size, self.offset), covariance=self.covariance
+            )
         if self.loss == "classes":
             centre = 0.7 * self.covariance @ self.teacher[0]
             data = mf.Independent(z=x, y=mf.Discrete([0.0, 1.0]))

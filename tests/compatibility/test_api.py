@@ -23,6 +23,7 @@ CHANGES = {
     "mf.Auto(*, rtol=None, seconds=None, seed=0) < Propagator": "Auto(rtol=0.01)",
     "mf.Ensemble.stationary(self, propagator=Auto(), *, observe=None, bins=None, covariance=True, "
     "keep=None, local=False)": "local=True",
+    "mf.DeterministicEquivalent(*, cross_check=True) < Propagator": "`DeterministicEquivalent`",
     "mf.ExactMoments(*, cross_check=True) < Propagator": "cross_check=False",
     "mf.ExactPiecewise(*, bounds=None, cross_check=True) < Propagator": "cross_check=False",
     "mf.MasterEquation(*, bounds=None, cells=None, cross_check=True) < Propagator": (

@@ -49,8 +49,10 @@ def matrix_model(propagator, gain=0.05):
 def test_every_built_in_propagator_is_here():
     public = [getattr(mf, name) for name in mf.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, mf.Propagator)}
-    # These need models of their own. They meet the contract in tests/overlaps and test_splitting.
-    assert kinds - {mf.Propagator, mf.OrderParameters, mf.Splitting} == set(map(type, ALL))
+    # These need models of their own. They meet the contract in tests/modes, tests/reductions and
+    # test_splitting.
+    apart = {mf.Propagator, mf.DeterministicEquivalent, mf.OrderParameters, mf.Splitting}
+    assert kinds - apart == set(map(type, ALL))
 
 
 @each

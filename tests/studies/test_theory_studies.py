@@ -11,6 +11,7 @@ import optimisers
 import power_laws
 import pytest
 import safe_step_size
+import scaling_laws
 import sharp_and_flat
 import td_learning
 
@@ -31,6 +32,7 @@ from support import assert_within_errors
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
         (power_laws, {"size": 40, "steps": 100, "members": 20}),
+        (scaling_laws, {"size": 400, "steps": 100, "members": 20}),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
         (optimisers, {"members": 3, "epochs": 5}),
