@@ -30,14 +30,16 @@ def main(
     exponent = 1.75
     spectrum = np.arange(1.0, size + 1) ** -exponent
     data = mf.Independent(x=mf.Normal(std=np.sqrt(spectrum)))
-    asked = {"observe": {"risk": lambda w: spectrum @ w**2}, "keep": ()}
+    observe = {"risk": lambda w: spectrum @ w**2}
     curve, points = (np.unique(np.geomspace(1, steps, n).astype(int)) for n in (120, 17))
     figure, ax = plt.subplots(figsize=(6.5, 4.5), layout="constrained")
     rows = {}
     for name, (rule, gain) in OPTIMISERS.items():
         model = mf.Ensemble(rule, data, gain, initial=np.ones(size))
-        theory = model.evolve(mf.DeterministicEquivalent(), steps=curve, **asked)
-        run = model.evolve(mf.MonteCarlo(members=members, seed=0), steps=points, **asked)
+        theory = model.evolve(mf.DeterministicEquivalent(), steps=curve, observe=observe, keep=())
+        run = model.evolve(
+            mf.MonteCarlo(members=members, seed=0), steps=points, observe=observe, keep=()
+        )
         risk, error = theory.risk_mean.values, theory.risk_mean_uncertainty.values
         (line,) = ax.loglog(curve, risk, label=f"{name}, gain {gain:g}")
         colour = line.get_color()

@@ -8,8 +8,6 @@ A quadrature is dear, and the point moves slowly. So a step takes them from an `
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.structure import degrees
 from masterflow._modes.quadrature import DatumNodes
+from masterflow._modes.shares import shares
 from masterflow._modes.stein import Stein
 from masterflow._numerics.arrays import Floats
 
@@ -31,7 +30,6 @@ STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes wher
 _COARSE = 3e-3  # the error of half the nodes, relative to c, at which there are enough
 _FADING = 0.8  # of that error, from one expansion to the next
 _WORK = 2**16  # nodes times points, at most
-_LAPLACE = np.exp(np.arange(-4, 5.5, 0.55))  # the nodes t of `_share`, over the size of c
 
 
 class Expansion(NamedTuple):
@@ -84,13 +82,14 @@ class Averages:
     def __init__(self, stein: Stein, sources: Mapping[Node, Any]) -> None:
         self._stein = stein
         self.functions = list(dict.fromkeys(c for c, _ in stein.averages))
-        signed = [c for c, _ in stein.shares.values()]
+        signed = [c for key in stein.shares for c in (key.c, *key.signals)]
         read = set(inputs_of(self.functions + signed))
         self.numbers = [x for x in stein.numbers if x in read]
         self.count = n = len(stein.fields)
         given = [*stein.fields, *self.numbers]
         drawn = {node: x for node, x in sources.items() if node in read}
-        self._program = Program.of([*given, *drawn, *stein.shares], self.functions)
+        pooled = [x for pair in stein.shares.values() for x in pair]
+        self._program = Program.of([*given, *drawn, *pooled], self.functions)
         self._signed = Program.of([*given, *drawn], signed)
         self.nodes = DatumNodes(self.functions + signed, list(stein.fields), given, drawn)
         self.level = 0  # of the quadrature; it only grows
@@ -215,10 +214,13 @@ class Averages:
         """
         z, inputs, weights = self.nodes.at(factors, numbers, level)
         shape = weights.shape  # (member, point, node)
-        signed = evaluate(self._signed, inputs, shape)
-        batches = (x for _, x in self._stein.shares.values())
-        shares = [*map(_share, signed, itertools.repeat(weights), batches)]
-        values = np.moveaxis(evaluate(self._program, inputs + shares, shape), 0, 2)
+        signed = iter(evaluate(self._signed, inputs, shape))
+        for key in self._stein.shares:
+            c = next(signed)
+            signals = [next(signed) for _ in key.signals]
+            signals += [c * row[:, None] for row in z.swapaxes(0, 1) if key.is_long]
+            inputs += shares(c, np.reshape(signals, (-1, *shape)), weights, key.batch)
+        values = np.moveaxis(evaluate(self._program, inputs, shape), 0, 2)
         basis = [np.ones((len(z), 1, z.shape[-1])), z]
         if order == 2:
             squares = z[:, :, None] * z[:, None] - np.eye(self.count)[..., None]
@@ -229,22 +231,3 @@ class Averages:
         )
         size = np.matvec(abs(values[:, 0]), weights[:, 0])
         return values @ (hermite[:, None] * weights[:, :, None]).mT, size[..., None]
-
-
-def _share(c: Floats, weights: Floats, batch: int) -> Floats:
-    """The mean of (c**2 + S)**(-1/2), where S sums the squares of ``batch - 1`` other c.
-
-    It is ``2 / sqrt(pi)`` times the integral of exp(-t**2 c**2) M(t)**(batch - 1) over t > 0, with
-    M(t) = E exp(-t**2 c**2). The trapezoidal rule in log t converges fast.
-    """
-    size = np.sqrt(batch * np.vecdot(weights, c * c))[..., None] + 1e-150
-    # Single precision is ample, and several times as fast.
-    decays = np.multiply((c / size)[..., None, :] ** 2, -(_LAPLACE[:, None] ** 2), dtype=np.float32)
-    np.exp(decays.clip(-50, 0, out=decays), out=decays)
-    spend(in_numpy(2, decays.size))
-    terms = _LAPLACE * np.matvec(decays, weights.astype(np.float32)) ** (batch - 1)
-    spacing = math.log(_LAPLACE[1] / _LAPLACE[0])
-    terms[..., 0] /= -math.expm1(-spacing)  # all earlier nodes, where the integrand is t
-    return np.asarray(
-        2 / math.sqrt(math.pi) * spacing * np.vecmat(terms.astype(np.float32), decays) / size
-    )

@@ -28,6 +28,7 @@ from masterflow._modes.forms import (
     total,
 )
 from masterflow._modes.one_mode import OneMode
+from masterflow._modes.signs import sign_in_a_mode, sign_of_a_number
 from masterflow._modes.stein import Stein, Vector
 from masterflow._reductions.overlaps.long_axis import Asymmetry
 from masterflow._sources import Minibatch, StepCount
@@ -122,7 +123,7 @@ class Reading:
         q, _ = self._pass()
         for x in q:
             stein.mean(x)
-        read = [c for c, _ in stein.averages] + [c for c, _ in stein.shares.values()]
+        read = [c for c, _ in stein.averages] + [key.c for key in stein.shares]
         wanted = set(inputs_of(read))
         self._values = {k: x for k, x in self._values.items() if k not in self._averaged}
         stein.restart({node: x for node, x in self._fields.items() if node in wanted})
@@ -316,8 +317,8 @@ class Reading:
                 node, "is the sign of more than the datum's own step (put decay or momentum last)"
             )
         if x.is_long:
-            return self.stein.sign_in_a_mode(leads[0], [t for t in x.terms if t.white is None])
-        return self.stein.sign_of_a_number(leads[0])
+            return sign_in_a_mode(self.stein, leads[0], [t for t in x.terms if t.white is None])
+        return sign_of_a_number(self.stein, leads[0])
 
     def _nonlinear(self, node: Node, operands: list[Value]) -> Linear:
         """At the means. In a mode these have to be sharp; a number keeps its slopes."""

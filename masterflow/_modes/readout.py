@@ -85,6 +85,13 @@ class Readout:
         gaps[0] += _OF_THE_LEVERAGE * np.where(self._is_part, wider / spread, wider)
         return np.asarray(gaps)
 
+    def _feedback(self, stretch: Stretch) -> float:
+        """The scatter adds a share to the noise, which adds to the scatter: a geometric series."""
+        sizes = stretch.expansion.sizes[: 1 + self._recursion.twins, :, 0]
+        gains = np.nan_to_num(sizes[1:] / sizes[0] - 1).sum(axis=0) / self._recursion.twins
+        share = np.median(gains) if gains.size else 0.0
+        return 1 / (1 - max(share, 0)) if share < 1 else np.inf
+
     def _between_modes(self, steps: Integers, own: Floats, step: int, value: Floats) -> Floats:
         """The covariances of different modes, which a rotation or a mean brings into the variances.
 
@@ -121,6 +128,7 @@ class Readout:
             if not self._recursion.averages.keeps_digits or self.run.scatter:
                 rounding += _OF_B * peak
                 peak = np.fmax(peak, abs(own[:, -1:]))
+            gaps = gaps * self._feedback(stretch)
             rows = np.searchsorted(steps, stretch.steps)
             is_wanted = steps[rows] == stretch.steps
             values[:, rows[is_wanted]] = own[:, is_wanted]

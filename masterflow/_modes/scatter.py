@@ -97,7 +97,7 @@ class Scatter:
         """The relative error of each mode's variance, and what that does to the observables."""
         stepper = self._stepper
         r = stepper.recursion
-        shares = expansion.bend[0] * self.leverage
+        shares = np.minimum(expansion.bend[0] * self.leverage, 1)
         zeros = np.zeros(len(r.shifts))
         wider = stepper.moments(self._state)[:, self._chosen].copy()
         wider[r.modes.count :] *= 1 + shares[self._chosen]

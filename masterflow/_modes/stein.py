@@ -13,19 +13,18 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
-from masterflow._expression.graph import Node, apply, as_node, inputs_of, new_inputs
+from masterflow._expression.graph import Node, apply, inputs_of, new_inputs
 from masterflow._modes.forms import (
     NOTHING,
     ONE,
-    UNIT,
     ZERO,
     Kind,
     Linear,
     Noisy,
-    Sign,
     Term,
     Variable,
     times,
@@ -34,13 +33,20 @@ from masterflow._modes.forms import (
 
 Vector = Mapping[Node, Linear]  # V_i of one field, for each white input z_i
 
-_MEAN_SIZE = math.sqrt(2 / math.pi)  # E |z|
-_TINY = 1e-300
+TINY = 1e-300
 # With the doubt 1, a figure moves by about as much as these approximations may err. By trial.
-_SIGN_DOUBT = 1.0
 _SQUARE_DOUBT = 1.0
-_GAIN_DOUBT = 0.3
+_GAIN_DOUBT = 0.4
 _SKEW_DOUBT = 0.2
+
+
+class Signed(NamedTuple):
+    """A minibatch whose sum has its sign taken."""
+
+    c: Node
+    batch: int
+    signals: tuple[Node, ...]  # the numbers that give the sum a mean; in a mode, so does c z
+    is_long: bool
 
 
 class Stein:
@@ -49,14 +55,14 @@ class Stein:
     def __init__(self) -> None:
         self.numbers: dict[Node, Linear] = {}  # the functions of the state that c reads, by input
         # Each is 0, except in the twin that tries an approximation: of the drift, or of the gain.
-        self.doubt, self._gain_doubt = self.doubts = new_inputs(2)
+        self.doubt, self.gain_doubt = self.doubts = new_inputs(2)
         self._products: dict[frozenset[Node], Node] = {}
         self.restart({})
 
     def restart(self, fields: dict[Node, Vector]) -> None:
         """With no averages yet, and these fields, by the input that stands for each in c."""
         self.fields = fields
-        self.shares: dict[Node, tuple[Node, int]] = {}  # the inputs of `_share`
+        self.shares: dict[Signed, list[Node]] = {}
         self.averages: dict[tuple[Node, tuple[int, ...]], Node] = {}  # by c and the index
         self.slopes: dict[tuple[Node, Node], Node] = {}  # of E c, by c and one of the numbers
         self._squared: dict[Variable, tuple[Node, bool]] = {}  # c, and whether it is a mode's
@@ -158,7 +164,7 @@ class Stein:
         first = x.terms[0]
         square = self.product(first.c, first.c)
         spread = self.average(square)
-        kurtosis = self.average(self.product(square, square)) / (spread * spread + _TINY)
+        kurtosis = self.average(self.product(square, square)) / (spread * spread + TINY)
         kurtosis *= 1 if first.white is None else 3
         variable = Variable(Kind.SQUARE)
         self._squared[variable] = first.c, x.is_long
@@ -170,73 +176,10 @@ class Stein:
 
         A large step raises the square that divides it, so the true drift is weaker by about that.
         """
-        blur = x.covariance(x) / (x.mean * x.mean + _TINY)
+        blur = x.covariance(x) / (x.mean * x.mean + TINY)
         for variable in x.slopes.keys() & self._squared.keys():
             self._blurs[self._squared[variable]] = _SQUARE_DOUBT * self.doubt * blur
-        return x.mean * (1 + _GAIN_DOUBT * self._gain_doubt * blur)
-
-    # Signs.
-
-    def _share(self, c: Node, batch: int) -> Node:
-        """The mean of ``1 / |(c, c_2, ..., c_B)|`` over the other data of a minibatch."""
-        if batch == 1:
-            return apply("where", c, 1 / apply("absolute", c), 0.0)
-        share = Node("input")
-        self.shares[share] = c, batch
-        return share
-
-    def sign_in_a_mode(self, lead: Term, others: list[Term]) -> Noisy:
-        """Given the c of each datum, their sum is Gaussian.
-
-        Its sign has the mean
-
-            sqrt(2 / pi) E[mean / deviation]
-
-        while that is small, and saturates as an error function does in a large minibatch.
-        """
-        batch = lead.batch
-        share = self._share(lead.c, batch)
-        # A mean of the input widens the sum, by so much that a constant has the sign 1.
-        offset = total(
-            times(r.factor.mean * s.factor.mean, self.average(self.product(r.c, s.c)))
-            for r, s in itertools.product(others, repeat=2)
-        )
-        if others:
-            spread = self.average(self.product(lead.c, lead.c))
-            offset *= (1 - (1 - _MEAN_SIZE**2) / batch) / (spread + _TINY)
-        square = total([lead.factor.mean * lead.factor.mean, offset])
-        is_active = apply("sign", square)
-        square += 1 - is_active
-        scale = Linear(_MEAN_SIZE * batch / apply("sqrt", square), is_long=True)
-        terms = [attrs.evolve(x, c=x.c * share, factor=x.factor * scale) for x in (lead, *others)]
-        linear = self.mean(Noisy(NOTHING, tuple(terms)))
-        doubt = total([(linear * linear).mean / batch, times(offset, -1 / square)])
-        linear = linear.scaled(1 + _SIGN_DOUBT * self.doubt * doubt)
-        if batch > 2:
-            reach = math.sqrt(1 - 2 / batch)
-            linear = _erf(linear.scaled(as_node(reach * math.sqrt(math.pi) / 2)))
-            linear = linear.scaled(as_node(1 / reach))
-        together = Noisy(NOTHING, tuple(terms[1:]))  # the noise that all modes share
-        sign = Sign(batch, linear, self.noise(together, together))
-        own = Term(lead.c, lead.white, Linear(is_active, is_long=True), sign=sign)
-        return Noisy(linear + self.mean(together).scaled(-ONE), (own, *together.terms))
-
-    def sign_of_a_number(self, term: Term) -> Noisy:
-        """For a minibatch, Edgeworth's series up to the skewness."""
-        turn = Linear(apply("sign", term.factor.mean))
-        if term.batch == 1:
-            return Noisy(NOTHING, (Term(apply("sign", term.c), None, turn),))
-        c = term.c
-        x = Noisy(NOTHING, (attrs.evolve(term, factor=UNIT),))
-        mean = self.mean(x)
-        variance = apply("maximum", self.noise(x, x), _TINY**0.5)
-        third = self.average(self.product(self.product(c, c), c))
-        third -= mean.mean * (3 * term.batch * variance + mean.mean * mean.mean)
-        skewness = third / (term.batch**2 * variance * apply("sqrt", variance))
-        lean = (self.doubt - 1) * apply("tanh", skewness) / (6 * math.sqrt(2))
-        slope = (1 + self.doubt / term.batch) / apply("sqrt", 2 * variance)
-        sign = _erf(mean.scaled(slope) + Linear(lean))
-        return Noisy(sign, (Term(c, None, UNIT, sign=Sign(term.batch, sign)),)).times(turn)
+        return x.mean / (1 + _GAIN_DOUBT * self.gain_doubt * blur)
 
     def _of_signs(self, r: Term, s: Term) -> Node:
         """Their correlation is that of sign(c) for one datum, and an arcsine for many."""
@@ -257,13 +200,5 @@ class Stein:
 
     def _correlation(self, c: Node, d: Node) -> Node:
         cross, first, second = (self.average(self.product(*x)) for x in [(c, d), (c, c), (d, d)])
-        ratio = cross / apply("sqrt", apply("maximum", first * second, _TINY))
+        ratio = cross / apply("sqrt", apply("maximum", first * second, TINY))
         return apply("maximum", apply("minimum", ratio, 1.0), -1.0)
-
-
-def _erf(x: Linear) -> Linear:
-    """The mean and the mean slope of erf(x), for a Gaussian x."""
-    inverse = 1 / apply("sqrt", 1 + 2 * apply("absolute", x.covariance(x)))
-    score = x.mean * inverse
-    slope = 2 / math.sqrt(math.pi) * inverse * apply("exp", -score * score)
-    return attrs.evolve(x.scaled(slope), mean=apply("erf", score))

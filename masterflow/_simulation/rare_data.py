@@ -263,7 +263,7 @@ class RareData:
 
     def _pooled(self, values: Floats, how: Callable[[Floats], Any]) -> Floats:
         """Where only some scalars were forced, the components of a quantity fare alike."""
-        if self._cases.copies.max() == 1:
+        if self._cases.copies.max() == 1 or not values.size:
             return values
         return np.concatenate([np.full(len(x), how(values[x])) for x in by_quantity(self.request)])
 

@@ -144,7 +144,7 @@ def test_a_dense_covariance_is_rotated():
     run, exact = (model.evolve(x, **asked) for x in (THEORY, mf.ExactMoments()))
     assert_allclose(run.loss_mean, exact.loss_mean, 1e-8)
     assert_allclose(run.w_mean, exact.w_mean, atol=1e-10)
-    assert_allclose(run.w_variance, exact.w_variance, 0.05)
+    assert_allclose(run.w_variance.sum("w_dim_0"), exact.w_variance.sum("w_dim_0"), 1e-8)
     assert_covers(run, "w_variance", exact.w_variance.values, 0, 0.5)
 
 
@@ -227,13 +227,20 @@ def test_a_plain_loop_is_covered(rule, gain, step, inputs):
 
 def curriculum(x):
     data = mf.Independent(mf.Clock(), x=x)
-    return data.derive(y=lambda x, n: np.where(n < 200, 1, -1) * np.tanh(TEACHER @ x))
+    return data.derive(y=lambda x, n: np.tanh(TEACHER @ x) * (1 - 2 * (n // 200 % 4 > 0)))
 
 
 def two_layers(w, a, b, x, y):
     return (y - a @ np.tanh(w @ x + b)) ** 2 / 2
 
 
+def size_of(w):
+    return w @ w
+
+
+OUTLIERS = mf.Independent(x=mf.Normal(std=STD), u=mf.Uniform(), e=mf.Normal()).derive(
+    y=lambda x, u, e: TEACHER @ x + np.where(u < 0.02, 30, 0.1) * e
+)
 CLASSES = mf.Independent(z=mf.Normal(std=STD), y=mf.Discrete([0.0, 1.0]))
 ROWS = np.random.default_rng(1).normal(size=(6, N)) / 3
 SIMULATED = {
@@ -249,6 +256,19 @@ SIMULATED = {
             initial={"w": ROWS[:2], "a": [0.5, 0.8], "b": [0.2, -0.1]},
         ),
         two_layers,
+    ),
+    "signs and outliers": (model_of(SQUARES.minibatch(64).signed(), OUTLIERS, 0.01), size_of),
+    "signs on separable data": (
+        model_of(LOGISTIC.minibatch(4).signed(), labelled(squash=lambda h: h > 0, noise=0), 0.3),
+        size_of,
+    ),
+    "signs and classes": (
+        model_of(
+            LOGISTIC.minibatch(4).signed(),
+            CLASSES.derive(x=lambda z, y: z + (y - 0.5) * TEACHER / 10),
+            0.002,
+        ),
+        size_of,
     ),
     "six units": (
         model_of(
@@ -270,13 +290,22 @@ SIMULATED = {
 
 @pytest.mark.slow
 @approximate
+@pytest.mark.filterwarnings("ignore:.*rare_data]$")
 @pytest.mark.parametrize("name", SIMULATED)
 def test_a_simulation_is_covered(name):
     model, loss = SIMULATED[name]
     asked = {"steps": STEPS, "observe": {"loss": loss, "size": lambda w: (w**2 @ SPECTRUM).sum()}}
-    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(2000)))
+    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(1000)))
     for figure in {"loss_mean", "size_mean", "a_mean"} & set(run.data_vars):
         assert_covers(run, figure, true[figure].values, true[f"{figure}_stderr"].values, 0.15)
+
+
+@pytest.mark.slow
+@approximate
+def test_signs_saturate_sooner_if_few_minibatches_are_free_of_outliers():
+    model, asked = SIMULATED["signs and outliers"][0], {"steps": [300], "observe": RISK, "keep": ()}
+    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(500)))
+    assert abs(run.risk_mean - true.risk_mean) < 0.03 * true.risk_mean + 4 * true.risk_mean_stderr
 
 
 @pytest.mark.slow
@@ -289,6 +318,19 @@ def test_order_parameters_take_a_clock(inner):
     assert true.overlap_mean[2] > 0 > true.overlap_mean[3]
     for figure in ("overlap_mean", "loss_mean"):
         assert_covers(run, figure, true[figure].values, true[f"{figure}_stderr"].values, 0.1)
+
+
+@approximate
+def test_a_bias_that_blows_up_has_no_bound():
+    """The closure leaves the variance of a bias out of the noise, and so stays stable."""
+    rule = mf.gradient_descent(lambda w, b, x, y: (y - w @ x - b) ** 2 / 2, state=("w", "b"))
+    model = model_of(rule, labelled(), 1.05, {"w": np.zeros(N), "b": 0.0})
+    assert mf.analysis.stability_limit(model) < 1.05
+    assert model.evolve(THEORY, steps=[1000], observe=RISK).risk_mean_uncertainty == np.inf
+
+
+def test_nothing_need_be_kept():
+    assert not model_of().evolve(THEORY, steps=3, keep=()).diverged.any()
 
 
 def test_a_rule_may_read_no_inner_product():

@@ -1,12 +1,13 @@
 """A `Clock` for theory on the chain: each function of the step becomes a part, as a gain does."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from masterflow._expression.affine import substituted
-from masterflow._expression.graph import Node, Program, inputs_of, rebuilt
+from masterflow._expression.graph import Node, Program, inputs_of, kinds_of, rebuilt
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.structure import functions_of
 from masterflow._expression.traced import Traced
@@ -43,18 +44,25 @@ def without_clocks(
         if not (read and read <= set(clocks)) or set(inputs_of([node])) <= set(clocks):
             return node
         share = Traced(test) != 0
-        return Traced(share * Traced(first) + ~share * Traced(second)).node
+        return Traced(only_if(share, first) + only_if(~share, second)).node
+
+    def only_if(share: Traced, x: Node) -> Any:
+        """A guard's NaN must not be multiplied by 0."""
+        is_known = set(inputs_of([x])) <= set(clocks)
+        return np.where(share, Traced(x), 0.0) if is_known else share * Traced(x)
 
     outputs = rebuilt(outputs, blended)
     rng = np.random.default_rng(0)
     parts: dict[str, tuple[Traced, Changes]] = {}
+    functions = functions_of(clocks, outputs)
+    kinds = kinds_of(functions)  # equal ones share their parts
     values = {}
-    for node in functions_of(clocks, outputs):
+    for kind, node in {kinds[x]: x for x in functions}.items():
         entries = []
         for k in range(node.size):
             entry = Traced(node).reshape(-1)[k].node
             function = _Function(Program.of(clocks, [entry]))
             entries.append(state_input(Traced(function(0)), rng))
             parts[f"<clock {len(parts)}>"] = entries[-1], Changes(function, last)
-        values[node] = Traced(entries).reshape(node.shape).node
-    return substituted(outputs, values), parts
+        values[kind] = Traced(entries).reshape(node.shape).node
+    return substituted(outputs, {x: values[kinds[x]] for x in functions}), parts
