@@ -11,7 +11,7 @@ from masterflow._modes.stein import TINY, Signed, Stein
 
 _MEAN_SIZE = math.sqrt(2 / math.pi)  # E |z|
 # The doubts of `Stein`, for each approximation here. They were found by trial.
-_SIGN_DOUBT = 1.5  # a mode's own signal widens the sum
+_SIGN_DOUBT = 0.6  # c depends on the mode's own input, beyond the first order
 _REACH_DOUBT = 0.45  # the saturation is no error function
 _OFFSET_DOUBT = 0.7  # nor is the sum Gaussian, with a mean of the input
 _MEAN_DOUBT = 0.02  # the same, in a small minibatch
@@ -41,6 +41,14 @@ def _offset(stein: Stein, lead: Term, others: list[Term]) -> Node:
     return apply("absolute", variance) * (1 - (1 - _MEAN_SIZE**2) / lead.batch) / spread
 
 
+def _widening(stein: Stein, term: Term) -> Node:
+    """E[c**2 z**2] / E c**2 - 1."""
+    bare = Noisy(NOTHING, (Term(term.c, term.white, UNIT),))
+    plain = stein.average(stein.product(term.c, term.c))
+    mean = stein.mean(bare)
+    return (stein.noise(bare, bare) + (mean * mean).mean - plain) / (plain + TINY)
+
+
 def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
     """Given the c of each datum, their sum is Gaussian.
 
@@ -61,7 +69,9 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
     terms = [attrs.evolve(x, factor=x.factor * scale) for x in terms]
     together = Noisy(NOTHING, tuple(terms[1:]))  # the noise that all modes share
     linear = stein.mean(Noisy(NOTHING, (terms[0],)))
-    linear = linear.scaled(1 + _SIGN_DOUBT / batch * stein.doubt * (linear * linear).mean)
+    widening = _widening(stein, terms[0]) if batch > 1 else ZERO
+    signal = (linear * linear).mean * (2 / batch) + apply("absolute", widening)
+    linear = linear.scaled(1 + _SIGN_DOUBT * stein.doubt * signal)
     if others:
         linear += stein.mean(together)
         doubt = _OFFSET_DOUBT * offset / square + _MEAN_DOUBT / batch
@@ -73,7 +83,8 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
             reach = apply("maximum", reach / (usual or 1), 1.0)
             usual = 1.0
         reach -= _REACH_DOUBT * stein.doubt * apply("absolute", reach - usual)
-        linear = _erf(linear.scaled(reach * (math.sqrt(math.pi) / 2))).scaled(1 / reach)
+        # The reach has the cubic terms of three data. The others are taken as for a Gaussian c.
+        linear = _saturated(linear, reach, 1 + max(batch - 2, 0) / (2 * batch + 2) * widening)
     sign = Sign(batch, linear, stein.noise(together, together))
     own = Term(lead.c, lead.white, Linear(is_active, is_long=True), sign=sign)
     return Noisy(linear + stein.mean(together).scaled(-ONE), (own, *together.terms))
@@ -98,6 +109,14 @@ def sign_of_a_number(stein: Stein, term: Term) -> Noisy:
     uneven = apply("absolute", 1 - term.batch * stein.average(stein.product(u, u)))
     sign = sign.scaled((1 - _UNEVEN_DOUBT * stein.gain_doubt * uneven) / reach)
     return Noisy(sign, (Term(c, None, UNIT, sign=Sign(term.batch, sign)),)).times(turn)
+
+
+def _saturated(m: Linear, reach: Node, width: Node) -> Linear:
+    """``m / width - pi / 12 reach**2 m**3 + ...``, which tends to min(1, 1 / reach)."""
+    stretch = 1 + math.pi / 24 * apply("maximum", 1 - reach * reach, 0.0) * (m * m).mean
+    m = m.scaled(stretch * stretch / width)
+    reach = apply("maximum", reach, 1.0)
+    return _erf(m.scaled(reach * (math.sqrt(math.pi) / 2))).scaled(1 / reach)
 
 
 def _erf(x: Linear) -> Linear:

@@ -300,6 +300,18 @@ def test_a_simulation_is_covered(name):
         assert_covers(run, figure, true[figure].values, true[f"{figure}_stderr"].values, 0.15)
 
 
+@approximate
+@pytest.mark.parametrize("batch", [4, 8, 32])
+@pytest.mark.parametrize("correlation", [0.3, 0.6, 0.9])
+def test_the_mean_sign_of_a_minibatch_is_an_incomplete_beta_function(batch, correlation):
+    data = mf.Independent(x=mf.Normal(std=STD), e=mf.Normal(std=(1 - correlation**2) ** 0.5))
+    data = data.derive(y=lambda x, e: correlation * x[0] / STD[0] + e)
+    run = model_of(SQUARES.minibatch(batch).signed(), data, 1.0).evolve(THEORY, steps=[1])
+    true = scipy.special.betainc(1 / 2, batch / 2, correlation**2)
+    assert_allclose(run.w_mean[0, 0], true, rtol=0.03)
+    assert abs(run.w_mean[0, 0] - true) <= run.w_mean_uncertainty[0, 0]
+
+
 @pytest.mark.slow
 @approximate
 def test_signs_saturate_sooner_if_few_minibatches_are_free_of_outliers():
