@@ -258,6 +258,7 @@ if __name__ == "__main__":
     with ProcessPoolExecutor() as pool:
         table = pd.concat(pool.map(tried, cases))
     pd.set_option("display.width", 160, "display.max_colwidth", 70, "display.precision", 4)
+    pd.set_option("display.max_columns", None)
     observed = table[table.kind == "observables"]
     if given.twelve:
         columns = {"error": "max", "noise": "max", "uncertainty": "max", "covered": "all"}
