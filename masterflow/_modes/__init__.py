@@ -13,5 +13,6 @@ recursion    The step of the `moments`, whose terms `stein` and `signs` give.
 `averages` finds the few averages over the datum that this step needs, on the nodes of `quadrature`,
 and with `shares` for the sign of a minibatch.
 `stepping` compiles it, as arrays `along_modes`, and `long_steps` passes many steps at once. `run`
-joins these from a `start`, with the twins of `scatter`, and `readout` makes a law of its records.
+joins these from a `start`, with the twins of `scatter` and any `strays`, and `readout` makes a law
+of its records.
 """

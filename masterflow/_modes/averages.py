@@ -42,6 +42,7 @@ class Expansion(NamedTuple):
     sizes: Floats  # (member, c, 2): those of c and of E c z
     noise: Floats  # the errors of E c and E c z, with half the nodes
     bend: Floats  # (member,): the relative change of G, for a relative change of B
+    sway: Floats  # (member,): and that across the scatter of the numbers
 
     def at(self, point: Floats) -> Floats:
         """I and G."""
@@ -181,7 +182,8 @@ class Averages:
 
         # G is small beside c where noise dominates, and is judged against itself.
         lengths = self._lengths(fine[:, 0, :, : n + 1])[..., 1]
-        turned = self._lengths(np.moveaxis(changes[0, ..., :entries], -1, 0))[..., 1]
+        turned = self._lengths(np.moveaxis(changes[0], -1, 0))[..., 1]
+        whole = lengths.sum(axis=1) + 1e-300
         return Expansion(
             point=np.hstack([(factor @ factor.mT)[:, *self.pairs], numbers]),
             values=values,
@@ -189,7 +191,8 @@ class Averages:
             factor=factor,
             sizes=np.stack([sizes[..., 0], lengths], axis=-1),
             noise=(self._noise + _ROUNDING) * sizes,
-            bend=turned.max(axis=0, initial=0).sum() / (STEP * lengths.sum(axis=1) + 1e-300),
+            bend=turned[:entries].max(axis=0, initial=0).sum() / (STEP * whole),
+            sway=(scatter / steps[0]) @ turned[entries:].sum(axis=1) / whole,
         )
 
     def _lengths(self, hermite: Floats) -> Floats:

@@ -5,12 +5,15 @@ import numpy as np
 from masterflow._modes.recursion import Recursion
 from masterflow._modes.run import Run, Stretch
 from masterflow._modes.stepping import Stepper
+from masterflow._modes.strays import left_behind
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Law, Request, Uncertainty
 
 # From the twins' gaps and from the leverage to an error that is seldom passed. By trial.
 _OF_THE_TWINS = 3.0
+_OF_THE_STRAYS = 1.5
 _OF_THE_LEVERAGE = 2.0
+_OF_THE_SWAY = 2.0
 _OF_SMALL_PARTS = 0.25  # of their variance, which leaves out how the modes answer them
 _EPSILON = 1e-15  # the rounding of a step
 _OF_B = 1e-12  # and that of B, which cancels as a unit meets its teacher; of a figure's peak
@@ -70,12 +73,15 @@ class Readout:
         if not scatter:
             return np.zeros(figures[:, :, 0].shape)
         changes = figures[:, :, 1:] - figures[:, :, :1]
-        twins, doubts = np.split(changes, [self._recursion.twins], axis=2)
+        r = self._recursion
+        twins, doubts, strays = np.split(changes, [r.twins, r.members - 1], axis=2)
         gaps = abs(twins.mean(axis=2))
         # A shift can take an observable out of its domain, as it does a cosine past 1.
         gaps = np.where(np.isnan(gaps), np.fmax.reduce(abs(twins), axis=2), gaps)
         gaps[1] += (twins[0] ** 2).mean(axis=1)
-        gaps = _OF_THE_TWINS * gaps + abs(doubts).sum(axis=2)
+        strays[1] += strays[0] ** 2
+        gaps = np.maximum(_OF_THE_TWINS * gaps, _OF_THE_STRAYS * left_behind(strays))
+        gaps += abs(doubts).sum(axis=2)
 
         shares, of_observed = scatter.cavity(stretch.expansion)
         observed, small, modes = self._split(stretch.records[:, 0])
@@ -83,6 +89,8 @@ class Readout:
         gaps[1] += _OF_THE_LEVERAGE * wider + _OF_SMALL_PARTS * self._is_small * figures[1, :, 0]
         spread = np.sqrt(abs(figures[1, :, 0])) + 1e-300
         gaps[0] += _OF_THE_LEVERAGE * np.where(self._is_part, wider / spread, wider)
+        sway = min(stretch.expansion.sway[0], 1)
+        gaps[0] += _OF_THE_SWAY * np.where(self._is_small, sway * spread, 0)
         return np.asarray(gaps)
 
     def _feedback(self, stretch: Stretch) -> float:

@@ -90,6 +90,8 @@ class Recursion:
         self.shifted = [x for x in [*self.small.inputs, *self.sums] if x in reading.shifts]
         self.shifts = [reading.shifts[x] for x in self.shifted]
         self.twins = 3 if len(self.small.random) < 2 else 5  # whose sums are shifted; see `scatter`
+        felt = _needed(self.sums, [*self.new, *self.point])  # by the step, and not only observed
+        self.felt = [k for k, x in enumerate(self.sums) if x in felt]
         read = inputs_of([*self.new, *self.observed, *self.point, *self.sums.values()])
         self.doubts = [x for x in stein.doubts if x in read]
 
@@ -103,7 +105,7 @@ class Recursion:
 
     @property
     def members(self) -> int:
-        """The answer's own, its twins and one for each doubt."""
+        """The answer's own, its twins and one for each doubt; without any strays."""
         return 1 if self.is_exact else 1 + self.twins + len(self.doubts)
 
     def drivers_at(self, steps: Integers) -> Floats:

@@ -16,6 +16,7 @@ from masterflow._modes.recursion import Recursion
 from masterflow._modes.scatter import Scatter
 from masterflow._modes.start import first_state
 from masterflow._modes.stepping import Setting, Stepper
+from masterflow._modes.strays import IN_A_DIRECTION, strays_of
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._problem.problem import MAX_FOLLOWED, require_followed
 from masterflow._tasks import progress_bar
@@ -38,7 +39,8 @@ _RECORDS = 2**23  # numbers in the records of a stretch
 def cost_of_run(recursion: Recursion, steps: int) -> float:
     """Roughly the seconds of a `Run`, with its compilation."""
     operations = sum(1 for _ in walk([*recursion.new, *recursion.sums.values()]))
-    members = recursion.members
+    is_straying = bool(recursion.problem.start_graph.sources) and not recursion.is_exact
+    members = recursion.members + IN_A_DIRECTION * is_straying
     step = ADDITION * operations * recursion.mode.size
     leaps = math.log2(1 + steps / _CALM) * long_steps.cost_of(recursion) * 3
     walking = min(steps * step, max(_CALM * step + leaps, _PROMPT / members))
@@ -62,22 +64,25 @@ class Stretch(NamedTuple):
 
 
 class Run:
-    """The answer's member comes first. Unless the recursion is exact, its twins follow."""
+    """The answer's member comes first. Unless the recursion is exact, twins and strays follow."""
 
     def __init__(self, stepper: Stepper, may_leap: bool) -> None:
         self.stepper = stepper
         self.recursion = r = stepper.recursion
         self.scatter = Scatter(stepper) if not r.is_exact else None
-        self.members = r.members
         self.tolerance = TOLERANCE * np.clip(r.averages.size / _FEW, 1, 3)
         if r.is_exact:
             self.tolerance = EXACT_TOLERANCE
         self.has_leapt = False
-        self.states = np.tile(first_state(stepper), (r.members, 1))  # after the latest stretch
+        first = first_state(stepper)
+        self.states = np.tile(first, (r.members, 1))  # after the latest stretch
+        if not r.is_exact:
+            self.states = np.vstack([self.states, strays_of(stepper, first)])
+        self.members = len(self.states)
         self._may_leap = may_leap
         self._last_rough = 0
         # The members with slopes of their own. Where those are dear, twins must first stray.
-        self._leaders = r.members if r.averages.size < _FEW else 1
+        self._leaders = self.members if r.averages.size < _FEW else 1
 
     def _refreshed(self, states: Floats, n: int) -> Setting:
         """It also brings the observables in the states up to date."""

@@ -5,8 +5,9 @@ and the small parts are shifted by about their standard deviation. Their shifts 
 mean of the twins differs from the answer only in second order. Where nothing restores a shift, or
 at a saddle, they drift apart as the members do. Further twins try the approximations of `stein`.
 
-Twins miss one effect: a mode's own deviation moves B, and so the force on that mode. Its variance
-errs by its *leverage* E V' B^-1 V, times the relative change of G with B.
+Twins miss two effects. A mode's own deviation moves B, and so the force on that mode. Its variance
+errs by its *leverage* E V' B^-1 V, times the relative change of G with B. And a small part that is
+quickly restored undoes its shift. Its mean errs by its spread, times the change of G across that.
 """
 
 import numpy as np

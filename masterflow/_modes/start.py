@@ -41,6 +41,12 @@ def first_state(stepper: Stepper) -> Floats:
     state[stepper.modes] = moments(r.modes, *large)
     state[stepper.small] = moments(r.small, *small)
     state[stepper.small][len(r.mode.small) : r.small.count] = 0  # the xi are deviations
+    return add_sums(stepper, state)
+
+
+def add_sums(stepper: Stepper, state: Floats) -> Floats:
+    """Bring those of a first state up to date, in place."""
+    r = stepper.recursion
     drivers = r.drivers_at(np.zeros(1, int))[0]
     for _ in r.sums:  # one may read an earlier one
         numbers = stepper.numbers(state, np.zeros(len(r.shifts)), drivers)

@@ -300,6 +300,51 @@ def test_a_simulation_is_covered(name):
         assert_covers(run, figure, true[figure].values, true[f"{figure}_stderr"].values, 0.15)
 
 
+def biased(w, b, x, y):
+    return (y - np.maximum(w @ x + b, 0)) ** 2 / 2
+
+
+def layered(w, b, x, y):
+    return (y - b * np.tanh(w @ x)) ** 2 / 2
+
+
+RELU = labelled(squash=lambda h: np.maximum(h - 1, 0))
+WIDE = mf.Normal(std=0.1 + 1.2 * np.isin(range(N), np.argsort(SPECTRUM * TEACHER**2)[-3:]))
+SCATTERED = {  # the loss, the data, the gain of b, and the starts of w and b
+    "dead from the start": (biased, RELU, 0.02, TEACHER / 3, mf.Normal(std=1.0)),
+    "shaken to death": (biased, RELU, 0.4, ROWS[0] / 2, 0.0),
+    "turned by the second layer": (layered, None, 0.02, TEACHER / 3, mf.Normal(mean=0.5)),
+    "turned by the first": (layered, None, 0.02, WIDE, 0.4),
+    "turned by both": (layered, None, 0.02, WIDE, mf.Normal(mean=0.4, std=0.1)),
+}
+
+
+@pytest.mark.slow
+@approximate
+@pytest.mark.filterwarnings("ignore::masterflow.AccuracyWarning")
+@pytest.mark.parametrize("name", SCATTERED)
+def test_members_that_part_from_the_others_are_covered(name):
+    loss, data, gain, w, b = SCATTERED[name]
+    rule = mf.gradient_descent(loss, state=("w", "b"))
+    model = model_of(rule, data, {"w": 0.3, "b": gain}, {"w": w, "b": b})
+    observe = {"loss": loss, "risk": lambda w: SPECTRUM @ (w - TEACHER) ** 2}
+    asked = {"steps": [300, 3000], "observe": observe, "keep": ["b"]}
+    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(1000)))
+    for figure in ["loss_mean", "risk_mean", "b_mean"]:
+        reach = run[f"{figure}_uncertainty"] + 4 * true[f"{figure}_stderr"]
+        assert (abs(run[figure] - true[figure]) <= reach).all()
+
+
+@approximate
+def test_a_narrow_random_start_keeps_a_narrow_uncertainty():
+    rule = mf.gradient_descent(layered, state=("w", "b"))
+    start = {"w": mf.Normal(std=np.full(N, 0.1)), "b": mf.Normal(mean=1, std=0.05)}
+    model = model_of(rule, None, {"w": 0.1, "b": 0.01}, start)
+    asked = {"steps": STEPS, "observe": {"loss": layered}, "keep": ()}
+    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(1000)))
+    assert_covers(run, "loss_mean", true.loss_mean.values, true.loss_mean_stderr.values, 0.03)
+
+
 @approximate
 @pytest.mark.parametrize("batch", [4, 8, 32])
 @pytest.mark.parametrize("correlation", [0.3, 0.6, 0.9])
