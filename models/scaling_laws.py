@@ -7,6 +7,8 @@ up to k are learnt, the others hold the risk ``R ~ k**(1 - p)``. SGD learns mode
 ``k**-p``, so R falls as ``n**(1 / p - 1)``. Sign descent and Adam divide each step by its typical
 size, which makes the rate ``sqrt(k**-p / R)``, and R falls as ``n**(2 - 2 p)``. They start later,
 since a weight moves by at most the gain in a step, and will end on a floor that it sets.
+
+The bands are the theory's uncertainty. That of sign descent passes 10% at the bend, so it warns.
 """
 
 import matplotlib.pyplot as plt
