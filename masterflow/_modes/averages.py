@@ -29,6 +29,7 @@ _ROUNDING = 1e-14  # of a quadrature
 STEP = 0.02  # of the point, for its slopes: wide enough to pass some nodes where c jumps
 _COARSE = 3e-3  # the error of half the nodes, relative to c, at which there are enough
 _FADING = 0.8  # of that error, from one expansion to the next
+_OF_A_REACH = 10  # times the tolerance, since a twin doubts its effect by far more
 _WORK = 2**16  # nodes times points, at most
 
 
@@ -89,7 +90,7 @@ class Averages:
         self.count = n = len(stein.fields)
         given = [*stein.fields, *self.numbers]
         drawn = {node: x for node, x in sources.items() if node in read}
-        pooled = [x for pair in stein.shares.values() for x in pair]
+        pooled = [x for own in stein.shares.values() for x in own]
         self._program = Program.of([*given, *drawn, *pooled], self.functions)
         self._signed = Program.of([*given, *drawn], signed)
         self.nodes = DatumNodes(self.functions + signed, list(stein.fields), given, drawn)
@@ -103,6 +104,7 @@ class Averages:
             range(len(self.functions)),
             [self.functions.index(c) for c, index in stein.averages if len(index) == 1],
         )
+        self._leeway = np.array([_OF_A_REACH if c in pooled else 1.0 for c in self.functions])
         degree = degrees(self.functions, stein.fields)
         self.is_affine = self.nodes.is_exact and not self.numbers and not signed
         self.is_affine &= all(
@@ -204,7 +206,7 @@ class Averages:
         """That of one expansion at the other's point, over what is allowed, for each member."""
         gap = later.at(later.point) - earlier.at(later.point)
         gap[..., 1:] = gap[..., 1:] @ later.factor
-        allowed = tolerance[:, None, None] * later.sizes + 1e-300
+        allowed = np.outer(tolerance, self._leeway)[..., None] * later.sizes + 1e-300
         shares = (self._lengths(gap) - later.noise) / allowed
         return np.asarray(shares.max(axis=(1, 2), initial=0.0))
 

@@ -88,6 +88,13 @@ class MomentStep:
                     left = rest[k].factor + Linear(-share * e, is_long=True)
                     rest[k] = attrs.evolve(term, factor=left)
             steps[e] = Noisy(steady, tuple(terms))
+        # A sign or a running square turns the shared noise out of the directions. What is left of
+        # it is then neither independent of the xi nor free of their pull, so a twin doubles it.
+        wider = 1 + self._reading.stein.doubt
+        rest = [
+            x if x is whole else attrs.evolve(x, factor=x.factor.scaled(wider))
+            for x, whole in zip(rest, q.terms, strict=True)
+        ]
         return Noisy(NOTHING, tuple(rest)), steps
 
     def _in_a_mode(self, covariances: Sequence[Node]) -> list[Node]:

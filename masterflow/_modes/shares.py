@@ -20,6 +20,7 @@ _SPACING = 0.55  # of the nodes in log t; more if c spans so many decades that t
 _MOST_NODES = 48  # more than these
 _FIRST = -4.0  # log t, times the root of E S; below it the integrand is linear
 _LAST = 1.2  # log t, times the least c that matters
+_FAINT = 0.5  # a mean sign, times the root of the batch, that cannot yet saturate
 _NEGLECTED = 3e-4  # the chance that all c of a minibatch are smaller still
 
 
@@ -38,8 +39,25 @@ def _log_nodes(logs: Floats, weights: Floats, batch: int) -> Floats:
     return np.asarray(first[:, None] + spacing[:, None] * np.arange(count))
 
 
-def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Floats, Floats]:
-    """The mean of S**(-1/2) given one c, and the *reach*, as (member, point, datum).
+def _ties(c: Floats, weights: Floats, batch: int) -> list[Floats]:
+    """Esseen's term for a sum on a lattice: its first harmonic, and a bound on the others.
+
+    Near the start of a classifier c has two values, and the sign of their sum rises in steps.
+    Both are shifts of E[c / sqrt(S)].
+    """
+    above, below = (np.vecdot(weights * x, c) / np.vecdot(weights, x) for x in (c > 0, c < 0))
+    span = above - below
+    phases = (2 * np.pi * c / span[..., None]).astype(np.float32)
+    waves = np.cos(phases) + 1j * np.sin(phases)
+    first, second = (np.vecdot(weights, x) ** batch for x in (waves, waves * waves))
+    deviation = np.sqrt(batch * (np.vecdot(weights, c * c) - np.vecdot(weights, c) ** 2))
+    others = np.minimum(abs(second) / 2, 4 * abs(second.imag))  # an exact tie has the sign 0
+    shifts = np.array([first.imag / np.pi, others]) * span / (batch * deviation)
+    return list(np.nan_to_num(shifts[..., None], posinf=0, neginf=0))
+
+
+def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Floats, ...]:
+    """The mean of S**(-1/2) given one c, the *reach* and the `_ties`, as (member, point, datum).
 
     The ``signals``, which have a first axis more, give the sum its mean. The mean sign is
     ``m - pi / 12 reach**2 m**3 + ...``. The reach is large if few minibatches carry the signal, as
@@ -67,5 +85,9 @@ def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Flo
     along = np.matvec(means, slope / np.vecdot(slope, slope)[..., None])
     triples = batch * (batch - 1) * (batch - 2) * alone ** max(batch - 3, 0)
     cubic = 4 / math.sqrt(math.pi) * np.vecdot(spacing * triples, along**3)
-    reach = np.sqrt(np.nan_to_num(cubic, nan=1 - 2 / batch).clip(0.01, batch))
-    return share, np.broadcast_to(reach[..., None], c.shape)
+    # Without a signal the reach is 0 / 0, and does not matter. It then tends to its usual value.
+    usual = max(1 - 2 / batch, 0.01)
+    signal = (batch * np.vecdot(slope, slope) / _FAINT**2) ** 2
+    excess = np.nan_to_num(cubic.clip(0.01, batch) - usual)
+    reach = np.sqrt(usual + excess * np.nan_to_num(signal / (1 + signal)))
+    return tuple(np.broadcast_arrays(share, reach[..., None], *_ties(c, weights, batch)))

@@ -20,11 +20,11 @@ _UNEVEN_DOUBT = 1.5  # minibatches with and without outliers
 
 
 def _shares(stein: Stein, signed: Signed) -> list[Node]:
-    """The share and the reach of `shares`."""
+    """The share, the reach and the two ties of `shares`."""
     if signed.batch == 1:
         size = apply("absolute", signed.c)
-        return [apply("where", apply("less", TINY, size), 1 / size, 0.0), ZERO]
-    return stein.shares.setdefault(signed, new_inputs(2))
+        return [apply("where", apply("less", TINY, size), 1 / size, 0.0), ZERO, ZERO, ZERO]
+    return stein.shares.setdefault(signed, new_inputs(4))
 
 
 def _offset(stein: Stein, lead: Term, others: list[Term]) -> Node:
@@ -59,7 +59,7 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
     while that is small, and saturates as an error function does in a large minibatch.
     """
     batch = lead.batch
-    share, reach = _shares(stein, Signed(lead.c, batch, tuple(x.c for x in others), True))
+    share, reach, *_ = _shares(stein, Signed(lead.c, batch, tuple(x.c for x in others), True))
     terms = [attrs.evolve(x, c=x.c * share) for x in (lead, *others)]
     offset = _offset(stein, terms[0], terms[1:])
     square = total([lead.factor.mean * lead.factor.mean, offset])
@@ -72,10 +72,12 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
     widening = _widening(stein, terms[0]) if batch > 1 else ZERO
     signal = (linear * linear).mean * (2 / batch) + apply("absolute", widening)
     linear = linear.scaled(1 + _SIGN_DOUBT * stein.doubt * signal)
+    shared = stein.noise(together, together)
     if others:
         linear += stein.mean(together)
         doubt = _OFFSET_DOUBT * offset / square + _MEAN_DOUBT / batch
         linear = linear.scaled(1 - stein.gain_doubt * doubt)
+        shared *= 1 - stein.gain_doubt * doubt
     if batch > 2 or others:
         usual = math.sqrt(max(1 - 2 / batch, 0))
         reach = stein.average(reach)
@@ -85,7 +87,7 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
         reach -= _REACH_DOUBT * stein.doubt * apply("absolute", reach - usual)
         # The reach has the cubic terms of three data. The others are taken as for a Gaussian c.
         linear = _saturated(linear, reach, 1 + max(batch - 2, 0) / (2 * batch + 2) * widening)
-    sign = Sign(batch, linear, stein.noise(together, together))
+    sign = Sign(batch, linear, shared)
     own = Term(lead.c, lead.white, Linear(is_active, is_long=True), sign=sign)
     return Noisy(linear + stein.mean(together).scaled(-ONE), (own, *together.terms))
 
@@ -96,11 +98,13 @@ def sign_of_a_number(stein: Stein, term: Term) -> Noisy:
     if term.batch == 1:
         return Noisy(NOTHING, (Term(apply("sign", term.c), None, turn),))
     c = term.c
-    share, reach = _shares(stein, Signed(c, term.batch, (c,), False))
+    share, reach, tie, overtones = _shares(stein, Signed(c, term.batch, (c,), False))
     u = c * share
     skew = u * u * u / 3
-    score = stein.mean(Noisy(NOTHING, (Term(u + skew, None, UNIT),)))
+    score = stein.mean(Noisy(NOTHING, (Term(u + skew + tie, None, UNIT),)))
     score += Linear(_EDGEWORTH_DOUBT * stein.doubt * stein.average(skew))
+    # Beside u, the overtones need no accuracy of their own when they have faded.
+    score += Linear(stein.gain_doubt * (stein.average(u + overtones) - stein.average(u)))
     variance = apply("maximum", 1 - term.batch * stein.average(u) * stein.average(u), 0.01)
     usual = math.sqrt((1 - 1 / term.batch) * (1 - 2 / term.batch))  # that of a constant c
     excess = apply("maximum", stein.average(reach) / usual - 1, 0.0) if usual else ZERO

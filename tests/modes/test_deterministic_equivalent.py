@@ -336,6 +336,31 @@ def test_members_that_part_from_the_others_are_covered(name):
 
 
 @approximate
+@pytest.mark.parametrize("batch", [2, 3, 8, 32])
+@pytest.mark.parametrize("bias", [0.05, 0.3])
+def test_the_sign_of_a_two_valued_gradient_follows_the_binomial_law(batch, bias):
+    def loss(w, b, x, y):
+        return np.logaddexp(0, w @ x + b) - y * (w @ x + b)
+
+    rule = mf.gradient_descent(loss, state=("w", "b")).minibatch(batch).signed()
+    data = mf.Independent(x=mf.Normal(std=STD), y=mf.Discrete([0.0, 1.0]))
+    model = model_of(rule, data, 1e-4, {"w": np.zeros(N), "b": bias})
+    run = model.evolve(THEORY, steps=[1], keep=["b"])
+    sign = 1 - 2 * scipy.stats.binom.cdf(batch * expit(bias), batch, 0.5)
+    error = abs(run.b_mean.item() - bias - 1e-4 * sign)
+    assert error <= run.b_mean_uncertainty.item()
+
+
+@approximate
+def test_signs_of_an_input_with_a_mean_have_their_variances_covered():
+    data = labelled(mf.Normal(mean=0.1, std=STD), squash=np.tanh)
+    model = model_of(TANH.signed(), data, 0.005)
+    run, true = (model.evolve(x, steps=[20, 600]) for x in (THEORY, simulation(2000)))
+    stderr = true.w_variance.values * (2 / 2000) ** 0.5
+    assert_covers(run, "w_variance", true.w_variance.values, stderr, 2)
+
+
+@approximate
 def test_a_narrow_random_start_keeps_a_narrow_uncertainty():
     rule = mf.gradient_descent(layered, state=("w", "b"))
     start = {"w": mf.Normal(std=np.full(N, 0.1)), "b": mf.Normal(mean=1, std=0.05)}
