@@ -50,7 +50,7 @@ class Linearisation:
 
     def refine(self, points: Floats) -> bool:
         """Fit the quadratures to these points; returns whether one changed."""
-        return any([self.first.refine(points), self.second.refine(points)])
+        return any([self.field.refine(points), self.second.refine(points)])
 
     @property
     def error(self) -> float:

@@ -49,6 +49,13 @@ class MeanField:
         other.average = self.average.rougher()
         return other
 
+    def refine(self, points: Floats) -> bool:
+        """Make the quadrature fit these points too. Returns whether that changed it."""
+        has_changed = self.average.refine(points)
+        if has_changed:  # a single node at the mean may have given sizes that are mere rounding
+            vars(self).pop("sizes", None)
+        return has_changed
+
     def clip(self, state: Floats) -> Floats:
         """The nearest state inside the walls."""
         return np.minimum(np.maximum(state, self.problem.low), self.problem.high)

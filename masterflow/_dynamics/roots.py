@@ -110,7 +110,7 @@ def rest(
 ) -> Floats:
     """The fixed point that the flow ``speeds * f`` reaches from ``start``."""
     point = _flow_to_rest(field, start, speeds, rtol, atol)
-    if field.average.refine(point[None]):
+    if field.refine(point[None]):
         point = _flow_to_rest(field, start, speeds, rtol, atol)
     return point
 

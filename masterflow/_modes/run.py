@@ -81,7 +81,7 @@ class Run:
         self.members = len(self.states)
         self._may_leap = may_leap
         self._last_rough = 0
-        # The members with slopes of their own. Where those are dear, twins must first stray.
+        # The members with slopes of their own. Where those are dear, others must first err.
         self._leaders = self.members if r.averages.size < _FEW else 1
 
     def _refreshed(self, states: Floats, n: int) -> Setting:

@@ -129,7 +129,7 @@ class FluidLimit(Propagator):
             states = _with_velocity(whole, point[None], np.array([FOR_EVER]))
         else:
             states = _path(whole, field, rtol, self.atol, request.steps)
-            if field.average.refine(states[:, ~problem.is_velocity]):
+            if field.refine(states[:, ~problem.is_velocity]):
                 states = _path(whole, field, rtol, self.atol, request.steps)
             rtol = max(rtol, SOLVER_SHARE * problem.tolerance)  # the most that `flow` has used
 

@@ -59,7 +59,7 @@ def _distinct_roots(search: Equilibria, guesses: Floats) -> list[Equilibrium]:
         point = root_near(field, guess)
         if point is None:
             continue
-        if field.average.refine(point[None]):
+        if field.refine(point[None]):
             point = polish(field, point)
         wide = _SAME_FLAT * (field.length(point) + search.scale * field.units(point))
         narrow = _SAME * field.length(point) + ROUNDING * field.sizes

@@ -259,6 +259,12 @@ def test_growing_moments_and_missing_ones():
         at_order(student, 2, bins={"w": 9})
 
 
+@pytest.mark.parametrize("mean", [0, 1e-17, -1e-17])
+def test_a_start_within_rounding_of_the_fixed_point(mean):
+    law = at_order(relaxation(mf.Independent(x=scipy.stats.t(3.5, loc=mean))), 0)
+    assert law.w_mean == pytest.approx(0, abs=1e-10)
+
+
 @pytest.mark.parametrize(
     ("centre", "start"), [(0, 0), pytest.param(0, 1, marks=pytest.mark.slow), (0.3, -0.5), (7, 7.1)]
 )

@@ -15,7 +15,7 @@ import scaling_laws
 import sharp_and_flat
 import td_learning
 
-from support import assert_within_errors
+from support import approximate, assert_within_errors
 
 
 @pytest.mark.slow
@@ -32,7 +32,7 @@ from support import assert_within_errors
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
         (power_laws, {"size": 40, "steps": 100, "members": 20}),
-        (scaling_laws, {"size": 400, "steps": 100, "members": 20}),
+        pytest.param(scaling_laws, {"size": 400, "steps": 100, "members": 20}, marks=approximate),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
         (optimisers, {"members": 3, "epochs": 5}),
