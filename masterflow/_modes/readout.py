@@ -13,6 +13,7 @@ from masterflow._problem import Law, Request, Uncertainty
 _OF_THE_TWINS = 3.0
 _OF_THE_STRAYS = 1.5
 _OF_THE_LEVERAGE = 2.0
+_OF_THE_SQUARES = 6.0
 _OF_THE_SWAY = 2.0
 _OF_SMALL_PARTS = 0.25  # of their variance, which leaves out how the modes answer them
 _EPSILON = 1e-15  # the rounding of a step
@@ -81,6 +82,8 @@ class Readout:
         gaps[1] += (twins[0] ** 2).mean(axis=1)
         strays[1] += strays[0] ** 2
         gaps = np.maximum(_OF_THE_TWINS * gaps, _OF_THE_STRAYS * left_behind(strays))
+        if r.has_squares:  # each member's own square evens out its steps, as no twin's does
+            doubts[1] *= _OF_THE_SQUARES
         gaps += abs(doubts).sum(axis=2)
 
         shares, of_observed = scatter.cavity(stretch.expansion)

@@ -93,6 +93,7 @@ class Recursion:
         felt = _needed(self.sums, [*self.new, *self.point])  # by the step, and not only observed
         self.felt = [k for k, x in enumerate(self.sums) if x in felt]
         read = inputs_of([*self.new, *self.observed, *self.point, *self.sums.values()])
+        self.has_squares = stein.has_squares
         self.doubts = [x for x in stein.doubts if x in read]
 
         # Where B enters linearly, its mean is all that matters.

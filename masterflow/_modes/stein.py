@@ -38,6 +38,7 @@ TINY = 1e-300
 _SQUARE_DOUBT = 1.0
 _GAIN_DOUBT = 0.4
 _SKEW_DOUBT = 0.2
+_SMOOTHEST = 1e-3  # of a square's relative variance, which is 0 for a c of one size
 
 
 class Signed(NamedTuple):
@@ -94,7 +95,8 @@ class Stein:
                 mean = mean.scaled(1 / apply("sqrt", 1 + blur))
                 if not x.is_long:
                     spread = apply("sqrt", apply("absolute", self._covariance(term, term)))
-                    mean += Linear(_SKEW_DOUBT * spread * blur / (1 + blur) / term.batch)
+                    skew = _SKEW_DOUBT * spread / term.batch + self._skew(term)
+                    mean += Linear(skew * blur / (1 + blur))
             terms.append(mean)
         return sum(terms[1:], terms[0])
 
@@ -162,14 +164,32 @@ class Stein:
         """``x y``, as a variable with the right mean, and a variance from the kurtosis of c z."""
         mean = (self.mean(x) * self.mean(y)).mean + self.noise(x, y)
         first = x.terms[0]
-        square = self.product(first.c, first.c)
-        spread = self.average(square)
-        kurtosis = self.average(self.product(square, square)) / (spread * spread + TINY)
-        kurtosis *= 1 if first.white is None else 3
         variable = Variable(Kind.SQUARE)
         self._squared[variable] = first.c, x.is_long
-        variable.covariances[variable] = mean * mean * (2 + (kurtosis - 3) / first.batch)
+        variable.covariances[variable] = mean * mean * self._roughness(first)
         return Linear(mean, {variable: ONE}, x.is_long or y.is_long)
+
+    def _roughness(self, term: Term) -> Node:
+        """The relative variance of a minibatch's square."""
+        square = self.product(term.c, term.c)
+        spread = self.average(square)
+        kurtosis = self.average(self.product(square, square)) / (spread * spread + TINY)
+        kurtosis *= 1 if term.white is None else 3
+        return 2 + (kurtosis - 3) / term.batch
+
+    def _skew(self, term: Term) -> Node:
+        """Twice the drift from Cov(c, c**2), for a relative variance 1 of the running square."""
+        square = self.product(term.c, term.c)
+        spread = self.average(square)
+        covariance = self.average(self.product(term.c, square)) - self.average(term.c) * spread
+        roughness = apply("maximum", self._roughness(term), _SMOOTHEST)
+        drift = covariance * term.factor.mean / (term.batch * spread * roughness + TINY)
+        return 2 * apply("absolute", drift)
+
+    @property
+    def has_squares(self) -> bool:
+        """Whether a running square is taken to be the same in all members."""
+        return bool(self._blurs)
 
     def sharp(self, x: Linear) -> Node:
         """A mean square, for a nonlinear function. Its relative variance is noted as a doubt.

@@ -361,6 +361,29 @@ def test_signs_of_an_input_with_a_mean_have_their_variances_covered():
 
 
 @approximate
+def test_a_running_square_gives_a_skewed_gradient_a_drift():
+    def loss(w, b, x, y):
+        return np.logaddexp(0, w @ x + b) - y * (w @ x + b)
+
+    rule = mf.gradient_descent(loss, state=("w", "b")).adam(0.6, 0.95)
+    data = mf.Independent(x=mf.Normal(std=STD), y=mf.Discrete([0.0, 1.0]))
+    model = model_of(rule, data, 0.003, {"w": np.zeros(N), "b": 0.3})
+    asked = {"steps": [20, 200], "keep": ["b"]}
+    run, true = (model.evolve(x, **asked) for x in (THEORY, simulation(10_000)))
+    assert_covers(run, "b_mean", true.b_mean.values, true.b_mean_stderr.values, 0.1)
+
+
+@approximate
+def test_a_running_square_evens_out_the_steps_of_a_strong_signal():
+    data = mf.Independent(x=mf.Normal(std=STD), e=mf.Normal(std=0.5))
+    data = data.derive(y=lambda x, e: x[0] / STD[0] + e)
+    model = model_of(SQUARES.minibatch(8).adam(0.9, 0.99), data, 0.02)
+    run, true = (model.evolve(x, steps=[20]) for x in (THEORY, simulation(2000)))
+    gap = abs(run.w_variance - true.w_variance)
+    assert (gap <= run.w_variance_uncertainty + 4 * true.w_variance * (2 / 2000) ** 0.5).all()
+
+
+@approximate
 def test_a_narrow_random_start_keeps_a_narrow_uncertainty():
     rule = mf.gradient_descent(layered, state=("w", "b"))
     start = {"w": mf.Normal(std=np.full(N, 0.1)), "b": mf.Normal(mean=1, std=0.05)}
