@@ -18,7 +18,7 @@ from masterflow._expression.graph import Node, Program, inputs_of
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.structure import degrees
 from masterflow._modes.quadrature import DatumNodes
-from masterflow._modes.shares import shares
+from masterflow._modes.shares import shares, ties
 from masterflow._modes.stein import Stein
 from masterflow._numerics.arrays import Floats
 
@@ -225,6 +225,8 @@ class Averages:
             signals = [next(signed) for _ in key.signals]
             signals += [c * row[:, None] for row in z.swapaxes(0, 1) if key.is_long]
             inputs += shares(c, np.reshape(signals, (-1, *shape)), weights, key.batch)
+            if not key.is_long:
+                inputs += ties(c, weights, key.batch)
         values = np.moveaxis(evaluate(self._program, inputs, shape), 0, 2)
         basis = [np.ones((len(z), 1, z.shape[-1])), z]
         if order == 2:

@@ -39,7 +39,7 @@ def _log_nodes(logs: Floats, weights: Floats, batch: int) -> Floats:
     return np.asarray(first[:, None] + spacing[:, None] * np.arange(count))
 
 
-def _ties(c: Floats, weights: Floats, batch: int) -> list[Floats]:
+def ties(c: Floats, weights: Floats, batch: int) -> list[Floats]:
     """Esseen's term for a sum on a lattice: its first harmonic, and a bound on the others.
 
     Near the start of a classifier c has two values, and the sign of their sum rises in steps.
@@ -53,11 +53,13 @@ def _ties(c: Floats, weights: Floats, batch: int) -> list[Floats]:
     deviation = np.sqrt(batch * (np.vecdot(weights, c * c) - np.vecdot(weights, c) ** 2))
     others = np.minimum(abs(second) / 2, 4 * abs(second.imag))  # an exact tie has the sign 0
     shifts = np.array([first.imag / np.pi, others]) * span / (batch * deviation)
-    return list(np.nan_to_num(shifts[..., None], posinf=0, neginf=0))
+    return [
+        np.broadcast_to(x[..., None], c.shape) for x in np.nan_to_num(shifts, posinf=0, neginf=0)
+    ]
 
 
-def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Floats, ...]:
-    """The mean of S**(-1/2) given one c, the *reach* and the `_ties`, as (member, point, datum).
+def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Floats, Floats]:
+    """The mean of S**(-1/2) given one c, and the *reach*, as (member, point, datum).
 
     The ``signals``, which have a first axis more, give the sum its mean. The mean sign is
     ``m - pi / 12 reach**2 m**3 + ...``. The reach is large if few minibatches carry the signal, as
@@ -90,4 +92,4 @@ def shares(c: Floats, signals: Floats, weights: Floats, batch: int) -> tuple[Flo
     signal = (batch * np.vecdot(slope, slope) / _FAINT**2) ** 2
     excess = np.nan_to_num(cubic.clip(0.01, batch) - usual)
     reach = np.sqrt(usual + excess * np.nan_to_num(signal / (1 + signal)))
-    return tuple(np.broadcast_arrays(share, reach[..., None], *_ties(c, weights, batch)))
+    return share, np.broadcast_to(reach[..., None], c.shape)

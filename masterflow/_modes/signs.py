@@ -20,11 +20,11 @@ _UNEVEN_DOUBT = 1.5  # minibatches with and without outliers
 
 
 def _shares(stein: Stein, signed: Signed) -> list[Node]:
-    """The share, the reach and the two ties of `shares`."""
+    """The share and the reach of `shares`; for a number, its two `ties` follow."""
     if signed.batch == 1:
         size = apply("absolute", signed.c)
-        return [apply("where", apply("less", TINY, size), 1 / size, 0.0), ZERO, ZERO, ZERO]
-    return stein.shares.setdefault(signed, new_inputs(4))
+        return [apply("where", apply("less", TINY, size), 1 / size, 0.0), ZERO]
+    return stein.shares.setdefault(signed, new_inputs(2 if signed.is_long else 4))
 
 
 def _offset(stein: Stein, lead: Term, others: list[Term]) -> Node:
@@ -59,7 +59,7 @@ def sign_in_a_mode(stein: Stein, lead: Term, others: list[Term]) -> Noisy:
     while that is small, and saturates as an error function does in a large minibatch.
     """
     batch = lead.batch
-    share, reach, *_ = _shares(stein, Signed(lead.c, batch, tuple(x.c for x in others), True))
+    share, reach = _shares(stein, Signed(lead.c, batch, tuple(x.c for x in others), True))
     terms = [attrs.evolve(x, c=x.c * share) for x in (lead, *others)]
     offset = _offset(stein, terms[0], terms[1:])
     square = total([lead.factor.mean * lead.factor.mean, offset])
