@@ -38,6 +38,7 @@ TINY = 1e-300
 _SQUARE_DOUBT = 1.0
 _GAIN_DOUBT = 0.4
 _SKEW_DOUBT = 0.2
+_SIGNAL_DOUBT = 0.5
 _SMOOTHEST = 1e-3  # of a square's relative variance, which is 0 for a c of one size
 
 
@@ -67,6 +68,7 @@ class Stein:
         self.averages: dict[tuple[Node, tuple[int, ...]], Node] = {}  # by c and the index
         self.slopes: dict[tuple[Node, Node], Node] = {}  # of E c, by c and one of the numbers
         self._squared: dict[Variable, tuple[Node, bool]] = {}  # c, and whether it is a mode's
+        self._signals: dict[tuple[Node, Node | None], Node] = {}  # their shares of those squares
         self._blurs: dict[tuple[Node, bool], Node] = {}
         self._second = functools.cache(self._second_moment)
 
@@ -103,10 +105,17 @@ class Stein:
     def noise(self, x: Noisy, y: Noisy) -> Node:
         """The covariance over the datum, averaged over the state."""
         return total(
-            self._covariance(r, s) / r.batch
+            times(self._covariance(r, s) / r.batch, self._louder(r, s))
             for r, s in itertools.product(x.terms, y.terms)
             if r.batch == s.batch and (r.sign is None) == (s.sign is None)  # else independent
         )
+
+    def _louder(self, r: Term, s: Term) -> Node:
+        """A twin's factor for a noise that is divided by a running square."""
+        shares = [self._signals.get((x.c, x.white), ZERO) for x in (r, s)]
+        if ZERO in shares:
+            return ONE
+        return 1 + _SIGNAL_DOUBT * self.gain_doubt * apply("sqrt", shares[0] * shares[1])
 
     def _vector(self, a: int, white: Node) -> Linear:
         return list(self.fields.values())[a].get(white, NOTHING)
@@ -162,8 +171,11 @@ class Stein:
 
     def square(self, x: Noisy, y: Noisy) -> Linear:
         """``x y``, as a variable with the right mean, and a variance from the kurtosis of c z."""
-        mean = (self.mean(x) * self.mean(y)).mean + self.noise(x, y)
+        signal = (self.mean(x) * self.mean(y)).mean
+        mean = signal + self.noise(x, y)
         first = x.terms[0]
+        # As far as a step is signal, dividing by its size takes out its noise.
+        self._signals[first.c, first.white] = apply("absolute", signal / (mean + TINY))
         variable = Variable(Kind.SQUARE)
         self._squared[variable] = first.c, x.is_long
         variable.covariances[variable] = mean * mean * self._roughness(first)

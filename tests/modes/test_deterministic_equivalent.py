@@ -374,11 +374,19 @@ def test_a_running_square_gives_a_skewed_gradient_a_drift():
 
 
 @approximate
-def test_a_running_square_evens_out_the_steps_of_a_strong_signal():
+@pytest.mark.filterwarnings("ignore:.*rare_data]$")
+@pytest.mark.parametrize(
+    ("rule", "gain", "step"),
+    [
+        (SQUARES.minibatch(8).adam(0.9, 0.99), 0.02, 20),
+        pytest.param(SQUARES.minibatch(64).rmsprop(0.9), 0.005, 400, marks=pytest.mark.slow),
+    ],
+)
+def test_a_running_square_evens_out_the_steps_of_a_strong_signal(rule, gain, step):
     data = mf.Independent(x=mf.Normal(std=STD), e=mf.Normal(std=0.5))
     data = data.derive(y=lambda x, e: x[0] / STD[0] + e)
-    model = model_of(SQUARES.minibatch(8).adam(0.9, 0.99), data, 0.02)
-    run, true = (model.evolve(x, steps=[20]) for x in (THEORY, simulation(2000)))
+    model = model_of(rule, data, gain)
+    run, true = (model.evolve(x, steps=[step]) for x in (THEORY, simulation(2000)))
     gap = abs(run.w_variance - true.w_variance)
     assert (gap <= run.w_variance_uncertainty + 4 * true.w_variance * (2 / 2000) ** 0.5).all()
 
