@@ -47,6 +47,7 @@ from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.perturbative_ou import PerturbativeOU
 from masterflow._propagators.splitting import Splitting
 from masterflow._sweep import sweep
+from masterflow._tune import tune
 from masterflow._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ __all__ = [
     "rules",
     "spectral",
     "sweep",
+    "tune",
 ]
 _LAZY = ("plot", "spectral", "symbolic")  # what these need takes long to load
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
@@ -24,9 +23,9 @@ from masterflow._model.rules import Names, UpdateRule, as_names
 from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.trees import in_order, path_of, paths_by_name, under
 from masterflow._model.types import PerPart, SciPyDistribution
-from masterflow._model.values import Declared, brief, keywords, settings_of
+from masterflow._model.values import Declared, keywords, settings_of
 from masterflow._numerics.blas import one_blas_thread
-from masterflow._problem import Average, Problem, Propagator, Verb
+from masterflow._problem import Average, Problem, Propagator, Request, Verb
 from masterflow._results.arguments import (
     Observables,
     as_instance,
@@ -34,10 +33,10 @@ from masterflow._results.arguments import (
     as_mapping,
     as_steps,
     parse_request,
-    require_steady,
+    require_support,
 )
 from masterflow._results.bins import binned_law
-from masterflow._results.dataset import to_dataset
+from masterflow._results.dataset import run_entry, to_dataset
 from masterflow._results.naming import Naming, as_coords, as_dims
 from masterflow._results.parts import as_box, as_given, as_start, by_leaf, per_part, starts_of
 from masterflow._results.text import recursion
@@ -463,6 +462,28 @@ class Ensemble(Declared):
         *,
         local: bool = False,
     ) -> xr.Dataset:
+        problem, request = self._posed(propagator, verb, observe, keep, covariance, steps, leaves)
+        request = attrs.evolve(request, is_local=local)
+        bins = as_mapping(bins, "bins", "{'w': 80}")
+        naming = self._naming()
+        naming.check(request.quantities, bins)
+        require_support(propagator, problem, request)
+        with advising(propagator, problem, request):
+            law, request = binned_law(propagator, problem, request, bins)
+        run = run_entry(self, propagator)
+        return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
+
+    def _posed(
+        self,
+        propagator: Propagator,
+        verb: Verb,
+        observe: Any,
+        keep: Any,
+        covariance: bool = False,
+        steps: Any = None,
+        leaves: Any = None,
+    ) -> tuple[Problem, Request]:
+        """The model and the question, traced afresh."""
         as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
         if steps is not None or verb == "evolve":
             steps = as_steps(steps)
@@ -479,30 +500,7 @@ class Ensemble(Declared):
             steps=steps,
             covariance=bool(covariance and kept),
             names_parts=keep is not None,
-            is_local=local,
         )
         for schedule in problem.schedules:
             schedule._require(request.last_step)
-        bins = as_mapping(bins, "bins", "{'w': 80}")
-        naming = self._naming()
-        naming.check(request.quantities, bins)
-        reasons = propagator._refusals(problem, request)
-        if verb == "stationary":
-            require_steady(problem, request, reasons)
-        with advising(propagator, problem, request):
-            if reasons:
-                raise UnsupportedError(reasons)
-            law, request = binned_law(propagator, problem, request, bins)
-        run = {
-            "model": repr(self),
-            "propagator": type(propagator).__name__,
-            "settings": {name: _plain(x) for name, x in settings_of(propagator).items()},
-        }
-        return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
-
-
-def _plain(value: Any) -> Any:
-    """A setting as JSON can hold it."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.tolist()
-    return value if isinstance(value, int | float | str | None) else brief(value)
+        return problem, request

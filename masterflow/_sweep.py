@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import traceback
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any
@@ -15,13 +15,12 @@ import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError, UnsupportedError
-from masterflow._expression.dtypes import widened
 from masterflow._model.values import brief, invalid, keywords
-from masterflow._results.arguments import as_mapping
-from masterflow._results.joining import join, require_same_bins
+from masterflow._results.arguments import as_mapping, listed
+from masterflow._results.joining import join, labels_of, require_same_bins
 from masterflow._results.record import RunEntry, logged
 from masterflow._storing import storable
-from masterflow._tasks import as_executor, as_finished, is_in_task, outcome, progress_bar
+from masterflow._tasks import as_executor, in_turn, progress_bar
 
 MAX_POINTS = 1_000_000  # each result is held as an xarray object of some kilobytes
 _MOST_NAMED = 20  # failed points in the notes of an error, which then fill a screen
@@ -77,7 +76,12 @@ def sweep(
     """
     grid = _as_grid(parameters)
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    calls = _calls(function, points, as_executor(executor, "executor"))
+    calls = in_turn(
+        as_executor(executor, "executor"),
+        functools.partial(logged, function),
+        points,
+        lambda point: f" This was in the sweep, at {keywords(point)}.",
+    )
     returned = []
     results: dict[int, Any] = {}  # by the position of the point, as are the failures
     failures = {}
@@ -121,7 +125,7 @@ def _attach(error: Any, returned: list[Any], results: dict[int, Any], grid: Grid
 
 def _as_grid(parameters: Any) -> Grid:
     given = as_mapping(parameters, "parameters", "{'rate': [0.1, 0.2]}")
-    grid = {name: _listed(values) for name, values in given.items()}
+    grid = {name: listed(values, MAX_POINTS + 1) for name, values in given.items()}
     if not grid or not all(grid.values()):
         raise invalid(
             "parameters", "list one or more values for each name, as in {'rate': [0.1, 0.2]}", given
@@ -133,28 +137,6 @@ def _as_grid(parameters: Any) -> Grid:
             "Use a coarser grid, or sweep a piece of it at a time.",
         )
     return grid
-
-
-def _listed(values: Any) -> list[Any]:
-    """No more than it takes to see that there are too many; none, for a lone value."""
-    if isinstance(values, str) or not np.iterable(values):
-        return []
-    plain = values.values if isinstance(values, xr.DataArray) else values
-    return list(itertools.islice(plain, MAX_POINTS + 1))
-
-
-def _calls(
-    function: Callable[..., Any], points: list[dict[str, Any]], executor: Executor | None
-) -> Generator[tuple[int, Callable[[], Any]]]:
-    """For each point, as its turn comes, its position and a call that gives its value and runs."""
-    work = functools.partial(logged, function)
-    if executor is None or is_in_task():  # a task must not wait for its own pool
-        yield from enumerate(functools.partial(work, point) for point in points)
-        return
-    with closing(as_finished(executor, work, points)) as tasks:
-        for k, future in tasks:
-            place = f" This was in the sweep, at {keywords(points[k])}."
-            yield k, functools.partial(outcome, future, place)
 
 
 def _as_result(value: Any, runs: list[RunEntry], point: dict[str, Any]) -> Any:
@@ -181,21 +163,7 @@ def _joined(results: dict[int, Any], grid: Grid) -> xr.Dataset | xr.DataArray:
         for k in sorted(results):
             row, position = divmod(k, len(values))
             rows.setdefault(row, {})[position] = results[k]
-        labels = _labels(values)
+        labels = labels_of(values)
         results = {row: join(own, name, labels) for row, own in rows.items()}
     joined: xr.Dataset | xr.DataArray = storable(results[0])
     return joined
-
-
-def _labels(values: list[Any]) -> list[Any]:
-    """Numbers and strings as they are. Different values that print alike get their positions."""
-    if all(isinstance(x, str) for x in values):
-        return values
-    if all(isinstance(x, int | float | np.number) for x in values):
-        array = np.array(values)
-        if array.dtype != object and len(set(array.tolist())) == len(set(values)):
-            return list(map(widened, values))
-    texts = [x if isinstance(x, str) else brief(x) for x in values]
-    while len(set(texts)) < len(texts):
-        texts = [f"{x} #{k}" if texts.count(x) > 1 else x for k, x in enumerate(texts)]
-    return texts

@@ -219,3 +219,21 @@ def as_finished(
             future.cancel()
         if stop and running:
             stop.set()
+
+
+def in_turn(
+    executor: Executor | None,
+    work: Callable[[Any], Any],
+    items: Sequence[Any],
+    place: Callable[[Any], str] = lambda _: "",
+) -> Generator[tuple[int, Callable[[], Any]]]:
+    """For each item, as its turn comes, its position and a call that gives ``work(item)``.
+
+    The warnings that come back from an executor are followed by ``place(item)``.
+    """
+    if executor is None or is_in_task():  # a task must not wait for its own pool
+        yield from enumerate(functools.partial(work, item) for item in items)
+        return
+    with contextlib.closing(as_finished(executor, work, items)) as tasks:
+        for k, future in tasks:
+            yield k, functools.partial(outcome, future, place(items[k]))

@@ -83,21 +83,22 @@ class Auto(Propagator):
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         return []
 
-    def _goal(self, request: Request) -> Goal:
+    def _goal(self, wants_extent: bool = False) -> Goal:
         goal = _DEFAULT
         if self.rtol:
             goal = Goal(self.rtol, goal.longest, self.rtol, goal.longest)
         if self.seconds:
             goal = goal._replace(usual=self.seconds, longest=self.seconds)
-        if request.wants_extent:
+        if wants_extent:
             usual = _RANGE_USUAL * min(goal.usual, _DEFAULT.usual)
             return Goal(TOLERATED, usual, math.inf, _RANGE_LONGEST * goal.longest)
         return goal
 
     @np.errstate(all="ignore")
     def _solve(self, problem: Problem, request: Request) -> Law:
+        goal = self._goal(request.wants_extent)
         with counted() as clock:
-            search = MethodSearch(problem, request, self._goal(request), entropy(self.seed), clock)
+            search = MethodSearch(problem, request, goal, entropy(self.seed), clock)
             best = search.run()
         law = best.law
         if request.wants_extent:

@@ -77,10 +77,10 @@ class MethodSearch:
                 self._offer_with_reduction(PerturbativeOU())
             self._offer(PerturbativeOU(order=2), KramersMoyal(diffusion="central"))
         self._work()
-        if self._request.covariance and not self._verdicts:  # it has only the diagonal
+        if self._request.covariance and not self.verdicts:  # it has only the diagonal
             self._offer_closure()
             self._work()
-        if not self._verdicts:  # the ODE gives no spread, so it is the last resort
+        if not self.verdicts:  # the ODE gives no spread, so it is the last resort
             self._offer_with_reduction(FluidLimit())
             self._work()
         return self._chosen()
@@ -106,20 +106,21 @@ class MethodSearch:
     # What has been reached.
 
     @property
-    def _verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[Verdict]:
+        """The latest on each method that has answered."""
         return [x.verdict for x in self._simulations if x.verdict] + [*self._judged.values()]
 
     @property
     def _best(self) -> Verdict | None:
-        return min(self._verdicts, key=lambda x: x.rank, default=None)
+        return min(self.verdicts, key=lambda x: x.rank, default=None)
 
     @property
     def _has_enough(self) -> bool:
-        return any(x.share <= self._goal.enough and not x.is_doubtful for x in self._verdicts)
+        return any(x.share <= self._goal.enough and not x.is_doubtful for x in self.verdicts)
 
     @property
     def _is_done(self) -> bool:
-        is_met = any(x.share <= self._goal.aim and x.is_conclusive for x in self._verdicts)
+        is_met = any(x.share <= self._goal.aim and x.is_conclusive for x in self.verdicts)
         return is_met or isinstance(self._failure, Diverged)
 
     def _left(self, stop: float) -> float:
@@ -200,8 +201,8 @@ class MethodSearch:
 
     def _next_theory(self, stop: float) -> tuple[Propagator, float] | None:
         """The cheapest that fits in its allowance and beats the simulation, with that allowance."""
-        is_alone = not (self._running or self._verdicts)
-        has_wells = any(x.law.has({"several_basins"}) for x in self._verdicts)
+        is_alone = not (self._running or self.verdicts)
+        has_wells = any(x.law.has({"several_basins"}) for x in self.verdicts)
         rival = self._cost_to(self._goal.aim)
         for theory, cost in self._queue:
             seconds = self._allowance(theory, stop, is_alone)
@@ -300,7 +301,7 @@ class MethodSearch:
             best = self._best
         if not best or (self._failure and best.is_refuted):
             raise self._refusal()
-        self.tried += map(str, self._verdicts)
+        self.tried += map(str, self.verdicts)
         if not self._has_enough:
             self.budget = self._goal.longest
         for simulation in self._simulations:

@@ -96,6 +96,7 @@ class Request:
     columns: Integers | None = None  # the components that are wanted, increasing; by default all
     is_local: bool = False  # the stationary law of the well that the start leads to
     names_parts: bool = False  # the user chose the kept parts
+    is_trial: bool = False  # one point of a search, which checks only its winner
 
     @functools.cached_property
     def observables(self) -> Program:

@@ -1,12 +1,15 @@
 """Check the arguments of the verbs, and put them as a request."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
+import xarray as xr
 
+from masterflow._accuracy import advising
 from masterflow._errors import ModelError, UnsupportedError
 from masterflow._expression.graph import Program, inputs_of
 from masterflow._expression.guards import enforced
@@ -18,7 +21,7 @@ from masterflow._model.layout import Layout
 from masterflow._model.trees import paths_by_name, under
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
-from masterflow._problem import Interval, Problem, Request, Verb, require_room
+from masterflow._problem import Interval, Problem, Propagator, Request, Verb, require_room
 from masterflow._sources import StepCount
 
 Observables = Mapping[str, Callable[..., Any]]
@@ -38,6 +41,14 @@ def as_mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
         raise invalid(name, f"be a mapping by name, such as {example}", value)
     return value
+
+
+def listed(values: Any, most: int) -> list[Any]:
+    """The first so many; none, for a lone value."""
+    if isinstance(values, str) or not np.iterable(values):
+        return []
+    plain = values.values if isinstance(values, xr.DataArray) else values
+    return list(itertools.islice(plain, most))
 
 
 def as_steps(steps: Any) -> Integers:
@@ -124,7 +135,17 @@ def parse_request(
     )
 
 
-def require_steady(problem: Problem, request: Request, reasons: list[str]) -> None:
+def require_support(propagator: Propagator, problem: Problem, request: Request) -> None:
+    """Refuse with every reason, and with the methods that can answer."""
+    reasons = propagator._refusals(problem, request)
+    if request.verb == "stationary":
+        _require_steady(problem, request, reasons)
+    if reasons:
+        with advising(propagator, problem, request):
+            raise UnsupportedError(reasons)
+
+
+def _require_steady(problem: Problem, request: Request, reasons: list[str]) -> None:
     """Refuse a stationary law if the step, or what is observed, depends on n for ever.
 
     The refusal also gives the propagator's own ``reasons``.

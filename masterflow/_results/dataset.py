@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._model.values import brief, settings_of
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Problem, Request
+from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
 from masterflow._results.naming import FIGURES, STATISTICS, Naming
 from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
@@ -19,6 +20,22 @@ _CROSSED = ["component", "other_component"]
 def entry(dims: Iterable[str], values: Any, long_name: str) -> Entry:
     """A variable of a Dataset."""
     return tuple(dims), np.array(values), {"long_name": long_name}
+
+
+def run_entry(model: object, propagator: Propagator) -> RunEntry:
+    """What was asked, for the record."""
+    return {
+        "model": repr(model),
+        "propagator": type(propagator).__name__,
+        "settings": {name: _plain(x) for name, x in settings_of(propagator).items()},
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON can hold it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value.tolist()
+    return value if isinstance(value, int | float | str | None) else brief(value)
 
 
 def to_dataset(

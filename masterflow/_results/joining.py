@@ -9,6 +9,8 @@ import numpy as np
 import xarray as xr
 
 from masterflow._errors import ModelError, within_memory
+from masterflow._expression.dtypes import widened
+from masterflow._model.values import brief
 from masterflow._results.record import runs_of
 
 
@@ -94,3 +96,17 @@ def join(results: Mapping[int, Any], dim: str, labels: list[Any]) -> Any:
         joined.attrs.pop("method", None)  # it is that of a single run
         joined.attrs["runs"] = json.dumps(runs)
     return joined.assign_coords({dim: labels})
+
+
+def labels_of(values: list[Any]) -> list[Any]:
+    """Numbers and strings as they are. Different values that print alike get their positions."""
+    if all(isinstance(x, str) for x in values):
+        return values
+    if all(isinstance(x, int | float | np.number) for x in values):
+        array = np.array(values)
+        if array.dtype != object and len(set(array.tolist())) == len(set(values)):
+            return list(map(widened, values))
+    texts = [x if isinstance(x, str) else brief(x) for x in values]
+    while len(set(texts)) < len(texts):
+        texts = [f"{x} #{k}" if texts.count(x) > 1 else x for k, x in enumerate(texts)]
+    return texts

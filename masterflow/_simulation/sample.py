@@ -241,7 +241,9 @@ class Sample(abc.ABC):
         tails = self._tails(law)
         is_bounded = np.isfinite(self._bounds).all(axis=0)
 
-        missed = self._missed(law, independent)
+        missed = np.zeros((2, *law.mean.shape))
+        if not request.is_trial:
+            missed = self._missed(law, independent)
         assert law.uncertainty
         errors = law.uncertainty.combined(Uncertainty(*missed), np.hypot)
         law = attrs.evolve(law, uncertainty=errors)

@@ -37,7 +37,7 @@ class Sampling(Propagator):
     def _warn_if_slow(self, simulator: Simulator) -> None:
         """Before the run, since that is of no use after the wait."""
         cause = simulator.why_slow()
-        if cause and not simulator.request.wants_extent:
+        if cause and not (simulator.request.wants_extent or simulator.request.is_trial):
             warn(f"{cause} [{type(self).__name__}: uncompiled]", PerformanceWarning)
 
     def _workers(self, simulator: Simulator, result_bytes: int = 0) -> Workers:

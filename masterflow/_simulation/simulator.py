@@ -107,7 +107,7 @@ class Simulator:
         self._is_fed = has_quantiles or not kernel  # with random numbers that are drawn beforehand
 
         if kernel:
-            spend(kernel.compile_cost)
+            spend(0.0 if request.is_trial else kernel.compile_cost)  # a search compiles once
             stepping = kernel.cost
         else:
             stepping = _UNCOMPILED * ADDITION * work_of(step) + _python_cost(step)

@@ -1,0 +1,196 @@
+"""The settings at which an objective is least."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from masterflow._accuracy import Auto
+from masterflow._accuracy.methods import named
+from masterflow._ensemble import Ensemble
+from masterflow._errors import ModelError
+from masterflow._model.projection import Box
+from masterflow._problem import Diagnostic, Propagator
+from masterflow._results.arguments import as_instance
+from masterflow._results.dataset import Entry, entry, run_entry
+from masterflow._results.joining import labels_of
+from masterflow._results.naming import Naming
+from masterflow._results.record import record
+from masterflow._storing import storable
+from masterflow._tasks import as_executor, progress_bar, watched
+from masterflow._tuning.method import Tuning, Winner
+from masterflow._tuning.space import Point, Space
+from masterflow._tuning.trials import Question, Trial, Trials
+
+_AUTO = Auto()
+_RESERVED = (
+    "trial",
+    "propagator",
+    "objective_mean",
+    "objective_mean_uncertainty",
+    "trial_objective",
+    "trial_objective_uncertainty",
+    "trial_propagator",
+)
+
+
+@watched
+def tune(
+    build: Callable[..., Ensemble],
+    parameters: Mapping[str, Box | Iterable[object]],
+    *,
+    objective: Callable[..., Any],
+    steps: int | Callable[..., int] | None = None,
+    propagator: Propagator = _AUTO,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Find the parameters at which the mean of an observable is least.
+
+    It scans the ranges, and descends from the lowest points. One that diverges counts as inf. A
+    simulation gives all points the same random numbers, and more members to those near the best.
+
+    Parameters
+    ----------
+    build
+        Takes the parameters by name, and returns an `Ensemble`.
+    parameters
+        ``{name: range or choices}``. A `Box` is a range, searched in the logarithm if it is
+        positive. With arrays for bounds it is a vector, such as the knots of a schedule. A list,
+        an array or a ``range`` gives choices.
+    objective
+        A scalar observable, as for `Ensemble.evolve`.
+    steps
+        The step at which it is taken: a number, or a function of parameters by name. By default it
+        is taken in the stationary law.
+    propagator
+        The method. `Auto` chooses one at the start. If that is a theory which fails its check at
+        the winner, it searches again by simulation.
+    executor, progress
+        As for `sweep`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Each best value under its name, and ``objective_mean`` with its uncertainty there, from a
+        fresh seed. Along ``trial`` is every point tried, as ``trial_<name>`` and
+        ``trial_objective``.
+
+    Raises
+    ------
+    ModelError
+        Before any work, if a `Box` is unbounded, a name is not taken, or the objective is an array.
+    ConvergenceError
+        If every point diverges. This and any other error of the search, Ctrl-C too, has the trials
+        so far in its attribute ``finished``.
+
+    Warns
+    -----
+    AccuracyWarning
+        If a scalar ends on a bound, or the answer at the winner has a caveat.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal(std=np.ones(10)), y=mf.Normal())
+    >>> def build(rate):
+    ...     return mf.Ensemble(mf.rules.lms, data, rate, initial=np.ones(10))
+    >>> rates = {"rate": mf.Box(low=1e-3, high=1)}
+    >>> best = mf.tune(build, rates, objective=lambda w: w @ w, steps=100)
+    >>> round(best.rate.item(), 3), round(best.objective_mean.item(), 3)
+    (0.031, 0.237)
+    """
+    space = Space(parameters)
+    question = Question(build, objective, steps, space.names)
+    as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
+    as_executor(executor, "executor")
+    centre = space.at_shares(space.branches[0], np.full(len(space.ranges), 0.5))
+    _require_distinct_names(space, centre)
+    question.posed(propagator, space.values(centre))
+    with progress_bar("tune", "points", progress) as bar:
+        trials = Trials(question, space, executor, bar.update)
+        tuning = Tuning(trials, propagator)
+        try:
+            winner = tuning.run()
+        except BaseException as error:  # Ctrl-C too
+            _attach(error, trials)
+            raise
+    return _result(winner, trials, propagator, tuning.tried)
+
+
+def _variables(space: Space, points: list[Point], prefix: str) -> dict[str, Entry]:
+    """The parameters along ``trial``. Choices that are no numbers are labelled as in a sweep."""
+    values = [*map(space.values, points)]
+    variables = {}
+    for name in space.names:
+        own = [x[name] for x in values]
+        if name in space.choices:
+            choices = space.choices[name]
+            labels = dict(zip(map(id, choices), labels_of(choices), strict=True))
+            own = [labels[id(x)] for x in own]
+        dims = Naming({}, {}).dims_of(name, np.shape(own)[1:])
+        variables[prefix + name] = entry(["trial", *dims], own, name)
+    return variables
+
+
+def _require_distinct_names(space: Space, point: Point) -> None:
+    dims = [dim for own, *_ in _variables(space, [point], "").values() for dim in own[1:]]
+    names = [*_RESERVED, *dims, *space.names, *(f"trial_{x}" for x in space.names)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ModelError(
+            f"The name {name!r} would stand for two things in the result. Rename the parameter."
+        )
+
+
+def _tried(trials: Trials) -> xr.Dataset:
+    rows = [(k, *x) for k, done in trials.done.items() for x in done.items()]
+    variables = _variables(trials.space, [point for _, point, _ in rows], "trial_")
+    along = functools.partial(entry, ["trial"])
+    variables["trial_objective"] = along([x.value for *_, x in rows], "objective")
+    variables["trial_objective_uncertainty"] = along(
+        [x.error for *_, x in rows], "uncertainty of the objective, unchecked"
+    )
+    variables["trial_propagator"] = along([named(k) for k, *_ in rows], "method")
+    return xr.Dataset(variables, {"trial": np.arange(len(rows))})
+
+
+def _attach(error: Any, trials: Trials) -> None:
+    """Let an error carry the work that was done."""
+    error.finished = None
+    if any(trials.done.values()):
+        error.finished = storable(_tried(trials))
+        count = error.finished.sizes["trial"]
+        error.add_note(f"{count} trials finished. This error's attribute `finished` holds them.")
+
+
+def _on_bounds(space: Space, point: Point) -> Iterator[Diagnostic]:
+    for name, value in space.values(point).items():
+        own = space.ranges.get(name)
+        if own and name not in space.choices and not own.low.shape and own.low < own.high:
+            if value in (own.low, own.high):
+                message = f"The best {name} is {value:g}, a bound of its range. Widen the Box."
+                yield Diagnostic("on_a_bound", message)
+
+
+def _result(winner: Winner, trials: Trials, propagator: Propagator, tried: list[str]) -> xr.Dataset:
+    law = winner.verdict.law
+    found = Trial.of(law)
+    best = xr.Dataset(_variables(trials.space, [winner.point], "")).squeeze("trial")
+    best["objective_mean"] = entry([], found.value, "mean of the objective")
+    best["objective_mean_uncertainty"] = entry(
+        [], found.error, "uncertainty of the mean of the objective"
+    )
+    method = named(winner.verdict.method)
+    run = run_entry(winner.model, propagator) | law.details | {"chosen": method, "tried": tried}
+    diagnostics = [
+        *winner.problem.check(),
+        *law.diagnostics,
+        *_on_bounds(trials.space, winner.point),
+    ]
+    result = best.merge(_tried(trials)).assign_coords(propagator=run["propagator"])
+    result.attrs = record("tune", diagnostics, **run) | {"method": method.partition("(")[0]}
+    return storable(result)
