@@ -12,6 +12,7 @@ from masterflow._backend.kernel import Kernel, KernelCall, Ports
 from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._backend.loop_kernel import LoopKernel
 from masterflow._expression.graph import Program
+from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.scalars import in_scalars, scalar_count
 from masterflow._expression.tracing import MAX_OPERATIONS
@@ -25,17 +26,26 @@ _MOST_NODES = 4_000  # that the loop kernel compiles; each is a loop or a part o
 _SHORT = 20  # entries in the average array, up to which vectors across members are faster
 _TINY = 60  # scalars, up to which one member is moved faster without loops
 
+_KERNELS = Memo(16, 2**21)  # a larger table takes longer to compare than a program to prepare
+
 
 def kernel_for(
     step: Program, ports: Ports, readout: Program | None, members: int, is_fed: bool
 ) -> Kernel | None:
     """The faster one; None if the programs call Python, or are too long to compile."""
+    design = step, ports, readout, members < _FEW_MEMBERS, is_fed
+    return _KERNELS.recalled(lambda: _chosen(*design), design)
+
+
+def _chosen(
+    step: Program, ports: Ports, readout: Program | None, are_few: bool, is_fed: bool
+) -> Kernel | None:
     programs = [step, readout] if readout else [step]
     if any(x.calls for x in programs):
         return None
     nodes = sum(len(x.instructions) for x in programs)
     scalars = sum(scalar_count(x) + x.sizes[1] for x in programs)
-    prefers_loops = members < _FEW_MEMBERS or scalars > min(_SHORT * nodes, _MOST_SCALARS)
+    prefers_loops = are_few or scalars > min(_SHORT * nodes, _MOST_SCALARS)
     if prefers_loops and nodes <= _MOST_NODES:
         if scalars <= _TINY:  # scalars stay in registers from step to step, and arrays do not
             unrolled = [in_scalars(x, math.inf) for x in programs]

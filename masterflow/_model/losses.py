@@ -1,9 +1,7 @@
 """From a loss to ``Q = -d loss / d state``."""
 
 import contextlib
-import functools
-import hashlib
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,9 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.affine import substituted
 from masterflow._expression.direct import flattened
-from masterflow._expression.graph import Instruction, Node, Program
+from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced, fallible
+from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import evaluate_arrays
 from masterflow._expression.refusal import Untraceable
 from masterflow._expression.ties import descent_of
@@ -24,7 +23,8 @@ from masterflow._model.trees import leaves_of, nested, path_of
 from masterflow._model.types import States
 from masterflow._numerics.arrays import Array, Floats
 
-_REMEMBERED = 16  # gradients for direct calls; each holds the tables that its loss reads
+# For direct calls, once a trace has passed its checks. Each holds the tables that its loss reads.
+_GRADIENTS = Memo(16, np.inf)
 
 
 def descent(
@@ -53,23 +53,6 @@ def descent(
     return dict(zip(parts, map(Traced, slopes), strict=True))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
-def _slot(key: Hashable) -> list[Program]:
-    """Where the gradient of a trace is kept, once that trace has passed its checks."""
-    return []
-
-
-def _spelling(program: Program) -> Hashable:
-    """The same for two programs only if they compute the same, from the same numbers."""
-
-    def plain(step: Instruction) -> Hashable:
-        if step.name != "constant":
-            return step
-        return hashlib.sha256(np.asarray(step.payload, float).tobytes()).digest()
-
-    return tuple(map(plain, program.instructions)), program.outputs, program.shapes
-
-
 def _on_numbers(
     loss: UserFunction, offered: Mapping[str, Any], samples: Mapping[Node, Floats], parts: list[str]
 ) -> list[Floats]:
@@ -79,7 +62,7 @@ def _on_numbers(
     with contextlib.suppress(Untraceable), np.errstate(all="ignore"):  # `descent` says why
         results = loss.trace_all(offered, checks=False)
         trace = Program.of(list(samples), [x.node for x in results.values()])
-        slot = _slot((_spelling(trace), *parts, *results))
+        slot = _GRADIENTS.slot(trace, parts, list(results))
     if slot:
         q = evaluate_arrays(slot[0], values)
         if all(np.isfinite(x).all() for x in q):  # else a direct call may have an error to show

@@ -147,7 +147,7 @@ class Averages:
         products = self.square(point)
         # A unit that meets its teacher keeps a trace of its own, or nothing would hold it there.
         # Units that have always been equal get none, since any difference between them would grow.
-        self._were_apart |= cholesky(products[0], _APART).diagonal() > 0
+        self._were_apart = self._were_apart | (cholesky(products[0], _APART).diagonal() > 0)
         trace = np.diag(self._were_apart) * (0 if self.is_affine else 10 * _NULL_PIVOT)
         factor = cholesky(products * (1 + trace))
         inverse = whitening(factor)

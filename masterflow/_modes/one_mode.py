@@ -31,16 +31,18 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry, AxisPlace, LongAxis
 from masterflow._reductions.overlaps.symmetry import white_sources
-from masterflow._sources import Gaussian, Minibatch, StepCount, is_dependent
+from masterflow._sources import Gaussian, Minibatch, RandomGraph, StepCount, is_dependent
 
 _MOST_SCALARS = 50_000  # in the graph of one mode
 
 
 class OneMode:
-    """It raises `UnsupportedError` for a model that has no such graph."""
+    """It raises `UnsupportedError` for a model that has no such graph.
 
-    def __init__(self, problem: Problem, request: Request) -> None:
-        graph = problem.marked()
+    It takes the graph that `Problem.marked` gives.
+    """
+
+    def __init__(self, problem: Problem, request: Request, graph: RandomGraph) -> None:
         inputs = graph.program.new_inputs()
         state = inputs[: graph.given]
         outputs = graph.program.inline(inputs)

@@ -4,7 +4,7 @@ import numpy as np
 
 from masterflow._modes.recursion import Recursion
 from masterflow._modes.run import Run, Stretch
-from masterflow._modes.stepping import Stepper
+from masterflow._modes.stepping import stepper_of
 from masterflow._modes.strays import left_behind
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Law, Request, Uncertainty
@@ -30,7 +30,7 @@ class Readout:
         self._is_part = kept < r.problem.size
         self._is_small = np.isin(kept, mode.small)
         self._has_modes = bool(np.isin(mode.large[:, 0], kept).any())
-        self.run = Run(Stepper(r, self._has_modes), may_leap)
+        self.run = Run(stepper_of(r, self._has_modes), may_leap)
         listed = [r.problem.size + np.arange(len(r.observed)), mode.small, mode.large.ravel()]
         self._columns = np.argsort(np.concatenate(listed))[kept]
 

@@ -3,9 +3,11 @@
 The graphs here are scalar. Their inputs may be numbers, or arrays along the modes.
 """
 
+import copy
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence, Sized
+from typing import Any
 
 import numpy as np
 import scipy
@@ -13,6 +15,7 @@ import scipy
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import exceeds, substituted
 from masterflow._expression.graph import Node, Program, inputs_of, new_inputs, walk
+from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._expression.structure import functions_of
@@ -24,7 +27,7 @@ from masterflow._modes.reading import Reading
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Problem, Request
 from masterflow._reductions.overlaps.long_axis import Asymmetry
-from masterflow._sources import StepCount
+from masterflow._sources import RandomGraph, StepCount
 
 MAX_FIELDS = 16  # the manual states both limits
 MAX_DEVIATIONS = 20
@@ -38,10 +41,12 @@ class Recursion:
     `constants` of each mode, the `drivers` of that step, and the values of `Averages`.
     """
 
-    def __init__(self, problem: Problem, request: Request) -> None:
-        self.problem = problem
-        self.last_step = request.last_step
-        self.mode = mode = OneMode(problem, request)
+    problem: Problem  # `for_run` sets these two
+    last_step: int
+
+    def __init__(self, problem: Problem, request: Request, marked: RandomGraph) -> None:
+        self.steppers: dict[bool, Any] = {}  # for `stepper_of`; all runs share them
+        self.mode = mode = OneMode(problem, request, marked)
         gains = new_inputs(len(problem.schedules))
         owners = problem.layout.owners[np.append(mode.large[:, 0], mode.small)]
         by_scalar = [gains[k] for k in owners]
@@ -104,6 +109,14 @@ class Recursion:
             and not exceeds(1, self.observed, [*self.sums, *stein.averages.values()])
         )
 
+    def for_run(self, problem: Problem, last_step: int) -> "Recursion":
+        """A copy with the gains and the start of a problem, and averages that can adapt to it."""
+        own = copy.copy(self)
+        own.problem = problem
+        own.last_step = last_step
+        own.averages = copy.copy(self.averages)
+        return own
+
     @property
     def members(self) -> int:
         """The answer's own, its twins and one for each doubt; without any strays."""
@@ -118,13 +131,19 @@ class Recursion:
 
 # A refusal, a cost and an answer all need it. It lasts as long as the graph of its observables.
 _READ: weakref.WeakKeyDictionary[Program, Recursion] = weakref.WeakKeyDictionary()
+_READINGS = Memo(2, 2**25 + 2**20)  # up to a dense covariance of 2,048 inputs
 
 
 def recursion_of(problem: Problem, request: Request) -> Recursion:
     """It is read only once."""
     known = _READ.get(request.graph)
     if not (known and known.problem is problem and known.last_step == request.last_step):
-        known = _READ[request.graph] = Recursion(problem, request)
+        marked = problem.marked()
+        names = problem.layout.shapes, list(problem.fields), request.field_names
+        read = _READINGS.recalled(
+            lambda: Recursion(problem, request, marked), marked, request.graph, names
+        )
+        known = _READ[request.graph] = read.for_run(problem, request.last_step)
     return known
 
 

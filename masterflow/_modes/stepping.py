@@ -4,6 +4,7 @@ A *member* here is one copy of all the moments: the answer itself, or a twin. It
 vector of the observables' means, the small parts' moments, those of the modes, and the sums.
 """
 
+import copy
 import itertools
 from typing import Any, NamedTuple
 
@@ -101,9 +102,7 @@ class Stepper:
         outputs += [after[x] for x in r.sums] + held
         step = Program.of([*state, *held, *r.drivers, *later], outputs)
         self._ports = Ports(step.sizes[1], 2 * len(later), 0, 0, self.recorded)
-        kernel = LoopKernel(step, self._ports, is_fed=True)
-        spend(kernel.compile_cost)
-        return kernel
+        return LoopKernel(step, self._ports, is_fed=True)
 
     def advance(self, carried: Floats, drivers: Floats, keep: Integers) -> Floats:
         """Move rows of states and settings in place; return records as (record, member, entry).
@@ -146,3 +145,15 @@ class Stepper:
             moved[:, *x] if len(x) == 2 and not x[1] else 0.0 for x in self._places.values()
         ]
         return evaluate(self._observed, numbers + averages, (count,)).T
+
+
+def stepper_of(recursion: Recursion, records_modes: bool) -> Stepper:
+    """It is written once for all runs of a recursion."""
+    if records_modes not in recursion.steppers:
+        shared = Stepper(recursion, records_modes)
+        del shared.recursion  # that of one run
+        recursion.steppers[records_modes] = shared
+    stepper: Stepper = copy.copy(recursion.steppers[records_modes])
+    stepper.recursion = recursion
+    spend(stepper.kernel.compile_cost)
+    return stepper

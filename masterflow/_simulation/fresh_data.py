@@ -27,6 +27,7 @@ from masterflow._sources.sampler import Memory, Sampler
 from masterflow._sources.stream import Stream
 
 _MOST_DATA = 10_000  # their noise is then 1% of that of one datum
+_FEWER_IN_A_TRIAL = 4  # times; found by trial
 _OVERHEAD = in_numpy(64, 0) / 256  # seconds a member: about 64 calls serve a block of 256
 _FIRST_STREAM = 2**62  # far from those of the steps, which begin at 0 and so stay as they are
 
@@ -75,6 +76,8 @@ def fresh_data(problem: Problem, request: Request) -> FreshData | None:
             chosen[number] = node
     graph = attrs.evolve(datum, program=Program.of(inputs, chosen.values()))
     stepping = request.last_step * sample_cost(problem.increment_graph) / request.rows
+    if request.is_trial:  # all trials see the same data, whose noise then hardly moves the best
+        stepping /= _FEWER_IN_A_TRIAL
     copying = _OVERHEAD + 4 * NUMPY_ENTRY * problem.size
     count = int(min((stepping - copying) / sample_cost(graph), _MOST_DATA))
     if not chosen or count < 2:

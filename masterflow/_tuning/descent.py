@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array, Floats
 from masterflow._tuning.space import Point, Space
 
 Objective = Callable[[Iterable[Point]], Floats]
@@ -21,6 +21,8 @@ _WALL = 1e3  # in place of inf; above the `arcsinh` of any number
 _LONGEST_STEP = 4  # widths, in the first step along a coordinate without curvature
 _SLIGHT = 0.05  # of the typical rise across the stencil; a smaller gain is no progress
 _PATIENCE = 2  # steps in a row without progress
+_OF_THE_NOISE = 0.1  # nor is a gain below this share of the sampling error
+_SHORTENINGS = 3  # of one step, after which the gradient is taken to mislead
 _MOST_STEPS = 40
 
 
@@ -35,9 +37,15 @@ class Descent:
     space: Space
     point: Point
     widths: Floats
+    is_free: Array | bool = True  # which coordinates may move
     value: float = np.inf
     rises: Floats = attrs.field(init=False)  # the larger change to either side; inf by a divergence
     stencil: list[Point] = attrs.Factory(list)  # the latest
+
+    def covers(self, point: Point) -> bool:
+        """Whether that lies within its stencil, so that a descent from there would be the same."""
+        is_near = abs(np.subtract(point.x, self.point.x)) <= self.widths
+        return point.branch == self.point.branch and bool(is_near.all())
 
     def _at(self, x: Floats) -> Point:
         return self.space.point(self.point.branch, x)
@@ -53,7 +61,7 @@ class Descent:
     def _differences(self, objective: Objective, centre: Point) -> tuple[Floats, Floats, float]:
         """The steps to either side and the objective there, as (side, coordinate); and its own."""
         x = np.array(centre.x)
-        steps = np.diag(np.maximum(self.widths, self.space.grain(centre)))
+        steps = np.diag(self.is_free * np.maximum(self.widths, self.space.grain(centre)))
         self.stencil = [self._at(own) for own in [*(x - steps), *(x + steps)]]
         middle, *sides = self._levels(objective, [centre, *self.stencil])
         values = np.reshape(sides, (2, len(x)))
@@ -62,7 +70,7 @@ class Descent:
         return reached.diagonal(axis1=1, axis2=2) - x, values, middle
 
     @np.errstate(all="ignore")
-    def descend(self, objective: Objective) -> None:
+    def descend(self, objective: Objective, noise: float) -> None:
         """As far as these widths resolve. The objective may be another than before."""
         start = self.point
         self.value = first = objective([start])[0]
@@ -95,16 +103,22 @@ class Descent:
             return
         units = np.sqrt(typical / np.maximum(curvature, 1e-4 * typical / self.widths**2))
         origin = np.array(start.x)
-        lows = [np.inf] * _PATIENCE
+        slight = max(_SLIGHT, _OF_THE_NOISE * noise / (scale * typical))
+        lows = [np.inf] * _PATIENCE  # after each step
+        line: list[float] = []  # within the present one
 
         def function(y: Floats) -> float:
-            return float(
-                height(self._levels(objective, [self._at(origin + units * y)]))[0] / typical
-            )
+            if len(line) > _SHORTENINGS:
+                raise _Stalled
+            values = self._levels(objective, [self._at(origin + units * y)])
+            line.append(height(values)[0] / typical)
+            return line[-1]
 
         def gradient(y: Floats) -> Floats:
+            line.clear()
             lows.append(function(y))
-            if lows[-1] > lows[-1 - _PATIENCE] - _SLIGHT or lows[-1] > lows[-2]:
+            line.clear()
+            if lows[-1] > lows[-1 - _PATIENCE] - slight:
                 raise _Stalled
             return parabolas(self._at(origin + units * y))[0] * units / typical
 

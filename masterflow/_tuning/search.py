@@ -26,6 +26,7 @@ _FLAT = 1e-3  # of the objective: a rise across the stencil that leaves far less
 _FINE = 0.1  # the widest last stencil; its parabola finds a gain to about the square of this
 _NARROWING = 4  # times, in one round at most
 _GROWTH = 4  # times the members, in one round
+_WALKED = 20  # steps to the next choice, in which a walk must gain something that can be resolved
 _MOST_ROUNDS = 24
 
 
@@ -68,7 +69,7 @@ class Search:
             before = self._work
             self._objective([x.point for x in racing])  # together, for the executor
             for descent in racing:
-                descent.descend(self._objective)
+                descent.descend(self._objective, self._noise(descent))
             racing = sorted((x for x in racing if np.isfinite(x.value)), key=lambda x: x.value)
             if not racing:  # more members have met a divergence that the few missed
                 racing = self._scan()
@@ -76,11 +77,29 @@ class Search:
                     continue
                 return None
             reach = racing[0].value + self._noise(racing[0])
-            racing = [x for x in racing if x.value - x.rises.sum() - self._noise(x) <= reach]
+            racing = [
+                x
+                for k, x in enumerate(racing)
+                if x.value - x.rises.sum() - self._noise(x) <= reach
+                if not any(better.covers(x.point) for better in racing[:k])
+            ]
             is_narrowed = [self._narrow(x) for x in racing]
             if not (any(is_narrowed) or self._grow(racing[0], self._work - before)):
                 break
-        return racing[0]
+        return self._walk(racing[0])
+
+    def _walk(self, best: Descent) -> Descent:
+        """Along long lists of choices. The next may be better only once the rest is tuned to it."""
+        space = self._space
+        while True:
+            noise = self._noise(best)
+            others = [Descent(space, x, best.widths, space.is_continuous) for x in space.beside(best.point)]
+            for descent in others:
+                descent.descend(self._objective, noise)
+            lowest = min([best, *others], key=lambda x: x.value)
+            if lowest.value >= best.value - max(noise, _FLAT * abs(best.value)) / _WALKED:
+                return lowest
+            best = lowest
 
     def _scan(self) -> list[Descent]:
         """If all of a branch diverges, it is looked at again, closer to the bounds."""
@@ -109,14 +128,13 @@ class Search:
     def _narrow(self, descent: Descent) -> bool:
         """Narrow the stencil where there is more to resolve. False if there is nowhere."""
         noise = self._noise(descent)
-        tolerated = max(2 * noise, _FLAT * abs(descent.value))
-        is_rough = descent.rises > tolerated
+        is_rough = descent.rises > max(2 * noise, _FLAT * abs(descent.value))
+        fine = _FINE * np.sqrt(self._space.sizes)  # an entry of a vector matters less
         if not noise:
-            is_rough |= descent.widths > _FINE
+            is_rough |= descent.widths > fine
         is_rough &= descent.widths > self._space.grain(descent.point)
-        with np.errstate(all="ignore"):
-            factors = np.sqrt(2 * descent.rises / tolerated)  # a rise goes as the width squared
-        factors = np.fmin(np.maximum(factors, 2), _NARROWING)
+        # A rise goes as the width squared, and must not sink into the noise.
+        factors = np.where(descent.rises > _NARROWING**2 * noise, _NARROWING, _NARROWING**0.5)
         descent.widths = np.where(is_rough, descent.widths / factors, descent.widths)
         return bool(is_rough.any())
 

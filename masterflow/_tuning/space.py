@@ -7,6 +7,7 @@ only their values. Each combination of the other choices is a *branch*, with a s
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -103,6 +104,8 @@ class Space:
         self.span = np.hstack([np.zeros(0), *(x.span.ravel() for x in self.ranges.values())])
         ranges = list(self.ranges.values())
         self._sites = {i: ranges[k].sites for i, k in enumerate(self._owners) if ranges[k].choices}
+        self.is_continuous = np.isin(range(len(self.span)), list(self._sites), invert=True)
+        self.sizes = np.repeat(sizes, sizes)  # of the range of each coordinate
 
     def _count_branches(self) -> int:
         return math.prod(map(len, self._listed.values()))
@@ -134,6 +137,13 @@ class Space:
             k = int(np.searchsorted(sites, point.x[i]))
             grain[i] = np.diff(sites[max(k - 1, 0) : k + 2]).max(initial=_GRAIN)
         return grain
+
+    def beside(self, point: Point) -> Iterator[Point]:
+        """Those with the next choice of one long list."""
+        for i, sites in self._sites.items():
+            k = int(np.searchsorted(sites, point.x[i]))
+            for site in [*sites[:k][-1:], *sites[k + 1 :][:1]]:
+                yield Point(point.branch, (*point.x[:i], float(site), *point.x[i + 1 :]))
 
     def values(self, point: Point) -> dict[str, Any]:
         """The parameters there."""

@@ -12,7 +12,8 @@ from masterflow._propagators.exact_moments.matrices import MOST_FOR_VARIANCE
 def by_modes(rule: AffineRule, request: Request) -> Law | None:
     """None if that is not exact, or if the matrices would give more."""
     problem = rule.problem
-    if request.steps is None or request.covariance or problem.size <= MOST_FOR_VARIANCE:
+    is_worth_compiling = problem.size > MOST_FOR_VARIANCE or request.is_trial
+    if request.steps is None or request.covariance or not is_worth_compiling:
         return None
     if any(rule.read_by([x]) and not exceeds(1, [x], rule.state) for x in rule.observed):
         return None  # such an observable has a variance
