@@ -1,5 +1,6 @@
 """The settings at which an objective is least."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,12 +20,12 @@ from masterflow._results.arguments import as_instance
 from masterflow._results.dataset import Entry, entry, run_entry
 from masterflow._results.joining import labels_of
 from masterflow._results.naming import Naming
-from masterflow._results.record import record
+from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
 from masterflow._tasks import as_executor, progress_bar, watched
 from masterflow._tuning.method import Tuning, Winner
 from masterflow._tuning.space import Point, Space
-from masterflow._tuning.trials import Question, Trial, Trials
+from masterflow._tuning.trials import Question, Trials
 
 _AUTO = Auto()
 _RESERVED = (
@@ -118,7 +119,8 @@ def tune(
         except BaseException as error:  # Ctrl-C too
             _attach(error, trials)
             raise
-    return _result(winner, trials, propagator, tuning.tried)
+    run = run_entry(winner.model, propagator) | {"tried": tuning.tried, "trial_seed": tuning.seed}
+    return _result(winner, trials, run)
 
 
 def _variables(space: Space, points: list[Point], prefix: str) -> dict[str, Entry]:
@@ -129,11 +131,20 @@ def _variables(space: Space, points: list[Point], prefix: str) -> dict[str, Entr
         own = [x[name] for x in values]
         if name in space.choices:
             choices = space.choices[name]
-            labels = dict(zip(map(id, choices), labels_of(choices), strict=True))
+            labels = dict(zip(map(id, choices), _labels(choices), strict=True))
             own = [labels[id(x)] for x in own]
         dims = Naming({}, {}).dims_of(name, np.shape(own)[1:])
         variables[prefix + name] = entry(["trial", *dims], own, name)
     return variables
+
+
+def _labels(choices: list[Any]) -> list[Any]:
+    """Rows of numbers stay as they are."""
+    with contextlib.suppress(ValueError, TypeError):  # they make no array
+        rows = np.array(choices)
+        if rows.ndim > 1 and rows.dtype.kind in "biuf":
+            return list(rows)
+    return labels_of(choices)
 
 
 def _require_distinct_names(space: Space, point: Point) -> None:
@@ -154,7 +165,7 @@ def _tried(trials: Trials) -> xr.Dataset:
     variables["trial_objective_uncertainty"] = along(
         [x.error for *_, x in rows], "uncertainty of the objective, unchecked"
     )
-    variables["trial_propagator"] = along([named(k) for k, *_ in rows], "method")
+    variables["trial_propagator"] = along([k for k, *_ in rows], "method")
     return xr.Dataset(variables, {"trial": np.arange(len(rows))})
 
 
@@ -167,30 +178,35 @@ def _attach(error: Any, trials: Trials) -> None:
         error.add_note(f"{count} trials finished. This error's attribute `finished` holds them.")
 
 
-def _on_bounds(space: Space, point: Point) -> Iterator[Diagnostic]:
+def _on_bounds(space: Space, point: Point, objective: float) -> Iterator[Diagnostic]:
     for name, value in space.values(point).items():
-        own = space.ranges.get(name)
-        if own and name not in space.choices and not own.low.shape and own.low < own.high:
-            if value in (own.low, own.high):
-                message = f"The best {name} is {value:g}, a bound of its range. Widen the Box."
-                yield Diagnostic("on_a_bound", message)
+        if name in space.choices or np.ndim(value):
+            continue
+        own = space.ranges[name]
+        if own.low < own.high and value in (own.low, own.high):
+            yield Diagnostic(
+                "on_a_bound",
+                f"The best {name} is {value:g}, a bound of its range, where the objective is "
+                f"{objective:.4g}. A wider Box may hold a better one.",
+            )
 
 
-def _result(winner: Winner, trials: Trials, propagator: Propagator, tried: list[str]) -> xr.Dataset:
+def _result(winner: Winner, trials: Trials, run: RunEntry) -> xr.Dataset:
     law = winner.verdict.law
-    found = Trial.of(law)
+    mean = np.nan_to_num(law.mean[-1, -1], nan=np.inf, posinf=np.inf)
+    error = law.errors.mean[-1, -1] if np.isfinite(mean) else np.nan
     best = xr.Dataset(_variables(trials.space, [winner.point], "")).squeeze("trial")
-    best["objective_mean"] = entry([], found.value, "mean of the objective")
+    best["objective_mean"] = entry([], mean, "mean of the objective")
     best["objective_mean_uncertainty"] = entry(
-        [], found.error, "uncertainty of the mean of the objective"
+        [], error, "uncertainty of the mean of the objective"
     )
-    method = named(winner.verdict.method)
-    run = run_entry(winner.model, propagator) | law.details | {"chosen": method, "tried": tried}
-    diagnostics = [
+    result = best.merge(_tried(trials)).assign_coords(propagator=run["propagator"])
+    found = [
         *winner.problem.check(),
         *law.diagnostics,
-        *_on_bounds(trials.space, winner.point),
+        *_on_bounds(trials.space, winner.point, mean),
     ]
-    result = best.merge(_tried(trials)).assign_coords(propagator=run["propagator"])
-    result.attrs = record("tune", diagnostics, **run) | {"method": method.partition("(")[0]}
+    method = named(winner.verdict.method)
+    result.attrs = record("tune", found, **run | law.details | {"chosen": method})
+    result.attrs["method"] = method.partition("(")[0]
     return storable(result)

@@ -18,7 +18,7 @@ from masterflow._expression.graph import Program, Symbolic
 T = TypeVar("T")
 
 
-class _NoSpelling(Exception):  # noqa: N818
+class _NoSpelling(Exception):
     """A value is too large to be worth a key, or has more to it than its numbers show."""
 
 
@@ -78,7 +78,7 @@ class _Speller:
             case dict():
                 return self.spelt(list(value.items()))
             case _ if attrs.has(type(value)):
-                return type(value), self.spelt(attrs.astuple(value, recurse=False))
+                return self.spelt([type(value), *attrs.astuple(value, recurse=False)])
             case Hashable():
                 return value
         raise _NoSpelling

@@ -1,6 +1,7 @@
 """From a loss to ``Q = -d loss / d state``."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 

@@ -5,7 +5,8 @@ steps over the roughness of a simulation, and needs only one finite side beside 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
@@ -14,7 +15,7 @@ import scipy
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._tuning.space import Point, Space
 
-Objective = Callable[[Iterable[Point]], Floats]
+Objective = Callable[[list[Point]], Floats]
 
 _WALL = 1e3  # in place of inf; above the `arcsinh` of any number
 # These were found by trial.
@@ -26,7 +27,7 @@ _SHORTENINGS = 3  # of one step, after which the gradient is taken to mislead
 _MOST_STEPS = 40
 
 
-class _Stalled(Exception):  # noqa: N818
+class _Stalled(Exception):
     """Ends SciPy's iteration before it pays for one more stencil."""
 
 
@@ -39,7 +40,8 @@ class Descent:
     widths: Floats
     is_free: Array | bool = True  # which coordinates may move
     value: float = np.inf
-    rises: Floats = attrs.field(init=False)  # the larger change to either side; inf by a divergence
+    rises: Floats = attrs.field(init=False)  # the larger finite change to a side; inf if none is
+    is_at_edge: Any = False  # along which coordinates a side diverges
     stencil: list[Point] = attrs.Factory(list)  # the latest
 
     def covers(self, point: Point) -> bool:
@@ -65,7 +67,9 @@ class Descent:
         self.stencil = [self._at(own) for own in [*(x - steps), *(x + steps)]]
         middle, *sides = self._levels(objective, [centre, *self.stencil])
         values = np.reshape(sides, (2, len(x)))
-        self.rises = abs(values - middle).max(axis=0)
+        self.is_at_edge = np.isinf(values).any(axis=0)
+        self.rises = abs(values - middle).max(axis=0, where=np.isfinite(values), initial=0)
+        self.rises[self.is_at_edge & (self.rises == 0)] = np.inf
         reached = np.reshape([own.x for own in self.stencil], (2, len(x), len(x)))
         return reached.diagonal(axis1=1, axis2=2) - x, values, middle
 
@@ -77,10 +81,10 @@ class Descent:
         self.rises = np.full(len(self.widths), np.inf)
         if not (start.x and np.isfinite(first)):
             return
-        _, values, _ = self._differences(objective, start)
+        self._differences(objective, start)
         scale = abs(first) or np.nan_to_num(self.rises, posinf=0).max() or 1.0
 
-        def height(values: Floats) -> Floats:
+        def height(values: Any) -> Any:
             """Logarithmic far up, since near the edge of stability values span many decades."""
             return np.minimum(np.arcsinh((values - first) / scale), _WALL)
 

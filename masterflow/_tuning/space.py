@@ -90,7 +90,8 @@ class Space:
             for name, values in self.choices.items():
                 if len(values) > _FEW_BESIDE_A_BOX and all(map(_is_number, values)):
                     ordered = sorted(set(self._listed.pop(name)))
-                    self.ranges[name] = Range(*np.array(ordered, float)[[0, -1]], ordered)
+                    low, high = (np.array(ordered[k], float) for k in (0, -1))
+                    self.ranges[name] = Range(low, high, ordered)
         sizes = [x.low.size for x in self.ranges.values()]
         if sum(sizes) > _MOST_COORDINATES or self._count_branches() > _MOST_BRANCHES:
             raise UnsupportedError(
@@ -144,6 +145,13 @@ class Space:
             k = int(np.searchsorted(sites, point.x[i]))
             for site in [*sites[:k][-1:], *sites[k + 1 :][:1]]:
                 yield Point(point.branch, (*point.x[:i], float(site), *point.x[i + 1 :]))
+
+    def is_within(self, ratio: float, first: Point, second: Point) -> bool:
+        """Whether no value differs by more than that. A linear one counts from its lower bound."""
+        is_logarithm = np.hstack([[], *(x.low.ravel() for x in self.ranges.values())]) > 0
+        x = np.array([first.x, second.x])
+        logarithms = np.where(is_logarithm, x, np.log(x + _GRAIN))
+        return first.branch == second.branch and all(np.ptp(logarithms, axis=0) <= np.log(ratio))
 
     def values(self, point: Point) -> dict[str, Any]:
         """The parameters there."""

@@ -3,18 +3,20 @@
 import functools
 import inspect
 import math
+import threading
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from masterflow._accuracy.methods import solve
+from masterflow._accuracy.methods import named, solve
 from masterflow._accuracy.verdict import UNBOUNDED
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ConvergenceError, ModelError
+from masterflow._errors import AccuracyWarning, ConvergenceError, ModelError
 from masterflow._model.inputs import as_count
 from masterflow._model.values import brief, invalid, keywords
 from masterflow._numerics.arrays import Floats
@@ -90,13 +92,20 @@ class Trial(NamedTuple):
     error: float = math.nan
     work: float = 0.0  # counted seconds
     failure: str = ""  # why the method has no answer, unless it saw the divergence
+    is_marginal: bool = False  # only some members of a sample diverged
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the objective is finite, and cannot be off by any amount."""
+        return math.isfinite(self.value) and not math.isinf(self.error)
 
     @classmethod
     def of(cls, law: Law) -> "Trial":
         """From a law with the objective as its last component."""
         value = law.mean[-1, -1]
         if not np.isfinite(value) or law.diverged.any() or law.has(UNBOUNDED):
-            return cls(math.inf, work=law.work)
+            is_marginal = law.mean_stderr is not None and 0 < law.diverged[-1] < 1 / 2
+            return cls(math.inf, work=law.work, is_marginal=is_marginal)
         return cls(float(value), float(law.errors.mean[-1, -1]), law.work)
 
 
@@ -105,34 +114,43 @@ def _trial(question: Question, method: Propagator, values: dict[str, Any]) -> Tr
     try:
         _, problem, request = question.posed(method, values)
         return Trial.of(solve(method, problem, attrs.evolve(request, is_trial=True)))
+    except Diverged:  # in a burn-in, which ends with the first member that does
+        return Trial(math.inf, is_marginal=True)
     except ConvergenceError as error:
-        return Trial(math.inf, failure="" if isinstance(error, Diverged) else str(error))
+        return Trial(math.inf, failure=str(error))
     except Exception as error:
         error.add_note(f"This was in tune, at {keywords(values)}.")
         raise
 
 
+def _hushed(method: Propagator) -> AbstractContextManager[Any]:
+    """A user's own propagator warns as it goes. Filters are global, so one thread sets any."""
+    if method._verbs or threading.current_thread() is not threading.main_thread():
+        return nullcontext()
+    return warnings.catch_warnings(action="ignore", category=AccuracyWarning)
+
+
 @attrs.define(eq=False)
 class Trials:
-    """Each point is computed once by each method."""
+    """Each point is computed once by each method. They are `done` under its name."""
 
     question: Question
     space: Space
     executor: Executor | None
     tick: Callable[[], object]
-    done: dict[Propagator, dict[Point, Trial]] = attrs.Factory(dict)
+    done: dict[str, dict[Point, Trial]] = attrs.Factory(dict)
 
     def values(self, method: Propagator, points: Iterable[Point]) -> Floats:
         """The objective at each. Several new points go to the executor together."""
         points = list(points)
-        known = self.done.setdefault(method, {})
+        known = self.done.setdefault(named(method), {})
         new = [x for x in dict.fromkeys(points) if x not in known]
         work = functools.partial(_trial, self.question, method)
         values = [*map(self.space.values, new)]
         calls = in_turn(self.executor if len(new) > 1 else None, work, values)
         found = {}
         try:
-            with closing(calls):
+            with closing(calls), _hushed(method):
                 for k, call in calls:
                     found[k] = call()
                     self.tick()
