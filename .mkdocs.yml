@@ -26,6 +26,7 @@ nav:
       - uncertainty.md
       - diagnostics.md
       - analysis.md
+      - tuning.md
       - parallel.md
   - The methods:
       - propagators.md

@@ -128,7 +128,8 @@ class Tuning:
         search = Search(self._trials, method, Effort())
         winner = _with_doubts(self._checked(method, search.run()), search)
         verdict = winner.verdict
-        if verdict.is_refuted or verdict.lost or verdict.share > TOLERATED:
+        is_rough = verdict.share > TOLERATED and Trial.of(verdict.law).error > 0  # NaN: no estimate
+        if verdict.is_refuted or verdict.lost or is_rough:
             message = "The method is not borne out here, so the best point may lie elsewhere."
             return winner.noting("unconfirmed", f"{message} Tune by MonteCarlo.")
         return winner

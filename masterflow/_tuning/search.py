@@ -147,8 +147,8 @@ class Search:
         return found
 
     def _noise(self, descent: Descent) -> float:
-        """The sampling error at its point. A theory has none."""
-        return self._trial(descent.point).error if self._effort.most else 0.0
+        """The sampling error at its point. A theory has none, and a lone member shows none."""
+        return self._trial(descent.point).error if members_of(self.method) > 1 else 0.0
 
     def _narrow(self, descent: Descent) -> bool:
         """Narrow the stencil where there is more to resolve. False if there is nowhere."""

@@ -24,6 +24,8 @@ CHANGES = {
     "mf.Ensemble.stationary(self, propagator=Auto(), *, observe=None, bins=None, covariance=True, "
     "keep=None, local=False)": "local=True",
     "mf.DeterministicEquivalent(*, cross_check=True) < Propagator": "`DeterministicEquivalent`",
+    "mf.tune(build, parameters, *, objective, steps=None, propagator=Auto(), executor=None, "
+    "progress=None)": "`tune`",
     "mf.ExactMoments(*, cross_check=True) < Propagator": "cross_check=False",
     "mf.ExactPiecewise(*, bounds=None, cross_check=True) < Propagator": "cross_check=False",
     "mf.MasterEquation(*, bounds=None, cells=None, cross_check=True) < Propagator": (

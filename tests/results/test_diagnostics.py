@@ -132,7 +132,7 @@ def test_the_warning_filters_are_left_alone():
 
 def test_every_code_is_in_the_manual():
     sources = "".join(x.read_text("utf-8") for x in Path(mf.__file__).parent.rglob("*.py"))
-    codes = set(re.findall(r'(?:Diagnostic|\.note)\(\s*"(\w+)"', sources))
+    codes = set(re.findall(r'(?:Diagnostic|\.note|\.noting)\(\s*"(\w+)"', sources))
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/diagnostics.md").read_text("utf-8"), re.M)
     assert codes == set(listed)
 

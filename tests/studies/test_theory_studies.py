@@ -1,5 +1,6 @@
 import annealing
 import basin_hopping
+import best_schedule
 import committee
 import equaliser
 import flat_minimum
@@ -33,6 +34,7 @@ from support import approximate, assert_within_errors
         (equaliser, {"echoes": (0.22,)}),
         (power_laws, {"size": 40, "steps": 100, "members": 20}),
         pytest.param(scaling_laws, {"size": 400, "steps": 100, "members": 20}, marks=approximate),
+        (best_schedule, {"steps": 100, "knots": 4, "batches": (1, 64), "members": 100}),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
         (optimisers, {"members": 3, "epochs": 5}),
