@@ -27,7 +27,7 @@ SPECTRUM = 1 / np.arange(1, 201)
 DATA = mf.Independent(x=mf.Normal(std=np.sqrt(SPECTRUM)), y=mf.Normal())
 RATES = mf.Box(low=1e-3, high=10)
 # From the parameter, and the share of the run that is over, to the gain.
-SHAPES: dict[str, Callable[[Any, Any], Any]] = {
+SHAPES: dict[str, Callable[..., Any]] = {
     "constant": lambda rate, time: rate + 0 * time,
     "cosine": lambda rate, time: rate * (1 + np.cos(np.pi * time)) / 2,
     "linear": lambda rate, time: rate * (1 - time),
