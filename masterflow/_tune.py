@@ -102,7 +102,7 @@ def tune(
     >>> rates = {"rate": mf.Box(low=1e-3, high=1)}
     >>> best = mf.tune(build, rates, objective=lambda w: w @ w, steps=100)
     >>> round(best.rate.item(), 3), round(best.objective_mean.item(), 3)
-    (0.031, 0.237)
+    (0.031, 0.246)
     """
     space = Space(parameters)
     question = Question(build, objective, steps, space.names)

@@ -6,12 +6,13 @@ members, or long arrays, go to the loop kernel.
 
 import math
 
+import attrs
 import numpy as np
 
 from masterflow._backend.kernel import Kernel, KernelCall, Ports
 from masterflow._backend.lane_kernel import LaneKernel
 from masterflow._backend.loop_kernel import LoopKernel
-from masterflow._expression.graph import Program
+from masterflow._expression.graph import Instruction, Program, Symbolic
 from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.scalars import in_scalars, scalar_count
@@ -33,8 +34,27 @@ def kernel_for(
     step: Program, ports: Ports, readout: Program | None, members: int, is_fed: bool
 ) -> Kernel | None:
     """The faster one; None if the programs call Python, or are too long to compile."""
+    numbers: list[float] = []
+    step = _with_blanks(step, numbers)
+    readout = readout and _with_blanks(readout, numbers)
     design = step, ports, readout, members < _FEW_MEMBERS, is_fed
-    return _KERNELS.recalled(lambda: _chosen(*design), design)
+    kernel = _KERNELS.recalled(lambda: _chosen(*design), design)
+    return kernel and kernel.filled(numbers)
+
+
+def _with_blanks(program: Program, numbers: list[float]) -> Program:
+    """Move its ordinary numbers to the end of a list, so that one kernel serves any others.
+
+    No rewrite can see a blank. So whole numbers and halves stay, as do divisors and exponents.
+    """
+    instructions = list(program.instructions)
+    read = {x.operands[1] for x in instructions if x.name in ("divide", "power")}
+    for k, (name, _, payload) in program.body():
+        is_number = name == "constant" and type(payload) is float and math.isfinite(payload)
+        if is_number and payload % 0.5 and k not in read:
+            instructions[k] = Instruction(name, (), Symbolic(math.nan, len(numbers)))
+            numbers.append(payload)
+    return attrs.evolve(program, instructions=tuple(instructions))
 
 
 def _chosen(

@@ -6,10 +6,11 @@ of the code, which depends on its `Design` alone. So a sweep compiles once.
 """
 
 import abc
+import copy
 import functools
 import math
 import threading
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -18,7 +19,7 @@ from masterflow._backend.jit import MachineCode, aligned_zeros
 from masterflow._backend.moments import Moments
 from masterflow._cost import ADDITION, CACHE_MISS, PRODUCT
 from masterflow._expression.arrays import LAPACK
-from masterflow._expression.graph import Instruction, Program
+from masterflow._expression.graph import Instruction, Program, Symbolic
 from masterflow._expression.numpy_reader import products_in
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats, Integers
@@ -157,6 +158,14 @@ class Kernel(abc.ABC):
                 payload = len(self._numbers) - 1
             instructions.append(Instruction(name, operands, payload))
         return Template(program.inputs, tuple(instructions), program.outputs, program.shapes)
+
+    def filled(self, numbers: list[float]) -> Self:
+        """A copy, with numbers in its blanks: `Symbolic` constants that hold their positions."""
+        own = copy.copy(self)
+        own._numbers = [
+            numbers[x.expression] if isinstance(x, Symbolic) else x for x in self._numbers
+        ]
+        return own
 
     def _position(self, table: Floats) -> int:
         """Among the tables, to which a new one is added."""

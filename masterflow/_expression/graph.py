@@ -38,7 +38,10 @@ _COMPARED_ENTRIES = 64  # of an array of constants, by `kinds_of`; all would be 
 
 
 class Symbolic(float):
-    """The payload of a constant that is a SymPy expression. The float only stands in for it."""
+    """The payload of a constant that is a SymPy expression, or a kernel's blank.
+
+    The float only stands in for it.
+    """
 
     expression: Any
 

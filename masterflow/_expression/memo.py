@@ -1,7 +1,7 @@
 """What was derived from a graph, kept for a later trace that comes out the same.
 
 Functions are always traced again, and the key holds every number of the trace, so nothing is stale.
-Gains, starts and counts of steps are no part of a step's graph: a loop over them derives it once.
+Gains, starts and counts of steps are no part of a step's graph, so a loop over them derives once.
 """
 
 import functools
@@ -57,7 +57,7 @@ class _Speller:
     def spelt(self, value: Any) -> Hashable:
         match value:
             case Symbolic():
-                raise _NoSpelling
+                return repr(value), value.expression
             case float() | bool():
                 return repr(value)  # which tells 0 from -0, and True from 1.0
             case np.ndarray():

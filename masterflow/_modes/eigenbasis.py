@@ -11,6 +11,7 @@ import numpy as np
 from masterflow._cost import PRODUCT, spend
 from masterflow._expression.affine import affine_map, exceeds, substituted
 from masterflow._expression.graph import Node, inputs_of, rebuilt, walk
+from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import products_in
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats
@@ -21,6 +22,8 @@ from masterflow._reductions.overlaps.spikes import matrix_products
 _QUICK = 2_000  # inputs, up to which a covariance with a few spikes is rotated too
 _ROUNDING = 1e-11  # of the largest entry of a rotated matrix
 _BLOCK = "modes"
+MOST_REMEMBERED = 2**25 + 2**20  # bytes: a dense covariance of 2,048 inputs
+_BASES = Memo(1, MOST_REMEMBERED)  # for when a number in the rule has changed
 
 
 class Eigenbasis(NamedTuple):
@@ -48,10 +51,15 @@ def eigenbasis(
     return None
 
 
+def _left_singular(factor: Floats) -> tuple[Floats, Floats]:
+    spend(PRODUCT * products_in("svd", factor.shape))
+    basis, widths, _ = np.linalg.svd(factor)
+    return basis, widths
+
+
 def _diagonal(outputs: Sequence[Node], x: Node, matrix: Floats) -> Eigenbasis:
     """The matrix is [F, mean]."""
-    spend(PRODUCT * products_in("svd", matrix.shape))
-    basis, widths, _ = np.linalg.svd(matrix[:, :-1])
+    basis, widths = _BASES.recalled(lambda: _left_singular(matrix[:, :-1]), matrix)
     std = Node("input")
     white = Node("input", shape=x.shape)
     by_mode = {std: np.pad(widths, (0, x.size - len(widths)))}

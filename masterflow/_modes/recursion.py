@@ -20,6 +20,7 @@ from masterflow._expression.numpy_reader import evaluate
 from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._expression.structure import functions_of
 from masterflow._modes.averages import Averages
+from masterflow._modes.eigenbasis import MOST_REMEMBERED
 from masterflow._modes.forms import total
 from masterflow._modes.moments import MomentStep
 from masterflow._modes.one_mode import OneMode
@@ -131,7 +132,7 @@ class Recursion:
 
 # A refusal, a cost and an answer all need it. It lasts as long as the graph of its observables.
 _READ: weakref.WeakKeyDictionary[Program, Recursion] = weakref.WeakKeyDictionary()
-_READINGS = Memo(2, 2**25 + 2**20)  # up to a dense covariance of 2,048 inputs
+_READINGS = Memo(2, MOST_REMEMBERED)
 
 
 def recursion_of(problem: Problem, request: Request) -> Recursion:

@@ -38,6 +38,8 @@ def test_an_answer_does_not_depend_on_what_came_before(method):
         {"gain": np.linspace(0.2, 0, 30)},
         {"start": 0.1},
         {"decay": 0.1},
+        {"decay": 0.2},
+        {"decay": 1.0},
         {"batch": 3},
         {"power": 2.0},
         {"noise": (0.1, 0.9)},
@@ -60,6 +62,25 @@ def test_a_new_gain_derives_nothing_again(method, module, name, monkeypatch):
     before = neuron().evolve(method, steps=[1])
     monkeypatch.setattr(module, name, None)
     assert not neuron(gain=0.2).evolve(method, steps=[1]).w_mean.equals(before.w_mean)
+
+
+@pytest.mark.parametrize("size", [2, 300])  # one for each kind of kernel
+def test_a_new_number_in_the_rule_is_put_into_the_same_kernel(size, monkeypatch):
+    def moved(a, b):
+        rule = mf.rule(lambda w: a * w + np.sin(b * w) ** b / a)
+        model = mf.Ensemble(rule, NO_DATA, 1.0, initial=np.ones(size))
+        found = model.evolve(simulation(8), steps=[1]).w_mean
+        np.testing.assert_allclose(found, 1 + a + np.sin(b) ** b / a, rtol=1e-14)
+
+    def scaled(a):
+        model = mf.Ensemble(mf.rule(lambda w: a * w), NO_DATA, 1.0, initial=np.ones(size))
+        return model.evolve(simulation(8), steps=[1]).w_mean
+
+    for a, b in [(0.3, 0.7), (0.7, 0.3), (1.0, 0.5), (-1e-200, 2.0)]:
+        moved(a, b)
+    scaled(0.3)
+    monkeypatch.setattr(choice, "_chosen", None)
+    np.testing.assert_allclose(scaled(0.7), 1.7)
 
 
 def test_a_read_only_view_that_changes_leaves_nothing_stale():
