@@ -23,7 +23,8 @@ from masterflow._results.naming import Naming
 from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
 from masterflow._tasks import as_executor, progress_bar, watched
-from masterflow._tuning.method import Tuning, Winner
+from masterflow._tuning.method import Tuning
+from masterflow._tuning.safety import Winner
 from masterflow._tuning.space import Point, Space
 from masterflow._tuning.trials import Question, Trials
 
@@ -108,7 +109,7 @@ def tune(
     question = Question(build, objective, steps, space.names)
     as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
     as_executor(executor, "executor")
-    centre = space.at_shares(space.branches[0], np.full(len(space.ranges), 0.5))
+    centre = space.at_shares(space.branches[0], 0.5)
     _require_distinct_names(space, centre)
     question.posed(propagator, space.values(centre))
     with progress_bar("tune", "points", progress) as bar:
@@ -130,9 +131,8 @@ def _variables(space: Space, points: list[Point], prefix: str) -> dict[str, Entr
     for name in space.names:
         own = [x[name] for x in values]
         if name in space.choices:
-            choices = space.choices[name]
-            labels = dict(zip(map(id, choices), _labels(choices), strict=True))
-            own = [labels[id(x)] for x in own]
+            labels = _labels(space.choices[name])
+            own = [labels[x.branch[list(space.choices).index(name)]] for x in points]
         dims = Naming({}, {}).dims_of(name, np.shape(own)[1:])
         variables[prefix + name] = entry(["trial", *dims], own, name)
     return variables
@@ -175,7 +175,9 @@ def _attach(error: Any, trials: Trials) -> None:
     if any(trials.done.values()):
         error.finished = storable(_tried(trials))
         count = error.finished.sizes["trial"]
-        error.add_note(f"{count} trials finished. This error's attribute `finished` holds them.")
+        error.add_note(
+            f"This error's attribute `finished` holds the trials so far, {count} in all."
+        )
 
 
 def _on_bounds(space: Space, point: Point, objective: float) -> Iterator[Diagnostic]:

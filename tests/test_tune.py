@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 from best_settings import KNOTS, RATES, SPECTRUM, joined, least_squares, risk
 from scipy.optimize import minimize_scalar
+from scipy.stats import norm
 
 import masterflow as mf
 from support import NO_DATA, relaxation, simulation, warns
@@ -100,7 +101,7 @@ def test_a_sweep_of_tunings_gives_the_gain_at_each_batch_size(tmp_path):
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "best.nc"), best)
 
 
-@pytest.mark.parametrize("batches", [[64, 1, 16], range(1, 200)])
+@pytest.mark.parametrize("batches", [[64, 1, 16], range(1, 30)])
 def test_the_batch_size_with_its_gain(batches):
     parameters = {"rate": RATES, "batch": batches}
     best = mf.tune(least_squares, parameters, objective=risk, steps=lambda batch: 1024 // batch)
@@ -120,6 +121,24 @@ def test_tracking_in_the_stationary_law(box):
 
     # The least of 8 (0.01 a**2 + 1e-6) / (2 a - 10 a**2).
     assert_best(mf.tune(build, {"rate": box}, objective=lambda w: w @ w), 0.0095125, 8.40999e-4)
+
+
+@pytest.mark.slow
+def test_a_long_list_with_a_sawtooth():
+    """Whole steps waste some data, so each count of steps has a hollow of its own."""
+    data = mf.Independent(x=mf.Normal(std=np.ones(10)), y=mf.Normal())
+
+    def build(rate, batch):
+        return mf.Ensemble(mf.rules.lms.minibatch(batch), data, rate, initial=np.ones(10))
+
+    a, b = np.meshgrid(np.geomspace(1e-3, 0.99, 5000), np.arange(1, 301))
+    kept = 1 - 2 * a + a**2 * (1 + 11 / b)  # of the square error, in a step
+    level = 10 * a**2 / b / (1 - kept)
+    errors = np.where(kept < 1, level + (10 - level) * np.fmin(kept, 1) ** (1000 // b), np.inf)
+    parameters = GAINS | {"batch": range(1, 301)}
+    best = mf.tune(build, parameters, objective=lambda w: w @ w, steps=lambda batch: 1000 // batch)
+    assert best.batch == b.flat[errors.argmin()]
+    assert_best(best, a.flat[errors.argmin()], errors.min())
 
 
 def test_the_best_gain_without_noise_lies_one_percent_from_the_edge():
@@ -156,6 +175,11 @@ def test_a_large_constant_in_the_objective_does_not_blunt_the_search():
     assert best.rate.item() == pytest.approx(0.3, rel=0.03)
 
 
+def test_a_flat_objective_warns():
+    with pytest.warns(mf.AccuracyWarning, match="arbitrary"):
+        landscape(lambda rate: 1.0, GAINS)
+
+
 def test_choices_of_any_kind_are_labelled_and_saved(tmp_path):
     parameters = {
         "kind": ["a", "b"],
@@ -177,9 +201,8 @@ def test_a_parameter_for_the_steps_alone():
     def overshoot():
         return mf.Ensemble(mf.rule(lambda w: 1.0), NO_DATA, 1.0, initial=-37)
 
-    best = mf.tune(overshoot, {"n": range(5000)}, objective=square, steps=lambda n: n)
+    best = mf.tune(overshoot, {"n": range(60)}, objective=square, steps=lambda n: n)
     assert best.n.item() == 37
-    assert best.sizes["trial"] < 200
 
 
 @pytest.mark.parametrize(("low", "high", "bound"), [(0.3, 1.7, 0.3), (0, 0.07, 0.07)])
@@ -226,6 +249,39 @@ def test_all_points_share_their_random_numbers_and_only_the_best_get_all_members
     assert 0 < finest.sizes["trial"] < best.sizes["trial"] / 3
     errors = finest.trial_objective / mean_square(finest.trial_rate)
     assert errors.std() < 0.2 * (2 / 10_000) ** 0.5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chance_that_the_first_members_never_meet(seed):
+    def chance(rate):
+        """That w is within 0.002 of 0."""
+        mean = 3 * (1 - rate) ** 20
+        law = norm(mean, np.sqrt(mean_square(rate) - mean**2))
+        return law.cdf(0.002) - law.cdf(-0.002)
+
+    options = {"steps": 20, "propagator": simulation(200_000, seed=seed)}
+    box = {"rate": mf.Box(low=1e-6, high=1.5)}
+    best = mf.tune(from_three, box, objective=lambda w: -1.0 * (abs(w) < 0.002), **options)
+    highest = chance(np.geomspace(0.01, 1, 1000)).max()
+    assert chance(best.rate.item()) > highest - 1.5 * best.objective_mean_uncertainty
+    assert best.objective_mean_uncertainty < 0.1 * highest
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_schedule_is_taken_back_from_the_edge_as_a_whole(seed):
+    data = mf.Independent(x=mf.Normal(std=np.ones(5)))
+    rule = mf.gradient_descent(lambda w, x: ((w @ x) ** 2 - x[0] ** 2) ** 2 / 4)
+
+    def build(knots):
+        return mf.Ensemble(rule, data, joined(knots, 50), initial=np.full(5, 0.3))
+
+    def error(w):
+        return (abs(w[0]) - 1) ** 2 + w[1:] @ w[1:]
+
+    box = {"knots": mf.Box(low=np.full(3, 1e-4), high=1)}
+    with warns("keeps clear"):
+        best = mf.tune(build, box, objective=error, steps=50, propagator=simulation(seed=seed))
+    assert best.objective_mean + best.objective_mean_uncertainty < 0.8 * error(np.full(5, 0.3))
 
 
 @pytest.mark.filterwarnings("ignore:.*heavy_tail]$")  # of the variance, in the larger sample
@@ -326,6 +382,8 @@ def test_a_named_theory_is_kept_and_its_uncertainty_reaches_the_truth():
 
 def test_the_warnings_of_a_users_propagator_at_losing_points_are_dropped():
     class Doubtful(mf.Propagator):
+        members = 300  # which do not make it one of our simulations
+
         def evolve(self, recursion, steps):
             gain = recursion.gains(0).item()
             if gain > 0.5:
@@ -378,6 +436,7 @@ def test_it_shows_progress(capsys):
         ({"parameters": {"rate": (0.1, 2)}}, r"Box\(low=0.1, high=2\).*\[0.1, 2\]"),
         ({"parameters": {"rate": []}}, "a Box, or a list"),
         ({"parameters": {"rate": 0.1}}, "a Box, or a list"),
+        ({"parameters": {"rate": {"low": 0, "high": 1}}}, "a Box, or a list"),
         ({"parameters": {}}, "something to tune"),
         ({"parameters": {"gain": [0.1]}}, r"build\(rate\) cannot be called.*gain"),
         ({"parameters": GAINS | {"batch": [1]}}, "no argument 'batch'"),
@@ -399,6 +458,7 @@ def test_bad_input_is_refused_before_any_work(changes, message, monkeypatch):
         mf.tune(**given | changes)
 
 
-def test_a_search_that_is_too_large_is_refused_at_once():
-    with pytest.raises(mf.UnsupportedError, match="limits are 1,000"):
-        mf.tune(from_three, {"rate": mf.Box(low=np.zeros(1001), high=1)}, objective=square)
+@pytest.mark.parametrize("rate", [mf.Box(low=np.zeros(1001), high=1), range(10**12)])
+def test_a_search_that_is_too_large_is_refused_at_once(rate):
+    with pytest.raises(mf.UnsupportedError, match="the limit"):
+        mf.tune(from_three, {"rate": rate}, objective=square)

@@ -5,17 +5,15 @@ steps over the roughness of a simulation, and needs only one finite side beside 
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Array, Floats
+from masterflow._numerics.arrays import Floats
+from masterflow._tuning.scan import Objective
 from masterflow._tuning.space import Point, Space
-
-Objective = Callable[[list[Point]], Floats]
 
 _WALL = 1e3  # in place of inf; above the `arcsinh` of any number
 # These were found by trial.
@@ -38,7 +36,6 @@ class Descent:
     space: Space
     point: Point
     widths: Floats
-    is_free: Array | bool = True  # which coordinates may move
     value: float = np.inf
     rises: Floats = attrs.field(init=False)  # the larger finite change to a side; inf if none is
     is_at_edge: Any = False  # along which coordinates a side diverges
@@ -46,8 +43,9 @@ class Descent:
 
     def covers(self, point: Point) -> bool:
         """Whether that lies within its stencil, so that a descent from there would be the same."""
-        is_near = abs(np.subtract(point.x, self.point.x)) <= self.widths
-        return point.branch == self.point.branch and bool(is_near.all())
+        if point.branch != self.point.branch:
+            return False
+        return all(abs(np.subtract(point.x, self.point.x)) <= self.widths)
 
     def _at(self, x: Floats) -> Point:
         return self.space.point(self.point.branch, x)
@@ -63,7 +61,7 @@ class Descent:
     def _differences(self, objective: Objective, centre: Point) -> tuple[Floats, Floats, float]:
         """The steps to either side and the objective there, as (side, coordinate); and its own."""
         x = np.array(centre.x)
-        steps = np.diag(self.is_free * np.maximum(self.widths, self.space.grain(centre)))
+        steps = np.diag(self.widths)
         self.stencil = [self._at(own) for own in [*(x - steps), *(x + steps)]]
         middle, *sides = self._levels(objective, [centre, *self.stencil])
         values = np.reshape(sides, (2, len(x)))

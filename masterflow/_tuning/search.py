@@ -4,30 +4,29 @@ In each round the stencils narrow where they still resolve something. Where they
 simulation gets more members. So precision is spent only near the best.
 """
 
+import itertools
 import math
 
 import attrs
 import numpy as np
 
-from masterflow._accuracy.methods import inner, named
+from masterflow._accuracy.methods import inner, is_sampling, named
 from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Floats
 from masterflow._order_parameters import OrderParameters
 from masterflow._problem import Propagator
 from masterflow._tuning.descent import Descent
-from masterflow._tuning.space import Point
+from masterflow._tuning.scan import Scan
+from masterflow._tuning.space import GRAIN, Branch, Point
 from masterflow._tuning.trials import Trial, Trials
 
 # These were found by trial.
-_SCANNED = 16  # points along one range; twice as many for each further one
-_MOST_SCANNED = 256
-_CROWDING = 6  # the power of the shares in a second scan, which looks near the bounds
-_HOLLOWS = 3  # of one branch, from which descents start
 _FLAT = 1e-3  # of the objective: a rise across the stencil that leaves far less to be gained
 _FINE = 0.1  # the widest last stencil; its parabola finds a gain to about the square of this
 _NARROWING = 4  # times, in one round at most
 _GROWTH = 4  # times the members, in one round
-_WALKED = 20  # steps to the next choice, in which a walk must gain something that can be resolved
+_CHALLENGERS = 3  # points outside the race that may join it at once
+_OUTSIDERS = 32  # that are looked at again with more members, or as many as one scan has
 _MARGIN = 1.3  # times the members that seem needed
 _MOST_ROUNDS = 24
 
@@ -44,7 +43,7 @@ class Effort:
 
 def members_of(method: Propagator) -> int:
     """0 for a theory."""
-    return getattr(inner(method), "members", 0)
+    return getattr(inner(method), "members", 0) if is_sampling(method) else 0
 
 
 def resampled(method: Propagator, **settings: object) -> Propagator:
@@ -61,7 +60,9 @@ class Search:
         self._space = trials.space
         self._effort = effort
         self._methods = [method]
-        self.failure = ""  # why a point beside the winner gave no answer
+        self._scan = Scan(trials.space)
+        self._tuned: dict[Branch, Point] = {}  # the lowest point of each branch that has descended
+        self.doubt = ""  # why the best point may lie elsewhere
 
     @property
     def method(self) -> Propagator:
@@ -77,74 +78,93 @@ class Search:
 
     def run(self) -> Point:
         """The winner."""
-        best = self._walk(self._race())
-        self.failure = max((self._trial(x).failure for x in best.stencil), default="")
+        racing = self._first_descents()
+        outsiders = None
+        for rounds in itertools.count():
+            before = self._work
+            racing = self._round(racing) or self._round(self._first_descents())
+            best = racing[0]
+            if rounds == _MOST_ROUNDS:
+                break
+            is_narrowed = [self._narrow(x) for x in racing]
+            if any(is_narrowed):
+                continue
+            round_cost = self._work - before
+            if outsiders is None:
+                others = list(self._scan.between(self._tuned))
+                outsiders = [*self._scan.points, *others]
+                if challengers := self._challengers(others, racing, math.inf):
+                    racing += challengers
+                    continue
+            # The few members so far could not tell these from the best.
+            outsiders = self._lowest(outsiders, best.value + 2 * self._noise(best))
+            del outsiders[max(_OUTSIDERS, len(self._scan.shares)) :]
+            if not self._grow(best, round_cost):
+                break
+            racing += self._challengers(outsiders, racing, self._trial(best.point).value)
+        self._doubt(best)
         return best.point
 
-    def _race(self) -> Descent:
-        racing = self._scan()
-        for _ in range(_MOST_ROUNDS):
-            before = self._work
-            self._objective([x.point for x in racing])  # together, for the executor
-            for descent in racing:
-                descent.descend(self._objective, self._noise(descent))
-            racing = sorted((x for x in racing if np.isfinite(x.value)), key=lambda x: x.value)
-            if not racing:  # more members have met a divergence that the few missed
-                racing = self._scan()
-                continue
-            reach = racing[0].value + self._noise(racing[0])
-            racing = [
-                x
-                for k, x in enumerate(racing)
-                if np.any(x.is_at_edge) or x.value - x.rises.sum() - self._noise(x) <= reach
-                if not any(better.covers(x.point) for better in racing[:k])
-            ]
-            is_narrowed = [self._narrow(x) for x in racing]
-            if not (any(is_narrowed) or self._grow(racing[0], self._work - before)):
-                break
-        return racing[0]
+    def _descents(self, points: list[Point]) -> list[Descent]:
+        widths = np.maximum(self._scan.spacing / 2 * self._space.span, _FINE)
+        return [Descent(self._space, x, widths) for x in points]
 
-    def _walk(self, best: Descent) -> Descent:
-        """Along long lists of choices. The next may be better only once the rest is tuned to it."""
-        space = self._space
-        while True:
-            noise = self._noise(best)
-            others = [
-                Descent(space, x, best.widths, space.is_continuous)
-                for x in space.beside(best.point)
-            ]
-            for descent in others:
-                descent.descend(self._objective, noise)
-            lowest = min([best, *others], key=lambda x: x.value)
-            if lowest.value >= best.value - max(noise, _FLAT * abs(best.value)) / _WALKED:
-                return lowest
-            best = lowest
-
-    def _scan(self) -> list[Descent]:
-        """If all of a branch diverges, it is looked at again, closer to the bounds."""
-        space = self._space
-        count = min(_SCANNED * 2 ** max(len(space.ranges) - 1, 0), _MOST_SCANNED)
-        shares = space.spread(count)
-        spacing = count ** (-1 / shares.shape[1])
-        self._objective([space.at_shares(b, own) for b in space.branches for own in shares])
-        found = []
-        for branch in space.branches:
-            for own in (shares, np.vstack([shares**_CROWDING, 1 - shares**_CROWDING])):
-                points = [space.at_shares(branch, x) for x in own]
-                if hollows := _hollows(own, self._objective(points), 1.5 * spacing):
-                    widths = np.maximum(spacing / 2 * space.span, _FINE)
-                    found += [
-                        Descent(space, x, widths) for x in dict.fromkeys(points[k] for k in hollows)
-                    ]
-                    break
-        if not found:
+    def _first_descents(self) -> list[Descent]:
+        """Also after more members have met a divergence that the few missed."""
+        hollows = self._scan.hollows(self._objective)
+        if not hollows:
             done = self._trials.done[named(self.method)].values()
             reason = next((f" The method says: {x.failure}" for x in done if x.failure), "")
             raise ConvergenceError(
                 f"Every point diverges, or has no finite objective, in {len(done):,} trials by "
-                f"{named(self.method)}. Let the range of the gain reach lower.{reason}"
+                f"{named(self.method)}. Let the range of the gain reach lower, or see whether the "
+                f"objective can be NaN.{reason}"
             )
-        return found
+        return self._descents(hollows)
+
+    def _round(self, racing: list[Descent]) -> list[Descent]:
+        """Let each descend. Those that may still win are left, the lowest first."""
+        self._objective([x.point for x in racing])  # together, for the executor
+        for descent in racing:
+            descent.descend(self._objective, self._noise(descent))
+        racing = sorted((x for x in racing if np.isfinite(x.value)), key=lambda x: x.value)
+        self._tuned |= {x.point.branch: x.point for x in reversed(racing)}
+        left = racing[:1]
+        for x in racing[1:]:
+            hope = x.rises.sum() + self._noise(x) + self._noise(left[0])
+            may_win = np.any(x.is_at_edge) or x.value - hope < left[0].value
+            if may_win and not any(better.covers(x.point) for better in left):
+                left.append(x)
+        return left
+
+    def _lowest(self, points: list[Point], limit: float) -> list[Point]:
+        """Those whose objective is finite and at most the limit, the lowest first."""
+        values = self._objective(points)
+        order = np.argsort(values, kind="stable")
+        return [points[k] for k in order if values[k] <= limit and values[k] < math.inf]
+
+    def _challengers(
+        self, points: list[Point], racing: list[Descent], limit: float
+    ) -> list[Descent]:
+        """From the lowest few below the limit that no descent stands for."""
+        apart = [x for x in points if not any(descent.covers(x) for descent in racing)]
+        return self._descents(self._lowest(apart, np.nextafter(limit, -np.inf))[:_CHALLENGERS])
+
+    def scanned(self) -> list[Point]:
+        """The finite points of the first scan, the lowest first."""
+        done = self._trials.done[named(self._methods[0])]
+        finite = [x for x in self._scan.points if x in done and done[x].value < math.inf]
+        return sorted(finite, key=lambda x: done[x].value)
+
+    def _doubt(self, best: Descent) -> None:
+        done = [x for own in self._methods for x in self._trials.done[named(own)].values()]
+        finite = [x.value for x in done if x.value < math.inf]
+        if failure := max((self._trial(x).failure for x in best.stencil), default=""):
+            self.doubt = f"The best point found lies beside some that gave no answer. {failure}"
+        elif self._space.span.any() and len(finite) > 1 and min(finite) == max(finite):
+            self.doubt = (
+                "The objective was the same wherever it was finite, so this point is arbitrary."
+            )
 
     def _noise(self, descent: Descent) -> float:
         """The sampling error at its point. A theory has none, and a lone member shows none."""
@@ -156,7 +176,7 @@ class Search:
         is_rough = descent.rises > max(2 * noise, _FLAT * abs(descent.value))
         fine = _FINE * np.sqrt(self._space.sizes)  # an entry of a vector matters less
         is_rough |= (descent.is_at_edge | (not noise)) & (descent.widths > fine)
-        is_rough &= descent.widths > self._space.grain(descent.point)
+        is_rough &= descent.widths > GRAIN
         # A rise goes as the width squared, and must not sink into the noise.
         factors = np.where(descent.rises > _NARROWING**2 * noise, _NARROWING, _NARROWING**0.5)
         descent.widths = np.where(is_rough, descent.widths / factors, descent.widths)
@@ -187,10 +207,3 @@ class Search:
         needed = _MARGIN * (trial.error / (self._effort.enough * abs(trial.value) + 1e-100)) ** 2
         times = min(needed, self._effort.seconds / trial.work)
         return int(min(members_of(self.method) * max(1, times), self._effort.most))
-
-
-def _hollows(shares: Floats, values: Floats, radius: float) -> list[int]:
-    """The lowest few of the finite points that have no lower or earlier equal one nearby."""
-    order = np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
-    is_near = abs(shares[order, None] - shares[order]).max(axis=2) < radius
-    return [int(k) for k in order[~np.tril(is_near, -1).any(axis=1)][:_HOLLOWS]]

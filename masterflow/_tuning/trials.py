@@ -140,6 +140,10 @@ class Trials:
     tick: Callable[[], object]
     done: dict[str, dict[Point, Trial]] = attrs.Factory(dict)
 
+    def describe(self, point: Point) -> str:
+        """For a message."""
+        return keywords(self.space.values(point))
+
     def values(self, method: Propagator, points: Iterable[Point]) -> Floats:
         """The objective at each. Several new points go to the executor together."""
         points = list(points)
