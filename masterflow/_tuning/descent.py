@@ -94,7 +94,9 @@ class Descent:
             )
             curvature = np.nan_to_num(2 * (slopes[1] - slopes[0]) / (steps[1] - steps[0]))
             slope = np.fmax(*(slopes - curvature * steps / 2))
-            return np.nan_to_num(slope), curvature
+            # A narrower stencil gets closer to a divergence in fewer trials than a step would.
+            is_blocked = np.isinf(np.where(slope > 0, *values))
+            return np.where(is_blocked, 0.0, np.nan_to_num(slope)), curvature
 
         # In these units SciPy's first step is Newton's, for each coordinate alone.
         slope, curvature = parabolas(start)

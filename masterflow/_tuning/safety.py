@@ -71,7 +71,7 @@ def safest(trials: Trials, method: Propagator, lowest: Point, scanned: Sequence[
         return winner
     ranks = np.unique(np.geomspace(1, len(scanned), _REFUGES).round().astype(int)) - 1
     safe = next(filter(None, (_safe(trials, method, scanned[k]) for k in ranks)), None)
-    cause = "rare members diverge or carry the mean"
+    cause = "rare members diverge, or the mean may be off by any amount"
     if not safe:
         message = f"No point was found that is safe; near this one {cause}."
         return checked(trials, method, lowest).noting("unconfirmed", message)
