@@ -27,7 +27,7 @@ from masterflow._sources.sampler import Memory, Sampler
 from masterflow._sources.stream import Stream
 
 _MOST_DATA = 10_000  # their noise is then 1% of that of one datum
-_FEWER_IN_A_TRIAL = 4  # times; found by trial
+_FEWER_IN_A_TRIAL = 8  # times; found by trial
 _OVERHEAD = in_numpy(64, 0) / 256  # seconds a member: about 64 calls serve a block of 256
 _FIRST_STREAM = 2**62  # far from those of the steps, which begin at 0 and so stay as they are
 

@@ -27,7 +27,7 @@ _NARROWING = 4  # times, in one round at most
 _GROWTH = 4  # times the members, in one round
 _CHALLENGERS = 3  # points outside the race that may join it at once
 _OUTSIDERS = 32  # that are looked at again with more members, or as many as one scan has
-_MARGIN = 1.3  # times the members that seem needed
+_MARGIN = 1.3  # on the members that seem needed, and on the cost of a round
 _MOST_ROUNDS = 24
 
 
@@ -193,8 +193,10 @@ class Search:
         members = members_of(self.method)
         if members >= most or self._noise(best) <= aim * abs(best.value):
             return False
-        wanted = most if most < 2 * _GROWTH * members else _GROWTH * members
-        affordable = members * (seconds - self._work) / (round_cost + 1e-9)
+        wanted = min(most, members * max(_times_needed(self._trial(best.point), aim), 2))
+        if wanted >= 2 * _GROWTH * members:
+            wanted = _GROWTH * members
+        affordable = members * (seconds - self._work) / (_MARGIN * round_cost + 1e-9)
         more = int(min(wanted, affordable))
         if more < min(2 * members, most):
             return False
@@ -204,6 +206,11 @@ class Search:
     def members_to_confirm(self, point: Point) -> int:
         """Those of the search; or more, if one run of them can make the objective good enough."""
         trial = self._trial(point)
-        needed = _MARGIN * (trial.error / (self._effort.enough * abs(trial.value) + 1e-100)) ** 2
-        times = min(needed, self._effort.seconds / trial.work)
+        times = min(_times_needed(trial, self._effort.enough), self._effort.seconds / trial.work)
         return int(min(members_of(self.method) * max(1, times), self._effort.most))
+
+
+@np.errstate(all="ignore")
+def _times_needed(trial: Trial, share: float) -> float:
+    """The members, for the error to become this share of the objective."""
+    return float(_MARGIN * np.divide(trial.error, share * abs(trial.value)) ** 2)

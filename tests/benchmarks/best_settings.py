@@ -5,6 +5,7 @@ OMP_NUM_THREADS=1 python tests/benchmarks/best_settings.py
 
 import time
 import timeit
+import warnings
 
 import numpy as np
 from scipy.special import expit
@@ -109,6 +110,7 @@ if __name__ == "__main__":
     )
     adam = network()
     report("Adam's rate and warm-up", adam, ADAM, objective=network_loss, steps=300)
+    warnings.simplefilter("ignore", mf.AccuracyWarning)  # of Adam's memories after one step
     simulation = mf.MonteCarlo(members=64, seed=0)
     one_step("least squares by simulation", least_squares, simulation)
     one_step("the network by simulation", lambda rate: adam(rate, 10), simulation)
