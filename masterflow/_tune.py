@@ -88,7 +88,7 @@ def tune(
         Before any work, if a `Box` is unbounded, a name is not taken, or the objective is an array.
     ConvergenceError
         If every point diverges. This and any other error of the search, Ctrl-C too, has the trials
-        so far in its attribute ``finished``.
+        so far in its attribute ``finished``, and as (point, objective) in ``returned``.
 
     Warns
     -----
@@ -171,12 +171,13 @@ def _tried(trials: Trials) -> xr.Dataset:
 
 def _attach(error: Any, trials: Trials) -> None:
     """Let an error carry the work that was done."""
+    done = [x for own in trials.done.values() for x in own.items()]
+    error.returned = [(trials.space.values(point), x.value) for point, x in done]
     error.finished = None
-    if any(trials.done.values()):
+    if done:
         error.finished = storable(_tried(trials))
-        count = error.finished.sizes["trial"]
         error.add_note(
-            f"This error's attribute `finished` holds the trials so far, {count} in all."
+            f"This error's attribute `finished` holds the trials so far, {len(done)} in all."
         )
 
 

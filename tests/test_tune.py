@@ -420,6 +420,7 @@ def test_an_interruption_keeps_the_trials(kind):
         mf.tune(build, GAINS, objective=square, steps=20, propagator=mf.ExactMoments())
     kept = caught.value.finished
     assert kept.sizes["trial"] == 7
+    assert caught.value.returned[3] == ({"rate": kept.trial_rate[3]}, kept.trial_objective[3])
     np.testing.assert_allclose(kept.trial_objective, mean_square(kept.trial_rate))
 
 

@@ -205,6 +205,8 @@ class Search:
 
     def members_to_confirm(self, point: Point) -> int:
         """Those of the search; or more, if one run of them can make the objective good enough."""
+        if not self._effort.aim:  # the user named the members
+            return self._effort.most
         trial = self._trial(point)
         times = min(_times_needed(trial, self._effort.enough), self._effort.seconds / trial.work)
         return int(min(members_of(self.method) * max(1, times), self._effort.most))
