@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -13,14 +12,12 @@ import xarray as xr
 from masterflow._accuracy import Auto
 from masterflow._accuracy.methods import named
 from masterflow._ensemble import Ensemble
-from masterflow._errors import ModelError
 from masterflow._model.projection import Box
 from masterflow._problem import Diagnostic, Propagator
-from masterflow._results.arguments import as_instance
-from masterflow._results.dataset import Entry, entry, run_entry
+from masterflow._results.dataset import Entry, attributes_of, entry, run_entry
 from masterflow._results.joining import labels_of
-from masterflow._results.naming import Naming
-from masterflow._results.record import RunEntry, record
+from masterflow._results.naming import Naming, require_distinct
+from masterflow._results.record import RunEntry
 from masterflow._storing import storable
 from masterflow._tasks import as_executor, progress_bar, watched
 from masterflow._tuning.method import Tuning
@@ -107,7 +104,6 @@ def tune(
     """
     space = Space(parameters)
     question = Question(build, objective, steps, space.names)
-    as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
     as_executor(executor, "executor")
     centre = space.at_shares(space.branches[0], 0.5)
     _require_distinct_names(space, centre)
@@ -150,15 +146,11 @@ def _labels(choices: list[Any]) -> list[Any]:
 def _require_distinct_names(space: Space, point: Point) -> None:
     dims = [dim for own, *_ in _variables(space, [point], "").values() for dim in own[1:]]
     names = [*_RESERVED, *dims, *space.names, *(f"trial_{x}" for x in space.names)]
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise ModelError(
-            f"The name {name!r} would stand for two things in the result. Rename the parameter."
-        )
+    require_distinct(names, "the parameter")
 
 
 def _tried(trials: Trials) -> xr.Dataset:
-    rows = [(k, *x) for k, done in trials.done.items() for x in done.items()]
+    rows = trials.rows
     variables = _variables(trials.space, [point for _, point, _ in rows], "trial_")
     along = functools.partial(entry, ["trial"])
     variables["trial_objective"] = along([x.value for *_, x in rows], "objective")
@@ -171,8 +163,8 @@ def _tried(trials: Trials) -> xr.Dataset:
 
 def _attach(error: Any, trials: Trials) -> None:
     """Let an error carry the work that was done."""
-    done = [x for own in trials.done.values() for x in own.items()]
-    error.returned = [(trials.space.values(point), x.value) for point, x in done]
+    done = trials.rows
+    error.returned = [(trials.space.values(point), x.value) for _, point, x in done]
     error.finished = None
     if done:
         error.finished = storable(_tried(trials))
@@ -209,7 +201,6 @@ def _result(winner: Winner, trials: Trials, run: RunEntry) -> xr.Dataset:
         *law.diagnostics,
         *_on_bounds(trials.space, winner.point, mean),
     ]
-    method = named(winner.verdict.method)
-    result.attrs = record("tune", found, **run | law.details | {"chosen": method})
-    result.attrs["method"] = method.partition("(")[0]
+    chosen = {"chosen": named(winner.verdict.method)}
+    result.attrs = attributes_of("tune", found, run | law.details | chosen)
     return storable(result)

@@ -15,11 +15,10 @@ from masterflow._expression.ranges import ranges_of
 from masterflow._expression.structure import degrees
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Diagnostic, Law, Problem
-from masterflow._simulation.raised_gain import with_raised_gain
+from masterflow._simulation.raised_gain import RAISED, with_raised_gain
 from masterflow._simulation.rare_data import NEGLIGIBLE, RareData
 from masterflow._simulation.simulator import Simulator, sample_cost
 
-_RAISED = 1.2  # times the gain; on a cubic rule, blow-ups then come some hundred times as often
 _EVIDENT = 3  # blow-ups; fewer put the rate at the true gain below about 1e-8 a step
 _EXPLODED = 1e30  # a state of this size overflows within a few steps
 # The others were found by trial.
@@ -83,7 +82,7 @@ def _blows_up_at_rest(pilot: Pilot, relaxation: float) -> bool:
         return False
     members = min(members, _MOST)
     steps = np.array([last // _BURN_INS, last])
-    early, late = _exploded(pilot, steps, _RAISED, members)
+    early, late = _exploded(pilot, steps, RAISED, members)
     if early > members / 2:  # the start itself overshoots, and that has a sharp threshold
         return bool(_exploded(pilot, steps, 1.0, members)[-1] >= _EVIDENT)
     return bool(late - early >= _EVIDENT)  # those lost in the burn-in say nothing of the noise
@@ -96,13 +95,13 @@ def _step_by_noise(pilot: Pilot) -> float:
         return np.inf
     members = min(affordable, _MOST)
     steps = np.unique(np.geomspace(1, last, _LOOKS).astype(int))
-    lost = _exploded(pilot, steps, _RAISED, members)
+    lost = _exploded(pilot, steps, RAISED, members)
     if np.diff(lost, prepend=0).max() > members / 2:  # most at once, so it is the start again
         lost = _exploded(pilot, steps, 1.0, members)
     elif lost[-1] >= _EVIDENT:
         # The logarithm of the share is continued to the true gain, from half way there.
         more = min(2 * affordable, _MOST_AGAIN, max(_SCALARS // pilot.problem.size, members))
-        halfway = (_exploded(pilot, steps, _RAISED**0.5, more)[-1] + 0.5) / more
+        halfway = (_exploded(pilot, steps, RAISED**0.5, more)[-1] + 0.5) / more
         if halfway**2 / (lost[-1] / members) < NEGLIGIBLE:
             return np.inf
     return steps[(lost > 0).argmax()] - _ON_THE_WAY if lost[-1] >= _EVIDENT else np.inf
@@ -123,7 +122,7 @@ def _step_by_one_datum(pilot: Pilot, whole: Law) -> float:
     else:
         states = whole.states[row]
     states = np.clip(states[:, : problem.size], problem.low, problem.high)
-    rare = RareData(with_raised_gain(problem, _RAISED), pilot.request.of_state)
+    rare = RareData(with_raised_gain(problem, RAISED), pilot.request.of_state)
     if not (rare.has_any and np.isfinite(states).all()):
         return np.inf
     return float(np.divide(NEGLIGIBLE, rare.chance(rare.effects(states, 0).explodes)))

@@ -101,8 +101,8 @@ class Stepper:
         outputs = [*along_modes(r.observed, after), *new_small, *new_modes]
         outputs += [after[x] for x in r.sums] + held
         step = Program.of([*state, *held, *r.drivers, *later], outputs)
-        self._ports = Ports(step.sizes[1], 2 * len(later), 0, 0, self.recorded)
-        return LoopKernel(step, self._ports, is_fed=True)
+        ports = Ports(step.sizes[1], 2 * len(later), 0, 0, self.recorded)
+        return LoopKernel(step, ports, is_fed=True)
 
     def advance(self, carried: Floats, drivers: Floats, keep: Integers) -> Floats:
         """Move rows of states and settings in place; return records as (record, member, entry).

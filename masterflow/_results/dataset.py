@@ -38,6 +38,12 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float | str | None) else brief(value)
 
 
+def attributes_of(kind: str, diagnostics: Iterable[Diagnostic], run: RunEntry) -> dict[str, Any]:
+    """Those of a single run, which names the method that answered. It warns, as `record` does."""
+    method = str(run.get("chosen", run["propagator"])).partition("(")[0]
+    return record(kind, diagnostics, **run) | {"method": method}
+
+
 def to_dataset(
     law: Law, problem: Problem, request: Request, naming: Naming, run: RunEntry
 ) -> xr.Dataset:
@@ -59,8 +65,7 @@ def to_dataset(
         coords["step"] = entry(["step"], request.steps, "step")
         coords["ode_time"] = entry(["step"], problem.ode_time(request.steps), "summed gain")
     diagnostics = [*problem.check(), *law.diagnostics, *_check_observables(law, request)]
-    attributes = record(request.verb, diagnostics, **run | law.details)
-    attributes["method"] = str(law.details.get("chosen", run["propagator"])).partition("(")[0]
+    attributes = attributes_of(request.verb, diagnostics, run | law.details)
     return storable(xr.Dataset(_variables(law, request, naming), coords, attributes))
 
 

@@ -110,11 +110,15 @@ class Naming:
                     f"and their lengths are {lengths}."
                 )
         figures = [*FIGURES, *(f"{name}_{x}" for name in quantities.shapes for x in STATISTICS)]
-        names = Counter([*_COORDS, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)])
-        names.update(name + suffix for name in binned for suffix in ("", "_lower", "_upper"))
-        name, count = names.most_common(1)[0]
-        if count > 1:
-            raise ModelError(
-                f"The name {name!r} would stand for two things in the result. Rename the part, "
-                "observable or dimension that it comes from."
-            )
+        names = [*_COORDS, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)]
+        names += [name + suffix for name in binned for suffix in ("", "_lower", "_upper")]
+        require_distinct(names, "the part, observable or dimension that it comes from")
+
+
+def require_distinct(names: Iterable[str], origin: str) -> None:
+    """Raise unless these can name the variables and dimensions of one Dataset."""
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ModelError(
+            f"The name {name!r} would stand for two things in the result. Rename {origin}."
+        )

@@ -17,18 +17,16 @@ from masterflow._accuracy.pilot import Pilot
 from masterflow._accuracy.verdict import Verdict
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError
-from masterflow._model.schedules import as_schedule
 from masterflow._numerics.blas import one_blas_thread
 from masterflow._problem import Diagnostic, Problem, Propagator, Request
-from masterflow._simulation.raised_gain import slow_parts, with_raised_gain
+from masterflow._simulation.raised_gain import RAISED, with_raised_schedule
 from masterflow._simulation.wells import is_affine
 from masterflow._simulation.windows import Diverged
 from masterflow._tuning.space import Point
 from masterflow._tuning.trials import Trial, Trials
 
-# Times the gains. At the first, rare blow-ups come some hundred times as often. The others serve
-# where most members diverge at once, since such an edge is sharp.
-_RAISED = (1.2, 1.05, 1.01)
+# Times the gains. The lower two serve where most members diverge at once, as at a sharp edge.
+_FACTORS = (RAISED, 1.05, 1.01)
 # These were found by trial.
 _REFUGES = 6  # points of the scan that are checked, until one is safe
 _BISECTIONS = 4  # of the way from that one to the lowest
@@ -60,9 +58,9 @@ def checked(trials: Trials, method: Propagator, point: Point) -> Winner:
     """As a verb would answer there."""
     model, problem, request = trials.question.posed(method, trials.space.values(point))
     pilot = Pilot(problem, request).beside(method)
-    verdict = judge(method, solve(method, problem, request), pilot)
+    verdict = of_the_mean(judge(method, solve(method, problem, request), pilot))
     verdict = verdict._replace(law=with_advice(method, pilot, verdict.law))
-    return Winner(point, model, problem, request, of_the_mean(verdict))
+    return Winner(point, model, problem, request, verdict)
 
 
 def safest(trials: Trials, method: Propagator, lowest: Point, scanned: Sequence[Point]) -> Winner:
@@ -92,7 +90,7 @@ def safest(trials: Trials, method: Propagator, lowest: Point, scanned: Sequence[
 def _safe(trials: Trials, method: Propagator, point: Point) -> Winner | None:
     with contextlib.suppress(ConvergenceError):
         winner = checked(trials, method, point)
-        has_edge = any(x.is_marginal for done in trials.done.values() for x in done.values())
+        has_edge = any(x.is_marginal for _, _, x in trials.rows)
         if Trial.of(winner.verdict.law).is_sound and (not has_edge or _is_clear(winner)):
             return winner
     return None
@@ -102,8 +100,8 @@ def _safe(trials: Trials, method: Propagator, point: Point) -> Winner | None:
 def _is_clear(winner: Winner) -> bool:
     """Whether no member diverges at somewhat higher gains. An affine rule has no rare blow-ups."""
     _, _, problem, request, verdict = winner
-    for factor in () if is_affine(problem) else _RAISED:
-        raised = _raised(problem, factor, request.last_step)
+    for factor in () if is_affine(problem) else _FACTORS:
+        raised = with_raised_schedule(problem, factor, request.last_step)
         try:
             share = solve(verdict.method, raised, attrs.evolve(request, is_trial=True)).diverged[-1]
         except Diverged:
@@ -111,14 +109,3 @@ def _is_clear(winner: Winner) -> bool:
         if share < 1 / 2:
             return not share
     return True
-
-
-def _raised(problem: Problem, factor: float, steps: int) -> Problem:
-    """With the slow parts' gains multiplied, at every step."""
-    if problem.is_steady or not steps:
-        return with_raised_gain(problem, factor)
-    schedules = [
-        as_schedule(factor * x._gains(np.arange(steps)), "schedule") if is_slow else x
-        for x, is_slow in zip(problem.schedules, slow_parts(problem), strict=True)
-    ]
-    return attrs.evolve(problem, schedules=tuple(schedules))

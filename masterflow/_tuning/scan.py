@@ -68,7 +68,9 @@ class Scan:
 
 def _spread(count: int, ranges: int) -> Floats:
     """Shares of the ranges, which fill them evenly and begin at the centre."""
-    if ranges <= 1:
+    if not ranges:
+        return np.zeros((1, 1))
+    if ranges == 1:
         evenly = np.linspace(0, 1, count + 1)
         return evenly[np.argsort(abs(evenly - 0.5), kind="stable"), None]
     return np.roll(scipy.stats.qmc.Sobol(ranges, scramble=False).random(count), -1, axis=0)

@@ -140,6 +140,11 @@ class Trials:
     tick: Callable[[], object]
     done: dict[str, dict[Point, Trial]] = attrs.Factory(dict)
 
+    @property
+    def rows(self) -> list[tuple[str, Point, Trial]]:
+        """All that are done, each with the name of its method."""
+        return [(name, *x) for name, own in self.done.items() for x in own.items()]
+
     def describe(self, point: Point) -> str:
         """For a message."""
         return keywords(self.space.values(point))
