@@ -84,8 +84,9 @@ def tune(
     ModelError
         Before any work, if a `Box` is unbounded, a name is not taken, or the objective is an array.
     ConvergenceError
-        If every point diverges. This and any other error of the search, Ctrl-C too, has the trials
-        so far in its attribute ``finished``, and as (point, objective) in ``returned``.
+        If every point diverges, or a simulation cannot answer beside the best. This and any other
+        error of the search, Ctrl-C too, has the trials so far in its attribute ``finished``, and as
+        (point, objective) in ``returned``.
 
     Warns
     -----

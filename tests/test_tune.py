@@ -342,7 +342,24 @@ def test_a_simulation_confirms_the_schedule_of_a_deterministic_equivalent():
     assert runs[1].e_mean + 5 * runs[1].e_mean_uncertainty < runs[0].e_mean
 
 
+@pytest.mark.slow
+def test_a_simulation_that_cannot_reach_the_best_gain_refuses():
+    """The stationary variance falls with the gain, down to the bound."""
+    options = {"objective": square, "propagator": simulation(128)}
+    with pytest.raises(mf.ConvergenceError, match=r"cannot answer.*still drifts") as caught:
+        mf.tune(from_three, {"rate": mf.Box(low=1e-7, high=1)}, **options)
+    assert caught.value.finished.trial_objective.min() > 10 * 1e-7 / 2
+
+
 # The choice of a method.
+
+
+def test_auto_refuses_a_search_that_is_too_dear():
+    def build(rate):
+        return relaxation(gain=rate).replace(rule=mf.rule(lambda w, x: x - w).adam())
+
+    with pytest.raises(mf.UnsupportedError, match="too dear for MonteCarlo"):
+        mf.tune(build, GAINS, objective=square, steps=10**6, propagator=mf.Auto(seconds=0.2))
 
 
 def test_a_theory_that_refuses_some_choices_gives_way_to_simulation():

@@ -161,6 +161,12 @@ class Search:
         finite = [x.value for x in done if x.value < math.inf]
         if failure := max((self._trial(x).failure for x in best.stencil), default=""):
             self.doubt = f"The best point found lies beside some that gave no answer. {failure}"
+            if is_sampling(self.method):  # its burn-in gave up, which says nothing of the objective
+                raise ConvergenceError(
+                    f"The objective is least at {self._trials.describe(best.point)}, beside points "
+                    "that the simulation cannot answer and that may be better. Narrow the range to "
+                    f"leave those out, or give `steps`. There: {failure}"
+                )
         elif self._space.span.any() and len(finite) > 1 and min(finite) == max(finite):
             self.doubt = (
                 "The objective was the same wherever it was finite, so this point is arbitrary."
