@@ -18,6 +18,7 @@ from masterflow._errors import (
 )
 from masterflow._model.chains import ControlledChain, MarkovChain
 from masterflow._model.distributions import (
+    ComplexNormal,
     Discrete,
     Distribution,
     MultivariateNormal,
@@ -32,7 +33,7 @@ from masterflow._model.measures import (
     Reshuffled,
     Trajectory,
 )
-from masterflow._model.projection import Box
+from masterflow._model.projection import Box, Periodic
 from masterflow._model.rules import UpdateRule, gradient_descent, rule
 from masterflow._model.schedules import Constant, Cosine, PowerLaw, Schedule, Staircase
 from masterflow._order_parameters import OrderParameters
@@ -59,6 +60,7 @@ __all__ = [
     "Auto",
     "Box",
     "Clock",
+    "ComplexNormal",
     "Constant",
     "ControlledChain",
     "ConvergenceError",
@@ -83,6 +85,7 @@ __all__ = [
     "Normal",
     "OrderParameters",
     "PerformanceWarning",
+    "Periodic",
     "PerturbativeOU",
     "PowerLaw",
     "Propagator",

@@ -18,7 +18,7 @@ from masterflow._model.distributions import Distribution
 from masterflow._model.inputs import as_count, as_decay, as_flag
 from masterflow._model.labels import Dimensions
 from masterflow._model.measures import DataMeasure
-from masterflow._model.projection import Box
+from masterflow._model.projection import Box, Periodic, Projection
 from masterflow._model.rules import Names, UpdateRule, as_names
 from masterflow._model.schedules import Schedule, as_schedule
 from masterflow._model.trees import in_order, path_of, paths_by_name, under
@@ -38,7 +38,14 @@ from masterflow._results.arguments import (
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import run_entry, to_dataset
 from masterflow._results.naming import Naming, as_coords, as_dims
-from masterflow._results.parts import as_box, as_given, as_start, by_leaf, per_part, starts_of
+from masterflow._results.parts import (
+    as_given,
+    as_projection,
+    as_start,
+    by_leaf,
+    per_part,
+    starts_of,
+)
 from masterflow._results.text import recursion
 from masterflow._tasks import watched
 
@@ -66,9 +73,10 @@ class Ensemble(Declared):
         n, or a `Schedule`.
     initial
         The state at step 0: an array, which sets the shape, or a distribution. A nested mapping of
-        those makes a part a tree. With one part, ``initial`` may be that mapping itself.
+        those makes a part a tree. With one part, ``initial`` may be that mapping itself. A real
+        start becomes complex if Q is.
     projection
-        A `Box`.
+        A `Box`, or `Periodic` for a phase.
     dims
         Names for the dimensions of a part in results.
     coords
@@ -102,7 +110,7 @@ class Ensemble(Declared):
         schedule: PerPart[Schedule | Callable[[int], float] | ArrayLike],
         *,
         initial: PerPart[ArrayLike | Distribution | SciPyDistribution],
-        projection: PerPart[Box | None] = None,
+        projection: PerPart[Box | Periodic | None] = None,
         dims: PerPart[Iterable[str] | None] = None,
         coords: Mapping[str, Iterable[object]] | None = None,
     ) -> None:
@@ -122,7 +130,7 @@ class Ensemble(Declared):
             data,
             per_part(schedule, "schedule", as_schedule, parts),
             as_given(starts, given),
-            per_part(projection, "projection", as_box, parts, optional=True),
+            per_part(projection, "projection", as_projection, parts, optional=True),
             dims,
             labels,
             given,
@@ -146,7 +154,7 @@ class Ensemble(Declared):
 
     def _problem(self) -> Problem:
         """Traced afresh each time, so that it follows any global values that the rule reads."""
-        pieces = self._schedules, self._starts, self._boxes, self._leaf_averages
+        pieces = self._schedules, self._starts, self._projections, self._leaf_averages
         return trace_problem(self.rule, self.data, *pieces, self._start_axes)
 
     @property
@@ -154,7 +162,7 @@ class Ensemble(Declared):
         return by_leaf(self.schedule, "schedule", self._starts)
 
     @property
-    def _boxes(self) -> dict[str, Box]:
+    def _projections(self) -> dict[str, Projection]:
         return by_leaf(self.projection, "projection", self._starts, optional=True)
 
     @property
@@ -278,7 +286,7 @@ class Ensemble(Declared):
         """
         self._numeric_problem()
         parts = self._leaves(part)
-        boxes = {k: box._from_afar() if k in parts else box for k, box in self._boxes.items()}
+        boxes = {k: x._from_afar() if k in parts else x for k, x in self._projections.items()}
         magnified = functools.partial(self.rule._magnified, parts, self._starts)
         far = self.replace(rule=magnified(2.0**100), projection=boxes or None)
         near = far.replace(rule=magnified(2.0**80))

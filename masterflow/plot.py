@@ -72,6 +72,13 @@ def _curves(result: xr.Dataset, name: str, along: list[str]) -> list[_Curve]:
     return curves
 
 
+def _in_halves(result: xr.Dataset, names: list[str]) -> xr.Dataset:
+    """With the real and the imaginary parts of some variables along a new dimension."""
+    sides = xr.DataArray(["real", "imag"], dims=" side")  # no quantity's dimension has this name
+    own = {x: xr.concat([result[x].real, result[x].imag], sides) for x in names if x in result}
+    return result.assign(own)
+
+
 def _word(dim: Hashable, label: Any) -> str:
     return _literal(label if isinstance(label, str) else f"{dim} = {brief(label)}")
 
@@ -116,7 +123,8 @@ def learning_curve(
 
     Each component and swept value has one colour, and each propagator one line style. Sample paths
     are drawn faintly, where the result has them. The scale is logarithmic if the means are positive
-    and span more than a decade.
+    and span more than a decade. A complex quantity gives a curve for its real part, and one for its
+    imaginary part.
 
     Parameters
     ----------
@@ -155,6 +163,8 @@ def learning_curve(
             f"quantity must have a mean at each step, as in a result of evolve; got {quantity!r}, "
             f"and this result has {[x.removesuffix('_mean') for x in means]}."
         )
+    if np.iscomplexobj(result[name]):
+        result = _in_halves(result, [name, f"{quantity}_paths"])
     if decibels and result[name].min() < 0:
         raise ModelError(
             f"Decibels need a quantity that is not negative; the mean of {quantity} reaches "

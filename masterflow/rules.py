@@ -11,7 +11,7 @@ __all__ = ["lms", "markov_oja", "matrix_oja", "nlms", "oja"]
 
 @rule
 def lms(w: Any, x: Any, y: Any) -> Any:
-    """Least mean squares (Widrow and Hoff, 1960): ``Q = (y - w.x) x``.
+    """Least mean squares (Widrow and Hoff, 1960): ``Q = (y - w.x) conj(x)``.
 
     Examples
     --------
@@ -20,12 +20,14 @@ def lms(w: Any, x: Any, y: Any) -> Any:
     >>> round(model.stationary(mf.FluidLimit()).w_mean.item(), 9)
     3.0
     """
-    return (y - np.dot(w, x)) * x
+    return (y - np.dot(w, x)) * np.conj(x)
 
 
 @rule
 def nlms(w: Any, x: Any, y: Any) -> Any:
-    """Normalised LMS (Nagumo and Noda, 1967): ``Q = (y - w.x) x / x.x``. An input of 0 gives NaN.
+    """Normalised LMS (Nagumo and Noda, 1967): ``Q = (y - w.x) conj(x) / |x|**2``.
+
+    An input of 0 gives NaN.
 
     Examples
     --------
@@ -34,7 +36,7 @@ def nlms(w: Any, x: Any, y: Any) -> Any:
     >>> model.evolve(mf.MonteCarlo(), steps=[1]).w_mean.item()
     3.0
     """
-    return (y - np.dot(w, x)) * x / np.dot(x, x)
+    return (y - np.dot(w, x)) * np.conj(x) / np.dot(np.conj(x), x).real
 
 
 def _columns(M: Any) -> Any:
@@ -47,8 +49,8 @@ def oja(M: Any, x: Any) -> Any:
     """Oja's subspace rule (1989) for the sample ``x x'``: ``Q = (I - M M') x x' M``.
 
     ``M`` is (feature, mode), or a vector for one mode. Its columns come to span the leading
-    eigenvectors of ``E x x'``, in some rotation. Borkar and Meyn's Lipschitz form is
-    ``oja.scaled(lambda M: 1 / (1 + np.sum(M**2)))``.
+    eigenvectors of ``E x x'``, in some rotation. For complex data, ``'`` conjugates too.
+    Borkar and Meyn's Lipschitz form is ``oja.scaled(lambda M: 1 / (1 + np.sum(abs(M)**2)))``.
 
     Examples
     --------
@@ -58,8 +60,8 @@ def oja(M: Any, x: Any) -> Any:
     array([1., 0.])
     """
     m = _columns(M)
-    output = x @ m
-    return np.outer(x - m @ output, output).reshape(np.shape(M))
+    output = x @ m.conj()
+    return np.outer(x - m @ output, output.conj()).reshape(np.shape(M))
 
 
 @rule
@@ -78,7 +80,7 @@ def matrix_oja(M: Any, W: Any) -> Any:
     """
     m = _columns(M)
     image = W @ m
-    return (image - m @ (m.T @ image)).reshape(np.shape(M))
+    return (image - m @ (m.conj().T @ image)).reshape(np.shape(M))
 
 
 @rule(state=("M", "pi"))

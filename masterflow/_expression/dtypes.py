@@ -1,10 +1,11 @@
-"""The types of numbers. There are three: truth values, integers that never wrap, and floats.
+"""The types of numbers. There are four: truth values, integers that never wrap, floats and complex.
 
 What an untraced function returns has no fixed type: it may be 0 for all samples that were tried,
 and 0.5 for the next. So it counts as a float, whose dtype notes the type that was *seen*. That only
 decides how a whole number is handed to the next function, which may index with it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ DType = np.dtype[Any]
 BOOL = np.dtype(bool)
 INTEGER = np.dtype(np.int64)
 REAL = np.dtype(float)
-WIDE: dict[str, DType] = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": REAL}
+COMPLEX = np.dtype(complex)
+WIDE: dict[str, DType] = {"b": BOOL, "i": INTEGER, "u": INTEGER, "f": REAL, "c": COMPLEX}
 
 
 def widened(value: Any) -> Any:
@@ -45,6 +47,25 @@ def _wide(dtype: DType) -> DType:
     return WIDE.get(dtype.kind, dtype)
 
 
+def is_complex(value: Any) -> bool:
+    """Whether it has the complex type or, however it is nested, holds something that has."""
+    if isinstance(value, list | tuple):
+        return any(map(is_complex, value))
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    return is_complex([*np.ravel(value)]) if kind == "O" else kind == "c" or type(value) is complex
+
+
+def complex_from(real: Any, imag: Any) -> Array:
+    """Not as ``real + 1j * imag``, in which an infinite half would spoil the other."""
+    return np.stack([real, imag], axis=-1).astype(float, order="C").view(complex)[..., 0]
+
+
+def joined(halves: Iterable[Floats], dtypes: Iterable[DType]) -> list[Array]:
+    """An array for each type. A complex one takes two halves."""
+    rest = iter(halves)
+    return [complex_from(next(rest), next(rest)) if x == COMPLEX else next(rest) for x in dtypes]
+
+
 def seen_as(dtype: DType) -> DType:
     """The type of a value that has so far had this one."""
     return REAL if dtype.kind == "f" else np.dtype(float, metadata={"seen": WIDE[dtype.kind]})
@@ -61,7 +82,7 @@ def narrowed(values: Floats, dtype: DType) -> Array:
     """A copy in the type that was seen, if nothing is lost."""
     kind = seen(dtype)
     converted = values.astype(kind)
-    return converted if kind == REAL or np.array_equal(converted, values) else values.copy()
+    return converted if kind.kind in "fc" or np.array_equal(converted, values) else values.copy()
 
 
 def narrowed_each(samples: Floats, dtype: DType) -> Any:

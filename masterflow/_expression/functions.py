@@ -11,13 +11,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from masterflow._expression import arrays
-from masterflow._expression.dtypes import BOOL, INTEGER
+from masterflow._expression.complex_maths import angle, scale_of, squared
+from masterflow._expression.dtypes import BOOL, INTEGER, is_complex
 from masterflow._expression.factorisations import FACTORISATIONS
+from masterflow._expression.fourier import FOURIER
 from masterflow._expression.graph import Node
 from masterflow._expression.products import PRODUCTS, by_name, with_rank
 from masterflow._expression.refusal import refuse
 from masterflow._expression.sorting import FEW_RIVALS, SORTING
-from masterflow._expression.traced import Traced, as_traced, index_of, traceable
+from masterflow._expression.traced import Traced, as_traced, by_halves, index_of, traceable
 
 _TINY = 2.0**-1000  # near the least float, and added to a norm so that its scale is finite at 0
 
@@ -29,6 +31,8 @@ def _total_type(name: str, a: Traced) -> Any:
 
 def _reduce(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     a = as_traced(a)
+    if name == "add" and is_complex(a):
+        return by_halves(partial(_reduce, name, axis=axis, keepdims=keepdims), a)
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     if name.startswith("logical"):
         a = a.astype(bool)
@@ -39,6 +43,8 @@ def _reduce(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> T
 def _scan(name: str, a: Traced, axis: int | None = None) -> Any:
     if axis is None:
         return _scan(name, a.ravel(), 0)
+    if name == "add" and is_complex(a):
+        return by_halves(partial(_scan, name, axis=axis), a)
     node = a.swapaxes(axis, -1).node
     if a.size:
         node = Node("scan", (node,), name, node.shape)
@@ -58,9 +64,10 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 
 
 def _add_at(ufunc: np.ufunc, a: Any, key: Any, values: Any) -> None:
-    if ufunc is not np.add or not isinstance(a, Traced) or a.dtype.kind != "f":
+    if ufunc is not np.add or not isinstance(a, Traced) or a.dtype.kind not in "fc":
         refuse(f"{ufunc.__name__}.at on this array")
-    a.place.indexed(index_of(key)).write(Traced(values).node, adds=True)
+    for half, terms in zip(a.halves, as_traced(values).astype(a.dtype).halves, strict=True):
+        half.place.indexed(index_of(key)).write(terms.node, adds=True)
 
 
 def _argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
@@ -82,6 +89,10 @@ def _argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
 def _where(condition: Any, *options: Any) -> Traced:
     if len(options) != 2:
         refuse("np.where with one argument, whose result has no fixed shape")
+    if is_complex(condition):
+        condition = as_traced(condition) != 0
+    if is_complex(options):
+        return by_halves(partial(_where, condition), *options)
     # Python's own numbers adapt to the type of the array that they meet.
     dtype = np.result_type(*(x if type(x) in (int, float) else Traced(x).dtype for x in options))
     nodes = (Traced(x).node for x in (condition, *options))
@@ -103,14 +114,9 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return rounded.astype(a.dtype)
 
 
-def scale_of(square: Traced) -> Any:
-    """A power of two near ``1 / sqrt(square)``, even if that has overflowed. It has no slope."""
-    return Traced(arrays.elementwise("scale", square.node))
-
-
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """``|s x| / s``, with an s at which the powers neither overflow nor vanish."""
-    x = x.astype(float)
+    x = x.inexact()
     is_vector = x.ndim == 1 or isinstance(axis, int)
     is_euclidean = ord in (None, 2 if is_vector else "fro")
     if not is_euclidean and (not is_vector or ord <= 0):
@@ -119,14 +125,14 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord in (1, np.inf):
         return over_axis("add" if ord == 1 else "maximum", abs(x))
     if is_euclidean:
-        scale = scale_of(over_axis("add", x * x))
+        scale = scale_of(over_axis("add", squared(x)))
     else:  # a high power needs more than the rough scale of a square that has overflowed
         largest = over_axis("shift", abs(x)) + _TINY
         rough = scale_of(largest**2)
         scale = rough * scale_of((rough * largest) ** 2)
     x = x * (scale if keepdims or axis is None else np.expand_dims(scale, axis))
     if is_euclidean:
-        return np.sqrt(over_axis("add", x * x)) / scale
+        return np.sqrt(over_axis("add", squared(x))) / scale
     return over_axis("add", abs(x) ** ord) ** (1 / ord) / scale
 
 
@@ -136,14 +142,14 @@ def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    total = np.sum((a - _mean(a, axis, keepdims=True)) ** 2, axis=axis, keepdims=keepdims)
+    total = np.sum(squared(a - _mean(a, axis, keepdims=True)), axis=axis, keepdims=keepdims)
     return total / max(a.size // total.size - ddof, 0)
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
-    filled = Traced(fill_value).astype(dtype or as_traced(a).dtype)
+    filled = as_traced(fill_value).astype(dtype or as_traced(a).dtype)
     own = np.shape(a) if shape is None else np.broadcast_shapes(shape)
-    return Traced(arrays.broadcast(filled.node, own), filled.dtype)
+    return by_halves(lambda x: Traced(arrays.broadcast(x.node, own), x.dtype), filled)
 
 
 def _like(value: float, a: Any, *args: Any, **kwargs: Any) -> Traced:
@@ -152,6 +158,8 @@ def _like(value: float, a: Any, *args: Any, **kwargs: Any) -> Traced:
 
 def _concatenate(pieces: Any, axis: int | None = 0) -> Traced:
     own = [as_traced(x).reshape(-1) if axis is None else as_traced(x) for x in pieces]
+    if is_complex(own):
+        return by_halves(lambda *halves: _concatenate(halves, axis or 0), *own)
     node = arrays.concatenate([x.node for x in own], normalize_axis_index(axis or 0, own[0].ndim))
     return Traced(node, traceable(np.result_type(*(x.dtype for x in own))))
 
@@ -291,6 +299,8 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if is_complex(x):
+        return by_halves(partial(_nan_to_num, nan=nan, posinf=posinf, neginf=neginf), x)
     largest = np.finfo(float).max
     high = largest if posinf is None else posinf
     low = -largest if neginf is None else neginf
@@ -314,14 +324,18 @@ _VIEWS: Any = (
     np.lib.stride_tricks.sliding_window_view,
 )
 # NumPy's own code for these uses only the attributes and methods of its argument.
-_GENERIC: Any = np.shape, np.ndim, np.size, np.reshape, np.split, np.array_split
+_GENERIC: Any = (
+    *(np.shape, np.ndim, np.size, np.reshape, np.split, np.array_split),
+    *(np.real, np.imag, np.iscomplexobj),
+)
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **PRODUCTS,
     **FACTORISATIONS,
     **SORTING,
+    **FOURIER,
     **by_name(np, _mean, _var, _argmax, _where, _clip, _round, _nan_to_num, _ravel, _full_like),
-    **by_name(np, _concatenate, _stack, _hstack, _block, _roll, _diff, _pad),
+    **by_name(np, _concatenate, _stack, _hstack, _block, _roll, _diff, _pad, angle),
     **by_name(np, _take, _take_along_axis, _diag, _fill_diagonal),
     **{x: x.__wrapped__ for x in _GENERIC},
     **{x: partial(_reduce, name) for x, name in _REDUCTIONS.items()},

@@ -11,7 +11,7 @@ import numpy as np
 from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import ModelError
 from masterflow._expression.direct import DirectCall, Path, Results, as_results
-from masterflow._expression.dtypes import INTEGER, DType, narrowed_each, seen
+from masterflow._expression.dtypes import INTEGER, DType, joined, narrowed_each, seen
 from masterflow._expression.graph import Shape
 from masterflow._expression.numpy_reader import split_rows
 from masterflow._numerics.arrays import Array, Floats
@@ -27,8 +27,9 @@ class Opaque:
     function: Callable[..., Any]
     label: str
     arguments: dict[str, DType]
-    shapes: list[Shape]  # of the arguments
+    shapes: list[Shape]  # of the halves of the arguments
     results: dict[Path, Shape]
+    complex_results: frozenset[Path]
     reason: str  # why it was not traced
     branches_on_state: bool
     from_state: Array  # which scalars of the arguments depend on the state
@@ -39,9 +40,15 @@ class Opaque:
         return f"{self.label} runs uncompiled because of {self.reason}."
 
     @property
+    def halves(self) -> list[Shape]:
+        """The shapes of the results; twice, for a complex one."""
+        counts = (2 if key in self.complex_results else 1 for key in self.results)
+        return [x for x, n in zip(self.results.values(), counts, strict=True) for _ in range(n)]
+
+    @functools.cached_property
     def width(self) -> int:
         """The length of its value."""
-        return sum(map(math.prod, self.results.values())) + 1
+        return sum(map(math.prod, self.halves)) + 1
 
     @functools.cached_property
     def _direct(self) -> DirectCall:
@@ -59,8 +66,8 @@ class Opaque:
     def _call_each(self, rows: Floats) -> Floats:
         columns = {}
         extremes: set[int] = set()  # the samples with the least and the greatest integers
-        arguments = zip(self.arguments.items(), split_rows(rows, self.shapes), strict=True)
-        for (name, dtype), samples in arguments:
+        values = joined(split_rows(rows, self.shapes), self.arguments.values())
+        for (name, dtype), samples in zip(self.arguments.items(), values, strict=True):
             columns[name] = narrowed_each(samples, dtype)
             if seen(dtype) == INTEGER and samples.size:
                 extremes |= {k // samples[0].size for k in (samples.argmin(), samples.argmax())}
@@ -73,7 +80,11 @@ class Opaque:
         may_overflow = any(direct.overflowing(sample(k)) for k in extremes or {0})
         table = np.full((len(rows), self.width), np.nan)
         table[:, -1] = 1
-        targets = dict(zip(self.results, split_rows(table, [*self.results.values()]), strict=True))
+        halves = iter(split_rows(table, self.halves))
+        targets = {
+            key: (next(halves), next(halves) if key in self.complex_results else None)
+            for key in self.results
+        }
         for k in range(len(rows)):
             try:
                 exact = may_overflow and direct.overflowing(sample(k))
@@ -85,7 +96,15 @@ class Opaque:
                 continue
             self._check_shapes(results)
             for key, x in results.items():
-                targets[key][k] = x
+                real, imag = targets[key]
+                if imag is not None:
+                    imag[k] = np.imag(x)
+                elif np.iscomplexobj(x):
+                    raise ModelError(
+                        f"{self.label} returned real numbers for some samples, and {x} for "
+                        "another. If they may be complex, always add 0j."
+                    )
+                real[k] = np.real(x)
         return table
 
     def _check_shapes(self, results: Results) -> None:

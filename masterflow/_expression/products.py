@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from masterflow._expression import arrays
-from masterflow._expression.dtypes import BOOL
+from masterflow._expression.complex_maths import multilinear
+from masterflow._expression.dtypes import BOOL, is_complex
 from masterflow._expression.graph import Node
 from masterflow._expression.refusal import refuse
-from masterflow._expression.traced import Traced, as_traced, traceable
+from masterflow._expression.traced import Traced, as_traced, paired, traceable
 
 Labels = Sequence[Any]  # one for each axis
 
@@ -35,6 +36,9 @@ def _contract(terms: Sequence[tuple[Traced, Labels]], kept: Labels) -> Traced:
         needed = set(kept).union(*(own for _, own in others))
         labels = [k for k in pairs[pair] if k in needed]
         return _contract([(_contract([terms[k] for k in pair], labels), labels), *others], kept)
+    whole, axes_of = zip(*terms, strict=True)
+    if is_complex(whole):
+        return multilinear(lambda *x: _contract([*zip(x, axes_of, strict=True)], kept), *whole)
     # A sum of one term is no sum, so an outer product stays elementwise.
     labels = [*kept, *(k for k, n in lengths.items() if k not in kept and n != 1)]
     shape = tuple(lengths[k] for k in labels)
@@ -136,8 +140,8 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     if len(a) < len(v):
-        return _correlate(v, a, mode)[::-1]
-    return _convolve(a, as_traced(v)[::-1], mode)
+        return _correlate(v, a, mode)[::-1].conj()
+    return _convolve(a, as_traced(v)[::-1].conj(), mode)
 
 
 def solve(a: Any, b: Any) -> Traced:
@@ -146,6 +150,9 @@ def solve(a: Any, b: Any) -> Traced:
     b = as_traced(b)
     if b.ndim == 1:
         return solve(a, b[:, None])[..., 0]
+    if is_complex([a, b]):  # as a real system of twice the size
+        x = solve(np.block([[a.real, -a.imag], [a.imag, a.real]]), np.block([[b.real], [b.imag]]))
+        return paired(x[..., : a.shape[-1], :], x[..., a.shape[-1] :, :])
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     nodes = tuple(arrays.broadcast(x.node, stack + x.shape[-2:]) for x in (a, b))
     return Traced(Node("solve", nodes, None, nodes[1].shape))
@@ -154,6 +161,10 @@ def solve(a: Any, b: Any) -> Traced:
 def _cholesky(a: Traced, *, upper: bool = False) -> Any:
     """A matrix that is not positive definite gives NaN."""
     return _cholesky(a.mT).mT if upper else Traced(Node("cholesky", (a.node,), None, a.shape))
+
+
+def _conjugating(subscripts: str, a: Any, b: Any) -> Traced:
+    return _einsum(subscripts, as_traced(a).conj(), b)
 
 
 def _matrix_power(a: Any, n: int) -> Any:
@@ -175,9 +186,9 @@ PRODUCTS = {
     **by_name(np.linalg, solve, _cholesky, _matrix_power),
     np.inner: lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
     np.outer: lambda a, b: _tensordot(np.ravel(a), np.ravel(b), 0),
-    np.vdot: lambda a, b: _matmul(np.ravel(a), np.ravel(b)),
-    np.vecdot: functools.partial(_einsum, "...j,...j"),
+    np.vdot: lambda a, b: _matmul(np.ravel(a).conj(), np.ravel(b)),
+    np.vecdot: functools.partial(_conjugating, "...j,...j"),
     getattr(np, "matvec", None): functools.partial(_einsum, "...ij,...j"),  # from NumPy 2.2
-    getattr(np, "vecmat", None): functools.partial(_einsum, "...j,...jk"),
+    getattr(np, "vecmat", None): functools.partial(_conjugating, "...j,...jk"),
     np.linalg.inv: lambda a: solve(a, np.eye(a.shape[-1])),
 }

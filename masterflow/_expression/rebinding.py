@@ -14,7 +14,7 @@ import numpy as np
 
 from masterflow._expression import functions
 from masterflow._expression.copying import copied
-from masterflow._expression.traced import Traced, as_traced, has_traced
+from masterflow._expression.traced import as_traced, has_traced
 
 
 class Parameter(np.ndarray[Any, Any]):
@@ -24,7 +24,7 @@ class Parameter(np.ndarray[Any, Any]):
         return array[()] if is_scalar else array.view(Parameter)  # a sum stays a number
 
     def __getitem__(self, key: Any) -> Any:
-        return Traced(np.asarray(self))[key] if has_traced(key) else super().__getitem__(key)
+        return as_traced(np.asarray(self))[key] if has_traced(key) else super().__getitem__(key)
 
 
 def _asarray(a: Any, dtype: Any = None) -> Any:

@@ -15,13 +15,19 @@ class Untraceable(Exception):
         self.condition = tuple(condition)
 
 
+class Unordered(Untraceable):
+    """A function put complex numbers in order. NumPy would go by their real parts."""
+
+
 # Refusals are also collected here, since NumPy, or the user's own `except`, may swallow them.
 REFUSALS: ContextVar[list[Untraceable] | None] = ContextVar("refusals", default=None)
 
 
-def refuse(reason: str, condition: Iterable[Node] = ()) -> NoReturn:
+def refuse(
+    reason: str, condition: Iterable[Node] = (), kind: type[Untraceable] = Untraceable
+) -> NoReturn:
     """Stop tracing."""
-    refusal = Untraceable(reason, condition)
+    refusal = kind(reason, condition)
     if (refusals := REFUSALS.get()) is not None:
         refusals.append(refusal)
     raise refusal

@@ -17,7 +17,7 @@ from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import constant
 from masterflow._expression.graph import Program, Symbolic
 from masterflow._expression.operations import OPERATIONS
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, as_traced
 from masterflow._numerics.arrays import Array
 
 _ROUNDING = 1e-15  # a few units in the last place of a float
@@ -50,7 +50,7 @@ def stand_in(expression: Any) -> float:
 def as_constants(values: Array) -> Traced:
     """An array of numbers or expressions, as constants."""
     if values.dtype != object:
-        return Traced(values)
+        return as_traced(values)
     numbers = [Symbolic(stand_in(x), x) for x in values.flat]
     return Traced(constant(np.array(numbers, object).reshape(values.shape)))
 

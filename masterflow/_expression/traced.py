@@ -1,23 +1,36 @@
-"""An array that records what NumPy does to it, through the protocols of NEP 13 and NEP 18."""
+"""An array that records what NumPy does to it, through the protocols of NEP 13 and NEP 18.
+
+A `Complex` array is a pair of real ones, its *halves*. So no graph holds a complex number.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 
 from masterflow._expression import arrays
-from masterflow._expression.dtypes import BOOL, INTEGER, REAL, WIDE, DType, seen, widened
+from masterflow._expression.dtypes import (
+    BOOL,
+    COMPLEX,
+    INTEGER,
+    REAL,
+    WIDE,
+    DType,
+    is_complex,
+    seen,
+    widened,
+)
 from masterflow._expression.graph import Node, Shape, apply, as_node
 from masterflow._expression.guards import guarded
 from masterflow._expression.indexing import Strided, View
 from masterflow._expression.memory_order import in_order_of
 from masterflow._expression.ranges import certain_range
-from masterflow._expression.refusal import refuse
+from masterflow._expression.refusal import Unordered, refuse
 from masterflow._expression.ufuncs import ON_TRUTH_VALUES, UFUNCS, for_types
 from masterflow._numerics.arrays import Array
 
@@ -29,6 +42,12 @@ _METHODS = {
     *("argsort", "take", "trace", "var", *UFUNCS),
 }
 _MASK = "an index that is a mask of data; use np.where"
+_ONLY_REAL = "complex numbers where only real ones are traced"
+_ORDERINGS = {
+    *("less", "less_equal", "greater", "greater_equal", "maximum", "minimum", "fmax", "fmin"),
+    *("max", "min", "amax", "amin", "argmax", "argmin", "nanmax", "nanmin", "ptp", "clip"),
+    *("sort", "argsort", "partition", "argpartition", "median", "searchsorted"),
+}
 
 
 def traceable(dtype: Any) -> DType:
@@ -40,7 +59,7 @@ def traceable(dtype: Any) -> DType:
 def _fits(value: Traced, narrow: DType) -> bool:
     """Whether a narrow type would leave a value as a wide one does. Rounding may be meant."""
     low, high = (0, 1) if value.dtype == BOOL else certain_range(value.node)
-    if narrow.kind == "f":
+    if narrow.kind in "fc":
         return value.dtype != REAL and max(-low, high) <= 2 ** np.finfo(narrow).nmant
     return np.iinfo(narrow).min <= low and high <= np.iinfo(narrow).max
 
@@ -70,6 +89,8 @@ def _converted(values: Any) -> tuple[Node, DType]:
             numbers = widened(np.asarray(values))
             if numbers.dtype.kind not in WIDE:
                 refuse(f"a value of the type {type(values).__name__}")
+            if numbers.dtype == COMPLEX:
+                refuse(_ONLY_REAL)
             return arrays.constant(numbers), numbers.dtype
         case np.ndarray(ndim=0):
             return _converted(values.item())
@@ -78,8 +99,16 @@ def _converted(values: Any) -> tuple[Node, DType]:
     return arrays.concatenate(rows), np.result_type(*dtypes)
 
 
+def _require_order(function: Any, arguments: Any) -> None:
+    if function.__name__ in _ORDERINGS and is_complex(arguments):
+        refuse(function.__name__, kind=Unordered)
+
+
 def _elementwise(ufunc: np.ufunc, *inputs: Any) -> Traced:
     operands = [*map(as_traced, inputs)]
+    if any(isinstance(x, Complex) for x in operands):
+        formula = Complex.formulas.get(ufunc) or refuse(f"{ufunc.__name__} of a complex number")
+        return formula(*operands)
     if ufunc.__name__ in ON_TRUTH_VALUES and all(seen(x.dtype) == BOOL for x in operands):
         if ufunc is np.add and any(x.dtype != BOOL for x in operands):
             refuse("a sum of untraced values that may be truth values or numbers; use | or astype")
@@ -123,13 +152,21 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
     size = property(lambda self: math.prod(self.shape))
     T = property(np.transpose, doc="The transpose.")
     mT = property(np.matrix_transpose, doc="That of each matrix in a stack.")
-    real = property(lambda self: self)
+    real = property(lambda self: self.halves[0])
+    imag = property(np.zeros_like, doc="Zeros, for a real array.")
+
+    @property
+    def halves(self) -> tuple[Any, ...]:
+        """The real arrays of which it is made."""
+        return (self,)
 
     def conjugate(self) -> Traced:
-        """It is real."""
+        """As for an array."""
         return self
 
-    conj = conjugate
+    def conj(self) -> Traced:
+        """As for an array."""
+        return self.conjugate()
 
     def viewed(self, function: Callable[[Array], Any]) -> Traced:
         """After a function that only changes the layout. It is a view if NumPy's would be."""
@@ -140,7 +177,7 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
 
     def copy(self) -> Traced:
         """As for an array."""
-        return Traced(self)
+        return by_halves(Traced, self)
 
     def flatten(self, order: Any = "C") -> Traced:
         """As for an array."""
@@ -164,11 +201,17 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
         wide = traceable(dtype)
         if wide != dtype and not _fits(self, np.dtype(dtype)):
             refuse(f"a conversion to {np.dtype(dtype)}")
+        if wide == COMPLEX:
+            return in_order_of(paired(self, 0.0), np.copy, self)  # type: ignore[no-any-return]
         if wide == BOOL and self.dtype != BOOL:
             node = arrays.elementwise("not_equal", node, 0.0)
         elif wide == INTEGER and self.dtype == REAL:
             node = arrays.elementwise(lambda x: apply("trunc", x) + 0.0, node)  # never -0
         return in_order_of(Traced(node, wide), np.copy, self)  # type: ignore[no-any-return]
+
+    def inexact(self) -> Traced:
+        """A copy in floats; or a complex one."""
+        return self.astype(COMPLEX if self.dtype == COMPLEX else REAL)
 
     def fill(self, value: Any) -> None:
         """As for an array."""
@@ -239,6 +282,7 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", [None])
+        _require_order(ufunc, inputs)
         if method != "__call__":
             function = self.functions.get(method) or refuse(
                 f"the function {ufunc.__name__}.{method}"
@@ -258,14 +302,102 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
         return in_order_of(result, getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        _require_order(function, args)
         if function not in self.functions:
             refuse(f"the function {function.__module__}.{function.__name__}")
         return in_order_of(self.functions[function](*args, **kwargs), function, *args, **kwargs)
 
 
+class Complex(Traced):
+    """Two real arrays of one shape, whose memory it shares. It has no `node`."""
+
+    formulas: ClassVar[dict[np.ufunc, Callable[..., Traced]]] = {}
+
+    def __init__(self, real: Traced, imag: Traced) -> None:
+        self._halves = real, imag
+        self.place = real.place
+        self.dtype = COMPLEX
+
+    node = property(lambda _: refuse(_ONLY_REAL))
+    halves = property(lambda self: self._halves)
+    imag = property(lambda self: self._halves[1])
+
+    def conjugate(self) -> Traced:
+        """As for an array."""
+        return np.conjugate(self)  # type: ignore[return-value]
+
+    def viewed(self, function: Callable[[Array], Any]) -> Traced:
+        """As for a real one."""
+        return by_halves(lambda x: x.viewed(function), self)
+
+    def astype(self, dtype: Any) -> Traced:
+        """As for an array."""
+        if np.dtype(dtype) == BOOL:
+            return self != 0  # type: ignore[no-any-return]
+        if np.dtype(dtype) != COMPLEX:
+            refuse(f"a conversion to {np.dtype(dtype)}")
+        return by_halves(lambda x: x.astype(float), self)
+
+    def __getitem__(self, key: Any) -> Traced:
+        return by_halves(lambda x: x[key], self)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        new = as_traced(values).copy()  # it may be a view of the half that is written first
+        self.real[key] = new.real
+        self.imag[key] = new.imag
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        entries = super().__array__(dtype, copy)
+        self.imag.place.buffer.is_shared |= self.place.buffer.is_shared
+        return entries
+
+
+def paired(real: Any, imag: Any) -> Complex:
+    """A new array ``real + i imag``."""
+    nodes = Traced(real).node, Traced(imag).node
+    shape = arrays.common_shape(*(x.shape for x in nodes))
+    return Complex(*(Traced(arrays.broadcast(x, shape)) for x in nodes))
+
+
+def by_halves(function: Callable[..., Any], *values: Any) -> Traced:
+    """A real function of the values; if any is complex, of their real and imaginary parts."""
+    if not is_complex(values):
+        return function(*values)  # type: ignore[no-any-return]
+    pairs = [x if isinstance(x, Complex) else paired(x, 0.0) for x in map(as_traced, values)]
+    return Complex(function(*(x.real for x in pairs)), function(*(x.imag for x in pairs)))
+
+
+def nodes_of(values: Iterable[Traced]) -> list[Node]:
+    """Those of all their halves."""
+    return [half.node for x in values for half in x.halves]
+
+
+def on_nodes(nodes: Iterable[Node], dtypes: Iterable[DType]) -> list[Traced]:
+    """The way back from `nodes_of`, to arrays of these types."""
+    rest = iter(nodes)
+    return [
+        paired(next(rest), next(rest)) if x == COMPLEX else Traced(next(rest), x) for x in dtypes
+    ]
+
+
+def _half(value: Any, side: str) -> Any:
+    """The ``real`` or the ``imag`` of nested values."""
+    if isinstance(value, Traced):
+        return getattr(value, side)
+    if not has_traced(value):
+        return getattr(np.asarray(value), side)
+    if isinstance(value, np.ndarray):
+        return _half(value.tolist(), side)
+    return [_half(x, side) for x in value]
+
+
 def as_traced(value: Any) -> Traced:
     """As `numpy.asarray`: an array that is traced already keeps its memory."""
-    return value if isinstance(value, Traced) else Traced(value)
+    if isinstance(value, Traced):
+        return value
+    return (
+        paired(_half(value, "real"), _half(value, "imag")) if is_complex(value) else Traced(value)
+    )
 
 
 def index_of(key: Any) -> list[Any]:

@@ -6,26 +6,29 @@ import functools
 import itertools
 import pickle
 import random
+import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
+from numpy.exceptions import ComplexWarning
 
 from masterflow._errors import ModelError
 from masterflow._expression.arrays import filled
-from masterflow._expression.copying import is_library, reached
+from masterflow._expression.copying import copied, is_library, reached
 from masterflow._expression.direct import DirectCall, Path, Results, as_results
-from masterflow._expression.dtypes import REAL, WIDE, narrowed_each, seen_as
+from masterflow._expression.dtypes import COMPLEX, REAL, WIDE, DType, joined, narrowed_each, seen_as
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
 from masterflow._expression.numpy_reader import evaluate_arrays, split_rows
 from masterflow._expression.opaque import Opaque
 from masterflow._expression.rebinding import rebound
-from masterflow._expression.refusal import REFUSALS, Untraceable, refuse
-from masterflow._expression.traced import Traced
+from masterflow._expression.refusal import REFUSALS, Unordered, Untraceable, refuse
+from masterflow._expression.traced import Traced, as_traced, nodes_of, on_nodes
 from masterflow._numerics.arrays import Floats
 
 PROBES = 8  # samples on which a trace is checked; the first is one that a run could really meet
@@ -33,6 +36,7 @@ MAX_OPERATIONS = 60_000  # nodes; a Python loop that makes more takes too long t
 _ROUNDING = 2e-9  # between a trace and a direct call, relative to the largest result; by trial
 _IDLE = 0.04  # seconds, and only before a refusal; long enough for a busy thread to draw
 _ROUNDS = 5  # of calls; another thread seldom uses a generator during each of so many
+_FILTERS = threading.RLock()  # of warnings, which all threads share
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -62,12 +66,12 @@ def _reads_state(*nodes: Node) -> bool:
 
 def stand_ins(values: Mapping[str, Traced]) -> dict[str, Traced]:
     """New inputs with the same samples."""
-    found = {}
-    all_samples = probe([x.node for x in values.values()])
-    for (name, x), samples in zip(values.items(), all_samples, strict=True):
-        payload = Probe(samples.view, _reads_state(x.node))
-        found[name] = Traced(Node("input", (), payload, x.shape), x.dtype)
-    return found
+    nodes = nodes_of(values.values())
+    inputs = (
+        Node("input", (), Probe(samples.view, _reads_state(x)), x.shape)
+        for x, samples in zip(nodes, probe(nodes), strict=True)
+    )
+    return dict(zip(values, on_nodes(inputs, (x.dtype for x in values.values())), strict=True))
 
 
 @np.errstate(all="ignore")
@@ -88,13 +92,23 @@ def trace_call(
         results = unchecked_trace(bound, arguments)
         if not _agrees(results, expected):
             raise Untraceable("something whose trace gives other numbers than a direct call")
+    except Unordered as refusal:
+        raise ModelError(
+            f"{label} puts complex numbers in order, with {refusal}, but they have none. Take "
+            "their abs, real or imag first."
+        ) from None
     except Untraceable as refusal:
-        results = _call_opaquely(bound, label, arguments, _shapes(expected[0]), refusal)
+        _require_imaginary_parts(bound, label, arguments)
+        results = _call_opaquely(bound, label, arguments, expected, refusal)
     for key, result in results.items():
         if result.dtype == REAL:
-            dtypes = (sample[key].dtype for sample in expected.values() if key in sample)
-            result.dtype = seen_as(np.result_type(*dtypes))
+            result.dtype = seen_as(_type_of(key, expected))
     return results
+
+
+def _type_of(key: Path, expected: dict[int, Results]) -> DType:
+    """The type that holds this result of all the samples."""
+    return np.result_type(*(sample[key].dtype for sample in expected.values() if key in sample))
 
 
 def _shapes(results: Results) -> Results:
@@ -122,6 +136,32 @@ def _others_draw(generators: Callable[[], bytes]) -> bool:
     return generators() != before
 
 
+def _samples(arguments: Mapping[str, Traced]) -> dict[str, Any]:
+    """Of each argument, as a direct call gets them."""
+    values = joined(probe(nodes_of(arguments.values())), (x.dtype for x in arguments.values()))
+    pairs = zip(arguments.items(), values, strict=True)
+    return {name: narrowed_each(own, x.dtype) for (name, x), own in pairs}
+
+
+def _require_imaginary_parts(
+    function: Callable[..., Any], label: str, arguments: Mapping[str, Traced]
+) -> None:
+    """A trace never drops one, but a direct call does, with a mere warning."""
+    samples = _samples(arguments)
+    plain = copied(function)
+    with _FILTERS, warnings.catch_warnings(action="error", category=ComplexWarning):
+        for k in range(PROBES):
+            try:
+                plain(**{name: own[k].copy() for name, own in samples.items()})
+            except ComplexWarning as warning:
+                raise ModelError(
+                    f"{label} drops an imaginary part, in {_blame('a conversion', warning)}. Write "
+                    ".real if that is meant. Otherwise use a complex array, or a complex start."
+                ) from None
+            except Exception:  # it may lie outside the function's domain
+                continue
+
+
 def _call_on_probes(
     function: Callable[..., Any], label: str, arguments: Mapping[str, Traced]
 ) -> dict[int, Results]:
@@ -129,9 +169,7 @@ def _call_on_probes(
 
     A trace would freeze a random number. One that seldom matters shows in its generator alone.
     """
-    values = probe([x.node for x in arguments.values()])
-    pairs = zip(arguments.items(), values, strict=True)
-    samples = {name: narrowed_each(own, x.dtype) for (name, x), own in pairs}
+    samples = _samples(arguments)
     direct = DirectCall(function)
 
     def call(k: int) -> Results:
@@ -140,7 +178,8 @@ def _call_on_probes(
             returned = direct.overflowing(sample) or as_results(direct.plain(**sample))
             results = {key: np.array(x) for key, x in returned.items()}
             if any(x.dtype.kind not in WIDE for x in results.values()):
-                raise TypeError(f"it must return real numbers, not {returned.get((), returned)!r}")
+                given = returned.get((), returned)
+                raise TypeError(f"it must return complex or real numbers, not {given!r}")
         except Exception as error:
             shapes = ", ".join(f"{name} of shape {x.shape}" for name, x in arguments.items())
             raise ModelError(
@@ -188,10 +227,12 @@ def _trace(function: Callable[..., Any], arguments: Mapping[str, Traced]) -> Res
     ON_NEW_NODE.set(count)
     given = {name: x.copy() for name, x in arguments.items()}
     try:
-        results = {key: Traced(x) for key, x in as_results(rebound(function)(**given)).items()}
+        results = {
+            k: as_traced(x).copy() for k, x in as_results(rebound(function)(**given)).items()
+        }
     except Exception as error:  # the direct call worked, so the fault is the tracer's
         cause = refusals[0] if refusals else Untraceable("an operation that is not traced")
-        raise Untraceable(_blame(str(cause), error), cause.condition) from error
+        raise type(cause)(_blame(str(cause), error), cause.condition) from error
     if refusals:
         raise refusals[0]
     return results
@@ -226,9 +267,10 @@ def _agrees(results: Results, expected: dict[int, Results]) -> bool:
     """Whether a trace gives the results of the direct calls."""
     if any(_shapes(sample) != _shapes(results) for sample in expected.values()):
         return False
-    nodes = rebuilt([x.node for x in results.values()], _as_in_numpy)
-    for key, traced in zip(results, probe(enforced(nodes)), strict=True):
-        direct = {k: np.asarray(sample[key], float) for k, sample in expected.items()}
+    nodes = rebuilt(nodes_of(results.values()), _as_in_numpy)
+    values = joined(probe(enforced(nodes)), (x.dtype for x in results.values()))
+    for key, traced in zip(results, values, strict=True):
+        direct = {k: sample[key] * 1.0 for k, sample in expected.items()}
         size = max(np.max(abs(x), where=np.isfinite(x), initial=0.0) for x in direct.values())
         for k, x in direct.items():  # one by one, which saves copies of a large state
             if not np.allclose(traced[k], x, rtol=0, atol=_ROUNDING * size, equal_nan=True):
@@ -240,21 +282,24 @@ def _call_opaquely(
     function: Callable[..., Any],
     label: str,
     arguments: Mapping[str, Traced],
-    shapes: Results,
+    expected: dict[int, Results],
     refusal: Untraceable,
 ) -> Results:
-    """The results, of these shapes, as parts of one ``call`` node."""
-    nodes = tuple(x.node for x in arguments.values())
+    """The results, like those of the direct calls, as parts of one ``call`` node."""
+    nodes = tuple(nodes_of(arguments.values()))
+    shapes = _shapes(expected[0])
+    dtypes = {key: np.result_type(_type_of(key, expected), REAL) for key in shapes}
     opaque = Opaque(
         function,
         label,
         arguments={name: x.dtype for name, x in arguments.items()},
         shapes=[x.shape for x in nodes],
         results=shapes,
+        complex_results=frozenset(key for key, x in dtypes.items() if x == COMPLEX),
         reason=str(refusal),
         branches_on_state=_reads_state(*refusal.condition),
         from_state=np.repeat([*map(_reads_state, nodes)], [x.size for x in nodes]).astype(bool),
     )
     call = Traced(Node("call", nodes, opaque, (opaque.width,)))
-    parts = split_rows(call[None], [*shapes.values()])
-    return {key: x[0].copy() for key, x in zip(shapes, parts, strict=True)}
+    halves = (x[0].node for x in split_rows(call[None], opaque.halves))
+    return dict(zip(shapes, on_nodes(halves, dtypes.values()), strict=True))

@@ -13,7 +13,7 @@ from masterflow._expression.operations import OPERATIONS
 from masterflow._expression.ranges import ANY, certain_range, range_of
 from masterflow._expression.refusal import refuse
 
-_LARGEST_EXPANDED_POWER = 64  # the rounding of repeated squaring grows as the exponent
+LARGEST_EXPANDED_POWER = 64  # the rounding of repeated squaring grows as the exponent
 _EXACT = 2.0**53  # every integer below it is a float
 
 
@@ -39,7 +39,7 @@ def power(base: Node, exponent: Node) -> Node:
     p = float(exponent.payload) if exponent.is_number else math.nan
     if p == 0.5:
         return _root(base)
-    if not p.is_integer() or abs(p) > _LARGEST_EXPANDED_POWER:
+    if not p.is_integer() or abs(p) > LARGEST_EXPANDED_POWER:
         return apply("power", base, exponent)
     if p <= 0:
         return 1.0 / power(base, as_node(-p)) if p else as_node(1.0)

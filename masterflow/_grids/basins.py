@@ -7,6 +7,7 @@ import numpy as np
 
 from masterflow._averaging import rough_moments, shuffled, start_atoms
 from masterflow._dynamics.quasi_potential import QuasiPotential
+from masterflow._errors import ModelError
 from masterflow._grids.bounds import (
     OUTWARDS,
     check_wells,
@@ -67,8 +68,10 @@ class Basins:
         potential = self._potential(self.centre, self.gains)
         directions = _COMPASS if problem.size == 2 else OUTWARDS[::-1, None]
         self._all_wells, self.runs_off = potential.wells(self.centre, directions * potential.stride)
+        if problem.phases:
+            self._all_wells = self._on_the_circle(potential)
         require_one_well(request, self._all_wells)
-        if request.verb == "evolve":
+        if request.verb == "evolve" and not problem.phases:
             self._all_wells = self._within_reach(potential)
         self.wells = np.clip(self._all_wells, *bounds)
         self.typical = np.vstack([self.centre, self.wells[:3]])  # states at which to fit averages
@@ -77,6 +80,12 @@ class Basins:
     def duration(self) -> float:
         """About the number of steps over which mass that is held at an edge adds up."""
         return float(self.steps or 1 / max(self.gains.min(), 1e-12))
+
+    @property
+    def arc(self) -> tuple[float, ...]:
+        """For a phase, the ends of `leaves` on its circle, if there are any."""
+        own = [x for x in self.request.leaves if self.problem.phases and not x.component]
+        return own[0].arc(self.problem.low.item(), self.problem.high.item()) if own else ()
 
     def _potential(self, point: Floats, gains: Floats) -> QuasiPotential:
         """With the size of a step at a point as its stride."""
@@ -90,6 +99,20 @@ class Basins:
         lent = (stride / units).max() * units
         stride = np.where(stride > _STILL * lent, stride, lent)
         return QuasiPotential(self.problem, self.request, self._moments, gains, stride)
+
+    def _on_the_circle(self, potential: QuasiPotential) -> Floats:
+        """The wells of a phase. They were found between walls, at which a drift seems to rest."""
+        if np.isfinite(self.bounds).any():
+            raise ModelError(
+                "The grid of a phase (Periodic) is its whole circle. Leave out bounds."
+            )
+        wells = self._all_wells
+        inner = with_margin(np.array([self.problem.low, self.problem.high]), -potential.stride)
+        is_at_seam = is_beyond(wells, *inner)
+        (after, before), _ = potential.step(inner)
+        if is_at_seam.all() or after < 0 < before:
+            is_at_seam[is_at_seam.argmax()] = False
+        return wells[~is_at_seam]
 
     def _within_reach(self, potential: QuasiPotential) -> Floats:
         """The wells that matter in a transient, and how far the drift gets towards the first."""
@@ -116,12 +139,31 @@ class Basins:
         sizes = np.array([self._size(well, self.gains) for well in self.wells[:MOST_WELLS]])
         is_annealed = (self.last_gains != self.gains).any() and self.last_gains.all()
         final = self._size(self.wells[0], self.last_gains) if is_annealed else sizes[0]
+        if self.problem.phases:
+            return Domain([self._circle(min(sizes[:, 0, 0].min(), final[0, 0]))])
         return Domain(
             [
                 self._axis(k, sizes[:, 0, k].min(), final[0, k], sizes[:, 1:, k])
                 for k in range(self.problem.size)
             ]
         )
+
+    def _circle(self, width: float) -> GridAxis:
+        """All of it, or the arc within `leaves`. It is finer at the wells, the start and exits."""
+        (low,), (high,) = self.problem.low, self.problem.high
+        exits = self.arc
+        ends = np.array(exits or (low, high))
+        kinds = np.full(2, End.EXIT if exits else End.SEAM)
+        places = [*self.wells[:MOST_WELLS, 0]]
+        if self.request.verb != "stationary":
+            places += [*np.unique(self._start)]
+        turns = np.array([0, -1, 1] if not exits else [0]) * (high - low)
+        stride = self._potential(self.wells[0], self.gains).stride[0]
+        cores = [Core(ends[0], ends[1], max(width, np.ptp(ends) / _MOST_WIDTHS))]
+        if width < cores[0].width:
+            cores += [Core(x, x, width) for x in np.add.outer(places, turns).flat]
+        cores += [Core(x, x, 2 * stride) for x in exits]
+        return GridAxis(cores, ends, kinds, ends, kinds)
 
     @np.errstate(all="ignore")
     def _limits(self, k: int, width: float) -> tuple[Floats, Integers]:

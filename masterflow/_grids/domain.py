@@ -21,6 +21,7 @@ class End(enum.IntEnum):
     BOUND = enum.auto()  # chosen by the user, or where the rule stops being defined
     WALL = enum.auto()  # of the model's Box
     EXIT = enum.auto()  # of `leaves`
+    SEAM = enum.auto()  # where the circle of a phase is cut
 
 
 class Core(NamedTuple):
@@ -41,6 +42,11 @@ class GridAxis:
     limits: Floats  # past which no end may move
     limit_kinds: Integers
     cells: int = 0
+
+    @property
+    def is_circle(self) -> bool:
+        """Whether its two ends are one point."""
+        return End.SEAM in self.kinds
 
     def index(self, x: Floats) -> Floats:
         """The coordinate t."""

@@ -82,6 +82,7 @@ class Refinement:
         """Centre and scale the grid on the law that it finds."""
         solution = self._coarsest(self.basins.domain())
         is_alone = self.request.verb == "stationary" and len(self.basins.wells) == 1
+        is_alone &= not self.basins.problem.phases  # whose quartiles may lie across the seam
         for _ in range(6 if is_alone else 2):
             if self.request.leaves or solution.held > _CUT_OFF:
                 break

@@ -53,6 +53,8 @@ def reasons_to_refuse(
     if problem.size > 2:
         return [f"{name} has a grid for one or two components; got {problem.size:,}."]
     reasons = []
+    if problem.phases and problem.size > 1:
+        reasons.append(f"{name} has a grid for a phase (Periodic) only if that is the whole state.")
     if None in problem.rates and request.verb == "first_passage":
         reasons.append(f"{name} needs a constant gain for first_passage.")
     if None in problem.rates and request.last_step > MAX_GAINS:

@@ -15,7 +15,7 @@ from masterflow._errors import ModelError, UnsupportedError, within_memory
 from masterflow._expression.direct import flattened
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, nodes_of
 from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.draws import Draws, Fields, row_of
 from masterflow._model.functions import UserFunction
@@ -226,10 +226,9 @@ class ControlledChain(BuiltIn):
                 f"{function.label} reads the state, so these data exist only in an Ensemble. "
                 "Observe their fields there, with MonteCarlo(paths=1)."
             ) from None
-        parts = list(
-            dict.fromkeys(x.node for x in taken if isinstance(x, Traced) and x is not current)
-        )
-        row = function.trace(offered).astype(float)
+        read = nodes_of(x for x in taken if isinstance(x, Traced) and x is not current)
+        parts = list(dict.fromkeys(read))
+        row = function.trace_real(offered)
         first = probe([row.node])[0][0]
         is_law = first.min() >= 0 and abs(first.sum() - 1) <= SUM_TOLERANCE
         if first.shape != (self.states,) or not is_law:

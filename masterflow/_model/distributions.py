@@ -1,6 +1,8 @@
 """Distributions of one array: a data field, added noise, or a random start."""
 
 import abc
+import functools
+import math
 import sys
 from typing import Any
 
@@ -11,9 +13,16 @@ from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
 from masterflow._expression.symbols import stand_in, symbols_in
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, paired
 from masterflow._model.draws import Draws, draw_row
-from masterflow._model.inputs import as_formulas, as_numbers, as_weights, common_shape, tolerance_of
+from masterflow._model.inputs import (
+    as_formulas,
+    as_inexact,
+    as_numbers,
+    as_weights,
+    common_shape,
+    tolerance_of,
+)
 from masterflow._model.labels import (
     UNLABELLED,
     Dimensions,
@@ -92,6 +101,44 @@ class Normal(Distribution):
     def _draw(self, draws: Draws) -> Traced:
         z = draws(Gaussian(), self.shape)
         return Traced(z * draws.constants(self.std) + draws.constants(self.mean))
+
+
+@attrs.frozen(slots=False, eq=False, repr=False, init=False)
+class ComplexNormal(Distribution):
+    """Independent circular normal variables, with ``E |z - mean|**2 = std**2``.
+
+    The real and the imaginary part are independent, each with the variance ``std**2 / 2``.
+
+    Parameters
+    ----------
+    mean, std
+        Numbers, or arrays that give the shape of a sample. The mean may be complex.
+
+    Examples
+    --------
+    >>> mf.ComplexNormal(mean=1j, std=[1, 2]).shape
+    (2,)
+    """
+
+    mean: Array
+    std: Floats
+    _halves: tuple[Normal, Normal]
+    _axes: Dimensions
+
+    def __init__(self, *, mean: ArrayLike = 0.0, std: ArrayLike = 1.0) -> None:
+        mean, std, axes = together(mean=mean, std=std)
+        centre = as_inexact(mean, "mean")
+        spread = Normal(std=std).std
+        real = Normal(mean=centre.real, std=spread * math.sqrt(0.5))
+        self.__attrs_init__(centre, spread, (real, Normal(mean=centre.imag, std=real.std)), axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return self._halves[0].shape
+
+    def _draw(self, draws: Draws) -> Traced:
+        return paired(*(x._draw(draws) for x in self._halves))
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
@@ -224,7 +271,7 @@ class Uniform(Distribution):
 
 @attrs.frozen(slots=False, eq=False, repr=False, init=False)
 class Discrete(Distribution):
-    """Finitely many atoms. Integer atoms stay integers, so they can index arrays.
+    """Finitely many atoms. They may be complex. Integers stay integers, so they can index arrays.
 
     Parameters
     ----------
@@ -247,7 +294,8 @@ class Discrete(Distribution):
         values = oriented(values, {x.name for x in dimensions_of(probabilities)} - {None})
         (_, labels), *axes = dimensions_of(values) or [UNLABELLED]
         chances = in_order(probabilities, [0], labels, "probabilities", "values")
-        atoms = (as_formulas if symbols_in(values) else as_numbers)(values, "values")
+        convert = as_formulas if symbols_in(values) else functools.partial(as_numbers, real=False)
+        atoms = convert(values, "values")
         if not (atoms.ndim and atoms.size):
             raise invalid("values", "list at least one atom", values)
         if chances is None:

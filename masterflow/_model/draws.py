@@ -9,11 +9,11 @@ import numpy as np
 from masterflow._errors import UnsupportedError
 from masterflow._expression.arrays import rows
 from masterflow._expression.batching import batched
-from masterflow._expression.dtypes import narrowed
+from masterflow._expression.dtypes import is_complex, joined, narrowed
 from masterflow._expression.graph import Node, Program, Shape
 from masterflow._expression.guards import enforced, fallible
 from masterflow._expression.symbols import as_constants, symbols_in
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, nodes_of, on_nodes, paired
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.functions import LargeIntegers
 from masterflow._model.inputs import EXACT_INTEGERS, MAX_INPUT, fits_floats
@@ -87,13 +87,12 @@ class Draws:
                 stacks[node] = self(source, (count, *node.shape)).node
             if node in self.feeds:
                 self.feeds[stacks[node]] = self.feeds.pop(node)
-        nodes = batched([x.node for x in results], stacks, count)
-        return [Traced(node, x.dtype) for node, x in zip(nodes, results, strict=True)]
+        return on_nodes(batched(nodes_of(results), stacks, count), (x.dtype for x in results))
 
     def graph(self, given: Iterable[Node], outputs: Iterable[Traced]) -> RandomGraph:
         """The outputs, as a function of some inputs and of these draws."""
         inputs = [*given, *self.nodes]
-        nodes = [x.node for x in outputs]
+        nodes = nodes_of(outputs)
         nodes = enforced(nodes, fallible(nodes, self.feeds))
         feeds = {
             k: Program.of(inputs, enforced(self.feeds[node]))
@@ -106,15 +105,16 @@ class Draws:
         """The values of some fields for one member, as (step, ...)."""
         if self.symbols:
             raise UnsupportedError("These data hold symbols.", "Give them numbers.")
-        size = steps * sum(x.size for x in fields.values())
+        size = steps * sum(x.size for x in nodes_of(fields.values()))
         if size > MAX_INPUT:
             raise UnsupportedError(f"{size:,} numbers are past the limit of {MAX_INPUT:,}.")
         # Each field by itself, so that one which fails leaves the others as they are.
-        program = Program.of(self.nodes, [enforced([x.node])[0] for x in fields.values()])
+        program = Program.of(self.nodes, [enforced([x])[0] for x in nodes_of(fields.values())])
         stretches = stretches_of(attrs.evolve(self.graph([], []), program=program), 1, steps, seed)
+        arrays = joined(stretches, (x.dtype for x in fields.values()))
         return {
             name: values if isinstance(x, LargeIntegers) else narrowed(values, x.dtype)
-            for (name, x), (values,) in zip(fields.items(), stretches, strict=True)
+            for (name, x), (values,) in zip(fields.items(), arrays, strict=True)
         }
 
     def note_fields(self, axes: Mapping[str, Dimensions]) -> None:
@@ -134,6 +134,8 @@ def lagged(samples: Probe, count: int) -> Probe:
 
 def entry_of(column: Array, atom: Traced) -> Traced:
     """``column[atom]``. Integers that a float would round are read in two pieces."""
+    if is_complex(column):
+        return paired(entry_of(column.real, atom), entry_of(column.imag, atom))
     if fits_floats(column):
         return Traced(rows(column, atom.node), column.dtype)
     residue = np.where(abs(column.astype(float)) < EXACT_INTEGERS, 0, column % _RESIDUES)

@@ -10,9 +10,10 @@ import attrs
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import Path, flattened, spelt
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.graph import Node, walk
 from masterflow._expression.refusal import refuse
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, nodes_of
 from masterflow._expression.tracing import trace_call, unchecked_trace
 from masterflow._model.trees import nested, with_branches
 from masterflow._model.values import invalid
@@ -26,6 +27,16 @@ class LargeIntegers(Traced):
         self.residue = residue
 
 
+def require_real(value: Traced, label: str) -> Traced:
+    """What a function returned, unless that is complex."""
+    if is_complex(value):
+        raise ModelError(
+            f"{label} must be real, but it returns a complex number. Write abs(z)**2 for "
+            "z * conj(z), or take .real."
+        )
+    return value
+
+
 def _with_residue(function: Callable[..., Any], name: str, /, **arguments: Any) -> Any:
     """Call a function on the exact integers. Only a direct call can hold those."""
     residue = arguments.pop(f"{name} residue")
@@ -37,7 +48,7 @@ def _with_residue(function: Callable[..., Any], name: str, /, **arguments: Any) 
 
 def _needs_last_digits(results: Iterable[Traced], numbers: set[Node]) -> bool:
     """Whether a remainder of these numbers is taken, or may be in a direct call."""
-    nodes = [*walk(x.node for x in results)]
+    nodes = [*walk(nodes_of(results))]
     floored = (x.operands[0] for x in nodes if x.name == "floor")
     quotients = [x for x in floored if x.name == "divide"]
     return any(x.name == "call" for x in nodes) or not numbers.isdisjoint(walk(quotients))
@@ -120,3 +131,7 @@ class UserFunction:
         if list(results) != [()] or not results[()].size:
             raise ModelError(f"{self.label} must return one number or one array of numbers.")
         return results[()]
+
+    def trace_real(self, offered: Mapping[str, Any]) -> Traced:
+        """Call a function that returns one real array."""
+        return require_real(self.trace(offered), self.label).astype(float)

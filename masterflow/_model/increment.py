@@ -7,9 +7,10 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import spelt
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.graph import Node
 from masterflow._expression.symbols import symbols_in
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, as_traced, by_halves, nodes_of
 from masterflow._expression.tracing import PROBES, Probe, probe
 from masterflow._model.draws import Draws
 from masterflow._model.functions import LargeIntegers
@@ -35,10 +36,17 @@ class Increment(NamedTuple):
 
 def state_input(start: Traced, rng: np.random.Generator) -> Traced:
     """An input whose samples are starts, and points near them: w = 0 alone would check little."""
+    if is_complex(start):
+        return by_halves(lambda x: state_input(x, rng), start)
     samples = probe([start.node])[0].copy()
     moved = samples[PROBES // 2 :]
     moved += (4 * rng.random(moved.shape) - 2) * np.where(moved, abs(moved) / 4, 1.0)
     return Traced(Node("input", (), Probe(samples.view, is_state=True), start.shape))
+
+
+def _like(part: Traced, q: Any) -> Traced:
+    """Q in floats. That of a complex part is complex."""
+    return as_traced(q).astype(complex) if is_complex(part) else as_traced(q).inexact()
 
 
 def trace_increment(
@@ -81,13 +89,13 @@ def trace_increment(
             q, datum, offered = through(stages - 1, state)
             chosen = {part: q[part] for part in stage.chosen(own)}
             for part, x in stage.apply(chosen, state, offered, draws).items():
-                q[part] = Traced(x) if part in own else x - state[part]
+                q[part] = _like(state[part], x) if part in own else x - state[part]
             return Increment(q, datum, offered)
         if isinstance(stage, Magnified):
             parts = [part for part in stage.parts if part in state]
-            far = {part: Traced(state[part] * stage.factor) for part in parts}
+            far = {part: state[part] * stage.factor for part in parts}
             q, datum, offered = through(stages - 1, state | far)
-            near = {part: Traced(q[part] / stage.factor) for part in parts if part in q}
+            near = {part: q[part] / stage.factor for part in parts if part in q}
             return Increment(q | near, datum, offered | state)
         if is_marked:
             return marked(through(stages - 1, state), stage)
@@ -99,7 +107,7 @@ def trace_increment(
         mean = {part: x.sum(axis=0) / stage for part, x in zip(q, stacks, strict=False)}
         datum = {name: x[0] for name, x in zip(datum, stacks[len(q) :], strict=True)}
         if minibatches is not None:
-            minibatches.append((stage, [x.node for x in mean.values()]))
+            minibatches.append((stage, nodes_of(mean.values())))
         return Increment(mean, datum, state | parameters)
 
     found = through(len(rule._stages), state)
@@ -127,4 +135,4 @@ def _unwrapped(
                 "The two must have the same shape."
             )
     exact = {name: x for name, x in datum.items() if not isinstance(x, LargeIntegers)}
-    return Increment({part: x.astype(float) for part, x in q.items()}, exact, offered)
+    return Increment({part: _like(state[part], x) for part, x in q.items()}, exact, offered)

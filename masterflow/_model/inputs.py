@@ -12,7 +12,7 @@ import pandas as pd
 import scipy
 
 from masterflow._errors import ModelError, UnsupportedError, within_memory
-from masterflow._expression.dtypes import WIDE
+from masterflow._expression.dtypes import WIDE, is_complex
 from masterflow._expression.symbols import symbols_in
 from masterflow._model.values import brief, invalid
 from masterflow._numerics.arrays import Array, Floats, read_only
@@ -34,14 +34,14 @@ def has_gaps(value: Any) -> bool:
 def _from_objects(array: Array) -> Array:
     """From pandas' nullable types, fractions, decimals, None and integers of any size."""
     cells = np.where(pd.isna(array), np.nan, array)
-    if not all(isinstance(x, numbers.Real | decimal.Decimal | np.bool_) for x in cells.flat):
+    if not all(isinstance(x, numbers.Complex | decimal.Decimal | np.bool_) for x in cells.flat):
         return array
     plain = np.array(cells.tolist())
     if plain.dtype != object:
         return plain
     if any(isinstance(x, int) and float(x) != x for x in cells.flat):
         raise OverflowError
-    return plain.astype(float)
+    return plain.astype(complex if is_complex(plain) else float)
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -67,7 +67,7 @@ def as_array(value: Any, name: str) -> Array:
         ) from None
     except ValueError:  # It is ragged. The caller refuses it, as it does any other object.
         return np.asarray(None)
-    if np.ma.is_masked(value) and array.dtype.kind in "biuf":
+    if np.ma.is_masked(value) and array.dtype.kind in WIDE:
         return np.where(value.mask, np.nan, array)
     return array
 
@@ -87,11 +87,14 @@ def tolerance_of(value: Any, terms: int) -> float:
 
 
 @within_memory
-def as_numbers(value: Any, name: str, *, infinite: bool = False, nan: bool = False) -> Array:
-    """A read-only array of bools, 64-bit integers or float64. Only ``nan`` allows gaps."""
+def as_numbers(
+    value: Any, name: str, *, infinite: bool = False, nan: bool = False, real: bool = True
+) -> Array:
+    """A read-only array of one of the `WIDE` types. Only ``nan`` allows gaps."""
     array = as_array(value, name)
-    if array.dtype.kind not in "biuf":
-        raise invalid(name, "be a real number or an array of them", value)
+    if array.dtype.kind not in WIDE or (real and is_complex(array)):
+        kinds = "real" if real else "complex or real"
+        raise invalid(name, f"be a {kinds} number or an array of them", value)
     bad = np.isnan(array) if infinite else ~np.isfinite(array)
     if not nan and bad.any():
         where = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
@@ -115,6 +118,13 @@ def fits_floats(array: Array) -> bool:
 def as_reals(value: Any, name: str, *, infinite: bool = False) -> Floats:
     """A read-only array of float64, with no NaN."""
     return read_only(as_numbers(value, name, infinite=infinite).astype(float))
+
+
+@within_memory
+def as_inexact(value: Any, name: str) -> Array:
+    """As `as_reals`; but complex numbers stay complex."""
+    array = as_numbers(value, name, real=False)
+    return read_only(array.astype(np.result_type(array, float)))
 
 
 def as_formulas(value: Any, name: str) -> Array:

@@ -5,16 +5,22 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._model.labels import Dimensions
+from masterflow._model.trees import Half, whole_of
 from masterflow._numerics.arrays import Array, Integers
 
 _MOST_OFFERED = 12  # labels in a message: about one line
+
+
+def _label(name: str, at: Iterable[object]) -> str:
+    side = [name.side] if isinstance(name, Half) else []
+    return "_".join(map(str, (whole_of(name), *at, *side)))
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -29,14 +35,29 @@ class Layout:
     others: tuple[tuple[str, Dimensions], ...] = ()  # labelled arrays that a rule also sees
 
     def __attrs_post_init__(self) -> None:
-        if not any(re.match(re.escape(a) + r"_\d", b) for a in self.shapes for b in self.shapes):
+        own = self.whole_shapes
+        if not any(re.match(re.escape(a) + r"_(\d|real|imag)", b) for a in own for b in own):
             return  # no name begins like a label
-        names = Counter([*self.labels, *(name for name, shape in self.shapes.items() if shape)])
+        names = Counter([*self.labels, *(k for k in own if own[k] or k not in self.shapes)])
         ((name, count),) = names.most_common(1)
         if count > 1:
             raise ModelError(
                 f"{name!r} names both a quantity and a component of another; rename one."
             )
+
+    @functools.cached_property
+    def whole_shapes(self) -> dict[str, tuple[int, ...]]:
+        """As the user sees them, to whom the two halves of a complex array are one."""
+        return {whole_of(name): shape for name, shape in self.shapes.items()}
+
+    @functools.cached_property
+    def partners(self) -> Integers:
+        """For each component, the other half of its complex number; or itself."""
+        partners = np.arange(self.size)
+        for name, own in self.slices.items():
+            if isinstance(name, Half):
+                partners[own] += (own.stop - own.start) * (1 if name.side == "real" else -1)
+        return partners
 
     @functools.cached_property
     def slices(self) -> dict[str, slice]:
@@ -46,9 +67,8 @@ class Layout:
 
     @functools.cached_property
     def labels(self) -> list[str]:
-        """The name of each component: ``w``, ``w_0`` or ``M_3_1``."""
-        places = ((name, *at) for name, shape in self.shapes.items() for at in np.ndindex(shape))
-        return ["_".join(map(str, place)) for place in places]
+        """The name of each component: ``w``, ``w_0``, ``M_3_1`` or ``w_0_real``."""
+        return [_label(name, at) for name, shape in self.shapes.items() for at in np.ndindex(shape)]
 
     @functools.cached_property
     def owners(self) -> Integers:
@@ -71,12 +91,14 @@ class Layout:
         """One of `labels`."""
         name = list(self.shapes)[self.owners[position]]
         at = np.unravel_index(position - self.slices[name].start, self.shapes[name])
-        return "_".join(map(str, (name, *at)))
+        return _label(name, at)
 
     def position(self, label: str, purpose: str) -> int:
         """Where a component lies."""
         for name, shape in self.shapes.items():
-            found = re.fullmatch(re.escape(name) + "_(0|[1-9][0-9]*)" * len(shape), str(label))
+            side = f"_{name.side}" if isinstance(name, Half) else ""
+            pattern = re.escape(whole_of(name)) + "_(0|[1-9][0-9]*)" * len(shape) + side
+            found = re.fullmatch(pattern, str(label))
             if found:
                 at = tuple(map(int, found.groups()))
                 if all(map(operator.lt, at, shape)):

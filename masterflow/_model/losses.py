@@ -1,4 +1,4 @@
-"""From a loss to ``Q = -d loss / d state``."""
+"""From a loss to ``Q = -d loss / d state``, for each half of a complex part."""
 
 import contextlib
 import functools
@@ -10,17 +10,18 @@ import numpy as np
 from masterflow._errors import ModelError
 from masterflow._expression.affine import substituted
 from masterflow._expression.direct import flattened
+from masterflow._expression.dtypes import is_complex, joined
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.guards import enforced, fallible
 from masterflow._expression.memo import Memo
 from masterflow._expression.numpy_reader import evaluate_arrays
 from masterflow._expression.refusal import Untraceable
 from masterflow._expression.ties import descent_of
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, as_traced, nodes_of, on_nodes, paired
 from masterflow._expression.tracing import PROBES, Probe, stand_ins
-from masterflow._model.functions import UserFunction
+from masterflow._model.functions import UserFunction, require_real
 from masterflow._model.inputs import as_numbers
-from masterflow._model.trees import leaves_of, nested, path_of
+from masterflow._model.trees import halves, leaves_of, nested, path_of
 from masterflow._model.types import States
 from masterflow._numerics.arrays import Array, Floats
 
@@ -38,9 +39,9 @@ def descent(
         raise ModelError(
             f"{loss.label} must return one number, the loss of one datum; got {given}. Sum it."
         )
-    value = results[()].reshape(()).node
+    value = require_real(results[()], loss.label).reshape(()).node
     try:
-        slopes = descent_of(value, [offered[part].node for part in parts])
+        slopes = descent_of(value, nodes_of(offered[part] for part in parts))
     except Untraceable as refusal:
         raise ModelError(
             f"{loss.label} cannot be differentiated, because it uses {refusal}. Write it with "
@@ -51,7 +52,7 @@ def descent(
     lost = [x for x in fallible([value]) if x not in kept]
     if lost:
         slopes = enforced(slopes, lost)
-    return dict(zip(parts, map(Traced, slopes), strict=True))
+    return dict(zip(parts, on_nodes(slopes, (offered[x].dtype for x in parts)), strict=True))
 
 
 def _on_numbers(
@@ -62,13 +63,13 @@ def _on_numbers(
     slot: list[Program] = []
     with contextlib.suppress(Untraceable), np.errstate(all="ignore"):  # `descent` says why
         results = loss.trace_all(offered, checks=False)
-        trace = Program.of(list(samples), [x.node for x in results.values()])
-        slot = _GRADIENTS.slot(trace, parts, list(results))
+        trace = Program.of(list(samples), nodes_of(results.values()))
+        slot = _GRADIENTS.slot(trace, list(halves({x: offered[x] for x in parts})), list(results))
     if slot:
         q = evaluate_arrays(slot[0], values)
         if all(np.isfinite(x).all() for x in q):  # else a direct call may have an error to show
             return q
-    slopes = [x.node for x in descent(loss, offered, parts).values()]
+    slopes = nodes_of(descent(loss, offered, parts).values())
     program = Program.of(list(samples), enforced(slopes))
     slot[:] = [program]
     return evaluate_arrays(program, values)
@@ -79,6 +80,8 @@ def _as_argument(values: Array, is_state: bool) -> Traced:
 
     The graph takes its inputs to be finite, and knows the range of integers only from 0 up.
     """
+    if is_complex(values):
+        return paired(_as_argument(values.real, is_state), _as_argument(values.imag, is_state))
     is_whole = values.dtype.kind != "f"
     is_usual = values.size and (values >= 0 if is_whole else np.isfinite(values)).all()
     if not (is_state or is_usual):
@@ -98,24 +101,25 @@ def descent_at(
     state = leaves_of({part: given[part] for part in parts})
     data = {name: x for name, x in given.items() if name not in (*parts, *parameters)}
     arrays: dict[str, Any] = {
-        name: x if isinstance(x, Traced) else as_numbers(x, name, infinite=True, nan=True)
-        for name, x in (state | data).items()
+        k: x if isinstance(x, Traced) else as_numbers(x, k, infinite=True, nan=True, real=False)
+        for k, x in (state | data).items()
     }
-    arrays |= {part: arrays[part].astype(float) for part in state}
+    dtypes = [np.result_type(arrays[part].dtype, float) for part in state]
+    arrays |= {part: arrays[part].astype(x) for part, x in zip(state, dtypes, strict=True)}
     fixed = {name: given[name] for name in parameters if name in given}
     q: list[Any]
     if any(isinstance(x, Traced) for x in flattened(given).values()):
-        traced = {name: Traced(x) for name, x in arrays.items()}
+        traced = {name: as_traced(x).copy() for name, x in arrays.items()}
         # The derivative is taken in fresh inputs, since the data may depend on a part.
         inputs = stand_ins({part: traced[part] for part in state})
         slopes = descent(loss, fixed | traced | inputs, list(state)).values()
-        places = {inputs[part].node: traced[part].node for part in state}
-        q = [*map(Traced, substituted([x.node for x in slopes], places))]
+        places = zip(nodes_of(inputs.values()), nodes_of(traced[x] for x in state), strict=True)
+        q = on_nodes(substituted(nodes_of(slopes), dict(places)), dtypes)
     else:
         inputs = {name: _as_argument(x, name in state) for name, x in arrays.items()}
-        samples = {
-            x.node: arrays[k].astype(float) for k, x in inputs.items() if x.node.name == "input"
-        }
-        q = [np.array(x[0])[()] for x in _on_numbers(loss, fixed | inputs, samples, list(state))]
+        pairs = zip(nodes_of(inputs.values()), halves(arrays).values(), strict=True)
+        samples = {node: x.astype(float) for node, x in pairs if node.name == "input"}
+        found = _on_numbers(loss, fixed | inputs, samples, list(state))
+        q = [np.array(x[0])[()] for x in joined(found, dtypes)]
     tree = nested(dict(zip(map(path_of, state), q, strict=True)))
     return tree[parts[0]] if len(parts) == 1 else tree  # type: ignore[no-any-return]

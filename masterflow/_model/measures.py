@@ -109,7 +109,7 @@ class DataMeasure(Declared, abc.ABC):
         field
             The name of u. An array is filtered entry by entry.
         b, a
-            The coefficients. The filter must be stable.
+            The coefficients, which may be complex. The filter must be stable.
         name
             That of y.
 

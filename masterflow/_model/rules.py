@@ -28,9 +28,9 @@ from masterflow._model.inputs import (
     as_decay,
     as_flag,
     as_formulas,
+    as_inexact,
     as_numbers,
     as_real,
-    as_reals,
     has_gaps,
 )
 from masterflow._model.labels import dimensions_of, square
@@ -231,7 +231,7 @@ class UpdateRule(Declared):
         return self._wrap(Transform, "with_weight_decay", [f"{rate}"], part, step, {})
 
     def signed(self, *, part: Names = None) -> UpdateRule:
-        """Replace Q by its sign, with sign(0) = 0: Manhattan learning.
+        """Replace Q by its sign, with sign(0) = 0; a complex Q by ``sign(Re) + i sign(Im)``.
 
         Examples
         --------
@@ -264,7 +264,7 @@ class UpdateRule(Declared):
         rule(lms).preconditioned([[2.0, 0.0], [0.0, 1.0]])
         """
         matrix, axis = square(matrix, "matrix")
-        gains = np.atleast_2d(as_reals(matrix, "matrix"))
+        gains = np.atleast_2d(as_inexact(matrix, "matrix"))
         if gains.shape != (len(gains), len(gains)):
             raise ModelError(
                 f"matrix must be square; got shape {np.shape(matrix)}. Use np.diag for a vector."
@@ -461,12 +461,12 @@ def _as_parameter(value: Any, name: str) -> Any:
     if has_gaps(value):
         raise ModelError(f"The parameter {name!r} has masked values. Fill them, with np.ma.filled.")
     try:
-        is_numeric = not isinstance(value, tuple) and np.asarray(value).dtype.kind in "biuf"
+        is_numeric = not isinstance(value, tuple) and np.asarray(value).dtype.kind in "biufc"
     except ValueError:  # ragged
         return value
-    if not is_numeric or not isinstance(value, list | float | np.ndarray):
+    if not is_numeric or not isinstance(value, list | float | complex | np.ndarray):
         return value
-    numbers = as_numbers(value, f"The parameter {name!r}", infinite=True)
+    numbers = as_numbers(value, f"The parameter {name!r}", infinite=True, real=False)
     return numbers if numbers.ndim else numbers.item()
 
 
@@ -516,11 +516,12 @@ def gradient_descent(
     """Declare ``Q = -d loss / d state``, from a loss in plain NumPy for one member and one datum.
 
     The derivative is exact. At a corner, as of ``abs`` or ``maximum``, both sides count equally.
+    For a complex part w, Q is ``-(d loss / d Re w + i d loss / d Im w)``. A real part stays real.
 
     Parameters
     ----------
     loss
-        Returns one number. Its arguments are as for `rule`. It must use only operations that
+        Returns one real number. Its arguments are as for `rule`. It must use only operations that
         compile; any other is a `ModelError` that names it.
     state
         The arguments that are parts of the state. By default, the first.

@@ -1,20 +1,22 @@
 """Signals: a field that is filtered, or delayed, along time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError, UnsupportedError
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.graph import inputs_of
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, by_halves, paired
 from masterflow._expression.tracing import Probe, probe
 from masterflow._model.draws import Draws, Fields, lagged
 from masterflow._model.functions import LargeIntegers
-from masterflow._model.inputs import as_reals
+from masterflow._model.inputs import as_inexact
 from masterflow._model.values import brief
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array
 from masterflow._numerics.filters import lattice_of
 from masterflow._sources import DelayLine, Filter, is_stationary
 from masterflow._sources.sampler import FORGOTTEN
@@ -23,19 +25,19 @@ MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through the
 _ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
 
 
-def as_coefficients(given: ArrayLike, name: str) -> Floats:
+def as_coefficients(given: ArrayLike, name: str) -> Array:
     """Those of a polynomial; one number will do."""
-    values = np.atleast_1d(as_reals(given, name))
+    values = np.atleast_1d(as_inexact(given, name))
     if values.ndim > 1 or not values.size:
         raise ModelError(f"{name} must be a sequence of coefficients; got shape {values.shape}.")
     return values
 
 
-def stable_filter(b: Floats, a: Floats) -> Filter:
+def stable_filter(b: Array, a: Array) -> Filter:
     """The filter ``B(z) / A(z)`` of a stationary scalar. Its poles must lie in the unit circle."""
     if not a[0]:
         raise ModelError(f"a[0] multiplies y(n), and must not be 0; got a={brief(a)}.")
-    lattice = lattice_of(b, a)
+    lattice = None if is_complex([b, a]) else lattice_of(b, a)
     radii = abs(np.linalg.eigvals(lattice.rotation[:-1, :-1]) if lattice else np.roots(a))
     radius = radii.max(initial=0.0)
     if radius >= 1 - _ON_THE_CIRCLE:
@@ -58,10 +60,17 @@ def signal_field(
         )
     if isinstance(draw(Draws())[field], LargeIntegers):
         raise ModelError(f"The integers in {field!r} pass 2**53. Derive floats from them first.")
-    return lambda fields, draws: _signal(draws, fields[field], kind)
+
+    def read(fields: Fields, draws: Draws) -> Traced:
+        u = fields[field]
+        if isinstance(kind, Filter) and kind.is_complex:
+            return paired(*_signal(draws, np.stack([u.real, u.imag]), kind))
+        return by_halves(lambda half: _signal(draws, half, kind), u)
+
+    return read
 
 
-def _signal(draws: Draws, feed: Traced, kind: DelayLine | Filter) -> Traced:
+def _signal(draws: Draws, feed: Any, kind: DelayLine | Filter) -> Traced:
     """One more signal of that kind. It has the shape of its feed, and is stationary if that is."""
     read = set(inputs_of([feed.node]))
     earlier = (x for x, node in zip(draws.sources, draws.nodes, strict=True) if node in read)

@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 import pandas as pd
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import flattened
-from masterflow._model.inputs import as_array, as_reals
+from masterflow._model.inputs import as_array, as_inexact, as_reals
 from masterflow._model.labels import Dimension, aligned, dimensions_of, merged, require_one_order
 from masterflow._model.layout import Layout
-from masterflow._model.trees import Leaf, matched
+from masterflow._model.trees import Leaf, halves, matched
 from masterflow._numerics.arrays import Array
 
 _Convert = Callable[[Any, str], Array]
@@ -20,7 +21,7 @@ _Convert = Callable[[Any, str], Array]
 
 def as_states(layout: Layout, given: Any, name: str, convert: _Convert = as_reals) -> Array:
     """States as (point, component), from one state or a stack, whole or part by part."""
-    given = _in_order(layout, given, name)
+    given = _by_half(layout, given, name)
     shapes = layout.shapes
     if not isinstance(given, Mapping):
         shapes = {name: next(iter(shapes.values())) if len(shapes) == 1 else (layout.size,)}
@@ -43,7 +44,7 @@ def as_states(layout: Layout, given: Any, name: str, convert: _Convert = as_real
 
 def as_about(layout: Layout, about: Any, convert: _Convert = as_reals) -> Array:
     """One state, as a vector. A number fills a part, and a part's shape serves for all parts."""
-    about = _in_order(layout, about, "about")
+    about = _by_half(layout, about, "about")
     if not isinstance(about, Mapping):
         about = convert(about, "about")
         if about.shape in ((layout.size,), (1, layout.size)):
@@ -57,6 +58,23 @@ def as_about(layout: Layout, about: Any, convert: _Convert = as_reals) -> Array:
     if len(states) > 1:
         raise ModelError(f"about must be a state, with the shapes {layout.shapes}; got several.")
     return states.ravel()
+
+
+def _by_half(layout: Layout, given: Any, name: str) -> Any:
+    """As `_in_order`. A complex part may be given whole, or as its real components."""
+    whole = attrs.evolve(layout, shapes=layout.whole_shapes)
+    if isinstance(given, Mapping):
+        is_split = given.keys() <= layout.shapes.keys()
+    else:
+        array = as_array(given, name)
+        is_split = array.shape[-1:] == (layout.size,) and not np.iscomplexobj(array)
+    if is_split or whole.size == layout.size:
+        return _in_order(layout, given, name)
+    parts = given if isinstance(given, Mapping) else dict.fromkeys(whole.shapes, given)
+    parts = _in_order(whole, parts, name)
+    return halves(
+        {k: x if k in layout.shapes else as_inexact(x, name) + 0j for k, x in parts.items()}
+    )
 
 
 def _in_order(layout: Layout, given: Any, name: str) -> Any:

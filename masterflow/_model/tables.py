@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from masterflow._errors import ModelError, within_memory
+from masterflow._expression.dtypes import WIDE
 from masterflow._model.inputs import as_array, as_numbers, as_weights
 from masterflow._model.labels import (
     UNLABELLED,
@@ -97,8 +98,8 @@ def _as_column(values: Any, name: str, rows: Any) -> Array:
         )
     title = f"Column {name!r}"
     column = as_array(in_order(values, [0], rows, f"column {name!r}", "the table"), title)
-    if column.dtype.kind not in "biuf" or not (column.ndim and column.size):
-        requirement = "hold real numbers, in one or more rows of one shape"
+    if column.dtype.kind not in WIDE or not (column.ndim and column.size):
+        requirement = "hold real numbers or complex ones, in one or more rows of one shape"
         raise invalid(title, requirement, np.ravel(column)[:3], "Convert it, or leave it out.")
     is_bad = ~np.isfinite(column)
     if is_bad.any():
@@ -108,4 +109,4 @@ def _as_column(values: Any, name: str, rows: Any) -> Array:
             f"{title} has {column[is_bad][0]} in row {row}{label}, counting from 0. Fill that "
             "cell or drop the row."
         )
-    return as_numbers(column, title)
+    return as_numbers(column, title, real=False)

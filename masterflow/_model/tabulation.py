@@ -8,11 +8,11 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError, within_memory
-from masterflow._expression.dtypes import narrowed, seen
+from masterflow._expression.dtypes import joined, narrowed, seen
 from masterflow._expression.graph import Program, inputs_of
 from masterflow._expression.guards import enforced
 from masterflow._expression.numpy_reader import evaluate_rows
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, nodes_of
 from masterflow._model.draws import Draws, Fields, entry_of
 from masterflow._model.fingerprints import fingerprints
 from masterflow._model.functions import LargeIntegers, UserFunction
@@ -79,7 +79,7 @@ def _tabulate(function: UserFunction, draw: _Draw) -> Tabulation | None:
     result = function.trace(fields)
     given = [*function.select(fields).values()]
     given += [x.residue for x in given if isinstance(x, LargeIntegers) and x.residue is not None]
-    arguments = [x.node for x in given]
+    arguments = nodes_of(given)
     needed = set(inputs_of(arguments))
     # Every source that it needs must be a finite scalar.
     sizes = {
@@ -105,8 +105,9 @@ def _tabulate(function: UserFunction, draw: _Draw) -> Tabulation | None:
                 atoms = values[:, None]
                 rows = values.astype(int)
                 break
-    table = np.zeros((rows[-1] + 1, result.size))
-    table[rows] = evaluate_rows(Program.of(inputs, enforced([result.node])), atoms)
+    halves = np.zeros((rows[-1] + 1, len(result.halves) * result.size))
+    halves[rows] = evaluate_rows(Program.of(inputs, enforced(nodes_of([result]))), atoms)
+    (table,) = joined(np.hsplit(halves, len(result.halves)), [result.dtype])
     is_bad = ~np.isfinite(table)
     if is_bad.any():
         row = np.argwhere(is_bad)[0, 0]
@@ -118,6 +119,6 @@ def _tabulate(function: UserFunction, draw: _Draw) -> Tabulation | None:
     column = read_only(narrowed(table.reshape(-1, *result.shape), result.dtype))
     # Whole numbers that went through floats have lost their last digits past 2**53.
     is_whole = seen(result.dtype).kind == "i" or all(x.dtype.kind in "iu" for x in given)
-    is_rounded = is_whole and abs(table).max() >= EXACT_INTEGERS
+    is_rounded = is_whole and len(result.halves) == 1 and abs(table).max() >= EXACT_INTEGERS
     unchanged = before & fingerprints(function.function)
     return Tabulation(function, draw, column, key, sizes, unchanged, is_rounded)

@@ -11,11 +11,12 @@ import numpy as np
 
 from masterflow._errors import ModelError
 from masterflow._expression.affine import substituted
-from masterflow._expression.direct import flattened
-from masterflow._expression.traced import Traced
+from masterflow._expression.direct import Results, flattened
+from masterflow._expression.dtypes import is_complex
+from masterflow._expression.traced import Traced, as_traced, nodes_of, on_nodes, paired
 from masterflow._expression.tracing import stand_ins, trace_call
 from masterflow._model.draws import Draws
-from masterflow._model.inputs import as_reals
+from masterflow._model.inputs import as_inexact
 from masterflow._model.trees import beside
 from masterflow._model.values import brief, invalid
 from masterflow._model.wrappers import Parts, Wrapper
@@ -35,18 +36,18 @@ def as_memory(start: Any, name: str) -> Any:
         raise invalid(
             f"The memory {name!r}", requirement, start, "Write lambda w: ... for an array."
         )
-    return float(as_reals(start, f"The memory {name!r}"))
+    return as_inexact(start, f"The memory {name!r}").item()
 
 
 def first_value(memory: Any, name: str, array: Traced) -> Traced:
     """That of the part ``name``, from the start of its array."""
     if not callable(memory):
-        return Traced(np.full(array.shape, memory))
+        return as_traced(np.full(array.shape, memory))
     label = f"The start of {name!r}"
     results = trace_call(functools.partial(_of_array, memory), label, {"array": array}, {})
     if list(results) != [()] or not results[()].size:
         raise ModelError(f"{label} must be one number or one array of numbers.")
-    return results[()].astype(float)
+    return results[()].inexact()
 
 
 def _of_array(function: Callable[..., Any], /, array: Any) -> Any:
@@ -62,6 +63,15 @@ def _as_tree(function: Callable[..., Any], /, **arguments: Any) -> dict[str, Any
         case tuple() if any(map(np.ndim, returned)):
             raise TypeError("it must return Q, or Q and a mapping such as {'m': m}")
     return {"Q": returned}
+
+
+def _on_each_half(function: Callable[..., Any], taken: Parts) -> Results:
+    """Our own steps treat a complex entry as two real ones."""
+    if not is_complex([*taken.values()]):
+        return flattened(_as_tree(function, **taken))
+    real = _on_each_half(function, {name: x.real for name, x in taken.items()})
+    imag = _on_each_half(function, {k: x if k == "step" else x.imag for k, x in taken.items()})
+    return {path: paired(real[path], imag[path]) for path in real}
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -113,16 +123,18 @@ class Transform(Wrapper):
             given |= {"state": state[part], "step": step}
             taken = {"its Q": x} | {name: given[name] for name in self._taken}
             if self.is_ours:
-                results = flattened(_as_tree(self.function, **taken))
+                results = _on_each_half(self.function, taken)
             else:
                 label = f"{self._label}, on {part!r},"
                 results = trace_call(functools.partial(_as_tree, self.function), label, taken, {})
             new |= self._checked(results, part, state)
         if self.is_ours:
             return new
-        places = {inputs[part].node: x.node for part, x in q.items()}
-        nodes = substituted([x.node for x in new.values()], places)
-        return dict(zip(new, map(Traced, nodes), strict=True))
+        places = dict(zip(nodes_of(inputs.values()), nodes_of(q.values()), strict=True))
+        nodes = substituted(nodes_of(new.values()), places)
+        return dict(
+            zip(new, on_nodes(nodes, (x.inexact().dtype for x in new.values())), strict=True)
+        )
 
     def _checked(self, results: Mapping[Any, Traced], part: str, state: Parts) -> Parts:
         """By the part of the state that each belongs to."""

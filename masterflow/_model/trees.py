@@ -2,6 +2,7 @@
 
 Each of its *leaves* is a part of its own for all the methods, with a name such as ``p_hidden_w``.
 That name keeps its path, so the tree can be put together again wherever the user's code needs it.
+In the same way a complex array is two parts for the methods, its *halves*.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -10,6 +11,8 @@ from typing import Any, Self
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import Path, flattened, spelt
+from masterflow._expression.dtypes import complex_from, is_complex
+from masterflow._expression.traced import Complex, Traced
 
 
 class Leaf(str):
@@ -26,6 +29,52 @@ class Leaf(str):
         return (self.path,)
 
 
+class Half(str):
+    """The name of the real or the imaginary part of an array, such as ``w.real``."""
+
+    whole: str
+    side: str
+
+    def __new__(cls, whole: str, side: str) -> Self:
+        half = super().__new__(cls, f"{whole}.{side}")
+        half.whole = whole
+        half.side = side
+        return half
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.whole, self.side
+
+
+def whole_of(name: str) -> str:
+    """The array that has this half; any other name stays."""
+    return name.whole if isinstance(name, Half) else name
+
+
+def halves(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """With two real arrays for each complex one."""
+    found: dict[str, Any] = {}
+    for name, x in arrays.items():
+        own = {name: x}
+        if is_complex(x):
+            own = {Half(name, "real"): x.real, Half(name, "imag"): x.imag}
+        if shared := own.keys() & found:
+            raise ModelError(f"{shared.pop()!r} also names a half of a complex array; rename it.")
+        found |= own
+    return found
+
+
+def wholes(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The way back."""
+    found = {}
+    for name, x in arrays.items():
+        if not isinstance(name, Half):
+            found[name] = x
+        elif name.side == "real":
+            join = Complex if isinstance(x, Traced) else complex_from
+            found[name.whole] = join(x, arrays[Half(name.whole, "imag")])
+    return found
+
+
 def name_of(path: Path) -> str:
     """Of a part, a branch or a leaf. netCDF forbids a slash in a name."""
     return "_".join(map(str, path)).replace("/", "_")
@@ -33,6 +82,7 @@ def name_of(path: Path) -> str:
 
 def path_of(name: str) -> Path:
     """It begins with the part."""
+    name = whole_of(name)
     return name.path if isinstance(name, Leaf) else (name,)
 
 
@@ -43,7 +93,8 @@ def _leaf(path: Path) -> str:
 def beside(leaf: str, suffix: str) -> str:
     """The same leaf of another part: ``p_average_out`` beside ``p_out``."""
     part, *keys = path_of(leaf)
-    return _leaf((f"{part}_{suffix}", *keys))
+    name = _leaf((f"{part}_{suffix}", *keys))
+    return Half(name, leaf.side) if isinstance(leaf, Half) else name
 
 
 def in_order(added: Mapping[str, str], leaves: Iterable[str]) -> list[str]:

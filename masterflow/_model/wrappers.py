@@ -9,15 +9,15 @@ import attrs
 import numpy as np
 
 from masterflow._errors import ModelError
-from masterflow._expression.functions import scale_of
+from masterflow._expression.complex_maths import scale_of, squared
 from masterflow._expression.numpy_reader import split_rows
-from masterflow._expression.traced import Traced
+from masterflow._expression.traced import Traced, nodes_of
 from masterflow._model.distributions import Distribution
 from masterflow._model.draws import Draws
 from masterflow._model.functions import UserFunction
 from masterflow._model.labels import Dimensions
 from masterflow._model.trees import beside, under
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Array
 from masterflow._sources import Finite
 
 Parts = Mapping[str, Any]
@@ -85,7 +85,7 @@ class Scaled(Wrapper):
 class Preconditioned(Wrapper):
     """``matrix @ Q``."""
 
-    matrix: Floats
+    matrix: Array
     axes: Dimensions
 
     def apply(self, q: Parts, state: Parts, offered: Parts, draws: Draws) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class RandomCoordinate(Wrapper):
 
 def _square(arrays: Iterable[Any]) -> Any:
     """The squared length of several arrays together."""
-    return sum(np.sum(x * x) for x in arrays)
+    return sum(np.sum(squared(x)) for x in arrays)
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -153,7 +153,8 @@ class Clipped(Wrapper):
     norm: float
 
     def apply(self, q: Parts, state: Parts, offered: Parts, draws: Draws) -> dict[str, Any]:
-        if sum(x.size for x in q.values()) == 1:  # the direction is known even if Q is infinite
+        # The direction of one real number is known even if it is infinite.
+        if sum(x.size for x in nodes_of(q.values())) == 1:
             return {part: np.clip(x, -self.norm, self.norm) for part, x in q.items()}
         scale = scale_of(_square(q.values()) + self.norm * self.norm)  # so that no square overflows
         square = _square(scale * x for x in q.values())

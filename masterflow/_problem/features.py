@@ -39,13 +39,14 @@ class Feature(enum.Enum):
     RESHUFFLED_DATA = "data without replacement (Reshuffled)"
     CLOCK = "a step that depends on its number (a Clock, adam, or `step` in transformed)"
     ADAPTIVE_STEP = "a step that is divided by a fast part (as in adam or rmsprop)"
+    PERIODIC = "a phase that wraps round (Periodic)"
 
 
 SMOOTH_AND_INDEPENDENT = frozenset(
     {Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN, Feature.GAIN_PER_PART, Feature.RANDOM_START}
 )
-# These have no smooth mean field.
-ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA, Feature.CLOCK)
+# These have no smooth mean field on a flat space.
+ROUGH = (Feature.JUMP, Feature.BRANCH, Feature.SPLITTING_DATA, Feature.CLOCK, Feature.PERIODIC)
 # With these, the state and that of one finite chain do not fix the law of a step.
 BEYOND_A_CHAIN = (
     Feature.FILTERED_DATA,
@@ -85,7 +86,8 @@ def features(problem: Problem, among: Collection[Feature] = tuple(Feature)) -> s
         Feature.RECORDED_DATA: count(Cycle),
         Feature.SEVERAL_CHAINS: count(Chain | Cycle) > 1 and not is_filtered,
         Feature.SPLITTING_DATA: any(isinstance(x, Chain) and len(x.classes) > 1 for x in sources),
-        Feature.PROJECTION: np.isfinite([problem.low, problem.high]).any(),
+        Feature.PROJECTION: (np.isfinite([problem.low, problem.high]) & ~problem.is_phase).any(),
+        Feature.PERIODIC: problem.phases,
         Feature.RANDOM_START: Feature.RANDOM_START in among and problem.start.used,
         Feature.JUMP: Feature.JUMP in among and jumps(),
         Feature.BRANCH: any(call.branches_on_state for call in graph.program.calls),

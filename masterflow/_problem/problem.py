@@ -1,4 +1,4 @@
-"""The recursion ``s(n + 1) = clip(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
+"""The recursion ``s(n + 1) = project(s(n) + gain(n) * Q(s(n), x(n)))``, with a flat state."""
 
 import functools
 import itertools
@@ -18,6 +18,7 @@ from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import PROBES, Probe
 from masterflow._model.layout import Layout
 from masterflow._model.momentum import Momentum, momentum_in
+from masterflow._model.projection import wrapped
 from masterflow._model.schedules import Changes, Schedule, constant_rate
 from masterflow._model.trees import beside
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
@@ -65,7 +66,10 @@ class Average:
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class Problem:
-    """A model, traced. Its parts are the user's, then those of optimisers, then averages."""
+    """A model, traced. Its parts are the user's, then those of optimisers, then averages.
+
+    All are real: a complex part or field is there as its two halves.
+    """
 
     layout: Layout
     schedules: tuple[Schedule, ...]  # one for each part
@@ -82,6 +86,7 @@ class Problem:
     marked: Callable[[], RandomGraph]  # Q and then the fields, of one datum; see `Minibatch`
     low: Floats
     high: Floats
+    phases: tuple[str, ...]  # the parts that wrap round from `high` to `low`; others have walls
     state: dict[str, Traced]  # inputs to trace further functions of the state on
     probes: tuple[Probe, ...]  # for the inputs of Q
     symbols: set[Any]  # SymPy's, for which the programs hold arbitrary numbers
@@ -238,17 +243,48 @@ class Problem:
         return np.asarray(self.gains(np.array([step]))[0, self.layout.owners])
 
     def stepped(self, state: Iterable[Node], gains: Iterable[Any], q: Iterable[Node]) -> list[Node]:
-        """The graph of ``clip(state + gains * q)``, for parts or for components."""
+        """The graph of ``project(state + gains * q)``, for parts or for components."""
         new = []
         own = slice(0, 0)
         for s, gain, jump in zip(state, gains, q, strict=True):
             own = slice(own.stop, own.stop + s.size)
             moved = s + gain * jump
-            for name, walls in (("maximum", self.low[own]), ("minimum", self.high[own])):
+            low = self.low[own].reshape(s.shape)
+            high = self.high[own].reshape(s.shape)
+            if self.is_phase[own.start]:
+                new.append(wrapped(Traced(moved), low, high).node)
+                continue
+            for name, walls in (("maximum", low), ("minimum", high)):
                 if np.isfinite(walls).any():
-                    moved = elementwise(name, moved, constant(walls.reshape(s.shape)))
+                    moved = elementwise(name, moved, constant(walls))
             new.append(moved)
         return new
+
+    @functools.cached_property
+    def is_phase(self) -> Array:
+        """Which components are periodic."""
+        return np.isin(list(self.layout.shapes), self.phases)[self.layout.owners]
+
+    def project(self, states: Floats) -> Floats:
+        """States as (..., component), clipped or wrapped."""
+        return np.clip(self.wrap(states), self.low, self.high)
+
+    def wrap(self, states: Floats) -> Floats:
+        """States as (..., component), with each phase on its circle."""
+        if not self.phases:
+            return states
+        own = self.is_phase
+        new = states.copy()
+        new[..., own] = wrapped(states[..., own], self.low[own], self.high[own])
+        return new
+
+    def near(self, states: Floats, others: Floats) -> Floats:
+        """States as (..., component, member), with each phase within half a turn of the others."""
+        if not self.phases:
+            return states
+        period = np.where(self.is_phase, self.high - self.low, 1.0)[:, None]
+        turns = np.where(self.is_phase[:, None], np.rint((states - others) / period), 0.0)
+        return states - period * turns  # type: ignore[no-any-return]
 
     def projected(self, drift: Floats, states: Floats, held: Array | bool = False) -> Floats:
         """A drift, less what pushes into a wall that it `touches`, or that is ``held``."""

@@ -64,6 +64,12 @@ class Interval:
     low: float
     high: float
 
+    def arc(self, low: float, high: float) -> tuple[float, ...]:
+        """Its ends on the circle of a phase. It has none if it is all of that."""
+        if self.low <= low and self.high >= high:
+            return ()
+        return max(self.low, low), min(self.high, high)
+
     def holds(self, value: Any, step: Any) -> Any:
         """The exit test: whether a value, reached by this signed step, is inside and on no bound.
 

@@ -14,7 +14,7 @@ from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
 from masterflow._expression.affine import exceeds
-from masterflow._model.inputs import as_count, as_flag, as_reals
+from masterflow._model.inputs import as_count, as_flag, as_inexact
 from masterflow._model.labels import dimensions_of
 from masterflow._model.types import States
 from masterflow._problem import Feature, Law, Problem, Propagator, Request, features
@@ -25,7 +25,7 @@ def _as_point(value: Any, name: str) -> Any:
     """A private copy of a state, or of each part of one."""
     if isinstance(value, Mapping):
         return MappingProxyType({part: _as_point(x, name) for part, x in value.items()})
-    numbers = None if value is None else as_reals(value, name)
+    numbers = None if value is None else as_inexact(value, name)
     return value.copy() if dimensions_of(value) else numbers  # labels wait for the model's
 
 

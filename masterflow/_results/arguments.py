@@ -18,7 +18,7 @@ from masterflow._expression.tracing import stand_ins
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
-from masterflow._model.trees import paths_by_name, under
+from masterflow._model.trees import halves, paths_by_name, under, whole_of, wholes
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Propagator, Request, Verb, require_room
@@ -85,23 +85,25 @@ def as_kept(keep: Any, parts: list[str]) -> list[str]:
 
 
 def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str, Traced]]:
-    """The observables, and stand-ins for the data fields that they take."""
+    """The halves of the observables, and stand-ins for those of the data fields that they take."""
     observed = {}
     fields: dict[str, Traced] = {}
-    datum = functools.cache(problem.datum)
+    state = wholes(problem.state)
+    names = [*map(whole_of, problem.fields)]
+    datum = functools.cache(lambda: wholes(problem.datum()))
     for name, given in as_mapping(observe, "observe", "{'error': lambda w: w**2}").items():
-        if name in paths_by_name(problem.state):
+        if name in paths_by_name(state) or name in problem.state:
             raise ModelError(
                 f"The observable {name!r} has the name of a part of the state; rename it."
             )
         function = UserFunction(given, f"The observable {name!r}")
-        function.select(dict.fromkeys([*problem.state, *problem.fields]))
+        function.select(dict.fromkeys([*state, *names]))
         # An argument that has a default keeps it, even if a field has its name.
         arguments = function.arguments.items()
-        taken = [k for k, x in arguments if k in problem.fields and x.default is x.empty]
+        taken = [k for k, x in arguments if k in names and x.default is x.empty]
         fields |= stand_ins({k: datum()[k] for k in taken if k not in fields})
-        observed[name] = function.trace(problem.state | {k: fields[k] for k in taken})
-    return observed, fields
+        observed[name] = function.trace(state | {k: fields[k] for k in taken})
+    return halves(observed), halves(fields)
 
 
 def parse_request(

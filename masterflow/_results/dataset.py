@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from masterflow._model.layout import Layout
+from masterflow._model.trees import wholes
 from masterflow._model.values import brief, settings_of
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request
+from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request, Uncertainty
 from masterflow._results.naming import FIGURES, STATISTICS, Naming
 from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
@@ -90,17 +92,15 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
     errors = law.errors
     timed = [] if request.steps is None else ["step"]
     evolving = timed if request.verb == "evolve" else []
-    split = request.reported.split
-    for name, shape in request.reported.shapes.items():
+    layout = request.reported
+    figures = {x: _of_wholes(layout, law, x) for x in STATISTICS}
+    doubts = {x: _of_wholes(layout, errors, x) for x in STATISTICS}
+    for name, shape in layout.whole_shapes.items():
         for statistic, text in STATISTICS.items():
-            values = getattr(law, statistic)
-            if values is not None:
-                members = ["member"] if statistic == "paths" else []
-                dims = [*evolving, *members, *naming.dims_of(name, shape)]
-                error = (
-                    split(getattr(errors, statistic))[name] if hasattr(errors, statistic) else None
-                )
-                add(f"{name}_{statistic}", dims, split(values)[name], error, text.format(name))
+            members = ["member"] if statistic == "paths" else []
+            dims = [*evolving, *members, *naming.dims_of(name, shape)]
+            values = figures[statistic].get(name)
+            add(f"{name}_{statistic}", dims, values, doubts[statistic].get(name), text.format(name))
     if law.covariance is not None:
         add("covariance", evolving + _CROSSED, law.covariance, law.covariance_errors())
     if request.axes:
@@ -123,6 +123,21 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
             add_chance("survival", timed, passage.survival, errors.survival)
             add_chance("censored", [], passage.survival[-1], np.ravel(errors.survival)[-1])
     return variables
+
+
+def _of_wholes(layout: Layout, source: Law | Uncertainty, statistic: str) -> dict[str, Any]:
+    """A statistic of each quantity, or its uncertainty, if there is one.
+
+    That of a complex quantity has the sum of its halves' variances, and errors that are distances.
+    """
+    values = getattr(source, statistic, None)
+    found = {} if values is None else wholes(layout.split(values))
+    for name in found.keys() - layout.shapes.keys():
+        if statistic == "variance":
+            found[name] = found[name].real + found[name].imag
+        elif statistic == "mean_stderr" or isinstance(source, Uncertainty):
+            found[name] = abs(found[name])
+    return found
 
 
 def _error_of_a_chance(chance: Any, error: Any) -> Floats:

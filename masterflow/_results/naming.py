@@ -11,7 +11,7 @@ import pandas as pd
 
 from masterflow._errors import ModelError
 from masterflow._model.distributions import Distribution
-from masterflow._model.inputs import as_reals
+from masterflow._model.inputs import as_inexact
 from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_of, merged
 from masterflow._model.layout import Layout
 from masterflow._model.values import invalid
@@ -85,12 +85,12 @@ class Naming:
         if not dimensions_of(start):
             return start, merged(named, start._axes) if isinstance(start, Distribution) else named
         start = aligned(start, "initial", named, "coords")
-        return as_reals(start, "initial"), merged(named, dimensions_of(start))
+        return as_inexact(start, "initial"), merged(named, dimensions_of(start))
 
     def check(self, quantities: Layout, binned: Iterable[str] = ()) -> None:
         """Raise unless these quantities can share one Dataset."""
         lengths: dict[str, int] = {}
-        for name, shape in quantities.shapes.items():
+        for name, shape in quantities.whole_shapes.items():
             dims = self.dims_of(name, shape)
             if not len(set(dims)) == len(dims) == len(shape):
                 raise ModelError(
@@ -109,7 +109,7 @@ class Naming:
                     f"coords has labels of shape {labels.shape} for {dim!r}, but the dimensions "
                     f"and their lengths are {lengths}."
                 )
-        figures = [*FIGURES, *(f"{name}_{x}" for name in quantities.shapes for x in STATISTICS)]
+        figures = [*FIGURES, *(f"{k}_{x}" for k in quantities.whole_shapes for x in STATISTICS)]
         names = [*_COORDS, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)]
         names += [name + suffix for name in binned for suffix in ("", "_lower", "_upper")]
         require_distinct(names, "the part, observable or dimension that it comes from")

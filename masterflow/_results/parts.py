@@ -8,12 +8,12 @@ import pandas as pd
 
 from masterflow._errors import ModelError
 from masterflow._expression.direct import flattened, spelt
-from masterflow._model.inputs import as_reals
+from masterflow._model.inputs import as_inexact
 from masterflow._model.labels import dimensions_of
-from masterflow._model.projection import Box
+from masterflow._model.projection import Projection
 from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.trees import leaves_of, name_of, nested, path_of, paths_by_name, under
-from masterflow._results.arguments import as_instance
+from masterflow._model.values import invalid
 
 _SEVERAL = "A rule with several parts names them in rule(state=...)."
 
@@ -98,12 +98,14 @@ def as_start(value: Any, name: str) -> Any:
         raise ModelError(
             f"{name} is a list, but a tree is made of mappings. Use dict(enumerate(...))."
         )
-    start = as_distribution(value, name) if is_distribution(value) else as_reals(value, name)
+    start = as_distribution(value, name) if is_distribution(value) else as_inexact(value, name)
     if 0 in start.shape:
         raise ModelError(f"{name} must hold at least one number; got shape {start.shape}.")
     return value.copy() if dimensions_of(value) else start
 
 
-def as_box(value: Any, name: str) -> Any:
-    """A projection."""
-    return as_instance(value, name, Box, "Box(low=0)")
+def as_projection(value: Any, name: str) -> Projection:
+    """Walls, or a circle."""
+    if not isinstance(value, Projection):
+        raise invalid(name, "be a Box, such as Box(low=0), or Periodic()", value)
+    return value

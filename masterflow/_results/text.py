@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.text import formula
 from masterflow._expression.traced import Traced
 from masterflow._expression.tracing import stand_ins
@@ -12,6 +13,7 @@ from masterflow._model.draws import Draws
 from masterflow._model.increment import trace_increment
 from masterflow._model.measures import DataMeasure
 from masterflow._model.rules import UpdateRule
+from masterflow._model.trees import whole_of, wholes
 from masterflow._model.values import brief
 from masterflow._model.wrappers import Magnified, Wrapper
 from masterflow._problem import Problem
@@ -29,6 +31,9 @@ def _stages(rule: UpdateRule, data: DataMeasure, state: Mapping[str, Traced]) ->
     symbols = _symbols(declared)
     draws = Draws()
     first, _, offered = trace_increment(rule._with(_stages=()), declared, data, draws)
+    if is_complex([*offered.values(), *state.values()]):  # in real terms it would fill a page
+        yield f"{', '.join(symbols.values())} = {rule!r}"
+        return
     of_data = len(draws.nodes)  # any later draws are the wrappers' own
     q = stand_ins(declared)
 
@@ -61,13 +66,14 @@ def recursion(
     problem: Problem, rule: UpdateRule, data: DataMeasure, initial: Mapping[str, object]
 ) -> str:
     """One step, as assignments in the user's names. Shapes are left out."""
-    lines = list(_stages(rule, data, problem.state))
-    for k, (part, symbol) in enumerate(_symbols(initial).items()):
+    lines = list(_stages(rule, data, wholes(problem.state)))
+    for part, symbol in _symbols(initial).items():
+        k = [*map(whole_of, problem.state)].index(part)
         gain = f"{problem.schedules[k]!r}(n)" if problem.rates[k] is None else problem.rates[k]
         step = f"{part} + {gain} * {symbol}"
-        own = problem.layout.slices[part]
+        own = problem.layout.owners == k
         if np.isfinite([problem.low[own], problem.high[own]]).any():
-            step = f"clip({step})"
+            step = f"wrap({step})" if part in problem.phases else f"clip({step})"
         lines.append(f"{part} <- {step}")
     for x in problem.averages:
         decay = "" if x.decay is None else f", with decay {x.decay}"

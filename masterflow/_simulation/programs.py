@@ -45,7 +45,7 @@ class Programs:
 
 
 def _stepped(problem: Problem, old: list[Node], gains: list[Node], q: list[Node]) -> list[Node]:
-    """``clip(s + gain * Q)``, without the arithmetic that a gain of 1 makes needless."""
+    """``project(s + gain * Q)``, without the arithmetic that a gain of 1 makes needless."""
     known = [1.0 if is_fast else x for is_fast, x in zip(problem.fast, gains, strict=False)]
     new = problem.stepped(old, known + gains[len(known) :], q)
     for k, part in enumerate(problem.state):

@@ -85,7 +85,9 @@ def is_affine(problem: Problem) -> bool:
     """Such a rule has one well at most."""
     program = problem.increment_graph.program
     inputs = program.new_inputs()
-    return not exceeds(1, program.inline(inputs), inputs[: len(problem.state)])
+    return not problem.phases and not exceeds(
+        1, program.inline(inputs), inputs[: len(problem.state)]
+    )
 
 
 @np.errstate(all="ignore")
@@ -118,7 +120,10 @@ def find_wells(
 
 
 class _WellSearch:
-    """All states are (component, member), with one member for each pair."""
+    """All states are (component, member), with one member for each pair.
+
+    A phase is unwrapped to lie near home, so one that has made a whole turn is back there.
+    """
 
     def __init__(
         self,
@@ -168,7 +173,7 @@ class _WellSearch:
         self._followed(block, homes, np.array([self.steps // 4]))
         is_lost = ~np.isfinite(block.rows).all(axis=0)
         self.block = block.select(np.where(is_lost, is_lost.argmin(), np.arange(pairs)))
-        self.home = self.block.state
+        self.home = problem.near(self.block.state, self.block.state[:, :1])
 
     def _draw_starts(self, is_chosen: Array) -> None:
         """Give these members some of many random starts, the outlying ones above all."""
@@ -188,13 +193,13 @@ class _WellSearch:
     def _step(self, states: Floats, factor: float, numbers: Floats) -> Floats:
         """These states after one step, with the memory of the members at home."""
         carried = self.block.rows.copy("F")
-        carried[: len(states)] = states
+        carried[: len(states)] = self.problem.wrap(states.T).T
         self._advance(carried, raised_gains(self.problem, factor), numbers)
-        return carried[: len(states)]
+        return self.problem.near(carried[: len(states)], states)
 
     def _followed(self, block: Block, states: Floats, steps: Integers) -> Floats:
         """What is seen at some steps, of members that begin in these states."""
-        block.state[:] = states
+        block.state[:] = self.problem.wrap(states.T).T
         block.failure = (0, 0)  # some will fail, and it does not matter when
         return np.concatenate([*self.simulator.visit(block, steps)])
 
@@ -247,7 +252,8 @@ class _WellSearch:
                 stretched = numbers.stretchable(self.rng, self.pairs, is_even=is_even)
             self._advance(rows, gains, stretched(_STRETCH ** (step / self.pushing_steps)))
             spend(in_numpy(12, home.size))
-            np.subtract(rows[: len(home)], home, out=offsets)  # in place, for a large model's sake
+            reached = self.problem.near(rows[: len(home)], home)
+            np.subtract(reached, home, out=offsets)  # in place, for a large model's sake
             offsets /= radii
             progress = np.maximum(offsets.max(axis=0), -offsets.min(axis=0))
             is_going &= np.isfinite(progress)
@@ -269,6 +275,9 @@ class _WellSearch:
         seen = self._followed(block, np.hstack([self.home, states]), looks)
         spend(in_numpy(10, seen.size))
         at_home, released = np.split(seen[:, : block.size], 2, axis=-1)
+        last_seen = released[-1]
+        at_home = self.problem.near(at_home, self.home)
+        released = self.problem.near(released, at_home)
         spreads = np.nan_to_num(at_home.std(axis=0, ddof=1), nan=np.inf)
         spread = np.median(spreads, axis=1, keepdims=True)
         spread = np.where(self.is_slow, spread + RESOLUTION * abs(self.home).max() + _TINY, np.inf)
@@ -280,7 +289,7 @@ class _WellSearch:
         stays = np.isfinite(distances) & (late.max(axis=0) >= kept * np.mean(earlier, 1).min(0))
         last = gaps[-1] / spread
         has_moved = stays & (abs(last).max(axis=0) > FAR)
-        return Twins(seen, spread, distances, last, has_moved, released[-1][:, has_moved])
+        return Twins(seen, spread, distances, last, has_moved, last_seen[:, has_moved])
 
     def _tried(self, *, is_pushing: bool) -> tuple[Floats, Twins]:
         """The pushes, and where they lead. If the steps overshoot, a few pairs try shorter ones."""
@@ -309,16 +318,17 @@ class _WellSearch:
         axes, sizes, _ = np.linalg.svd(np.nan_to_num(pushes / lengths(pushes)), full_matrices=False)
         axes = axes[:, sizes > _FLAT * sizes[0]]
         offsets = axes @ rng.normal(size=(axes.shape[1], self.pairs))
-        ways = (self._drawn(places) - self.home) * self.is_slow
+        ways = (self.problem.near(self._drawn(places), self.home) - self.home) * self.is_slow
         offsets *= lengths(ways) / lengths(offsets)
         states = self.home + ways / 2 + rng.uniform(0.5, 1.5, self.pairs) * offsets
-        return np.asarray(np.clip(states.T, self.problem.low, self.problem.high).T)
+        return self.problem.project(states.T).T
 
     def _runs_off(self, origin: Floats, ray: Floats) -> bool:
         """Whether the drift points outwards, by three standard errors, far along a ray.
 
         That of a step which overshoots points inwards.
         """
+        ray = np.where(self.problem.is_phase, 0.0, ray)  # no way along a circle leads far
         for stretch in 4, 16:
             states = np.tile(origin + stretch * ray, (self.pairs, 1)).T
             speeds = ray @ (self._step(states, 1, self._numbers()) - states)

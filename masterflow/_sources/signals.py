@@ -9,8 +9,8 @@ import scipy
 
 from masterflow._expression.arrays import Window, view
 from masterflow._expression.graph import Node, Shape
-from masterflow._expression.traced import Traced
-from masterflow._numerics.arrays import Floats
+from masterflow._expression.traced import Traced, paired
+from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.filters import Lattice
 from masterflow._sources.dependent import Dependent
 from masterflow._sources.sampler import FORGOTTEN, Memory, Sampler, in_turn
@@ -78,13 +78,27 @@ class DelayLine(_Fed):
 class Filter(_Fed):
     """The signal ``y(n) = b[0] u(n) + b[1] u(n - 1) + ... - a[1] y(n - 1) - ...``.
 
-    With a ``lattice`` it is carried in that form.
+    With a ``lattice`` it is carried in that form. With complex coefficients, the first axis of u
+    and y holds their real and imaginary parts.
     """
 
-    b: Floats
-    a: Floats
+    b: Array
+    a: Array
     lattice: Lattice | None
     radii: Floats  # of its poles
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether any coefficient is."""
+        return np.iscomplexobj(self.b) or np.iscomplexobj(self.a)
+
+    def _sum(self, coefficients: Any, lines: Any) -> Any:
+        """Over the taps of values as (..., tap, entry)."""
+        if not np.iscomplexobj(coefficients):
+            return coefficients @ lines
+        real, imag = np.split(lines, 2, axis=-1)
+        total = coefficients @ paired(real, imag)
+        return np.concatenate(total.halves, axis=-1)
 
     def memory(self, tolerance: float) -> int:
         times = -1 / np.log(self.radii[self.radii > 0])
@@ -96,7 +110,7 @@ class Filter(_Fed):
     def sample(self, sampler: Sampler, shape: Shape, *feed: Node) -> Any:
         u = self._fed(sampler, *feed)
         if len(self.a) == 1:
-            return self.b @ self._delayed(sampler, u, len(self.b))
+            return self._sum(self.b, self._delayed(sampler, u, len(self.b)))
         past = Node("input", shape=(len(self.a) - 1, u.shape[1]))
         state: Any = Traced(past)
         outputs = []
@@ -110,8 +124,9 @@ class Filter(_Fed):
             self._remember(sampler, past, state)
             line = self._delayed(sampler, np.stack(passed), len(lattice.taps))
             return np.stack(outputs) + lattice.taps @ line
-        for x in in_turn(self.b @ self._delayed(sampler, u, len(self.b)), "a filter with poles"):
-            outputs.append(x - self.a[1:] @ state)
+        moving = self._sum(self.b, self._delayed(sampler, u, len(self.b)))
+        for x in in_turn(moving, "a filter with poles"):
+            outputs.append(x - self._sum(self.a[1:], state))
             state = np.concatenate([outputs[-1][None], state[:-1]])
         self._remember(sampler, past, state)
         return np.stack(outputs)

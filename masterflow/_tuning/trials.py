@@ -60,6 +60,10 @@ class Question:
         else:
             last = [as_count(steps, "steps")]
             problem, request = model._posed(method, "evolve", observe, (), steps=last)
+        if "objective" not in request.quantities.shapes:
+            raise ModelError(
+                "The objective must be real; got a complex one. Take abs(z)**2 or z.real."
+            )
         if shape := request.quantities.shapes["objective"]:
             raise ModelError(
                 f"The objective must give one number; got an array of shape {shape}. Take its "

@@ -21,6 +21,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.labels import require_one_order
 from masterflow._model.scipy_laws import as_distribution, is_distribution
 from masterflow._model.states import as_states
+from masterflow._model.trees import wholes
 from masterflow._model.types import Formula, PerPart
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import BEYOND_A_CHAIN, Diagnostic, Feature, Problem
@@ -62,7 +63,7 @@ class _Candidate:
     def __init__(
         self, problem: Problem, function: Formula, points: Floats, is_discrete: bool
     ) -> None:
-        traced = UserFunction(function, "The Lyapunov function").trace(problem.state)
+        traced = UserFunction(function, "The Lyapunov function").trace_real(wholes(problem.state))
         if traced.size != 1:
             raise ModelError(
                 f"The Lyapunov function must return one number; got shape {traced.shape}."
@@ -169,7 +170,8 @@ def lyapunov_check(
     >>> mf.analysis.lyapunov_check(model, lambda w: w**2, points=mf.Normal()).verdict
     'no violation found'
     """
-    problem = declared(model, "lyapunov_check", (Feature.SPLITTING_DATA, *BEYOND_A_CHAIN))
+    refused = Feature.SPLITTING_DATA, Feature.PERIODIC, *BEYOND_A_CHAIN
+    problem = declared(model, "lyapunov_check", refused)
     is_drawn = is_distribution(points)
     require_one_order([("points", getattr(points, "_axes", ())), *problem.layout.others])
     states = _drawn(problem, points) if is_drawn else as_states(problem.layout, points, "points")

@@ -109,6 +109,8 @@ def convergence_rate(
             f"values must be a DataArray with the coordinate {dim!r}, such as result.w_variance; "
             f"got {type(values).__name__} with {brief([*getattr(values, 'coords', ())])}."
         )
+    if np.iscomplexobj(values):
+        raise ModelError("values must be real; got complex ones. Take abs(values), or values.real.")
     is_power = law == "power"
     values = values.sortby(dim).transpose(..., *values[dim].dims)
     abscissa: Any = (lambda n: np.log(np.maximum(n, 0))) if is_power else np.asarray

@@ -18,6 +18,7 @@ from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
+from masterflow._model.trees import whole_of
 from masterflow._model.values import brief
 from masterflow._moments.affine_rule import why_open
 from masterflow._moments.growth import growth_of, is_opaque
@@ -120,7 +121,7 @@ def _varied(problem: Problem, varied: list[str] | None) -> tuple[Floats, Floats,
     parts = list(problem.state)
     first = problem.gains(np.zeros(1, int))[0]
     if varied is not None:
-        speeds = np.isin(parts, varied).astype(float)
+        speeds = np.isin([*map(whole_of, parts)], varied).astype(float)
         held = zip(parts, problem.rates, speeds, first, strict=False)
         messages = (
             f"The gain of {name!r} varies, and was held at its first value, {gain:.4g}. The limit "

@@ -53,8 +53,8 @@ class Recursion:
         return self._problem.gains_at(as_count(step, "step"))
 
     def project(self, states: ArrayLike) -> Floats:
-        """The states, clipped to the model's `Box`."""
-        return np.clip(as_flat_states(states, self.size), self._problem.low, self._problem.high)
+        """The states, clipped to the model's `Box`, or wrapped by `Periodic`."""
+        return self._problem.project(as_flat_states(states, self.size))
 
     def sample_start(self, count: int, rng: np.random.Generator) -> Floats:
         """Independent states at step 0."""
@@ -85,7 +85,7 @@ class Recursion:
 def as_flat_states(given: Any, size: int) -> Floats:
     """An array of shape (point, component)."""
     try:
-        states = np.asarray(given, float)
+        states = np.asarray(given).astype(float, casting="same_kind", copy=False)
     except (TypeError, ValueError):
         raise invalid("States", "be an array of real numbers", given) from None
     if states.ndim != 2 or states.shape[1] != size or not len(states):

@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from masterflow._errors import ModelError
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._model.draws import Draws
 from masterflow._model.inputs import as_reals
@@ -209,6 +210,8 @@ def _draw(data: DataMeasure, run: Run) -> tuple[Floats, Floats | None, list[str]
     for check in draws.checks.values():
         if complaint := check():
             run.note("stale_field", complaint)
+    if is_complex([*fields.values()]):
+        raise ModelError(f"data must be real; got {data!r}. For complex data, use mf.rules.oja.")
     features = Layout({name: x.shape for name, x in fields.items()}).labels
     run.check_size(len(features), "features")
     graph = draws.graph([], fields.values())

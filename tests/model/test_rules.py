@@ -97,7 +97,7 @@ class Falling(mf.Schedule):
         (lambda: model_of(lambda w, y: y), r"argument 'y'.*\['w', 'x'\]"),
         (lambda: model_of(lambda w, x: x, initial=[0, 0]), r"shape \(\).*shape \(2,\)"),
         (lambda: model_of(lambda w: None), "real numbers, not None"),
-        (lambda: model_of(lambda w: 1j * w), "real numbers"),
+        (lambda: model_of(lambda w: "1"), "real numbers"),
         (lambda: model_of(lambda w, x: w @ x), r"failed on one sample \(w of shape \(\)"),
         (lambda: model_of(lambda x: x), "both a part of the state and a data field"),
         (lambda: model_of(lambda w, *, c: c), r"bind\(c=...\)"),

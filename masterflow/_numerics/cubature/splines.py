@@ -20,15 +20,21 @@ class Splines:
 
     breaks: Floats
     degree: int
+    is_periodic: bool = False  # then the first and the last break are one point
 
     @property
     def size(self) -> int:
         """The number of functions."""
-        return len(self.breaks) + self.degree - 1
+        return len(self.breaks) - 1 + (0 if self.is_periodic else self.degree)
 
     @functools.cached_property
     def knots(self) -> Floats:
-        """The breaks, with the ends repeated."""
+        """The breaks, with the ends repeated; or continued round the circle."""
+        if self.is_periodic:
+            k = self.degree
+            turn = np.ptp(self.breaks)
+            before = self.breaks[-k - 1 : -1] - turn
+            return np.concatenate([before, self.breaks, self.breaks[1 : k + 1] + turn])
         return np.pad(self.breaks, self.degree, "edge")
 
     @property
@@ -57,9 +63,14 @@ class Splines:
 
     def at(self, x: Floats) -> Any:
         """The values, as a sparse (point, function). Points are held within the ends."""
-        return scipy.interpolate.BSpline.design_matrix(
+        values = scipy.interpolate.BSpline.design_matrix(
             self.clip(x), self.knots, self.degree, extrapolate=True
         )
+        if not self.is_periodic:
+            return values
+        # The last functions are the first ones, a turn later.
+        folded = values.data, values.indices % self.size, values.indptr
+        return scipy.sparse.csr_array(folded, (len(x), self.size))
 
     def quadrature(self, count: int, parts: int = 1) -> tuple[Floats, Floats]:
         """Gauss points and their weights, with each cell cut into ``parts``."""
@@ -116,6 +127,8 @@ def power_sums(bases: Sequence[Splines], points: Floats, weights: Floats, owner:
 
 def products_at(bases: Sequence[Splines], points: Floats) -> Any:
     """The product basis at points given as (axis, point), as a sparse (point, function)."""
+    if len(bases) == 1:
+        return bases[0].at(points[0])
     within = np.column_stack([basis.clip(x) for basis, x in zip(bases, points, strict=True)])
     matrix: Any = scipy.interpolate.NdBSpline.design_matrix(
         within, tuple(basis.knots for basis in bases), tuple(basis.degree for basis in bases)

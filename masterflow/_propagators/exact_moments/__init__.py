@@ -21,6 +21,7 @@ from masterflow._sources import Finite
 
 _REFUSED = (
     Feature.PROJECTION,
+    Feature.PERIODIC,
     Feature.CONTROLLED_DATA,
     Feature.RESHUFFLED_DATA,
     Feature.CLOCK,

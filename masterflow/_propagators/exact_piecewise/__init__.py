@@ -66,7 +66,7 @@ class ExactPiecewise(Propagator):
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
     _most_components = MAX_COMPONENTS
-    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, *BEYOND_A_CHAIN}
+    features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, Feature.PERIODIC, *BEYOND_A_CHAIN}
 
     def __attrs_post_init__(self) -> None:
         self._convert(as_bounds, "bounds")

@@ -20,7 +20,7 @@ from masterflow._problem import Feature, Law, Problem, Propagator, Request, feat
 from masterflow._problem.features import SMOOTH_AND_INDEPENDENT
 from masterflow._propagators.kramers_moyal.scheme import FokkerPlanck
 
-_ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.JUMP, Feature.BRANCH)
+_ONLY_ON_A_GRID = (Feature.PROJECTION, Feature.PERIODIC, Feature.JUMP, Feature.BRANCH)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False, kw_only=True)

@@ -150,10 +150,22 @@ class DiffusionGrid:
         if self.is_line:
             (line,) = self.lines
             rates = line_rates(line.nodes, line.widths, drift[0], noise[0, 0], self.is_open)
+            if self.domain.axes[0].is_circle:
+                rates += self._across_the_seam(drift[0], noise[0, 0])
         else:
             has_barrier = bool(self.request.leaves) or len(self.basins.wells) > 1
             rates = plane_rates(self.axes, drift, noise, fitted=has_barrier)
         return stopped(rates, self.is_outside) if self.request.leaves else rates
+
+    def _across_the_seam(self, drift: Floats, noise: Floats) -> Any:
+        """The rates between the last node of a circle and its first."""
+        (line,) = self.lines
+        ends = np.array([len(line.nodes) - 1, 0])
+        nodes = line.nodes[ends] + [0, np.ptp(self.domain.ends)]
+        drift, noise = (np.linspace(x[-1], x[0], 3) for x in (drift, noise))
+        link = line_rates(nodes, line.widths[ends], drift, noise, np.ones(1, bool)).tocoo()
+        places = ends[link.row], ends[link.col]
+        return scipy.sparse.csr_array((link.data, places), (len(line.nodes), len(line.nodes)))
 
     def constant_rates(self) -> Any:
         """At the first gains."""

@@ -18,7 +18,7 @@ from masterflow._grids.basins import MOST_WELLS
 from masterflow._grids.domain import End
 from masterflow._numerics.arrays import Floats, pieces
 from masterflow._numerics.chains.absorption import escape, stopped
-from masterflow._problem import Feature, Law, Uncertainty, features
+from masterflow._problem import Law, Uncertainty
 from masterflow._propagators.kramers_moyal.grid import DiffusionGrid
 
 _OVERSHOOT = 0.5826  # -zeta(1/2) / sqrt(2 pi) steps: Siegmund's shift of a boundary
@@ -163,8 +163,12 @@ class CorrectedGrid(DiffusionGrid):
             self.noise = self._shaped_noise(shaped, mass)
             self.noise = self._shaped_noise(shaped, self.long_run())  # under the law that it gives
         error = Uncertainty.between(coarse, self.stationary().law)
-        if is_affine and self.basins.is_raw and Feature.PROJECTION not in features(problem):
+        if is_affine and self.basins.is_raw and np.isinf([problem.low, problem.high]).all():
             error.mean[:, : problem.size] = error.variance[:, : problem.size] = 0.0  # they close
+        if problem.phases:  # a flux round the circle feels the noise at each place, not its mean
+            self.noise = self._true_noise(relaxation)
+            self.has_true_clock = True
+            error += Uncertainty.between(coarse, self.stationary().law)
         return error, relaxation
 
     def _passage_error(self, coarse: Law, law: Law) -> Uncertainty:

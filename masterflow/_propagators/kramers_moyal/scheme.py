@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from masterflow._averaging import average
+from masterflow._errors import UnsupportedError
 from masterflow._grids.basins import Basins
 from masterflow._grids.domain import Domain
 from masterflow._grids.point_masses import recorded_steps
@@ -21,6 +22,7 @@ _FINAL_GAIN_DRIFT = 1e-3  # the same, just before a recorded step
 _GOAL_OF_TRANSIENTS = 2.5e-4
 _NEARLY_RANK_ONE = 0.01  # 1 - correlation**2 of the noise; the drift across it is then upwinded
 _UPWIND_ORDER = 0.6  # the order of convergence in that case
+_LEAP = 4  # root mean square steps, which few steps exceed
 _AFFORDABLE_WORK = 4e6  # nodes times what each costs, in units of a stationary solve
 _AFFORDABLE_NODES = 120_000
 _AFFORDABLE_NODES_IN_TIME = 12_000  # for a transient on a line
@@ -57,12 +59,25 @@ class FokkerPlanck(Scheme):
     def __init__(self, basins: Basins) -> None:
         super().__init__(basins)
         self.average = average(self.problem.summand, 2, basins.typical)
+        if basins.arc:
+            self._require_room_at_the_seam()
         self.stretches = _stretches(self.problem, recorded_steps(self.request))
         if self.request.verb == "evolve":
             self.plan = attrs.evolve(self.plan, goal=max(self.plan.goal, _GOAL_OF_TRANSIENTS))
         (noise,) = self.average.covariance(basins.wells[:1])
         if len(noise) > 1 and np.linalg.det(noise) <= _NEARLY_RANK_ONE * noise.diagonal().prod():
             self.plan = attrs.evolve(self.plan, order=_UPWIND_ORDER)
+
+    def _require_room_at_the_seam(self) -> None:
+        """A step may leap over a short arc that is outside `leaves`, as no diffusion does."""
+        circle = np.append(self.problem.low, self.problem.high)
+        points = np.reshape(self.basins.arc, (2, 1))
+        squares = self.average.covariance(points)[:, 0] + self.average.mean(points) ** 2
+        if (abs(points.T - circle) < _LEAP * self.basins.gains * np.sqrt(squares.T)).any():
+            raise UnsupportedError(
+                f"The bounds in leaves are within {_LEAP} steps of the ends of Periodic, so a step "
+                "may wrap round past them, as a diffusion cannot."
+            )
 
     def can_afford(self, domain: Domain) -> bool:
         nodes = domain.cells.prod()

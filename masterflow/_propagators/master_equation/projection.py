@@ -21,7 +21,7 @@ import scipy
 from masterflow._averaging import Driver, EvenNodes
 from masterflow._cost import in_numpy, spend
 from masterflow._errors import UnsupportedError
-from masterflow._expression.graph import Program
+from masterflow._expression.graph import Program, apply
 from masterflow._expression.scalars import in_scalars
 from masterflow._grids.basins import Basins
 from masterflow._grids.bounds import OUTWARDS
@@ -50,7 +50,15 @@ def with_exit(function: RandomMap, basins: Basins) -> RandomMap:
     q = [nodes[k] for k in function.program.outputs]
     before = inputs[: basins.problem.size]
     after = basins.problem.stepped(before, basins.gains, q)
-    (inside,) = in_scalars(basins.request.stays_inside).inline(after + before)
+    request = basins.request
+    if basins.arc:
+        request = attrs.evolve(request, leaves=tuple(x for x in request.leaves if x.component))
+    (inside,) = in_scalars(request.stays_inside).inline(after + before)
+    if basins.arc:  # the same test as on the wrapped state, but its jumps are quick to find
+        free = before[0] + basins.gains[0] * q[0]
+        turn = (basins.problem.high - basins.problem.low).item()
+        entered, left = (apply("floor", (free - end) / turn) for end in basins.arc)
+        inside *= entered - left
     return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
 
 
@@ -67,7 +75,9 @@ class SplineProjection:
         self.driver = driver
         self.nodes = nodes
         self.domain = domain
-        self.bases = [Splines(x.points(np.linspace(0, 1, x.cells + 1)), 3) for x in domain.axes]
+        self.bases = [
+            Splines(x.points(np.linspace(0, 1, x.cells + 1)), 3, x.is_circle) for x in domain.axes
+        ]
         # `_masses` takes the coefficients to masses on the points.
         if len(self.bases) == 1:
             points, weights = self.bases[0].quadrature(GAUSS_POINTS)
@@ -130,6 +140,7 @@ class SplineProjection:
                 )
             calls = 60 * problem.size + 40 * len(request.leaves)
             spend(in_numpy(800, 0) + in_numpy(calls, len(owner)))
+            free = problem.wrap(free.T).T
             ends = np.clip(free, problem.low[:, None], problem.high[:, None])
             stays = weights * values[-1] if request.leaves else weights
             is_held = np.stack([ends < low, ends > high], axis=1).reshape(-1, len(owner))

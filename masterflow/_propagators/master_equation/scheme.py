@@ -59,6 +59,8 @@ class Master(Scheme):
                 "The drift runs off for ever, so the passage may never come.",
                 "Bound each side in leaves.",
             )
+        if self.problem.phases:  # its value jumps at the seam, so its moments converge slowly
+            self.plan = attrs.evolve(self.plan, order=1)
         self.driver = Driver.of(self.problem.increment)
         self.function = self.driver.function
         if self.request.leaves:

@@ -10,6 +10,7 @@ from masterflow._expression.graph import Program
 from masterflow._expression.guards import enforced
 from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import as_count
+from masterflow._model.trees import wholes
 from masterflow._model.types import Formula
 from masterflow._problem import Feature, Law, Problem, Request
 from masterflow._propagators.splitting.scores import Score
@@ -102,10 +103,10 @@ class Splitting(Sampling):
     def _traced_score(self, problem: Problem) -> Score | None:
         if self.score is None:
             return None
-        value = UserFunction(self.score, "score").trace(problem.state)
+        value = UserFunction(self.score, "score").trace_real(wholes(problem.state))
         if value.size != 1:
             raise ModelError(f"score must return one number; got shape {value.shape}.")
-        return Score(Program.of(problem.state_nodes, enforced([(1.0 * value).node])))
+        return Score(Program.of(problem.state_nodes, enforced([value.node])))
 
     def _cost(self, problem: Problem, request: Request) -> float:
         steps = 2_000 / problem.slowest_gain  # for each member, in all replicas and levels

@@ -9,7 +9,7 @@ from masterflow._expression.graph import Node, Program
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Problem, Request
+from masterflow._problem import Interval, Problem, Request
 
 # Each of these costs a run of its own. The values were found by trial.
 _FEW_BOUNDS = 4  # that get a score each
@@ -36,22 +36,25 @@ class Score(NamedTuple):
         return evaluate_rows(self.program, seen[: self.program.sizes[0]].T)
 
 
+def _ways_out(problem: Problem, interval: Interval) -> list[float]:
+    """The bounds that a quantity can reach."""
+    k = interval.component
+    ends = interval.low, interval.high
+    if k >= problem.size:
+        return [x for x in ends if np.isfinite(x)]
+    if problem.is_phase[k]:
+        return list(interval.arc(problem.low[k], problem.high[k]))
+    return [x for x in ends if np.isfinite(x) and problem.low[k] <= x <= problem.high[k]]
+
+
 def nearness_scores(problem: Problem, request: Request, well: Floats) -> Iterator[list[Score]]:
     """Sets to try in turn. The nearness to a bound is 0 at the median of the well, and 1 on it.
 
     First comes a score for each of a few bounds, since a joint one follows just one way out. Then
-    comes the joint one, which serves a state that swings from side to side as it grows.
+    comes the joint one, which serves a state that swings from side to side as it grows. Only
+    that will do for a phase, which may leave by one bound and land beside the other.
     """
-    reachable = [
-        (x.component, bound)
-        for x in request.leaves
-        for bound in (x.low, x.high)
-        if np.isfinite(bound)
-        and (
-            x.component >= problem.size
-            or problem.low[x.component] <= bound <= problem.high[x.component]
-        )
-    ]
+    reachable = [(x.component, bound) for x in request.leaves for bound in _ways_out(problem, x)]
     if not reachable:
         return
     components, bounds = map(np.array, zip(*reachable, strict=True))
@@ -60,7 +63,7 @@ def nearness_scores(problem: Problem, request: Request, well: Floats) -> Iterato
     gaps = bounds - centres
     inputs = request.graph.new_inputs()
     nearness: Any = (np.stack(request.components(inputs, components)) - centres) / gaps
-    if 1 < len(bounds) <= _FEW_BOUNDS:
+    if 1 < len(bounds) <= _FEW_BOUNDS and not np.isin(components, problem.is_phase.nonzero()).any():
         nearest_first = np.argsort(-values.std(axis=1) / abs(gaps), kind="stable")
         yield [Score(Program.of(inputs, [nearness.node]), k) for k in nearest_first.tolist()]
     yield [Score(Program.of(inputs, [nearness.max().node]))]
@@ -68,12 +71,14 @@ def nearness_scores(problem: Problem, request: Request, well: Floats) -> Iterato
 
 def scout_scores(problem: Problem, well: Floats) -> list[Score]:
     """Both ways along each axis of the well's states, or the widest two of many; and outwards."""
+    well = problem.near(well, well[:, :1])
     centre = well.mean(axis=1)
     if problem.size <= _FEW_COMPONENTS:
         directions = np.eye(problem.size)
     else:
         directions = np.linalg.svd(well.T[:_MOST_SAMPLES] - centre, full_matrices=False).Vh[:2]
-    offsets: Any = np.concatenate([x.reshape(-1) for x in problem.state.values()]) - centre
+    state: Any = np.concatenate([x.reshape(-1) for x in problem.state.values()])
+    offsets = problem.near(state[:, None], centre[:, None])[:, 0] - centre
     scores = [offsets @ x for x in (*directions, *-directions)]
     if problem.size > 1:
         spread = well.std(axis=1)

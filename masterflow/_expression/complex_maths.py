@@ -1,0 +1,130 @@
+"""NumPy's elementwise functions of complex numbers, in terms of their real and imaginary parts."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from masterflow._expression import arrays
+from masterflow._expression.traced import Complex, Traced, by_halves, paired
+from masterflow._expression.ufuncs import LARGEST_EXPANDED_POWER
+
+
+def _number(x: Traced) -> float:
+    """The one real constant that all its entries are; or NaN."""
+    node = arrays.uniform(x.real.node)
+    return float(node.payload) if node.is_number and len(x.halves) == 1 else math.nan
+
+
+def scale_of(square: Traced) -> Any:
+    """A power of two near ``1 / sqrt(square)``, even if that has overflowed. It has no slope."""
+    return Traced(arrays.elementwise("scale", square.node))
+
+
+def squared(z: Traced) -> Any:
+    """``|z|**2``, as a polynomial. It may be real."""
+    return functools.reduce(np.add, (x * x for x in z.halves))
+
+
+def multilinear(product: Callable[..., Any], *factors: Traced) -> Complex:
+    """A product of real arrays, for complex ones. A half that is 0, as in ``1j``, is left out."""
+
+    def powers_of_i(z: Traced) -> list[tuple[int, Traced]]:
+        halves = list(enumerate(z.halves))
+        return [(k, x) for k, x in halves if _number(x) != 0] or halves
+
+    sums: dict[int, Any] = {}
+    for chosen in itertools.product(*map(powers_of_i, factors)):
+        powers, halves = zip(*chosen, strict=True)
+        is_negative, side = divmod(sum(powers) % 4, 2)
+        term = product(*halves)
+        if side in sums:
+            sums[side] = sums[side] - term if is_negative else sums[side] + term
+        else:
+            sums[side] = -term if is_negative else term
+    return paired(sums.get(0, 0.0), sums.get(1, 0.0))
+
+
+def _divide(a: Any, b: Any) -> Traced:
+    """``a conj(s b) s / |s b|**2``, with an s at which the squares neither overflow nor vanish."""
+    if not isinstance(b, Complex):
+        return paired(a.real / b, a.imag / b)
+    scale = scale_of(squared(b))
+    scaled = scale * b
+    return a * (scaled.conj() * (scale / squared(scaled)))  # type: ignore[no-any-return]
+
+
+def angle(z: Any, deg: bool = False) -> Any:
+    """As in NumPy."""
+    radians = np.arctan2(z.imag, z.real)
+    return radians * (180 / math.pi) if deg else radians
+
+
+def _polar(radius: Any, phase: Any) -> Complex:
+    return paired(radius * np.cos(phase), radius * np.sin(phase))
+
+
+def _power(z: Any, exponent: Any) -> Any:
+    """On the principal branch. A whole power becomes products, as it does for real numbers."""
+    p = _number(exponent)
+    if p.is_integer() and abs(p) <= LARGEST_EXPANDED_POWER and not exponent.ndim:
+        if p <= 0:
+            return 1 / z**-p if p else np.ones_like(z)
+        result = z.copy()
+        for bit in f"{int(p):b}"[1:]:
+            result = result * result * z if bit == "1" else result * result
+        return result
+    if not isinstance(exponent, Complex):
+        return _polar(abs(z) ** exponent, angle(z) * exponent)
+    is_zero = (z == 0) & (exponent.real > 0)
+    return np.where(is_zero, 0, np.exp(exponent * np.log(z.astype(complex))))
+
+
+def _sign(z: Any) -> Any:
+    """``z / |z|``, and 0 at 0."""
+    length = abs(z)
+    return z / np.maximum(length, np.finfo(float).smallest_subnormal)
+
+
+def _cosh(z: Any) -> Complex:
+    return paired(np.cosh(z.real) * np.cos(z.imag), np.sinh(z.real) * np.sin(z.imag))
+
+
+def _sinh(z: Any) -> Complex:
+    return paired(np.sinh(z.real) * np.cos(z.imag), np.cosh(z.real) * np.sin(z.imag))
+
+
+def _tanh(z: Any) -> Any:
+    """By the addition theorem, in which nothing overflows."""
+    a = np.tanh(z.real)
+    b = np.tan(z.imag)
+    return paired(a, b) / paired(1.0, a * b)
+
+
+FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
+    **{x: functools.partial(by_halves, x) for x in (np.add, np.subtract, np.negative, np.rint)},
+    np.positive: Traced.copy,
+    np.conjugate: lambda z: paired(z.real, -z.imag),
+    np.multiply: functools.partial(multilinear, np.multiply),
+    np.divide: _divide,
+    np.reciprocal: lambda z: 1 / z,
+    np.power: _power,
+    np.square: lambda z: z * z,
+    np.sqrt: lambda z: z**0.5,
+    np.absolute: lambda z: np.hypot(z.real, z.imag),
+    np.sign: _sign,
+    np.exp: lambda z: _polar(np.exp(z.real), z.imag),
+    np.log: lambda z: paired(np.log(abs(z)), angle(z)),
+    np.cosh: _cosh,
+    np.sinh: _sinh,
+    np.tanh: _tanh,
+    np.cos: lambda z: _cosh(1j * z),
+    np.sin: lambda z: -1j * _sinh(1j * z),
+    np.equal: lambda a, b: (a.real == b.real) & (a.imag == b.imag),
+    np.not_equal: lambda a, b: (a.real != b.real) | (a.imag != b.imag),
+    np.isnan: lambda z: np.isnan(z.real) | np.isnan(z.imag),
+    np.isfinite: lambda z: np.isfinite(z.real) & np.isfinite(z.imag),
+}
