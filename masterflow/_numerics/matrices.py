@@ -90,7 +90,8 @@ def product(a: Matrix, b: Matrix) -> Any:
             f"This needs a dense matrix of {a.shape[0]:,} by {b.shape[1]:,}, past the limit of "
             f"{MAX_ENTRIES:,} entries."
         )
-    return sparse(fastest(a) @ fastest(b))
+    is_sparse = terms < _FILLED * a.shape[0] * b.shape[1]  # even if a factor is one full column
+    return sparse(a @ b if is_sparse else fastest(a) @ fastest(b))
 
 
 def block_labels(*matrices: Matrix) -> Integers:

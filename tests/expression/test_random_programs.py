@@ -129,6 +129,82 @@ LINEAR_ALGEBRA = [
     lambda a, b: np.linalg.inv(gram(a)) @ b,
     lambda a, b: np.linalg.cholesky(gram(a)) @ b,
 ]
+
+
+def complex_writes(a, b):
+    m = np.outer(a, b.conj())
+    m[which(abs(b))] += 1j
+    m.real[0] = b.imag
+    row = m[1]
+    row[1:] = row[:-1] * 1j
+    np.add.at(row, [0, 0], b[:2])
+    row[b.real > 0] = 2
+    return m.mean(axis=0) + row
+
+
+def well_posed(a, b):
+    """Neither Hermitian nor symmetric."""
+    return np.outer(a / (1 + abs(a)), b / (1 + abs(b))) / len(a) + (1 + 1j) * np.eye(len(a))
+
+
+# The same for complex vectors. The shifts keep special values off the branch cuts and the poles.
+OFF = 0.123 + 0.456j
+COMPLEX_IDIOMS = [
+    complex_writes,
+    overlapping,
+    a_copy_is_no_view,
+    lambda a, b: a * b.conj() - 2j * a[::-1] + np.conj(a) * b.real - np.real(b) * np.imag(a),
+    lambda a, b: a / (b + OFF) + b.real / (a + OFF) + a / 3 + b / (1 + 2j) + (a + OFF) ** -2,
+    lambda a, b: a**3 / (1 + abs(a) ** 2) + np.square(b) / 9 + a**0 + np.reciprocal(b + OFF),
+    lambda a, b: (a + OFF) ** 1.3 + (b + OFF) ** (0.5 - 1j) + (1 + abs(a)) ** (1j * b.real),
+    lambda a, b: np.sqrt(a + OFF) * np.log(b + OFF) + np.exp(1j * a.real - abs(b)),
+    lambda a, b: np.angle(a + OFF) + 1j * np.angle(b + OFF, deg=True) / 90 + np.angle(a.real + 0.1),
+    lambda a, b: np.sign(a) + np.sign(b.real) + 1j * np.sign(b.imag) + np.round(3 * a) / 3,
+    lambda a, b: np.exp(np.sign(a)) * np.sin(np.sign(b)) + np.cos(np.sign(a)) + np.tanh(b),
+    lambda a, b: np.where(abs(a) > 1, a, b.real) + np.where(a, 1j, 2) + (a == b) + (a != 0),
+    lambda a, b: (a * np.vdot(a, b) + b * np.vdot(b.real, a) + a @ b + np.dot(a, 1j)) / len(a),
+    lambda a, b: (np.vecdot(np.outer(a, b), a) + np.inner(a, b) * a) / len(a),
+    lambda a, b: np.einsum("ij,kj,k->i", np.outer(a, b), np.outer(b.real, a), a) / len(a) ** 2,
+    lambda a, b: (np.outer(a, b) @ np.outer(b, a).conj().T).diagonal() / len(a),
+    lambda a, b: a / np.linalg.norm(a) + np.linalg.norm(b, 1) / len(b) + np.linalg.norm(b, np.inf),
+    lambda a, b: np.var(a) + np.stack([a, b]).std(axis=0) + np.mean(b) + np.cumsum(b) / len(b),
+    lambda a, b: np.convolve(a, b[:3], "same") + np.correlate(a, b[:3], "same"),
+    lambda a, b: np.correlate(a[:2], b, "full")[1:] + np.kron(a[:1], b),
+    lambda a, b: np.concatenate([a[2:], [1j, b[0].real]]) + np.pad(b[1:-1], 1) + np.roll(a, 1),
+    lambda a, b: (
+        np.tril(np.outer(a, b)).mean(axis=1) + np.diag(a).sum(axis=0) + a[np.argmax(abs(b))]
+    ),
+    lambda a, b: np.linalg.solve(well_posed(a, b), b) + np.linalg.solve(gram(a.real), b),
+    lambda a, b: np.linalg.inv(well_posed(a, b)) @ b.real,
+    lambda a, b: np.fft.fft(a, norm="ortho") + np.fft.ifft(b) + np.fft.fft(a.real) / len(a),
+    lambda a, b: np.fft.irfft(a, len(a)) + np.fft.rfft(b.imag, 2 * len(b) - 1, norm="forward"),
+]
+
+
+def in_real_terms(function):
+    """A real vector holds the real parts, and then the imaginary ones."""
+
+    def joined(x):
+        real, imag = np.split(x, 2)
+        return real + 1j * imag
+
+    def real_function(a, b):
+        c = function(joined(a), joined(b))
+        return np.concatenate([c.real, c.imag])
+
+    return real_function
+
+
+def complex_program(rng):
+    first, second, third = rng.choice(COMPLEX_IDIOMS, 3)
+
+    def function(a, b):
+        c = first(a, b) + OFF
+        return third(c / np.sqrt(1 + abs(c) ** 2), second(b, a) * OFF + OFF) + c
+
+    return in_real_terms(function)
+
+
 SPECIAL = [0, 1, -1, 2, 0.5, 100, 8, np.nan, np.inf, -np.inf]
 
 
@@ -188,6 +264,39 @@ def test_random_programs(seed):
         return fourth(third(c, b), d) + c
 
     assert_means_what_numpy_means(function, samples(rng, rng.choice([3, 4, 9, 16, 35]), SPECIAL))
+
+
+@pytest.mark.parametrize("k", cases(len(COMPLEX_IDIOMS), quick=(0, 12, 25)))
+def test_each_complex_idiom(k):
+    rng = np.random.default_rng(k)
+    for size in (3, [8, 19, 36][k % 3]):
+        rows = samples(rng, 2 * size, SPECIAL[:-3])
+        rows[-1, : 2 * size : size] = 0  # a complex zero
+        assert_means_what_numpy_means(in_real_terms(COMPLEX_IDIOMS[k]), rows)
+
+
+@pytest.mark.parametrize("seed", cases(12, quick=[0]))
+def test_random_complex_programs(seed):
+    rng = np.random.default_rng(seed)
+    rows = samples(rng, 2 * rng.choice([3, 4, 9, 20]), SPECIAL[:5])
+    assert_means_what_numpy_means(complex_program(rng), rows)
+
+
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+def test_fourier_transforms_of_any_length_axis_and_norm(name):
+    rng = np.random.default_rng(0)
+    lengths = [(2, None), (5, 1), (7, 12), (17, None), (9, 2 * 19), (64, 45), (1024, None)]
+    for k, (length, n) in enumerate(lengths):
+        options = {"n": n, "axis": k % 2, "norm": [None, "ortho", "forward", "backward"][k % 4]}
+        shape = (3, length) if k % 2 else (length, 3)
+
+        def function(a, b, options=options):
+            result = getattr(np.fft, name)(a if name == "rfft" else a + 1j * b, **options)
+            return np.stack([result.real, result.imag])
+
+        a, b = rng.normal(size=(2, *shape))
+        found = evaluate_rows(array_program(function, shape, shape), np.ravel([a, b])[None])
+        np.testing.assert_allclose(found[0], function(a, b).ravel(), atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -270,6 +379,18 @@ def test_gradients_of_random_programs(seed):
         return c * second(b, a) + np.tanh(third(a, b)) * c
 
     assert_has_the_gradient_of_differences(function, rng, rng.choice([3, 9]))
+
+
+@pytest.mark.parametrize("k", cases(len(COMPLEX_IDIOMS), quick=range(0, 26, 3)))
+def test_the_gradient_of_each_complex_idiom(k):
+    function = in_real_terms(COMPLEX_IDIOMS[k])
+    assert_has_the_gradient_of_differences(function, np.random.default_rng(k), 6 + 2 * (k % 3))
+
+
+@pytest.mark.parametrize("seed", cases(8))
+def test_gradients_of_random_complex_programs(seed):
+    rng = np.random.default_rng(seed)
+    assert_has_the_gradient_of_differences(complex_program(rng), rng, rng.choice([6, 10]))
 
 
 def test_every_smooth_operation_has_its_slopes():

@@ -56,9 +56,10 @@ def with_exit(function: RandomMap, basins: Basins) -> RandomMap:
     (inside,) = in_scalars(request.stays_inside).inline(after + before)
     if basins.arc:  # the same test as on the wrapped state, but its jumps are quick to find
         free = before[0] + basins.gains[0] * q[0]
-        turn = (basins.problem.high - basins.problem.low).item()
-        entered, left = (apply("floor", (free - end) / turn) for end in basins.arc)
-        inside *= entered - left
+        low = basins.problem.low.item()
+        turn = basins.problem.high.item() - low
+        entered, left, turns = (apply("floor", (free - x) / turn) for x in (*basins.arc, low))
+        inside *= entered - left + 0 * turns  # the state at the exit jumps at the seam
     return attrs.evolve(function, program=Program.of(inputs, [*q, inside]))
 
 
