@@ -19,6 +19,7 @@ nav:
       - studies.md
   - Describing an algorithm:
       - models.md
+      - complex.md
       - inputs.md
       - extending.md
   - Reading the answers:

@@ -2,9 +2,16 @@
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.graph import Node
+
+_ORDERINGS = {
+    *("less", "less_equal", "greater", "greater_equal", "maximum", "minimum", "fmax", "fmin"),
+    *("max", "min", "amax", "amin", "argmax", "argmin", "nanmax", "nanmin", "ptp", "clip"),
+    *("sort", "argsort", "partition", "argpartition", "median", "searchsorted"),
+}
 
 
 class Untraceable(Exception):
@@ -31,3 +38,9 @@ def refuse(
     if (refusals := REFUSALS.get()) is not None:
         refusals.append(refusal)
     raise refusal
+
+
+def require_order(function: Any, arguments: Any) -> None:
+    """Stop if one of NumPy's functions would put complex numbers in order."""
+    if function.__name__ in _ORDERINGS and is_complex(arguments):
+        refuse(function.__name__, kind=Unordered)

@@ -30,7 +30,7 @@ from masterflow._expression.guards import guarded
 from masterflow._expression.indexing import Strided, View
 from masterflow._expression.memory_order import in_order_of
 from masterflow._expression.ranges import certain_range
-from masterflow._expression.refusal import Unordered, refuse
+from masterflow._expression.refusal import refuse, require_order
 from masterflow._expression.ufuncs import ON_TRUTH_VALUES, UFUNCS, for_types
 from masterflow._numerics.arrays import Array
 
@@ -43,11 +43,6 @@ _METHODS = {
 }
 _MASK = "an index that is a mask of data; use np.where"
 _ONLY_REAL = "complex numbers where only real ones are traced"
-_ORDERINGS = {
-    *("less", "less_equal", "greater", "greater_equal", "maximum", "minimum", "fmax", "fmin"),
-    *("max", "min", "amax", "amin", "argmax", "argmin", "nanmax", "nanmin", "ptp", "clip"),
-    *("sort", "argsort", "partition", "argpartition", "median", "searchsorted"),
-}
 
 
 def traceable(dtype: Any) -> DType:
@@ -97,11 +92,6 @@ def _converted(values: Any) -> tuple[Node, DType]:
     nodes, dtypes = zip(*map(_converted, values), strict=True)
     rows = [arrays.reshape(x, (1, *x.shape)) for x in nodes]
     return arrays.concatenate(rows), np.result_type(*dtypes)
-
-
-def _require_order(function: Any, arguments: Any) -> None:
-    if function.__name__ in _ORDERINGS and is_complex(arguments):
-        refuse(function.__name__, kind=Unordered)
 
 
 def _elementwise(ufunc: np.ufunc, *inputs: Any) -> Traced:
@@ -282,7 +272,7 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", [None])
-        _require_order(ufunc, inputs)
+        require_order(ufunc, inputs)
         if method != "__call__":
             function = self.functions.get(method) or refuse(
                 f"the function {ufunc.__name__}.{method}"
@@ -302,7 +292,7 @@ class Traced(Strided, np.lib.mixins.NDArrayOperatorsMixin):
         return in_order_of(result, getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        _require_order(function, args)
+        require_order(function, args)
         if function not in self.functions:
             refuse(f"the function {function.__module__}.{function.__name__}")
         return in_order_of(self.functions[function](*args, **kwargs), function, *args, **kwargs)

@@ -22,6 +22,7 @@ from masterflow._sources import DelayLine, Filter, is_stationary
 from masterflow._sources.sampler import FORGOTTEN
 
 MAX_MEMORY = 10**7  # data that a signal remembers; each member runs through them before step 0
+_MOST_AMPLIFIED = 1e10  # times the rounding, in the direct form; that leaves six digits
 _ON_THE_CIRCLE = 1e-12  # a pole at 1 is found only to rounding
 
 
@@ -45,6 +46,14 @@ def stable_filter(b: Array, a: Array) -> Filter:
             f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, and "
             "all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
         )
+    if is_complex([b, a]):
+        # |A| on the unit circle is least beside a pole.
+        least = abs(np.polyval(a, np.exp(1j * np.angle(np.roots(a))))).min(initial=np.inf)
+        if abs(a).sum() > _MOST_AMPLIFIED * least:
+            raise UnsupportedError(
+                f"The complex filter with a={brief(a)} is so sharp that it would lose its digits.",
+                "Apply it in sections, with one call of filtered for each pole or two.",
+            )
     return Filter((), True, b / a[0], a / a[0], lattice, radii.astype(float))
 
 

@@ -29,7 +29,7 @@ class Entries:
         return self.size**2
 
     def square(self, flat: Floats) -> Floats:
-        """As matrices, if all entries are carried."""
+        """As matrices. Entries that are not carried are 0."""
         return flat.reshape(*flat.shape[:-1], self.size, self.size)
 
     def of(self, matrix: Matrix) -> Floats:
@@ -87,6 +87,9 @@ class BlockEntries(Entries):
     @functools.cached_property
     def _transposed(self) -> Integers:
         return np.lexsort((self.rows, self.columns))
+
+    def square(self, flat: Floats) -> Floats:
+        return dense(scipy.sparse.csr_array((flat, (self.rows, self.columns))))
 
     def of(self, matrix: Matrix) -> Floats:
         return dense(matrix[self.rows, self.columns])

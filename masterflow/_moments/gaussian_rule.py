@@ -18,7 +18,7 @@ from masterflow._moments.affine_rule import AffineRule, FieldForm, Sources, zero
 from masterflow._moments.gaussian_data import MAX_FIELDS, as_gaussian
 from masterflow._moments.teachers import Teacher, linearised_teacher
 from masterflow._numerics.arrays import Floats
-from masterflow._numerics.matrices import Matrix, dense, product, sparse
+from masterflow._numerics.matrices import Matrix, dense, factorised, product, sparse
 
 FEW_COMPONENTS = 32  # these are carried whole, and never rotated; found by trial
 _ROTATION_ERROR = 1e-13  # an entry below this share of the largest is rounding
@@ -79,6 +79,25 @@ class GaussianRule:
         coordinates = teacher and dense(affine_map([*teacher.coordinates, as_node(1.0)], normals))
         whole = cls(plain, *_merged(pairs), rule.problem.batch, teacher, coordinates)
         return whole._in_eigenbasis(rule.state, normals)
+
+    def couplings_at_rest(self) -> list[Matrix] | None:
+        """The matrices ``U[r] U[q]'``, if no other noise correlates the stationary weights.
+
+        The rest is made of the vectors ``U[r] V[q] m``. These vanish at the stationary mean m if
+        no error is left that the inputs could explain, as in least squares.
+        """
+        if self.teacher or self.basis is not None:
+            return None
+        drift = sum(map(product, self.directions, self.fields), self.plain)
+        try:
+            mean = factorised(drift[:, :-1])(-dense(drift[:, [-1]]).ravel())
+        except RuntimeError:  # it is singular, so the mean depends on the start
+            return None
+        point = np.append(mean, 1.0)
+        for w in itertools.starmap(product, itertools.product(self.directions, self.fields)):
+            if not (abs(w @ point) <= _ROTATION_ERROR * (abs(w) @ abs(point))).all():
+                return None
+        return [product(u, v.T) for u, v in itertools.product(self.directions, repeat=2)]
 
     @property
     def _entry_count(self) -> int:

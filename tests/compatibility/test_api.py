@@ -13,6 +13,13 @@ import masterflow as mf
 
 # Each line that is new or differs from the release, with words of its step in docs/changelog.md.
 CHANGES = {
+    "mf.ComplexNormal(*, mean=0.0, std=1.0) < Distribution": "`ComplexNormal`",
+    "mf.Periodic(*, low=-3.141592653589793, high=3.141592653589793)": "`Periodic`",
+    "mf.extend.Feature: ADAPTIVE_STEP, BRANCH, CLOCK, CONTROLLED_DATA, FAST_PART, FILTERED_DATA, "
+    "GAIN_PER_PART, JUMP, MARKOV_DATA, PERIODIC, PROJECTION, RANDOM_START, RECORDED_DATA, "
+    "RESHUFFLED_DATA, SEVERAL_CHAINS, SEVERAL_COMPONENTS, SPLITTING_DATA, VARYING_GAIN": (
+        "`Feature.PERIODIC`"
+    ),
     "mf.UpdateRule.adam(self, decay=0.9, square_decay=0.999, *, epsilon=1e-08, part=None)": (
         "`part`"
     ),

@@ -114,6 +114,18 @@ def test_the_moments_of_lms_are_exact(size):
     assert mf.analysis.stability_limit(model) == pytest.approx(2 / (size + 1), rel=1e-9)
 
 
+@pytest.mark.parametrize("leak", [0, 0.3])
+def test_a_stationary_covariance_is_the_limit_of_the_transient_one(leak):
+    """Without the leak it is found mode by mode. With it, the bias correlates the modes."""
+    plant = normal(9, 20)
+    data = mf.Independent(x=mf.ComplexNormal(std=np.linspace(1, 2, 20)), e=mf.Normal())
+    rule = mf.rule(lambda w, x, e: ((plant - w) @ x + e) * x.conj() + e * x.real - leak * w)
+    model = model_of(rule, data, 0.01, np.zeros(20))
+    late = model.evolve(mf.ExactMoments(), steps=[3000], covariance=True).covariance[0]
+    np.testing.assert_allclose(model.stationary(mf.ExactMoments()).covariance, late, atol=1e-12)
+    assert (abs(late[0, 1]) > 1e-6) == bool(leak)
+
+
 def test_a_blind_equaliser_opens_the_eye():
     """The figures are from an independent simulation in NumPy, with its standard errors."""
     data = (
@@ -240,6 +252,12 @@ def test_filters_are_scipys(u, b, a):
     found = data.delay_line("y", taps=2, name="x").sample(30)
     np.testing.assert_allclose(found.y, scipy.signal.lfilter(b, a, u, axis=0), atol=1e-14)
     np.testing.assert_array_equal(found.x[1:, 1], found.y[:-1])
+
+
+def test_a_complex_filter_that_would_lose_its_digits_is_refused():
+    b, a = scipy.signal.butter(8, 0.02) * np.exp(0.7j * np.arange(9))
+    with pytest.raises(mf.UnsupportedError, match="in sections"):
+        NOISE.filtered("x", b=b, a=a, name="y")
 
 
 def test_a_complex_pole_starts_in_its_stationary_law_and_in_a_minibatch():

@@ -56,6 +56,19 @@ def test_every_built_in_propagator_is_here():
 
 
 @each
+def test_a_complex_part(propagator):
+    """Either way the mean of Q is 0.5 - 0.25j - w."""
+    pairs = matrix_model(propagator)
+    rule = mf.rule(lambda w, x: x[0, 0] + 1j * x[1, 0] - w)
+    model = suited(mf.Ensemble(rule, pairs.data, 0.05, initial=0), propagator)
+    run, expected = (x.evolve(propagator, steps=[20], covariance=True) for x in (model, pairs))
+    assert run.component.values.tolist() == ["w_real", "w_imag"]
+    assert run.w_mean.item() == pytest.approx(expected.M_mean.values.ravel() @ [1, 1j], abs=0.01)
+    assert run.w_variance.item() == pytest.approx(expected.M_variance.sum().item(), rel=0.05)
+    assert run.w_mean_uncertainty.dtype == run.w_variance.dtype == float
+
+
+@each
 def test_schema_of_evolve(propagator):
     observe = {"sums": lambda M: M.sum(axis=0), "one": lambda: 1}
     bins = bins_for(propagator, M_1_0=5)

@@ -226,7 +226,7 @@ class Adaptive(Plain):
 
 
 class Projected(Plain):
-    feature, row = Feature.PROJECTION, "Projection"
+    feature, row = Feature.PROJECTION, "`Box`"
 
     def q(self, w, z):
         return self.squash(1.5 + z - w)
@@ -236,6 +236,21 @@ class Projected(Plain):
 
     def step(self, n, z, rng):
         self.w = np.minimum(self.w + GAIN * self.q(self.w, z), 1)
+
+
+class Wrapped(Plain):
+    """Some members cross the seam."""
+
+    feature, row = Feature.PERIODIC, "`Periodic`"
+
+    def q(self, w, z):
+        return self.squash(z - np.sin(np.pi * (w - 0.7)) / 2)
+
+    def model(self):
+        return super().model(projection=mf.Periodic(low=-0.7, high=1.3))
+
+    def step(self, n, z, rng):
+        self.w = (self.w + GAIN * self.q(self.w, z) + 0.7) % 2 - 0.7
 
 
 class RandomStart(Plain):
@@ -275,7 +290,7 @@ class OwnMeasure(Plain):
 
 
 CASES = [Plain, Varying, Pair, GainPerPart, Fast, Averaged, Markov, Recorded, TwoChains, Splitting]
-CASES += [Projected, RandomStart, Jump, Branch, OwnMeasure]
+CASES += [Projected, Wrapped, RandomStart, Jump, Branch, OwnMeasure]
 CASES += (BEYOND := [Filtered, Steered, Shuffled, Clocked, Adaptive])
 SQUASHES = [np.positive, np.sign]  # a density, and a lattice
 
@@ -287,9 +302,9 @@ TREATS = {
     "FluidLimit": SMOOTH | {Averaged, Markov, Recorded, TwoChains, Projected, *BEYOND[:3]},
     "PerturbativeOU": SMOOTH
     | {Fast, Averaged, Markov, Recorded, RandomStart, Filtered, Steered, Adaptive},
-    "ExactMoments": set(CASES) - {Projected, Jump, Branch, *BEYOND[1:]},
-    "ExactPiecewise": set(CASES) - {Averaged, TwoChains, *BEYOND},
-    "KramersMoyal": SMOOTH | {Projected, RandomStart, Jump, Branch},
+    "ExactMoments": set(CASES) - {Projected, Wrapped, Jump, Branch, *BEYOND[1:]},
+    "ExactPiecewise": set(CASES) - {Averaged, TwoChains, Wrapped, *BEYOND},
+    "KramersMoyal": SMOOTH | {Projected, Wrapped, RandomStart, Jump, Branch},
     "MasterEquation": set(CASES) - {Averaged, TwoChains, *BEYOND[:4]},
     "Splitting": set(CASES) - {Splitting, Shuffled, Clocked},
     "Langevin": SMOOTH | {Averaged, RandomStart},
@@ -320,6 +335,8 @@ def must_answer(verb, case, name):
         Adaptive,
     ):  # the grid of a passage reaches squares below 0
         return {np.sign} if verb == "first_passage" else set(SQUASHES)
+    if (name, case, verb) == ("KramersMoyal", Wrapped, "first_passage"):  # one exit is the seam
+        return set()
     # Finite data make a lattice of `Branch` unsquashed, and an `if` hides any lattice from a grid.
     only = {
         "ExactPiecewise": {np.sign},
@@ -329,6 +346,7 @@ def must_answer(verb, case, name):
     return only[name] if name in only and case is not Branch else set(SQUASHES)
 
 
+ROUGH = Projected, Jump, Branch
 SMALL_GAIN = {"FluidLimit", "PerturbativeOU", "KramersMoyal", "Langevin"}
 EXIT = 0.78
 REQUESTS = {
@@ -398,9 +416,9 @@ def test_moments_are_right_or_refused(case, verb, name):
         mean, variance = (result[f"{case.quantity}_{x}"].item() for x in ("mean", "variance"))
         # Small-gain theory errs by the order of the gain: by a whole step at a wall or a jump.
         is_rough = name in SMALL_GAIN or (is_warned and case in (Branch, Adaptive))
-        slack = GAIN * is_rough * (1 if case in (Projected, Jump, Branch) else 0.25)
+        slack = GAIN * is_rough * (1 if case in ROUGH else 0.25)
         assert abs(mean - values.mean()) < noise * values.std() + slack
-        assert not is_warned or case in (Projected, Jump, Branch, Splitting, Fast, Adaptive)
+        assert not is_warned or case in (*ROUGH, Splitting, Fast, Adaptive, Wrapped)
         if name != "FluidLimit" and not (is_warned and slack == GAIN):
             scatter = np.std((values - values.mean()) ** 2)
             assert abs(variance - values.var()) < noise * scatter + 4 * slack * variance

@@ -74,3 +74,27 @@ def test_a_sign_rule_between_walls(seed):
     times = model.first_passage(sampled, leaves=leaves, steps=[10**4])
     expected = model.first_passage(exact, leaves=leaves).passage_mean
     assert_within_errors(times.passage_mean, expected, times.passage_mean_stderr)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_complex_rule(seed):
+    rng = np.random.default_rng(seed)
+    coupling, start = 0.3 * rng.normal(size=(2, 2, 2)) @ [1, 1j]
+    data = mf.Independent(x=mf.ComplexNormal(mean=coupling, std=[1, 0.7]), y=mf.ComplexNormal())
+    data = data.filtered("y", b=[1, 0.5j], name="d") if seed else data.derive(d=lambda y: y + 1j)
+    rule = mf.rule(lambda w, x, d: (d - w @ x) * x.conj() + coupling * w.conj() / 4)
+    model = model_of(rule, data, 0.1, start)
+    exact, run = (model.evolve(x, steps=STEPS) for x in (mf.ExactMoments(), simulation(20_000)))
+    assert_mean(run, "w", exact.w_mean)
+    assert_within_errors(run.w_variance, exact.w_variance, run.w_variance_uncertainty / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rule_on_a_circle(seed):
+    model = random_model(seed, 0.2, 1, seed % 2 == 1).replace(
+        projection=mf.Periodic(low=-0.3, high=0.9)
+    )
+    exact, sampled = mf.MasterEquation(), simulation(20_000)
+    assert_mean(model.evolve(sampled, steps=STEPS), "w", model.evolve(exact, steps=STEPS).w_mean)
+    assert_mean(model.stationary(simulation()), "w", model.stationary(exact).w_mean)

@@ -11,6 +11,7 @@ import optimal_gain
 import optimisers
 import power_laws
 import pytest
+import receiver
 import safe_step_size
 import scaling_laws
 import sharp_and_flat
@@ -37,6 +38,7 @@ from support import approximate, assert_within_errors
         (best_schedule, {"steps": 100, "knots": 4, "batches": (1, 64), "members": 100}),
         (committee, {"sizes": (10,), "last": 10, "members": 10}),
         (sharp_and_flat, {"gains": (0.1,), "batches": (1,), "members": 100}),
+        (receiver, {"steps": 100, "members": 200, "ratios": (1, 4)}),
         (optimisers, {"members": 3, "epochs": 5}),
     ],
 )

@@ -44,12 +44,17 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
             return Readout(equations, observables, hessians, request)
         if data.basis is not None:
             hessians = [rotated(x, data.basis, data.basis) for x in hessians]
+        couplings = None
+        if request.covariance and _is_at_rest(problem, request) and not len(observables.affine):
+            couplings = data.couplings_at_rest()
         needs_all_entries = (
-            request.covariance
+            (request.covariance and couplings is None)
             or (data.basis is not None and (request.kept < len(near)).any())
             or (len(observables.affine) and len(near) <= MOST_FOR_VARIANCE)
         )
-        equations = GaussianEquations(data, None if needs_all_entries else hessians)
+        equations = GaussianEquations(
+            data, None if needs_all_entries else hessians + (couplings or [])
+        )
         return Readout(equations, observables, hessians, request)
 
     def solve(readout: Readout, nudge: Floats | float = 1.0) -> Law:
@@ -74,6 +79,12 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
         scatter = Uncertainty(*np.hypot.reduce([(x.mean, x.variance) for x in gaps]))
         law = law.uncertain_by(_STUDENT / (SCRAMBLES * (SCRAMBLES - 1)) ** 0.5 * scatter)
     return with_quadrature_errors(law, averages + used, sampled)
+
+
+def _is_at_rest(problem: Problem, request: Request) -> bool:
+    """Whether the law is stationary, with no frozen part and no correlations from the start."""
+    is_moving = bool(problem.gains_at(0).all())
+    return request.steps is None and is_moving and not problem.start_graph.sources
 
 
 def _start(problem: Problem, equations: Equations) -> tuple[CentralMoments, list[Nodes]]:
