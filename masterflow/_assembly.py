@@ -91,6 +91,8 @@ def trace_problem(
     bounds = {k: _bounds(x, k, start[k], axes.get(k, ())) for k, x in projections.items()}
     phases = tuple(part for part, x in projections.items() if isinstance(x, Periodic))
     start |= {part: wrapped(start[part], *bounds[part]) for part in phases}
+    bounds |= {x.name: bounds[x.part] for x in averages if x.part in phases}
+    phases += tuple(x.name for x in averages if x.part in phases)
     added = rule._added(initial)
     for name, (part, memory) in added.items():
         value = first_value(memory, name, start[part])
@@ -135,6 +137,9 @@ def trace_problem(
 
     parts = nodes_of(state.values())
     of_averages = {x.name: state[x.part] - state[x.name] for x in averages}
+    for name in of_averages.keys() & phases:  # it moves the short way round
+        half_turn = np.ptp(bounds[name], axis=0) / 2
+        of_averages[name] = wrapped(of_averages[name], -half_turn, half_turn)
     whole = trace(rule)
     if widened := {part for part in whole.complex_parts if not is_complex(state[part])}:
         pieces = rule, data, schedules, initial, projections, averages, axes

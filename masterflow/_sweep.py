@@ -141,7 +141,7 @@ def _as_grid(parameters: Any) -> Grid:
 
 def _as_result(value: Any, runs: list[RunEntry], point: dict[str, Any]) -> Any:
     """What the function returned at a point, with a record of the runs that it made."""
-    if isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
+    if isinstance(value, int | float | complex | np.number | np.bool_ | np.ndarray):
         value = xr.DataArray(value)
     if not isinstance(value, xr.Dataset | xr.DataArray):
         raise ModelError(

@@ -1,7 +1,7 @@
 """The scale against which each figure is judged. Its *share* is its uncertainty over that scale."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -84,21 +84,10 @@ class Scales:
         unresolved = np.where(sampled > rounding**2, 0, law.resolution * self._path(law)[1][-1])
         variance = np.maximum(variance, np.maximum(rounding, unresolved) ** 2)
         size = np.where(self.is_part, 0, abs(law.mean))
-        variance = self._shared(variance, lambda a, b: a / 2 + b / 2)
-        size = self._shared(size, lambda a, b: np.hypot(a, b) / np.sqrt(2))
+        other = self.request.partners
+        variance = variance / 2 + variance[:, other] / 2
+        size = np.hypot(size, size[:, other]) / np.sqrt(2)
         return np.array([np.maximum(np.sqrt(variance), size), variance])
-
-    def _shared(self, values: Floats, mean: Callable[[Floats, Floats], Floats]) -> Floats:
-        """Values as (row, component), with one mean for both halves of a complex number."""
-        kept = self.request.kept
-        partners = self.request.quantities.partners[kept]
-        others = np.searchsorted(kept, partners).clip(max=len(kept) - 1)
-        is_paired = (partners != kept) & (kept[others] == partners)
-        return (
-            np.where(is_paired, mean(values, values[:, others]), values)
-            if is_paired.any()
-            else values
-        )
 
     def worst_figure(self, law: Law, sampled: Floats | float, unchecked: Uncertainty) -> Figure:
         """Of those that a theory estimates. ``unchecked`` is its own uncertainty."""

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from masterflow._expression import arrays
+from masterflow._expression.dtypes import REAL
 from masterflow._expression.traced import Complex, Traced, by_halves, paired
 from masterflow._expression.ufuncs import LARGEST_EXPANDED_POWER
 
 
-def _number(x: Traced) -> float:
-    """The one real constant that all its entries are; or NaN."""
+def _constants(x: Traced) -> Any:
+    """Its entries, or the one number that they all are; NaN unless they are real constants."""
     node = arrays.uniform(x.real.node)
-    return float(node.payload) if node.is_number and len(x.halves) == 1 else math.nan
+    is_known = len(x.halves) == 1 and (node.is_number or getattr(node.payload, "dtype", 0) == REAL)
+    return node.payload if is_known else math.nan
 
 
 def scale_of(square: Traced) -> Any:
@@ -34,7 +36,7 @@ def multilinear(product: Callable[..., Any], *factors: Traced) -> Complex:
 
     def powers_of_i(z: Traced) -> list[tuple[int, Traced]]:
         halves = list(enumerate(z.halves))
-        return [(k, x) for k, x in halves if _number(x) != 0] or halves
+        return [(k, x) for k, x in halves if np.any(_constants(x))] or halves
 
     sums: dict[int, Any] = {}
     for chosen in itertools.product(*map(powers_of_i, factors)):
@@ -67,16 +69,26 @@ def _polar(radius: Any, phase: Any) -> Complex:
     return paired(radius * np.cos(phase), radius * np.sin(phase))
 
 
+def _whole_power(z: Any, p: Any) -> Any:
+    """By repeated squaring, for whole numbers p that are not negative."""
+    if not p.any():
+        return np.ones_like(z)
+    if p.ndim:
+        return np.where(p % 2, z, 1) * (_whole_power(z * z, p // 2) if p.max() > 1 else 1)
+    if p % 2:
+        return z if p == 1 else z * _whole_power(z, p - 1)
+    return _whole_power(z * z, p // 2)
+
+
 def _power(z: Any, exponent: Any) -> Any:
     """On the principal branch. A whole power becomes products, as it does for real numbers."""
-    p = _number(exponent)
-    if p.is_integer() and abs(p) <= LARGEST_EXPANDED_POWER and not exponent.ndim:
-        if p <= 0:
-            return 1 / z**-p if p else np.ones_like(z)
-        result = z.copy()
-        for bit in f"{int(p):b}"[1:]:
-            result = result * result * z if bit == "1" else result * result
-        return result
+    p = np.asarray(_constants(exponent), float)
+    if np.all((p % 1 == 0) & (abs(p) <= LARGEST_EXPANDED_POWER)):
+        z = np.broadcast_to(z, np.broadcast_shapes(z.shape, exponent.shape))
+        if np.all(p >= 0):
+            return _whole_power(z, p).astype(complex)
+        if np.all(p <= 0):
+            return 1 / _whole_power(z, -p)
     if not isinstance(exponent, Complex):
         return _polar(abs(z) ** exponent, angle(z) * exponent)
     is_zero = (z == 0) & (exponent.real > 0)
@@ -84,9 +96,10 @@ def _power(z: Any, exponent: Any) -> Any:
 
 
 def _sign(z: Any) -> Any:
-    """``z / |z|``, and 0 at 0."""
+    """``z / |z|``. At 0 it is 0, and so is its slope."""
     length = abs(z)
-    return z / np.maximum(length, np.finfo(float).smallest_subnormal)
+    is_nonzero: Any = Traced(arrays.elementwise("side", length.node))
+    return is_nonzero * z / (length + (1 - is_nonzero))
 
 
 def _cosh(z: Any) -> Complex:

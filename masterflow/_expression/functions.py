@@ -341,6 +341,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{x: partial(_reduce, name) for x, name in _REDUCTIONS.items()},
     **{x: partial(_viewing, x) for x in _VIEWS},
     **{x: partial(_rearranged, x) for x in (np.tile, np.repeat, np.delete)},
+    **{x: partial(_rearranged, x) for x in (np.fft.fftshift, np.fft.ifftshift)},
     **{x: partial(_triangle, x) for x in (np.tril, np.triu)},
     "reduce": partial(_by_ufunc, _reduce),
     "accumulate": partial(_by_ufunc, _scan),

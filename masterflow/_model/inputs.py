@@ -132,8 +132,13 @@ def as_formulas(value: Any, name: str) -> Array:
     if not symbols_in(value):
         is_sympy = type(value).__module__.startswith("sympy")  # such as sqrt(2)
         return as_reals(np.array(value, float) if is_sympy else value, name)
-    sympify = functools.partial(sys.modules["sympy"].sympify, strict=True)
-    return read_only(np.vectorize(sympify, [object])(np.array(value, object)))
+    sympy = sys.modules["sympy"]
+    sympify = functools.partial(sympy.sympify, strict=True)
+    formulas = np.vectorize(sympify, [object])(np.array(value, object))
+    if any(x.has(sympy.I) for x in formulas.flat):
+        advice = "Give its real and its imaginary part apart, and join them in the rule."
+        raise invalid(name, "be real if it holds a symbol", value, advice)
+    return read_only(formulas)
 
 
 def _scalar(value: Any) -> Any:

@@ -68,6 +68,7 @@ def _by_half(layout: Layout, given: Any, name: str) -> Any:
     else:
         array = as_array(given, name)
         is_split = array.shape[-1:] == (layout.size,) and not np.iscomplexobj(array)
+        is_split &= array.shape != (2,) or bool(dimensions_of(given))  # two points of a scalar
     if is_split or whole.size == layout.size:
         return _in_order(layout, given, name)
     parts = given if isinstance(given, Mapping) else dict.fromkeys(whole.shapes, given)

@@ -141,12 +141,17 @@ class Problem:
         """Q for one datum of a minibatch, written out entry by entry."""
         return RandomMap.of(self.summand_graph) if self.batch > 1 else self.increment
 
+    @property
+    def probed(self) -> Floats:
+        """Samples of the inputs of Q, as (sample, scalar)."""
+        return np.hstack([x.values.reshape(PROBES, -1) for x in self.probes])
+
     @functools.cached_property
     def typical_step(self) -> Floats:
         """Of each component, near the start."""
-        samples = np.hstack([x.values.reshape(PROBES, -1) for x in self.probes])
-        sizes = abs(evaluate_rows(self.increment_graph.program, samples))
+        sizes = abs(evaluate_rows(self.increment_graph.program, self.probed))
         largest = np.max(sizes, axis=0, where=np.isfinite(sizes), initial=0.0)
+        largest = np.where(largest > 0, largest, largest[self.layout.partners])
         return self.gains_at(0) * np.where(largest > 0, largest, 1.0)
 
     def check(self) -> list[Diagnostic]:

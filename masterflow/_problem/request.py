@@ -142,6 +142,13 @@ class Request:
         """As `columns`. A simulation records just these, and theory drops the others at the end."""
         return np.arange(self.quantities.size) if self.columns is None else self.columns
 
+    @functools.cached_property
+    def partners(self) -> Integers:
+        """The place among the kept components of each one's other half; or its own place."""
+        others = self.quantities.partners[self.kept]
+        places = np.searchsorted(self.kept, others)
+        return np.where(np.isin(others, self.kept), places, np.arange(len(others)))
+
     @property
     def crossed(self) -> int:
         """The number of kept components whose covariance is wanted. They come first."""

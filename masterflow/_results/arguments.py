@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from masterflow._accuracy import advising
-from masterflow._errors import ModelError, UnsupportedError
+from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expression.graph import Program, inputs_of
 from masterflow._expression.guards import enforced
 from masterflow._expression.traced import Traced
@@ -19,7 +19,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
 from masterflow._model.trees import halves, paths_by_name, under, whole_of, wholes
-from masterflow._model.values import invalid
+from masterflow._model.values import brief, invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Propagator, Request, Verb, require_room
 from masterflow._sources import StepCount
@@ -106,6 +106,12 @@ def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str
     return halves(observed), halves(fields)
 
 
+def _is_circle(problem: Problem, interval: Interval) -> bool:
+    k = interval.component
+    is_phase = k < problem.size and problem.is_phase[k]
+    return is_phase and not interval.arc(problem.low[k], problem.high[k])
+
+
 def parse_request(
     problem: Problem, verb: Verb, observe: Any, leaves: Any, kept: list[str], **settings: Any
 ) -> Request:
@@ -121,6 +127,19 @@ def parse_request(
         raise ModelError(
             f"leaves must bound at least one quantity, as in {{'w': (-1, 1)}}; got {leaves}."
         )
+    intervals = tuple(
+        Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
+        for name, ends in box.items()
+    )
+    if (
+        intervals
+        and settings.get("steps") is None
+        and all(_is_circle(problem, x) for x in intervals)
+    ):
+        raise ConvergenceError(
+            f"leaves={brief(box)} holds the whole circle of Periodic, so the phase never leaves. "
+            "To time a cycle slip, leave the projection out."
+        )
     return Request(
         verb=verb,
         quantities=quantities,
@@ -129,10 +148,7 @@ def parse_request(
         lone_datum=problem.lone_datum(read) if read else None,
         field_names=tuple(read),
         columns=None if is_kept.all() else np.flatnonzero(is_kept[quantities.owners]),
-        leaves=tuple(
-            Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
-            for name, ends in box.items()
-        ),
+        leaves=intervals,
         **settings,
     )
 

@@ -19,6 +19,7 @@ from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.paths import between
 from masterflow._problem import TOLERATED, Diagnostic, Law, Request, Uncertainty
 from masterflow._simulation.rare_data import Effects, RareData
+from masterflow._simulation.seams import with_unmet_crossings
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.tails import Tails, evenly_spaced, heavy_tail
 from masterflow._simulation.tally import Tally
@@ -231,6 +232,16 @@ class Sample(abc.ABC):
         nearest = between(np.arange(len(law.mean)), rows, change)
         return np.where(np.isfinite(farthest), farthest, nearest)
 
+    def _moments_of_parts(self, law: Law) -> Floats:
+        """As (statistic, row, component). For a part that is not kept, those of a few members."""
+        states = self._total.states
+        rows = np.arange(len(law.mean))
+        few = states.mean(axis=1), states.var(axis=1, ddof=min(states.shape[1] - 1, 1))
+        moments = np.array([between(rows, self._checked, x) for x in few])
+        kept = self.request.kept[self.request.kept < self.problem.size]
+        moments[..., kept] = np.array([law.mean, law.variance])[..., : len(kept)]
+        return moments
+
     @np.errstate(all="ignore")
     def law(self) -> Law:
         """That of `shown`, with an allowance for what the members do not show."""
@@ -255,13 +266,20 @@ class Sample(abc.ABC):
             chance = UNMET / independent
             law = law.at_least(mean=chance * reach, variance=chance * reach**2)
 
+        if self.problem.phases and not request.leaves:
+            states = self._total.states[-1]
+            moments = self._moments_of_parts(law)
+            most = UNMET / independent
+            law = with_unmet_crossings(law, self.problem, request, moments, states, most)
+
         is_lost = np.array([*map(spread_over_rows, tails.is_lost)])
         is_lost &= ~is_bounded & (law.variance != 0)
         mean, variance = np.where(is_lost, np.inf, np.nan)
         law = law.at_least(mean=mean, variance=variance)
         law = law.noting(*heavy_tail(request, is_lost, _DOMINATED))
 
-        is_short = (missed[1] > law.variance) & (request.kept < request.state_size) & ~is_lost[1]
+        variance = np.maximum(law.variance, law.variance[:, request.partners])
+        is_short = (missed[1] > variance) & (request.kept < request.state_size) & ~is_lost[1]
         if is_short.any() and independent >= _FEW and request.verb != "first_passage":
             return law.noting(_RARE_DATA)
         return law

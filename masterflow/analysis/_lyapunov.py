@@ -11,6 +11,7 @@ from masterflow._averaging import average
 from masterflow._dynamics.mean_field import TINY
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ModelError
+from masterflow._expression.dtypes import is_complex
 from masterflow._expression.graph import Program
 from masterflow._expression.guards import enforced
 from masterflow._expression.scalars import in_scalars
@@ -43,6 +44,10 @@ _AHEAD = 1e-9  # how far along the flow the slope at a kink is taken, as a share
 def _drawn(problem: Problem, given: Any) -> Floats:
     """Seeded points. A scalar distribution is drawn for each component."""
     distribution = as_distribution(given, "points")
+    if is_complex(distribution._draw(Draws())):
+        raise ModelError(
+            f"points must be a real distribution, for both halves; got {distribution!r}."
+        )
     size = int(np.prod(distribution.shape))
     if size not in (1, problem.size):
         raise ModelError(

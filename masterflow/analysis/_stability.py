@@ -16,7 +16,6 @@ from masterflow._dynamics.validity import check_corner
 from masterflow._ensemble import Ensemble
 from masterflow._errors import ConvergenceError, ModelError, UnsupportedError
 from masterflow._expression.numpy_reader import evaluate_rows
-from masterflow._expression.tracing import PROBES
 from masterflow._model.inputs import as_real
 from masterflow._model.trees import whole_of
 from masterflow._model.values import brief
@@ -235,7 +234,7 @@ def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
         return float(abs((jacobian * units / units[:, None])[is_varied]).max())
     # Otherwise by a small step in an irregular direction, for a few data.
     step = 1e-3 * np.sin(1.0 + np.arange(problem.size))
-    rows = np.hstack([x.values.reshape(PROBES, -1) for x in problem.probes])
+    rows = problem.probed
     rows[:, : problem.size] = point
     before = evaluate_rows(problem.increment_graph.program, rows)
     rows[:, : problem.size] += step

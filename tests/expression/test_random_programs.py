@@ -156,6 +156,10 @@ COMPLEX_IDIOMS = [
     lambda a, b: a * b.conj() - 2j * a[::-1] + np.conj(a) * b.real - np.real(b) * np.imag(a),
     lambda a, b: a / (b + OFF) + b.real / (a + OFF) + a / 3 + b / (1 + 2j) + (a + OFF) ** -2,
     lambda a, b: a**3 / (1 + abs(a) ** 2) + np.square(b) / 9 + a**0 + np.reciprocal(b + OFF),
+    lambda a, b: (
+        np.fft.fftshift(np.tanh(a) ** (np.arange(len(a)) % 6))
+        + (b + OFF) ** -(np.arange(len(a)) % 3)
+    ),
     lambda a, b: (a + OFF) ** 1.3 + (b + OFF) ** (0.5 - 1j) + (1 + abs(a)) ** (1j * b.real),
     lambda a, b: np.sqrt(a + OFF) * np.log(b + OFF) + np.exp(1j * a.real - abs(b)),
     lambda a, b: np.angle(a + OFF) + 1j * np.angle(b + OFF, deg=True) / 90 + np.angle(a.real + 0.1),
@@ -266,7 +270,7 @@ def test_random_programs(seed):
     assert_means_what_numpy_means(function, samples(rng, rng.choice([3, 4, 9, 16, 35]), SPECIAL))
 
 
-@pytest.mark.parametrize("k", cases(len(COMPLEX_IDIOMS), quick=(0, 12, 25)))
+@pytest.mark.parametrize("k", cases(len(COMPLEX_IDIOMS), quick=(0, 13, 26)))
 def test_each_complex_idiom(k):
     rng = np.random.default_rng(k)
     for size in (3, [8, 19, 36][k % 3]):

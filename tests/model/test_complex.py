@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.signal
+import sympy
 import xarray as xr
 
 import masterflow as mf
@@ -234,6 +235,18 @@ def test_a_gradient_is_that_of_both_halves_and_a_real_part_stays_real():
     np.testing.assert_allclose(on_record(inner, {"x": [x]}, 1, w, [1])[0], w + q["w"])
 
 
+@pytest.mark.parametrize(
+    ("function", "q"),
+    [
+        (lambda w: (w ** np.arange(3)).sum(), 2j),
+        (lambda w: np.sign(w) * np.maximum(abs(w) - 0.1, 0), 0),
+        (lambda w: abs(w) + 1, 0),
+    ],
+)
+def test_gradients_at_zero(function, q):
+    assert mf.gradient_descent(lambda w: abs(function(w) - 1 - 1j) ** 2)(w=0j) == q
+
+
 # Data
 
 
@@ -327,6 +340,12 @@ def test_a_half_that_is_rounding_costs_nothing_and_warns_of_nothing():
     assert run.power_mean_uncertainty < 0.01 * abs(run.power_mean)
 
 
+def test_a_half_that_is_always_zero_has_the_scale_of_the_other():
+    model = model_of(lambda w, x: 1e-9 * x.real - w, NOISE, initial=0j)
+    run = model.evolve(simulation(), steps=[50])
+    assert run.w_mean_uncertainty < 2.2 * run.w_mean_stderr
+
+
 def test_compare_sweep_plots_and_netcdf(tmp_path):
     methods = [mf.ExactMoments(), simulation(paths=2), mf.ExactPiecewise()]
 
@@ -342,6 +361,8 @@ def test_compare_sweep_plots_and_netcdf(tmp_path):
     ax = mf.plot.learning_curve(result.sel(gain=0.1, propagator="ExactMoments"), "w")
     curves = {x.get_label(): x.get_ydata() for x in ax.lines}
     np.testing.assert_allclose(curves["real"] + 1j * curves["imag"], exact[0], atol=1e-12)
+    turned = mf.sweep(lambda z: 1j * z, {"z": [1j, 2 + 0j]})
+    assert turned.values.tolist() == [-1, 2j]
     assert mf.plot.phase_portrait(spiral(), bounds={"w_real": (0, 3), "w_imag": (0, 3)}).lines
 
 
@@ -416,6 +437,9 @@ def test_a_complex_part_has_no_projection(projection, data, start):
         lambda: mf.spectral.principal_components(lms().data, modes=1),
         lambda: mf.spectral.principal_components(RECORD["x"], modes=1),
         lambda: mf.MarkovChain([[1j]]),
+        lambda: mf.analysis.lyapunov_check(spiral(), lambda w: abs(w), points=mf.ComplexNormal()),
+        lambda: mf.Discrete([1j * sympy.Symbol("s"), 1]),
+        lambda: mf.rule(lambda w, *, k: k - w).bind(k=1 + sympy.I * sympy.Symbol("s")),
     ],
 )
 def test_what_takes_only_real_numbers_says_so(call):

@@ -91,6 +91,28 @@ def test_a_phase_one_turn_away_is_the_same_well():
         assert law.c_mean_uncertainty < 1e-4
 
 
+@pytest.mark.parametrize("keep", [None, ()])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_crossing_of_the_seam_that_no_member_makes_is_allowed_for(seed, keep):
+    """The well is Gaussian with the variance 1e-4, and 4.2 standard deviations from the seam."""
+    model = loop(lambda w: np.sin(3.1 - w), 0.1, 0.19**0.5 / 10, 3.1)
+    beyond = scipy.stats.norm.sf((np.pi - 3.1) / 0.01)
+    observe = {"error": lambda w, x: (w - 3.1) ** 2 + 0 * x, **COSINE}
+    run = model.evolve(simulation(seed=seed), steps=[100], observe=observe, keep=keep)
+    expected = 1e-4 + beyond * (2 * np.pi - 0.044) ** 2
+    assert abs(run.error_mean - expected) < run.error_mean_uncertainty
+    assert keep == () or abs(run.w_variance - expected) < run.w_variance_uncertainty
+    assert run.c_mean_uncertainty < 2.1 * run.c_mean_stderr
+
+
+def test_an_average_is_taken_on_the_circle():
+    turning = loop(np.sin, 0.05, 1, 3).averaged()
+    on_a_line = turning.replace(projection=None)
+    wrapped, plain = (paths(x, [500], "w_average") for x in (turning, on_a_line))
+    np.testing.assert_allclose(np.exp(1j * wrapped), np.exp(1j * plain), atol=1e-12)
+    assert (abs(wrapped) <= np.pi).all()
+
+
 def test_half_a_turn_away_is_another():
     """A Costas loop."""
     model = loop(lambda w: -np.sin(2 * w), 0.05, 1)
@@ -149,6 +171,7 @@ def test_a_diffusion_needs_room_at_the_seam():
         ),
         lambda model: model.stationary(mf.MasterEquation(bounds={"w": (-1, 1)})),
         lambda model: model.at_infinity(),
+        lambda model: model.first_passage(leaves={"w": (-np.pi, np.pi)}),
         lambda model: mf.analysis.fixed_points(model),
         lambda model: mf.analysis.stability_limit(model),
         lambda model: mf.analysis.tail_index(model),
