@@ -19,7 +19,7 @@ from masterflow._model.functions import UserFunction
 from masterflow._model.inputs import EXACT_INTEGERS, as_count, as_interval, as_numbers
 from masterflow._model.layout import Layout
 from masterflow._model.trees import halves, paths_by_name, under, whole_of, wholes
-from masterflow._model.values import brief, invalid
+from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Integers
 from masterflow._problem import Interval, Problem, Propagator, Request, Verb, require_room
 from masterflow._sources import StepCount
@@ -106,10 +106,28 @@ def _traced(problem: Problem, observe: Any) -> tuple[dict[str, Traced], dict[str
     return halves(observed), halves(fields)
 
 
-def _is_circle(problem: Problem, interval: Interval) -> bool:
-    k = interval.component
-    is_phase = k < problem.size and problem.is_phase[k]
-    return is_phase and not interval.arc(problem.low[k], problem.high[k])
+def _require_exits(problem: Problem, intervals: Iterable[Interval], has_steps: bool) -> None:
+    """Refuse bounds on a phase that cannot mean what they say, since it is wrapped first."""
+    has_exit = has_steps
+    for interval in intervals:
+        k = interval.component
+        if k >= problem.size or not problem.is_phase[k]:
+            has_exit = True
+            continue
+        circle = float(problem.low[k]), float(problem.high[k])
+        if arc := interval.arc(*circle):
+            has_exit = True
+            ends = interval.low, interval.high
+            if arc[0] >= arc[1] or any(np.isfinite(x) and x not in arc for x in ends):
+                raise ModelError(
+                    f"leaves has the bounds {ends} for {problem.layout.label(k)}, which Periodic "
+                    f"keeps within {circle}. Give Periodic a low and a high that enclose them."
+                )
+    if not has_exit:
+        raise ConvergenceError(
+            "leaves holds the whole circle of Periodic, so the phase never leaves. To time a cycle "
+            "slip, leave the projection out."
+        )
 
 
 def parse_request(
@@ -131,15 +149,8 @@ def parse_request(
         Interval(quantities.position(name, "leaves"), *as_interval(ends, f"leaves[{name!r}]"))
         for name, ends in box.items()
     )
-    if (
-        intervals
-        and settings.get("steps") is None
-        and all(_is_circle(problem, x) for x in intervals)
-    ):
-        raise ConvergenceError(
-            f"leaves={brief(box)} holds the whole circle of Periodic, so the phase never leaves. "
-            "To time a cycle slip, leave the projection out."
-        )
+    if intervals:
+        _require_exits(problem, intervals, settings.get("steps") is not None)
     return Request(
         verb=verb,
         quantities=quantities,

@@ -171,6 +171,8 @@ def test_a_diffusion_needs_room_at_the_seam():
         ),
         lambda model: model.stationary(mf.MasterEquation(bounds={"w": (-1, 1)})),
         lambda model: model.at_infinity(),
+        lambda model: model.first_passage(leaves={"w": (-1, 4)}),
+        lambda model: model.first_passage(leaves={"w": (np.pi, np.inf)}),
         lambda model: model.first_passage(leaves={"w": (-np.pi, np.pi)}),
         lambda model: mf.analysis.fixed_points(model),
         lambda model: mf.analysis.stability_limit(model),
