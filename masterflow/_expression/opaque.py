@@ -94,21 +94,22 @@ class Opaque:
                     raise
                 table[k, -1] = 0
                 continue
+            results = {key: np.asarray(x) for key, x in results.items()}
             self._check_shapes(results)
             for key, x in results.items():
                 real, imag = targets[key]
                 if imag is not None:
-                    imag[k] = np.imag(x)
-                elif np.iscomplexobj(x):
+                    imag[k] = x.imag
+                elif x.dtype.kind == "c":
                     raise ModelError(
                         f"{self.label} returned real numbers for some samples, and {x} for "
                         "another. If they may be complex, always add 0j."
                     )
-                real[k] = np.real(x)
+                real[k] = x.real
         return table
 
     def _check_shapes(self, results: Results) -> None:
-        shapes = {key: np.asarray(x).shape for key, x in results.items()}
+        shapes = {key: x.shape for key, x in results.items()}
         if shapes != self.results:
             raise ModelError(
                 f"{self.label} returned shapes {shapes.get((), shapes)} for one sample and "

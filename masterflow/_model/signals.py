@@ -38,17 +38,19 @@ def stable_filter(b: Array, a: Array) -> Filter:
     """The filter ``B(z) / A(z)`` of a stationary scalar. Its poles must lie in the unit circle."""
     if not a[0]:
         raise ModelError(f"a[0] multiplies y(n), and must not be 0; got a={brief(a)}.")
-    lattice = None if is_complex([b, a]) else lattice_of(b, a)
-    radii = abs(np.linalg.eigvals(lattice.rotation[:-1, :-1]) if lattice else np.roots(a))
+    is_real = not is_complex([b, a])
+    lattice = lattice_of(b, a) if is_real else None
+    poles = np.linalg.eigvals(lattice.rotation[:-1, :-1]) if lattice else np.roots(a)
+    radii = abs(poles)
     radius = radii.max(initial=0.0)
     if radius >= 1 - _ON_THE_CIRCLE:
         raise ModelError(
             f"The filter with a={brief(a)} is unstable: it has a pole of size {radius:.6g}, and "
             "all must be below 1. For y(n) = 0.9 y(n - 1) + u(n), give a=[1, -0.9]."
         )
-    if is_complex([b, a]):
+    if not is_real:
         # |A| on the unit circle is least beside a pole.
-        least = abs(np.polyval(a, np.exp(1j * np.angle(np.roots(a))))).min(initial=np.inf)
+        least = abs(np.polyval(a, np.exp(1j * np.angle(poles)))).min(initial=np.inf)
         if abs(a).sum() > _MOST_AMPLIFIED * least:
             raise UnsupportedError(
                 f"The complex filter with a={brief(a)} is so sharp that it would lose its digits.",

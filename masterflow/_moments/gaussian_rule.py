@@ -86,7 +86,7 @@ class GaussianRule:
         The rest is made of the vectors ``U[r] V[q] m``. These vanish at the stationary mean m if
         no error is left that the inputs could explain, as in least squares.
         """
-        if self.teacher or self.basis is not None:
+        if self.teacher or self.basis is not None or self.plain.shape[0] <= FEW_COMPONENTS:
             return None
         drift = sum(map(product, self.directions, self.fields), self.plain)
         try:
