@@ -10,7 +10,8 @@ import numpy as np
 
 from masterflow._expression import arrays
 from masterflow._expression.dtypes import REAL
-from masterflow._expression.traced import Complex, Traced, by_halves, paired
+from masterflow._expression.graph import inputs_of
+from masterflow._expression.traced import Complex, Traced, by_halves, nodes_of, paired
 from masterflow._expression.ufuncs import LARGEST_EXPANDED_POWER
 
 
@@ -50,13 +51,33 @@ def multilinear(product: Callable[..., Any], *factors: Traced) -> Complex:
     return paired(sums.get(0, 0.0), sums.get(1, 0.0))
 
 
+def _multiply(a: Any, b: Any) -> Complex:
+    """The imaginary part keeps its terms that are 0, whose signs decide the side of a cut."""
+    real = multilinear(np.multiply, a, b).real
+    return paired(real, a.real * b.imag + a.imag * b.real)
+
+
+def _side(x: Any) -> Any:
+    return Traced(arrays.elementwise("side", x.node))
+
+
 def _divide(a: Any, b: Any) -> Traced:
-    """``a conj(s b) s / |s b|**2``, with an s at which the squares neither overflow nor vanish."""
+    """``a conj(s b) s / |s b|**2``, with an s at which the squares neither overflow nor vanish.
+
+    NumPy divides through by the larger half of b. With that half's sign in s, a zero has NumPy's
+    sign too. It is left out if b reads the state, where theory would take it for a jump.
+    """
+    is_signed = not any(getattr(x.payload, "is_state", 0) for x in inputs_of(nodes_of([b])))
     if not isinstance(b, Complex):
-        return paired(a.real / b, a.imag / b)
+        zero = a.real * (0.0 * _side(b)) if is_signed else 0.0
+        return paired(a.real / b, (a.imag - zero) / b)
     scale = scale_of(squared(b))
-    scaled = scale * b
-    return a * (scaled.conj() * (scale / squared(scaled)))  # type: ignore[no-any-return]
+    if is_signed:
+        scale = scale * _side(_side(b.real + b.imag) + _side(b.real) / 2 + 1 / 4)
+    scaled = paired(scale * b.real, scale * b.imag)
+    factor = scale / squared(scaled)
+    product = a * scaled.conj()
+    return paired(product.real * factor, product.imag * factor)
 
 
 def angle(z: Any, deg: bool = False) -> Any:
@@ -98,7 +119,7 @@ def _power(z: Any, exponent: Any) -> Any:
 def _sign(z: Any) -> Any:
     """``z / |z|``. At 0 it is 0, and so is its slope."""
     length = abs(z)
-    is_nonzero: Any = Traced(arrays.elementwise("side", length.node))
+    is_nonzero = _side(length)
     return is_nonzero * z / (length + (1 - is_nonzero))
 
 
@@ -121,7 +142,7 @@ FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **{x: functools.partial(by_halves, x) for x in (np.add, np.subtract, np.negative, np.rint)},
     np.positive: Traced.copy,
     np.conjugate: lambda z: paired(z.real, -z.imag),
-    np.multiply: functools.partial(multilinear, np.multiply),
+    np.multiply: _multiply,
     np.divide: _divide,
     np.reciprocal: lambda z: 1 / z,
     np.power: _power,

@@ -1,5 +1,6 @@
 """A user's function that cannot be traced, and so is called sample by sample."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,8 +11,9 @@ import numpy as np
 
 from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import ModelError
+from masterflow._expression.complex_calls import keeping_imaginary_parts
 from masterflow._expression.direct import DirectCall, Path, Results, as_results
-from masterflow._expression.dtypes import INTEGER, DType, joined, narrowed_each, seen
+from masterflow._expression.dtypes import COMPLEX, INTEGER, DType, joined, narrowed_each, seen
 from masterflow._expression.graph import Shape
 from masterflow._expression.numpy_reader import split_rows
 from masterflow._numerics.arrays import Array, Floats
@@ -60,7 +62,10 @@ class Opaque:
         table = np.full((len(rows), self.width), np.nan)
         spend(PYTHON_CALL * is_finite.sum())
         if is_finite.any():
-            table[is_finite] = self._call_each(rows[is_finite])
+            # The guard takes a lock, which a function of real numbers need not wait for.
+            is_real = COMPLEX not in self.arguments.values() and not self.complex_results
+            with contextlib.nullcontext() if is_real else keeping_imaginary_parts(self.label):
+                table[is_finite] = self._call_each(rows[is_finite])
         return table
 
     def _call_each(self, rows: Floats) -> Floats:

@@ -38,7 +38,9 @@ def _contract(terms: Sequence[tuple[Traced, Labels]], kept: Labels) -> Traced:
         return _contract([(_contract([terms[k] for k in pair], labels), labels), *others], kept)
     whole, axes_of = zip(*terms, strict=True)
     if is_complex(whole):
-        return multilinear(lambda *x: _contract([*zip(x, axes_of, strict=True)], kept), *whole)
+        total = multilinear(lambda *x: _contract([*zip(x, axes_of, strict=True)], kept), *whole)
+        # NumPy's sums start from +0, which decides the side of a branch cut.
+        return total if lengths.keys() <= set(kept) else paired(total.real, total.imag + 0.0)
     # A sum of one term is no sum, so an outer product stays elementwise.
     labels = [*kept, *(k for k, n in lengths.items() if k not in kept and n != 1)]
     shape = tuple(lengths[k] for k in labels)
@@ -163,6 +165,12 @@ def _cholesky(a: Traced, *, upper: bool = False) -> Any:
     return _cholesky(a.mT).mT if upper else Traced(Node("cholesky", (a.node,), None, a.shape))
 
 
+def _outer(a: Any, b: Any) -> Any:
+    if is_complex([a, b]):  # the product of entries has NumPy's signs of zero
+        return as_traced(a).reshape(-1, 1) * as_traced(b).reshape(-1)
+    return _tensordot(np.ravel(a), np.ravel(b), 0)
+
+
 def _conjugating(subscripts: str, a: Any, b: Any) -> Traced:
     return _einsum(subscripts, as_traced(a).conj(), b)
 
@@ -185,7 +193,7 @@ PRODUCTS = {
     **by_name(np, _matmul, _tensordot, _dot, _einsum, _kron, _cross, _convolve, _correlate),
     **by_name(np.linalg, solve, _cholesky, _matrix_power),
     np.inner: lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
-    np.outer: lambda a, b: _tensordot(np.ravel(a), np.ravel(b), 0),
+    np.outer: _outer,
     np.vdot: lambda a, b: _matmul(np.ravel(a).conj(), np.ravel(b)),
     np.vecdot: functools.partial(_conjugating, "...j,...j"),
     getattr(np, "matvec", None): functools.partial(_einsum, "...ij,...j"),  # from NumPy 2.2

@@ -6,10 +6,8 @@ import functools
 import itertools
 import pickle
 import random
-import threading
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,9 +17,19 @@ from numpy.exceptions import ComplexWarning
 
 from masterflow._errors import ModelError
 from masterflow._expression.arrays import filled
+from masterflow._expression.complex_calls import keeping_imaginary_parts, watched
 from masterflow._expression.copying import copied, is_library, reached
 from masterflow._expression.direct import DirectCall, Path, Results, as_results
-from masterflow._expression.dtypes import COMPLEX, REAL, WIDE, DType, joined, narrowed_each, seen_as
+from masterflow._expression.dtypes import (
+    COMPLEX,
+    REAL,
+    WIDE,
+    DType,
+    is_complex,
+    joined,
+    narrowed_each,
+    seen_as,
+)
 from masterflow._expression.graph import ON_NEW_NODE, Node, Program, inputs_of, rebuilt
 from masterflow._expression.guards import enforced
 from masterflow._expression.numpy_reader import evaluate_arrays, split_rows
@@ -36,7 +44,6 @@ MAX_OPERATIONS = 60_000  # nodes; a Python loop that makes more takes too long t
 _ROUNDING = 2e-9  # between a trace and a direct call, relative to the largest result; by trial
 _IDLE = 0.04  # seconds, and only before a refusal; long enough for a busy thread to draw
 _ROUNDS = 5  # of calls; another thread seldom uses a generator during each of so many
-_FILTERS = threading.RLock()  # of warnings, which all threads share
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -89,20 +96,33 @@ def trace_call(
     bound = functools.partial(function, **parameters)
     expected = _call_on_probes(bound, label, arguments)
     try:
-        results = unchecked_trace(bound, arguments)
-        if not _agrees(results, expected):
-            raise Untraceable("something whose trace gives other numbers than a direct call")
+        results = _traced_or_called(bound, label, arguments, expected)
     except Unordered as refusal:
         raise ModelError(
             f"{label} puts complex numbers in order, with {refusal}, but they have none. Take "
             "their abs, real or imag first."
         ) from None
-    except Untraceable as refusal:
-        _require_imaginary_parts(bound, label, arguments)
-        results = _call_opaquely(bound, label, arguments, expected, refusal)
     for key, result in results.items():
         if result.dtype == REAL:
             result.dtype = seen_as(_type_of(key, expected))
+    return results
+
+
+def _traced_or_called(
+    function: Callable[..., Any],
+    label: str,
+    arguments: Mapping[str, Traced],
+    expected: dict[int, Results],
+) -> Results:
+    try:
+        results = unchecked_trace(function, arguments)
+        if not _agrees(results, expected):
+            raise Untraceable("something whose trace gives other numbers than a direct call")
+    except Unordered:
+        raise
+    except Untraceable as refusal:
+        _require_complex_sense(function, label, arguments)
+        return _call_opaquely(function, label, arguments, expected, refusal)
     return results
 
 
@@ -143,21 +163,19 @@ def _samples(arguments: Mapping[str, Traced]) -> dict[str, Any]:
     return {name: narrowed_each(own, x.dtype) for (name, x), own in pairs}
 
 
-def _require_imaginary_parts(
+def _require_complex_sense(
     function: Callable[..., Any], label: str, arguments: Mapping[str, Traced]
 ) -> None:
-    """A trace never drops one, but a direct call does, with a mere warning."""
+    """For a function that is not traced: it must neither order complex numbers nor drop a half."""
     samples = _samples(arguments)
     plain = copied(function)
-    with _FILTERS, warnings.catch_warnings(action="error", category=ComplexWarning):
-        for k in range(PROBES):
+    ways = [lambda x: x, watched] if is_complex([*arguments.values()]) else [lambda x: x]
+    with keeping_imaginary_parts(label):
+        for way, k in itertools.product(ways, range(PROBES)):
             try:
-                plain(**{name: own[k].copy() for name, own in samples.items()})
-            except ComplexWarning as warning:
-                raise ModelError(
-                    f"{label} drops an imaginary part, in {_blame('a conversion', warning)}. Write "
-                    ".real if that is meant. Otherwise use a complex array, or a complex start."
-                ) from None
+                plain(**{name: way(own[k].copy()) for name, own in samples.items()})
+            except (ComplexWarning, Unordered):
+                raise
             except Exception:  # it may lie outside the function's domain
                 continue
 
