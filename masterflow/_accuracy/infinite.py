@@ -6,11 +6,12 @@ Masks are (statistic, row, component), for the means and the variances.
 import attrs
 import numpy as np
 
-from masterflow._accuracy.moments import full_variance, widened
+from masterflow._accuracy.moments import full_variance, moments_of, widened
 from masterflow._accuracy.pilot import Pilot
 from masterflow._dynamics.mean_field import start_point
 from masterflow._expansion.next_term import offsets
 from masterflow._expansion.truncation import MAX_COMPONENTS
+from masterflow._expression.graph import inputs_of
 from masterflow._expression.ranges import ANY, ranges
 from masterflow._numerics.arrays import Array
 from masterflow._numerics.paths import between, checkpoints
@@ -70,6 +71,19 @@ def _at_poles(whole: Law, problem: Problem, request: Request) -> Array | bool:
         indices.append(1 / np.log(top[:, 1:] / top[:, :1]).mean(axis=1))
     found = [between(np.arange(len(variance)), rows, np.less(indices, _MARGIN * p)) for p in (1, 2)]
     return np.asarray(np.array(found) & variance.any(axis=1, keepdims=True))
+
+
+def with_diverging_averages(law: Law, pilot: Pilot) -> Law:
+    """For a theory whose quadrature fails at a pole of Q: the moments that a sample loses too."""
+    if not law.has({"quadrature"}):
+        return law
+    _, nodes = pilot.problem.increment_graph.program.nodes()
+    if not any(x.name == "divide" and inputs_of(x.operands[1:]) for x in nodes):
+        return law  # a rare branch also upsets both, though its moments are finite
+    for sample in pilot.samples:
+        is_lost = np.isinf(moments_of(sample.law().errors)).any(axis=1, keepdims=True)
+        law = widened(law, np.inf, is_lost & (law.variance != 0))
+    return law
 
 
 def with_infinite_moments(law: Law, whole: Law, pilot: Pilot) -> Law:

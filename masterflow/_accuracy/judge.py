@@ -8,7 +8,7 @@ import numpy as np
 from masterflow._accuracy.blow_up import with_blow_ups
 from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.grain import with_grain
-from masterflow._accuracy.infinite import with_infinite_moments
+from masterflow._accuracy.infinite import with_diverging_averages, with_infinite_moments
 from masterflow._accuracy.methods import inner, is_sampling
 from masterflow._accuracy.other_wells import with_other_wells, with_unmet_escapes
 from masterflow._accuracy.pilot import Pilot
@@ -64,7 +64,7 @@ def _judge_theory(method: Propagator, whole: Law, pilot: Pilot) -> Verdict:
     check = CrossCheck(method, whole, pilot)
     law = unchecked = check.law
     if all(getattr(x, "cross_check", False) for x in (method, inner(method))):
-        law = check.run()
+        law = with_diverging_averages(check.run(), pilot)
         if not whole.ignores_start:  # else the user has chosen the well
             law = with_other_wells(law, whole, pilot)
             if not isinstance(method, ExactPiecewise):  # its steps are bounded

@@ -68,6 +68,10 @@ class Refinement:
 
     def _coarsest(self, domain: Domain) -> GridSolution:
         plan = self.plan
+        if not np.isfinite(domain.lengths).all():
+            raise UnsupportedError(
+                "Q has no finite mean square, from which a grid takes its width."
+            )
         if self.cells is None:
             cells = np.minimum(plan.density * domain.lengths, plan.most / plan.ratio**2)
         else:

@@ -15,6 +15,8 @@ import scipy
 
 from masterflow._backend.moments import Moments
 from masterflow._cost import counted
+from masterflow._expression.operations import Form
+from masterflow._expression.structure import inputs_through
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.paths import between
 from masterflow._problem import TOLERATED, Diagnostic, Law, Request, Uncertainty
@@ -23,7 +25,7 @@ from masterflow._simulation.seams import with_unmet_crossings
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.tails import Tails, evenly_spaced, heavy_tail
 from masterflow._simulation.tally import Tally
-from masterflow._simulation.unmet import UNMET, bounds_of, is_random, nearest_change
+from masterflow._simulation.unmet import UNMET, bounds_of, is_random, nearest_change, unmet_jumps
 from masterflow._simulation.workers import Workers
 
 MAX_MEMBERS = 10**9
@@ -232,6 +234,18 @@ class Sample(abc.ABC):
         nearest = between(np.arange(len(law.mean)), rows, change)
         return np.where(np.isfinite(farthest), farthest, nearest)
 
+    def _with_unmet_jumps(self, law: Law, most: float) -> Law:
+        """For observables of the state. The parts, and those with no spread, have their own."""
+        places = evenly_spaced(len(self._checked), _TRIED_ROWS)
+        states = self._total.states[places]
+        found = np.array([unmet_jumps(self.problem, self.request, x, most) for x in states])
+        found = between(np.arange(len(law.mean)), self._checked[places], found).swapaxes(0, 1)
+        found = found * (self.request.kept >= self.problem.size) * (law.variance > 0)
+        errors = law.errors
+        return law.at_least(
+            mean=np.hypot(errors.mean, found[0]), variance=np.hypot(errors.variance, found[1])
+        )
+
     def _moments_of_parts(self, law: Law) -> Floats:
         """As (statistic, row, component). For a part that is not kept, those of a few members."""
         states = self._total.states
@@ -266,11 +280,14 @@ class Sample(abc.ABC):
             chance = UNMET / independent
             law = law.at_least(mean=chance * reach, variance=chance * reach**2)
 
-        if self.problem.phases and not request.leaves:
+        if self.problem.phases:
             states = self._total.states[-1]
             moments = self._moments_of_parts(law)
             most = UNMET / independent
             law = with_unmet_crossings(law, self.problem, request, moments, states, most)
+
+        if request.verb != "first_passage" and inputs_through(request.graph, Form.JUMP):
+            law = self._with_unmet_jumps(law, UNMET / independent)
 
         is_lost = np.array([*map(spread_over_rows, tails.is_lost)])
         is_lost &= ~is_bounded & (law.variance != 0)

@@ -10,8 +10,7 @@ import scipy
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law, Problem, Request
-
-_WIDER = 1.5  # on a standard deviation, for a tail that is heavier than a Gaussian's; a choice
+from masterflow._simulation.unmet import WIDER
 
 
 def _sides(problem: Problem, request: Request, states: Floats, chances: Floats) -> Floats:
@@ -40,9 +39,18 @@ def with_unmet_crossings(
 
     ``states`` are a few of its members. It would have shown a share above ``most``.
     """
-    mean, variance = moments
+    mean, variance = moments.copy()
+    for x in request.leaves:  # a phase that leaves lies within a step of a bound
+        k = x.component
+        if (
+            k < problem.size
+            and problem.is_phase[k]
+            and (arc := x.arc(problem.low[k], problem.high[k]))
+        ):
+            mean[:, k] = arc[int(problem.high[k] - arc[1] < arc[0] - problem.low[k])]
+            variance[:, k] = problem.typical_step[k] ** 2
     room = np.minimum(mean - problem.low, problem.high - mean)
-    tails = scipy.special.ndtr(-room / (_WIDER * np.sqrt(variance)))
+    tails = scipy.special.ndtr(-room / (WIDER * np.sqrt(variance)))
     chances = np.where(problem.is_phase, np.nan_to_num(tails), 0.0)
     of_any = np.repeat(chances.sum(axis=1)[:, None], request.quantities.size - problem.size, axis=1)
     p = np.minimum(np.hstack([chances, of_any])[:, request.kept], most)

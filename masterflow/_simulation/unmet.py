@@ -5,6 +5,7 @@ Among n members their chance may still be about 3 / n: the rule of three (Hanley
 """
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from masterflow._expression.graph import Program
@@ -15,7 +16,10 @@ from masterflow._problem import Problem, Request
 from masterflow._sources import Continuous, Cycle, Finite, RandomGraph
 
 UNMET = 3.0  # expected events, of which none comes one time in twenty
-_WIDER = 2.0 ** np.arange(1, 11)  # times the spread of the states; up to a thousand
+WIDER = 1.5  # on a standard deviation, for a tail that is heavier than a Gaussian's; a choice
+_FURTHER = np.geomspace(0.7, 7, 16)  # times a state's distance; a chance past the last is nothing
+_ABRUPT = 4  # times the changes on either side; a smooth function's change far less
+_DOUBLED = 2.0 ** np.arange(1, 11)  # times the spread of the states; up to a thousand
 
 
 def binomial_error(share: Floats | float, members: int) -> Floats:
@@ -74,6 +78,26 @@ def bounds_of(problem: Problem, request: Request) -> Floats:
     return np.hstack([[problem.low, problem.high], observed[owners].T])[:, request.kept]
 
 
+def unmet_jumps(problem: Problem, request: Request, states: Floats, most: float) -> Floats:
+    """What a jump beyond the members may add to each mean and variance, as (statistic, component).
+
+    An angle has such a jump. It is sought on the lines from the centre through these states, as
+    (member, component). Its chance is that of a wider Gaussian, but at most ``most``.
+    """
+    states = problem.near(states.T, states[:1].T).T
+    centre = states.mean(axis=0)
+    deviations = np.vstack([states - centre, centre - states])
+    lines = problem.project(centre + _FURTHER[:, None, None] * deviations)
+    values = request.narrowed(request.measure(lines.mT))  # (factor, component, line)
+    changes = np.nan_to_num(abs(np.diff(values, axis=0)), posinf=0)
+    is_jump = changes[1:-1] > _ABRUPT * np.maximum(changes[:-2], changes[2:])
+    # The farthest of the states lies about so many standard deviations out.
+    farthest = -scipy.special.ndtri(1 / (2 * len(deviations)))
+    chances = np.minimum(scipy.special.ndtr(-farthest * _FURTHER[1:-2] / WIDER), most)
+    jumps = np.where(is_jump, changes[1:-1], 0.0).max(axis=-1)
+    return np.array([(chances[:, None] * jumps**k).max(axis=0) for k in (1, 2)])
+
+
 def nearest_change(
     problem: Problem, request: Request, states: Floats, values: Floats, is_sought: Array
 ) -> Floats:
@@ -85,7 +109,7 @@ def nearest_change(
     deviations = np.hstack([states - centre, centre - states])
     is_sought = is_sought & np.any(deviations, axis=(1, 2))[:, None]
     change = np.zeros(values.shape)
-    for factor in _WIDER:
+    for factor in _DOUBLED:
         if is_sought.any():
             wider = np.clip(centre + factor * deviations, problem.low, problem.high)
             moved = abs(request.narrowed(request.measure(wider.mT)) - values[..., None])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.signal
+import scipy.stats
 import sympy
 import xarray as xr
 
@@ -405,6 +406,8 @@ def into_a_real_array(w, x):
         (lambda: lambda w, x: np.stack([w, x]).max(), "in order"),
         (lambda: lambda w, x: np.sort(np.stack([w, x]))[0], "in order"),
         (lambda: lambda w, x: max(w, x), "in order"),
+        (lambda: lambda w, x: np.maximum(2 * x, w) if abs(x) > 0.1 else w, "in order"),
+        (lambda: lambda w, x: w if abs(x) < 0.1 or np.stack([x, w])[0] > 0 else x, "in order"),
         (lambda: lambda w, x: x.astype(float), "drops an imaginary part.*Write .real"),
         (lambda: lambda w, x: math.exp(x), "drops an imaginary part"),
         (lambda: lambda w, x: float(x) if abs(x) > 0.1 else 0.0, "drops an imaginary part"),
@@ -445,6 +448,56 @@ def test_a_complex_part_has_no_projection(projection, data, start):
 def test_what_takes_only_real_numbers_says_so(call):
     with pytest.raises(mf.ModelError, match="real"):
         call()
+
+
+def test_a_branch_that_drops_an_imaginary_part_late_is_stopped():
+    model = model_of(lambda w, x: float(x) if w > 30 else 1.0, NOISE, 10)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(mf.ModelError, match="drops"):
+        model.evolve(simulation(2), steps=6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x * y,
+        lambda x, y: x * y.conj(),
+        lambda x, y: x * (y.real + 0.5),
+        lambda x, y: -2 * x,
+        lambda x, y: 1j * x,
+        lambda x, y: np.stack([x, x]) @ np.array([-1.0, -2.0]),
+        lambda x, y: np.outer(x, y.real + 0.5)[0, 0],
+        lambda x, y: x / y,
+        lambda x, y: x / (y.real + 0.5),
+        lambda x, y: (x.real + 0.5) / y,
+    ],
+)
+def test_symbols_on_a_branch_cut_take_numpys_side(function, kernel):
+    axes = np.array([1, 1j, -1, -1j, 1 + 1j, -1 + 1j])
+    symbols = np.concatenate([axes, axes.conj(), -axes])
+    x, y = (np.ravel(z) for z in np.meshgrid(symbols, symbols))
+    rule = mf.rule(lambda w, x, y: np.angle(function(x, y)) - w)
+    found = on_record(rule, {"x": x, "y": y}, 1, 0, len(x))[1:]
+    np.testing.assert_allclose(found, np.angle([*map(function, x, y)]), atol=1e-14)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_jump_of_an_angle_that_no_member_meets_is_allowed_for(seed):
+    """The angle has the standard deviation 0.01, and lies 4.2 of them from the cut."""
+    model = model_of(lambda w, x: np.exp(3.1j) - w + 0.38**0.5 / 10 * x, NOISE, 0.1, np.exp(3.1j))
+    run = model.evolve(simulation(seed=seed), steps=[100], observe={"phase": lambda w: np.angle(w)})
+    expected = 1e-4 + scipy.stats.norm.sf((np.pi - 3.1) / 0.01) * (2 * np.pi - 0.044) ** 2
+    assert abs(run.phase_variance - expected) < run.phase_variance_uncertainty
+
+
+@pytest.mark.parametrize(
+    ("normal", "taps"), [(mf.ComplexNormal, 1), (mf.Normal, 1), (mf.Normal, 2)]
+)
+def test_nlms_with_so_few_inputs_has_no_variance(normal, taps):
+    """That needs E 1 / |x|**2, which is finite only with three real inputs or more."""
+    data = mf.Independent(x=normal(std=np.ones(taps)), y=normal(std=0.1))
+    with warnings.catch_warnings(action="ignore", category=mf.AccuracyWarning):
+        run = model_of(mf.rules.nlms, data, 0.5, np.zeros(taps)).evolve(steps=[50])
+    assert np.isinf(run.w_variance_uncertainty).all()
 
 
 def test_an_untraced_function_that_turns_complex_late_is_stopped():

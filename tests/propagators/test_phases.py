@@ -105,6 +105,22 @@ def test_a_crossing_of_the_seam_that_no_member_makes_is_allowed_for(seed, keep):
     assert run.c_mean_uncertainty < 2.1 * run.c_mean_stderr
 
 
+@pytest.mark.parametrize(
+    ("method", "well", "bound"),
+    [(simulation(1000), 2.95, 3.06), (mf.Splitting(seed=0), 2.82, 3.08)],
+)
+def test_an_exit_that_overshoots_the_seam_is_allowed_for(method, well, bound):
+    settings = (lambda w: np.sin(well - w)), 0.1, 0.2
+    nodes, kernel = wrapped_kernel(*settings, (2.3, bound))
+    start = kernel(np.array([well]))[0]
+    visits = np.linalg.solve(np.eye(len(nodes)) - kernel(nodes).T, start)
+    beyond = visits @ scipy.stats.norm.sf(np.pi, nodes + 0.1 * settings[0](nodes), 0.02)
+    run = loop(*settings, well).first_passage(method, leaves={"w": (2.3, bound)}, steps=[10**4])
+    assert 1e-6 < beyond < 1e-3
+    assert run.w_variance < beyond * (2 * np.pi) ** 2 + 1e-3
+    assert run.w_variance_uncertainty > beyond * 6**2
+
+
 def test_an_average_is_taken_on_the_circle():
     turning = loop(np.sin, 0.05, 1, 3).averaged()
     on_a_line = turning.replace(projection=None)

@@ -20,8 +20,10 @@ from masterflow._propagators.splitting.scores import Score, nearness_scores, sco
 from masterflow._propagators.splitting.well import settled
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.rare_data import RareData
+from masterflow._simulation.seams import with_unmet_crossings
 from masterflow._simulation.simulator import Simulator
 from masterflow._simulation.tally import witnesses
+from masterflow._simulation.unmet import UNMET
 from masterflow._simulation.workers import Workers
 from masterflow._sources import RandomGraph
 
@@ -150,6 +152,11 @@ class RareExit:
         _require_one_well(total)
         rate = total.exits / REPLICAS
         law = replicas.law(found)
+        if self.problem.phases:
+            exits = climbs[0].exits.state
+            moments = np.array([exits.mean(axis=1), exits.var(axis=1)])[:, None]
+            most = UNMET / self.members
+            law = with_unmet_crossings(law, self.problem, request, moments, witnesses(exits), most)
         share = min(self._rate_of_jumps() / rate, 1.0)
         if share > _NOTABLE:
             law = law.uncertain_by(Uncertainty.relative(law, share))
