@@ -30,6 +30,7 @@ from masterflow._results.arguments import (
     Observables,
     as_instance,
     as_kept,
+    as_levels,
     as_mapping,
     as_steps,
     parse_request,
@@ -37,7 +38,7 @@ from masterflow._results.arguments import (
 )
 from masterflow._results.bins import binned_law
 from masterflow._results.dataset import run_entry, to_dataset
-from masterflow._results.naming import Naming, as_coords, as_dims
+from masterflow._results.naming import Naming, as_coords, as_dims, labels_along
 from masterflow._results.parts import (
     as_given,
     as_projection,
@@ -307,6 +308,7 @@ class Ensemble(Declared):
         bins: Mapping[str, ArrayLike] | None = None,
         covariance: bool = False,
         keep: Iterable[str] | None = None,
+        quantiles: ArrayLike | None = None,
     ) -> xr.Dataset:
         """The law at each step.
 
@@ -327,6 +329,9 @@ class Ensemble(Declared):
         keep
             The parts, branches or leaves whose moments are recorded. By default all are, and ``()``
             leaves only the observables. Bins, bounds and observables may still read every part.
+        quantiles
+            Levels between 0 and 1. Each observable and kept part q then has ``q_quantile``: the
+            least value at which its distribution function reaches the level.
 
         Returns
         -------
@@ -352,7 +357,9 @@ class Ensemble(Declared):
         >>> model.evolve(mf.PerturbativeOU(), steps=2, observe=observe).error_mean.values
         array([1.   , 0.5  , 0.375])
         """
-        return self._answer(propagator, "evolve", observe, bins, covariance, keep, steps)
+        return self._answer(
+            propagator, "evolve", observe, bins, covariance, keep, steps, quantiles=as_levels(quantiles)
+        )
 
     def stationary(
         self,
@@ -363,6 +370,8 @@ class Ensemble(Declared):
         covariance: bool = True,
         keep: Iterable[str] | None = None,
         local: bool = False,
+        quantiles: ArrayLike | None = None,
+        lags: ArrayLike | None = None,
     ) -> xr.Dataset:
         """The invariant law that is reached from the start, under constant gains.
 
@@ -372,11 +381,15 @@ class Ensemble(Declared):
 
         Parameters
         ----------
-        propagator, observe, bins, covariance, keep
+        propagator, observe, bins, covariance, keep, quantiles
             As for `evolve`.
         local
             Whether to give the law in just the well that the start leads to. It holds until noise
             carries the state out.
+        lags
+            A count or a sequence, as ``steps`` is. Each observable and kept part q then has
+            ``q_autocovariance``: the mean of ``(q(n + lag) - mean) conj(q(n) - mean)``.
+            `analysis.power_spectrum` takes it further.
 
         Returns
         -------
@@ -402,8 +415,12 @@ class Ensemble(Declared):
         >>> round(model.stationary(mf.FluidLimit()).w_mean.item(), 9)
         3.0
         """
-        local = as_flag(local, "local")
-        return self._answer(propagator, "stationary", observe, bins, covariance, keep, local=local)
+        settings = {
+            "is_local": as_flag(local, "local"),
+            "quantiles": as_levels(quantiles),
+            "lags": None if lags is None else as_steps(lags, "lags"),
+        }
+        return self._answer(propagator, "stationary", observe, bins, covariance, keep, **settings)
 
     def first_passage(
         self,
@@ -467,19 +484,18 @@ class Ensemble(Declared):
         keep: Any,
         steps: Any = None,
         leaves: Any = None,
-        *,
-        local: bool = False,
+        **settings: Any,
     ) -> xr.Dataset:
-        problem, request = self._posed(propagator, verb, observe, keep, covariance, steps, leaves)
-        request = attrs.evolve(request, is_local=local)
+        question = verb, observe, keep, covariance, steps, leaves
+        problem, request = self._posed(propagator, *question, **settings)
         bins = as_mapping(bins, "bins", "{'w': 80}")
         naming = self._naming()
-        naming.check(request.quantities, bins)
+        naming.check(request.quantities, bins, labels_along(request))
         require_support(propagator, problem, request)
         with advising(propagator, problem, request):
             law, request = binned_law(propagator, problem, request, bins)
-        run = run_entry(self, propagator)
-        return to_dataset(law, problem, request, naming, run | {"local": True} if local else run)
+        run = run_entry(self, propagator) | ({"local": True} if request.is_local else {})
+        return to_dataset(law, problem, request, naming, run)
 
     def _posed(
         self,
@@ -490,8 +506,9 @@ class Ensemble(Declared):
         covariance: bool = False,
         steps: Any = None,
         leaves: Any = None,
+        **settings: Any,
     ) -> tuple[Problem, Request]:
-        """The model and the question, traced afresh."""
+        """The model and the question, traced afresh. ``settings`` are fields of the request."""
         as_instance(propagator, "propagator", Propagator, "MonteCarlo()")
         if steps is not None or verb == "evolve":
             steps = as_steps(steps)
@@ -508,6 +525,7 @@ class Ensemble(Declared):
             steps=steps,
             covariance=bool(covariance and kept),
             names_parts=keep is not None,
+            **settings,
         )
         for schedule in problem.schedules:
             schedule._require(request.last_step)

@@ -91,7 +91,7 @@ def _able_methods(problem: Problem, request: Request, steps: float) -> Iterator[
 def _advice(method: Propagator, pilot: Pilot, law: Law | None = None) -> str:
     """One sentence, after a refusal or, with its ``law``, after a doubtful answer."""
     if law and law.has(_NO_MOMENTS):
-        return "MonteCarlo, with evolve and bins, shows what becomes of the members."
+        return "MonteCarlo, with evolve and quantiles or bins, shows what becomes of the members."
     able = _able_methods(pilot.problem, pilot.request, _steps_needed(pilot, law))
     if others := [x for x in able if not x.startswith(type(method).__name__)]:
         return f"{' or '.join(others)} {'would do better' if law else 'can'}."

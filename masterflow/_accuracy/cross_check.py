@@ -5,6 +5,8 @@ equilibrium, its next term misleads, but members forget quickly and simulation i
 """
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -19,6 +21,7 @@ from masterflow._cost import OutOfWork, counted
 from masterflow._errors import MasterflowError
 from masterflow._expansion.remainder import along_steps
 from masterflow._numerics.arrays import Floats
+from masterflow._numerics.paths import between
 from masterflow._problem import Diagnostic, Law, Propagator
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import Sample
@@ -116,11 +119,19 @@ class CrossCheck:
             share *= np.maximum(request.steps / max(sample.steps, 1), request.steps > 0)
         self.law = self.law.at_least(diverged=share)
 
-    def _compare(self, stated: Law, found: Law, sample: Sample) -> Floats:
-        """The errors of the moments, in the rows of these laws. Other figures are widened here."""
+    def _compare(
+        self, stated: Law, found: Law, sample: Sample, carry: Callable[[Floats], Floats] = np.asarray
+    ) -> Floats:
+        """The errors of the moments, in the rows of these laws. Other figures are widened here.
+
+        ``carry`` takes the errors of quantiles from those rows to all.
+        """
         gaps = Gaps(stated, found, sample, self.pilot, self.is_exact)
         errors = gaps.of_moments()
-        self.law = self.law.at_least(**gaps.of_other_figures())
+        others = gaps.of_other_figures()
+        if "quantiles" in others:
+            others["quantiles"] = carry(np.nan_to_num(others["quantiles"], posinf=np.inf))
+        self.law = self.law.at_least(**others)
         self.is_refuted |= gaps.is_refuted
         return errors
 
@@ -141,7 +152,8 @@ class CrossCheck:
                 stated = solve(self.method, self.pilot.problem, early).narrowed(request)
                 checked = visited
         if len(checked):
-            errors = self._compare(stated, found.rows(np.searchsorted(visited, checked)), sample)
+            rows = found.rows(np.searchsorted(visited, checked))
+            errors = self._compare(stated, rows, sample, functools.partial(between, steps, checked))
             sized = attrs.evolve(self.law, variance=_sizes(self.law))
             carried = along_steps(sized, steps, checked, errors.swapaxes(0, 1), _sizes(stated))
             # Of later steps it says nothing, unless the method has been caught out.

@@ -19,6 +19,7 @@ from masterflow._accuracy.moments import moments_of
 from masterflow._accuracy.pilot import Pilot
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Law
+from masterflow._problem.law import FAR
 from masterflow._simulation.sample import Sample, coverage_factor
 
 # The chance that sampling noise alone counts against any figure of an answer. An approximation
@@ -143,7 +144,7 @@ class Gaps:
         """The errors of those that both laws have, by their names; NaN where it shows none."""
         errors = {}
         members = self.sample.members
-        for name in ("mass", "survival", "covariance", "passage_variance"):
+        for name in ("mass", "survival", "covariance", "passage_variance", "quantiles", "autocovariance"):
             stated = self.stated.figures.get(name, ())
             found = self.found.figures.get(name, ())
             if not np.size(found) or np.shape(stated) != np.shape(found):
@@ -157,6 +158,13 @@ class Gaps:
                 claimed = self.stated.covariance_errors()
             elif name == "passage_variance":  # its tail is long, so a sample's is often too small
                 doubt = noise * np.fmax(np.divide(stated, found), 1)
+            elif name == "quantiles":  # a spacing near the quantile says little of those beyond
+                below, above = np.swapaxes(self.found.slack, 0, 1)  # type: ignore[arg-type]
+                unresolved = self.pilot.scales.rounding(self.found)[:, None]
+                doubt = (np.where(stated < found, below, above) + unresolved) / FAR
+            elif name == "autocovariance":
+                is_known = self.is_light & self.is_light[:, self.pilot.request.partners]
+                doubt = noise * np.where(is_known, self.inflation[1], np.nan)[:, None]
             else:  # a binomial error, at the worst chance between the two
                 chance = np.clip(0.5, *np.sort([stated, found], axis=0))
                 binomial = np.sqrt(abs(chance * (1 - chance)) / self.sample.independent)

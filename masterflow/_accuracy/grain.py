@@ -31,7 +31,8 @@ def _misplaced(mass: Floats, request: Request, spacing: Floats, grain: Floats) -
 def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     """For a whole law. A cell, or an observable that jumps, may gain or lose one site's mass."""
     has_jump = bool(inputs_through(request.graph, Form.JUMP))
-    if not (request.axes or has_jump) or non_stepwise_inputs(problem.increment_graph.program):
+    is_felt = request.axes or request.quantiles or has_jump
+    if not is_felt or non_stepwise_inputs(problem.increment_graph.program):
         return law
     spacing = _SPACING * problem.typical_step
     spread = np.sqrt(law.variance[:, : problem.size])
@@ -42,4 +43,9 @@ def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     # If an observable is 0 or c, then c = mean + variance / mean.
     jump = abs(law.mean) + np.nan_to_num(law.variance / abs(law.mean), posinf=0)
     mass = 0.0 if law.mass is None else _misplaced(abs(law.mass), request, spacing, grain)
-    return law.uncertain_by(Uncertainty(shift, shift * jump, mass=mass))
+    moved: Floats | float = 0.0
+    if law.quantiles is not None:  # to the next site; they lie further apart in the tail of a square
+        moved = grain[:, None] * (np.sqrt(abs(law.variance)) + np.ptp(law.quantiles, axis=1) / 2)[:, None]
+        moved = moved + 0 * law.quantiles
+        moved[..., : problem.size] = spacing * (spread > 0)[:, None]
+    return law.uncertain_by(Uncertainty(shift, shift * jump, mass=mass, quantiles=moved))

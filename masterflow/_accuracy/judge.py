@@ -10,6 +10,7 @@ from masterflow._accuracy.cross_check import CrossCheck
 from masterflow._accuracy.grain import with_grain
 from masterflow._accuracy.infinite import with_diverging_averages, with_infinite_moments
 from masterflow._accuracy.methods import inner, is_sampling
+from masterflow._accuracy.moments import following_moments
 from masterflow._accuracy.other_wells import with_other_wells, with_unmet_escapes
 from masterflow._accuracy.pilot import Pilot
 from masterflow._accuracy.traps import with_traps
@@ -53,7 +54,7 @@ def _judge_sample(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
         law = with_unmet_escapes(law, method.members, pilot)
     target = pilot.scales.worst_target(law, law.variance)
     law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
-    law = with_traps(law, pilot)
+    law = following_moments(with_traps(law, pilot), pilot.request.partners, is_series=False)
     return Verdict(method, law, target, target.share, pilot.scales.lost_targets(law))
 
 
@@ -73,6 +74,8 @@ def _judge_theory(method: Propagator, whole: Law, pilot: Pilot) -> Verdict:
         law = with_infinite_moments(law, whole, pilot)
     if not isinstance(method, ExactMoments):  # it says itself which figures an instability spoils
         law = _with_unknown_errors(law, pilot.request)
+    # A series has no quantiles but those that its cumulants imply.
+    law = following_moments(law, pilot.request.partners, is_series=whole.slack is None)
     scales = pilot.scales
     worst = scales.worst_figure(law, check.sampled_variance, unchecked.errors)
     if worst.share > TOLERATED and not law.has(_EXPLAINED):

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._numerics.arrays import Floats
+from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Law, Uncertainty
+
+_FARTHEST = 3  # standard deviations, at which a quantile is taken to lie if a series has no spread
 
 
 def moments_of(figures: Law | Uncertainty) -> Floats:
@@ -16,6 +18,24 @@ def moments_of(figures: Law | Uncertainty) -> Floats:
 def full_variance(law: Law) -> Floats:
     """With the noise that the mean ODE leaves out, and holds in its uncertainty instead."""
     return law.variance + (law.uncertainty.variance if law.ignores_noise and law.uncertainty else 0)
+
+
+@np.errstate(all="ignore")
+def following_moments(law: Law, partners: Integers, *, is_series: bool) -> Law:
+    """An autocovariance is no surer than its variance; nor the quantile of a series than its moments."""
+    mean, variance = moments_of(law.errors)[:, :, None]
+    size = abs(law.variance)[:, None]
+    if law.autocovariance is not None:
+        share = (variance + variance[..., partners]) / (size + size[..., partners])
+        errors = np.where(np.isfinite(share), share * abs(law.autocovariance), variance)
+        law = law.at_least(autocovariance=errors)
+    if law.quantiles is not None and is_series:
+        spread = np.sqrt(size)
+        change = np.maximum(np.sqrt(size + variance) - spread, spread - np.sqrt((size - variance).clip(0)))
+        z = np.nan_to_num(abs(law.quantiles - law.mean[:, None]) / spread, nan=_FARTHEST)
+        errors = np.nan_to_num(mean + z.clip(max=1e100) * change, nan=np.inf, posinf=np.inf)
+        law = law.at_least(quantiles=law.errors.quantiles + errors)
+    return law
 
 
 def widened(law: Law, errors: Any, where: Any = True) -> Law:

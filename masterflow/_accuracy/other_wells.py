@@ -5,6 +5,7 @@ the other well, the mean is off by at most p d, and the variance by min(p, 1/4) 
 """
 
 import numpy as np
+import scipy
 
 from masterflow._accuracy.moments import full_variance, moments_of, widened
 from masterflow._accuracy.pilot import Pilot
@@ -58,6 +59,15 @@ def _spanning(law: Law, pilot: Pilot, spans: Floats, shares: Floats, message: st
         law = law.noting(Diagnostic("several_basins", message))
     own = np.nan_to_num(moments_of(law.errors), posinf=np.inf)  # each well has that too
     law = widened(law, own + errors, p * (d + v) > 0)
+    if law.autocovariance is not None:  # members stay in their wells
+        law = law.at_least(autocovariance=law.errors.autocovariance + 2 * errors[1][:, None])
+    if law.quantiles is not None and (law.mean_stderr is None or request.verb == "stationary"):
+        # A share that is small beside a tail only moves its level. A sample allows for that.
+        tail = np.minimum(request.levels, 1 - request.levels)[:, None]
+        moved = np.minimum(2 * p[..., None] / tail, 1.0)
+        far = d + np.sqrt(v) * (1 - scipy.special.ndtri(tail))
+        near = moved * np.sqrt(abs(law.variance))[:, None] * (d + v > 0)
+        law = law.at_least(quantiles=law.errors.quantiles + np.where(moved < 1, near, far))
     return law.at_least(mass=mass + np.zeros(max(request.slots, 1)))
 
 

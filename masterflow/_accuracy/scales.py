@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -11,6 +11,7 @@ from masterflow._accuracy.moments import moments_of
 from masterflow._dynamics.mean_field import start_point
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Law, Problem, Request, Uncertainty
+from masterflow._problem.request import QUARTILES
 
 # The least scale at an exit, over the method's own error there. A diffusion does not resolve the
 # last step, and does not claim to. By trial.
@@ -41,7 +42,8 @@ class Scales:
 
     A variance and a passage time are their own scales. That of a part's mean is its standard
     deviation, and that of an observable's the larger of its size and its standard deviation. That
-    of a probability is 1. ``sampled`` is always the variance of any members that have been run.
+    of a probability is 1. A quantile has the interquartile range in place of the standard
+    deviation, and an autocovariance has the variance. ``sampled`` is always the variance of any members that have been run.
     The halves of a complex number share their scales, so one that is nearly 0 costs no work.
     """
 
@@ -108,6 +110,11 @@ class Scales:
         """Of those that are not lost. One with no estimate is the worst, as a censored time is."""
         errors = law.errors
         errors = errors.combined(errors, lambda x, _: np.where(np.isinf(x), 0.0, x))
+        if law.mean_stderr is not None and law.quantiles is not None:
+            # A level that lies beyond the members needs more of them.
+            is_beyond = np.isinf(law.errors.quantiles) & (law.diverged == 0)[:, None, None]
+            doubts = np.where(is_beyond, np.ptp(law.quantiles, axis=1)[:, None], errors.quantiles)
+            errors = attrs.evolve(errors, quantiles=doubts)
         # Where all members of a sample agree, the scale is that of an event that none has met.
         is_judged = self.targets & ((law.variance != 0) | (law.mean_stderr is None))
         scales = self._of_moments(law, sampled)
@@ -119,7 +126,8 @@ class Scales:
         errors = law.errors
         is_lost = np.isinf(moments_of(errors)) & np.isfinite(moments_of(law)) & self.targets
         has_time = law.passage and np.isfinite(law.passage.mean)
-        return int(is_lost.sum()) + bool(has_time and np.isinf(errors.passage))
+        has_lost_quantile = law.mean_stderr is None and np.isinf(errors.quantiles).any()
+        return int(is_lost.sum()) + bool(has_lost_quantile) + bool(has_time and np.isinf(errors.passage))
 
     def _figures(
         self, law: Law, errors: Uncertainty, scales: Floats, is_judged: Array, unknown: float
@@ -127,18 +135,35 @@ class Scales:
         """The worst of each kind. One that has no estimate gets the share ``unknown``."""
         yield Figure(0.0)
         request = self.request
-        values = moments_of(law)
-        amounts = moments_of(errors)
-        shares = np.nan_to_num(amounts / scales, nan=unknown, posinf=np.inf)
-        shares = np.where(np.isfinite(values) & is_judged, shares, 0.0)
-        if shares.any():
-            worst = np.unravel_index(shares.argmax(), shares.shape)
-            statistic, row, k = worst
-            subject = "The variance of " if statistic else "The mean of "
-            subject += request.quantities.label(int(request.kept[k]))
+
+        def worst(names: list[str], values: Floats, amounts: Any, scale: Floats, where: Array) -> Figure:
+            """Of figures as (row, name, component)."""
+            amounts = np.broadcast_to(amounts, values.shape)
+            shares = np.nan_to_num(amounts / scale, nan=unknown, posinf=np.inf)
+            shares = np.where(np.isfinite(values) & where, shares, 0.0)
+            if not shares.any():
+                return Figure(0.0)
+            place = np.unravel_index(shares.argmax(), shares.shape)
+            row, name, k = place
+            subject = f"The {names[name]} of {request.quantities.label(int(request.kept[k]))}"
             if request.verb == "evolve" and request.steps is not None:
                 subject += f" at step {request.steps[row]}"
-            yield Figure(shares[worst], subject, values[worst], amounts[worst])
+            return Figure(shares[place], subject, values[place], amounts[place])
+
+        moments = moments_of(law), moments_of(errors), scales, is_judged
+        yield worst(["mean", "variance"], *(x.swapaxes(0, 1) for x in moments))
+        variance = scales[1][:, None]
+        where = is_judged[0][:, None]
+        if law.quantiles is not None:
+            first, third = law.quantiles[:, np.isin(request.levels, QUARTILES)].swapaxes(0, 1)
+            # Where one value has half the mass, the standard deviation stands in.
+            spread = np.where(third - first > self.rounding(law), third - first, np.sqrt(scales[1]))
+            scale = np.maximum(spread[:, None], np.where(self.is_part, 0, abs(law.quantiles)))
+            names = [f"{x:g} quantile" for x in request.levels]
+            yield worst(names, law.quantiles, errors.quantiles, scale, where & request.is_asked[:, None])
+        if law.autocovariance is not None and request.lags is not None:
+            names = [f"autocovariance at lag {x}" for x in request.lags]
+            yield worst(names, law.autocovariance, errors.autocovariance, variance, where)
         if law.passage and not np.isinf(law.passage.mean):
             share = errors.passage / np.maximum(law.passage.mean, 1.0)
             share = np.nan_to_num(share, nan=unknown, posinf=np.inf)

@@ -90,7 +90,7 @@ class Growth(Simulation):
         # A target in which all members agree may be an event that none has met.
         is_unanimous = pilot.scales.targets[0] & (verdict.law.variance[-1] == 0)
         is_unmet = sample.is_random and is_unanimous.any()
-        if law.has({"diverged", "censored"}):  # only probabilities are left
+        if law.has({"diverged", "censored"}) and not request.quantiles:  # only probabilities are left
             self.verdict = verdict._replace(share=of_chances)
         elif request.is_binned or (law.passage and request.last_step) or is_unmet or verdict.lost:
             self.verdict = verdict._replace(share=max(verdict.share, of_chances))

@@ -25,6 +25,7 @@ from masterflow._expression.operations import OPERATIONS, Form
 from masterflow._numerics.arrays import Array, Floats, Integers
 
 NOT_KEPT = -1  # in place of the number of a step's record
+READ = -1  # in place of the number of members that are tallied: the readout itself is recorded
 
 # These are rough figures for an ordinary core.
 _NEAR_CACHE = 2**20  # bytes; a larger table is slow to read
@@ -119,6 +120,14 @@ def work_of(program: Program) -> float:
     return total
 
 
+def counts_of(readouts: Floats, cells: int) -> Integers:
+    """The members in each cell, as (record, cell), from readouts as (record, row, member)."""
+    counts = np.zeros((len(readouts), cells), np.int64)
+    if cells:
+        np.add.at(counts, (np.arange(len(readouts))[:, None], readouts[:, 0].astype(int)), 1)
+    return counts
+
+
 class Kernel(abc.ABC):
     """A program without calls, which is compiled at its first use.
 
@@ -206,6 +215,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def advance(self, call: KernelCall) -> Floats:
         """Take the steps, and return the recorded states, as (record, row, member)."""
+
+    @abc.abstractmethod
+    def read(self, call: KernelCall) -> Floats:
+        """As `advance`, but return the readout."""
 
     @abc.abstractmethod
     def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:

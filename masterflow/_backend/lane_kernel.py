@@ -8,7 +8,7 @@ cache. The generated code is::
         for each step:
             draw the random numbers, or copy those that were fed
             run the stages of the step
-            if the step is kept: record the state, or tally the readout
+            if the step is kept: record the state, or record or tally the readout
         copy the carried values and the streams back
 
 Each row of the scratch holds one scalar for all members of the tile.
@@ -20,7 +20,7 @@ import attrs
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Routine, aligned_zeros, new_module
-from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, KernelCall, Ports, work_of
+from masterflow._backend.kernel import NOT_KEPT, READ, Design, Kernel, KernelCall, Ports, work_of
 from masterflow._backend.moments import Moments
 from masterflow._backend.stages import TILE, stage_routines
 from masterflow._backend.streams import STREAM_ROWS, draw_routine
@@ -93,6 +93,12 @@ def _compiled(design: Design) -> tuple[MachineCode, int]:
                     with routine.when(is_kept & tallied.not_equal(0)):
                         for stage in readers:
                             routine.call(stage, new, read, *inputs)
+                    with routine.when(is_kept & tallied.equal(READ)):
+                        record = records + slot * members * (1 + len(quantities)) + tile
+                        for source, rows in (read, 1), (new, state_rows), (read + TILE, read_rows - 1):
+                            routine.call(copy, source, record, TILE, members, rows, count)
+                            record += members * rows
+                    with routine.when(is_kept & tallied.not_equal(0) & tallied.not_equal(READ)):
                         unpadded = (tallied - tile).at_most(TILE)
                         sums = records + slot * len(quantities) * SUMS
                         routine.call(add_up, new, sums, state_rows, unpadded, tile)
@@ -124,13 +130,20 @@ class LaneKernel(Kernel):
     def _compile(self) -> tuple[MachineCode, int]:
         return _compiled(self._design)
 
-    def advance(self, call: KernelCall) -> Floats:
+    def _records(self, call: KernelCall, rows: int, tallied: int) -> Floats:
         lanes = call.carried.shape[1]
         assert lanes == call.randomness.shape[-1]
         assert lanes % WIDTH == 0
-        records = np.empty((len(call.keep), self._design.ports.recorded, lanes))
-        self._run(call, records, np.zeros((0, 0), int), 0)
+        records = np.empty((len(call.keep), rows, lanes))
+        self._run(call, records, np.zeros((0, 0), int), tallied)
         return records
+
+    def advance(self, call: KernelCall) -> Floats:
+        return self._records(call, self._design.ports.recorded, 0)
+
+    def read(self, call: KernelCall) -> Floats:
+        assert self._design.readout
+        return self._records(call, len(self._design.readout.outputs), READ)
 
     def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         assert self._design.readout

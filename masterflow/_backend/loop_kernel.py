@@ -27,7 +27,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Pointer, Routine, Value, new_module
-from masterflow._backend.kernel import NOT_KEPT, Design, Kernel, KernelCall, Ports, work_of
+from masterflow._backend.kernel import NOT_KEPT, READ, Design, Kernel, KernelCall, Ports, counts_of, work_of
 from masterflow._backend.lowering import lowered
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.passes import Workspace, compute, value_at
@@ -212,10 +212,10 @@ class LoopKernel(Kernel):
     def advance(self, call: KernelCall) -> Floats:
         return self._records(call, self._design.ports.recorded, 0)
 
-    def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
+    def read(self, call: KernelCall) -> Floats:
         assert self._design.readout
-        values = self._records(call, self._design.readout.sizes[1], members)
-        counts = np.zeros((len(values), cells), np.int64)
-        if cells:
-            np.add.at(counts, (np.arange(len(values))[:, None], values[:, 0].astype(int)), 1)
-        return moments_by_member(values).entries(slice(1, None)), counts
+        return self._records(call, self._design.readout.sizes[1], READ)
+
+    def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
+        values = self.read(call)
+        return moments_by_member(values).entries(slice(1, None)), counts_of(values, cells)

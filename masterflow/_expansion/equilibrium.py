@@ -30,8 +30,10 @@ from masterflow._expansion.coloured import sampling_errors
 from masterflow._expansion.linear_moments import exact_cumulants, with_missing_moments
 from masterflow._expansion.next_term import TINY, Correction, accumulated, offsets
 from masterflow._expansion.probes import PROBES, Probes
+from masterflow._expansion.quantiles import with_quantiles
 from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import read_out
+from masterflow._expansion.regression import with_regression
 from masterflow._expansion.truncation import Truncation
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.series import polynomials as poly
@@ -148,6 +150,10 @@ class _FixedPoint:
         law = remainder.with_remainder(law, request, only_step, [correction], order, shape_order)
         if not (self.green_kubo or self.coloured):
             law = with_missing_moments(law, model, request, point)
+        whole = exact or series.recentred()
+        law = with_quantiles(law, request, whole)
+        if request.lags is not None:
+            law = with_regression(law, request, self.probes, whole.covariance[0], correction)
         return attrs.evolve(law, relaxation=relaxation_time(self.rates))
 
     @np.errstate(all="ignore")

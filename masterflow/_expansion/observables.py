@@ -45,4 +45,4 @@ def degrees_of(request: Request) -> Floats:
 
 def degree_needed(request: Request) -> float:
     """The highest degree of a cumulant that enters the answer."""
-    return np.inf if request.is_binned else 2 * degrees_of(request).max()
+    return np.inf if request.needs_shape else 2 * degrees_of(request).max()

@@ -4,6 +4,7 @@ Where the drift is ``-c v^3``, it is proportional to ``exp(-c v^4 / (2 gain D))`
 as the fourth root of the gain.
 """
 
+import functools
 from typing import Any
 
 import attrs
@@ -16,7 +17,8 @@ from masterflow._errors import UnsupportedError
 from masterflow._expansion.truncation import Truncation
 from masterflow._expression.graph import Node, Program
 from masterflow._numerics.arrays import Floats
-from masterflow._problem import Histogram, Law, Request, Uncertainty
+from masterflow._numerics.quantiles import BULK_LEVELS, bulk
+from masterflow._problem import Extent, Histogram, Law, Request, Uncertainty
 from masterflow._sources import Continuous
 from masterflow._sources.random_map import RandomMap
 
@@ -52,6 +54,8 @@ def quartic_law(
     drift_error = abs(model.first.mean(ends)[:, 0] / (_REACH**3 * cubic) - [1, -1]).max()
     if not drift_error < _FLATTER:
         return None
+    if request.lags is not None:
+        raise UnsupportedError("At a quartic minimum the series takes no `lags`.") from None
     if truncation.order:
         raise UnsupportedError(
             f"At a quartic minimum there is only order {2 if truncation.jumps else 0}; got "
@@ -77,12 +81,18 @@ def _read_out(request: Request, law: Any) -> Law:
     quantities = average(RandomMap(program, (source,)), 2, no_state)
     variance = quantities.covariance(no_state, diagonal=True)
 
+    @functools.cache
+    def values() -> Floats:
+        return request.measure(law.ppf((np.arange(_BINNED_POINTS) + 0.5) / _BINNED_POINTS)[None])
+
+    def quantiles(levels: Floats) -> Floats:
+        return np.quantile(values(), levels, axis=1, method="inverted_cdf")[None]
+
     def histogram(request: Request) -> Histogram:
         if [axis.component for axis in request.axes] == [0]:
             cells = np.diff(law.cdf(request.axes[0].edges))
             return Histogram(np.append(cells, max(1 - cells.sum(), 0.0))[None])
-        states = law.ppf((np.arange(_BINNED_POINTS) + 0.5) / _BINNED_POINTS)
-        counts = request.histogram(request.measure(states[None, None]))
+        counts = request.histogram(values()[None])
         return Histogram(counts / _BINNED_POINTS, error=4 / _BINNED_POINTS)
 
     return Law(
@@ -91,4 +101,6 @@ def _read_out(request: Request, law: Any) -> Law:
         diverged=np.zeros(1),
         covariance=variance[:, :1, None] if request.covariance else None,
         histogram=histogram,
+        quantiles=quantiles(request.levels) if request.quantiles else None,
+        extent=Extent(*bulk(quantiles(BULK_LEVELS))) if request.wants_extent else None,
     ).noting(*quantities.check("the observables over the law"))

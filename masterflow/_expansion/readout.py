@@ -54,7 +54,7 @@ class _OfGaussian(RandomMap):
         outputs = observable.inline([mixed] * len(z))
         bulk = Node("exp", (mixed,)) if law.terms else 1.0  # stands for W: of no low degree
         program = Program.of(z, [x * bulk for x in outputs] + [x * x * bulk for x in outputs])
-        weight = poly.total(x for term in _hermite_series(law) for x in term.items())
+        weight = poly.total(x for term in hermite_series(law) for x in term.items())
         return cls(program, (Gaussian(),) * len(z), observable, law, weight)
 
     def centre(self, rows: Floats) -> Floats:
@@ -70,7 +70,8 @@ class _OfGaussian(RandomMap):
         return np.vstack([values, (values - self.centre(points)[..., None]) ** 2]) * weight
 
 
-def _hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
+def hermite_series(law: Edgeworth) -> list[poly.Polynomial]:
+    """That of the density, unless it has too many terms."""
     count = poly.count(law.size, 3 * len(law.terms))
     if count > MAX_HERMITE_TERMS:
         raise UnsupportedError(
@@ -146,7 +147,7 @@ def _shares(request: Request, law: Edgeworth) -> tuple[Floats, bool]:
     states = np.zeros((1, request.state_size, _BINNED_POINTS))
     states[0, reads] = law.mean.T + law.factor[0] @ z
     values = request.measure(states)
-    weights = [None, *(hermite_sum(term, z) for term in _hermite_series(law))]
+    weights = [None, *(hermite_sum(term, z) for term in hermite_series(law))]
     counts = np.array([request.histogram(values, x)[0, :-1] for x in weights])
     return counts / _BINNED_POINTS, bool(law.covariance.any())
 

@@ -16,6 +16,7 @@ from masterflow._expansion.mean_path import gains_along
 from masterflow._expansion.next_term import MARGIN, Correction, accumulated, observed
 from masterflow._expansion.observables import degree_needed
 from masterflow._expansion.probes import Probes
+from masterflow._expansion.quantiles import with_quantiles
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.recursions import ClosureRecursion, MomentRecursion
 from masterflow._expansion.truncation import Truncation
@@ -61,7 +62,7 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     law = attrs.evolve(law, sees_one_well=True)
     checked = np.intersect1d(checked, known[np.logical_and.accumulate(is_finite)])
     if not len(checked):
-        return law
+        return with_quantiles(law, request, laws.rows(rows))
     corrections = _corrections(probes, recursion, checked, laws.rows(np.isin(known, checked)))
     order = remainder.EXACT if recursion.is_exact else max(degree - 2, 0)
     if probes.crosses_corner(corrections[-1]):
@@ -70,9 +71,10 @@ def transient(problem: Problem, request: Request, truncation: Truncation) -> Law
     of_clock = _poisson_errors(request, checked, corrections) if truncation.jumps else 0.0
     unsettled = 2 * remainder.next_term(sizes[rows])[:, None]
     law = law.uncertain_by(Uncertainty.relative(law, error + unsettled))
-    return remainder.with_remainder(
+    law = remainder.with_remainder(
         law, request, checked, corrections, order, shape_order, of_clock, of_start
     )
+    return with_quantiles(law, request, laws.rows(rows))
 
 
 def _check_path(

@@ -6,6 +6,7 @@ from masterflow._averaging import Driver, coefficient_count, state_degree
 from masterflow._dynamics.history import has_history
 from masterflow._expansion.closure import term_count
 from masterflow._expansion.observables import degree_needed
+from masterflow._expansion.regression import reasons_against_lags
 from masterflow._numerics.series import polynomials as poly
 from masterflow._numerics.series.hierarchy import derivatives_needed
 from masterflow._problem import Feature, Problem, Request, features
@@ -54,7 +55,7 @@ class Truncation:
         """The reasons against a series of this order."""
         d = problem.size
         present = features(problem)
-        reasons = []
+        reasons = [] if request.lags is None else [*reasons_against_lags(name, problem, request)]
         order = self.jumps or self.order  # as the user gave it
         if Feature.MARKOV_DATA in present and self.order > 1:
             reasons.append(f"With Markov data, {name} has the orders 0 and 1; got {self.order}.")

@@ -11,7 +11,7 @@ from masterflow._problem import Law, Uncertainty
 
 TOLERABLE = 5e-3  # a larger relative change between grids is worth a finer one
 # These keep what hardly matters from driving the refinement, and were found by trial.
-_MINOR = 0.1  # the weight of an observable's variance: a high moment, which few ask for
+_MINOR = 0.1  # the weight of an observable's variance, a quantile and an autocovariance
 _AT_THE_EXIT = 1 / 3  # the weight of the moments on leaving, which a thin layer decides
 _LEAST_VARIANCE = 1e-4  # as a share of the largest at any step
 _LEAST_SPREAD = 1e-7  # as a share of the mean
@@ -81,6 +81,13 @@ def change(basins: Basins, old: Law, new: Law, *, moments: bool = True) -> Chang
         old = old.rows(slice(1, None))
         new = new.rows(slice(1, None))
     size, minor = _of_moments(old, new, request.state_size) if moments else (0.0, 0.0)
+    if old.quantiles is not None and new.quantiles is not None:
+        slack = np.max([old.slack, new.slack], axis=(0, 2))  # type: ignore[arg-type]
+        moved = np.maximum(abs(new.quantiles - old.quantiles) - 2 * slack, 0.0)
+        size = max(size, _MINOR * _largest(moved, np.ptp(new.quantiles, axis=1, keepdims=True)))
+    if new.autocovariance is not None and moments:
+        variance = np.maximum(new.variance, new.variance[:, request.quantities.partners])
+        size = max(size, _MINOR * _largest(gap.autocovariance, variance[:, None]))
     shape = np.max(gap.survival)
     if old.mass is not None and new.mass is not None:
         moved = np.maximum(abs(new.mass - old.mass) - _LEAST_MASS, 0.0)

@@ -1,5 +1,6 @@
 """The quantities under laws that are masses on finitely many states."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,14 +9,15 @@ import attrs
 import numpy as np
 import scipy
 
-from masterflow._numerics.arrays import Floats
+from masterflow._cost import in_numpy, spend
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.quantiles import BULK_LEVELS, bulk, first_reaching, lowered, running_mass
 from masterflow._problem import Extent, Histogram, Law, Passage, Request
 
 Row = tuple[Floats, float]  # the law at one step, and the mass that the edge held in that step
 
-_LEVELS = np.array([1e-5, 0.025, 0.975, 1 - 1e-5])  # of the quantiles that place automatic bins
-_LONGEST_TAIL = 0.75  # that those bins cover, as a share of the central 95%; by trial
-_MOST_KEPT = 2**25  # masses and values that wait for those bins; with more, solving again is better
+RIPPLE = np.array([[0], [-1e-6], [1e-6]])  # by how much a grid may miss a level, with any cells
+_MOST_KEPT = 2**25  # masses and values that wait for automatic bins; with more, it solves again
 _NUMBERS_AT_ONCE = 2**21  # rows times values: 16 MB
 
 
@@ -26,7 +28,11 @@ class PointMasses:
         self.request = request
         self.values = request.measure(states)
         self._binning: Any = self._slots(request) if request.axes else None
-        self._orders = np.argsort(self.values) if request.wants_extent else None
+        self.blur: Floats | None = None  # how far each value may be from those that it stands for
+
+    @functools.cached_property
+    def _orders(self) -> Integers:
+        return np.argsort(self.values)
 
     def _slots(self, request: Request) -> Any:
         """The sparse matrix (state, slot) that puts each state in its bin."""
@@ -58,7 +64,7 @@ class PointMasses:
             return Histogram(masses @ self._slots(binned))
 
         is_kept = request.wants_extent and request.rows * self.values.size <= _MOST_KEPT
-        return Law(
+        law = Law(
             mean=mean,
             variance=variance,
             diverged=np.zeros(len(masses)),
@@ -66,21 +72,30 @@ class PointMasses:
             covariance=weighted[:, state] @ deviations[:, state].mT if request.covariance else None,
             mass=masses @ self._binning if request.axes else None,
             histogram=histogram if is_kept else None,
-            extent=self._extent(masses),
         )
+        if request.wants_extent:
+            law = attrs.evolve(law, extent=Extent(*bulk(self._read(masses, BULK_LEVELS)[0])))
+        return self._with_quantiles(law, masses) if request.quantiles else law
 
-    def _extent(self, masses: Floats) -> Extent | None:
-        if self._orders is None:
-            return None
-        ends = []
-        for values, order in zip(self.values, self._orders, strict=True):
-            below = np.cumsum(masses[:, order], axis=1)[..., None]
-            least, low, high, most = values[order[(below > _LEVELS).argmax(axis=1)]].T
-            reach = np.where(high > low, _LONGEST_TAIL * (high - low), np.inf)
-            ends.append(
-                [np.maximum(least, low - reach).min(), np.minimum(most, high + reach).max()]
-            )
-        return Extent(*np.transpose(ends))
+    def _read(self, masses: Floats, levels: Floats) -> tuple[Floats, Floats]:
+        """The quantiles and their blur, as (row, level, component)."""
+        spend(in_numpy(8, len(masses) * self.values.size))
+        found = (x[first_reaching(running_mass(masses[:, x]), lowered(levels))] for x in self._orders)
+        places = np.arange(len(self.values)), np.stack([*found], axis=-1)
+        return self.values[places], np.zeros(1) if self.blur is None else self.blur[places]
+
+    def _with_quantiles(self, law: Law, masses: Floats) -> Law:
+        levels = self.request.levels + RIPPLE * (self.blur is not None)
+        values, blur = np.broadcast_arrays(*self._read(masses, levels.ravel()))
+        is_unknown = abs(masses) @ np.isnan(self.values).T > 0
+        values = np.where(is_unknown[:, None], np.nan, values).reshape(len(masses), *levels.shape, -1)
+        return with_slack(law, values, blur.reshape(values.shape)[:, :1])
+
+
+def with_slack(law: Law, values: Floats, blur: Floats | float = 0.0) -> Law:
+    """From quantiles at levels that are moved by `RIPPLE`, as (row, move, level, component)."""
+    slack = np.where(values[:, 1:] == values[:, :1], 0.0, abs(values[:, 1:] - values[:, :1]))
+    return attrs.evolve(law, quantiles=values[:, 0], slack=slack + blur)
 
 
 def joined(laws: list[Law]) -> Law:

@@ -224,6 +224,8 @@ class Refinement:
             self._require_held(fine, NOTABLE_MASS)
         self.scheme.require(fine.law)
         law = fine.law.uncertain_by(*(x.uncertainty(fine.law) for x in (error, tails, bounds)))
+        if law.slack is not None:
+            law = law.at_least(quantiles=law.errors.quantiles + law.slack.max(axis=1))
         if self.basins.is_start_exact and law.uncertainty:
             for errors in attrs.astuple(law.uncertainty, recurse=False):
                 if np.ndim(errors):

@@ -60,7 +60,7 @@ class Scheme(abc.ABC):
         self.problem = basins.problem
         self.request = basins.request
         self.plan = self.plans[self.problem.size]
-        if self.request.verb == "evolve" and self.request.axes:
+        if self.request.verb == "evolve" and (self.request.axes or self.request.quantiles):
             self.plan = attrs.evolve(self.plan, goal=_GOAL_OF_TRANSIENT_BINS)
 
     @abc.abstractmethod

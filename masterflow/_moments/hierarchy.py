@@ -139,11 +139,11 @@ class _Search:
         require_moments(self._work // _TERMS_PER_MOMENT, self._most)
         return times(a, b)
 
-    def _product(self, monomial: int) -> Polynomial:
+    def product(self, monomial: int) -> Polynomial:
         """Its value after a step."""
         if monomial not in self._products:
             k, _ = next(powers(monomial))
-            others = self._product(monomial - variable(k))
+            others = self.product(monomial - variable(k))
             self._products[monomial] = self._times(others, self._next[k])
         return self._products[monomial]
 
@@ -151,7 +151,7 @@ class _Search:
         """Its mean after a step."""
         step = self._step
         state = step.in_state(monomial)
-        image = step.averaged(self._times(self._product(state), self._product(monomial - state)))
+        image = step.averaged(self._times(self.product(state), self.product(monomial - state)))
         batch = step.rule.problem.batch
         if batch == 1:
             return image
@@ -185,11 +185,34 @@ class Hierarchy:
             search.matrix(entries, len(wanted), step.mixing(chained).sum(axis=1)[None])
             for (_, chained), entries in read.items()
         )
+        self._read = read
+        self._search = search
+        self._wanted = len(wanted)
         # The matrices of C, by the monomial in the gains.
         self._terms: dict[int, Matrix] = defaultdict(int)
         self._terms[0] = -scipy.sparse.eye_array(len(self.degrees), format="csr")
         for (gains, chained), entries in terms.items():
             self._terms[gains] += search.matrix(entries, len(self._numbers), step.mixing(chained).T)
+
+    @functools.cached_property
+    def arrivals(self) -> Matrix:
+        """As ``readout``, with a row for each state of the chain after the step."""
+        return sum(
+            self._search.matrix(entries, self._wanted, self.step.mixing(chained).T)
+            for (_, chained), entries in self._read.items()
+        )
+
+    def after_a_step(self, gains: Floats) -> list[Polynomial]:
+        """Each monomial, not yet averaged over the data. Gains are by part."""
+        first_gain = variable(self.step.first_gain)
+        found = []
+        for monomial in self._numbers:
+            stepped: Polynomial = defaultdict(float)
+            for term, x in self._search.product(monomial).items():
+                own = term % variable(self.step.first_coefficient) // first_gain
+                stepped[term - own * first_gain] += x * math.prod(gains[k] ** n for k, n in powers(own))
+            found.append(stepped)
+        return found
 
     def nudged(self) -> "Hierarchy":
         """The same equations, with each entry moved in its last bits. A whole number is exact."""

@@ -18,10 +18,17 @@ def _joined(how: np.ufunc, along_axes: list[Floats]) -> Floats:
     )
 
 
-def _envelopes(z: Floats) -> list[Floats]:
+def envelopes(z: Floats) -> list[Floats]:
     """Of Hermite's polynomials of degree 1 to 4, without their zeros."""
     values = [scipy.special.eval_hermitenorm(k, z) for k in range(5)]
     return [np.hypot(values[k], k**0.5 * values[k - 1]) for k in range(1, 5)]
+
+
+def heavy_levels(levels: Floats) -> Floats:
+    """How far a Gaussian's levels move outwards, to meet the quantiles of the heaviest tail."""
+    z = scipy.special.ndtri(levels)
+    heavy = scipy.special.stdtrit(_TAIL, levels) * np.sqrt(1 - 2 / _TAIL)  # with unit variance
+    return np.where(abs(heavy) > abs(z), scipy.special.ndtr(heavy) - levels, 0.0)
 
 
 @np.errstate(all="ignore")
@@ -48,7 +55,7 @@ def cell_errors(mass: Floats, edges: list[Floats], moments: Floats, dropped: Flo
     farthest = -2 * np.log(np.clip(size, 1e-300, 1))
     squares = np.minimum(np.column_stack([_joined(np.add, distances), farthest[:, -1]]), farthest)
 
-    first, second, third, fourth = _envelopes(np.sqrt(squares + len(edges) - 1))
+    first, second, third, fourth = envelopes(np.sqrt(squares + len(edges) - 1))
     skewness, kurtosis = dropped.T[..., None]
     tilt = (shift / spread).sum(axis=1)[:, None] * first
     tilt += (stretch / spread**2).max(axis=1)[:, None] * second / 2

@@ -14,6 +14,9 @@ from masterflow._problem.request import Request
 
 TOLERATED = 0.1  # theory warns of an uncertainty past this share of its scale
 ROUNDING = 1e-12  # the relative error of some thousands of operations, each good to 1e-16
+FAR = 6  # standard errors, which chance passes once in a billion times
+# The arrays of a law, or of its uncertainty, whose last axis is the component.
+_BY_COMPONENT = "mean", "variance", "quantiles", "slack", "autocovariance", "mean_stderr", "paths"
 
 
 @attrs.frozen(eq=False)
@@ -69,12 +72,14 @@ class Uncertainty:
     diverged: Floats | float = 0.0
     mass: Floats | float = 0.0
     covariance: Floats | float = 0.0  # beyond what those of the means and variances imply
+    quantiles: Floats | float = 0.0
+    autocovariance: Floats | float = 0.0
 
     @classmethod
     def everywhere(cls, law: "Law", amount: float) -> "Uncertainty":
         """The same for all figures."""
         moments = np.full(law.mean.shape, amount)
-        return cls(moments, moments, *[amount] * 7)
+        return cls(moments, moments, *[amount] * 9)
 
     @classmethod
     @np.errstate(invalid="ignore")
@@ -100,6 +105,12 @@ class Uncertainty:
         errors["mean"] = share * np.sqrt(sizes["variance"]) + ROUNDING * sizes["mean"]
         errors["variance"] = share * sizes["variance"]
         errors["diverged"] = 0.0
+        if law.quantiles is not None:  # a share of their range
+            span = np.ptp(np.nan_to_num(law.quantiles, posinf=0, neginf=0), axis=1)
+            errors["quantiles"] = (share * span)[:, None] + ROUNDING * sizes["quantiles"]
+        if law.autocovariance is not None:  # it may pass through 0
+            largest = np.maximum.accumulate(sizes["autocovariance"][:, ::-1], axis=1)[:, ::-1]
+            errors["autocovariance"] = np.max(share) * largest
         return cls(**errors)
 
     def combined(self, other: "Uncertainty", how: Callable[[Any, Any], Any]) -> "Uncertainty":
@@ -131,6 +142,11 @@ class Law:
     diverged: Floats  # (row,); with a passage, at the requested steps
     covariance: Floats | None = None  # (row, state component, state component)
     mass: Floats | None = None  # (row, slot), as in `Request.slots`
+    quantiles: Floats | None = None  # (row, level, component), at `Request.levels`
+    # (row, side, level, component): how far below and above those the truth may be, as far as their
+    # reading goes. That is the spacing of a grid's points, or `FAR` standard errors of a sample.
+    slack: Floats | None = None
+    autocovariance: Floats | None = None  # (row, lag, component)
     mean_stderr: Floats | None = None  # (row, component)
     paths: Floats | None = None  # (row, member, component)
     leaked: Floats | None = None  # as `diverged`
@@ -160,7 +176,7 @@ class Law:
     @property
     def figures(self) -> dict[str, Any]:
         """Those that it has, by their names in `Uncertainty`."""
-        names = "mean", "variance", "diverged", "mass", "covariance"
+        names = "mean", "variance", "diverged", "mass", "covariance", "quantiles", "autocovariance"
         figures = {name: getattr(self, name) for name in names}
         if passage := self.passage:
             figures["passage"] = passage.mean
@@ -209,16 +225,19 @@ class Law:
             return self
         kept = request.kept
         crossed = kept[: request.crossed]
-        own = {x: getattr(self, x) for x in ("mean", "variance", "mean_stderr", "paths")}
-        own = {name: x[..., kept] for name, x in own.items() if x is not None}
+
+        def kept_of(source: Law | Uncertainty) -> dict[str, Any]:
+            arrays = {name: getattr(source, name, None) for name in _BY_COMPONENT}
+            return {name: x[..., kept] for name, x in arrays.items() if np.ndim(x)}  # type: ignore[index]
+
+        own = kept_of(self)
         if self.covariance is not None:
             own["covariance"] = self.covariance[:, crossed[:, None], crossed]
         if errors := self.uncertainty:
             cross: Any = errors.covariance
             own["uncertainty"] = attrs.evolve(
                 errors,
-                mean=errors.mean[:, kept],
-                variance=errors.variance[:, kept],
+                **kept_of(errors),
                 covariance=cross[:, crossed[:, None], crossed] if np.ndim(cross) else cross,
             )
         return attrs.evolve(self, **own)

@@ -44,6 +44,7 @@ class Propagator(Declared):
     features: ClassVar[Set[Feature]] = frozenset()
     _verbs: ClassVar[frozenset[Verb]] = frozenset()  # of a built-in one, which writes `_solve`
     _most_components: ClassVar[float] = math.inf
+    _gives: ClassVar[Set[str]] = frozenset({"quantiles"})  # of those and "lags"
 
     def _require_size(self, components: int) -> None:
         """Refuse a large model at once. Its other refusals may take long to find."""
@@ -69,7 +70,13 @@ class Propagator(Declared):
             reasons.append(f"{name} has no {request.verb}.")
         if request.fields:
             reasons.append(f"{self!r} cannot treat an observable that reads the data.")
-        return reasons
+        return reasons + self._not_given(request)
+
+    def _not_given(self, request: Request) -> list[str]:
+        """The reasons against the `quantiles` and `lags` of a request."""
+        asked = {"quantiles": bool(request.quantiles), "lags": request.lags is not None}
+        lacking = [x for x, is_asked in asked.items() if is_asked and x not in self._gives]
+        return [f"{type(self).__name__} takes no `{x}`." for x in lacking]
 
     def _cost(self, problem: Problem, request: Request) -> float:
         """Roughly the seconds that `_solve` takes, or inf. It is quick, even where it refuses."""

@@ -24,11 +24,12 @@ Verb = Literal["evolve", "stationary", "first_passage"]
 # A point within this share of a step's size from an edge or a bound is on it: ten steps of 0.1
 # from -1 have to reach 0.
 ON_THE_EDGE = 1e-9
+QUARTILES = (0.25, 0.75)
 MAX_RECORDED = 100_000_000  # numbers in one result
 _FEW_COMPONENTS = 16  # NumPy is slow along so short an axis, and takes them one by one
 _SPARSER = (
     "Give `steps` as a sparser sequence, such as [10, 1000, 10**6], keep fewer parts, ask for "
-    "fewer bins, or set covariance=False."
+    "fewer bins, quantiles or lags, or set covariance=False."
 )
 
 
@@ -103,6 +104,23 @@ class Request:
     is_local: bool = False  # the stationary law of the well that the start leads to
     names_parts: bool = False  # the user chose the kept parts
     is_trial: bool = False  # one point of a search, which checks only its winner
+    quantiles: tuple[float, ...] = ()  # their levels, increasing
+    lags: Integers | None = None  # of the autocovariances, increasing
+
+    @functools.cached_property
+    def levels(self) -> Floats:
+        """Those of a law's quantiles: the user's, and the quartiles that give them a scale."""
+        return np.union1d(self.quantiles, QUARTILES if self.quantiles else ())
+
+    @functools.cached_property
+    def is_asked(self) -> Array:
+        """For each of the `levels`, whether it is the user's."""
+        return np.isin(self.levels, self.quantiles)
+
+    @functools.cached_property
+    def plain(self) -> "Request":
+        """For just the means and the variances."""
+        return attrs.evolve(self, covariance=False, axes=(), quantiles=(), lags=None)
 
     @functools.cached_property
     def observables(self) -> Program:
@@ -181,6 +199,11 @@ class Request:
         return bool(self.axes) or self.wants_extent
 
     @property
+    def needs_shape(self) -> bool:
+        """Whether it asks for more of the law than its moments."""
+        return self.is_binned or bool(self.quantiles)
+
+    @property
     def cells(self) -> tuple[int, ...]:
         """The number of cells along each axis."""
         return tuple(len(axis.edges) - 1 for axis in self.axes)
@@ -193,8 +216,9 @@ class Request:
 
     @property
     def numbers(self) -> int:
-        """Those in the moments of an answer."""
-        return self.rows * (len(self.kept) + self.crossed**2)
+        """Those in an answer, but for its bins."""
+        each = 1 + len(self.quantiles) + (0 if self.lags is None else len(self.lags))
+        return self.rows * (each * len(self.kept) + self.crossed**2)
 
     @property
     def slots(self) -> int:

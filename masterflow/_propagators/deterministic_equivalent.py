@@ -74,6 +74,7 @@ class DeterministicEquivalent(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
+    _gives = frozenset()
     features = SMOOTH_AND_INDEPENDENT | {
         Feature.FAST_PART,
         Feature.JUMP,
@@ -91,6 +92,7 @@ class DeterministicEquivalent(Propagator):
             reasons.append(f"{_NAME} has no {request.verb}.")
         if request.is_binned:
             reasons.append(_NO_BINS)
+        reasons += self._not_given(request)
         if request.covariance and request.verb == "evolve":  # `stationary` asks by default
             reasons.append(f"{_NAME} gives variances, and no covariance.")
         try:

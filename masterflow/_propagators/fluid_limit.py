@@ -79,6 +79,7 @@ class FluidLimit(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
+    _gives = frozenset()
     features = frozenset(Feature).difference(ROUGH, {Feature.FAST_PART, Feature.RANDOM_START})
 
     def __attrs_post_init__(self) -> None:

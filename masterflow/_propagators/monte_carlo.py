@@ -10,14 +10,17 @@ from masterflow._model.inputs import as_count, as_optional_count
 from masterflow._problem import MAX_RECORDED, Feature, Law, Problem, Request
 from masterflow._problem.problem import MAX_FOLLOWED
 from masterflow._simulation.extent import SCOUTS, scouted, with_extent
+from masterflow._simulation.lagged import HELD
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import MAX_MEMBERS, Sample
 from masterflow._simulation.sampling import Sampling, entropy, with_origin
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.sketch import MOST_POINTS
 from masterflow._simulation.stationary import FEWEST_SEARCHERS, TimeAverages
 from masterflow._simulation.transient import Transient
 
 _FEWEST_SCOUTS = 128  # members that find the range of automatic bins; found by trial
+_FEWEST_IN_A_BLOCK = 16  # members
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -89,6 +92,14 @@ class MonteCarlo(Sampling):
                 f"The paths would hold {size:,} numbers, past the limit of {MAX_RECORDED:,}. Keep "
                 "fewer paths, or give a sparser sequence of steps."
             )
+        size = request.rows * min(self.members, MOST_POINTS) if request.quantiles else 0
+        size += 0 if request.lags is None else HELD * _FEWEST_IN_A_BLOCK * int(request.lags[-1])
+        if size * len(request.kept) > MAX_RECORDED:
+            reasons.append(
+                f"For these quantiles or lags a simulation would hold {size * len(request.kept):,} "
+                f"numbers, past the limit of {MAX_RECORDED:,}. Keep fewer parts, or ask for fewer "
+                "steps or shorter lags."
+            )
         return reasons
 
     def _solve(self, problem: Problem, request: Request) -> Law:
@@ -112,6 +123,7 @@ class MonteCarlo(Sampling):
         sample = self._sample(problem, request)
         self._warn_if_slow(sample.simulator)
         numbers = request.rows * (2 * len(request.kept) + request.slots + request.crossed**2)
+        numbers += request.rows * len(request.kept) * (MOST_POINTS if request.quantiles else 0)
         with self._workers(sample.simulator, 8 * numbers) as workers:
             if isinstance(sample, TimeAverages):
                 if self.burn_in is None:

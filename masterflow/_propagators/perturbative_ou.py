@@ -9,8 +9,10 @@ import attrs
 
 from masterflow._averaging import average_cost
 from masterflow._backend.kernel import work_of
+from masterflow._cost import NUMPY_ENTRY, PRODUCT
 from masterflow._expansion.data_observables import with_data_observables
 from masterflow._expansion.equilibrium import equilibrium
+from masterflow._expansion.quantiles import POINTS
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
 from masterflow._expression.affine import exceeds
@@ -70,6 +72,7 @@ class PerturbativeOU(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
+    _gives = frozenset({"quantiles", "lags"})
     _most_components = MAX_COMPONENTS
     features = SMOOTH_AND_INDEPENDENT | {
         Feature.FAST_PART,
@@ -86,6 +89,11 @@ class PerturbativeOU(Propagator):
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         plain = request.without_data
         reasons = super()._refusals(problem, request if self.order else plain)
+        if request.fields and (request.quantiles or request.lags is not None):
+            reasons.append(
+                "PerturbativeOU takes no `quantiles` or `lags` beside an observable that reads the "
+                "data."
+            )
         truncation = Truncation.of(self.order, plain)
         return reasons + truncation.reasons_to_refuse("PerturbativeOU", problem, plain)
 
@@ -106,6 +114,9 @@ class PerturbativeOU(Propagator):
         if exceeds(4, request.graph.inline(inputs), inputs):  # such observables need quadrature
             samples = (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
             seconds += 1e-9 * samples * work_of(request.graph)
+        if request.quantiles and request.graph.outputs:
+            each = PRODUCT * size**2 + NUMPY_ENTRY * (20 + work_of(request.graph) + terms * self.order)
+            seconds += request.rows * POINTS * each
         return seconds
 
     def _solve(self, problem: Problem, request: Request) -> Law:

@@ -51,24 +51,34 @@ def listed(values: Any, most: int) -> list[Any]:
     return list(itertools.islice(plain, most))
 
 
-def as_steps(steps: Any) -> Integers:
+def as_steps(steps: Any, name: str = "steps") -> Integers:
     """A count or a sequence, as increasing steps."""
     if isinstance(steps, range):
         require_room(len(steps))
-    given = as_numbers(steps, "steps")
+    given = as_numbers(steps, name)
     if not given.ndim:
-        last = as_count(steps, "steps")
+        last = as_count(steps, name)
         require_room(last)
         return np.arange(last + 1)
     is_step = (given >= 0) & (given <= EXACT_INTEGERS) & (given % 1 == 0)
     if given.ndim > 1 or not given.size or not is_step.all():
         raise invalid(
-            "steps",
+            name,
             "be a count, or a sequence of whole numbers from 0 on",
             given,
-            "Round them with astype(int).",
+            "Round them with astype(int)." if (given % 1).any() else "",
         )
     return np.unique(given.astype(np.int64))
+
+
+def as_levels(quantiles: Any) -> tuple[float, ...]:
+    """Those of the quantiles, increasing."""
+    if quantiles is None:
+        return ()
+    levels = as_numbers(quantiles, "quantiles").astype(float)
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise invalid("quantiles", "be levels between 0 and 1, such as [0.1, 0.5, 0.9]", quantiles)
+    return tuple(np.unique(levels).tolist())
 
 
 def as_kept(keep: Any, parts: list[str]) -> list[str]:
@@ -140,6 +150,12 @@ def parse_request(
     read = {name: x for name, x in fields.items() if x.node in needed}
     quantities = Layout(problem.layout.shapes | {name: x.shape for name, x in observed.items()})
     is_kept = np.array([name in kept or name in observed for name in quantities.shapes])
+    halved = [x for x in itertools.compress(quantities.shapes, is_kept) if whole_of(x) != x]
+    if halved and settings.get("quantiles"):
+        raise ModelError(
+            f"{whole_of(halved[0])!r} is complex, and so has no quantiles. Observe its real part or "
+            "its size instead; `keep` leaves out a complex part of the state."
+        )
     box = as_mapping(leaves, "leaves", "{'w': (-1, 1)}")
     if verb == "first_passage" and not box:
         raise ModelError(

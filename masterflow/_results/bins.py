@@ -22,9 +22,10 @@ from masterflow._problem import (
     Sublattice,
     require_room,
 )
+from masterflow._simulation.unmet import bounds_of
 
 _REACH = 4.5  # standard deviations; a Gaussian has 7e-6 of its mass beyond them
-_MARGIN = 1e-3  # of the range, on each side; any will do that keeps its top out of the open end
+_MARGIN = 1e-3  # of the range; any will do that keeps its top out of the open end
 _NARROWEST_CELL = 1e-12  # relative to its place; rounding would blur the edges of a narrower one
 
 
@@ -57,7 +58,10 @@ class SharedBins(dict[str, Any]):
             except MasterflowError:
                 if len(self.propagators) == 1:  # of several, each reports this in its own run
                     raise
-        return Extent.union(extents)
+        extent = Extent.union(extents)
+        kept = request.kept  # whose formulas, or a Box, may bound them
+        extent.low[kept] = np.maximum(extent.low[kept], bounds_of(problem, request)[0])
+        return extent
 
 
 @np.errstate(invalid="ignore")
@@ -82,6 +86,8 @@ def _on_sublattice(low: float, high: float, sites: Sublattice, count: int) -> Fl
     periods = math.ceil((high - low + sites.spacing) / (count * sites.period))
     width = max(periods, 1) * sites.period
     centred = (low + high - count * width) / 2  # where the first edge would best be
+    if centred < 0 <= low:  # no cells for negative values, if the law has none
+        centred = low - sites.spacing / 2
     first = round((centred - sites.site) / sites.spacing + 0.5) - 0.5
     return sites.site + first * sites.spacing + width * np.arange(count + 1)
 
@@ -94,8 +100,7 @@ def _even_edges(extent: Extent, component: int, count: int) -> Floats:
     if high - low <= _NARROWEST_CELL * count * max(abs(low), abs(high)):
         width = (abs(low) or 1.0) / count  # the law is a point: put it in the middle of a cell
         return np.asarray(low + width * (np.arange(count + 1) - count // 2 - 0.5))
-    margin = _MARGIN * (high - low)
-    return np.linspace(low - margin, high + margin, count + 1)
+    return np.linspace(low, high + _MARGIN * (high - low), count + 1)
 
 
 def binned_law(

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 import xarray as xr
 
-from masterflow._model.layout import Layout
 from masterflow._model.trees import wholes
 from masterflow._model.values import brief, settings_of
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request, Uncertainty
-from masterflow._results.naming import FIGURES, STATISTICS, Naming
+from masterflow._results.naming import ALONG, FIGURES, STATISTICS, Naming, labels_along, variable
 from masterflow._results.record import RunEntry, record
 from masterflow._storing import storable
 
@@ -51,6 +51,7 @@ def to_dataset(
 ) -> xr.Dataset:
     """``run`` says how the law was made."""
     coords: dict[str, Any] = {"propagator": run["propagator"], **naming.coords}
+    coords |= {dim: entry([dim], x, dim) for dim, x in labels_along(request).items()}
     if law.paths is not None:
         coords["member"] = np.arange(law.paths.shape[1])
     if law.covariance is not None:
@@ -90,17 +91,21 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
         add(name, dims, chance, _error_of_a_chance(chance, error))
 
     errors = law.errors
+    shaped = {x: y for x, y in law.figures.items() if x in ALONG}
+    errors = attrs.evolve(
+        errors, **{x: np.broadcast_to(getattr(errors, x), y.shape) for x, y in shaped.items()}
+    )
     timed = [] if request.steps is None else ["step"]
     evolving = timed if request.verb == "evolve" else []
     layout = request.reported
-    figures = {x: _of_wholes(layout, law, x) for x in STATISTICS}
-    doubts = {x: _of_wholes(layout, errors, x) for x in STATISTICS}
+    figures = {x: _of_wholes(request, law, x) for x in STATISTICS}
+    doubts = {x: _of_wholes(request, errors, x) for x in STATISTICS if figures[x]}
     for name, shape in layout.whole_shapes.items():
-        for statistic, text in STATISTICS.items():
-            members = ["member"] if statistic == "paths" else []
-            dims = [*evolving, *members, *naming.dims_of(name, shape)]
-            values = figures[statistic].get(name)
-            add(f"{name}_{statistic}", dims, values, doubts[statistic].get(name), text.format(name))
+        for statistic, doubt in doubts.items():
+            along = [ALONG[statistic]] if statistic in ALONG else []
+            dims = [*evolving, *along, *naming.dims_of(name, shape)]
+            text = STATISTICS[statistic].format(name)
+            add(variable(name, statistic), dims, figures[statistic][name], doubt.get(name), text)
     if law.covariance is not None:
         add("covariance", evolving + _CROSSED, law.covariance, law.covariance_errors())
     if request.axes:
@@ -125,13 +130,16 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
     return variables
 
 
-def _of_wholes(layout: Layout, source: Law | Uncertainty, statistic: str) -> dict[str, Any]:
+def _of_wholes(request: Request, source: Law | Uncertainty, statistic: str) -> dict[str, Any]:
     """A statistic of each quantity, or its uncertainty, if there is one.
 
     That of a complex quantity has the sum of its halves' variances, and errors that are distances.
     """
+    layout = request.reported
     values = getattr(source, statistic, None)
-    found = {} if values is None else wholes(layout.split(values))
+    if values is None:
+        return {}
+    found = wholes(layout.split(values[:, request.is_asked] if statistic == "quantiles" else values))
     for name in found.keys() - layout.shapes.keys():
         if statistic == "variance":
             found[name] = found[name].real + found[name].imag

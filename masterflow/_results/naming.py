@@ -16,6 +16,7 @@ from masterflow._model.labels import Dimension, Dimensions, aligned, dimensions_
 from masterflow._model.layout import Layout
 from masterflow._model.values import invalid
 from masterflow._numerics.arrays import Array, read_only
+from masterflow._problem import Request
 from masterflow._results.arguments import as_mapping
 
 # The variables of schema 1, with their long names. First those that each quantity has, which are
@@ -25,7 +26,11 @@ STATISTICS = {
     "variance": "variance of {}",
     "mean_stderr": "standard error of the mean of {}",
     "paths": "{}",
+    "quantiles": "quantile of {}",
+    "autocovariance": "autocovariance of {}",
 }
+# Some have a further dimension.
+ALONG = {"paths": "member", "quantiles": "quantile", "autocovariance": "lag"}
 FIGURES = {
     "covariance": "covariance",
     "probability": "probability of the cell",
@@ -41,6 +46,17 @@ FIGURES = {
     "censored": "share still inside at the last step",
 }
 _COORDS = "step", "ode_time", "member", "component", "other_component", "propagator", "supported"
+
+
+def variable(quantity: str, statistic: str) -> str:
+    """The name of one of the `STATISTICS` in a result."""
+    return f"{quantity}_{'quantile' if statistic == 'quantiles' else statistic}"
+
+
+def labels_along(request: Request) -> dict[str, Any]:
+    """The levels and the lags, if they are asked for."""
+    labels = {"quantile": request.quantiles or None, "lag": request.lags}
+    return {dim: x for dim, x in labels.items() if x is not None}
 
 
 def as_dims(value: Any, name: str) -> tuple[str, ...]:
@@ -87,8 +103,10 @@ class Naming:
         start = aligned(start, "initial", named, "coords")
         return as_inexact(start, "initial"), merged(named, dimensions_of(start))
 
-    def check(self, quantities: Layout, binned: Iterable[str] = ()) -> None:
-        """Raise unless these quantities can share one Dataset."""
+    def check(
+        self, quantities: Layout, binned: Iterable[str] = (), coords: Iterable[str] = ()
+    ) -> None:
+        """Raise unless these quantities can share one Dataset, which has these further coords."""
         lengths: dict[str, int] = {}
         for name, shape in quantities.whole_shapes.items():
             dims = self.dims_of(name, shape)
@@ -109,8 +127,10 @@ class Naming:
                     f"coords has labels of shape {labels.shape} for {dim!r}, but the dimensions "
                     f"and their lengths are {lengths}."
                 )
-        figures = [*FIGURES, *(f"{k}_{x}" for k in quantities.whole_shapes for x in STATISTICS)]
-        names = [*_COORDS, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)]
+        coords = [*_COORDS, *coords]
+        statistics = [x for x in STATISTICS if x not in ALONG or ALONG[x] in coords]
+        figures = [*FIGURES, *(variable(k, x) for k in quantities.whole_shapes for x in statistics)]
+        names = [*coords, *lengths, *figures, *(f"{x}_uncertainty" for x in figures)]
         names += [name + suffix for name in binned for suffix in ("", "_lower", "_upper")]
         require_distinct(names, "the part, observable or dimension that it comes from")
 

@@ -3,13 +3,14 @@
 import attrs
 import numpy as np
 
+from masterflow._numerics.quantiles import BULK_LEVELS, bulk
 from masterflow._problem import Extent, Law, Request
 
 # These values were found by trial.
 SCOUTS = 1024  # the members of that run
 _ROWS = 64  # the steps that it records
-_MARGIN = 0.15  # on each side, as a share of the whole range of those members
-_REACH = 0.75  # the most on each side, as a share of the range of their central 95%
+_MARGIN = 0.8  # beyond the last of those members, as a share of the width of their last 2.5%
+_SOFT = 0.08  # that width over the central 95%'s. A Gaussian has 0.3, and a law that ends has less.
 
 
 def scouted(request: Request) -> Request:
@@ -17,21 +18,25 @@ def scouted(request: Request) -> Request:
     if request.steps is not None:
         rows = np.geomspace(1, request.rows, _ROWS).round().astype(int) - 1
         request = attrs.evolve(request, steps=request.steps[np.unique(rows)])
-    return attrs.evolve(request, covariance=False)
+    return attrs.evolve(request, covariance=False, quantiles=(), lags=None)
 
 
 @np.errstate(all="ignore")
 def with_extent(law: Law, request: Request) -> Law:
-    """With the range of its paths, widened, but not so far that a heavy tail takes all cells."""
+    """With the bulk of its paths. A tail is continued, unless the law may end there."""
     assert law.paths is not None
     is_finite = np.isfinite(law.paths)
     values = np.where(is_finite, law.paths, np.nan)
     is_known = np.asarray(is_finite.any(axis=1))  # NumPy warns of quantiles of nothing
-    quantiles = np.nanquantile(np.where(is_known[:, None], values, 0), [0, 0.025, 0.975, 1], axis=1)
-    least, low, high, most = np.where(is_known, quantiles, np.nan)
-    margin = _MARGIN * (most - least)
-    reach = np.where(high > low, _REACH * (high - low), np.inf)
+    known = np.where(is_known[:, None], values, 0)
+    quantiles = np.nanquantile(known, BULK_LEVELS, axis=1, method="inverted_cdf")
+    quantiles = np.where(is_known, quantiles, np.nan)
+    least, _, low, _, _, high, _, most = quantiles
+    is_part = request.kept < request.state_size
+    is_soft = is_part & (low - least > _SOFT * (high - low))
+    floor = np.where(least < 0, -np.inf, 0.0)
+    quantiles[0] = np.where(is_soft, np.maximum(least - _MARGIN * (low - least), floor), least)
+    quantiles[-1] = most + _MARGIN * (most - high)
     ends = np.full((2, request.quantities.size), np.nan)
-    ends[0, request.kept] = np.fmin.reduce(np.maximum(least - margin, low - reach))
-    ends[1, request.kept] = np.fmax.reduce(np.minimum(most + margin, high + reach))
+    ends[:, request.kept] = bulk(quantiles.swapaxes(0, 1))
     return attrs.evolve(law, extent=Extent(*ends))

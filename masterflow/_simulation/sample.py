@@ -20,9 +20,11 @@ from masterflow._expression.structure import inputs_through
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._numerics.paths import between
 from masterflow._problem import TOLERATED, Diagnostic, Law, Request, Uncertainty
+from masterflow._simulation.quantiles import with_quantiles
 from masterflow._simulation.rare_data import Effects, RareData
 from masterflow._simulation.seams import with_unmet_crossings
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.sketch import Sketch
 from masterflow._simulation.tails import Tails, evenly_spaced, heavy_tail
 from masterflow._simulation.tally import Tally
 from masterflow._simulation.unmet import UNMET, bounds_of, is_random, nearest_change, unmet_jumps
@@ -157,6 +159,12 @@ class Sample(abc.ABC):
             paths=paths.mT if paths.size else None,
             **fields,
         )
+
+    def _with_quantiles(self, law: Law, sketch: Sketch | None, noise: Floats | float = 0.0) -> Law:
+        if not sketch:
+            return law
+        can_differ = self._can_differ[:, self.request.kept]
+        return with_quantiles(law, sketch, can_differ, self._bounds, noise)
 
     @functools.cached_property
     def _trials(self) -> dict[RareData, dict[int, Effects]]:

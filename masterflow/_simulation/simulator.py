@@ -12,7 +12,7 @@ import numpy as np
 
 from masterflow._backend.choice import advance_in_numpy, kernel_for
 from masterflow._backend.jit import WIDTH
-from masterflow._backend.kernel import KernelCall, work_of
+from masterflow._backend.kernel import KernelCall, counts_of, work_of
 from masterflow._backend.loop_kernel import LoopKernel
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.streams import padded, seed_streams
@@ -33,7 +33,9 @@ from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._simulation.block import Block, Failure
+from masterflow._simulation.lagged import HELD, TRANSFORMING
 from masterflow._simulation.programs import Programs, programs_of
+from masterflow._simulation.quantiles import SORTING
 from masterflow._simulation.readout import readout
 from masterflow._simulation.workers import Tick
 from masterflow._sources import Continuous, RandomGraph
@@ -120,13 +122,15 @@ class Simulator:
         """Of recording one member once, with its observables."""
         request = self.request
         observing = ADDITION * work_of(request.graph)
+        each = (SORTING if request.quantiles else 0) + (0 if request.lags is None else TRANSFORMING)
+        ordering = each * len(request.kept)
         if self.can_tally:
-            return observing + ADDITION * (10 * len(request.kept) + 30 * len(request.axes))
+            return ordering + observing + ADDITION * (10 * len(request.kept) + 30 * len(request.axes))
         entries = self._ports.recorded + len(request.kept) + 12 * len(request.axes)
         if request.crossed > 1:
             entries += 3 * request.crossed
         summing = NUMPY_ENTRY * entries + PRODUCT * request.crossed**2
-        return 3 * observing + _python_cost(request.graph) + summing
+        return ordering + 3 * observing + _python_cost(request.graph) + summing
 
     def why_slow(self) -> str:
         """What keeps this run from the speed of the kernel, if anything does."""
@@ -150,7 +154,9 @@ class Simulator:
             size = max(min(rounded // 2, 16), min(rounded // 8, 1024))
         else:
             size = max(min(rounded // 2, 256), min(rounded // 8, 8192), 16)
-        most = _MOST_CARRIED // (self._ports.carried + self._ports.draws)
+        lags = self.request.lags
+        lagged = 0 if lags is None else HELD * int(lags[-1] + 16) * len(self.request.kept) // 4
+        most = _MOST_CARRIED // (self._ports.carried + self._ports.draws + lagged)
         return max(min(size, most), 1 if self.by_member else 2 * WIDTH)
 
     def blocks(self, first: int, stop: int) -> list[slice]:
@@ -294,30 +300,37 @@ class Simulator:
 
     def tally(
         self, block: Block, steps: Integers, tick: Tick
-    ) -> Iterator[tuple[Moments, Integers]]:
+    ) -> Iterator[tuple[Moments, Integers, Floats | None]]:
         """As `visit`, but yield only moments and histograms, which the kernel sums as it goes.
 
-        If a member fails, it stops, with the block as it was at the last yield.
+        For quantiles it yields the kept components too. If a member fails, it stops, with the block as it was at the last yield.
         """
         assert self._kernel
         members = len(block.members)
         size = len(self.request.kept)
         slots = self.request.slots
-        if self.by_member:
+        if self.by_member or self.request.quantiles:
             most_records = _MOST_RECORDED // ((size + 1) * members + slots)
         else:
             most_records = _MOST_SUMS // max(size * SUMS + slots, 1)
         for count, keep in self._stretches(block, steps, most_records):
             trial = block.copy()
             spend(len(keep) * members * self.look_cost + in_numpy(40, 0))
-            sums = self._kernel.tally(self._next_steps(trial, count, keep), members, slots)
+            call = self._next_steps(trial, count, keep)
+            values = None
+            if self.request.quantiles:
+                readouts = self._kernel.read(call)[..., :members]
+                values = readouts[:, 1:]
+                sums = self.moments(values), counts_of(readouts, slots)
+            else:
+                sums = self._kernel.tally(call, members, slots)
             if trial.has_failed.any():
                 return
             block.carried = trial.carried
             block.streams = trial.streams
             block.step = trial.step
             tick(count * members)
-            yield sums
+            yield *sums, values
 
     def moments(self, values: Floats) -> Moments:
         """Of values as (record, row, member), rounded just as `tally` would round them."""

@@ -14,6 +14,7 @@ import numpy as np
 from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Uncertainty
+from masterflow._problem.lags import at_lag_zero
 from masterflow._simulation.block import Block
 from masterflow._simulation.halves import Halves
 from masterflow._simulation.sample import Sample, coverage_factor, sampling_error
@@ -70,7 +71,8 @@ class TimeAverages(Sample):
 
     @property
     def _windows(self) -> Windows:
-        return Windows(self.simulator, self._judged, self.burn_in, self.length)
+        sees_all = self.is_settled and self.request.lags is not None
+        return Windows(self.simulator, self._judged, self.burn_in, self.length, sees_all)
 
     @property
     def _steps_done(self) -> int:
@@ -148,20 +150,29 @@ class TimeAverages(Sample):
         if self.burn_in < self._settling <= 4 * self._longest:
             self.burn_in = self._settling
             self.length = max(self.length, self.burn_in // (8 * SHORTEST) * SHORTEST)
+        self._make_room_for_lags()
+
+    def _make_room_for_lags(self) -> None:
+        if self.request.lags is not None:
+            self.length *= _power_of_two(self.request.lags[-1] / self.length)
 
     @np.errstate(all="ignore")
     def take_burn_in(self, burn_in: int, members: int, workers: Workers) -> None:
         """The user's. If the members are too few to check it by, the searchers do that."""
         self.burn_in = burn_in
         self.length *= _power_of_two(burn_in / (2 * SHORTEST))
-        self.is_settled = True
         if members < _ENOUGH:
             self._found += _check_windows(self._round(workers), burn_in)
             self._blocks = []  # they are past the burn-in
+        self.is_settled = True
+        self._make_room_for_lags()
 
     def _looking(self, members: int) -> float:
         windows = self._windows
-        return windows.cost(members) + windows.looks * members * self.simulator.look_cost
+        looking = windows.looks * members * self.simulator.look_cost
+        if self.request.quantiles or windows.sees_all:  # the windows are replayed
+            looking += looking + 2 * self.length * members * self.simulator.cost
+        return windows.cost(members) + looking
 
     def _tallies(self, members: int, workers: Workers) -> Iterator[Tally]:
         if not self.members:
@@ -197,6 +208,24 @@ class TimeAverages(Sample):
         stderr = shares.std(axis=0, keepdims=True) / np.sqrt(len(counts) - 1)
         return np.asarray(np.hypot(coverage_factor(len(counts)) * stderr, UNMET / self.independent))
 
+    def _rank_noise(self) -> Floats:
+        """The standard error of the share below each quantile, from the members' own shares."""
+        total = self._total
+        p = self.request.levels
+        if total.scatter is None or not total.freedom:  # then at worst a member is one value
+            return np.sqrt(p * (1 - p) / self.members)
+        student = coverage_factor(total.freedom + 1) / 2
+        return np.asarray(student * np.sqrt(total.scatter / total.freedom / self.members))
+
+    def _with_autocovariance(self, law: Law) -> Law:
+        """Products are taken about each block's own mean, which lowers them alike at all lags."""
+        lagged = self._total.lagged
+        if not lagged:
+            return law
+        values = at_lag_zero(law.variance, self.request.partners) + lagged.mean[1:] - lagged.mean[0]
+        law = attrs.evolve(law, autocovariance=values[None]).noting(members=self.members)
+        return law.at_least(autocovariance=sampling_error(lagged).mean[None, 1:])
+
     @np.errstate(all="ignore")
     def shown(self) -> Law:
         total = self._total
@@ -226,6 +255,7 @@ class TimeAverages(Sample):
             sees_one_well=True,
             states=total.states,
         )
+        law = self._with_autocovariance(self._with_quantiles(law, total.sketch, self._rank_noise()))
         return law.noting(*found, burn_in=self.burn_in, averaged_steps=2 * self.length)
 
 

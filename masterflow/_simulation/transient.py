@@ -13,8 +13,10 @@ from masterflow._numerics.arrays import Floats, Integers
 from masterflow._problem import Law, Problem, Request
 from masterflow._simulation.block import Failure
 from masterflow._simulation.fresh_data import FreshData, fresh_data
+from masterflow._simulation.quantiles import lost_values
 from masterflow._simulation.sample import Sample, coverage_factor, sampling_error
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.sketch import Sketch
 from masterflow._simulation.tails import Extremes, Tails, watched
 from masterflow._simulation.tally import Tally, divergence, witnesses
 from masterflow._simulation.unmet import binomial_error
@@ -33,6 +35,7 @@ class _StepTally(Tally):
     diverged: Floats  # members
     failures: list[Failure]  # the first of each block that has any
     within: Moments | None  # of the variances over `FreshData`, as (row, column)
+    sketch: Sketch | None
 
 
 class Transient(Sample):
@@ -47,8 +50,9 @@ class Transient(Sample):
         stepped = request
         if fresh:
             self._data = fresh.count
-            # Paths and bins see the datum that the step uses. Without them it need not be carried.
-            if fresh.is_all and not paths and all(x.component < problem.size for x in request.axes):
+            # These see the datum that the step uses. Without them it need not be carried.
+            bins_data = any(x.component >= problem.size for x in request.axes)
+            if fresh.is_all and not (paths or bins_data or request.quantiles):
                 stepped = request.without_data
         simulator = Simulator(problem, stepped, seed, expected, tallies=not (fresh or paths))
         super().__init__(simulator, request, paths)
@@ -103,6 +107,7 @@ class Transient(Sample):
             uncertainty=errors,
             states=np.broadcast_to(last_sound, (request.rows, *last_sound.shape)),
         ).masked()
+        law = self._with_quantiles(law, total.sketch)
         if self._fresh and total.within:  # Var f = Var m + E v
             columns = self._fresh.columns
             law.variance[:, columns] += total.within.mean
@@ -147,16 +152,24 @@ def _tally(
     moments: list[Moments] = []
     counts = []
     followed = []
+    sketches = []
     within = []
     diverged: list[int] = []  # from the first failure on
     # These grow by one checked row at a time.
     sampled = []
     states = []
+
+    def sketch(values: Floats) -> Sketch:
+        return Sketch.of(values, request.levels, request.rows * len(request.kept))
+
+    lost = functools.cache(lambda: lost_values(simulator.problem, request)[:, None])
     for steps in np.split(request.steps, checked[:-1] + 1):  # each piece ends at a checked row
         if simulator.can_tally and moments and not block.failure:
-            for sums, histogram in simulator.tally(block, steps, tick):
+            for sums, histogram, kept in simulator.tally(block, steps, tick):
                 moments.append(sums)
                 counts.append(histogram)
+                if kept is not None and len(kept):
+                    sketches.append(sketch(kept))
             values = request.narrowed(request.measure(block.seen[None]))
             steps = steps[steps > block.step]  # none are left, unless a member has failed
         for seen in simulator.visit(block, steps, tick):
@@ -166,14 +179,17 @@ def _tally(
             values = request.narrowed(values)
             followed.append(values[..., : max(paths - own.start, 0)].copy())
             parts = seen[:, : block.size]
+            if block.failure:
+                has_failed = ~np.isfinite(parts).all(axis=1, keepdims=True)
+                diverged.extend(has_failed.sum(axis=(1, 2)))
+            if request.quantiles:
+                sketches.append(sketch(np.where(has_failed, lost(), values) if block.failure else values))
             if fresh:
                 means, variances = np.stack([*map(average, parts)], axis=1)
                 values[:, fresh.columns] = means
                 within.append(simulator.moments(variances))
             products = Moments.of(values[:, :crossed], crossed).products
             moments.append(attrs.evolve(simulator.moments(values), products=products))
-            if block.failure:
-                diverged.extend(np.sum(~np.isfinite(parts).all(axis=1), axis=1))
         sampled.append(values[-1, looked_at])
         if own.start == 0:
             states.append(witnesses(block.state))
@@ -188,4 +204,5 @@ def _tally(
         diverged=np.append(np.zeros(request.rows - len(diverged)), diverged),
         failures=[block.failure] if block.failure else [],
         within=_joined(within) if fresh else None,
+        sketch=Sketch.joined(sketches) if sketches else None,
     )

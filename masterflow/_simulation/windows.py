@@ -12,7 +12,9 @@ from masterflow._errors import ConvergenceError
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._simulation.block import Block, Failure
 from masterflow._simulation.halves import Halves
+from masterflow._simulation.lagged import LaggedProducts
 from masterflow._simulation.simulator import Simulator
+from masterflow._simulation.sketch import Sketch
 from masterflow._simulation.tails import Extremes, watched
 from masterflow._simulation.tally import Tally, added, describe, witnesses
 from masterflow._simulation.workers import Tick
@@ -45,6 +47,12 @@ class WindowTally(Tally):
     averages: Moments  # over the members' time averages: of the values, and of squared deviations
     counts: Integers  # (group of members, slot)
     halves: Halves
+    sketch: Sketch | None = None
+    # The squared deviations of each member's share of time below the quantiles, as (component,
+    # level), summed; and their degrees of freedom, one fewer than the members of each block.
+    scatter: Floats | None = None
+    freedom: int = 0
+    lagged: Moments | None = None  # over the members, as from `LaggedProducts.means`
 
 
 @attrs.frozen(eq=False)
@@ -55,11 +63,12 @@ class Windows:
     judged: Integers  # the components of the state by which a drift is judged
     start: int
     length: int
+    sees_all: bool = False  # every step is looked at, as autocovariances need
 
     @property
     def looks(self) -> int:
         """At each member, in both windows."""
-        return 2 * min(self.length, _SAMPLES)
+        return 2 * (self.length if self.sees_all else min(self.length, _SAMPLES))
 
     def cost(self, members: int) -> float:
         """The seconds for the `Halves` of one block, apart from its steps."""
@@ -73,6 +82,8 @@ class Windows:
         averaged over whole periods.
         """
         remainders = np.arange(self.looks // 2)
+        if self.sees_all:
+            return self.start + window * self.length + remainders
         laps = remainders * _GOLDEN % _SAMPLES * (self.length // _SAMPLES) // _SAMPLES
         return self.start + window * self.length + np.sort(laps * _SAMPLES + remainders)
 
@@ -121,9 +132,14 @@ class Windows:
         crossed = request.crossed
         counts = np.zeros((_GROUPS, request.slots), np.int64)
         joint = None  # the moments of the components whose covariance is wanted
+        sketch = None
+        again = None
+        if request.quantiles or self.sees_all:
+            for _ in simulator.visit(block, np.array([self.start]), tick):
+                again = block.copy()
 
         def observe(seen: Floats) -> Floats:
-            nonlocal joint
+            nonlocal joint, sketch
             spend(len(seen) * len(block.members) * simulator.look_cost)
             values = request.measure(seen)
             if request.axes:
@@ -131,6 +147,9 @@ class Windows:
             if crossed > 1:
                 rows = values.swapaxes(0, 1)[request.kept[:crossed]]
                 joint = added(joint, Moments.of(rows.reshape(1, crossed, -1), crossed))
+            if request.quantiles:
+                own = request.narrowed(values).swapaxes(0, 1).reshape(len(request.kept), -1)
+                sketch = added(sketch, Sketch.of(own, request.levels, len(own)))
             return values
 
         columns = np.union1d(self.judged, request.kept)
@@ -143,7 +162,7 @@ class Windows:
         squares = samples * deviations.mean(axis=(0, 2))[None]
         products = joint.products if joint else squares[:, None][:, :crossed, :crossed]
         highest, lowest = ranges[:, None, kept[watched(request)]]
-        return WindowTally(
+        tally = WindowTally(
             states=witnesses(block.state)[None],
             paths=request.narrowed(request.measure(block.seen[None, :, block.members < paths])),
             members=len(block.members),
@@ -152,4 +171,29 @@ class Windows:
             averages=moments_by_member(np.mean([means, deviations], axis=1)),
             counts=counts,
             halves=halves,
+            sketch=sketch,
+        )
+        return self._replayed(again, tally, tick) if again else tally
+
+    def _replayed(self, block: Block, tally: WindowTally, tick: Tick) -> WindowTally:
+        """Go through the windows again, for what needs the block's means and quantiles."""
+        request = self.simulator.request
+        members = len(block.members)
+        lags = request.lags
+        products = None if lags is None else LaggedProducts(lags, request.partners, members)
+        quantiles = tally.sketch.read()[0].T[:, None, :, None] if tally.sketch else np.empty((0,) * 4)
+        below = np.zeros((len(quantiles), len(request.kept), members))
+        steps = np.append(self._sampled(0), self._sampled(1))
+        for seen in self.simulator.visit(block, steps, tick):
+            spend(len(seen) * members * self.simulator.look_cost)
+            values = request.narrowed(request.measure(seen))
+            if products:
+                products.add(values.mT - tally.moments.mean)
+            for count, quantile in zip(below, quantiles, strict=True):  # a tie counts half
+                count += ((values < quantile).sum(axis=0) + (values <= quantile).sum(axis=0)) / 2
+        return attrs.evolve(
+            tally,
+            scatter=members * np.var(below / self.looks, axis=-1).T,
+            freedom=members - 1,
+            lagged=moments_by_member(products.means()) if products else None,
         )

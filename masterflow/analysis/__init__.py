@@ -7,6 +7,7 @@ from masterflow.analysis._fixed_points import fixed_points
 from masterflow.analysis._jumps import jump_moments, jump_probabilities
 from masterflow.analysis._lyapunov import lyapunov_check
 from masterflow.analysis._rates import convergence_rate
+from masterflow.analysis._spectrum import power_spectrum
 from masterflow.analysis._stability import stability_limit, tail_index
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "jump_moments",
     "jump_probabilities",
     "lyapunov_check",
+    "power_spectrum",
     "stability_limit",
     "tail_index",
 ]

@@ -10,6 +10,7 @@ from masterflow._cost import NUMPY_ENTRY, PRODUCT, in_numpy, spend
 from masterflow._errors import UnsupportedError
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.doubling import binary_factors
+from masterflow._numerics.matrices import dense
 
 MAX_WORK = 2e11  # moves times steps, which take minutes
 _MOST_DENSE = 1_500  # states; each power then takes 18 MB
@@ -38,6 +39,25 @@ class Powers:
             spend(in_numpy(1, size**2 / 3))
             vector = power @ vector
         return vector
+
+
+def power_of(matrix: Any) -> Callable[[Floats, int], Floats]:
+    """The function ``matrix**count @ columns``, by squaring where that is quicker."""
+    size = matrix.shape[0]
+    powers = Powers(lambda: dense(matrix))
+
+    def apply(columns: Floats, count: int) -> Floats:
+        work = count * (matrix.size * columns.shape[1] + _CALL)
+        if size <= _MOST_DENSE and count.bit_length() * size**3 / 20 < work:
+            return powers.apply(columns, count)
+        if work > MAX_WORK:
+            raise UnsupportedError(f"{count:,} steps on {size:,} unknowns would take hours.")
+        spend(NUMPY_ENTRY * work)
+        for _ in range(count):
+            columns = matrix @ columns
+        return columns
+
+    return apply
 
 
 class Stepper:

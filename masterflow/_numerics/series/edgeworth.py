@@ -90,6 +90,15 @@ class Edgeworth:
         inverse = np.linalg.pinv(factor / scale, rcond=1e-7).mT / scale
         return poly.exponential([poly.substitute(x, inverse) for x in self.terms], self.size)
 
+    def standard_cells(self, edges: Floats) -> Floats:
+        """For laws of one variable, the mass between edges in its z, as (row, cell)."""
+        table = np.zeros((len(self.mean), 3 * len(self.terms) + 1))
+        table[:, 0] = 1.0
+        for term in self.hermite_series(np.sqrt(abs(self.covariance))):
+            for n, form in term.items():
+                table[:, n] += form[:, 0]
+        return np.asarray(table @ _hermite_integrals(edges, table.shape[1] - 1))
+
     def cells(self, edges: Sequence[Floats]) -> Floats:
         """For one law of one or two variables, each order's share of each cell: (order, *cells).
 

@@ -11,12 +11,13 @@ from masterflow._errors import UnsupportedError
 from masterflow._model.inputs import as_flag
 from masterflow._moments.affine_rule import AffineRule, why_open
 from masterflow._moments.atoms import Moves
-from masterflow._moments.hierarchy import MOST_DOUBLED
+from masterflow._moments.hierarchy import MAX_MOMENTS, MOST_DOUBLED
 from masterflow._problem import Diagnostic, Feature, Law, Problem, Propagator, Request, features
+from masterflow._propagators.exact_moments.lagged import with_lags
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.modes import by_modes
-from masterflow._propagators.exact_moments.monomials import by_monomials, with_fourth_moments
+from masterflow._propagators.exact_moments.monomials import by_monomials, centred, with_fourth_moments
 from masterflow._sources import Finite
 
 _REFUSED = (
@@ -71,6 +72,7 @@ class ExactMoments(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary"})
+    _gives = frozenset({"lags"})
     features = frozenset(Feature).difference(_REFUSED, {Feature.JUMP, Feature.BRANCH})
 
     def __attrs_post_init__(self) -> None:
@@ -86,7 +88,7 @@ class ExactMoments(Propagator):
             reasons.append("ExactMoments has no first_passage.")
         if request.is_binned:
             reasons.append(_NO_BINS)
-        return [*reasons, *why_open(problem, request)]
+        return [*reasons, *self._not_given(request), *why_open(problem, request)]
 
     def _cost(self, problem: Problem, request: Request) -> float:
         size = problem.size
@@ -100,6 +102,8 @@ class ExactMoments(Propagator):
             reading += 8 * PRODUCT * size**4 * rows
             rows = 4 * size**3
         stepping = in_numpy(25, 0) + in_numpy(8, entries) + 3 * PRODUCT * entries * rows
+        if request.lags is not None:
+            reading += len(request.lags) * (in_numpy(12, 0) + PRODUCT * size**2 * len(request.kept))
         return float(0.03 + reading + steps * stepping)
 
     @np.errstate(all="ignore")
@@ -111,6 +115,8 @@ class ExactMoments(Propagator):
         if request.steps is None and not moves.is_long_run_known:
             raise unknown_rest()
         law = with_fourth_moments(_two_moments(rule, moves, request), rule, moves, request)
+        if request.lags is not None and law.autocovariance is None:
+            law = with_lags(law, centred(rule, moves, request, MAX_MOMENTS), request)
         found = law.diagnostics
         if np.isfinite(law.mean).all() and not np.isinf(law.variance).any():
             # What grows without bound was not asked for.

@@ -49,6 +49,7 @@ def by_matrices(rule: AffineRule, moves: Moves, request: Request) -> Law:
             couplings = data.couplings_at_rest()
         needs_all_entries = (
             (request.covariance and couplings is None)
+            or request.lags is not None
             or (data.basis is not None and (request.kept < len(near)).any())
             or (len(observables.affine) and len(near) <= MOST_FOR_VARIANCE)
         )
@@ -144,12 +145,13 @@ def _stationary(readout: Readout, start: CentralMoments, gains: Floats) -> Law:
             means, earlier_means, _ = settle(whole.towards_rest(scaled, 1), read, is_free)
             last = means._replace(second=last.second)
             before = earlier_means._replace(second=before.second)
-    law = readout.law([last])
-    change = Uncertainty.between(law, readout.law([before]))
+    law = readout.at_rest(last, gains)
+    change = Uncertainty.between(law, readout.at_rest(before, gains))
     law = law.uncertain_by(change, readout.rounding(law, np.ones(1) / whole.rate))
     law = attrs.evolve(law, resolution=min(30 * whole.rounding**0.5, 1e-3))
     is_lost = is_growing | ~is_stable
     if not is_lost.any():
         return law
+    law = attrs.evolve(law, autocovariance=None)
     law = readout.with_infinities(law, is_lost, has_mean, change if has_variance else None)
     return law.noting(unbounded(has_mean))

@@ -36,7 +36,7 @@ class _Solution(NamedTuple):
     is_diffusing: Array | None = None  # for each component, if that is all that grows
 
 
-def _centred(rule: AffineRule, moves: Moves, request: Request, most: int) -> PolynomialStep:
+def centred(rule: AffineRule, moves: Moves, request: Request, most: int) -> PolynomialStep:
     """About where the mean settles, if it does: raw moments lose digits far from their origin."""
     problem = rule.problem
     require_moments(problem.size * (problem.size + 3) // 2 * moves.states, most)
@@ -119,7 +119,7 @@ def by_monomials(
 
     With fewer than `MAX_MOMENTS` it is only a shortcut, and refuses an average that is not exact.
     """
-    step = _centred(rule, moves, request, most)
+    step = centred(rule, moves, request, most)
     quantities = monomials(step.size, 1) + step.observed
     count = len(quantities)
     # The products that are wanted: the squares within reach, then all others of the state.

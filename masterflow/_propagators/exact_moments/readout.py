@@ -13,8 +13,10 @@ from masterflow._moments.entries import BlockEntries
 from masterflow._moments.equations import CentralMoments, Equations
 from masterflow._moments.observables import Observables
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._numerics.matrices import Matrix, fastest, product, stacked
+from masterflow._numerics.chains.stepping import power_of
+from masterflow._numerics.matrices import Matrix, dense, fastest, product, stacked
 from masterflow._problem import Law, Request, Uncertainty
+from masterflow._problem.lags import with_autocovariance
 from masterflow._propagators.exact_moments.long_run import BLIND
 
 EPSILON = 1e-15  # the rounding of a few operations
@@ -123,6 +125,23 @@ class Readout:
             diverged=np.zeros(len(mean)),
             covariance=covariance if self._request.covariance else None,
         )
+
+    def at_rest(self, now: CentralMoments, gains: Floats) -> Law:
+        """As `law`. For independent data and affine quantities, ``C(k) = (1 + G J)**k S``."""
+        law = self.law([now])
+        request = self._request
+        equations = self.equations
+        is_affine = len(self.observables.affine) == self.observables.size
+        if request.lags is None or equations.moves.states > 1 or not is_affine:
+            return law
+        identity = scipy.sparse.eye_array(len(gains), format="csr")
+        rows = [(identity if equations.basis is None else equations.basis)[self._parts]]
+        if self._gradients is not None:
+            rows.append(self._gradients)
+        gradients = np.vstack([*map(dense, rows)]).T
+        weighted = equations.entries.square(now.second[0]) @ gradients
+        advance = power_of(fastest(identity + scipy.sparse.diags_array(gains) @ equations.slope))
+        return with_autocovariance(law, request.lags, request.partners, gradients, weighted, advance)
 
     def rounding(self, law: Law, steps: Array) -> Uncertainty:
         """That of so many steps, and that of a jump which is the difference of large numbers."""

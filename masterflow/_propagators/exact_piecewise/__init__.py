@@ -65,6 +65,7 @@ class ExactPiecewise(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _gives = frozenset({"quantiles", "lags"})
     _most_components = MAX_COMPONENTS
     features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, Feature.PERIODIC, *BEYOND_A_CHAIN}
 

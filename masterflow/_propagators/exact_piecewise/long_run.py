@@ -7,7 +7,9 @@ from masterflow._grids.bounds import check_wells, require_one_well
 from masterflow._grids.point_masses import with_passage
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.absorption import Escape, escape, limit_law, stopped
+from masterflow._numerics.chains.stepping import power_of
 from masterflow._problem import Diagnostic, Law, Passage
+from masterflow._problem.lags import with_autocovariance
 from masterflow._propagators.exact_piecewise.readout import LatticeAnswer, read_out
 from masterflow._propagators.exact_piecewise.sites import FEW_SITES, ROUNDING, Explorer, Sites
 from masterflow._propagators.exact_piecewise.transient import LatticeWalk
@@ -77,7 +79,16 @@ class LatticeLongRun:
             self._require_progress(held, sites, verdict)
             if not self.explorer.grow(held, sites):
                 law = read_out(self.request, [(sites, (mass, in_a_step.sum()))])
-                return self._answer(law, sites, held.sum())
+                return self._answer(self._with_lags(law, sites, mass), sites, held.sum())
+
+    def _with_lags(self, law: Law, sites: Sites, mass: Floats) -> Law:
+        request = self.request
+        if request.lags is None:
+            return law
+        d = np.where(mass[:, None] > 0, request.measure(sites.states).T - law.mean, 0.0)
+        advance = power_of(sites.moves.T.tocsr())
+        partners = request.quantities.partners
+        return with_autocovariance(law, request.lags, partners, d, mass[:, None] * d, advance)
 
     def _wanders_for_ever(self, visits: list[Floats], sites: Sites) -> bool:
         """Whether a walk on a line has no drift on an open side, so that its mean time is infinite.

@@ -67,6 +67,7 @@ class KramersMoyal(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _gives = frozenset({"quantiles", "lags"})
     _most_components = MAX_COMPONENTS
     features = SMOOTH_AND_INDEPENDENT.union(_ONLY_ON_A_GRID)
 

@@ -5,6 +5,7 @@ The equation is ``dP/dt = -a div(f P) + a**2 div div(D P) / 2``. Its coefficient
 midpoints between them; on a plane they are just the nodes.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ from masterflow._numerics.chains.absorption import escape, limit_law, stopped
 from masterflow._numerics.chains.continuous_time import ContinuousChain
 from masterflow._numerics.chains.diffusion import degenerate_gaps, line_rates, plane_rates
 from masterflow._numerics.cubature.splines import Splines, mesh, products_at
-from masterflow._problem import Diagnostic, Passage
+from masterflow._problem import Diagnostic, Law, Passage
+from masterflow._problem.lags import with_autocovariance
 
 _MEAN_OUTWARD_STEP = 0.4  # E max(z, 0) for a standard normal z
 _NO_NOISE = 1e-16  # a share of the noise nearby that is rounding
@@ -233,7 +235,28 @@ class DiffusionGrid:
         """The time average from the start."""
         mass = self.long_run()
         self.most_held = self._held(self.basins.gains) @ mass
-        return self._read([(mass, min(self.most_held.sum(), 1.0))])
+        solution = self._read([(mass, min(self.most_held.sum(), 1.0))])
+        return solution._replace(law=self._with_lags(solution.law, mass))
+
+    def _with_lags(self, law: Law, mass: Floats) -> Law:
+        request = self.request
+        if request.lags is None:
+            return law
+        chain = ContinuousChain(self.constant_rates(), self.places)
+
+        def advance(columns: Floats, count: int) -> Floats:
+            """The chain moves laws, so each column is taken as the difference of two."""
+            later = np.zeros(columns.shape)
+            for k, sign in itertools.product(range(columns.shape[1]), (1, -1)):
+                part = np.maximum(sign * columns[:, k], 0.0)
+                if (total := part.sum()) > 0:
+                    later[:, k] += sign * total * chain.advance(part / total, count)
+            return later
+
+        values = request.measure(self.states).T
+        d = values - mass @ values
+        partners = request.quantities.partners
+        return with_autocovariance(law, request.lags, partners, d, mass[:, None] * d, advance)
 
     def first_passage(self) -> GridSolution:
         """It keeps `arrival`, the mass that leaves at each node."""

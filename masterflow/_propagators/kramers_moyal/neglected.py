@@ -131,11 +131,11 @@ class CorrectedGrid(DiffusionGrid):
         is_late = np.asarray(self.request.steps) * basins.gains.min() > _BALANCED
         is_observable = np.arange(law.mean.shape[1]) >= self.request.state_size
         is_felt = is_observable | (is_late[:, None] & (len(basins.wells) > 1))
-        if is_felt.any() or self.request.axes:
+        if is_felt.any() or self.request.needs_shape:
             self.noise = self._true_noise(basins.steps)
             shape = Uncertainty.between(law, self.evolve().law)
             mean, variance = np.where(is_felt, [shape.mean, shape.variance], 0.0)
-            error += Uncertainty(mean, variance, mass=shape.mass)
+            error += Uncertainty(mean, variance, mass=shape.mass, quantiles=shape.quantiles)
         if state_degree(basins.problem.summand) > 1:  # the next order, where this one passes 0
             _, sizes = self._slopes(basins.last_gains[:, None] * self.drift)
             in_the_well = sizes[abs(self.points.T - basins.wells[0]).sum(axis=1).argmin()]
@@ -158,7 +158,7 @@ class CorrectedGrid(DiffusionGrid):
         mass = self.long_run()
         relaxation = self._relaxation(mass, coarse)
         is_affine = state_degree(problem.summand) <= 1
-        if not is_affine or self.request.graph.outputs or self.request.axes:
+        if not is_affine or self.request.graph.outputs or self.request.needs_shape:
             shaped = self._true_noise(relaxation)
             self.noise = self._shaped_noise(shaped, mass)
             self.noise = self._shaped_noise(shaped, self.long_run())  # under the law that it gives
@@ -169,6 +169,11 @@ class CorrectedGrid(DiffusionGrid):
             self.noise = self._true_noise(relaxation)
             self.has_true_clock = True
             error += Uncertainty.between(coarse, self.stationary().law)
+        elif self.request.lags is not None:  # the clock does change how a fluctuation decays
+            self.noise = self._true_noise(relaxation)
+            self.has_true_clock = True
+            of_clock = Uncertainty.between(coarse, self.stationary().law).autocovariance
+            error = attrs.evolve(error, autocovariance=error.autocovariance + of_clock)
         return error, relaxation
 
     def _passage_error(self, coarse: Law, law: Law) -> Uncertainty:

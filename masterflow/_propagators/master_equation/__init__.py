@@ -50,6 +50,7 @@ class MasterEquation(Propagator):
     cross_check: bool = True
 
     _verbs = frozenset({"evolve", "stationary", "first_passage"})
+    _gives = frozenset({"quantiles", "lags"})
     _most_components = 2
     features = frozenset(Feature) - {Feature.SEVERAL_CHAINS, *BEYOND_A_CHAIN}
 

@@ -107,6 +107,20 @@ class SplineProjection:
         """Summed over the states of the data's chain, with one axis for each component."""
         return np.asarray(coefficients.reshape(*(x.size for x in self.bases), -1).sum(axis=-1))
 
+    def deviations(self, coefficients: Floats) -> tuple[Floats, Floats]:
+        """For each quantity less its mean, d: what takes its mean, and this law times d.
+
+        Both are (coefficient, component).
+        """
+        states = self.driver.states
+        masses = self._masses @ coefficients.reshape(-1, states)  # (point, state of the chain)
+        values = self.basins.request.measure(self._points).T
+        deviations = values - masses.sum(axis=1) @ values
+        products = (masses[..., None] * deviations[:, None]).reshape(len(masses), -1)
+        moments = products_at(self.bases, self._points).T @ products
+        readout = np.repeat(self._masses.T @ deviations, states, axis=0)
+        return readout, self.coefficients(moments.reshape(readout.shape))
+
     def reader(self) -> SplineReader:
         """For what `marginal` gives."""
         lifts: list[Any] = [functools.partial(_from_masses, basis) for basis in self.bases]

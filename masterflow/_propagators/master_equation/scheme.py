@@ -21,6 +21,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._numerics.chains.stepping import Powers
 from masterflow._numerics.matrices import factorised
 from masterflow._problem import Diagnostic, Law, Passage, Uncertainty
+from masterflow._problem.lags import with_autocovariance
 from masterflow._propagators.master_equation.gain_table import KNOTS, GainTable
 from masterflow._propagators.master_equation.projection import (
     ProjectedStep,
@@ -77,7 +78,7 @@ class Master(Scheme):
         splines = int(np.prod(domain.cells + 3))
         points = splines * (GAUSS_POINTS if size == 1 else 1) * self.driver.chain.size
         cells = size * (domain.cells * np.minimum(8 / domain.lengths, 1)).max()  # across the bulk
-        if self.request.axes or has_rough_observable(self.request):
+        if self.request.axes or self.request.quantiles or has_rough_observable(self.request):
             share = 2.0
         else:
             share = 0.7 / size**3 if self.request.leaves else 0.2 / size
@@ -152,10 +153,9 @@ class _SplineGrid:
             edges += weight * (step.edges @ coefficients)
         return self.splines.coefficients(moments), abs(edges)
 
-    def _can_square(self) -> bool:
+    def _can_square(self, last: int) -> bool:
         """Whether to compose the steps by squaring. Refuses a run that is too long either way."""
         size = len(self.start)
-        last = self.basins.request.last_step
         work = last * (self.first.moments.nnz + 30 * size + 20_000)  # with the solve and the calls
         if self.table.is_interpolated.any():
             work *= KNOTS
@@ -173,7 +173,7 @@ class _SplineGrid:
         if not steps:
             return
         splines = self.splines
-        can_square = self._can_square()
+        can_square = self._can_square(steps[-1])
         powers = Powers(lambda: splines.coefficients(self.first.moments.toarray()))
         coefficients = splines.coefficients(self.start)
         now = 0
@@ -226,6 +226,26 @@ class _SplineGrid:
     def evolve(self) -> GridSolution:
         return self._read(self._rows())
 
+    def _with_lags(self, law: Law, coefficients: Floats) -> Law:
+        request = self.basins.request
+        if request.lags is None:
+            return law
+        splines = self.splines
+        step = self.first.moments
+        powers = Powers(lambda: splines.coefficients(step.toarray()))
+
+        def advance(columns: Floats, count: int) -> Floats:
+            if self._can_square(int(request.lags[-1])):  # type: ignore[index]
+                return powers.apply(columns, count)
+            for _ in range(count):
+                spend(in_numpy(10, 0) + in_numpy(columns.shape[1], step.nnz + 30 * len(columns)))
+                columns = splines.coefficients(step @ columns)
+            return columns
+
+        readout, weighted = splines.deviations(coefficients)
+        partners = request.quantities.partners
+        return with_autocovariance(law, request.lags, partners, readout, weighted, advance)
+
     def stationary(self) -> GridSolution:
         """Abel's mean over time, taken twice. It must not depend on the well in which it starts."""
         splines = self.splines
@@ -239,6 +259,7 @@ class _SplineGrid:
             moments = splines.gram @ coefficients
             means.append(moments)
         solution = self._read([(coefficients[:, 0], self._held(coefficients[:, 0]))])
+        solution = solution._replace(law=self._with_lags(solution.law, coefficients[:, 0]))
         if not abs(np.hstack(means) - moments[:, :1]).sum(axis=0).max() > TOLERABLE:
             return solution
         message = (

@@ -1,0 +1,175 @@
+"""Power spectra, from autocovariances."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+import xarray as xr
+
+from masterflow._errors import ModelError
+from masterflow._model.values import brief
+from masterflow._numerics.arrays import Array, Floats
+from masterflow._results.naming import require_distinct
+from masterflow._results.record import runs_of
+from masterflow._simulation.sample import coverage_factor
+from masterflow._storing import storable
+
+_FEWEST_FREQUENCIES = 256  # between 0 and 1/2, so that a curve looks smooth
+_FEWEST_LAGS = 4  # past lag 0; fewer do not show how the rest decay
+# These were found by trial.
+_MOST_MODES = 32  # exponentials by which the lags are continued
+_RESOLVED = 1e-6  # of a theory's strongest mode: one past this is real, whatever the errors
+_ROUNDING = 1e-13  # of the variance
+_MARGIN = 2  # on the lags that are left out
+_SAMPLING_MARGIN = 1.1  # on the sampling error, whose spread over the frequencies is a model
+
+
+def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
+    """The sum of ``C(k) exp(-2 pi i f k)`` over all lags k, where C is the autocovariance.
+
+    The frequency f is in cycles a step. It runs from 0 to 1/2 for a real quantity, and from -1/2
+    for a complex one. The variance is the integral of the power from -1/2 to 1/2.
+
+    The sum stops at the result's last lag. The uncertainty allows for the later ones, so if it is
+    large, ask for more lags. Beyond the decay of C they only add noise to a simulation.
+
+    Parameters
+    ----------
+    result
+        From `Ensemble.stationary` with a count of ``lags``, perhaps through `compare` or `sweep`.
+    quantity
+        The name of a part or an observable.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``power`` and ``power_uncertainty``, with ``frequency`` in place of ``lag``.
+
+    Raises
+    ------
+    ModelError
+        If the quantity has no autocovariance, or the lags have gaps.
+
+    Examples
+    --------
+    >>> data = mf.Independent(x=mf.Normal())
+    >>> model = mf.Ensemble(mf.rule(lambda w, x: x - w), data, 0.1, initial=0)
+    >>> spectrum = mf.analysis.power_spectrum(model.stationary(lags=200), "w")
+    >>> spectrum.power.sel(frequency=[0, 0.5]).values.round(5)  # 1 and 1/361
+    array([1.     , 0.00277])
+    """
+    name = f"{quantity}_autocovariance"
+    variables = [*map(str, result)] if isinstance(result, xr.Dataset) else []
+    if name not in variables or "lag" not in result[name].dims:
+        known = [x.removesuffix("_autocovariance") for x in variables if x.endswith("_autocovariance")]
+        raise ModelError(
+            "This needs a whole result with the autocovariance of the quantity, as from "
+            f"model.stationary(lags=200); got {quantity!r}, and this {type(result).__name__} has "
+            f"those of {known}."
+        )
+    lags = result.lag.values
+    if not np.array_equal(lags, np.arange(len(lags))):
+        raise ModelError(
+            f"A spectrum needs every lag from 0 on; got {brief(lags)}. Give a count, as in lags=200."
+        )
+    require_distinct([*{*map(str, result[name].coords), *map(str, result[name].dims)}, "frequency"], "its dimension or label first")
+    cells = _FEWEST_FREQUENCIES * 2 ** (len(lags) // _FEWEST_FREQUENCIES).bit_length()
+    places = np.arange(-cells if np.iscomplexobj(result[name]) else 0, cells + 1)
+    members = _setting(result, "members")
+    # The scatter of the members' own averages shows the power at frequency 0, with all lags.
+    at_zero = result.get(f"{quantity}_mean_stderr", np.nan) ** 2
+    at_zero = at_zero * members * _setting(result, "averaged_steps")
+    power, error = xr.apply_ufunc(
+        lambda *x: tuple(y[places] for y in _spectrum(*x, size=2 * cells)),
+        result[name],
+        result[f"{name}_uncertainty"],
+        at_zero,
+        members,
+        input_core_dims=[["lag"], ["lag"], [], []],
+        output_core_dims=[["frequency"]] * 2,
+        vectorize=True,
+        keep_attrs=False,
+    )
+    text = f"power of {quantity}"
+    spectrum = xr.Dataset(
+        {
+            "power": power.assign_attrs(long_name=text),
+            "power_uncertainty": error.assign_attrs(long_name=f"uncertainty of the {text}"),
+        },
+        {"frequency": ("frequency", places / (2 * cells), {"long_name": "cycles a step"})},
+        result.attrs | {"kind": "power_spectrum"},
+    )
+    return storable(spectrum)
+
+
+def _setting(result: xr.Dataset, name: str) -> Any:
+    """That of the run behind each slice of a result, or NaN."""
+    found = xr.DataArray(np.nan)
+    for run in runs_of(result):
+        is_own: Any = xr.DataArray(name in run)
+        for dim, label in run.get("at", {}).items():
+            if dim in result.coords:
+                is_own = is_own & (result[dim] == label)
+        found = xr.where(is_own, run.get(name, np.nan), found)
+    return found
+
+
+def _summed(values: Array, size: int) -> Floats:
+    """Over the lags of both signs, at the frequencies k / size."""
+    return np.asarray(2 * scipy.fft.fft(values, size).real - values[0].real)
+
+
+@np.errstate(all="ignore")
+def _spectrum(
+    values: Array, errors: Floats, at_zero: float, members: float, size: int
+) -> tuple[Floats, Floats]:
+    """The power and its uncertainty, from one autocovariance. ``members`` is NaN for a theory."""
+    power = _summed(values, size)
+    if not np.isfinite(values + errors).all():
+        return power, np.where(np.isnan(power), np.nan, np.inf)
+    turns = np.exp(-2j * np.pi * np.arange(size) / size)
+    is_sampled = bool(members > 1)
+    error = _summed(errors, size)[0] + _left_out(values, errors, turns, is_sampled)
+    if not is_sampled:  # its errors may have one sign at all lags
+        return power, error
+    # A sample's errors are correlated as Bartlett (1946) found: that of the power is a share of the
+    # power itself. By Parseval's theorem their squares have the same sum as those of the lags.
+    lags = np.arange(len(values))
+    smooth = _summed(values * (1 - lags / len(values)), size).clip(0)  # Fejer's mean
+    smooth = np.maximum(smooth, abs(power))
+    # For a real quantity the errors at f and -f are one, and near 0 and 1/2 they add up.
+    overlap = _summed(np.ones(len(values)), size)[2 * np.arange(size) % size] / (2 * lags[-1] + 1)
+    shape = smooth**2 * (1 + np.isrealobj(values) * overlap.clip(0))
+    total = _summed(errors**2, size)[0]
+    sampling = _SAMPLING_MARGIN * np.sqrt(total * np.nan_to_num(shape / shape.mean()))
+    error += np.minimum(sampling - _summed(errors, size)[0], 0)
+    # A slow mode may hide in the noise of single lags. It adds to the lowest frequencies.
+    noise = at_zero * np.sqrt(2 / members)
+    gap = abs(at_zero - power[0])
+    if gap > coverage_factor(int(members)) * noise + error[0]:
+        level = abs(values[-1]) + errors[-1]
+        error += np.fmin(gap + 2 * noise, 2 * level / abs(1 - turns))
+    return power, error
+
+
+def _left_out(values: Array, errors: Floats, turns: Array, is_sampled: bool) -> Floats:
+    """What later lags may add. The known ones are continued as a sum of exponentials ``b z**k``.
+
+    The factors z come from the shift of a Hankel matrix by one lag (Hua and Sarkar, 1990).
+    """
+    later = values[1:]  # white noise adds to lag 0 alone
+    if len(later) < _FEWEST_LAGS:
+        return np.full(len(turns), np.inf if values[0] else 0.0)
+    width = len(later) // 2
+    shifts = np.unique(np.linspace(0, width - 1, _MOST_MODES).round().astype(int))
+    places = np.arange(len(later) - width + 1)[:, None] + shifts
+    modes, strengths, _ = np.linalg.svd(later[places], full_matrices=False)
+    noise = np.linalg.norm(errors[1:][places])
+    if not is_sampled:
+        noise = min(noise, _RESOLVED * strengths[0])
+    modes = modes[:, strengths > noise + _ROUNDING * abs(values[0]) * places.size**0.5]
+    z = np.linalg.eigvals(np.linalg.lstsq(modes[:-1], modes[1:])[0])
+    z = z / np.maximum(abs(z), 1)
+    amplitudes = np.linalg.lstsq(z ** np.arange(len(later))[:, None], later)[0]
+    tails = abs(amplitudes * z ** len(later)) / abs(1 - z * turns[:, None])
+    return np.asarray(2 * _MARGIN * np.nan_to_num(tails, posinf=np.inf).sum(axis=1))
