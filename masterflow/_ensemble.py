@@ -358,7 +358,14 @@ class Ensemble(Declared):
         array([1.   , 0.5  , 0.375])
         """
         return self._answer(
-            propagator, "evolve", observe, bins, covariance, keep, steps, quantiles=as_levels(quantiles)
+            propagator,
+            "evolve",
+            observe,
+            bins,
+            covariance,
+            keep,
+            steps,
+            quantiles=as_levels(quantiles),
         )
 
     def stationary(

@@ -111,6 +111,19 @@ def _legend(ax: Axes, colours: dict[str, Any], dashes: dict[str, Any]) -> None:
         ax.legend(handles=keys)
 
 
+def _bands(curve: xr.Dataset, quantity: str, decibels: bool) -> list[tuple[Any, Any]]:
+    """Between pairs of quantiles, of which a lone one pairs with itself; or about the mean."""
+    if f"{quantity}_quantile" in curve:
+        ranked = curve[f"{quantity}_quantile"].sortby("quantile").transpose("quantile", ...)
+        others = [x for x in ranked if x["quantile"] != 0.5]
+        return [*zip(others[: (len(others) + 1) // 2], others[::-1], strict=False)]
+    name = f"{quantity}_mean"
+    mean = curve[name]
+    # A result that was stored without uncertainties may have standard errors.
+    band = curve.get(f"{name}_uncertainty", 2 * curve.get(f"{name}_stderr", np.nan))
+    return [(np.maximum(mean - band, mean / 10) if decibels else mean - band, mean + band)]
+
+
 def learning_curve(
     result: xr.Dataset,
     quantity: str,
@@ -121,8 +134,11 @@ def learning_curve(
 ) -> Axes:
     """Draw the mean of a quantity against the step, with its uncertainty as a band.
 
+    If the result has quantiles, the bands lie between them instead: the outermost two, the next
+    two, and so on. The median is then the curve, if it is among them, and the mean a thin line.
+
     Each component and swept value has one colour, and each propagator one line style. Sample paths
-    are drawn faintly, where the result has them. The scale is logarithmic if the means are positive
+    are drawn faintly, where the result has them. The scale is logarithmic if the curves are positive
     and span more than a decade. A complex quantity gives a curve for its real part, and one for its
     imaginary part.
 
@@ -165,14 +181,29 @@ def learning_curve(
         )
     if np.iscomplexobj(result[name]):
         result = _in_halves(result, [name, f"{quantity}_paths"])
-    if decibels and result[name].min() < 0:
-        raise ModelError(
-            f"Decibels need a quantity that is not negative; the mean of {quantity} reaches "
-            f"{result[name].min().item():.3g}. Observe its square."
-        )
     if log_steps:
         result = result.isel(step=result.step > 0)
-    curves = _curves(result, name, ["step"])
+    ranked = f"{quantity}_quantile"
+    statistic = "mean"
+    drawn = [result[name]]
+    if ranked in result:
+        if "quantile" not in result[ranked].dims:  # one level was selected
+            result = result.assign({ranked: result[ranked].expand_dims("quantile")})
+        result = result.assign({ranked: result[ranked].where(np.isfinite)})
+        drawn.append(result[ranked])
+        if 0.5 in result["quantile"]:
+            statistic = "median"
+            result = result.assign(
+                {f"{quantity}_median": result[ranked].sel(quantile=0.5, drop=True)}
+            )
+    least = min(x.min().fillna(np.inf).item() for x in drawn)
+    most = max(x.max().fillna(-np.inf).item() for x in drawn)
+    if decibels and result[f"{quantity}_{statistic}"].min() < 0:
+        raise ModelError(
+            f"Decibels need a quantity that is not negative; the {statistic} of {quantity} reaches "
+            f"{result[f'{quantity}_{statistic}'].min().item():.3g}. Observe its square."
+        )
+    curves = _curves(result, f"{quantity}_{statistic}", ["step"])
     dashes = dict(zip(dict.fromkeys(x.method for x in curves), itertools.cycle(_DASHES)))
     colours: dict[str, Any] = {x.case: None for x in curves}  # None is the next of the cycle
     if len(colours) > _CYCLE_COLOURS:
@@ -181,24 +212,26 @@ def learning_curve(
     shown = _in_decibels if decibels else lambda x: x
     ax = _axes(ax)
     for label, method, case, curve in curves:
-        mean = curve[name]
-        (line,) = ax.plot(curve.step, shown(mean), label=label, ls=dashes[method], c=colours[case])
+        centre = shown(curve[f"{quantity}_{statistic}"])
+        (line,) = ax.plot(curve.step, centre, label=label, ls=dashes[method], c=colours[case])
         colour = line.get_color()
         if len(colours) > 1:  # with a single case, each method has a colour too
             colours[case] = colour
-        # A result that was stored without uncertainties may have standard errors.
-        band = curve.get(f"{name}_uncertainty", 2 * curve.get(f"{name}_stderr", np.nan))
-        low = np.maximum(mean - band, mean / 10) if decibels else mean - band
-        ax.fill_between(curve.step, shown(low), shown(mean + band), color=colour, **_BAND)
+        if statistic == "median":
+            ax.plot(curve.step, shown(curve[name]), ls=dashes[method], c=colour, linewidth=0.5)
+        for low, high in _bands(curve, quantity, decibels):
+            if low is high:
+                ax.plot(curve.step, shown(low), ls=":", c=colour)
+            else:
+                ax.fill_between(curve.step, shown(low), shown(high), color=colour, **_BAND)
         paths = curve.get(f"{quantity}_paths")
         if paths is not None and paths.notnull().any():
             paths = shown(paths.head(member=_MOST_PATHS).transpose("step", "member"))
             ax.plot(curve.step, paths, color=colour, alpha=0.3, linewidth=0.5, zorder=1)
-    least = result[name].min().item()
-    if not decibels and 0 < 10 * least < result[name].max():
+    if not decibels and 0 < 10 * least < most:
         ax.set_yscale("log")
         ax.set_ylim(bottom=least / 2)  # a band may reach down to 0
-    ax.set(xlabel="step", ylabel=_literal(f"mean of {quantity}{', dB' if decibels else ''}"))
+    ax.set(xlabel="step", ylabel=_literal(f"{statistic} of {quantity}{', dB' if decibels else ''}"))
     if log_steps:
         ax.set_xscale("log")
     _legend(ax, colours, dashes)

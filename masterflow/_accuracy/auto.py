@@ -30,9 +30,9 @@ class Auto(Propagator):
     tries a theory only if that is cheaper than the rest of the simulation.
 
     It works for the *targets*: the means of the observables, and the mean passage time. The means
-    and variances of the parts are targets if ``keep`` names them, or if there is no other. By
-    default it aims at 1%, and stops short of that after 3 s, or as soon after as all targets are
-    within 5%, or after 30 s.
+    and variances of the parts are targets if ``keep`` names them, or if there is no other. With a
+    mean go any quantiles and autocovariances of that quantity. By default it aims at 1%, and stops
+    short of that after 3 s, or as soon after as all targets are within 5%, or after 30 s.
 
     The result's attribute ``method`` names the choice. Its ``runs`` have the settings under
     ``chosen``, and all attempts under ``tried``.
@@ -43,6 +43,7 @@ class Auto(Propagator):
         The aim for the uncertainty of each target, for which it works up to 30 s. It is a share of
         the target's scale: a variance or a passage time itself, the standard deviation for the mean
         of a part, and for that of an observable the larger of its size and its standard deviation.
+        A quantile has the interquartile range in place of that, and an autocovariance the variance.
     seconds
         When to stop, whatever has been reached. They are counted work on one ordinary core, never
         the clock, so the same call gives the same answer.

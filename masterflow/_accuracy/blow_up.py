@@ -161,7 +161,7 @@ def _evolve(law: Law, whole: Law, pilot: Pilot) -> Law:
     message = (
         f"From about step {first:,.0f} on, noise may take a rare member so far out that its steps "
         "overshoot, and it diverges. The uncertainty of the moments is then inf. Probabilities "
-        "from `bins` remain sound."
+        "from `bins` remain sound, and so do `quantiles`."
     )
     return law if law.has({"diverged"}) else law.noting(Diagnostic("heavy_tail", message))
 

@@ -120,7 +120,11 @@ class CrossCheck:
         self.law = self.law.at_least(diverged=share)
 
     def _compare(
-        self, stated: Law, found: Law, sample: Sample, carry: Callable[[Floats], Floats] = np.asarray
+        self,
+        stated: Law,
+        found: Law,
+        sample: Sample,
+        carry: Callable[[Floats], Floats] = np.asarray,
     ) -> Floats:
         """The errors of the moments, in the rows of these laws. Other figures are widened here.
 

@@ -144,7 +144,14 @@ class Gaps:
         """The errors of those that both laws have, by their names; NaN where it shows none."""
         errors = {}
         members = self.sample.members
-        for name in ("mass", "survival", "covariance", "passage_variance", "quantiles", "autocovariance"):
+        for name in (
+            "mass",
+            "survival",
+            "covariance",
+            "passage_variance",
+            "quantiles",
+            "autocovariance",
+        ):
             stated = self.stated.figures.get(name, ())
             found = self.found.figures.get(name, ())
             if not np.size(found) or np.shape(stated) != np.shape(found):
@@ -159,9 +166,11 @@ class Gaps:
             elif name == "passage_variance":  # its tail is long, so a sample's is often too small
                 doubt = noise * np.fmax(np.divide(stated, found), 1)
             elif name == "quantiles":  # a spacing near the quantile says little of those beyond
-                below, above = np.swapaxes(self.found.slack, 0, 1)  # type: ignore[arg-type]
+                assert self.found.slack is not None
+                below, above = self.found.slack.swapaxes(0, 1)
                 unresolved = self.pilot.scales.rounding(self.found)[:, None]
                 doubt = (np.where(stated < found, below, above) + unresolved) / FAR
+                noise = noise + unresolved
             elif name == "autocovariance":
                 is_known = self.is_light & self.is_light[:, self.pilot.request.partners]
                 doubt = noise * np.where(is_known, self.inflation[1], np.nan)[:, None]

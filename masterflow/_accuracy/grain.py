@@ -1,5 +1,6 @@
 """A smooth density for a state that moves in equal steps. Edges may fall between its sites."""
 
+import attrs
 import numpy as np
 
 from masterflow._expression.operations import Form
@@ -31,7 +32,7 @@ def _misplaced(mass: Floats, request: Request, spacing: Floats, grain: Floats) -
 def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     """For a whole law. A cell, or an observable that jumps, may gain or lose one site's mass."""
     has_jump = bool(inputs_through(request.graph, Form.JUMP))
-    is_felt = request.axes or request.quantiles or has_jump
+    is_felt = request.axes or request.quantiles or request.lags is not None or has_jump
     if not is_felt or non_stepwise_inputs(problem.increment_graph.program):
         return law
     spacing = _SPACING * problem.typical_step
@@ -44,8 +45,17 @@ def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     jump = abs(law.mean) + np.nan_to_num(law.variance / abs(law.mean), posinf=0)
     mass = 0.0 if law.mass is None else _misplaced(abs(law.mass), request, spacing, grain)
     moved: Floats | float = 0.0
-    if law.quantiles is not None:  # to the next site; they lie further apart in the tail of a square
-        moved = grain[:, None] * (np.sqrt(abs(law.variance)) + np.ptp(law.quantiles, axis=1) / 2)[:, None]
+    if (
+        law.quantiles is not None
+    ):  # to the next site; they lie further apart in the tail of a square
+        moved = (
+            grain[:, None]
+            * (np.sqrt(abs(law.variance)) + np.ptp(law.quantiles, axis=1) / 2)[:, None]
+        )
         moved = moved + 0 * law.quantiles
         moved[..., : problem.size] = spacing * (spread > 0)[:, None]
-    return law.uncertain_by(Uncertainty(shift, shift * jump, mass=mass, quantiles=moved))
+    errors = Uncertainty(shift, shift * jump, mass=mass, quantiles=moved)
+    if law.autocovariance is not None:  # even and odd sites take turns for ever
+        turns = (grain**2 * abs(law.variance))[:, None] / 4 + 0 * law.autocovariance
+        errors = attrs.evolve(errors, autocovariance=turns)
+    return law.uncertain_by(errors)

@@ -22,7 +22,7 @@ def full_variance(law: Law) -> Floats:
 
 @np.errstate(all="ignore")
 def following_moments(law: Law, partners: Integers, *, is_series: bool) -> Law:
-    """An autocovariance is no surer than its variance; nor the quantile of a series than its moments."""
+    """An autocovariance is no surer than the variance; nor a series' quantile than its moments."""
     mean, variance = moments_of(law.errors)[:, :, None]
     size = abs(law.variance)[:, None]
     if law.autocovariance is not None:
@@ -31,7 +31,9 @@ def following_moments(law: Law, partners: Integers, *, is_series: bool) -> Law:
         law = law.at_least(autocovariance=errors)
     if law.quantiles is not None and is_series:
         spread = np.sqrt(size)
-        change = np.maximum(np.sqrt(size + variance) - spread, spread - np.sqrt((size - variance).clip(0)))
+        change = np.maximum(
+            np.sqrt(size + variance) - spread, spread - np.sqrt((size - variance).clip(0))
+        )
         z = np.nan_to_num(abs(law.quantiles - law.mean[:, None]) / spread, nan=_FARTHEST)
         errors = np.nan_to_num(mean + z.clip(max=1e100) * change, nan=np.inf, posinf=np.inf)
         law = law.at_least(quantiles=law.errors.quantiles + errors)

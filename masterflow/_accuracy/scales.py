@@ -43,7 +43,9 @@ class Scales:
     A variance and a passage time are their own scales. That of a part's mean is its standard
     deviation, and that of an observable's the larger of its size and its standard deviation. That
     of a probability is 1. A quantile has the interquartile range in place of the standard
-    deviation, and an autocovariance has the variance. ``sampled`` is always the variance of any members that have been run.
+    deviation, and an autocovariance has the variance.
+
+    ``sampled`` is always the variance of any members that have been run.
     The halves of a complex number share their scales, so one that is nearly 0 costs no work.
     """
 
@@ -127,7 +129,11 @@ class Scales:
         is_lost = np.isinf(moments_of(errors)) & np.isfinite(moments_of(law)) & self.targets
         has_time = law.passage and np.isfinite(law.passage.mean)
         has_lost_quantile = law.mean_stderr is None and np.isinf(errors.quantiles).any()
-        return int(is_lost.sum()) + bool(has_lost_quantile) + bool(has_time and np.isinf(errors.passage))
+        return (
+            int(is_lost.sum())
+            + bool(has_lost_quantile)
+            + bool(has_time and np.isinf(errors.passage))
+        )
 
     def _figures(
         self, law: Law, errors: Uncertainty, scales: Floats, is_judged: Array, unknown: float
@@ -136,7 +142,9 @@ class Scales:
         yield Figure(0.0)
         request = self.request
 
-        def worst(names: list[str], values: Floats, amounts: Any, scale: Floats, where: Array) -> Figure:
+        def worst(
+            names: list[str], values: Floats, amounts: Any, scale: Floats, where: Array
+        ) -> Figure:
             """Of figures as (row, name, component)."""
             amounts = np.broadcast_to(amounts, values.shape)
             shares = np.nan_to_num(amounts / scale, nan=unknown, posinf=np.inf)
@@ -160,7 +168,9 @@ class Scales:
             spread = np.where(third - first > self.rounding(law), third - first, np.sqrt(scales[1]))
             scale = np.maximum(spread[:, None], np.where(self.is_part, 0, abs(law.quantiles)))
             names = [f"{x:g} quantile" for x in request.levels]
-            yield worst(names, law.quantiles, errors.quantiles, scale, where & request.is_asked[:, None])
+            yield worst(
+                names, law.quantiles, errors.quantiles, scale, where & request.is_asked[:, None]
+            )
         if law.autocovariance is not None and request.lags is not None:
             names = [f"autocovariance at lag {x}" for x in request.lags]
             yield worst(names, law.autocovariance, errors.autocovariance, variance, where)

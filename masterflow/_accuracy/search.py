@@ -264,7 +264,10 @@ class MethodSearch:
         usual = self._left(goal.usual)
         longest = self._left(goal.longest)
         # More members do not mend a doubt. But if some are censored, the survival curve is sound.
+        # So are the quantiles of a law without moments.
         is_stuck = own and own.is_doubtful and not own.law.has({"censored"})
+        if own and self._request.quantiles:
+            is_stuck = own._replace(lost=0).is_doubtful
         if self._has_enough or (own and own.share <= goal.enough) or is_stuck:
             return Stage(goal.aim, usual, usual, usual)
         if simulation.cost_to(goal.aim) < _TRIFLE * goal.usual:

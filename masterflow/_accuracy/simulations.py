@@ -14,6 +14,7 @@ from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, WORTHWHILE, Pilot
 from masterflow._accuracy.verdict import Verdict
 from masterflow._cost import counted
 from masterflow._errors import UnsupportedError
+from masterflow._problem import Uncertainty
 from masterflow._propagators.monte_carlo import MonteCarlo
 from masterflow._propagators.splitting import Splitting
 from masterflow._propagators.splitting.search import DIRECT
@@ -90,7 +91,13 @@ class Growth(Simulation):
         # A target in which all members agree may be an event that none has met.
         is_unanimous = pilot.scales.targets[0] & (verdict.law.variance[-1] == 0)
         is_unmet = sample.is_random and is_unanimous.any()
-        if law.has({"diverged", "censored"}) and not request.quantiles:  # only probabilities are left
+        if request.quantiles and (verdict.lost or law.has({"diverged"})):  # they remain sound
+            none = np.zeros(verdict.law.mean.shape)
+            errors = Uncertainty(none, none, quantiles=verdict.law.errors.quantiles)
+            ranked = attrs.evolve(verdict.law, uncertainty=errors)
+            target = pilot.scales.worst_target(ranked, np.nan)
+            self.verdict = verdict._replace(target=target, share=max(target.share, of_chances))
+        elif law.has({"diverged", "censored"}):  # only probabilities are left
             self.verdict = verdict._replace(share=of_chances)
         elif request.is_binned or (law.passage and request.last_step) or is_unmet or verdict.lost:
             self.verdict = verdict._replace(share=max(verdict.share, of_chances))

@@ -95,7 +95,11 @@ def _compiled(design: Design) -> tuple[MachineCode, int]:
                             routine.call(stage, new, read, *inputs)
                     with routine.when(is_kept & tallied.equal(READ)):
                         record = records + slot * members * (1 + len(quantities)) + tile
-                        for source, rows in (read, 1), (new, state_rows), (read + TILE, read_rows - 1):
+                        for source, rows in (
+                            (read, 1),
+                            (new, state_rows),
+                            (read + TILE, read_rows - 1),
+                        ):
                             routine.call(copy, source, record, TILE, members, rows, count)
                             record += members * rows
                     with routine.when(is_kept & tallied.not_equal(0) & tallied.not_equal(READ)):

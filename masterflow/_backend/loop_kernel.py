@@ -27,7 +27,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Pointer, Routine, Value, new_module
-from masterflow._backend.kernel import NOT_KEPT, READ, Design, Kernel, KernelCall, Ports, counts_of, work_of
+from masterflow._backend.kernel import (
+    NOT_KEPT,
+    READ,
+    Design,
+    Kernel,
+    KernelCall,
+    Ports,
+    counts_of,
+    work_of,
+)
 from masterflow._backend.lowering import lowered
 from masterflow._backend.moments import Moments, moments_by_member
 from masterflow._backend.passes import Workspace, compute, value_at

@@ -65,6 +65,9 @@ def _read(request: Request, series: Edgeworth, levels: Floats) -> Floats:
     for k in range(series.size):
         found[alive, :, k] = _of_part(series.marginal([k]), levels[alive])
     for observable in observables(request):
+        is_wanted = np.isin(np.r_[observable.here], request.kept).any()
+        if not (is_wanted or request.quantiles):
+            continue
         read = series.marginal(observable.reads)
         for k, row in enumerate(alive):
             own = read.rows(slice(k, k + 1))
@@ -77,7 +80,8 @@ def with_quantiles(law: Law, request: Request, series: Edgeworth) -> Law:
     """With any that are asked for. The errors of the moments are left to the judge."""
     if request.wants_extent:
         levels = np.tile(BULK_LEVELS, (len(law.mean), 1))
-        law = attrs.evolve(law, extent=Extent(*bulk(_read(request, series, levels))))
+        gaussian = attrs.evolve(series, terms=())  # the others may ripple far out
+        law = attrs.evolve(law, extent=Extent(*bulk(_read(request, gaussian, levels))))
     if not request.quantiles:
         return law
     p = request.levels

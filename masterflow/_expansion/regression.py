@@ -1,7 +1,7 @@
 """Autocovariances about a fixed point: a fluctuation decays as a disturbance does (Onsager, 1931).
 
-With the rates A of a step and the covariance S, ``C(k) = (1 + A)**k S``. That needs independent data,
-and holds for quantities that are affine in the state.
+With the rates A of a step and the covariance S, ``C(k) = (1 + A)**k S``. That needs independent
+data, and holds for quantities that are affine in the state.
 """
 
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def with_regression(
         # The curvature of the drift passes a fluctuation on to its square, and back.
         slower = 1 - min(correction.curvature**2, 0.5)
         others.append(regression(slower * rates, covariance))
-    errors = sum(np.asarray(Uncertainty.between(found, x).autocovariance) for x in others)
+    errors = np.sum([Uncertainty.between(found, x).autocovariance for x in others], axis=0)
     errors = np.maximum.accumulate(errors[:, ::-1], axis=1)[:, ::-1]  # each passes through 0
     return attrs.evolve(law, autocovariance=found.autocovariance).at_least(
         autocovariance=_MARGIN * errors

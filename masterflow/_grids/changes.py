@@ -82,8 +82,7 @@ def change(basins: Basins, old: Law, new: Law, *, moments: bool = True) -> Chang
         new = new.rows(slice(1, None))
     size, minor = _of_moments(old, new, request.state_size) if moments else (0.0, 0.0)
     if old.quantiles is not None and new.quantiles is not None:
-        slack = np.max([old.slack, new.slack], axis=(0, 2))  # type: ignore[arg-type]
-        moved = np.maximum(abs(new.quantiles - old.quantiles) - 2 * slack, 0.0)
+        moved = new.quantiles - old.quantiles
         size = max(size, _MINOR * _largest(moved, np.ptp(new.quantiles, axis=1, keepdims=True)))
     if new.autocovariance is not None and moments:
         variance = np.maximum(new.variance, new.variance[:, request.quantities.partners])

@@ -16,7 +16,6 @@ from masterflow._problem import Extent, Histogram, Law, Passage, Request
 
 Row = tuple[Floats, float]  # the law at one step, and the mass that the edge held in that step
 
-RIPPLE = np.array([[0], [-1e-6], [1e-6]])  # by how much a grid may miss a level, with any cells
 _MOST_KEPT = 2**25  # masses and values that wait for automatic bins; with more, it solves again
 _NUMBERS_AT_ONCE = 2**21  # rows times values: 16 MB
 
@@ -28,7 +27,6 @@ class PointMasses:
         self.request = request
         self.values = request.measure(states)
         self._binning: Any = self._slots(request) if request.axes else None
-        self.blur: Floats | None = None  # how far each value may be from those that it stands for
 
     @functools.cached_property
     def _orders(self) -> Integers:
@@ -46,8 +44,8 @@ class PointMasses:
             yield tuple(map(np.array, zip(*some, strict=True)))
 
     @np.errstate(all="ignore")
-    def law(self, masses: Floats, leaked: Floats | None = None) -> Law:
-        """For masses as (row, state). Any mass on an infinite value makes its moments NaN."""
+    def moments(self, masses: Floats, leaked: Floats | None = None) -> Law:
+        """With any bins, for masses as (row, state). Any mass on an inf makes its moments NaN."""
         request = self.request
         is_finite = np.isfinite(self.values)
         values = np.where(is_finite, self.values, 0.0)
@@ -73,29 +71,30 @@ class PointMasses:
             mass=masses @ self._binning if request.axes else None,
             histogram=histogram if is_kept else None,
         )
-        if request.wants_extent:
-            law = attrs.evolve(law, extent=Extent(*bulk(self._read(masses, BULK_LEVELS)[0])))
-        return self._with_quantiles(law, masses) if request.quantiles else law
+        if not request.wants_extent:
+            return law
+        return attrs.evolve(law, extent=Extent(*bulk(self._all_quantiles(masses, BULK_LEVELS))))
 
-    def _read(self, masses: Floats, levels: Floats) -> tuple[Floats, Floats]:
-        """The quantiles and their blur, as (row, level, component)."""
-        spend(in_numpy(8, len(masses) * self.values.size))
-        found = (x[first_reaching(running_mass(masses[:, x]), lowered(levels))] for x in self._orders)
-        places = np.arange(len(self.values)), np.stack([*found], axis=-1)
-        return self.values[places], np.zeros(1) if self.blur is None else self.blur[places]
+    def law(self, masses: Floats, leaked: Floats | None = None) -> Law:
+        """As `moments`, with the quantiles of masses that lie just on the states."""
+        law = self.moments(masses, leaked)
+        if not self.request.quantiles:
+            return law
+        quantiles = self._all_quantiles(masses, self.request.levels)
+        slack = np.zeros((len(masses), 2, *quantiles.shape[1:]))
+        return attrs.evolve(law, quantiles=quantiles, slack=slack)
 
-    def _with_quantiles(self, law: Law, masses: Floats) -> Law:
-        levels = self.request.levels + RIPPLE * (self.blur is not None)
-        values, blur = np.broadcast_arrays(*self._read(masses, levels.ravel()))
-        is_unknown = abs(masses) @ np.isnan(self.values).T > 0
-        values = np.where(is_unknown[:, None], np.nan, values).reshape(len(masses), *levels.shape, -1)
-        return with_slack(law, values, blur.reshape(values.shape)[:, :1])
+    def quantiles(self, component: int, masses: Floats, levels: Floats) -> Floats:
+        """As (row, level). Any mass on a value that is NaN makes them NaN."""
+        spend(in_numpy(6, masses.size))
+        values = self.values[component]
+        order = self._orders[component]
+        places = order[first_reaching(running_mass(masses[:, order]), lowered(levels))]
+        is_spoilt = masses[:, np.isnan(values)].any(axis=1, keepdims=True)
+        return np.where(is_spoilt & (not self.request.wants_extent), np.nan, values[places])
 
-
-def with_slack(law: Law, values: Floats, blur: Floats | float = 0.0) -> Law:
-    """From quantiles at levels that are moved by `RIPPLE`, as (row, move, level, component)."""
-    slack = np.where(values[:, 1:] == values[:, :1], 0.0, abs(values[:, 1:] - values[:, :1]))
-    return attrs.evolve(law, quantiles=values[:, 0], slack=slack + blur)
+    def _all_quantiles(self, masses: Floats, levels: Floats) -> Floats:
+        return np.dstack([self.quantiles(k, masses, levels) for k in range(len(self.values))])
 
 
 def joined(laws: list[Law]) -> Law:

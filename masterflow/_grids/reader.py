@@ -1,26 +1,22 @@
 """The quantities under densities that are splines."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import numpy as np
 
-from masterflow._cost import in_numpy, spend
 from masterflow._expression.operations import Form
 from masterflow._expression.structure import inputs_through
 from masterflow._grids.basins import Basins
 from masterflow._grids.bounds import OUTWARDS
-from masterflow._grids.point_masses import RIPPLE, PointMasses, Row, joined, with_slack
+from masterflow._grids.point_masses import PointMasses, Row, joined
+from masterflow._grids.quantiles import POINTS, SplineQuantiles
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature.splines import Splines, along_axes, mesh
-from masterflow._numerics.quantiles import running_mass
 from masterflow._problem import Law, Request
 
 GAUSS_POINTS = 4  # in a cell; they integrate a product of two cubics exactly
 _ROUGH_POINTS = 2**18  # in all, where a quantity jumps or bends; by trial
-_RANKED_POINTS = {1: 2**14, 2: 2**16}  # for the quantiles of an observable; by trial
-_RANKED_CELLS = 2**12  # along an axis, between which its distribution function is a line
 _ROUNDING = 1e-14  # of a sum of masses
 
 
@@ -55,11 +51,10 @@ class SplineReader:
         edges = {axis.component: axis.edges for axis in request.axes}
         bins_the_state = len(edges.keys() & range(len(bases))) == len(request.axes)
         is_rough = not bins_the_state or has_rough_observable(request)
-        is_ranked = bool(request.quantiles and request.graph.outputs)
+        least = POINTS[len(bases)] if request.quantiles and request.graph.outputs else 0
         self._to_masses = []
-        if is_rough or is_ranked or not nodes:
-            count = _ROUGH_POINTS if is_rough else _RANKED_POINTS[len(bases)] if is_ranked else 0
-            along = count ** (1 / len(bases))
+        if is_rough or least or not nodes:
+            along = (_ROUGH_POINTS if is_rough else least) ** (1 / len(bases))
             self.nodes = []
             for basis in bases:
                 parts = int(along / (GAUSS_POINTS * basis.size)) + 1
@@ -72,38 +67,9 @@ class SplineReader:
             self._to_bins = [x.integrals(edges.get(k, whole)).dot for k, x in enumerate(bases)]
             request = attrs.evolve(request, axes=())
         self._points = PointMasses(request, mesh(self.nodes))
-        self._bases = bases
-        if is_ranked:
-            values = self._points.values.reshape(-1, *map(len, self.nodes))
-            with np.errstate(invalid="ignore"):
-                changes = sum(abs(np.gradient(values, axis=k + 1)) for k in range(len(bases)))
-            self._points.blur = np.nan_to_num(changes).reshape(len(values), -1)
-
-    @functools.cached_property
-    def _marginals(self) -> list[tuple[Floats, list[Callable[[Floats], Floats]]]]:
-        """For each component, fine edges; and the maps that give the mass between them."""
-        found = []
-        for basis in self._bases:
-            cells = len(basis.breaks) - 1
-            places = np.linspace(0, cells, cells * (_RANKED_CELLS // cells + 1) + 1)
-            edges = np.interp(places, np.arange(cells + 1), basis.breaks)
-            own = [edges if x is basis else OUTWARDS * np.inf for x in self._bases]
-            found.append((edges, [x.integrals(e).dot for x, e in zip(self._bases, own, strict=True)]))
-        return found
-
-    def _with_quantiles_of_parts(self, law: Law, coefficients: Floats) -> Law:
-        """From the splines' integrals, which are far finer than the points."""
-        levels = self.request.levels + RIPPLE
-        values = np.zeros((len(coefficients), *levels.shape, len(self._bases)))
-        for k, (edges, maps) in enumerate(self._marginals):
-            masses = along_axes(maps, coefficients).reshape(len(coefficients), -1)
-            spend(in_numpy(20, masses.size))
-            below = running_mass(np.pad(masses, [(0, 0), (1, 0)]))
-            values[..., k] = [np.interp(levels, x, edges) for x in below]
-        parts = with_slack(law, values)
-        for name in "quantiles", "slack":
-            getattr(law, name)[..., : len(self._bases)] = getattr(parts, name)
-        return law
+        self._quantiles = None
+        if request.quantiles:
+            self._quantiles = SplineQuantiles(bases, self.nodes, self._points)
 
     def _bins(self, coefficients: Floats, totals: Floats) -> Floats:
         """As (row, slot)."""
@@ -121,11 +87,11 @@ class SplineReader:
             coefficients = along_axes(self.lifts, batch)
             masses = along_axes(self._to_masses, coefficients) if self._to_masses else batch
             flat = masses.reshape(len(batch), -1)
-            law = self._points.law(flat, leaked)
+            law = self._points.moments(flat, leaked)
             if self._to_bins:
                 law = attrs.evolve(law, mass=self._bins(coefficients, flat.sum(axis=1)))
-            if self.request.quantiles:
-                law = self._with_quantiles_of_parts(law, coefficients)
+            if self._quantiles:
+                law = self._quantiles.added_to(law, coefficients, flat)
             laws.append(law)
         basins = self.basins
         if basins.is_start_exact:  # a grid blurs a point, but step 0 is known

@@ -210,7 +210,9 @@ class Hierarchy:
             stepped: Polynomial = defaultdict(float)
             for term, x in self._search.product(monomial).items():
                 own = term % variable(self.step.first_coefficient) // first_gain
-                stepped[term - own * first_gain] += x * math.prod(gains[k] ** n for k, n in powers(own))
+                stepped[term - own * first_gain] += x * math.prod(
+                    gains[k] ** n for k, n in powers(own)
+                )
             found.append(stepped)
         return found
 

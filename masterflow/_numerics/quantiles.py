@@ -23,7 +23,7 @@ def first_reaching(cumulative: Floats, targets: Floats) -> Integers:
     else:
         targets = np.broadcast_to(targets, (len(cumulative), targets.shape[-1]))
         places = np.array([*map(np.searchsorted, cumulative, targets)])
-    return np.minimum(places, cumulative.shape[-1] - 1)
+    return np.asarray(np.minimum(places, cumulative.shape[-1] - 1))
 
 
 def running_mass(masses: Floats) -> Floats:

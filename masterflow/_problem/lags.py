@@ -30,7 +30,7 @@ def times_conjugate(moment: Callable[[Integers | slice], Array], partners: Integ
 def at_lag_zero(variance: Floats, partners: Integers) -> Floats:
     """C(0), from the variances."""
     side = np.sign(partners - np.arange(len(partners)))
-    return np.choose(side + 1, [0 * variance, variance, variance + variance[..., partners]])
+    return np.where(side < 0, 0.0, variance + np.where(side > 0, variance[..., partners], 0.0))
 
 
 def with_autocovariance(

@@ -227,8 +227,8 @@ class Law:
         crossed = kept[: request.crossed]
 
         def kept_of(source: Law | Uncertainty) -> dict[str, Any]:
-            arrays = {name: getattr(source, name, None) for name in _BY_COMPONENT}
-            return {name: x[..., kept] for name, x in arrays.items() if np.ndim(x)}  # type: ignore[index]
+            arrays: dict[str, Any] = {name: getattr(source, name, 0) for name in _BY_COMPONENT}
+            return {name: x[..., kept] for name, x in arrays.items() if np.ndim(x)}
 
         own = kept_of(self)
         if self.covariance is not None:

@@ -10,7 +10,7 @@ from masterflow._model.inputs import as_count, as_optional_count
 from masterflow._problem import MAX_RECORDED, Feature, Law, Problem, Request
 from masterflow._problem.problem import MAX_FOLLOWED
 from masterflow._simulation.extent import SCOUTS, scouted, with_extent
-from masterflow._simulation.lagged import HELD
+from masterflow._simulation.lagged import held
 from masterflow._simulation.passage import Exits
 from masterflow._simulation.sample import MAX_MEMBERS, Sample
 from masterflow._simulation.sampling import Sampling, entropy, with_origin
@@ -93,12 +93,12 @@ class MonteCarlo(Sampling):
                 "fewer paths, or give a sparser sequence of steps."
             )
         size = request.rows * min(self.members, MOST_POINTS) if request.quantiles else 0
-        size += 0 if request.lags is None else HELD * _FEWEST_IN_A_BLOCK * int(request.lags[-1])
-        if size * len(request.kept) > MAX_RECORDED:
+        size = size * len(request.kept) + _FEWEST_IN_A_BLOCK * held(request)
+        if size > MAX_RECORDED:
             reasons.append(
-                f"For these quantiles or lags a simulation would hold {size * len(request.kept):,} "
-                f"numbers, past the limit of {MAX_RECORDED:,}. Keep fewer parts, or ask for fewer "
-                "steps or shorter lags."
+                f"For these quantiles or lags a simulation would hold {size:,} numbers, past the "
+                f"limit of {MAX_RECORDED:,}. Keep fewer parts, or ask for fewer steps or shorter "
+                "lags."
             )
         return reasons
 

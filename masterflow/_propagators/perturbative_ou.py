@@ -115,7 +115,9 @@ class PerturbativeOU(Propagator):
             samples = (request.rows + 30) * min(30.0 ** min(size, 4), 1e5)
             seconds += 1e-9 * samples * work_of(request.graph)
         if request.quantiles and request.graph.outputs:
-            each = PRODUCT * size**2 + NUMPY_ENTRY * (20 + work_of(request.graph) + terms * self.order)
+            each = PRODUCT * size**2 + NUMPY_ENTRY * (
+                20 + work_of(request.graph) + terms * self.order
+            )
             seconds += request.rows * POINTS * each
         return seconds
 

@@ -150,11 +150,13 @@ def parse_request(
     read = {name: x for name, x in fields.items() if x.node in needed}
     quantities = Layout(problem.layout.shapes | {name: x.shape for name, x in observed.items()})
     is_kept = np.array([name in kept or name in observed for name in quantities.shapes])
+    if not is_kept.any() and (settings.get("quantiles") or settings.get("lags") is not None):
+        raise ModelError("`quantiles` and `lags` need an observable or a kept part; got neither.")
     halved = [x for x in itertools.compress(quantities.shapes, is_kept) if whole_of(x) != x]
     if halved and settings.get("quantiles"):
         raise ModelError(
-            f"{whole_of(halved[0])!r} is complex, and so has no quantiles. Observe its real part or "
-            "its size instead; `keep` leaves out a complex part of the state."
+            f"{whole_of(halved[0])!r} is complex, and so has no quantiles. Observe its real part "
+            "or its size instead; `keep` leaves out a complex part of the state."
         )
     box = as_mapping(leaves, "leaves", "{'w': (-1, 1)}")
     if verb == "first_passage" and not box:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 import xarray as xr
 
@@ -91,15 +90,11 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
         add(name, dims, chance, _error_of_a_chance(chance, error))
 
     errors = law.errors
-    shaped = {x: y for x, y in law.figures.items() if x in ALONG}
-    errors = attrs.evolve(
-        errors, **{x: np.broadcast_to(getattr(errors, x), y.shape) for x, y in shaped.items()}
-    )
     timed = [] if request.steps is None else ["step"]
     evolving = timed if request.verb == "evolve" else []
     layout = request.reported
-    figures = {x: _of_wholes(request, law, x) for x in STATISTICS}
-    doubts = {x: _of_wholes(request, errors, x) for x in STATISTICS if figures[x]}
+    figures = {x: _of_wholes(request, law, law, x) for x in STATISTICS}
+    doubts = {x: _of_wholes(request, law, errors, x) for x in STATISTICS if figures[x]}
     for name, shape in layout.whole_shapes.items():
         for statistic, doubt in doubts.items():
             along = [ALONG[statistic]] if statistic in ALONG else []
@@ -130,7 +125,9 @@ def _variables(law: Law, request: Request, naming: Naming) -> dict[str, Entry]:
     return variables
 
 
-def _of_wholes(request: Request, source: Law | Uncertainty, statistic: str) -> dict[str, Any]:
+def _of_wholes(
+    request: Request, law: Law, source: Law | Uncertainty, statistic: str
+) -> dict[str, Any]:
     """A statistic of each quantity, or its uncertainty, if there is one.
 
     That of a complex quantity has the sum of its halves' variances, and errors that are distances.
@@ -139,7 +136,10 @@ def _of_wholes(request: Request, source: Law | Uncertainty, statistic: str) -> d
     values = getattr(source, statistic, None)
     if values is None:
         return {}
-    found = wholes(layout.split(values[:, request.is_asked] if statistic == "quantiles" else values))
+    values = np.broadcast_to(values, getattr(law, statistic).shape)
+    found = wholes(
+        layout.split(values[:, request.is_asked] if statistic == "quantiles" else values)
+    )
     for name in found.keys() - layout.shapes.keys():
         if statistic == "variance":
             found[name] = found[name].real + found[name].imag

@@ -8,12 +8,22 @@ import numpy as np
 import scipy
 
 from masterflow._cost import NUMPY_ENTRY
-from masterflow._numerics.arrays import Array, Floats, Integers
+from masterflow._numerics.arrays import Floats, Integers
+from masterflow._problem import Request
 from masterflow._problem.lags import times_conjugate
 
 TRANSFORMING = 16 * NUMPY_ENTRY  # seconds for each value
-HELD = 16  # numbers for each member, component and lag up to the longest
 _SHORTEST = 64  # new steps in a piece
+_COPIES = 5  # of a piece, with its transforms
+
+
+def _piece_length(lags: Integers) -> int:
+    return 3 * int(lags[-1]) + _SHORTEST
+
+
+def held(request: Request) -> int:
+    """The numbers for each member."""
+    return 0 if request.lags is None else _COPIES * _piece_length(request.lags) * len(request.kept)
 
 
 class LaggedProducts:
@@ -23,11 +33,11 @@ class LaggedProducts:
         self._lags = lags
         self._partners = partners
         self._overlap = int(lags[-1])
-        self._size = scipy.fft.next_fast_len(3 * self._overlap + _SHORTEST, real=True)
+        self._size = scipy.fft.next_fast_len(_piece_length(lags), real=True)
         self._piece = np.zeros((self._size, members, len(partners)))
         self._filled = self._overlap
         self._steps = 0
-        self._spectrum: Array | float = 0.0
+        self._spectrum = np.zeros((self._size // 2 + 1, *self._piece.shape[1:]), complex)
 
     def add(self, deviations: Floats) -> None:
         """The next steps."""

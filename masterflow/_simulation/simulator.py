@@ -33,7 +33,7 @@ from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._problem import Problem, Request
 from masterflow._simulation.block import Block, Failure
-from masterflow._simulation.lagged import HELD, TRANSFORMING
+from masterflow._simulation.lagged import TRANSFORMING, held
 from masterflow._simulation.programs import Programs, programs_of
 from masterflow._simulation.quantiles import SORTING
 from masterflow._simulation.readout import readout
@@ -42,6 +42,7 @@ from masterflow._sources import Continuous, RandomGraph
 
 # These sizes bound the memory of one call of a kernel. Their values were found by trial.
 _MOST_CARRIED = 2**21  # numbers in the members of a block
+_LAGS_BESIDE = 4  # times as many may wait there for their lagged products
 _MOST_RECORDED = 2**18  # numbers in the recorded states
 _MOST_SUMS = 2**15  # numbers in the sums of a lane kernel
 _MOST_DRAWN = 2**16  # random numbers that are drawn beforehand
@@ -125,7 +126,9 @@ class Simulator:
         each = (SORTING if request.quantiles else 0) + (0 if request.lags is None else TRANSFORMING)
         ordering = each * len(request.kept)
         if self.can_tally:
-            return ordering + observing + ADDITION * (10 * len(request.kept) + 30 * len(request.axes))
+            return (
+                ordering + observing + ADDITION * (10 * len(request.kept) + 30 * len(request.axes))
+            )
         entries = self._ports.recorded + len(request.kept) + 12 * len(request.axes)
         if request.crossed > 1:
             entries += 3 * request.crossed
@@ -154,8 +157,7 @@ class Simulator:
             size = max(min(rounded // 2, 16), min(rounded // 8, 1024))
         else:
             size = max(min(rounded // 2, 256), min(rounded // 8, 8192), 16)
-        lags = self.request.lags
-        lagged = 0 if lags is None else HELD * int(lags[-1] + 16) * len(self.request.kept) // 4
+        lagged = held(self.request) // _LAGS_BESIDE
         most = _MOST_CARRIED // (self._ports.carried + self._ports.draws + lagged)
         return max(min(size, most), 1 if self.by_member else 2 * WIDTH)
 
@@ -303,7 +305,8 @@ class Simulator:
     ) -> Iterator[tuple[Moments, Integers, Floats | None]]:
         """As `visit`, but yield only moments and histograms, which the kernel sums as it goes.
 
-        For quantiles it yields the kept components too. If a member fails, it stops, with the block as it was at the last yield.
+        For quantiles it yields the kept components too. If a member fails, it stops, with the block
+        as it was at the last yield.
         """
         assert self._kernel
         members = len(block.members)

@@ -145,5 +145,5 @@ class Sketch:
         values = np.array(np.hsplit(values, len(ranks)))
         values[np.isnan(values) | (ranks > count - unknown)] = np.inf
         values[ranks <= 0] = -np.inf
-        values[0, (ranks[0] <= 0) | (ranks[0] > count - unknown)] = np.nan
+        values[0, unknown >= count * np.minimum(p, 1 - p)] = np.nan
         return values

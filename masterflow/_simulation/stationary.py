@@ -40,6 +40,7 @@ _SEARCH_CORRELATION = 0.25
 _CHECK_FALSE_ALARM = 1e-5
 _CHECK_CORRELATION = 0.6
 _ENOUGH = 64  # members, for that check and for a variance
+_LAGS_IN_A_WINDOW = 3  # the longest then has five sixths of the pairs that lag 0 has
 _RELAXATIONS = 10  # that a burn-in is taken to last
 
 
@@ -154,7 +155,7 @@ class TimeAverages(Sample):
 
     def _make_room_for_lags(self) -> None:
         if self.request.lags is not None:
-            self.length *= _power_of_two(self.request.lags[-1] / self.length)
+            self.length *= _power_of_two(_LAGS_IN_A_WINDOW * self.request.lags[-1] / self.length)
 
     @np.errstate(all="ignore")
     def take_burn_in(self, burn_in: int, members: int, workers: Workers) -> None:

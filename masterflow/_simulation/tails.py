@@ -150,6 +150,6 @@ def heavy_tail(request: Request, is_lost: Array, cause: str) -> Iterator[Diagnos
         yield Diagnostic(
             "heavy_tail",
             f"{cause.format(', '.join(names))} The uncertainty of such a moment is inf. "
-            "Probabilities from `bins` remain sound.",
+            "Probabilities from `bins` remain sound, and so do `quantiles`.",
             is_quiet=not is_loud.any(),
         )

@@ -183,7 +183,9 @@ def _tally(
                 has_failed = ~np.isfinite(parts).all(axis=1, keepdims=True)
                 diverged.extend(has_failed.sum(axis=(1, 2)))
             if request.quantiles:
-                sketches.append(sketch(np.where(has_failed, lost(), values) if block.failure else values))
+                sketches.append(
+                    sketch(np.where(has_failed, lost(), values) if block.failure else values)
+                )
             if fresh:
                 means, variances = np.stack([*map(average, parts)], axis=1)
                 values[:, fresh.columns] = means

@@ -181,7 +181,9 @@ class Windows:
         members = len(block.members)
         lags = request.lags
         products = None if lags is None else LaggedProducts(lags, request.partners, members)
-        quantiles = tally.sketch.read()[0].T[:, None, :, None] if tally.sketch else np.empty((0,) * 4)
+        quantiles = (
+            tally.sketch.read()[0].T[:, None, :, None] if tally.sketch else np.empty((0,) * 4)
+        )
         below = np.zeros((len(quantiles), len(request.kept), members))
         steps = np.append(self._sampled(0), self._sampled(1))
         for seen in self.simulator.visit(block, steps, tick):

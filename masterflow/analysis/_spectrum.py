@@ -61,7 +61,9 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     name = f"{quantity}_autocovariance"
     variables = [*map(str, result)] if isinstance(result, xr.Dataset) else []
     if name not in variables or "lag" not in result[name].dims:
-        known = [x.removesuffix("_autocovariance") for x in variables if x.endswith("_autocovariance")]
+        known = [
+            x.removesuffix("_autocovariance") for x in variables if x.endswith("_autocovariance")
+        ]
         raise ModelError(
             "This needs a whole result with the autocovariance of the quantity, as from "
             f"model.stationary(lags=200); got {quantity!r}, and this {type(result).__name__} has "
@@ -70,9 +72,13 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     lags = result.lag.values
     if not np.array_equal(lags, np.arange(len(lags))):
         raise ModelError(
-            f"A spectrum needs every lag from 0 on; got {brief(lags)}. Give a count, as in lags=200."
+            f"A spectrum needs every lag from 0 on; got {brief(lags)}. Give a count, as in "
+            "lags=200."
         )
-    require_distinct([*{*map(str, result[name].coords), *map(str, result[name].dims)}, "frequency"], "its dimension or label first")
+    require_distinct(
+        [*{*map(str, result[name].coords), *map(str, result[name].dims)}, "frequency"],
+        "its dimension or label first",
+    )
     cells = _FEWEST_FREQUENCIES * 2 ** (len(lags) // _FEWEST_FREQUENCIES).bit_length()
     places = np.arange(-cells if np.iscomplexobj(result[name]) else 0, cells + 1)
     members = _setting(result, "members")
@@ -80,7 +86,7 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     at_zero = result.get(f"{quantity}_mean_stderr", np.nan) ** 2
     at_zero = at_zero * members * _setting(result, "averaged_steps")
     power, error = xr.apply_ufunc(
-        lambda *x: tuple(y[places] for y in _spectrum(*x, size=2 * cells)),
+        lambda *x: tuple(y[places] for y in _spectrum(2 * cells, *x)),
         result[name],
         result[f"{name}_uncertainty"],
         at_zero,
@@ -110,7 +116,7 @@ def _setting(result: xr.Dataset, name: str) -> Any:
         for dim, label in run.get("at", {}).items():
             if dim in result.coords:
                 is_own = is_own & (result[dim] == label)
-        found = xr.where(is_own, run.get(name, np.nan), found)
+        found = found.where(~is_own, run.get(name, np.nan))
     return found
 
 
@@ -121,7 +127,7 @@ def _summed(values: Array, size: int) -> Floats:
 
 @np.errstate(all="ignore")
 def _spectrum(
-    values: Array, errors: Floats, at_zero: float, members: float, size: int
+    size: int, values: Array, errors: Floats, at_zero: float, members: float
 ) -> tuple[Floats, Floats]:
     """The power and its uncertainty, from one autocovariance. ``members`` is NaN for a theory."""
     power = _summed(values, size)
@@ -129,27 +135,33 @@ def _spectrum(
         return power, np.where(np.isnan(power), np.nan, np.inf)
     turns = np.exp(-2j * np.pi * np.arange(size) / size)
     is_sampled = bool(members > 1)
-    error = _summed(errors, size)[0] + _left_out(values, errors, turns, is_sampled)
-    if not is_sampled:  # its errors may have one sign at all lags
-        return power, error
-    # A sample's errors are correlated as Bartlett (1946) found: that of the power is a share of the
-    # power itself. By Parseval's theorem their squares have the same sum as those of the lags.
-    lags = np.arange(len(values))
-    smooth = _summed(values * (1 - lags / len(values)), size).clip(0)  # Fejer's mean
-    smooth = np.maximum(smooth, abs(power))
-    # For a real quantity the errors at f and -f are one, and near 0 and 1/2 they add up.
-    overlap = _summed(np.ones(len(values)), size)[2 * np.arange(size) % size] / (2 * lags[-1] + 1)
-    shape = smooth**2 * (1 + np.isrealobj(values) * overlap.clip(0))
-    total = _summed(errors**2, size)[0]
-    sampling = _SAMPLING_MARGIN * np.sqrt(total * np.nan_to_num(shape / shape.mean()))
-    error += np.minimum(sampling - _summed(errors, size)[0], 0)
+    left_out = _left_out(values, errors, turns, is_sampled)
+    error = _summed(errors, size)[0]  # if they have one sign at all lags, as a theory's may
+    if not is_sampled:
+        return power, error + left_out
+    sampling = np.minimum(_sampling_error(power, errors, np.isrealobj(values)), error)
     # A slow mode may hide in the noise of single lags. It adds to the lowest frequencies.
-    noise = at_zero * np.sqrt(2 / members)
+    noise = coverage_factor(int(members)) * np.sqrt(2 / members) * at_zero
     gap = abs(at_zero - power[0])
-    if gap > coverage_factor(int(members)) * noise + error[0]:
+    if gap > np.hypot(noise, sampling[0]):
         level = abs(values[-1]) + errors[-1]
-        error += np.fmin(gap + 2 * noise, 2 * level / abs(1 - turns))
-    return power, error
+        left_out = np.maximum(left_out, np.fmin(gap + noise, 2 * level / abs(1 - turns)))
+    return power, sampling + left_out
+
+
+def _sampling_error(power: Floats, errors: Floats, is_real: bool) -> Floats:
+    """From the errors of the lags, which are correlated as Bartlett (1946) found.
+
+    The variance of the power goes as the squared power, blurred by the squared transform of the
+    window of lags. By Parseval's theorem its mean is the sum of the variances of the lags.
+    """
+    size = len(power)
+    window = _summed(np.ones(len(errors)), size)
+    shape = abs(scipy.fft.ifft(scipy.fft.fft(power**2) * scipy.fft.fft(window**2)))
+    if is_real:  # the errors at f and -f are one, and near 0 and 1/2 they add up
+        shape *= 1 + (window[2 * np.arange(size) % size] / window[0]).clip(0)
+    total = _summed(errors**2, size)[0]
+    return np.asarray(_SAMPLING_MARGIN * np.sqrt(total * np.nan_to_num(shape / shape.mean())))
 
 
 def _left_out(values: Array, errors: Floats, turns: Array, is_sampled: bool) -> Floats:

@@ -29,7 +29,10 @@ CHANGES = {
     "mf.UpdateRule.with_weight_decay(self, rate, part=None)": "`with_weight_decay`",
     "mf.Auto(*, rtol=None, seconds=None, seed=0) < Propagator": "Auto(rtol=0.01)",
     "mf.Ensemble.stationary(self, propagator=Auto(), *, observe=None, bins=None, covariance=True, "
-    "keep=None, local=False)": "local=True",
+    "keep=None, local=False, quantiles=None, lags=None)": "local=True",
+    "mf.Ensemble.evolve(self, propagator=Auto(), *, steps, observe=None, bins=None, "
+    "covariance=False, keep=None, quantiles=None)": "`quantiles`",
+    "mf.analysis.power_spectrum(result, quantity)": "`analysis.power_spectrum`",
     "mf.DeterministicEquivalent(*, cross_check=True) < Propagator": "`DeterministicEquivalent`",
     "mf.tune(build, parameters, *, objective, steps=None, propagator=Auto(), executor=None, "
     "progress=None)": "`tune`",

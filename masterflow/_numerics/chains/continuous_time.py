@@ -24,9 +24,15 @@ _SPAN = 2.0  # an implicit step, in units of the time of its resolvent
 
 
 class ContinuousChain:
-    """For rates among states at ``places``. Mass is conserved, and never negative."""
+    """For rates among states at ``places``. Mass is conserved, and never negative.
 
-    def __init__(self, rates: Any, places: Array, first_step: float = 0.0) -> None:
+    With ``is_signed`` it moves changes of a law instead, as (state, change).
+    """
+
+    def __init__(
+        self, rates: Any, places: Array, first_step: float = 0.0, *, is_signed: bool = False
+    ) -> None:
+        self._is_signed = is_signed
         self.rates = rates
         self.places = places
         self.leaving = rates.sum(axis=1)
@@ -47,8 +53,8 @@ class ContinuousChain:
         mean = self.fastest * time
         counts = np.arange(int(mean + 7 * math.sqrt(mean) + 10))
         weights = np.exp(counts * math.log(mean) - mean - scipy.special.gammaln(counts + 1))
-        spend(in_numpy(6 * len(counts), len(mass)))
-        total = np.zeros(len(mass))
+        spend(in_numpy(6 * len(counts), mass.size))
+        total = np.zeros(mass.shape)
         for weight in weights:
             if weight > 1e-16:  # or it is lost in rounding
                 total += weight * mass
@@ -59,7 +65,7 @@ class ContinuousChain:
         """The resolvent ``(I - time L)**-1``: the law after an exponential time with this mean."""
         if self.fastest * time > _STIFF:
             elimination = Elimination(self.rates, np.full(len(self.leaving), 1 / time), self.places)
-            return lambda mass: elimination.visits(mass) / time
+            return lambda mass: np.apply_along_axis(elimination.visits, 0, mass) / time
         matrix = scipy.sparse.diags_array(1 + time * self.leaving) - time * self.rates.T
         # The diagonal dominates. Unless SuperLU is told so, it can undo the order and take minutes.
         return factorised(matrix, pivot=0.0)
@@ -67,13 +73,15 @@ class ContinuousChain:
     def _implicit(self, mass: Floats, time: float) -> tuple[Floats, float]:
         """``exp(time L) = R sum of Laguerre_k(span) (1 - R)**k`` for the resolvent R; its error."""
         resolvent = self._resolvent(time / _SPAN)
+        size = abs(mass).sum(axis=0) + _TINY
         term = total = resolvent(mass)
         for coefficient in scipy.special.eval_laguerre(np.arange(1, _TERMS), _SPAN):
             term = term - resolvent(term)
             total = total + coefficient * term
-            if abs(term).sum() < _TOLERANCE / 1000:  # only slow modes are left
+            error = float(np.max(abs(term).sum(axis=0) / size))
+            if error < _TOLERANCE / 1000:  # only slow modes are left
                 break
-        return total, float(abs(term).sum())
+        return total, error
 
     def advance(self, mass: Floats, time: float) -> Floats:
         """The mass after some time."""
@@ -94,6 +102,8 @@ class ContinuousChain:
                 if error < _TOLERANCE / 100 and step == self.step:
                     self.step *= 4
             time -= step
-            mass = np.where(new < _TINY, 0.0, new)  # what is negative is within the error
-            mass /= mass.sum()
+            mass = np.where(abs(new) < _TINY, 0.0, new)
+            if not self._is_signed:
+                mass = mass.clip(0)  # what is negative is within the error
+                mass /= mass.sum()
         return mass

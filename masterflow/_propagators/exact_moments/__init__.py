@@ -17,7 +17,11 @@ from masterflow._propagators.exact_moments.lagged import with_lags
 from masterflow._propagators.exact_moments.long_run import unknown_rest
 from masterflow._propagators.exact_moments.matrices import by_matrices
 from masterflow._propagators.exact_moments.modes import by_modes
-from masterflow._propagators.exact_moments.monomials import by_monomials, centred, with_fourth_moments
+from masterflow._propagators.exact_moments.monomials import (
+    by_monomials,
+    centred,
+    with_fourth_moments,
+)
 from masterflow._sources import Finite
 
 _REFUSED = (
@@ -44,7 +48,8 @@ class ExactMoments(Propagator):
     Gaussian input, a risk costs time linear in the dimension if ``keep=()``.
 
     Observables may be of degree two in the state. Their variances need fourth moments, which are
-    found for a few weights only, and are otherwise NaN. There are no ``bins``.
+    found for a few weights only, and are otherwise NaN. Their autocovariances need those too.
+    There are no ``bins`` or ``quantiles``.
 
     Parameters
     ----------

@@ -141,7 +141,9 @@ class Readout:
         gradients = np.vstack([*map(dense, rows)]).T
         weighted = equations.entries.square(now.second[0]) @ gradients
         advance = power_of(fastest(identity + scipy.sparse.diags_array(gains) @ equations.slope))
-        return with_autocovariance(law, request.lags, request.partners, gradients, weighted, advance)
+        return with_autocovariance(
+            law, request.lags, request.partners, gradients, weighted, advance
+        )
 
     def rounding(self, law: Law, steps: Array) -> Uncertainty:
         """That of so many steps, and that of a jump which is the difference of large numbers."""

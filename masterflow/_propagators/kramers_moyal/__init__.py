@@ -104,7 +104,9 @@ class KramersMoyal(Propagator):
 
     def _cost(self, problem: Problem, request: Request) -> float:
         """A rule of thumb; the numbers were found by trial."""
-        stepping = 1 if request.steps is None else 3
+        stepping = 1.0 if request.steps is None else 3
+        if request.lags is not None:
+            stepping += problem.size**3 * (2 + len(request.lags) / 30)
         return (0.15 + 400 * average_cost(problem)) * on_a_grid(6, problem.size) * stepping
 
     def _solve(self, problem: Problem, request: Request) -> Law:

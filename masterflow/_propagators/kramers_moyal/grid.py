@@ -5,7 +5,6 @@ The equation is ``dP/dt = -a div(f P) + a**2 div div(D P) / 2``. Its coefficient
 midpoints between them; on a plane they are just the nodes.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -242,21 +241,11 @@ class DiffusionGrid:
         request = self.request
         if request.lags is None:
             return law
-        chain = ContinuousChain(self.constant_rates(), self.places)
-
-        def advance(columns: Floats, count: int) -> Floats:
-            """The chain moves laws, so each column is taken as the difference of two."""
-            later = np.zeros(columns.shape)
-            for k, sign in itertools.product(range(columns.shape[1]), (1, -1)):
-                part = np.maximum(sign * columns[:, k], 0.0)
-                if (total := part.sum()) > 0:
-                    later[:, k] += sign * total * chain.advance(part / total, count)
-            return later
-
+        chain = ContinuousChain(self.constant_rates(), self.places, is_signed=True)
         values = request.measure(self.states).T
         d = values - mass @ values
         partners = request.quantities.partners
-        return with_autocovariance(law, request.lags, partners, d, mass[:, None] * d, advance)
+        return with_autocovariance(law, request.lags, partners, d, mass[:, None] * d, chain.advance)
 
     def first_passage(self) -> GridSolution:
         """It keeps `arrival`, the mass that leaves at each node."""

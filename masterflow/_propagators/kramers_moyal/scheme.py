@@ -82,9 +82,10 @@ class FokkerPlanck(Scheme):
     def can_afford(self, domain: Domain) -> bool:
         nodes = domain.cells.prod()
         work = 1 + self.average.size / 30
-        if self.stretches:
-            work += (30 + len(self.stretches) / 4) * self.problem.size
-        is_line_in_time = self.request.verb == "evolve" and self.problem.size == 1
+        lags = () if self.request.lags is None else self.request.lags
+        if times := len(self.stretches) + len(lags) * self.request.quantities.size:
+            work += (30 + times / 4) * self.problem.size
+        is_line_in_time = (self.request.verb == "evolve" or len(lags)) and self.problem.size == 1
         most = _AFFORDABLE_NODES_IN_TIME if is_line_in_time else _AFFORDABLE_NODES
         return bool(nodes * work < _AFFORDABLE_WORK and nodes < most)
 

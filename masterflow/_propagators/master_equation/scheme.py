@@ -233,9 +233,10 @@ class _SplineGrid:
         splines = self.splines
         step = self.first.moments
         powers = Powers(lambda: splines.coefficients(step.toarray()))
+        can_square = self._can_square(int(request.lags[-1]))
 
         def advance(columns: Floats, count: int) -> Floats:
-            if self._can_square(int(request.lags[-1])):  # type: ignore[index]
+            if can_square:
                 return powers.apply(columns, count)
             for _ in range(count):
                 spend(in_numpy(10, 0) + in_numpy(columns.shape[1], step.nnz + 30 * len(columns)))
