@@ -24,6 +24,7 @@ nav:
       - extending.md
   - Reading the answers:
       - results.md
+      - quantiles.md
       - uncertainty.md
       - diagnostics.md
       - analysis.md

@@ -138,9 +138,9 @@ def learning_curve(
     two, and so on. The median is then the curve, if it is among them, and the mean a thin line.
 
     Each component and swept value has one colour, and each propagator one line style. Sample paths
-    are drawn faintly, where the result has them. The scale is logarithmic if the curves are positive
-    and span more than a decade. A complex quantity gives a curve for its real part, and one for its
-    imaginary part.
+    are drawn faintly, where the result has them. The scale is logarithmic if the curves are
+    positive and span more than a decade. A complex quantity gives a curve for its real part, and
+    one for its imaginary part.
 
     Parameters
     ----------

@@ -24,6 +24,22 @@ def test_learning_curve_draws_the_means():
         mf.plot.learning_curve(run, "loss")
 
 
+def test_learning_curve_draws_the_median_between_bands():
+    levels = [0.05, 0.25, 0.5, 0.75, 0.95]
+    run = relaxation(initial=3).evolve(simulation(), steps=20, quantiles=levels)
+    axes = mf.plot.learning_curve(run, "w")
+    median, mean = (line.get_ydata() for line in axes.lines)
+    np.testing.assert_array_equal(median, run.w_quantile.sel(quantile=0.5))
+    np.testing.assert_array_equal(mean, run.w_mean)
+    assert axes.get_ylabel() == "median of w"
+    for band, pair in zip(axes.collections, ([0.05, 0.95], [0.25, 0.75]), strict=True):
+        heights = band.get_paths()[0].vertices[:, 1]
+        assert set(heights) == set(run.w_quantile.sel(quantile=pair).values.flat)
+    lone = mf.plot.learning_curve(run.sel(quantile=0.95), "w")
+    np.testing.assert_array_equal(lone.lines[1].get_ydata(), run.w_quantile.sel(quantile=0.95))
+    assert lone.get_ylabel() == "mean of w"
+
+
 def test_a_swept_value_has_one_colour_and_a_method_one_style():
     def both(gain):
         methods = [simulation(100, paths=2), mf.ExactMoments()]

@@ -174,6 +174,7 @@ class Gaps:
             elif name == "autocovariance":
                 is_known = self.is_light & self.is_light[:, self.pilot.request.partners]
                 doubt = noise * np.where(is_known, self.inflation[1], np.nan)[:, None]
+                doubt += _ALIASED_MASS * self.found.variance[:, None]
             else:  # a binomial error, at the worst chance between the two
                 chance = np.clip(0.5, *np.sort([stated, found], axis=0))
                 binomial = np.sqrt(abs(chance * (1 - chance)) / self.sample.independent)

@@ -58,7 +58,7 @@ def with_regression(
         # The curvature of the drift passes a fluctuation on to its square, and back.
         slower = 1 - min(correction.curvature**2, 0.5)
         others.append(regression(slower * rates, covariance))
-    errors = np.sum([Uncertainty.between(found, x).autocovariance for x in others], axis=0)
+    errors = np.array([Uncertainty.between(found, x).autocovariance for x in others]).sum(axis=0)
     errors = np.maximum.accumulate(errors[:, ::-1], axis=1)[:, ::-1]  # each passes through 0
     return attrs.evolve(law, autocovariance=found.autocovariance).at_least(
         autocovariance=_MARGIN * errors

@@ -60,7 +60,10 @@ class SharedBins(dict[str, Any]):
                     raise
         extent = Extent.union(extents)
         kept = request.kept  # whose formulas, or a Box, may bound them
-        extent.low[kept] = np.maximum(extent.low[kept], bounds_of(problem, request)[0])
+        low = extent.low[kept]
+        bound = bounds_of(problem, request)[0]
+        reaches = low - bound < _MARGIN * (extent.high[kept] - low)  # a density may peak just there
+        extent.low[kept] = np.where(reaches, bound, low)
         return extent
 
 

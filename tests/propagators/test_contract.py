@@ -114,6 +114,32 @@ def test_schema_of_stationary(propagator):
 
 @approximate
 @each
+def test_schema_of_quantiles_and_lags(propagator, tmp_path):
+    """A method gives them along their own dimensions, or refuses."""
+    model = matrix_model(propagator)
+    is_flow = isinstance(propagator, mf.FluidLimit)
+    for argument, value, name, dim, refuses in [
+        ("quantiles", [0.9, 0.1], "M_quantile", "quantile", is_flow or propagator is EXACT),
+        ("lags", [3, 0], "M_autocovariance", "lag", is_flow),
+    ]:
+        if refuses:
+            with pytest.raises(mf.UnsupportedError, match=f"takes no `{argument}`.*MonteCarlo"):
+                model.stationary(propagator, **{argument: value})
+            continue
+        law = model.stationary(propagator, **{argument: value})
+        assert law[name].dims == law[f"{name}_uncertainty"].dims == (dim, "row", "column")
+        assert law[dim].values.tolist() == sorted(value)
+        assert np.isfinite(law[f"{name}_uncertainty"]).all()
+        law.to_netcdf(tmp_path / "law.nc")
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / "law.nc"), law)
+        if dim == "lag":
+            np.testing.assert_allclose(law[name].sel(lag=0), law.M_variance)
+        else:
+            np.testing.assert_allclose(law[name].mean(dim), TARGET, atol=0.03)
+
+
+@approximate
+@each
 def test_a_tree_with_a_step_of_ones_own_is_the_plain_rule(propagator):
     plain = suited(relaxation(initial=2), propagator)
     rule = mf.rule(lambda p, x: {"a": {"w": 2 * x}}).with_weight_decay(2)

@@ -51,6 +51,25 @@ def test_a_smooth_rule(seed):
         np.testing.assert_allclose(run.w_variance, true.w_variance[-1], rtol=spread)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@approximate
+def test_quantiles_and_lags_agree_within_their_uncertainties(seed):
+    is_markov, squash = seed % 2 == 1, np.tanh if seed < 4 else np.positive
+    model = random_model(seed, 0.03 + 0.01 * seed, 1, is_markov, squash)
+    methods = [mf.MasterEquation(), simulation(500), mf.KramersMoyal(), mf.ExactMoments()]
+    methods += [] if is_markov else [mf.PerturbativeOU(), mf.PerturbativeOU(order=2)]
+    for name, request in [
+        ("w_quantile", {"quantiles": [0.02, 0.5, 0.9]}),
+        ("w_autocovariance", {"lags": [0, 1, 10, 60]}),
+    ]:
+        laws = mf.compare(model.stationary, methods, unsupported="skip", **request)
+        laws = laws.sel(propagator=laws.supported)
+        errors = laws[f"{name}_uncertainty"]
+        assert errors[0].max() < 1e-4
+        slack = np.where(laws.propagator == "MonteCarlo", 2, 1)[:, None, None]  # 4 standard errors
+        assert (abs(laws[name] - laws[name][0]) <= slack * errors + errors[0]).all()
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_an_affine_rule_at_a_large_gain(seed):
     affine = random_model(seed, 0.5, 1, seed % 2 == 1, squash=np.positive)
