@@ -31,6 +31,7 @@ _MOST_CURVES = 40
 _MOST_STEPS = 6  # of a density
 _MOST_PATHS = 20  # beside each curve
 _CYCLE_COLOURS = 10  # in Matplotlib's default cycle; more curves get shades of a colour map
+_FARTHEST_MEAN = 1000  # times the quantiles; one that blows up would flatten them
 _LEGEND_INSIDE = 7  # entries; a longer legend stands beside the axes
 _LEGEND_ROWS = 21
 
@@ -186,6 +187,8 @@ def learning_curve(
     ranked = f"{quantity}_quantile"
     statistic = "mean"
     drawn = [result[name]]
+    if "quantile" not in result.coords or not result["quantile"].size:  # none is left to name
+        result = result.drop_vars(ranked, errors="ignore")
     if ranked in result:
         if "quantile" not in result[ranked].dims:  # one level was selected
             result = result.assign({ranked: result[ranked].expand_dims("quantile")})
@@ -196,9 +199,10 @@ def learning_curve(
             result = result.assign(
                 {f"{quantity}_median": result[ranked].sel(quantile=0.5, drop=True)}
             )
-    least = min(x.min().fillna(np.inf).item() for x in drawn)
-    most = max(x.max().fillna(-np.inf).item() for x in drawn)
-    if decibels and result[f"{quantity}_{statistic}"].min() < 0:
+    values = np.concatenate([x.values.ravel() for x in drawn])
+    least = np.fmin.reduce(values, initial=np.inf)
+    most = np.fmax.reduce(values, initial=-np.inf)
+    if decibels and (result[f"{quantity}_{statistic}"] < 0).any():
         raise ModelError(
             f"Decibels need a quantity that is not negative; the {statistic} of {quantity} reaches "
             f"{result[f'{quantity}_{statistic}'].min().item():.3g}. Observe its square."
@@ -218,7 +222,8 @@ def learning_curve(
         if len(colours) > 1:  # with a single case, each method has a colour too
             colours[case] = colour
         if statistic == "median":
-            ax.plot(curve.step, shown(curve[name]), ls=dashes[method], c=colour, linewidth=0.5)
+            mean = curve[name].where(abs(curve[name]) <= _FARTHEST_MEAN * abs(curve[ranked]).max())
+            ax.plot(curve.step, shown(mean), ls=dashes[method], c=colour, linewidth=0.5)
         for low, high in _bands(curve, quantity, decibels):
             if low is high:
                 ax.plot(curve.step, shown(low), ls=":", c=colour)

@@ -38,6 +38,8 @@ def test_learning_curve_draws_the_median_between_bands():
     lone = mf.plot.learning_curve(run.sel(quantile=0.95), "w")
     np.testing.assert_array_equal(lone.lines[1].get_ydata(), run.w_quantile.sel(quantile=0.95))
     assert lone.get_ylabel() == "mean of w"
+    for unnamed in run.sel(quantile=0.5, drop=True), run.isel(quantile=[]):
+        assert len(mf.plot.learning_curve(unnamed, "w").lines) == 1
 
 
 def test_a_swept_value_has_one_colour_and_a_method_one_style():

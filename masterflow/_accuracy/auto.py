@@ -106,13 +106,17 @@ class Auto(Propagator):
             return attrs.evolve(law, histogram=None)
         name = named(best.method)
         tolerated = self.rtol or TOLERATED
-        if best.share > tolerated and not law.has(_EXPLAINED):
+        share = max(best.share, best.target.share) if request.quantiles else best.share
+        if share > tolerated and not law.has(_EXPLAINED):
             unresolved = "There are too few members to resolve a probability, or a rare event."
             cause = best.target if best.target.share > tolerated else unresolved
             limit = f"rtol={self.rtol:g}" if self.rtol else f"{tolerated:.0%}"
+            remedy = "Give it more `seconds`."
+            if best.share <= tolerated:
+                remedy = "The law has a gap just at this level, so ask for one beside it."
             message = (
                 f"{cause} That is short of {limit}, and the best that Auto found in its time, by "
-                f"{name}. Give it more `seconds`."
+                f"{name}. {remedy}"
             )
             law = law.noting(Diagnostic("uncertain", message))
         work = round(clock.spent, 3)

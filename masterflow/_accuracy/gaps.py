@@ -182,6 +182,8 @@ class Gaps:
             least = doubt * threshold(np.size(gap), min(members, _GROUPS), self.is_exact)
             is_wrong = np.any(gap - claimed > least + (_ALIASED_MASS if name == "mass" else 0))
             is_shown = is_wrong | np.isnan(claimed) | (gap > least) & (not self.is_exact)
+            if name == "quantiles" and not self.is_exact:  # a smooth law cannot place it in a gap
+                is_shown |= self.found.is_flat
             errors[name] = np.where(is_shown, gap + MARGIN * noise, np.nan)
             if is_wrong and name != "passage_variance" and not self.stated.ignores_noise:
                 self.is_refuted = True

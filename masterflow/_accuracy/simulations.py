@@ -11,6 +11,7 @@ from masterflow._accuracy.goal import Stage, too_slow
 from masterflow._accuracy.judge import judge
 from masterflow._accuracy.methods import solve
 from masterflow._accuracy.pilot import FEWEST, RELAXATIONS, WORTHWHILE, Pilot
+from masterflow._accuracy.scales import Figure
 from masterflow._accuracy.verdict import Verdict
 from masterflow._cost import counted
 from masterflow._errors import UnsupportedError
@@ -32,6 +33,7 @@ _LARGEST_STAGE = 20  # times the members; a small sample gives a noisy guess of 
 _SMALLEST_STAGE = 1.05  # times the members
 _MARGIN = 1.15  # times the members that seem needed, so that one more stage is seldom
 _SPLITTING_MARGIN = 1.3  # the same, where a stage cannot build on the last
+_AMPLE = 40_000  # members; they show the level of a gap in a law to 0.5%
 _LONGER = 8  # times the wait for an exit, in each try
 _FIRST_MEMBERS = 1 / 3  # of the usual time that is left, for the first members of a run
 _FOR_BURN_IN = 0.6  # of the longest time that is left
@@ -84,23 +86,38 @@ class Growth(Simulation):
             method = Splitting(members=self.members // DIRECT)
         law = with_origin(sample.law(), sample.simulator)
         if request.wants_extent:
-            law = with_extent(law, sample.request)
+            law = with_extent(law, sample.problem, sample.request)
         self.verdict = verdict = judge(pilot.lifted_method(method), pilot.lifted(law), pilot)
 
         of_chances = sample.independent**-0.5  # no probability is less certain than this
         # A target in which all members agree may be an event that none has met.
         is_unanimous = pilot.scales.targets[0] & (verdict.law.variance[-1] == 0)
         is_unmet = sample.is_random and is_unanimous.any()
-        if request.quantiles and (verdict.lost or law.has({"diverged"})):  # they remain sound
-            none = np.zeros(verdict.law.mean.shape)
-            errors = Uncertainty(none, none, quantiles=verdict.law.errors.quantiles)
-            ranked = attrs.evolve(verdict.law, uncertainty=errors)
-            target = pilot.scales.worst_target(ranked, np.nan)
-            self.verdict = verdict._replace(target=target, share=max(target.share, of_chances))
-        elif law.has({"diverged", "censored"}):  # only probabilities are left
+        if request.quantiles:
+            self.verdict = verdict = self._with_quantiles(verdict)
+        if (
+            law.has({"diverged", "censored"}) and not request.quantiles
+        ):  # only probabilities are left
             self.verdict = verdict._replace(share=of_chances)
         elif request.is_binned or (law.passage and request.last_step) or is_unmet or verdict.lost:
             self.verdict = verdict._replace(share=max(verdict.share, of_chances))
+
+    def _with_quantiles(self, verdict: Verdict) -> Verdict:
+        """They are worth more members where the moments are lost, but not where they are flat."""
+        law = verdict.law
+        errors = law.errors
+
+        def worst(errors: Uncertainty) -> Figure:
+            return self.pilot.scales.worst_target(
+                attrs.evolve(law, uncertainty=errors), law.variance
+            )
+
+        if verdict.lost or law.has({"diverged"}):
+            none = np.zeros(law.mean.shape)
+            errors = Uncertainty(none, none, quantiles=errors.quantiles)
+        is_stuck = law.is_flat & (self.pilot.sample.independent > _AMPLE)
+        others = attrs.evolve(errors, quantiles=np.where(is_stuck, 0.0, errors.quantiles))
+        return verdict._replace(target=worst(errors), share=worst(others).share)
 
     @property
     def _waiting(self) -> Exits | None:

@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     method: Propagator
     law: Law
     target: Figure  # the worst of those that are not lost
-    share: float  # that of `target`; or that of a sample's probabilities, if they are worse
+    share: float  # that of `target`; or that of all that a sample's growth can improve
     lost: int  # the number of targets that may be off by any amount
     is_refuted: bool = False  # by the pilot
 

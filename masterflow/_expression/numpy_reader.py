@@ -171,7 +171,8 @@ def _call_on_scalars(function: Any, operands: list[Any]) -> Any:
     rows = np.empty((math.prod(samples), len(operands)))
     for column, operand in zip(rows.T, operands, strict=True):
         column.reshape(samples)[...] = operand
-    return function.on_rows(rows).T.reshape(-1, *samples)
+    results = function.on_rows(rows).T
+    return results.reshape(len(results), *samples)
 
 
 def _on_whole_arrays(

@@ -73,7 +73,10 @@ class PointMasses:
         )
         if not request.wants_extent:
             return law
-        return attrs.evolve(law, extent=Extent(*bulk(self._all_quantiles(masses, BULK_LEVELS))))
+        # Splines ring beyond the end of a law, by about their negative mass.
+        ripple = -np.minimum(masses, 0).sum(axis=1, keepdims=True)
+        levels = np.maximum(BULK_LEVELS, ripple.clip(max=BULK_LEVELS[1]))
+        return attrs.evolve(law, extent=Extent(*bulk(self._all_quantiles(masses, levels))))
 
     def law(self, masses: Floats, leaked: Floats | None = None) -> Law:
         """As `moments`, with the quantiles of masses that lie just on the states."""
@@ -89,7 +92,8 @@ class PointMasses:
         spend(in_numpy(6, masses.size))
         values = self.values[component]
         order = self._orders[component]
-        places = order[first_reaching(running_mass(masses[:, order]), lowered(levels))]
+        below = running_mass(masses[:, order])
+        places = order[first_reaching(below, lowered(levels))]
         is_spoilt = masses[:, np.isnan(values)].any(axis=1, keepdims=True)
         return np.where(is_spoilt & (not self.request.wants_extent), np.nan, values[places])
 

@@ -19,7 +19,7 @@ from masterflow._numerics.cubature.splines import Splines, along_axes
 from masterflow._numerics.quantiles import running_mass
 from masterflow._problem import Law
 
-_SIXTH = np.array([1, -6, 15, -20, 15, -6, 1]) / 20
+_SIXTH = np.array([1, -6, 15, -20, 15, -6, 1]) / 10  # an atom gives twice its mass, as a margin
 # These were found by trial.
 POINTS = {1: 2**14, 2: 2**16}  # at which observables are read, by the number of components
 _PIECES = 2**12  # of an axis, on each of which its distribution function is taken as a line

@@ -27,8 +27,13 @@ def first_reaching(cumulative: Floats, targets: Floats) -> Integers:
 
 
 def running_mass(masses: Floats) -> Floats:
-    """Along the last axis. It never falls, though a spline or a series may have negative masses."""
-    return np.maximum.accumulate(np.cumsum(masses, axis=-1), axis=-1)
+    """Along the last axis. It never falls, though a spline or a series may have negative masses.
+
+    Those ripple in the tails, so each level is reached at the crossing nearest to the median.
+    """
+    sums = np.cumsum(masses, axis=-1)
+    least = np.minimum.accumulate(sums[..., ::-1], axis=-1)[..., ::-1]
+    return np.where(least < 0.5, least, np.maximum.accumulate(sums, axis=-1))
 
 
 def lowered(levels: Floats) -> Floats:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from masterflow._numerics.arrays import Floats, Integers
+from masterflow._numerics.arrays import Array, Floats, Integers
 from masterflow._numerics.cells import cell_errors
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._problem.request import Request
@@ -15,6 +15,9 @@ from masterflow._problem.request import Request
 TOLERATED = 0.1  # theory warns of an uncertainty past this share of its scale
 ROUNDING = 1e-12  # the relative error of some thousands of operations, each good to 1e-16
 FAR = 6  # standard errors, which chance passes once in a billion times
+_FLAT = (
+    0.8  # the width of two of them over that of `FAR`, which is a third where there is a density
+)
 # The arrays of a law, or of its uncertainty, whose last axis is the component.
 _BY_COMPONENT = "mean", "variance", "quantiles", "slack", "autocovariance", "mean_stderr", "paths"
 
@@ -184,6 +187,13 @@ class Law:
             figures["passage_probability"] = passage.probability
             figures["survival"] = passage.survival
         return {name: x for name, x in figures.items() if x is not None}
+
+    @property
+    def is_flat(self) -> Array:
+        """For a sample's quantiles: whether the uncertainty spans a gap, which no member is in."""
+        assert self.slack is not None
+        far = self.slack.max(axis=1)
+        return np.asarray((self.errors.quantiles >= _FLAT * far) & (far > 0) & np.isfinite(far))
 
     @np.errstate(all="ignore")
     def covariance_errors(self) -> Floats:

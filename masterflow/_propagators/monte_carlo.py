@@ -107,7 +107,7 @@ class MonteCarlo(Sampling):
             return self._simulate(problem, request)
         count = min(max(self.members, _FEWEST_SCOUTS), SCOUTS)
         scout = attrs.evolve(self, members=count, paths=count, seed=self.seed or 0)
-        return with_extent(scout._simulate(problem, scouted(request)), request)
+        return with_extent(scout._simulate(problem, scouted(request)), problem, request)
 
     def _sample(self, problem: Problem, request: Request) -> Sample:
         """As yet without members."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 import xarray as xr
 
@@ -67,6 +68,10 @@ def to_dataset(
         coords["step"] = entry(["step"], request.steps, "step")
         coords["ode_time"] = entry(["step"], problem.ode_time(request.steps), "summed gain")
     diagnostics = [*problem.check(), *law.diagnostics, *_check_observables(law, request)]
+    if request.lags is not None:  # for `power_spectrum`, which has to guess at later lags
+        graph = problem.increment_graph
+        graphs = graph, attrs.evolve(graph, program=request.fields or graph.program)
+        run = run | {name: max(getattr(x, name) for x in graphs) for name in ("delay", "epoch")}
     attributes = attributes_of(request.verb, diagnostics, run | law.details)
     return storable(xr.Dataset(_variables(law, request, naming), coords, attributes))
 

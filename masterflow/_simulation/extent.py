@@ -4,7 +4,8 @@ import attrs
 import numpy as np
 
 from masterflow._numerics.quantiles import BULK_LEVELS, bulk
-from masterflow._problem import Extent, Law, Request
+from masterflow._problem import Extent, Law, Problem, Request
+from masterflow._sources import Gaussian
 
 # These values were found by trial.
 SCOUTS = 1024  # the members of that run
@@ -22,8 +23,8 @@ def scouted(request: Request) -> Request:
 
 
 @np.errstate(all="ignore")
-def with_extent(law: Law, request: Request) -> Law:
-    """With the bulk of its paths. A tail is continued, unless the law may end there."""
+def with_extent(law: Law, problem: Problem, request: Request) -> Law:
+    """With the bulk of its paths. A lower tail is continued only if Gaussian noise may reach on."""
     assert law.paths is not None
     is_finite = np.isfinite(law.paths)
     values = np.where(is_finite, law.paths, np.nan)
@@ -32,8 +33,9 @@ def with_extent(law: Law, request: Request) -> Law:
     quantiles = np.nanquantile(known, BULK_LEVELS, axis=1, method="inverted_cdf")
     quantiles = np.where(is_known, quantiles, np.nan)
     least, _, low, _, _, high, _, most = quantiles
-    is_part = request.kept < request.state_size
-    is_soft = is_part & (low - least > _SOFT * (high - low))
+    graphs = problem.increment_graph, problem.start_graph
+    is_open = any(isinstance(x, Gaussian) for graph in graphs for x in graph.needed.values())
+    is_soft = is_open & (request.kept < problem.size) & (low - least > _SOFT * (high - low))
     floor = np.where(least < 0, -np.inf, 0.0)
     quantiles[0] = np.where(is_soft, np.maximum(least - _MARGIN * (low - least), floor), least)
     quantiles[-1] = most + _MARGIN * (most - high)

@@ -67,6 +67,13 @@ class Halves:
         return any(np.vecdot(*ranks) > limit * np.linalg.norm(ranks, axis=-1).prod(axis=0))
 
     @property
+    def persistence(self) -> float:
+        """The largest share of a variance that the members' means over one window keep."""
+        between = self.means.var(axis=-1).mean(axis=0)
+        total = between + self.variances.mean(axis=(0, 2))
+        return float(np.max(between / (total + (_ROUNDING * self.scale) ** 2 + 1e-300)))
+
+    @property
     def change(self) -> float:
         """The largest change of a mean or a standard deviation, in standard deviations."""
         spread = np.sqrt(self.variances.mean(axis=-1) + self.means.var(axis=-1))

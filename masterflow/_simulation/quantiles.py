@@ -6,6 +6,7 @@ import numpy as np
 from masterflow._cost import NUMPY_ENTRY
 from masterflow._numerics.arrays import Array, Floats
 from masterflow._problem import Law, Problem, Request
+from masterflow._problem.law import ROUNDING
 from masterflow._simulation.sketch import Sketch
 
 SORTING = 6 * NUMPY_ENTRY  # seconds for each value that goes into a sketch
@@ -39,6 +40,6 @@ def with_quantiles(
     found = sketch.read(noise).reshape(5, *law.mean.shape, -1).mT
     quantiles = found[0]
     distances = np.nan_to_num(abs(found[1:].clip(*bounds) - quantiles), nan=np.inf, posinf=np.inf)
-    distances = np.where(can_differ[:, None], distances, 0.0)
+    distances = np.where(can_differ[:, None], distances, 0.0) * (1 + ROUNDING)  # up to an atom
     law = attrs.evolve(law, quantiles=quantiles, slack=distances[2:].swapaxes(0, 1))
     return law.at_least(quantiles=distances[:2].max(axis=0))

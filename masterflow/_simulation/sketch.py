@@ -25,6 +25,7 @@ MOST_POINTS = 512  # about so many are held for each cell, in a tier of a large 
 _FEWEST_POINTS = 256  # fewer are not worth a summary
 _NUMBERS = 2**21  # in a tier, and in one sort: 16 MB
 _RUN = 0.1  # times 2 sigma; each tier then adds 0.3% to the variance of a quantile
+_AT_AN_ATOM = 3.5  # standard errors, which chance passes once in 4,000 times
 _LONGER_SIDE = 0.4  # the longer of two spacings of r ranks is worth r + 0.4 sqrt(r); by trial
 
 
@@ -128,6 +129,7 @@ class Sketch:
     def read(self, noise: Floats | float = 0.0) -> Array:
         """The quantiles; then the ends of their 95% intervals; then those at `FAR` standard errors.
 
+        Beside an atom a miss would be a whole gap wide, so there the interval is longer.
         They are (5, cell, level). ``noise`` is the standard error of the share below a quantile, if
         it is more than that of independent values. An unknown value may lie on either side, and an
         end that the sample does not reach is infinite.
@@ -138,12 +140,13 @@ class Sketch:
         sigma = np.maximum(np.sqrt(count * p * (1 - p)), count * noise) + 0 * unknown
         near = np.maximum(2 * sigma - _LONGER_SIDE * np.sqrt(2 * sigma), 1)
         far = FAR * sigma + FAR**2 / 3 * sigma**2 / (count * p * (1 - p))  # Bernstein's bound
-        ranks = count * lowered(p) + np.array(
-            [0 * sigma - unknown / 2, -near - unknown, near, -far - unknown, far]
-        )
+        ends = [x for reach in (near, far, _AT_AN_ATOM * sigma) for x in (-reach - unknown, reach)]
+        ranks = count * lowered(p) + np.array([0 * sigma - unknown / 2, *ends])
         values = _at_ranks(self._final, np.hstack([*ranks]))
         values = np.array(np.hsplit(values, len(ranks)))
         values[np.isnan(values) | (ranks > count - unknown)] = np.inf
         values[ranks <= 0] = -np.inf
         values[0, unknown >= count * np.minimum(p, 1 - p)] = np.nan
-        return values
+        is_atom = (values[1:3] == values[0]) & np.isfinite(values[5:])
+        values[1:3] = np.where(is_atom, values[5:], values[1:3])
+        return values[:5]

@@ -216,7 +216,10 @@ class TimeAverages(Sample):
         if total.scatter is None or not total.freedom:  # then at worst a member is one value
             return np.sqrt(p * (1 - p) / self.members)
         student = coverage_factor(total.freedom + 1) / 2
-        return np.asarray(student * np.sqrt(total.scatter / total.freedom / self.members))
+        shown = student * np.sqrt(total.scatter / total.freedom / self.members)
+        # A far tail is met in a few long excursions, whose scatter says little.
+        independent = np.fmax(total.moments.variance / total.averages.stderr[:1] ** 2, self.members)
+        return np.asarray(np.hypot(shown, UNMET / 2 / independent.T))
 
     def _with_autocovariance(self, law: Law) -> Law:
         """Products are taken about each block's own mean, which lowers them alike at all lags."""
@@ -224,7 +227,11 @@ class TimeAverages(Sample):
         if not lagged:
             return law
         values = at_lag_zero(law.variance, self.request.partners) + lagged.mean[1:] - lagged.mean[0]
-        law = attrs.evolve(law, autocovariance=values[None]).noting(members=self.members)
+        slowest = round(
+            self._total.halves.persistence * self.length / 2, 1
+        )  # Var m = 2 tau Var / T
+        law = attrs.evolve(law, autocovariance=values[None])
+        law = law.noting(members=self.members, correlation_time=slowest)
         return law.at_least(autocovariance=sampling_error(lagged).mean[None, 1:])
 
     @np.errstate(all="ignore")

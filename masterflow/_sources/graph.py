@@ -13,7 +13,8 @@ from masterflow._numerics.arrays import Floats
 from masterflow._sources.dependent import Dependent
 from masterflow._sources.independent import Finite, Source
 from masterflow._sources.markov import Chain, Controlled
-from masterflow._sources.signals import Signal
+from masterflow._sources.orders import Cycle, Shuffle
+from masterflow._sources.signals import DelayLine, Filter, Signal
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -75,6 +76,27 @@ class RandomGraph:
         """The data after which chains with a set start are within 0.1% of their long-run law."""
         chains = (x for x in self.needed.values() if isinstance(x, Chain))
         return max((x.settling(1e-3) for x in chains), default=0)
+
+    @property
+    def delay(self) -> int:
+        """The most data after which an echo of the past may come that nothing before foretells."""
+        total = 0
+        for source in self.needed.values():
+            match source:
+                case Filter():
+                    total += max(len(source.b), len(source.a)) - 1
+                case DelayLine() | Cycle():
+                    total += source.memory(0.1)
+                case Chain():
+                    total += min(source.transition.shape[0] - 1, source.memory(1e-3))
+        return total
+
+    @property
+    def epoch(self) -> int:
+        """The fewest steps in which data without replacement come round; 0 if there are none."""
+        shuffled = {k: x.size for k, x in self.needed.items() if isinstance(x, Shuffle)}
+        steps = (math.ceil(size / math.prod(self.drawn[k][1])) for k, size in shuffled.items())
+        return min(steps, default=0)
 
     @property
     def flat_sources(self) -> tuple[Source, ...]:

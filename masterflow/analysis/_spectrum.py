@@ -1,6 +1,6 @@
 """Power spectra, from autocovariances."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -20,8 +20,21 @@ _FEWEST_LAGS = 4  # past lag 0; fewer do not show how the rest decay
 _MOST_MODES = 32  # exponentials by which the lags are continued
 _RESOLVED = 1e-6  # of a theory's strongest mode: one past this is real, whatever the errors
 _ROUNDING = 1e-13  # of the variance
+_MISFIT = 1e-3  # of the variance, by which those modes may miss a lag beyond its error
+_CORRELATION_TIMES = 4  # after which a mode has 2% of its power left
 _MARGIN = 2  # on the lags that are left out
-_SAMPLING_MARGIN = 1.1  # on the sampling error, whose spread over the frequencies is a model
+_SAMPLING_MARGINS = (1.35, 1.1)  # far from the peak, whose error leaks there; and at it
+
+
+class _Run(NamedTuple):
+    """What is known of the lags beyond the last. Most is from the attribute ``runs``, or NaN."""
+
+    stderr: float  # of the quantity's mean
+    members: float
+    averaged_steps: float
+    correlation_time: float  # of the slowest component of the state
+    delay: float  # as `RandomGraph` has these two
+    epoch: float
 
 
 def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
@@ -60,14 +73,15 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     """
     name = f"{quantity}_autocovariance"
     variables = [*map(str, result)] if isinstance(result, xr.Dataset) else []
-    if name not in variables or "lag" not in result[name].dims:
+    is_whole = {name, f"{name}_uncertainty"} <= {*variables}
+    if not (is_whole and "lag" in result[name].dims and result[name].size):
         known = [
             x.removesuffix("_autocovariance") for x in variables if x.endswith("_autocovariance")
         ]
         raise ModelError(
-            "This needs a whole result with the autocovariance of the quantity, as from "
-            f"model.stationary(lags=200); got {quantity!r}, and this {type(result).__name__} has "
-            f"those of {known}."
+            "This needs a whole result with the autocovariance of the quantity and its "
+            f"uncertainty, as from model.stationary(lags=200); got {quantity!r}, and this "
+            f"{type(result).__name__} has those of {known}."
         )
     lags = result.lag.values
     if not np.array_equal(lags, np.arange(len(lags))):
@@ -81,17 +95,14 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     )
     cells = _FEWEST_FREQUENCIES * 2 ** (len(lags) // _FEWEST_FREQUENCIES).bit_length()
     places = np.arange(-cells if np.iscomplexobj(result[name]) else 0, cells + 1)
-    members = _setting(result, "members")
-    # The scatter of the members' own averages shows the power at frequency 0, with all lags.
-    at_zero = result.get(f"{quantity}_mean_stderr", np.nan) ** 2
-    at_zero = at_zero * members * _setting(result, "averaged_steps")
+    settings = [_setting(result, x) for x in _Run._fields[1:]]
     power, error = xr.apply_ufunc(
-        lambda *x: tuple(y[places] for y in _spectrum(2 * cells, *x)),
+        lambda c, u, *x: tuple(y[places] for y in _spectrum(c, u, _Run(*x), 2 * cells)),
         result[name],
         result[f"{name}_uncertainty"],
-        at_zero,
-        members,
-        input_core_dims=[["lag"], ["lag"], [], []],
+        result.get(f"{quantity}_mean_stderr", np.nan),
+        *settings,
+        input_core_dims=[["lag"]] * 2 + [[]] * len(_Run._fields),
         output_core_dims=[["frequency"]] * 2,
         vectorize=True,
         keep_attrs=False,
@@ -126,26 +137,38 @@ def _summed(values: Array, size: int) -> Floats:
 
 
 @np.errstate(all="ignore")
-def _spectrum(
-    size: int, values: Array, errors: Floats, at_zero: float, members: float
-) -> tuple[Floats, Floats]:
-    """The power and its uncertainty, from one autocovariance. ``members`` is NaN for a theory."""
+def _spectrum(values: Array, errors: Floats, run: _Run, size: int) -> tuple[Floats, Floats]:
+    """The power and its uncertainty, from one autocovariance."""
+    if np.isfinite(values[0]):  # in a sweep, a run with fewer lags is padded
+        count = np.flatnonzero(~np.isnan(values))[-1] + 1
+        values = values[:count]
+        errors = errors[:count]
     power = _summed(values, size)
     if not np.isfinite(values + errors).all():
         return power, np.where(np.isnan(power), np.nan, np.inf)
     turns = np.exp(-2j * np.pi * np.arange(size) / size)
-    is_sampled = bool(members > 1)
-    left_out = _left_out(values, errors, turns, is_sampled)
+    # Later lags that fall steadily from C add at most C times this.
+    leverage = 2 / abs(1 - turns)
+    left_out = _left_out(values, errors, turns, run)
+    if (
+        len(values) <= 2 * run.epoch
+    ):  # each epoch has the same sum, so its slowest waves are missing
+        left_out += np.fmin(1, leverage / run.epoch) * abs(power[0])
     error = _summed(errors, size)[0]  # if they have one sign at all lags, as a theory's may
-    if not is_sampled:
+    if not run.members > 1:
         return power, error + left_out
     sampling = np.minimum(_sampling_error(power, errors, np.isrealobj(values)), error)
-    # A slow mode may hide in the noise of single lags. It adds to the lowest frequencies.
-    noise = coverage_factor(int(members)) * np.sqrt(2 / members) * at_zero
+    # A slow mode may hide in the noise of single lags. The scatter of the members' own averages
+    # shows it, since that is the power at frequency 0 with all lags.
+    at_zero = run.stderr**2 * run.members * run.averaged_steps
+    noise = coverage_factor(int(run.members)) * np.sqrt(2 / run.members) * at_zero
     gap = abs(at_zero - power[0])
-    if gap > np.hypot(noise, sampling[0]):
+    if (
+        gap > np.hypot(noise, sampling[0])
+        or len(values) < _CORRELATION_TIMES * run.correlation_time
+    ):
         level = abs(values[-1]) + errors[-1]
-        left_out = np.maximum(left_out, np.fmin(gap + noise, 2 * level / abs(1 - turns)))
+        left_out = np.maximum(left_out, np.fmin(gap + noise, level * leverage))
     return power, sampling + left_out
 
 
@@ -161,27 +184,36 @@ def _sampling_error(power: Floats, errors: Floats, is_real: bool) -> Floats:
     if is_real:  # the errors at f and -f are one, and near 0 and 1/2 they add up
         shape *= 1 + (window[2 * np.arange(size) % size] / window[0]).clip(0)
     total = _summed(errors**2, size)[0]
-    return np.asarray(_SAMPLING_MARGIN * np.sqrt(total * np.nan_to_num(shape / shape.mean())))
+    margin = np.interp(shape, [0, shape.max()], _SAMPLING_MARGINS)
+    return np.asarray(margin * np.sqrt(total * np.nan_to_num(shape / shape.mean())))
 
 
-def _left_out(values: Array, errors: Floats, turns: Array, is_sampled: bool) -> Floats:
+def _left_out(values: Array, errors: Floats, turns: Array, run: _Run) -> Floats:
     """What later lags may add. The known ones are continued as a sum of exponentials ``b z**k``.
 
     The factors z come from the shift of a Hankel matrix by one lag (Hua and Sarkar, 1990).
     """
-    later = values[1:]  # white noise adds to lag 0 alone
+    first = 1 + int(
+        np.nan_to_num(run.delay)
+    )  # white noise adds to lag 0, and its echoes up to here
+    later = values[first:]
+    errors = errors[first:]
     if len(later) < _FEWEST_LAGS:
         return np.full(len(turns), np.inf if values[0] else 0.0)
     width = len(later) // 2
     shifts = np.unique(np.linspace(0, width - 1, _MOST_MODES).round().astype(int))
     places = np.arange(len(later) - width + 1)[:, None] + shifts
     modes, strengths, _ = np.linalg.svd(later[places], full_matrices=False)
-    noise = np.linalg.norm(errors[1:][places])
-    if not is_sampled:
+    noise = np.linalg.norm(errors[places])
+    if not run.members > 1:
         noise = min(noise, _RESOLVED * strengths[0])
     modes = modes[:, strengths > noise + _ROUNDING * abs(values[0]) * places.size**0.5]
     z = np.linalg.eigvals(np.linalg.lstsq(modes[:-1], modes[1:])[0])
     z = z / np.maximum(abs(z), 1)
-    amplitudes = np.linalg.lstsq(z ** np.arange(len(later))[:, None], later)[0]
+    waves = z ** np.arange(len(later))[:, None]
+    amplitudes = np.linalg.lstsq(waves, later)[0]
+    misfit = abs(waves @ amplitudes - later) - _MISFIT * abs(values[0])
+    if np.mean(misfit[width:] > _MARGIN * errors[width:]) > 1 / 2:  # as for many sharp lines
+        return np.full(len(turns), np.inf)
     tails = abs(amplitudes * z ** len(later)) / abs(1 - z * turns[:, None])
     return np.asarray(2 * _MARGIN * np.nan_to_num(tails, posinf=np.inf).sum(axis=1))

@@ -169,6 +169,42 @@ def test_a_simulation_finds_a_slow_mode_that_no_lag_shows():
     assert spectrum.power_uncertainty[-1] < spectrum.power_uncertainty[0] / 10
 
 
+def test_a_simulation_allows_for_a_slow_mode_that_is_too_weak_to_show():
+    data = mf.Independent(x=mf.Normal(std=np.ones(2)))
+    model = model_of(lambda w, x: np.array([1, 2e-3]) * (x - w), data, 0.5, [0, 0])
+    observe = {"sum": lambda w: w[0] + 0.3 * w[1]}
+    law = model.stationary(simulation(500), lags=30, observe=observe, keep=())
+    spectrum = mf.analysis.power_spectrum(law, "sum")
+    truth = transfer(0.5, [1, -0.5], spectrum) + transfer(3e-4, [1, -0.999], spectrum)
+    assert_covered(spectrum, "power", truth, 0.5)
+
+
+@pytest.mark.parametrize("method", [EXACT, simulation(500)], ids=repr)
+def test_an_echo_may_come_after_the_last_lag(method):
+    echo = np.r_[1, np.zeros(11), 0.8]
+    model = relaxation(mf.Independent(u=mf.Normal()).filtered("u", b=echo, name="x"), 0.9)
+    for lags, within in (8, np.inf), (30, 0.05):
+        spectrum = mf.analysis.power_spectrum(model.stationary(method, lags=lags), "w")
+        assert_covered(spectrum, "power", transfer(0.9 * echo, [1, -0.1], spectrum), within)
+
+
+def test_reshuffled_data_have_no_power_at_frequency_0():
+    x = scipy.stats.zscore(np.random.default_rng(0).normal(size=5000))
+    law = relaxation(mf.Reshuffled({"x": x}), 0.2).stationary(simulation(200), lags=50)
+    spectrum = mf.analysis.power_spectrum(law, "w")
+    assert spectrum.power[0] <= spectrum.power_uncertainty[0]
+    higher = spectrum.sel(frequency=slice(0.02, None))
+    assert_covered(higher, "power", transfer(0.2, [1, -0.8], higher), 0.1)
+
+
+def test_each_run_of_a_sweep_has_its_own_lags():
+    def law(gain):
+        return relaxation(gain=gain).stationary(lags=int(30 / gain))
+
+    spectrum = mf.analysis.power_spectrum(mf.sweep(law, {"gain": [0.1, 0.2]}), "w")
+    np.testing.assert_allclose(spectrum.power.sel(frequency=0), 1)
+
+
 @pytest.mark.slow
 def test_the_power_is_covered_and_its_uncertainty_is_not_idle():
     errors, stated = [], []
@@ -219,7 +255,9 @@ def test_refusals():
     for lags in [0, 1, 3], [1, 2, 3]:
         with pytest.raises(mf.ModelError, match="every lag from 0"):
             mf.analysis.power_spectrum(relaxation().stationary(lags=lags), "w")
-    for result in relaxation().stationary(), relaxation().stationary(lags=5).w_autocovariance:
+    law = relaxation().stationary(lags=5)
+    parts = law.w_autocovariance, law[["w_autocovariance"]], law.isel(lag=[])
+    for result in relaxation().stationary(), *parts:
         with pytest.raises(mf.ModelError, match="lags=200"):
             mf.analysis.power_spectrum(result, "w")
     with pytest.raises(mf.UnsupportedError, match="past the limit"):
