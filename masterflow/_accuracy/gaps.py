@@ -37,7 +37,8 @@ _CONCENTRATED = 0.5  # a standard deviation over its mean
 _GROUPS = 32  # of members, whose scatter gives the noise of a time average's bins
 # If the data have a long period, time averages may be off by these.
 _ALIASED_MEAN = 0.01  # standard deviations
-_ALIASED_MASS = 1e-3
+_ALIASED_MASS = 1e-3  # also as a share of the variance, for an autocovariance
+_OTHER_FIGURES = "mass", "survival", "covariance", "passage_variance", "quantiles", "autocovariance"
 
 
 def threshold(figures: int, members: int, is_exact: bool) -> float:
@@ -144,14 +145,7 @@ class Gaps:
         """The errors of those that both laws have, by their names; NaN where it shows none."""
         errors = {}
         members = self.sample.members
-        for name in (
-            "mass",
-            "survival",
-            "covariance",
-            "passage_variance",
-            "quantiles",
-            "autocovariance",
-        ):
+        for name in _OTHER_FIGURES:
             stated = self.stated.figures.get(name, ())
             found = self.found.figures.get(name, ())
             if not np.size(found) or np.shape(stated) != np.shape(found):

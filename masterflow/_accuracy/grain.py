@@ -44,18 +44,13 @@ def with_grain(law: Law, problem: Problem, request: Request) -> Law:
     # If an observable is 0 or c, then c = mean + variance / mean.
     jump = abs(law.mean) + np.nan_to_num(law.variance / abs(law.mean), posinf=0)
     mass = 0.0 if law.mass is None else _misplaced(abs(law.mass), request, spacing, grain)
-    moved: Floats | float = 0.0
-    if (
-        law.quantiles is not None
-    ):  # to the next site; they lie further apart in the tail of a square
-        moved = (
-            grain[:, None]
-            * (np.sqrt(abs(law.variance)) + np.ptp(law.quantiles, axis=1) / 2)[:, None]
-        )
-        moved = moved + 0 * law.quantiles
-        moved[..., : problem.size] = spacing * (spread > 0)[:, None]
-    errors = Uncertainty(shift, shift * jump, mass=mass, quantiles=moved)
+    errors = Uncertainty(shift, shift * jump, mass=mass)
+    if law.quantiles is not None:  # one may move to the next site
+        width = np.sqrt(abs(law.variance)) + np.ptp(law.quantiles, axis=1) / 2
+        moved = grain * width
+        moved[:, : problem.size] = spacing * (spread > 0)
+        errors = attrs.evolve(errors, quantiles=moved[:, None])
     if law.autocovariance is not None:  # even and odd sites take turns for ever
-        turns = (grain**2 * abs(law.variance))[:, None] / 4 + 0 * law.autocovariance
-        errors = attrs.evolve(errors, autocovariance=turns)
+        turns = grain**2 * abs(law.variance) / 4
+        errors = attrs.evolve(errors, autocovariance=turns[:, None])
     return law.uncertain_by(errors)

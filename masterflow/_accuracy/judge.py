@@ -54,7 +54,7 @@ def _judge_sample(method: Propagator, law: Law, pilot: Pilot) -> Verdict:
         law = with_unmet_escapes(law, method.members, pilot)
     target = pilot.scales.worst_target(law, law.variance)
     law = _with_unknown_errors(with_other_wells(law, law, pilot), pilot.request)
-    law = following_moments(with_traps(law, pilot), pilot.request.partners, is_series=False)
+    law = following_moments(with_traps(law, pilot), pilot.request, is_series=False)
     return Verdict(method, law, target, target.share, pilot.scales.lost_targets(law))
 
 
@@ -75,7 +75,7 @@ def _judge_theory(method: Propagator, whole: Law, pilot: Pilot) -> Verdict:
     if not isinstance(method, ExactMoments):  # it says itself which figures an instability spoils
         law = _with_unknown_errors(law, pilot.request)
     # A series has no quantiles but those that its cumulants imply.
-    law = following_moments(law, pilot.request.partners, is_series=whole.slack is None)
+    law = following_moments(law, pilot.request, is_series=whole.slack is None)
     scales = pilot.scales
     worst = scales.worst_figure(law, check.sampled_variance, unchecked.errors)
     if worst.share > TOLERATED and not law.has(_EXPLAINED):

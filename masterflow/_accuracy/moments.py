@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from masterflow._numerics.arrays import Floats, Integers
-from masterflow._problem import Law, Uncertainty
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Law, Request, Uncertainty
 
 _FARTHEST = 3  # standard deviations, at which a quantile is taken to lie if a series has no spread
 
@@ -21,19 +21,21 @@ def full_variance(law: Law) -> Floats:
 
 
 @np.errstate(all="ignore")
-def following_moments(law: Law, partners: Integers, *, is_series: bool) -> Law:
+def following_moments(law: Law, request: Request, *, is_series: bool) -> Law:
     """An autocovariance is no surer than the variance; nor a series' quantile than its moments."""
     mean, variance = moments_of(law.errors)[:, :, None]
     size = abs(law.variance)[:, None]
-    if law.autocovariance is not None:
+    if law.autocovariance is not None and request.lags is not None:
+        partners = request.partners
         share = (variance + variance[..., partners]) / (size + size[..., partners])
+        share = share + np.finfo(float).eps * request.lags[:, None]  # the rounding of so many steps
         errors = np.where(np.isfinite(share), share * abs(law.autocovariance), variance)
         law = law.at_least(autocovariance=errors)
     if law.quantiles is not None and is_series:
         spread = np.sqrt(size)
-        change = np.maximum(
-            np.sqrt(size + variance) - spread, spread - np.sqrt((size - variance).clip(0))
-        )
+        wider = np.sqrt(size + variance)
+        narrower = np.sqrt((size - variance).clip(0))
+        change = np.maximum(wider - spread, spread - narrower)
         z = np.nan_to_num(abs(law.quantiles - law.mean[:, None]) / spread, nan=_FARTHEST)
         errors = np.nan_to_num(mean + z.clip(max=1e100) * change, nan=np.inf, posinf=np.inf)
         law = law.at_least(quantiles=law.errors.quantiles + errors)

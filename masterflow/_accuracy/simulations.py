@@ -95,9 +95,8 @@ class Growth(Simulation):
         is_unmet = sample.is_random and is_unanimous.any()
         if request.quantiles:
             self.verdict = verdict = self._with_quantiles(verdict)
-        if (
-            law.has({"diverged", "censored"}) and not request.quantiles
-        ):  # only probabilities are left
+        has_only_chances = law.has({"diverged", "censored"}) and not request.quantiles
+        if has_only_chances:
             self.verdict = verdict._replace(share=of_chances)
         elif request.is_binned or (law.passage and request.last_step) or is_unmet or verdict.lost:
             self.verdict = verdict._replace(share=max(verdict.share, of_chances))
@@ -114,7 +113,7 @@ class Growth(Simulation):
 
         if verdict.lost or law.has({"diverged"}):
             none = np.zeros(law.mean.shape)
-            errors = Uncertainty(none, none, quantiles=errors.quantiles)
+            errors = attrs.evolve(errors, mean=none, variance=none)
         is_stuck = law.is_flat & (self.pilot.sample.independent > _AMPLE)
         others = attrs.evolve(errors, quantiles=np.where(is_stuck, 0.0, errors.quantiles))
         return verdict._replace(target=worst(errors), share=worst(others).share)

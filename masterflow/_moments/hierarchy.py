@@ -49,7 +49,7 @@ from masterflow._sources import Filter, is_stationary
 
 MAX_MOMENTS = 10_000  # monomials times the states of a chain; the search for them takes seconds
 LAST_BITS = 2.0**-51  # a relative change of two units in the last place
-_TERMS_PER_MOMENT = 200  # products of terms that the search may take, for each allowed moment
+TERMS_PER_MOMENT = 200  # products of terms that the search may take, for each allowed moment
 _HIGHEST_POWER = 48  # of one variable; a search that passes it is taken to have no end
 # The most moments for which it pays to multiply the matrices of steps; found by trial.
 _MOST_COMPOSED = 24  # when the gains vary
@@ -136,7 +136,7 @@ class _Search:
     def _times(self, a: Polynomial, b: Polynomial) -> Polynomial:
         self._work += len(a) * len(b)
         spend(PYTHON_CALL * (2 + len(a) * len(b) / 10))
-        require_moments(self._work // _TERMS_PER_MOMENT, self._most)
+        require_moments(self._work // TERMS_PER_MOMENT, self._most)
         return times(a, b)
 
     def product(self, monomial: int) -> Polynomial:

@@ -100,6 +100,12 @@ def test_an_error_is_correlated_with_the_step_that_it_makes(method):
     assert_covered(spectrum, "power", transfer([1, -1], [1, -0.9], spectrum), 0.05)
 
 
+def test_a_tiny_gain_keeps_its_rounding_in_the_uncertainty():
+    law = relaxation(gain=1e-10).stationary(EXACT, lags=[10**10])
+    truth = np.exp(1e10 * np.log1p(-1e-10)) * 1e-10 / (2 - 1e-10)
+    assert_covered(law, "w_autocovariance", truth, 1e-5)
+
+
 def test_filtered_data():
     model = relaxation(mf.Independent(u=mf.Normal()).filtered("u", a=[1, 0.5], name="x"))
     spectrum = mf.analysis.power_spectrum(model.stationary(EXACT, lags=300), "w")

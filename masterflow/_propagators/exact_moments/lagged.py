@@ -9,8 +9,9 @@ import attrs
 import numpy as np
 import scipy
 
+from masterflow._cost import PYTHON_CALL, spend
 from masterflow._errors import UnsupportedError
-from masterflow._moments.hierarchy import Hierarchy, monomials
+from masterflow._moments.hierarchy import TERMS_PER_MOMENT, Hierarchy, monomials, require_moments
 from masterflow._moments.polynomials import PolynomialStep, plus, times, variable
 from masterflow._moments.relaxation import NEUTRAL
 from masterflow._numerics.arrays import Floats
@@ -48,14 +49,16 @@ def with_lags(law: Law, step: PolynomialStep, request: Request) -> Law:
     is_lost = np.isinf(law.variance[0] + law.variance[0, request.partners])
     deviations = [{0: 1.0} if lost else x for x, lost in zip(deviations, is_lost, strict=True)]
     reads_data = any(x >= variable(step.size) for own in deviations for x in own)
-    if step.rule.problem.batch > 1 and (
-        reads_data or step.degree(x for own in deviations for x in own) > 1
-    ):
+    is_affine = all(step.degree(x) <= 1 for x in deviations)
+    if step.rule.problem.batch > 1 and (reads_data or not is_affine):
         raise UnsupportedError(
             "With a minibatch, `lags` needs observables that are affine and read no data."
         )
     later = Hierarchy(step, [*deviations, {0: 1.0}])  # never with an empty readout
     stepped = later.after_a_step(gains)
+    terms = sum(map(len, deviations)) * sum(map(len, stepped))
+    require_moments(terms // TERMS_PER_MOMENT)
+    spend(PYTHON_CALL * terms / 2)
     wanted = [times(x, x) for x in deviations] + [times(x, y) for y in deviations for x in stepped]
     higher = Hierarchy(step, wanted)
 
@@ -72,7 +75,8 @@ def with_lags(law: Law, step: PolynomialStep, request: Request) -> Law:
     found = solved(later, higher)
     rounding = Uncertainty.between(found, solved(later.nudged(), higher.nudged())).autocovariance
     undefined = np.where(lags == 0, np.inf, np.nan)[:, None]
-    law = attrs.evolve(law, autocovariance=np.where(is_lost, undefined, found.autocovariance))  # type: ignore[arg-type]
+    assert found.autocovariance is not None
+    law = attrs.evolve(law, autocovariance=np.where(is_lost, undefined, found.autocovariance))
     rounding = np.where(is_lost, np.inf, rounding)
     law = law.uncertain_by(
         Uncertainty(0 * law.mean, 0 * law.mean, autocovariance=AMPLIFIED * rounding)
