@@ -9,6 +9,7 @@ import scipy
 from masterflow._numerics.arrays import Floats
 
 _ROUNDING = 1e-10  # a smaller change, relative to the scale, is none
+_MANY = 16  # components; with fewer, each one's own test is about as sharp as that of their mean
 # Past both of these, further members are not kept. The values were found by trial.
 _AMPLE_MEMBERS = 1024
 _AMPLE_NUMBERS = 2**21
@@ -38,7 +39,13 @@ class Halves:
         squares = self.variances / scale / scale + (means - means.mean(axis=(0, 2))[:, None]) ** 2
         changes = np.ptp(np.hstack([means, np.sqrt(squares)]), axis=0)
         is_frozen = changes.max(axis=1) <= _ROUNDING
-        return np.hstack([means, squares])[:, ~is_frozen]
+        statistics = np.hstack([means, squares])[:, ~is_frozen]
+        moving = squares[:, ~is_frozen[len(scale) :]]
+        if moving.shape[1] < _MANY:
+            return statistics
+        # Few members cannot show a spreading in any one of many components, but do in their mean.
+        pooled = np.mean(moving / moving.mean(axis=(0, 2))[:, None], axis=1, keepdims=True)
+        return np.hstack([statistics, pooled])
 
     def drifts(self, false_alarm: float) -> bool:
         """Whether the law differs between the windows, by paired t-tests over the members.

@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import masterflow as mf
+from masterflow._simulation.halves import Halves
 from support import (
     NO_DATA,
     NOISE,
@@ -204,3 +205,11 @@ def test_an_impulse_that_no_member_meets_warns_if_it_matters(steps):
     assert ask(100).w_variance.item() < 0.1
     with warns("too seldom"):
         ask(1e5)
+
+
+def test_few_members_show_that_many_components_still_spread():
+    """A random walk, in which no single component of 32 members passes its test."""
+    walks = np.random.default_rng(0).normal(size=(30, 4000, 32)).cumsum(axis=0)
+    windows = walks[10:].reshape(2, 10, 4000, 32)
+    halves = Halves(windows.mean(axis=1), windows.var(axis=1), np.ones(4000))
+    assert halves.drifts(1e-5)
