@@ -66,7 +66,7 @@ def _affordable(problem: Problem, wanted: float) -> tuple[int, int]:
 
 def _exploded(pilot: Pilot, steps: Integers, factor: float, members: int) -> Integers:
     """The number of members that have, by each step, at so many times the gain."""
-    request = pilot.request.plain
+    request = attrs.evolve(pilot.request, axes=(), covariance=False)
     simulator = Simulator(with_raised_gain(pilot.problem, factor), request, 0)
     block = attrs.evolve(simulator.start(slice(0, members)), failure=(0, 0))  # no matter when
     visits = simulator.visit(block, steps)

@@ -213,12 +213,17 @@ class Kernel(abc.ABC):
         code(*arrays, carried.shape[1], first_step, len(gains), tallied, counts.shape[1], len(keep))
 
     @abc.abstractmethod
+    def _records(self, call: KernelCall, rows: int, tallied: int) -> Floats:
+        """Take the steps, and return the states or the readouts as (record, row, member)."""
+
     def advance(self, call: KernelCall) -> Floats:
         """Take the steps, and return the recorded states, as (record, row, member)."""
+        return self._records(call, self._design.ports.recorded, 0)
 
-    @abc.abstractmethod
     def read(self, call: KernelCall) -> Floats:
         """As `advance`, but return the readout."""
+        assert self._design.readout
+        return self._records(call, self._design.readout.sizes[1], READ)
 
     @abc.abstractmethod
     def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:

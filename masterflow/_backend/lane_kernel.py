@@ -142,13 +142,6 @@ class LaneKernel(Kernel):
         self._run(call, records, np.zeros((0, 0), int), tallied)
         return records
 
-    def advance(self, call: KernelCall) -> Floats:
-        return self._records(call, self._design.ports.recorded, 0)
-
-    def read(self, call: KernelCall) -> Floats:
-        assert self._design.readout
-        return self._records(call, len(self._design.readout.outputs), READ)
-
     def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         assert self._design.readout
         assert 0 <= call.carried.shape[1] - members < WIDTH

@@ -29,7 +29,6 @@ import numpy as np
 from masterflow._backend.jit import INTEGER, WIDTH, MachineCode, Pointer, Routine, Value, new_module
 from masterflow._backend.kernel import (
     NOT_KEPT,
-    READ,
     Design,
     Kernel,
     KernelCall,
@@ -207,7 +206,6 @@ class LoopKernel(Kernel):
         return _compiled(self._design)
 
     def _records(self, call: KernelCall, rows: int, tallied: int) -> Floats:
-        """Take the steps, and return the states or the readouts as (record, row, member)."""
         members = call.carried.shape[1]
         if self._design.is_fed:
             by_member = call.randomness[..., :members].transpose(2, 0, 1)
@@ -217,13 +215,6 @@ class LoopKernel(Kernel):
         records = np.empty((members, len(call.keep), rows))
         self._run(call, records, np.zeros((0, 0), int), tallied)
         return records.transpose(1, 2, 0)
-
-    def advance(self, call: KernelCall) -> Floats:
-        return self._records(call, self._design.ports.recorded, 0)
-
-    def read(self, call: KernelCall) -> Floats:
-        assert self._design.readout
-        return self._records(call, self._design.readout.sizes[1], READ)
 
     def tally(self, call: KernelCall, members: int, cells: int) -> tuple[Moments, Integers]:
         values = self.read(call)

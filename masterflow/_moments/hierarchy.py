@@ -187,7 +187,6 @@ class Hierarchy:
         )
         self._read = read
         self._search = search
-        self._wanted = len(wanted)
         # The matrices of C, by the monomial in the gains.
         self._terms: dict[int, Matrix] = defaultdict(int)
         self._terms[0] = -scipy.sparse.eye_array(len(self.degrees), format="csr")
@@ -198,7 +197,7 @@ class Hierarchy:
     def arrivals(self) -> Matrix:
         """As ``readout``, with a row for each state of the chain after the step."""
         return sum(
-            self._search.matrix(entries, self._wanted, self.step.mixing(chained).T)
+            self._search.matrix(entries, self.readout.shape[0], self.step.mixing(chained).T)
             for (_, chained), entries in self._read.items()
         )
 
@@ -210,9 +209,8 @@ class Hierarchy:
             stepped: Polynomial = defaultdict(float)
             for term, x in self._search.product(monomial).items():
                 own = term % variable(self.step.first_coefficient) // first_gain
-                stepped[term - own * first_gain] += x * math.prod(
-                    gains[k] ** n for k, n in powers(own)
-                )
+                factor = math.prod(gains[k] ** n for k, n in powers(own))
+                stepped[term - own * first_gain] += x * factor
             found.append(stepped)
         return found
 

@@ -16,13 +16,10 @@ _THINNING = 0.2
 def first_reaching(cumulative: Floats, targets: Floats) -> Integers:
     """For each row, where running sums first reach some targets; the last place, if they never do.
 
-    Either argument may be one row for all.
+    The targets may be one row for all.
     """
-    if cumulative.ndim == 1:
-        places = np.searchsorted(cumulative, targets)
-    else:
-        targets = np.broadcast_to(targets, (len(cumulative), targets.shape[-1]))
-        places = np.array([*map(np.searchsorted, cumulative, targets)])
+    targets = np.broadcast_to(targets, (len(cumulative), targets.shape[-1]))
+    places = np.array([*map(np.searchsorted, cumulative, targets)])
     return np.asarray(np.minimum(places, cumulative.shape[-1] - 1))
 
 

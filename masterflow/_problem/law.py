@@ -15,9 +15,7 @@ from masterflow._problem.request import Request
 TOLERATED = 0.1  # theory warns of an uncertainty past this share of its scale
 ROUNDING = 1e-12  # the relative error of some thousands of operations, each good to 1e-16
 FAR = 6  # standard errors, which chance passes once in a billion times
-_FLAT = (
-    0.8  # the width of two of them over that of `FAR`, which is a third where there is a density
-)
+_FLAT = 0.8  # the width of two of them over that of `FAR`; where there is a density, it is 1/3
 # The arrays of a law, or of its uncertainty, whose last axis is the component.
 _BY_COMPONENT = "mean", "variance", "quantiles", "slack", "autocovariance", "mean_stderr", "paths"
 

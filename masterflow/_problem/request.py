@@ -118,11 +118,6 @@ class Request:
         return np.isin(self.levels, self.quantiles)
 
     @functools.cached_property
-    def plain(self) -> "Request":
-        """For just the means and the variances."""
-        return attrs.evolve(self, covariance=False, axes=(), quantiles=(), lags=None)
-
-    @functools.cached_property
     def observables(self) -> Program:
         """From the components of the state to those of the observables."""
         return in_scalars(self.graph)

@@ -227,9 +227,8 @@ class TimeAverages(Sample):
         if not lagged:
             return law
         values = at_lag_zero(law.variance, self.request.partners) + lagged.mean[1:] - lagged.mean[0]
-        slowest = round(
-            self._total.halves.persistence * self.length / 2, 1
-        )  # Var m = 2 tau Var / T
+        # A mean over T steps keeps the share 2 tau / T of a variance.
+        slowest = round(self._total.halves.persistence * self.length / 2, 1)
         law = attrs.evolve(law, autocovariance=values[None])
         law = law.noting(members=self.members, correlation_time=slowest)
         return law.at_least(autocovariance=sampling_error(lagged).mean[None, 1:])

@@ -11,7 +11,6 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
 from masterflow._cost import NUMPY_ENTRY, in_numpy, spend
@@ -108,7 +107,7 @@ def find_wells(
     """
     if is_affine(problem) or not is_random(problem, request)[1, : problem.size].any():
         return Wells()
-    simulator = Simulator(problem, attrs.evolve(request, quantiles=(), lags=None), 0)
+    simulator = Simulator(problem, request, 0)
     try:
         wells = _WellSearch(simulator, homes, relaxation, from_start, beside).wells()
         if simulator.calls_python and wells.places is not None:

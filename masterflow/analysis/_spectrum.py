@@ -95,7 +95,7 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     )
     cells = _FEWEST_FREQUENCIES * 2 ** (len(lags) // _FEWEST_FREQUENCIES).bit_length()
     places = np.arange(-cells if np.iscomplexobj(result[name]) else 0, cells + 1)
-    settings = [_setting(result, x) for x in _Run._fields[1:]]
+    settings = _settings(result, _Run._fields[1:])
     power, error = xr.apply_ufunc(
         lambda c, u, *x: tuple(y[places] for y in _spectrum(c, u, _Run(*x), 2 * cells)),
         result[name],
@@ -119,15 +119,16 @@ def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:
     return storable(spectrum)
 
 
-def _setting(result: xr.Dataset, name: str) -> Any:
-    """That of the run behind each slice of a result, or NaN."""
-    found = xr.DataArray(np.nan)
+def _settings(result: xr.Dataset, names: tuple[str, ...]) -> list[xr.DataArray]:
+    """Those of the run behind each slice of a result, or NaN."""
+    found = [xr.DataArray(np.nan)] * len(names)
     for run in runs_of(result):
-        is_own: Any = xr.DataArray(name in run)
+        is_other: Any = xr.DataArray(False)
         for dim, label in run.get("at", {}).items():
             if dim in result.coords:
-                is_own = is_own & (result[dim] == label)
-        found = found.where(~is_own, run.get(name, np.nan))
+                is_other = is_other | (result[dim] != label)
+        pairs = zip(names, found, strict=True)
+        found = [x.where(is_other, run[name]) if name in run else x for name, x in pairs]
     return found
 
 
@@ -150,9 +151,8 @@ def _spectrum(values: Array, errors: Floats, run: _Run, size: int) -> tuple[Floa
     # Later lags that fall steadily from C add at most C times this.
     leverage = 2 / abs(1 - turns)
     left_out = _left_out(values, errors, turns, run)
-    if (
-        len(values) <= 2 * run.epoch
-    ):  # each epoch has the same sum, so its slowest waves are missing
+    # Each epoch has the same sum, so its slowest waves are missing.
+    if len(values) <= 2 * run.epoch:
         left_out += np.fmin(1, leverage / run.epoch) * abs(power[0])
     error = _summed(errors, size)[0]  # if they have one sign at all lags, as a theory's may
     if not run.members > 1:
@@ -163,10 +163,8 @@ def _spectrum(values: Array, errors: Floats, run: _Run, size: int) -> tuple[Floa
     at_zero = run.stderr**2 * run.members * run.averaged_steps
     noise = coverage_factor(int(run.members)) * np.sqrt(2 / run.members) * at_zero
     gap = abs(at_zero - power[0])
-    if (
-        gap > np.hypot(noise, sampling[0])
-        or len(values) < _CORRELATION_TIMES * run.correlation_time
-    ):
+    is_cut_short = len(values) < _CORRELATION_TIMES * run.correlation_time
+    if is_cut_short or gap > np.hypot(noise, sampling[0]):
         level = abs(values[-1]) + errors[-1]
         left_out = np.maximum(left_out, np.fmin(gap + noise, level * leverage))
     return power, sampling + left_out
@@ -193,9 +191,8 @@ def _left_out(values: Array, errors: Floats, turns: Array, run: _Run) -> Floats:
 
     The factors z come from the shift of a Hankel matrix by one lag (Hua and Sarkar, 1990).
     """
-    first = 1 + int(
-        np.nan_to_num(run.delay)
-    )  # white noise adds to lag 0, and its echoes up to here
+    # White noise adds to lag 0, and its echoes to the lags up to the delay.
+    first = 1 + int(np.nan_to_num(run.delay))
     later = values[first:]
     errors = errors[first:]
     if len(later) < _FEWEST_LAGS:

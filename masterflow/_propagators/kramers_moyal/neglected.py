@@ -165,16 +165,15 @@ class CorrectedGrid(DiffusionGrid):
         error = Uncertainty.between(coarse, self.stationary().law)
         if is_affine and self.basins.is_raw and np.isinf([problem.low, problem.high]).all():
             error.mean[:, : problem.size] = error.variance[:, : problem.size] = 0.0  # they close
+        if not problem.phases and self.request.lags is None:
+            return error, relaxation
+        self.noise = self._true_noise(relaxation)
+        self.has_true_clock = True
+        total = error + Uncertainty.between(coarse, self.stationary().law)
         if problem.phases:  # a flux round the circle feels the noise at each place, not its mean
-            self.noise = self._true_noise(relaxation)
-            self.has_true_clock = True
-            error += Uncertainty.between(coarse, self.stationary().law)
-        elif self.request.lags is not None:  # the clock does change how a fluctuation decays
-            self.noise = self._true_noise(relaxation)
-            self.has_true_clock = True
-            of_clock = Uncertainty.between(coarse, self.stationary().law).autocovariance
-            error = attrs.evolve(error, autocovariance=error.autocovariance + of_clock)
-        return error, relaxation
+            return total, relaxation
+        # Elsewhere the clock changes only how a fluctuation decays.
+        return attrs.evolve(error, autocovariance=total.autocovariance), relaxation
 
     def _passage_error(self, coarse: Law, law: Law) -> Uncertainty:
         """The two corrections to the logarithm of the time may cancel, but their margins do not."""
