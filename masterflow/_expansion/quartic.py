@@ -23,7 +23,8 @@ from masterflow._sources import Continuous
 from masterflow._sources.random_map import RandomMap
 
 # These were found by trial.
-_BINNED_POINTS = 2**20  # for bins on observables
+_BINNED_POINTS = 2**20  # for quantiles, and for bins on observables
+_RAREST = 1e-4  # level, beyond which lie a hundred of those points
 _NEWTON_STEPS = 4
 _NEGLIGIBLE = 1e-3  # a lower term of the drift over the cubic one, at one width
 _REACH = 0.7  # the widths at which the true drift and noise are compared with the law's
@@ -56,6 +57,10 @@ def quartic_law(
         return None
     if request.lags is not None:
         raise UnsupportedError("At a quartic minimum the series takes no `lags`.") from None
+    if np.minimum(request.levels, 1 - request.levels).min(initial=1) < _RAREST:
+        raise UnsupportedError(
+            f"At a quartic minimum the series has no quantiles within {_RAREST:g} of 0 or 1."
+        ) from None
     if truncation.order:
         raise UnsupportedError(
             f"At a quartic minimum there is only order {2 if truncation.jumps else 0}; got "

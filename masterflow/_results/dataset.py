@@ -13,6 +13,7 @@ from masterflow._numerics.arrays import Floats
 from masterflow._problem import Diagnostic, Law, Problem, Propagator, Request, Uncertainty
 from masterflow._results.naming import ALONG, FIGURES, STATISTICS, Naming, labels_along, variable
 from masterflow._results.record import RunEntry, record
+from masterflow._simulation.delay import delay_of_state
 from masterflow._storing import storable
 
 Entry = tuple[tuple[str, ...], Any, dict[str, str]]
@@ -72,6 +73,7 @@ def to_dataset(
         graph = problem.increment_graph
         graphs = graph, attrs.evolve(graph, program=request.fields or graph.program)
         run = run | {name: max(getattr(x, name) for x in graphs) for name in ("delay", "epoch")}
+        run["delay"] += delay_of_state(problem, request, int(request.lags[-1]))
     attributes = attributes_of(request.verb, diagnostics, run | law.details)
     return storable(xr.Dataset(_variables(law, request, naming), coords, attributes))
 

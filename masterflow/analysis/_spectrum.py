@@ -33,8 +33,8 @@ class _Run(NamedTuple):
     members: float
     averaged_steps: float
     correlation_time: float  # of the slowest component of the state
-    delay: float  # as `RandomGraph` has these two
-    epoch: float
+    delay: float  # of the data and of the state together
+    epoch: float  # as `RandomGraph` has it
 
 
 def power_spectrum(result: xr.Dataset, quantity: str) -> xr.Dataset:

@@ -194,6 +194,22 @@ def test_an_echo_may_come_after_the_last_lag(method):
         assert_covered(spectrum, "power", transfer(0.9 * echo, [1, -0.1], spectrum), within)
 
 
+@pytest.mark.parametrize("method", [EXACT, simulation(500)], ids=repr)
+def test_an_echo_may_come_from_a_queue_in_the_state(method):
+    def rule(w, past, x):
+        return {"w": x - w, "past": np.concatenate([w[None], past[:-1]]) - past}
+
+    start = {"w": 0, "past": np.zeros(12)}
+    model = mf.Ensemble(
+        mf.rule(rule, state=("w", "past")), NOISE, {"w": 0.9, "past": 1}, initial=start
+    )
+    request = {"observe": {"sum": lambda w, past: w + past[-1]}, "keep": ()}
+    for lags, within in (8, np.inf), (20, 0.05):
+        spectrum = mf.analysis.power_spectrum(model.stationary(method, lags=lags, **request), "sum")
+        truth = transfer(0.9 * np.r_[1, np.zeros(11), 1], [1, -0.1], spectrum)
+        assert_covered(spectrum, "power", truth, within)
+
+
 def test_reshuffled_data_have_no_power_at_frequency_0():
     x = scipy.stats.zscore(np.random.default_rng(0).normal(size=5000))
     law = relaxation(mf.Reshuffled({"x": x}), 0.2).stationary(simulation(200), lags=50)

@@ -15,6 +15,7 @@ from support import (
     coin,
     double_well,
     model_of,
+    quartic,
     relaxation,
     signed,
     simulation,
@@ -183,6 +184,14 @@ def test_an_observable_that_does_not_compile():
             simulation(64), observe={"q": lambda w: w if w > 0 else 0.0}, quantiles=[0.3, 0.9]
         )
     assert_covered(law, "q", [0, scipy.stats.norm.ppf(0.9) / 19**0.5], 0.02, factor=2)
+
+
+def test_a_quartic_minimum_has_quantiles_as_far_as_its_points_reach():
+    law = quartic().stationary(mf.PerturbativeOU(), quantiles=LEVELS)
+    truth = scipy.stats.gennorm(4, scale=0.02**0.25).ppf(LEVELS)
+    np.testing.assert_allclose(law.w_quantile, truth, atol=1e-4)
+    with pytest.raises(mf.UnsupportedError, match="no quantiles within"):
+        quartic().stationary(mf.PerturbativeOU(), quantiles=[1e-9])
 
 
 def test_a_series_about_one_well_spans_the_other():
