@@ -128,6 +128,8 @@ def _beyond_the_pilot(law: Law, whole: Law, pilot: Pilot) -> Law:
     if not np.isfinite(law.errors.mean[is_beyond]).any():
         return law
     wells = wells_of(whole, pilot)
+    if "valley" in whole.details:  # its other points are no wells, and the descent was checked
+        wells = Wells() if wells.barrier is None else wells._replace(ridge=wells.barrier, tipped=0)
     if wells.places is None:
         return law
     variance = full_variance(whole)[:, :size].max(axis=0)

@@ -10,7 +10,7 @@ import numpy as np
 from masterflow._accuracy.moments import moments_of
 from masterflow._dynamics.mean_field import start_point
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem import Law, Problem, Request, Uncertainty
+from masterflow._problem import TOLERATED, Law, Problem, Request, Uncertainty
 from masterflow._problem.request import QUARTILES
 
 # The least scale at an exit, over the method's own error there. A diffusion does not resolve the
@@ -105,6 +105,8 @@ class Scales:
             scales[0] = np.maximum(scales[0], self._path(law)[0][-1])
             is_judged[0] = self.is_part | (self.is_part.sum() < self.problem.size)
             is_judged[1] = False
+        if "valley" in law.details:  # what it nearly conserves has no variance at this order
+            scales[1] = np.maximum(scales[1], ~self.is_part * (TOLERATED * law.mean) ** 2)
         figures = self._figures(law, law.errors, scales, is_judged, unknown=0.0)
         return max(figures, key=lambda x: x.share)
 

@@ -13,7 +13,8 @@ from masterflow._averaging.derivatives import differences
 from masterflow._averaging.integrand import TOLERABLE, Integrand
 from masterflow._averaging.nodes import sobol_nodes
 from masterflow._errors import PerformanceWarning, warn
-from masterflow._expression.structure import is_transparent
+from masterflow._expression.operations import Form
+from masterflow._expression.structure import form_of, is_transparent
 from masterflow._numerics.arrays import Floats, Integers, pieces
 from masterflow._numerics.cubature.quadratures import Quadrature
 from masterflow._problem import Diagnostic
@@ -23,6 +24,8 @@ from masterflow._sources.random_map import RandomMap
 _NUMBERS_AT_ONCE = 2**17  # results of one pass through the program; they should fit in the cache
 _FEWEST_AT_ONCE = 256  # samples, however wide each is
 _FEW_VARIABLES = 32  # for which Taylor arithmetic is as fast as the gradient of the array graph
+_FEW_POINTS = 4  # and at which it is not, for want of a batch
+_SMOOTH = Form.SUM, Form.PRODUCT, Form.SMOOTH
 _LONG = 2**11  # rows of a record; and the most variables whose Jacobian is worth keeping
 _SLOW_CALLS = 5_000_000  # of a Python function, in one average
 _CHECKED_POINTS = 5  # that `refine` adds
@@ -198,11 +201,17 @@ class Expectation:
             return np.tile(self._offset_and_slope()[1], (len(points), 1, 1))
         return self._summed_jacobian(points)
 
+    @functools.cached_property
+    def _is_smooth(self) -> bool:
+        arrays = self.function.arrays
+        return arrays is not None and all(form_of(x) in _SMOOTH for x in arrays.instructions)
+
     def _summed_jacobian(self, points: Floats) -> Floats:
         outputs = len(self.function.program.outputs)
         inputs = self.function.variables
         # Taylor arithmetic knows more about corners, so it is used where it is as fast.
-        if self.sums and (inputs > _FEW_VARIABLES or self.function.is_opaque):
+        is_faster = inputs > _FEW_VARIABLES or (len(points) <= _FEW_POINTS and self._is_smooth)
+        if self.sums and (is_faster or self.function.is_opaque):
             return np.array([self.sums.jacobian(point) for point in points])
         total = np.zeros((len(points), outputs, inputs))
         for rows, nodes, weights in self.blocks(len(points), _samples_at_once(outputs * inputs)):

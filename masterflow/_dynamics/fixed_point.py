@@ -26,8 +26,9 @@ def flat_direction(point: Floats, cause: str = "a flat minimum or a symmetry") -
     """The refusal where the Jacobian is singular, or has imaginary eigenvalues."""
     return UnsupportedError(
         f"The fixed point {brief(point)} has a flat direction: its Jacobian gives no restoring "
-        f"force there ({cause}), so the law is not Gaussian. Of such points, only a quartic "
-        "minimum in one dimension has a law here."
+        f"force there ({cause}), so the law is not Gaussian. Of such points, a stationary law "
+        "is found only where there is one flat direction, in which a force holds independent "
+        "noise. Along a valley of minima, use evolve."
     )
 
 

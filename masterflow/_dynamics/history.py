@@ -208,7 +208,7 @@ class History:
             errors[:-2] = _NOISE_ERRORS * unit * (each - covariance)
             if is_cut:
                 errors[-2] = (from_lags - lagged(lags // 2)).mean(axis=0)
-            if isinstance(self.source, Record):
+            if isinstance(self.source, Record) and self.source.gives_mean:
                 share = math.sqrt(self._rows.size / self.source.size)
                 drift_errors = STUDENT * unit * share * means.reshape(d, stretches, -1).mean(2).T
         errors[-1] = covariance * self._relative_error(rates, step)

@@ -3,6 +3,7 @@
 import numpy as np
 import scipy
 
+from masterflow._dynamics.choices import chooses_otherwise, has_choices, tie
 from masterflow._dynamics.flow import BlowUp, flow
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._errors import ConvergenceError
@@ -22,6 +23,10 @@ _FAR = 5  # times the size of the guess, past which a root may be mere underflow
 _MOST_SOLVER_STEPS = 30_000
 _DOUBLINGS = 16  # of the time, over which a steady move in log t means that there is no end
 _STEADY = 0.3  # the range of those moves, as a share of the least
+_LEAST_STRIDE = 0.1  # across jumps, in the time of the fastest relaxation
+_MOST_STRIDES = 4_000
+_HOPS = 200  # strides, after which a state is held if it has come only
+_HELD = 0.02  # this share of their length
 
 
 def _newton(field: MeanField, state: Floats) -> tuple[Floats, bool]:
@@ -78,14 +83,14 @@ def root_near(field: MeanField, guess: Floats) -> Floats | None:
     rounding = ROUNDING / 10 * (abs(field.slope_beside(point)) * field.length(point)).max(axis=1)
     if rounding.any() and (abs(field.drift(point)) <= rounding).all():
         return point
-    if not _is_near_root(field, point, _ROOT_RTOL, _ROOT_ATOL):
+    if not is_near_root(field, point, _ROOT_RTOL, _ROOT_ATOL):
         return None
     # Far out on a tail the drift is 0 only by underflow.
     has_underflowed = not (field.mean(point, absolute=True).any() or field.jacobian(point).any())
     return None if has_underflowed and abs(point).max() > _FAR * (1 + abs(guess).max()) else point
 
 
-def _is_near_root(field: MeanField, state: Floats, rtol: float, atol: float) -> bool:
+def is_near_root(field: MeanField, state: Floats, rtol: float, atol: float) -> bool:
     """Whether a step of Newton's within these tolerances would cancel the drift."""
     step, cancels = _newton(field, state)
     return cancels and bool(np.all(abs(step) <= rtol * field.length(state) + field.absolute(atol)))
@@ -109,10 +114,63 @@ def rest(
     field: MeanField, start: Floats, speeds: Floats, rtol: float = 1e-8, atol: float = 1e-10
 ) -> Floats:
     """The fixed point that the flow ``speeds * f`` reaches from ``start``."""
-    point = _flow_to_rest(field, start, speeds, rtol, atol)
+    follow = _stride_to_rest if has_choices(field.problem) else _flow_to_rest
+    point = follow(field, start, speeds, rtol, atol)
     if field.refine(point[None]):
-        point = _flow_to_rest(field, start, speeds, rtol, atol)
+        point = follow(field, start, speeds, rtol, atol)
     return point
+
+
+@np.errstate(all="ignore")
+def _stride_to_rest(
+    field: MeanField, start: Floats, speeds: Floats, rtol: float, atol: float
+) -> Floats:
+    """For a drift that jumps. A solver would creep along each tie, so implicit steps cross them.
+
+    They grow into Newton's steps, but shrink where the drift turns back. At a tie that holds the
+    state, they hop to and fro.
+    """
+    path = [field.clip(start)]
+    stride = _LEAST_STRIDE
+    fastest = 0.0
+    step = 0 * start
+    for count in range(_MOST_STRIDES):
+        state = path[-1]
+        if not count % 10 and is_near_root(field, state, _SMALL, 100 * atol):
+            return polish(field, state)
+        hops = np.diff(path[-_HOPS:], axis=0)
+        is_held = count > _HOPS and abs(hops.sum(axis=0)).max() < _HELD * abs(hops).sum(0).max()
+        if is_held and chooses_otherwise(field.problem, state, path[-_HOPS:] - state).any():
+            raise tie(np.mean(path[-_HOPS:], axis=0))
+        rates = speeds[:, None] * np.nan_to_num(field.slope_beside(state))
+        drift = speeds * field.drift(state)
+        stride = max(stride * (1.1 if drift @ step >= 0 else 0.25), _LEAST_STRIDE)
+        fastest = max(fastest, abs(rates).max()) or abs(drift).max() / field.scale
+        growth = 2 * np.linalg.eigvals(rates).real.max()  # a longer stride would climb a hill
+        damping = max(fastest / stride, growth, ROUNDING * fastest)
+        step = np.linalg.solve(damping * np.eye(len(state)) - rates, drift)
+        if not np.isfinite(step).all():
+            break
+        path.append(field.clip(state + step))
+    raise ConvergenceError(
+        f"The mean flow from {brief(start)} reaches no fixed point (last seen at "
+        f"{brief(path[-1])}). Use evolve to follow it."
+    )
+
+
+@np.errstate(all="ignore")
+def _end_of_power_law(
+    field: MeanField, state: Floats, times: list[float], moves: list[float]
+) -> Floats | None:
+    """The flat point that the flow nears as ``t**-q``, long before it has got there."""
+    if len(moves) <= _DOUBLINGS:
+        return None
+    q = -np.diff(np.log(moves[-_DOUBLINGS // 2 :])) / np.diff(np.log(times[-_DOUBLINGS // 2 :]))
+    if not (q.min() > _STEADY / 4 and q.max() < 1.2 and np.ptp(q) < _STEADY * q.min()):
+        return None
+    point = polish(field, state)
+    remaining = moves[-1] / q[-1]
+    return point if remaining / 2 < abs(point - state).max() < 2 * remaining else None
 
 
 def _flow_to_rest(
@@ -124,6 +182,7 @@ def _flow_to_rest(
     solvers = flow(field, start, lambda _: speeds / speeds.max(), _FOR_EVER, rtol, atol)
     state = start
     next_look = 0.0
+    times = []
     moves = []  # per unit of log t
     fate = "drifts away for ever"
     try:
@@ -135,12 +194,17 @@ def _flow_to_rest(
                 continue
             elapsed = np.log(2 * solver.t / (next_look or solver.t))
             moves.append(abs(solver.y - state).max() / elapsed)
+            times.append(solver.t)
             next_look = 2 * solver.t
             state = solver.y.copy()
             recent = moves[-_DOUBLINGS:]
-            if _is_near_root(field, state, _SMALL, 100 * atol):
+            # Beside a flat point, Newton's step is rounding over nearly 0.
+            is_still = abs(field.drift(state)) <= ROUNDING * field.mean(state, absolute=True)
+            if is_near_root(field, state, _SMALL, 100 * atol) or (count and is_still.all()):
                 if not _is_leaving(field, state, speeds):
                     return polish(field, state)
+            elif (flat := _end_of_power_law(field, state, times, moves)) is not None:
+                return flat
             elif len(moves) > _DOUBLINGS and np.ptp(recent) < _STEADY * min(recent):
                 break  # growth like log t, as on separable data, which only rounding would stop
     except BlowUp:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from masterflow._averaging import average, sobol_nodes, state_degree
+from masterflow._dynamics.choices import chooses_otherwise, has_choices, tie
 from masterflow._dynamics.linearisation import MARGINAL
 from masterflow._dynamics.lyapunov import discrete_covariance
 from masterflow._dynamics.mean_field import MeanField
@@ -77,14 +78,17 @@ def check_fast_part(field: MeanField, point: Floats) -> list[Diagnostic]:
 
 @np.errstate(all="ignore")
 def check_corner(field: MeanField, point: Floats) -> list[Diagnostic]:
-    """Whether the mean of Q has a corner at the point, as where a `max` is tied.
+    """Whether the mean of Q has a corner at the point, as where a `max` is tied; or Q jumps.
 
-    There the second difference is in proportion to the distance, and not to its square.
+    At a corner the second difference is in proportion to the distance, and not to its square.
     """
     if state_degree(field.problem.summand) < np.inf:
         return []
     offsets = np.random.default_rng(0).normal(size=(2, len(point)))
     offsets *= _PROBE * field.length(point, field.scale)
+    around = 10 * np.vstack([offsets, -offsets])
+    if has_choices(field.problem) and chooses_otherwise(field.problem, point, around).any():
+        return [Diagnostic("corner", tie(point).reasons[0])]
     points = point + np.multiply.outer([0, 1, -1, 10, -10], offsets)
     centre, up, down, far_up, far_down = map(field.average.mean, points)
     bend = abs(up + down - 2 * centre)

@@ -160,7 +160,10 @@ class _DataObservables:
         errors = []
         for row in rows:
             variance = abs(law.variance[row, :size])
-            extra = law.uncertainty.variance[row, :size]
+            # The law at a flat minimum is no Gaussian, so all that its spread adds is in doubt.
+            extra = law.uncertainty.variance[row, :size] + variance * law.details.get(
+                "flat_directions", 0
+            )
             root = square_root(np.diag(variance) if law.covariance is None else law.covariance[row])
             stretched = np.sqrt(1 + extra / variance)[:, None] * root
             wider = np.where(variance[:, None] > 0, stretched, np.diag(np.sqrt(extra)))

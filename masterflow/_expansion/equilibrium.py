@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from masterflow._averaging import Expectation, JumpMoments
+from masterflow._dynamics.choices import has_choices
 from masterflow._dynamics.fixed_point import flat_direction, locate, require_stable
 from masterflow._dynamics.green_kubo import GreenKubo
 from masterflow._dynamics.history import FOR_ANSWERS, History, has_history
@@ -24,14 +25,14 @@ from masterflow._dynamics.lyapunov import (
     relaxation_time,
 )
 from masterflow._dynamics.validity import check_corner, check_fast_part
-from masterflow._errors import UnsupportedError
+from masterflow._errors import ConvergenceError, UnsupportedError
 from masterflow._expansion import remainder
 from masterflow._expansion.coloured import sampling_errors
+from masterflow._expansion.flat import flat_law
 from masterflow._expansion.linear_moments import exact_cumulants, with_missing_moments
 from masterflow._expansion.next_term import TINY, Correction, accumulated, offsets
 from masterflow._expansion.probes import PROBES, Probes
 from masterflow._expansion.quantiles import with_quantiles
-from masterflow._expansion.quartic import quartic_law
 from masterflow._expansion.readout import read_out
 from masterflow._expansion.regression import with_regression
 from masterflow._expansion.truncation import Truncation
@@ -54,15 +55,16 @@ def equilibrium(problem: Problem, request: Request, truncation: Truncation, abou
         raise UnsupportedError("A part with gain 0 has no equilibrium.", "Use evolve.")
     model, point = locate(problem, gains, about)
     caveats = check_corner(model.field, point) + check_fast_part(model.field, point)
+    if caveats and has_choices(problem):
+        raise UnsupportedError(caveats[0].message)
     fixed = _FixedPoint(model, point, gains)
     try:
         defect = fixed.gaussian()
-    except UnsupportedError:  # rounding can make a flat point look unstable, too
-        if caveats:
+    except (UnsupportedError, ConvergenceError) as error:  # a flat point may look unstable, too
+        if caveats and isinstance(error, UnsupportedError):
             raise UnsupportedError(caveats[0].message) from None
-        law = (
-            None if fixed.coloured else quartic_law(model, request, truncation, point, fixed.noise)
-        )
+        is_plain = not (caveats or fixed.coloured or fixed.green_kubo or has_choices(problem))
+        law = flat_law(model, request, truncation, point) if is_plain else None
         if not law:
             raise
     else:
@@ -104,10 +106,10 @@ class _FixedPoint:
         solve = discrete_covariance if self.is_discrete else continuous_covariance
         covariance = solve(self.rates, self.noise)
         v = offsets(covariance, PROBES)
-        force = v @ self.rates.T
-        rest = self.gains * field.average.mean(point + v) - force
+        # As the offset that would balance it, so that a stiff mode does not hide a flat one.
+        rest = np.linalg.solve(self.rates, (self.gains * field.average.mean(point + v)).T).T - v
         units = field.units(point)
-        is_flat = np.inf > abs(rest / units).max() > _FLAT * abs(force / units).max()
+        is_flat = np.inf > abs(rest / units).max() > _FLAT * abs(v / units).max()
         if is_flat and (abs(v) > 1e-9 * abs(point)).any():  # else the forces are rounding
             raise flat_direction(point)
         return self.probes.defect(point, covariance, self.gains)
@@ -135,6 +137,10 @@ class _FixedPoint:
             error = max(error, powers.error)
         unstable = [*model.check_mean_square(point, gains, "of this model", lagged=lagged)]
 
+        if with_choices := self.probes.beyond_choices(defect, gains):
+            shift = abs(np.linalg.solve(self.rates, with_choices.shift))
+            shift = np.copysign(np.maximum(shift, abs(correction.shift)), correction.shift)
+            correction = attrs.evolve(self._correction(with_choices), shift=shift)
         exact = None
         if truncation.jumps and self.probes.is_affine and not unstable:
             exact = exact_cumulants(model, point, truncation.cumulants)
@@ -143,7 +149,8 @@ class _FixedPoint:
             order = remainder.EXACT
             shape_order = len(exact.terms)
         else:
-            order = shape_order = 0 if self.probes.crosses_corner(defect) else truncation.order
+            is_bent = with_choices or self.probes.crosses_corner(defect)
+            order = shape_order = 0 if is_bent else truncation.order
             error += 2 * remainder.next_term(_term_sizes(series)).item()
         law = law.uncertain_by(Uncertainty.relative(law, error))
         only_step = np.zeros(1, int)

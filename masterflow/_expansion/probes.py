@@ -11,9 +11,11 @@ grows with the model.
 
 import attrs
 import numpy as np
+import scipy
 
 from masterflow._averaging import few_nodes, state_degree, weighted_samples
 from masterflow._cost import in_numpy, spend
+from masterflow._dynamics.choices import chooses_otherwise, has_choices
 from masterflow._dynamics.history import History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._expansion.next_term import TINY, Correction, largest_ratio, normal_points, offsets
@@ -26,6 +28,10 @@ from masterflow._numerics.paths import checkpoints
 PROBES = 32
 _NEAR = 0.1  # the share of a probe's distance at which the linear part is read
 _CORNER_REACH = 1.5  # the multiple of it within which a corner counts
+_CHOOSERS = 128  # points at which choices are compared,
+_WIDTHS = 1.4 ** np.arange(8)  # in Gaussians that are so many times wider,
+_FELT = 0.12  # until this share differs
+_NEARER = 0.8  # a tie counts as at this share of its distance, since the tails are not Gaussian
 _RECORDED = 2**13  # numbers that a `History` evaluates at a probe
 _WORK = 2e8  # operations on single samples, for all the probes along a path
 _PYTHON_CALL = 1000  # such operations, for a function that was not traced
@@ -124,6 +130,33 @@ class Probes:
             rates=rates,
             drift=drift,
             noise=noise + spread,
+        )
+
+    def beyond_choices(self, defect: Correction, gains: Floats) -> Correction | None:
+        """With what the members add that choose otherwise than the mean does; None if none do.
+
+        They may be too rare for a probe. If a share q of a Gaussian that is r times as wide lies
+        beyond a tie, that tie is at ``z = -r ndtri(q)``, and the defect there counts as
+        ``ndtr(-z) / q``.
+        """
+        if not has_choices(self.problem):
+            return None
+        v = offsets(defect.covariance, _CHOOSERS)
+        for width in _WIDTHS:
+            share = chooses_otherwise(self.problem, defect.mean, width * v).mean()
+            if share > _FELT:
+                break
+        if not share:
+            return None
+        z = -width * scipy.special.ndtri(min(share, 0.5))
+        weight = scipy.special.ndtr(-_NEARER * z) / share
+        far = self.defect(defect.mean, width**2 * defect.covariance, gains)
+        return attrs.evolve(
+            defect,
+            shift=defect.shift + weight * far.shift,
+            spread=defect.spread + weight * far.spread,
+            skewness=defect.skewness + weight * width**3 * far.skewness,
+            kurtosis=defect.kurtosis + weight * width**4 * far.kurtosis,
         )
 
     def crosses_corner(self, gaussian: Correction) -> bool:

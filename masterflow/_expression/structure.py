@@ -128,3 +128,8 @@ def non_polynomial_inputs(program: Program) -> set[int]:
     """The inputs in which the outputs are not polynomials."""
     positions = (k for x in program.instructions for k in coefficients(x))
     return _inputs_at(dependencies(program), positions)
+
+
+def is_affine_in(program: Program, inputs: set[int]) -> bool:
+    """Whether the outputs are, in all of these inputs together."""
+    return not inputs & non_polynomial_inputs(program) and degree(program, inputs) <= 1

@@ -12,7 +12,7 @@ import scipy
 from masterflow._cost import in_numpy, spend
 from masterflow._numerics.arrays import Floats, Integers
 from masterflow._numerics.quantiles import BULK_LEVELS, bulk, first_reaching, lowered, running_mass
-from masterflow._problem import Extent, Histogram, Law, Passage, Request
+from masterflow._problem import Extent, Histogram, Law, Passage, Request, Uncertainty
 
 Row = tuple[Floats, float]  # the law at one step, and the mass that the edge held in that step
 
@@ -111,10 +111,26 @@ def joined(laws: list[Law]) -> Law:
     extents = [law.extent for law in laws if law.extent]
     histograms = [law.histogram for law in laws if law.histogram]
     if len(histograms) == len(laws):
-        rows["histogram"] = lambda x: Histogram(np.vstack([read(x).mass for read in histograms]))
+        rows["histogram"] = lambda x: _joined_histograms([read(x) for read in histograms])
     else:
         rows["histogram"] = None
-    return attrs.evolve(laws[0], **rows, extent=Extent.union(extents) if extents else None)
+    if laws[0].uncertainty:
+        errors: dict[str, Any] = {
+            name: np.concatenate(
+                [getattr(x.errors, name) + np.zeros(x.figures[name].shape) for x in laws]
+            )
+            for name in laws[0].figures
+        }
+        rows["uncertainty"] = Uncertainty(**errors)
+    found = tuple(dict.fromkeys(x for law in laws for x in law.diagnostics))
+    extent = Extent.union(extents) if extents else None
+    return attrs.evolve(laws[0], **rows, extent=extent, diagnostics=found)
+
+
+def _joined_histograms(parts: list[Histogram]) -> Histogram:
+    errors = np.vstack([x.error + np.zeros(x.mass.shape) for x in parts])
+    found = [diagnostic for x in parts for diagnostic in x.diagnostics]
+    return Histogram(np.vstack([x.mass for x in parts]), found, errors)
 
 
 def with_passage(

@@ -24,6 +24,7 @@ from masterflow._model.trees import beside
 from masterflow._numerics.arrays import Array, Floats, Integers, pieces
 from masterflow._problem.diagnostic import Diagnostic
 from masterflow._sources import RandomGraph
+from masterflow._sources.conditioned import conditioned
 from masterflow._sources.long_run import recorded, weighted
 from masterflow._sources.random_map import RandomMap
 from masterflow._tasks import progress_bar
@@ -106,7 +107,7 @@ class Problem:
     @functools.cached_property
     def averaged_graph(self) -> RandomGraph:
         """`increment_graph`, with sources that theory can average over."""
-        return weighted(self.recorded_graph)
+        return conditioned(self.increment_graph) or weighted(self.recorded_graph)
 
     @functools.cached_property
     def recorded_graph(self) -> RandomGraph:

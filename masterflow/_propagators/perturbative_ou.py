@@ -6,15 +6,19 @@ from types import MappingProxyType
 from typing import Any
 
 import attrs
+import numpy as np
 
 from masterflow._averaging import average_cost
 from masterflow._backend.kernel import work_of
 from masterflow._cost import NUMPY_ENTRY, PRODUCT
+from masterflow._dynamics.choices import has_choices
 from masterflow._expansion.data_observables import with_data_observables
+from masterflow._expansion.descent import LONGEST, valley_of
 from masterflow._expansion.equilibrium import equilibrium
 from masterflow._expansion.quantiles import POINTS
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import MAX_COMPONENTS, WITH_HISTORY, Truncation
+from masterflow._expansion.valley import valley_law
 from masterflow._expression.affine import exceeds
 from masterflow._model.inputs import as_count, as_flag, as_inexact
 from masterflow._model.labels import dimensions_of
@@ -40,6 +44,9 @@ class PerturbativeOU(Propagator):
     `Ensemble.stationary` gives the covariance aS with ``J S + S J' + D = 0`` at a fixed point.
     Higher orders add a bias, further cumulants and a Hermite series in the density. The series is
     asymptotic, and describes one basin. For dependent data, D is summed over all lags.
+
+    At order 0, `stationary` also takes a minimum that is flat in one direction, and `evolve`
+    follows the slow drift along a valley of minima, at a cost that does not grow as the gain falls.
 
     Parameters
     ----------
@@ -78,6 +85,7 @@ class PerturbativeOU(Propagator):
         Feature.FAST_PART,
         Feature.ADAPTIVE_STEP,
         Feature.MARKOV_DATA,
+        Feature.JUMP,
         *WITH_HISTORY,
     }
 
@@ -89,6 +97,9 @@ class PerturbativeOU(Propagator):
     def _refusals(self, problem: Problem, request: Request) -> list[str]:
         plain = request.without_data
         reasons = super()._refusals(problem, request if self.order else plain)
+        is_local = request.verb == "stationary" and has_choices(problem)
+        if not is_local and features(problem, [Feature.JUMP]):
+            reasons.append(f"PerturbativeOU cannot treat {Feature.JUMP.value}.")
         if request.fields and (request.quantiles or request.lags is not None):
             reasons.append(
                 "PerturbativeOU takes no `quantiles` or `lags` beside an observable that reads the "
@@ -101,11 +112,23 @@ class PerturbativeOU(Propagator):
         """The seconds of the averages, the steps and the observables. The rates are by trial."""
         size = problem.size
         steps = request.last_step
+        drifting = 0.0
+        if steps > LONGEST and not self.order and (valley := valley_of(problem, steps)):
+            asked = np.asarray(request.steps)
+            early = asked.max(where=asked <= valley.settled, initial=0)
+            steps = int(max(min(valley.descent, LONGEST), early))
+            drifting = (valley.manifold.dimension + 3) * (0.05 + 150 * size * average_cost(problem))
         terms = math.comb(size + self.order + 2, size) ** 2 if self.order else size**3 / 20
         # A long path is interpolated, unless it has many components and must be exact.
         points = 30 + min(steps, 1000 if size <= 8 or problem.tolerance else steps)
         averages = average_cost(problem, 2 + self.order) * (size + math.sqrt(terms) * self.order)
-        seconds = 0.2 + self.order / 20 + points * averages + (steps + 100) * (1e-6 + 3e-8 * terms)
+        seconds = (
+            0.2
+            + drifting
+            + self.order / 20
+            + points * averages
+            + (steps + 100) * (1e-6 + 3e-8 * terms)
+        )
         if features(problem, WITH_HISTORY):
             seconds += 0.7
         if features(problem, [Feature.ADAPTIVE_STEP]):  # its averages converge slowly near a pole
@@ -127,4 +150,6 @@ class PerturbativeOU(Propagator):
         truncation = Truncation.of(self.order, request)
         if request.verb == "stationary":
             return equilibrium(problem, request, truncation, self.about)
-        return transient(problem, request, truncation)
+        valley = None if self.order else valley_of(problem, request.last_step)
+        law = valley and valley_law(problem, request, valley)
+        return law or transient(problem, request, truncation)

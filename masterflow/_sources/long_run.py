@@ -8,6 +8,7 @@ state steers is averaged exactly, over its stationary law at that state.
 import math
 from typing import Any
 
+import attrs
 import numpy as np
 
 from masterflow._backend.kernel import work_of
@@ -16,7 +17,7 @@ from masterflow._expression.arrays import Window, constant, rows, view
 from masterflow._expression.batching import batched
 from masterflow._expression.graph import Node, Program
 from masterflow._expression.operations import Form
-from masterflow._expression.structure import degree, inputs_through, non_polynomial_inputs
+from masterflow._expression.structure import inputs_through, is_affine_in
 from masterflow._expression.traced import Traced
 from masterflow._numerics.arrays import read_only
 from masterflow._sources import (
@@ -37,6 +38,7 @@ from masterflow._sources import (
     StepCount,
     is_dependent,
 )
+from masterflow._sources.conditioned import conditioned
 from masterflow._sources.markov import law_of
 from masterflow._sources.record_error import STRETCHES, record_error
 from masterflow._sources.stream import stretches_of
@@ -114,15 +116,11 @@ def _data_alone(
     return RandomGraph(Program.of(drawn, outputs), sources, feeds)
 
 
-def _is_affine(program: Program, inputs: set[int]) -> bool:
-    return not inputs & non_polynomial_inputs(program) and degree(program, inputs) <= 1
-
-
 def _affordable_rows(graph: RandomGraph, width: int) -> int:
     program = graph.program
     if program.calls:
         return _FEWEST_ROWS
-    work = _ADDITIONS * (_ONCE if _is_affine(program, set(range(graph.given))) else 1)
+    work = _ADDITIONS * (_ONCE if is_affine_in(program, set(range(graph.given))) else 1)
     most = min(work / (work_of(program) + width), _MOST_NUMBERS / width)
     return 1 << int(math.log2(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
 
@@ -147,7 +145,7 @@ def _integrated(graph: RandomGraph) -> tuple[list[int], bool]:
     added: list[int] = []
     for k in unfed:  # one node gives their mean, so long as the outputs stay affine in them all
         inputs = {graph.given + j for j in (*added, k)}
-        if isinstance(needed[k], Gaussian | Flat) and _is_affine(graph.program, inputs):
+        if isinstance(needed[k], Gaussian | Flat) and is_affine_in(graph.program, inputs):
             added.append(k)
     return added, False
 
@@ -174,7 +172,7 @@ def recorded(graph: RandomGraph) -> RandomGraph:
         tables = stretches_of(data, STRETCHES, size // STRETCHES, _SEED)
         draws = zip(watched, tables[len(columns) :], strict=True)
         measured = [record_error(graph, k, drawn) for k, drawn in draws]
-        record = _record(data, size, measured)
+        record = attrs.evolve(_record(data, size, measured), gives_mean=not conditioned(graph))
     inputs = graph.program.new_inputs()
     row = Node("input")
     values = list(inputs)

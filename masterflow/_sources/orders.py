@@ -75,6 +75,7 @@ class Record(Cycle):
     remembered: int  # roughly, the steps that its signals remember
     period: float  # the steps after which a Trajectory in it repeats; inf if there is none
     error: float  # of an average over it, relative to the spread of what is averaged
+    gives_mean: bool = True  # or else that is found exactly, and the record gives only the noise
 
     def lags(self, rows: Integers, fed: Floats) -> Stretches:
         return Stretches(len(rows), rows.shape[1], self.remembered)

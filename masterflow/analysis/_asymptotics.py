@@ -215,7 +215,7 @@ def asymptotics(model: Ensemble, *, about: States | None = None) -> xr.Dataset:
     (5.0, 0.2, inf)
     """
     whole = unaveraged(model)
-    problem = admitted(overdamped(whole), "asymptotics", _REFUSED)
+    problem = admitted(overdamped(whole), "asymptotics", _REFUSED, is_local=True)
     found = problem.check()
     rates, exponents = _power_laws(problem)
     if np.isnan(exponents).any():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from masterflow._dynamics.choices import has_choices
 from masterflow._dynamics.history import FOR_ANSWERS, History
 from masterflow._dynamics.mean_field import MeanField
 from masterflow._ensemble import Ensemble
@@ -37,9 +38,16 @@ def unaveraged(model: Any) -> Problem:
     return traced(model)
 
 
-def admitted(problem: Problem, tool: str, refused: tuple[Feature, ...] = ROUGH) -> Problem:
-    """The same problem, if it is small and has none of the features that a tool refuses."""
+def admitted(
+    problem: Problem, tool: str, refused: tuple[Feature, ...] = ROUGH, *, is_local: bool = False
+) -> Problem:
+    """The same problem, if it is small and has none of the features that a tool refuses.
+
+    With ``is_local`` the tool works at a fixed point, and looks for a tie there itself.
+    """
     _require_small(problem.size)
+    if is_local and has_choices(problem):
+        refused = tuple(x for x in refused if x is not Feature.JUMP)
     refuse(problem, tool, refused)
     return problem
 

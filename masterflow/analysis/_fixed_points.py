@@ -114,7 +114,7 @@ def fixed_points(model: Ensemble, *, guesses: States | None = None) -> xr.Datase
     (array([-1.,  0.,  1.]), array([ True, False,  True]))
     """
     whole = unaveraged(model)
-    problem = admitted(overdamped(whole), "fixed_points")
+    problem = admitted(overdamped(whole), "fixed_points", is_local=True)
     start = start_moments(problem)[0]
     given = None
     if guesses is not None:

@@ -1,7 +1,7 @@
 """How large the gain may be, and how heavy a tail it makes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import scipy
@@ -24,37 +24,53 @@ from masterflow._moments.growth import growth_of, is_opaque
 from masterflow._moments.relaxation import NEUTRAL
 from masterflow._moments.scalar_growth import ScalarGrowth
 from masterflow._numerics.arrays import Array, Floats
-from masterflow._problem import BEYOND_A_CHAIN, ROUGH, Diagnostic, Feature, Problem, features
+from masterflow._problem import (
+    BEYOND_A_CHAIN,
+    ROUGH,
+    TOLERATED,
+    Diagnostic,
+    Feature,
+    Problem,
+    features,
+)
 from masterflow._results.record import record
 from masterflow._sources import Continuous
 from masterflow._tasks import watched
-from masterflow.analysis._field import declared, relative_gains
-from masterflow.analysis._points import problem_of
+from masterflow.analysis._field import admitted, relative_gains, unaveraged
+from masterflow.analysis._linear_map import Estimate, LinearMap, noisy_root
+from masterflow.analysis._points import problem_of, refuse
 
 _REFUSED = (*ROUGH, *BEYOND_A_CHAIN, Feature.SEVERAL_CHAINS, Feature.PROJECTION)
 _ONLY_AFFINE = (Feature.FILTERED_DATA, Feature.SEVERAL_CHAINS)
 _REFUSED_IF_AFFINE = [x for x in Feature if x in set(_REFUSED) - {*_ONLY_AFFINE, Feature.JUMP}]
+_SIMULATED = (*_ONLY_AFFINE, Feature.RESHUFFLED_DATA)  # these have no exact rate but of moments
+_ANY = [x for x in _REFUSED_IF_AFFINE if x not in _SIMULATED]
 _FEW_COMPONENTS = 32  # whose whole Jacobian is cheap
+_MEAN_COMPONENTS = 128  # and for which it is affordable
+_SLOW = 1e-3  # of the first gain: one at which the mean decides
 # The search for a limit, in gains times the strongest slope. One step overshoots at about 2.
 _FIRST_GAIN = 0.05
 _WIDEST_RANGE = 1e9  # past the first gain; a rule that is stable so far has no limit
+_SIMULATED_INDICES = 0.02, 20.0
 _LARGEST_INDEX = 1e7  # a lighter tail counts as no power
 _CONVERGED = 1e-4  # the relative gap between the roots from two quadratures that needs no warning
+_SOLVED = 1e-6  # the relative error of an exact root, whose growth rates come from iterations
 
 
 def _linearised(
-    model: Ensemble, tool: str, is_whole: bool = False
+    model: Ensemble, tool: str, refused_if_affine: Collection[Feature] | None
 ) -> tuple[Problem, Floats, list[Diagnostic]]:
     """The problem, where to linearise it, and the caveat if that is not exact.
 
-    For a whole moment, an affine rule may have any size, and more kinds of data.
+    If the features to refuse are given, an affine rule may have any size, and more kinds of data.
     """
-    if is_whole and isinstance(model, Ensemble):
+    if refused_if_affine and isinstance(model, Ensemble):
         plain = model._unaveraged() if model._averages else model
-        problem = problem_of(plain, tool, _REFUSED_IF_AFFINE)
+        problem = problem_of(plain, tool, refused_if_affine)
         if not any(why_open(problem)):
             return problem, np.zeros(problem.size), problem.check()
-    problem = declared(model, tool, _REFUSED)
+    refused = tuple(x for x in _REFUSED if x not in _SIMULATED or refused_if_affine is not _ANY)
+    problem = admitted(unaveraged(model), tool, refused, is_local=True)
     if state_degree(problem.summand) <= 1:
         return problem, np.zeros(problem.size), problem.check()
     linear, point = locate(problem, relative_gains(problem), None)
@@ -72,11 +88,15 @@ def _linearised(
     return problem, point, [*problem.check(), Diagnostic("linearised", message)]
 
 
-def _result(tool: str, value: float, long_name: str, found: list[Diagnostic]) -> xr.DataArray:
+def _result(tool: str, root: Estimate, long_name: str, found: list[Diagnostic]) -> xr.DataArray:
+    if root.value and root.uncertainty > TOLERATED * root.value:
+        message = f"The {long_name}, {root.value:.4g}, may be off by {root.uncertainty:.2g}."
+        found = [*found, Diagnostic("uncertain", message)]
     is_linearised = any(x.code == "linearised" for x in found)
     describes = "the linearisation" if is_linearised else "the rule"
     notes = {"describes": describes, "long_name": long_name}
-    return xr.DataArray(value, name=tool, attrs=notes | record(tool, found))
+    coords = {"uncertainty": root.uncertainty}
+    return xr.DataArray(root.value, coords, name=tool, attrs=notes | record(tool, found))
 
 
 def _first_root(
@@ -97,12 +117,14 @@ def _first_root(
     return float(scipy.optimize.brentq(growth, low, high, xtol=1e-13 * low))
 
 
-def _converged(roots: list[float], name: str) -> tuple[float, list[Diagnostic]]:
+def _converged(roots: list[float], name: str) -> tuple[Estimate, list[Diagnostic]]:
     """The last of the roots from ever finer quadratures, with a caveat if they differ."""
+    gap = 0.0 if roots[0] == roots[-1] else abs(roots[0] - roots[-1])
+    root = Estimate(roots[-1], gap + _SOLVED * np.nan_to_num(roots[-1], posinf=0))
     if np.isclose(roots[0], roots[-1], rtol=_CONVERGED, atol=0):
-        return roots[-1], []
+        return root, []
     message = f"The {name} did not converge: fewer nodes give {roots[0]:.5g} for {roots[-1]:.5g}."
-    return roots[-1], [Diagnostic("quadrature", message)]
+    return root, [Diagnostic("quadrature", message)]
 
 
 @np.errstate(all="ignore")
@@ -188,7 +210,8 @@ def stability_limit(
         raise ModelError(f"moment must be 'mean' or a number, at least 0; got {moment!r}.")
     power = 1.0 if moment == "mean" else as_real(moment, "moment")
     is_whole = moment == "mean" or (power > 0 and not power % 2)
-    problem, point, found = _linearised(model, "stability_limit", is_whole)
+    refused = _REFUSED_IF_AFFINE if is_whole else None if power else _ANY
+    problem, point, found = _linearised(model, "stability_limit", refused)
     fixed, speeds, caveats = _varied(problem, None if part is None else model._leaves(part))
     found += caveats
     start = _FIRST_GAIN / (_largest_slope(problem, point, speeds > 0) or 1.0)
@@ -196,7 +219,7 @@ def stability_limit(
         try:
             moments, caveats = growth_of(problem, point, int(power))
         except UnsupportedError as refusal:
-            remedy = "Sweep the gain with MonteCarlo, and see where the variance takes off."
+            remedy = "With moment=0 it finds the gain at which almost every run blows up."
             raise UnsupportedError(refusal.reasons, refusal.args[1] or remedy) from None
 
         def growth(gain: float) -> float:
@@ -208,21 +231,51 @@ def stability_limit(
         limit = _first_root(lambda gain: growth(gain) - NEUTRAL, start, 2, _WIDEST_RANGE * start)
         if limit < np.inf and not part and growth(limit / 2) > NEUTRAL / 100:
             limit = 0.0  # it grew all along
-    elif problem.size == 1 and not features(problem, _ONLY_AFFINE):
+        root = _converged([limit], "limit")[0]
+        if any(x.code == "quadrature" for x in caveats):
+            root = Estimate(limit, np.inf)
+    elif _is_scalar(problem):
         scalar = ScalarGrowth(problem, point)
         # Below the power 1 the growth is not convex in the gain, and may turn negative again.
         ratio = 2 if power >= 1 else 1.15
         by_level = [functools.partial(scalar, moment=power, level=k) for k in scalar.levels]
         roots = [_first_root(x, start, ratio, _WIDEST_RANGE * start) for x in by_level]
-        limit, caveats = _converged(roots, "limit")
+        root, caveats = _converged(roots, "limit")
+    elif not (power or is_opaque(problem)):
+        root, caveats = _almost_sure_limit(problem, point, fixed, speeds, start), []
     else:
         raise UnsupportedError(
             f"With {problem.size} components, the moment {moment} has no exact limit.",
-            "Ask for 'mean' or, if the rule can be traced, an even moment; or use MonteCarlo.",
+            "Ask for 'mean' or, if the rule can be traced, 0 or an even moment; or use MonteCarlo.",
         )
     subject = f"gain of {part}" if part else "gain"
     long_name = f"largest {subject} that is stable in the moment {moment}"
-    return _result("stability_limit", limit, long_name, found + caveats)
+    return _result("stability_limit", root, long_name, found + caveats)
+
+
+def _is_scalar(problem: Problem) -> bool:
+    """Whether any moment of its linearisation has an exact rate."""
+    return problem.size == 1 and not features(problem, _SIMULATED)
+
+
+def _almost_sure_limit(
+    problem: Problem, point: Floats, fixed: Floats, speeds: Floats, start: float
+) -> Estimate:
+    """By simulation. At a small gain the exponent is that of the mean, which no run could tell."""
+    linear = LinearMap(problem, point)
+
+    def gains(gain: float) -> Floats:
+        return fixed + gain * speeds
+
+    present = float(problem.gains(np.zeros(1, int))[0] @ speeds)
+    if problem.size <= _MEAN_COMPONENTS:
+        small = gains(_SLOW * start)[problem.layout.owners]
+        rates = small[:, None] * MeanField(problem, point, 1).jacobian(point)
+        if np.linalg.eigvals(rates).real.max() > NEUTRAL * _SLOW * _FIRST_GAIN:
+            if np.all(fixed == problem.fast) or linear.exponent(gains(present), 1).is_positive:
+                return Estimate(0.0, 0.0)
+            start = present  # it must keep up with another part
+    return linear.limit(gains, start, _WIDEST_RANGE * start)
 
 
 def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
@@ -276,27 +329,60 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     >>> round(mf.analysis.tail_index(model).item(), 4)
     3.8056
     """
-    problem = declared(
-        model, "tail_index", (*_REFUSED, Feature.SEVERAL_COMPONENTS, Feature.VARYING_GAIN)
-    )
-    _, point, found = _linearised(model, "tail_index")
-    growth = ScalarGrowth(problem, point)
-    gain = problem.gains_at(0).item()
-    if growth(gain, 0, growth.levels[-1]) >= 0:
-        raise ConvergenceError(
-            f"At gain {gain:g} there is no stationary law: a typical run does not contract. Keep "
-            "the gain below stability_limit(model, moment=0)."
-        )
-    by_level = [functools.partial(growth, gain, level=k) for k in growth.levels]
-    roots = [_first_root(x, 1.0, 2, _LARGEST_INDEX) for x in by_level]
-    index, caveats = _converged(roots, "tail index")
-    try:
-        power = max(int(min(index, 16)) - 1, 1)  # the index may be inf, and high powers are dear
-        require_moments(problem.summand, power, start_moments(problem)[0][None])
-        is_heavier = any(_power_of_tail(x) < index for x in problem.summand.continuous.values())
-    except UnsupportedError:
-        is_heavier = True
+    problem, point, found = _linearised(model, "tail_index", _ANY)
+    refuse(problem, "tail_index", [Feature.VARYING_GAIN])
+    index, caveats = (_exact_index if _is_scalar(problem) else _simulated_index)(problem, point)
+    sources = problem.increment_graph.needed.values()
+    own = min((_power_of_tail(x) for x in sources if isinstance(x, Continuous)), default=np.inf)
+    is_heavier = own < index.value
+    if own < np.inf or _is_scalar(problem):
+        power = max(int(min(index.value, 16)) - 1, 1)  # it may be inf, and high powers are dear
+        try:
+            require_moments(problem.summand, power, start_moments(problem)[0][None])
+        except UnsupportedError:
+            is_heavier = True
     if is_heavier:
         message = "The data have a heavy tail of their own, so the true index may be lower."
         found.append(Diagnostic("heavy_tail", message))
-    return _result("tail_index", index, "tail index", found + caveats)
+    result = _result("tail_index", index, "tail index", found + caveats)
+    return result.assign_coords(uncertainty=index.value) if is_heavier else result
+
+
+def _no_law(problem: Problem) -> ConvergenceError:
+    return ConvergenceError(
+        f"At gain {problem.rates[problem.lead]:g} there is no stationary law: a typical run does "
+        "not contract. Keep the gain below stability_limit(model, moment=0)."
+    )
+
+
+def _exact_index(problem: Problem, point: Floats) -> tuple[Estimate, list[Diagnostic]]:
+    growth = ScalarGrowth(problem, point)
+    gain = problem.gains_at(0).item()
+    if growth(gain, 0, growth.levels[-1]) >= 0:
+        raise _no_law(problem)
+    by_level = [functools.partial(growth, gain, level=k) for k in growth.levels]
+    return _converged([_first_root(x, 1.0, 2, _LARGEST_INDEX) for x in by_level], "tail index")
+
+
+def _simulated_index(problem: Problem, point: Floats) -> tuple[Estimate, list[Diagnostic]]:
+    if is_opaque(problem):
+        raise UnsupportedError(
+            "The rule cannot be traced, so its linearisation cannot be simulated.",
+            "Write it in NumPy.",
+        )
+    linear = LinearMap(problem, point)
+    gains = problem.gains(np.zeros(1, int))[0]
+    if linear.exponent(gains, 16).is_positive:
+        raise _no_law(problem)
+    if not linear.rule.graph.needed:  # noise is only added
+        return Estimate(np.inf, 0.0), []
+    index, _ = noisy_root(functools.partial(linear.moment_rate, gains), 2.0, _SIMULATED_INDICES)
+    if not index.value:
+        raise _no_law(problem)
+    if not np.isfinite(index.value):
+        raise UnsupportedError(
+            "The tail is too light for a simulation: only high moments grow, if any do, and data "
+            "that are too rare to meet decide those.",
+            "The index falls as the gain rises. For an even moment, stability_limit is exact.",
+        )
+    return index, []

@@ -102,8 +102,7 @@ def test_tails_that_are_light_missing_or_not_the_rules_own():
         with pytest.warns(mf.AccuracyWarning, match="tail of their own"):
             analysis.tail_index(relaxation(mf.Independent(x=scipy.stats.t(freedom))))
     assert analysis.tail_index(relaxation(mf.Independent(x=scipy.stats.expon()))) == np.inf
-    with pytest.raises(mf.UnsupportedError, match="several components"):
-        analysis.tail_index(heavy_ball())
+    assert analysis.tail_index(heavy_ball()) == np.inf
     with pytest.raises(mf.UnsupportedError, match="no linearisation"):
         analysis.stability_limit(signed(scalar_lms(0.1)))
     with pytest.raises(mf.ModelError, match="moment"):

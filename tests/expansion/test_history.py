@@ -231,7 +231,7 @@ def test_an_observable_of_independent_data_is_exact():
         (lambda x: x.evolve(OU, steps=1, observe={"g": lambda u: u}, bins={"g": 3}), "bins"),
         (lambda x: x.replace(rule=RELAX.adam()).stationary(FLUID), "adam"),
         (lambda x: x.replace(rule=RELAX.with_momentum().signed()).evolve(OU, steps=1), "fast part"),
-        (lambda x: mf.analysis.stability_limit(x, moment=0), "filtered"),
+        (lambda x: mf.analysis.stability_limit(x, moment=1), "filtered"),
         (lambda x: mf.analysis.jump_moments(x, points=[0]), "filtered"),
         (lambda x: mf.analysis.asymptotics(x.replace(rule=RELAX.rmsprop())), "fast part"),
         (lambda x: mf.analysis.asymptotics(x.replace(data=mf.Clock(field="x"))), "Clock"),

@@ -285,8 +285,6 @@ def test_a_quartic_minimum(centre, start):
     ("model", "order", "cause"),
     [
         (quartic(), 2, "only order 0"),
-        (model_of(lambda w, x: x - w**5, initial=1), 0, "flat direction"),
-        (model_of(lambda w, x: x - (w - 0.3) ** 5), 0, "flat direction"),
         (model_of(lambda w, x: x + w**3), 0, "flat direction"),
         (model_of(lambda w, x: x - w**2), 0, "flat direction"),
         (model_of(lambda w, x: x + np.array([w[1], -w[0]]), initial=[0, 0]), 0, "rotation"),

@@ -1,0 +1,262 @@
+"""How fast the linearised rule ``v <- (I + gain dQ/ds) v`` grows, by simulating it.
+
+After each step v is rescaled to length 1, and the logarithm of the factor is added up. The mean of
+that sum gives Lyapunov's exponent. Rare runs carry the mean of ``|v|**k``, so for that the members
+are weighted by it and resampled (Vanneste, 2010).
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from masterflow._cost import PRODUCT, counted, in_numpy, spend
+from masterflow._errors import UnsupportedError
+from masterflow._expression.affine import reverse_program
+from masterflow._expression.graph import Node, Program, as_node
+from masterflow._expression.traced import Traced
+from masterflow._model.schedules import Constant
+from masterflow._moments.affine_rule import AffineRule
+from masterflow._numerics.arrays import Floats
+from masterflow._problem import Problem, Request
+from masterflow._simulation.block import Block
+from masterflow._simulation.programs import Carried, programs_of
+from masterflow._simulation.simulator import Simulator
+from masterflow._sources import Gaussian, RandomGraph
+from masterflow._sources.stream import stretches_of
+
+# These were found by trial.
+_RUNS = 8  # for an exponent; few and long, since each must forget its first direction
+_FIRST_STEPS = 2**11
+_POPULATIONS = 8  # for a moment
+_FIRST_MEMBERS = 256  # in each
+_FIRST_ROUNDS = 48  # of resampling, in which the weights scatter by
+_SCATTER = 0.5
+_FEWEST_CARRIERS = 8  # effective members of a population, below which it misses the mean
+_MOST_DENSE = 512  # components of the norm; with more it is diagonal
+_FLOOR = 1e-6  # the least weight of a direction in it, over the mean weight
+_WIDEST = 0.3  # between two points of a search, in their logarithm
+_MOST_HALVINGS = 3  # of that
+_EFFORT = 4  # times the work, from one search to the next
+# The counted seconds to spend, each while the relative uncertainty is above a share.
+_BUDGETS = ((8.0, 2e-3), (30.0, 0.05))
+
+
+class Estimate(NamedTuple):
+    """A number, and how far the truth may be from it."""
+
+    value: float
+    uncertainty: float
+
+    @property
+    def is_positive(self) -> bool:
+        """Beyond doubt."""
+        return self.value > self.uncertainty
+
+
+def _rescaled(parts: int, carried: Carried) -> Carried:
+    """With v of length 1, and as the last value the sum of the logarithms of its lengths."""
+    v: list[Any] = [Traced(x) for x in carried.new[:parts]]
+    length = np.sqrt(sum((x * x).sum() for x in v) + 1e-300)
+    total = Node("input")
+    new = [*((x / length).node for x in v), *carried.new[parts:], total + np.log(length).node]
+    return Carried([*carried.first, as_node(0.0)], [*carried.old, total], new)
+
+
+class LinearMap:
+    """That of a traced rule at a point. Each estimate has fresh random numbers."""
+
+    def __init__(self, problem: Problem, point: Floats) -> None:
+        whole_step = attrs.evolve(problem, summand_graph=problem.increment_graph, batch=1)
+        self.rule = AffineRule.of(whole_step).linearised(point)
+        self._problem = attrs.evolve(problem, increment_graph=self.rule.graph)
+        graph = Program.of(self.rule.state, [])
+        self._request = Request(verb="stationary", quantities=problem.layout, graph=graph)
+        rescaled = functools.partial(_rescaled, len(problem.state))
+        self._programs = programs_of(self._problem, self._request, rescaled)
+        self._first_steps = max(_FIRST_STEPS, 16 * problem.increment_graph.delay)
+        self._seeds = itertools.count()
+        self._rng = np.random.default_rng(0)
+
+    @functools.cached_property
+    def _norm(self) -> Floats:
+        """R, or its diagonal, such that ``|R v|**2`` is about ``E |dQ/ds v|**2``.
+
+        Any norm has the same rates. This one weighs a direction by the kicks that it causes, so
+        directions that hardly move do not hide those that grow.
+        """
+        graph = self.rule.graph
+        reverse = reverse_program(self.rule.q, self.rule.state, *self.rule.sources)
+        feeds = {graph.given + k: x for k, x in graph.feeds.items()}
+        sampled = RandomGraph(reverse, (Gaussian(),) * graph.given + graph.sources, feeds)
+        size = self._problem.size
+        is_dense = size <= _MOST_DENSE
+        steps = 256 if is_dense else max(2**17 // size, 4)
+        rows = np.hstack([x.reshape(32 * steps, -1) for x in stretches_of(sampled, 32, steps, 0)])
+        floor = _FLOOR * np.sum(rows**2) / size or 1.0
+        if is_dense:
+            return np.asarray(np.linalg.cholesky(rows.T @ rows + floor * np.eye(size)).T)
+        return np.asarray(np.sqrt(np.sum(rows**2, axis=0) + floor))
+
+    def _started(self, gains: Floats, members: int) -> Callable[[int], tuple[Block, Floats]]:
+        """A function that takes so many steps, and gives the growth of each ``log |R v|``."""
+        problem = attrs.evolve(self._problem, schedules=tuple(map(Constant, gains)))
+        request = attrs.evolve(self._request, is_trial=True)
+        simulator = Simulator(problem, request, next(self._seeds), members, self._programs)
+        block = simulator.start(slice(0, members))
+        block.state[:] = self._rng.normal(size=block.state.shape)
+        norm = self._norm
+
+        def size() -> Floats:
+            spend(members * PRODUCT * norm.size + in_numpy(8, block.state.size))
+            v = norm @ block.state if norm.ndim > 1 else norm[:, None] * block.state
+            return np.asarray(block.rows[-1] + np.log(np.vecdot(v.T, v.T) + 1e-300) / 2)
+
+        def advance(steps: int) -> tuple[Block, Floats]:
+            before = size()
+            end = block.step + steps
+            while block.step < end:
+                simulator.advance(block, min(end - block.step, simulator.steps_at_once(block)))
+            growth = size() - before
+            if np.isnan(growth).any():
+                raise UnsupportedError("The slope of the rule is inf or NaN for some datum.")
+            return block, growth
+
+        return advance
+
+    def exponent(self, gains: Floats, effort: int) -> Estimate:
+        """Lyapunov's, for gains by part.
+
+        Beside a direction that stays, a finite run is biased by up to half the scatter between
+        runs. So that scatter is the uncertainty, and not the standard error.
+        """
+        steps = effort * self._first_steps
+        advance = self._started(gains, _RUNS)
+        advance(steps // 4)
+        growth = advance(steps)[1]
+        return Estimate(growth.mean() / steps, (growth.std(ddof=1) + 1) / steps)
+
+    def limit(self, gains: Callable[[float], Floats], start: float, most: float) -> Estimate:
+        """The gain at which the exponent turns positive. ``gains`` gives those of the parts.
+
+        A very slow direction is kicked by each burst of the others, and may grow, unseen in any
+        run, as soon as the mean of their length does. That is where their exponent is minus half
+        the variance of a step's growth.
+        """
+
+        def exponent(gain: float, effort: int) -> Estimate:
+            return self.exponent(gains(gain), effort)
+
+        (gain, error), effort = noisy_root(exponent, start, (1e-6 * start, most))
+        if 0 < gain < np.inf:
+            below = exponent(max(gain - 2 * error, gain / 2), effort)
+            if below.value > -below.uncertainty:
+                above = exponent(gain + 3 * error, effort)
+                variance = above.uncertainty**2 * effort * self._first_steps
+                error += min(3 * error * variance / (2 * max(above)), gain)
+        return Estimate(gain, error)
+
+    @np.errstate(all="ignore")
+    def moment_rate(self, gains: Floats, k: float, effort: int) -> Estimate:
+        """The growth of ``log E |v|**k`` in a step, over k. It is the exponent at k = 0."""
+        members = int(_FIRST_MEMBERS * math.sqrt(effort))
+        rounds = int(_FIRST_ROUNDS * math.sqrt(effort) * max(k / 2, 1))
+        advance = self._started(gains, _POPULATIONS * members)
+        steps = 1
+        while k * advance(steps)[1].std() < _SCATTER * 0.7 and steps < _FIRST_STEPS:
+            steps *= 2
+        logs = np.zeros((rounds, _POPULATIONS))
+        crowding = np.zeros(rounds)
+        for n in range(rounds):
+            block, growth = advance(steps)
+            growth = k * growth.reshape(_POPULATIONS, members)
+            weights = np.exp(growth - growth.max(axis=1, keepdims=True))
+            total = weights.sum(axis=1, keepdims=True)
+            logs[n] = growth.max(axis=1) + np.log(total[:, 0] / members)
+            weights /= total
+            crowding[n] = np.sum(weights**2) / _POPULATIONS
+            # Systematic resampling. A copy keeps its own stream, and so takes another way.
+            ends = np.floor(members * weights.cumsum(axis=1) + self._rng.random((_POPULATIONS, 1)))
+            ends[:, -1] = members
+            copies = np.diff(ends.clip(max=members), prepend=0).astype(int).ravel()
+            block.rows[:] = block.rows.take(np.repeat(np.arange(len(copies)), copies), axis=1)
+            spend(in_numpy(30, len(copies)) + in_numpy(3, block.rows.size))
+        late = slice(rounds // 4, None)
+        if crowding[late].mean() > 1 / _FEWEST_CARRIERS:
+            return Estimate(np.nan, np.nan)
+        sums = logs[late].sum(axis=0)
+        # The product of the mean weights is unbiased, so its logarithm is low by half its variance.
+        bias = sums.var(ddof=1) / 2
+        unit = k * steps * len(logs[late])
+        return Estimate((sums.mean() + bias) / unit, (sums.std(ddof=1) + bias) / unit)
+
+
+def _search(
+    rate: Callable[[float], Estimate], near: float, spacing: float, limits: tuple[float, float]
+) -> Estimate:
+    """The root of a noisy convex function, from the last point without growth and two with it.
+
+    The chord through the first two meets 0 below the root, and the line through the last two above.
+    They differ where slow directions keep the rate near 0 until the root. A rate that is NaN gives
+    a root that is.
+    """
+    rate = functools.cache(rate)
+    low = near * math.exp(-spacing / 2)
+    high = near * math.exp(spacing / 2)
+    while rate(low).is_positive:
+        spacing = min(1.5 * spacing, _WIDEST)
+        low, high = low * math.exp(-spacing), low
+        if low < limits[0]:
+            return Estimate(0.0, low)
+    while not rate(high).is_positive:
+        spacing = min(1.5 * spacing, _WIDEST)
+        low, high = high, high * math.exp(spacing)
+        if high > limits[1] or math.isnan(rate(low).value):
+            return Estimate(np.inf + rate(low).value, 0.0)
+    x = [low, high, high**2 / low]
+    for halvings in itertools.count():
+        values, errors = np.transpose([rate(point) for point in x])
+        slopes = np.diff(values) / np.diff(x)
+        if not slopes.min() > 0:
+            return Estimate(x[1], x[2] - x[0])
+        chord, line = np.maximum(x[1] - values[1] / slopes, x[0] / 2)
+        noise = errors[:2].mean() / slopes.max()
+        gap = min(abs(line - chord), x[1] - x[0])
+        if gap < 2 * noise or halvings == _MOST_HALVINGS:
+            break
+        middle = (x[0] + x[1]) / 2
+        x = [x[0], middle, x[1]] if rate(middle).is_positive else [middle, *x[1:]]
+    return Estimate(chord + gap * (line > chord + 2 * noise), noise + gap)
+
+
+def noisy_root(
+    rate: Callable[..., Estimate], start: float, limits: tuple[float, float]
+) -> tuple[Estimate, int]:
+    """Where ``rate(x, effort)`` turns positive, by searches of growing effort; and the last."""
+    root = Estimate(start, np.inf)
+    effort = 1
+    spent = 0.0
+    while True:
+        last = root
+        spacing = min(last.uncertainty / last.value, _WIDEST)
+        with counted() as meter:
+            root = _search(functools.partial(rate, effort=effort), last.value, spacing, limits)
+        spent += meter.spent
+        if math.isnan(root.value) and spent + _EFFORT * meter.spent < _BUDGETS[0][0]:
+            root = last  # more members may meet the rare data
+            effort *= _EFFORT
+            continue
+        if not 0 < root.value < np.inf:
+            return root, effort
+        change = abs(root.value - last.value)
+        if change > last.uncertainty + root.uncertainty:  # those runs were misled; these may be too
+            root = Estimate(root.value, change)
+        ahead = spent + _EFFORT * meter.spent
+        share = root.uncertainty / root.value
+        if effort > 1 and not any(ahead < most and share > aim for most, aim in _BUDGETS):
+            return root, effort
+        effort *= _EFFORT
