@@ -39,6 +39,7 @@ nav:
       - overlaps.md
       - splitting.md
       - series.md
+      - flat.md
       - lattice.md
       - grids.md
   - Eigenvectors:

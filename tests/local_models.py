@@ -158,8 +158,6 @@ def white_growth(size, moment):
 
     def rate(a):
         logs = np.log((1 - a * z[:, None] ** 2) ** 2 + 2 * (a * z[:, None]) ** 2 * half) / 2
-        return (
-            scipy.special.logsumexp(moment * logs, b=weights) if moment else np.sum(weights * logs)
-        )
+        return np.log(np.sum(weights * np.exp(moment * logs))) if moment else np.sum(weights * logs)
 
     return scipy.optimize.brentq(rate, 0.01 / size, 3 / size)

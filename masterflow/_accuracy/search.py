@@ -202,7 +202,9 @@ class MethodSearch:
     def _next_theory(self, stop: float) -> tuple[Propagator, float] | None:
         """The cheapest that fits in its allowance and beats the simulation, with that allowance."""
         is_alone = not (self._running or self.verdicts)
-        has_wells = any(x.law.has({"several_basins"}) for x in self.verdicts)
+        # To members that have not mixed, a flat minimum looks like several wells.
+        mixed = (x.law for x in self.verdicts if not x.law.has({"slow_mixing", "still_drifting"}))
+        has_wells = any(x.has({"several_basins"}) for x in mixed)
         rival = self._cost_to(self._goal.aim)
         for theory, cost in self._queue:
             seconds = self._allowance(theory, stop, is_alone)

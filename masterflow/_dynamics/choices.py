@@ -68,6 +68,6 @@ def _outcomes(function: RandomMap) -> RandomMap:
 def chooses_otherwise(problem: Problem, point: Floats, offsets: Floats) -> Array:
     """For each offset, as (offset, component): whether it changes a choice, for any datum."""
     function = _outcomes(problem.summand)
-    values = function.values(np.vstack([point, point + offsets]), few_nodes(function, 1).nodes)
+    values = function.values(np.vstack([point, point + offsets]), few_nodes(function, 2).nodes)
     is_same = np.isclose(values[:, 1:], values[:, :1], rtol=1e-9, atol=0, equal_nan=True)
     return np.asarray(~is_same.all(axis=(0, 2)))

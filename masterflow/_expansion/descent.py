@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from masterflow._averaging import state_degree
@@ -14,20 +15,23 @@ from masterflow._dynamics.lyapunov import relaxation_time
 from masterflow._dynamics.roots import is_near_root, polish
 from masterflow._dynamics.validity import check_fast_part
 from masterflow._errors import ConvergenceError
+from masterflow._expansion.shape import start_shape
 from masterflow._expansion.transient import transient
 from masterflow._expansion.truncation import Truncation
 from masterflow._expression.graph import Program
 from masterflow._numerics.arrays import Floats
 from masterflow._problem import Feature, Problem, Request, features
 from masterflow._reductions.slow_manifold import Slow, SlowManifold
-from masterflow._simulation.raised_gain import with_raised_gain
+from masterflow._simulation.raised_gain import slow_parts, with_raised_gain
 from masterflow._sources import is_dependent
 
 MOST_COMPONENTS = 100
 
 # These were found by trial. Lengths are shares of the size of the state.
 MOST_SOLVER_STEPS = 1_000
-LONGEST = 10**5  # steps of a descent; one that is longer is scaled from a higher gain
+LONGEST = 20_000  # steps of a descent; one that is longer is scaled from a higher gain
+_SMALL_STEP = 0.01  # which relaxes the stiffest mode by at most this in a step
+_TOLERANCE = 1e-4  # of the drift in a descent
 _LANDED = 1e-3  # the distance from the valley at which the descent is over
 _RELAXATIONS = 12  # after which the rest of it is forgotten
 _LOOKS = 24  # at its width
@@ -89,20 +93,25 @@ class Landed(NamedTuple):
     covariance: Floats
     mean_error: Floats  # as a covariance
     covariance_error: Floats
+    shape: Floats  # the skewness and kurtosis of a random start, which a valley need not forget
 
 
 def after_descent(problem: Problem, valley: Valley) -> Landed | None:
     """None if the members spread so far on the way, as by a saddle, that some land elsewhere."""
     landing = valley.landing
     # All that noise and finite steps add on the way is in proportion to the gain.
-    factor = 1.0 if problem.start.used else max(valley.descent / LONGEST, 1.0)
+    rates = np.sort(abs(np.linalg.eigvals(landing.rates)))
+    fastest = rates[-1 - sum(~slow_parts(problem)[problem.layout.owners])]
+    factor = max(min(valley.descent / LONGEST, _SMALL_STEP / fastest), 1.0)
+    if problem.start.used:
+        factor = 1.0
     steps = np.unique(np.ceil(np.linspace(0, valley.descent / factor, _LOOKS)).astype(np.int64))
     graph = Program.of(problem.state_nodes, [])
     plain = Request(
         verb="evolve", quantities=problem.layout, graph=graph, steps=steps, covariance=True
     )
     raised = with_raised_gain(problem, factor) if factor > 1 else problem
-    law = transient(raised, plain, Truncation.of(0, plain))
+    law = transient(attrs.evolve(raised, tolerance=_TOLERANCE), plain, Truncation.of(0, plain))
     widths = np.sqrt(law.variance / factor / valley.manifold.length**2).max(axis=1)
     if not widths.max() <= max(_SCATTERED, 2 * widths[-1]):
         return None
@@ -113,6 +122,12 @@ def after_descent(problem: Problem, valley: Valley) -> Landed | None:
     # The noise and the drift of the valley itself are counted from step 0.
     early = projector @ covariance @ projector.T - valley.descent * landing.diffusion
     shift = law.errors.mean[0] / factor + valley.descent * abs(landing.drift) / 2
+    start = start_moments(problem)
+    shape = start_shape(problem, *start)
+    length = valley.manifold.length
+    shift += _TOLERANCE / factor * abs(start[0] - landing.point)
+    shift += length * np.sum(start[1].diagonal() / length**2)  # a spread lands on a bend
     spread = law.errors.variance[0] / factor + 4 * _LANDED * covariance.diagonal()
     mean = landing.point + projector @ (law.mean[0] - landing.point) / factor
-    return Landed(mean, early, *(projector * x @ projector.T for x in (shift**2, spread)))
+    mean_error, covariance_error = (projector * x @ projector.T for x in (shift**2, spread))
+    return Landed(mean, early, mean_error, covariance_error, shape)

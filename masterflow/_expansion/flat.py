@@ -30,6 +30,7 @@ _DEEP = 30  # the fall of the logarithm of the density, at which the law ends
 _DEEP_ENOUGH = 10  # if the manifold ends first, or the density rises again
 _MOST_STRIDES = 120  # in the search for an end
 _NODES = 65  # of the manifold, between which all is interpolated
+_INTERPOLATED = 1e-6  # the relative error of that
 _SETS = 4  # of points, whose differences give their error
 _NUMBERS = 2**19  # in a set,
 _POINTS = 2**11, 2**14  # which has at least and at most so many values of u
@@ -98,7 +99,7 @@ class _Floor:
 
     def density(self, u: Floats, drift: Floats, noise: Floats) -> Floats:
         """On an even grid, with the sum 1."""
-        slope = scipy.interpolate.CubicSpline(self.u, 2 * drift / noise)
+        slope = scipy.interpolate.make_interp_spline(self.u, 2 * drift / noise, k=5)
         logarithm = slope.antiderivative()(u) - self.along(np.log(noise))(u)
         density = np.exp(logarithm - logarithm.max())
         return np.asarray(density / density.sum())
@@ -143,7 +144,7 @@ class _Floor:
         noise = masses @ self.noise
         share = rate + abs(third) / noise / np.sqrt(variance) + fourth / noise / variance / 4
         if len(centre.point) > 1:
-            along, in_all = manifold.next_noise(centre, self.frame)
+            along, _, in_all, _ = manifold.next_order(centre, self.frame)
             # The stiff directions lag behind u, the more so as their noise changes with it.
             share += rate * relaxation_time(centre.rates) + manifold.stiff_error(centre, in_all)
             turns = np.array([x.projector - centre.projector for x in self.nodes])
@@ -151,7 +152,7 @@ class _Floor:
                 masses @ abs(turns * manifold.length / manifold.length[:, None]).max((1, 2)) ** 2
             )
             share += (self.dual @ along @ self.dual + abs(self.dual @ in_all @ self.dual)) / noise
-        return _MARGIN * share, max(1 / rate, 1.0)
+        return _MARGIN * share + _INTERPOLATED, max(1 / rate, 1.0)
 
 
 @functools.lru_cache(maxsize=2)

@@ -63,8 +63,10 @@ class _Knot(NamedTuple):
     """What the covariance and the errors need at one point of the path."""
 
     slow: Slow
+    shift: Floats  # of the mean
     rates: Floats  # the Jacobian of the drift
     noise: Floats  # along the valley
+    noise_error: Floats
     error: float  # the share by which the next order may change S and the drift
     pushes: Floats  # the size of the terms in the drift, which may cancel
     beyond: Floats  # what the fourth derivative of the rule adds to it
@@ -77,7 +79,7 @@ def _knot(manifold: SlowManifold, point: Floats) -> _Knot:
     slow, *near = manifold.at(manifold.landed(point + probes, frame), frame)
     up, down = np.split(np.array([x.drift for x in near]), 2)
     rates = (up - down).T / (2 * _PROBE) @ frame.dual_along
-    along, in_all = manifold.next_noise(slow, frame)
+    along, squared, in_all, shift = manifold.next_order(slow, frame)
 
     changes = []
     units = np.outer(manifold.length, manifold.length)
@@ -88,8 +90,10 @@ def _knot(manifold: SlowManifold, point: Floats) -> _Knot:
     terms = manifold.bends(slow.point, slow.stiff + slow.cross + slow.cross.T, reach=2)
     return _Knot(
         slow=slow,
+        shift=shift + slow.offset(slow.push),
         rates=rates,
-        noise=slow.diffusion + along,
+        noise=slow.diffusion + along + squared,
+        noise_error=3 * squared,
         error=manifold.stiff_error(slow, in_all),
         pushes=abs(terms).sum(axis=0),
         beyond=abs(terms.sum(axis=0) - slow.push),
@@ -110,11 +114,11 @@ class _Drift:
         with contextlib.suppress(ConvergenceError):
             knots.extend(_knot(manifold, path(x)) for x in times[1:])
         self.times = times = times[: len(knots)]
-        self.slows, *fields = zip(*knots, strict=True)
-        rates, noises, errors, pushes, beyond, roughness = map(np.array, fields)
+        self.slows, self.shifts, *fields = zip(*knots, strict=True)
+        rates, noises, noise_errors, errors, pushes, beyond, roughness = map(np.array, fields)
         projectors = np.array([x.projector for x in self.slows])
 
-        def carried(first: Floats, noises: Floats = 0 * noises) -> Floats:
+        def carried(first: Floats, noises: Floats) -> Floats:
             found = propagated_moments(times, rates, 0 * pushes, noises, first)[1]
             return np.asarray(projectors @ found @ projectors.mT)
 
@@ -124,8 +128,8 @@ class _Drift:
         # Each component's error of the drift is a steady push, whose sign is not known.
         doubts = projectors * (self.share[:, None] * pushes + beyond)[:, None]
         shifts = propagated_moments(times, rates, doubts, 0 * noises)[0]
-        self.mean_error = 2 * (shifts @ shifts.mT + carried(landed.mean_error))
-        self.covariance_error = carried(landed.covariance_error)
+        self.mean_error = 2 * (shifts @ shifts.mT + carried(landed.mean_error, 0 * noises))
+        self.covariance_error = carried(landed.covariance_error, noise_errors)
         self._probes = Probes(manifold.model.field, with_history=False)
 
     def gaussian(self, k: int, request: Request) -> tuple[Correction, Floats]:
@@ -136,7 +140,7 @@ class _Drift:
         covariance = slow.stiff + self.along[k] + slow.cross + slow.cross.T
         # A spread along a bend puts the mean off the valley, and is no Gaussian.
         bends = slow.offset(manifold.bends(slow.point, self.along[k]).T)
-        mean = slow.point + slow.offset(slow.push) + bends.sum(axis=1)
+        mean = slow.point + self.shifts[k] + bends.sum(axis=1)
         wider = covariance * (1 + 2 * share + _INTERPOLATED) + self.covariance_error[k]
         wider += 4 * manifold.dimension * bends @ bends.T + share * np.diag(covariance.diagonal())
         offsets = abs(np.linalg.solve(slow.rates, slow.push)) + abs(bends).sum(axis=1)
@@ -170,7 +174,8 @@ def _late_law(request: Request, manifold: SlowManifold, landed: Landed) -> Law:
     )
     law = read_out(request, series).noting(quadrature_error=manifold.model.error)
     law = law.uncertain_by(Uncertainty.relative(law, manifold.model.error))
-    law = with_remainder(law, request, times, [*gaussians], 0, 0, np.array(errors))
+    shape = np.tile(landed.shape, (len(steps), 1)) if landed.shape.any() else None
+    law = with_remainder(law, request, times, [*gaussians], 0, 0, np.array(errors), shape)
     law = with_quantiles(law, request, series)
     return _marked(law, steps, steps > times[-1], ~(between(steps, times, drift.width) <= _WIDE))
 

@@ -113,7 +113,7 @@ class PerturbativeOU(Propagator):
         size = problem.size
         steps = request.last_step
         drifting = 0.0
-        if steps > LONGEST and not self.order and (valley := valley_of(problem, steps)):
+        if steps > 5 * LONGEST and not self.order and (valley := valley_of(problem, steps)):
             asked = np.asarray(request.steps)
             early = asked.max(where=asked <= valley.settled, initial=0)
             steps = int(max(min(valley.descent, LONGEST), early))

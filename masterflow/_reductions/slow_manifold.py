@@ -65,6 +65,15 @@ class Slow(NamedTuple):
         return np.asarray(np.linalg.solve(self.rates, self.projector @ force - force), float)
 
 
+class NextOrder(NamedTuple):
+    """The covariances that a step has beyond N; and a shift."""
+
+    along: Floats  # the manifold, of the order gain**3
+    squared: Floats  # and a part of the next order, which is all that a conserved quantity has
+    in_all: Floats  # directions
+    shift: Floats  # of the mean from y, since the ways back to the manifold are curved
+
+
 class SlowManifold:
     """Of some dimensions, for independent data and constant gains. It fails where it is lost."""
 
@@ -146,10 +155,10 @@ class SlowManifold:
         push = self.bends(point, stiff + cross + cross.T).sum(axis=0)
         return Slow(point, projector, rates, noise, stiff, cross, projector @ force, push)
 
-    def next_noise(self, slow: Slow, frame: Frame) -> tuple[Floats, Floats]:
-        """What the offset v adds to the noise: along the manifold, and in all.
+    def next_order(self, slow: Slow, frame: Frame) -> NextOrder:
+        """What the offset v, and the size of a kick, add to the noise.
 
-        Off the manifold, a kick q moves y by ``P q(y + v) + v' H q``, where each H solves
+        Off the manifold, a kick q moves y by ``P q(y + v) + (v + q / 2)' H q``, where
         ``H = (1 + R)' H (1 + R) + P F''``. With label noise, that is all the noise along a valley.
         """
         point = slow.point
@@ -182,7 +191,12 @@ class SlowManifold:
         moves = slow.projector @ frame.along @ moves
         half = (bent * weights) @ q[0].T
         in_all = ((slopes * weights) @ slopes.mT).sum(axis=0) + (half + half.T) / 2
-        return ((moves * weights) @ moves.mT).sum(axis=0), in_all
+        # The variance of q' H q / 2, as if q were Gaussian.
+        weighed = np.array(hessians) @ slow.noise
+        tangent = slow.projector @ frame.along
+        squared = tangent @ np.einsum("aij,bji->ab", weighed, weighed) @ tangent.T / 2
+        shift = -tangent @ np.sum(np.array(hessians) * slow.stiff, axis=(1, 2)) / 2
+        return NextOrder(((moves * weights) @ moves.mT).sum(axis=0), squared, in_all, shift)
 
     def stiff_error(self, slow: Slow, in_all: Floats) -> float:
         """The share of S that the next order may change, from the noise that it adds `in_all`."""

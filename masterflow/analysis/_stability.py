@@ -174,10 +174,11 @@ def stability_limit(
     Parameters
     ----------
     model
-        With independent data, Markov data or a short delay line.
+        With independent data, Markov data or a short delay line; for the moment 0, with any
+        filtered or reshuffled data.
     moment
-        ``"mean"`` for the recursion of the mean, or an even number. With one component, any number
-        k for ``E |w|**k``, or 0 for almost sure stability.
+        ``"mean"`` for the recursion of the mean, an even number, or 0 for almost sure stability.
+        With one component, any number k for ``E |w|**k``. With more, the moment 0 is simulated.
     part
         The part, branch or leaf whose gain varies. The others keep their first gains, with a
         warning if those change later. By default the limit is that of the first part that is not
@@ -187,7 +188,7 @@ def stability_limit(
     Returns
     -------
     xarray.DataArray
-        One number; inf if every gain is stable.
+        One number, with the coordinate ``uncertainty``; inf if every gain is stable.
 
     Raises
     ------
@@ -300,20 +301,24 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     """The k in ``P(|w| > r) ~ r**-k``: the root of ``E |1 + a dQ/dw|**k = 1`` (Kesten, 1973).
 
     Moments of the stationary law below k are finite. It is inf if no step stretches the state.
+    With several components or filtered data, it is the k at which ``E |v|**k`` neither grows nor
+    shrinks under the linearised rule, which is simulated.
 
     Parameters
     ----------
     model
-        With one component and a constant gain. If the rule is not affine in the state, the answer
-        describes its linearisation, with a warning.
+        With constant gains. If the rule is not affine in the state, the answer describes its
+        linearisation, with a warning.
 
     Returns
     -------
     xarray.DataArray
-        One number.
+        One number, with the coordinate ``uncertainty``.
 
     Raises
     ------
+    UnsupportedError
+        If the tail is too light for a simulation to find.
     ConvergenceError
         If there is no stationary law at this gain.
 

@@ -1,6 +1,6 @@
 """Flat minima, valleys and growth rates: their time, and whether their uncertainties cover.
 
-    OMP_NUM_THREADS=1 python tests/benchmarks/local_theory.py [time] [flat] [valley] [growth]
+    PYTHONPATH=tests python tests/benchmarks/local_theory.py [time] [flat] [valley] [growth]
 
 The models have rotated axes and noise that depends on the state. A figure counts as missed if it is
 further from the reference than its uncertainty and three standard errors of the reference.
@@ -9,13 +9,8 @@ further from the reference than its uncertainty and three standard errors of the
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
-
-import masterflow as mf
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from local_models import (
     coloured_line,
     flat_floor,
@@ -26,6 +21,8 @@ from local_models import (
     white_growth,
     white_lms,
 )
+
+import masterflow as mf
 
 MODELS = 12
 THEORY = mf.PerturbativeOU(cross_check=False)  # so that no simulation helps it to cover

@@ -4,6 +4,7 @@ import best_schedule
 import committee
 import equaliser
 import flat_minimum
+import label_noise
 import lms_equilibrium
 import manhattan_learning
 import numpy as np
@@ -30,6 +31,7 @@ from support import approximate, assert_within_errors
         (optimal_gain, {"members": 200, "steps": 1000}),
         (safe_step_size, {"members": 500}),
         (flat_minimum, {"members": 200, "gains": (0.01, 0.005)}),
+        pytest.param(label_noise, {"members": 20, "gains": (0.03,)}, marks=approximate),
         (manhattan_learning, {"members": 500}),
         (basin_hopping, {"members": 50, "patience": 1000}),
         (equaliser, {"echoes": (0.22,)}),
