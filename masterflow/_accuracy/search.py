@@ -73,7 +73,8 @@ class MethodSearch:
             self._offer(MasterEquation())
             if not self._request.covariance:
                 self._offer_closure()
-            if not self._request.is_binned:  # a Gaussian's bins are worse than its moments
+            # A Gaussian's bins are worse than its moments.
+            if not self._request.is_binned or self._cost_to(self._goal.enough) > self._goal.longest:
                 self._offer_with_reduction(PerturbativeOU())
             self._offer(PerturbativeOU(order=2), KramersMoyal(diffusion="central"))
         self._work()

@@ -55,7 +55,7 @@ def flow(
     methods: list[Any] = [scipy.integrate.LSODA, scipy.integrate.Radau]
     if len(state) > MOST_DENSE:
         methods = [scipy.integrate.RK45]
-    elif field.average.sums:
+    elif field.average.sums or field.average.has_series:  # differences fail beside a tiny state
         options["jac"] = slope
     for method in methods:
         begin = functools.partial(method, velocity, t_bound=end, **options)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy
 
 from masterflow._averaging import Expectation, average, sobol_nodes
 from masterflow._dynamics.history import has_history
@@ -20,6 +21,7 @@ _SLOPES_AT_ONCE = 2**20  # numbers computed at once
 # These were found by trial.
 _UNDERSTATED = 1.5  # a variance that is low by this factor gets a warning
 _SAMPLES = 16, 2**12  # the fewest and the most data at which slopes are sampled
+_FLAT = 1e-9  # a slope, over the largest
 _POWER_STEPS = 30
 _POWER_TOLERANCE = 1e-3
 
@@ -136,6 +138,14 @@ class Linearisation:
                 break
             covariance /= growth
         return growth
+
+    def shakes_flat_direction(self, point: Floats) -> bool:
+        """Whether single steps depend on a direction on which their mean does not."""
+        null = scipy.linalg.null_space(np.nan_to_num(self.jacobian(point[None])[0]), _FLAT)
+        if not null.size:
+            return False
+        slopes = self._sampled_slopes(point)[0]
+        return bool(abs(slopes @ null).max() > 1e3 * _FLAT * abs(slopes).max())
 
     def _sampled_slopes(self, point: Floats) -> tuple[Floats, Floats]:
         """dQ/ds as (sample, output, input), and the weights of the samples."""

@@ -83,14 +83,14 @@ def root_near(field: MeanField, guess: Floats) -> Floats | None:
     rounding = ROUNDING / 10 * (abs(field.slope_beside(point)) * field.length(point)).max(axis=1)
     if rounding.any() and (abs(field.drift(point)) <= rounding).all():
         return point
-    if not is_near_root(field, point, _ROOT_RTOL, _ROOT_ATOL):
+    if not _is_near_root(field, point, _ROOT_RTOL, _ROOT_ATOL):
         return None
     # Far out on a tail the drift is 0 only by underflow.
     has_underflowed = not (field.mean(point, absolute=True).any() or field.jacobian(point).any())
     return None if has_underflowed and abs(point).max() > _FAR * (1 + abs(guess).max()) else point
 
 
-def is_near_root(field: MeanField, state: Floats, rtol: float, atol: float) -> bool:
+def _is_near_root(field: MeanField, state: Floats, rtol: float, atol: float) -> bool:
     """Whether a step of Newton's within these tolerances would cancel the drift."""
     step, cancels = _newton(field, state)
     return cancels and bool(np.all(abs(step) <= rtol * field.length(state) + field.absolute(atol)))
@@ -136,7 +136,7 @@ def _stride_to_rest(
     step = 0 * start
     for count in range(_MOST_STRIDES):
         state = path[-1]
-        if not count % 10 and is_near_root(field, state, _SMALL, 100 * atol):
+        if not count % 10 and _is_near_root(field, state, _SMALL, 100 * atol):
             return polish(field, state)
         hops = np.diff(path[-_HOPS:], axis=0)
         is_held = count > _HOPS and abs(hops.sum(axis=0)).max() < _HELD * abs(hops).sum(0).max()
@@ -200,7 +200,7 @@ def _flow_to_rest(
             recent = moves[-_DOUBLINGS:]
             # Beside a flat point, Newton's step is rounding over nearly 0.
             is_still = abs(field.drift(state)) <= ROUNDING * field.mean(state, absolute=True)
-            if is_near_root(field, state, _SMALL, 100 * atol) or (count and is_still.all()):
+            if _is_near_root(field, state, _SMALL, 100 * atol) or (count and is_still.all()):
                 if not _is_leaving(field, state, speeds):
                     return polish(field, state)
             elif (flat := _end_of_power_law(field, state, times, moves)) is not None:

@@ -12,7 +12,7 @@ from masterflow._dynamics.equilibria import Equilibria
 from masterflow._dynamics.flow import BlowUp, flow
 from masterflow._dynamics.linearisation import Linearisation, start_moments
 from masterflow._dynamics.lyapunov import relaxation_time
-from masterflow._dynamics.roots import is_near_root, polish
+from masterflow._dynamics.mean_field import MeanField
 from masterflow._dynamics.validity import check_fast_part
 from masterflow._errors import ConvergenceError
 from masterflow._expansion.shape import start_shape
@@ -32,6 +32,7 @@ MOST_SOLVER_STEPS = 1_000
 LONGEST = 20_000  # steps of a descent; one that is longer is scaled from a higher gain
 _SMALL_STEP = 0.01  # which relaxes the stiffest mode by at most this in a step
 _TOLERANCE = 1e-4  # of the drift in a descent
+_STILL = 1e-9  # a drift, over that which the Jacobian gives across the whole state
 _LANDED = 1e-3  # the distance from the valley at which the descent is over
 _RELAXATIONS = 12  # after which the rest of it is forgotten
 _LOOKS = 24  # at its width
@@ -45,6 +46,12 @@ class Valley(NamedTuple):
     landing: Slow
     descent: int  # the steps that it takes
     settled: int  # and after which only the slow drift is left
+
+
+def _rests(field: MeanField, state: Floats) -> bool:
+    length = field.length(state, field.scale / 100)
+    pull = (abs(field.slope_beside(state)) @ length / length).max()
+    return bool(abs(field.drift(state) / length).max() <= _STILL * pull)
 
 
 @np.errstate(all="ignore")
@@ -67,18 +74,19 @@ def valley_of(problem: Problem, last: int) -> Valley | None:
         for count, solver in enumerate(itertools.islice(solvers, MOST_SOLVER_STEPS)):
             times.append(solver.t)
             path.append(solver.y.copy())
-            if not count % 16 and is_near_root(field, path[-1], 1e-6, 1e-8):
+            if not count % 16 and _rests(field, path[-1]):
                 break
-        if not is_near_root(field, path[-1], 1e-6, 1e-8):
+        if not _rests(field, path[-1]):
             return None
         model.refine(path[-1][None])
-        point = polish(field, path[-1])
+        point = path[-1]
         found = Equilibria(field, gains / gains.max(), start).classify(point)
         is_valley = found.is_stable and not found.flat and 0 < found.symmetries < problem.size
         if not is_valley or check_fast_part(field, point):
             return None
         manifold = SlowManifold(model, point, found.symmetries)
-        (landing,) = manifold.at(point[None], manifold.frame(point))
+        frame = manifold.frame(point)
+        (landing,) = manifold.at(manifold.landed(point[None], frame), frame)
         is_away = np.max(abs(path - point) / manifold.length, axis=1) > _LANDED
         descent = int(np.max(np.array(times[1:])[is_away[:-1]], initial=-1) + 1)
         settled = descent + int(_RELAXATIONS * relaxation_time(landing.rates))

@@ -29,6 +29,7 @@ from masterflow._sources import Gaussian
 _DEEP = 30  # the fall of the logarithm of the density, at which the law ends
 _DEEP_ENOUGH = 10  # if the manifold ends first, or the density rises again
 _MOST_STRIDES = 120  # in the search for an end
+_LEAST_STRIDE = 1e-10  # of the size of the state
 _NODES = 65  # of the manifold, between which all is interpolated
 _INTERPOLATED = 1e-6  # the relative error of that
 _SETS = 4  # of points, whose differences give their error
@@ -72,7 +73,7 @@ class _Floor:
         """Outwards in growing strides, until the density is gone."""
         walked = [self.centre]
         drift, noise, _ = self._coefficients(self.centre)
-        stride = np.sqrt(noise) / 4
+        stride = max(np.sqrt(noise) / 4, _LEAST_STRIDE)
         distance = level = top = 0.0
         with contextlib.suppress(ConvergenceError):
             while top - level < _DEEP and len(walked) < _MOST_STRIDES:
@@ -212,6 +213,11 @@ def flat_law(
     of_order, *of_sets = (Uncertainty.between(law, reader.law(x[None])) for x in rivals)
     of_points = functools.reduce(lambda a, b: a.combined(b, np.maximum), of_sets)
     share += change**2
+    # A rare event of the stiff directions may lie beyond all points, but not beyond wider ones.
+    few = slice(None, None, _SETS**2)
+    wider = PointMasses(request, floor.states(u[few], 3 * z[:, few]))
+    wider_law = wider.law(masses[None, few] / masses[few].sum())
+    of_points += float(10 * masses.max() * (len(point) > 1)) * Uncertainty.between(law, wider_law)
     # An observable may be a product, whose factors' errors add up.
     factors = 1 + (np.arange(request.quantities.size) >= len(point))
     law = law.uncertain_by(of_order, of_points, Uncertainty.relative(law, share * factors[None]))

@@ -31,6 +31,7 @@ _CORNER_REACH = 1.5  # the multiple of it within which a corner counts
 _CHOOSERS = 128  # points at which choices are compared,
 _WIDTHS = 1.4 ** np.arange(8)  # in Gaussians that are so many times wider,
 _FELT = 0.12  # until this share differs
+_PIECES = 8  # points beyond a tie at which the Jacobian is read
 _NEARER = 0.8  # a tie counts as at this share of its distance, since the tails are not Gaussian
 _RECORDED = 2**13  # numbers that a `History` evaluates at a probe
 _WORK = 2e8  # operations on single samples, for all the probes along a path
@@ -137,19 +138,23 @@ class Probes:
 
         They may be too rare for a probe. If a share q of a Gaussian that is r times as wide lies
         beyond a tie, that tie is at ``z = -r ndtri(q)``, and the defect there counts as
-        ``ndtr(-z) / q``.
+        ``ndtr(-z) / q``, times the factor by which the way back is slower.
         """
         if not has_choices(self.problem):
             return None
         v = offsets(defect.covariance, _CHOOSERS)
         for width in _WIDTHS:
-            share = chooses_otherwise(self.problem, defect.mean, width * v).mean()
+            is_beyond = chooses_otherwise(self.problem, defect.mean, width * v)
+            share = is_beyond.mean()
             if share > _FELT:
                 break
         if not share:
             return None
         z = -width * scipy.special.ndtri(min(share, 0.5))
-        weight = scipy.special.ndtr(-_NEARER * z) / share
+        beyond = defect.mean + width * v[is_beyond][:_PIECES]
+        rates = gains[:, None] * np.nan_to_num([*map(self.field.slope_beside, beyond)])
+        slower = abs(np.linalg.eigvals(np.linalg.pinv(rates) @ defect.rates)).max(initial=1)
+        weight = min(slower * scipy.special.ndtr(-_NEARER * z), 1) / share
         far = self.defect(defect.mean, width**2 * defect.covariance, gains)
         return attrs.evolve(
             defect,

@@ -13,12 +13,16 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
+import scipy
 
-from masterflow._cost import PRODUCT, counted, in_numpy, spend
+from masterflow._cost import PRODUCT, OutOfWork, counted, in_numpy, spend
+from masterflow._dynamics.mean_field import MeanField
+from masterflow._dynamics.roots import ROUNDING
 from masterflow._errors import UnsupportedError
 from masterflow._expression.affine import reverse_program
 from masterflow._expression.graph import Node, Program, as_node
 from masterflow._expression.traced import Traced
+from masterflow._model.layout import Layout
 from masterflow._model.schedules import Constant
 from masterflow._moments.affine_rule import AffineRule
 from masterflow._numerics.arrays import Floats
@@ -34,16 +38,19 @@ _RUNS = 8  # for an exponent; few and long, since each must forget its first dir
 _FIRST_STEPS = 2**11
 _POPULATIONS = 8  # for a moment
 _FIRST_MEMBERS = 256  # in each
+_MANY_COMPONENTS = 32  # past which there are fewer
 _FIRST_ROUNDS = 48  # of resampling, in which the weights scatter by
 _SCATTER = 0.5
 _FEWEST_CARRIERS = 8  # effective members of a population, below which it misses the mean
 _MOST_DENSE = 512  # components of the norm; with more it is diagonal
+_MOST_AVERAGED = 128  # components whose mean Jacobian is found
 _FLOOR = 1e-6  # the least weight of a direction in it, over the mean weight
 _WIDEST = 0.3  # between two points of a search, in their logarithm
 _MOST_HALVINGS = 3  # of that
 _EFFORT = 4  # times the work, from one search to the next
 # The counted seconds to spend, each while the relative uncertainty is above a share.
 _BUDGETS = ((8.0, 2e-3), (30.0, 0.05))
+_LONGEST = 60.0
 
 
 class Estimate(NamedTuple):
@@ -58,9 +65,13 @@ class Estimate(NamedTuple):
         return self.value > self.uncertainty
 
 
-def _rescaled(parts: int, carried: Carried) -> Carried:
-    """With v of length 1, and as the last value the sum of the logarithms of its lengths."""
+def _rescaled(layout: Layout, idle: Floats, carried: Carried) -> Carried:
+    """With v of length 1 and across the ``idle`` rows; and then the sum of log(length)."""
+    parts = len(layout.shapes)
     v: list[Any] = [Traced(x) for x in carried.new[:parts]]
+    if len(idle):
+        whole = np.concatenate([x.reshape(-1) for x in v])
+        v = [*layout.split(whole - (idle @ whole) @ idle).values()]
     length = np.sqrt(sum((x * x).sum() for x in v) + 1e-300)
     total = Node("input")
     new = [*((x / length).node for x in v), *carried.new[parts:], total + np.log(length).node]
@@ -76,11 +87,34 @@ class LinearMap:
         self._problem = attrs.evolve(problem, increment_graph=self.rule.graph)
         graph = Program.of(self.rule.state, [])
         self._request = Request(verb="stationary", quantities=problem.layout, graph=graph)
-        rescaled = functools.partial(_rescaled, len(problem.state))
+        is_small = problem.size <= _MOST_AVERAGED
+        self.jacobian = MeanField(problem, point, 1).jacobian(point) if is_small else None
+        rescaled = functools.partial(_rescaled, problem.layout, self._idle())
         self._programs = programs_of(self._problem, self._request, rescaled)
         self._first_steps = max(_FIRST_STEPS, 16 * problem.increment_graph.delay)
         self._seeds = itertools.count()
         self._rng = np.random.default_rng(0)
+
+    def _idle(self) -> Floats:
+        """As rows, the directions on which no step depends. They would keep every rate at 0."""
+        if self.jacobian is None or not np.isfinite(self.jacobian).all():
+            return np.zeros((0, self._problem.size))
+        null = scipy.linalg.null_space(self.jacobian, ROUNDING).T
+        is_idle = (
+            abs(self._kicks @ null.T).max(initial=0) <= 1e3 * ROUNDING * abs(self._kicks).max()
+        )
+        return null if is_idle and len(null) < self._problem.size else null[:0]
+
+    @functools.cached_property
+    def _kicks(self) -> Floats:
+        """Samples of ``w' dQ/ds``, for standard normal w, as rows."""
+        graph = self.rule.graph
+        reverse = reverse_program(self.rule.q, self.rule.state, *self.rule.sources)
+        feeds = {graph.given + k: x for k, x in graph.feeds.items()}
+        sampled = RandomGraph(reverse, (Gaussian(),) * graph.given + graph.sources, feeds)
+        size = self._problem.size
+        steps = 256 if size <= _MOST_DENSE else max(2**17 // size, 4)
+        return np.hstack([x.reshape(32 * steps, -1) for x in stretches_of(sampled, 32, steps, 0)])
 
     @functools.cached_property
     def _norm(self) -> Floats:
@@ -89,16 +123,10 @@ class LinearMap:
         Any norm has the same rates. This one weighs a direction by the kicks that it causes, so
         directions that hardly move do not hide those that grow.
         """
-        graph = self.rule.graph
-        reverse = reverse_program(self.rule.q, self.rule.state, *self.rule.sources)
-        feeds = {graph.given + k: x for k, x in graph.feeds.items()}
-        sampled = RandomGraph(reverse, (Gaussian(),) * graph.given + graph.sources, feeds)
+        rows = self._kicks
         size = self._problem.size
-        is_dense = size <= _MOST_DENSE
-        steps = 256 if is_dense else max(2**17 // size, 4)
-        rows = np.hstack([x.reshape(32 * steps, -1) for x in stretches_of(sampled, 32, steps, 0)])
         floor = _FLOOR * np.sum(rows**2) / size or 1.0
-        if is_dense:
+        if size <= _MOST_DENSE:
             return np.asarray(np.linalg.cholesky(rows.T @ rows + floor * np.eye(size)).T)
         return np.asarray(np.sqrt(np.sum(rows**2, axis=0) + floor))
 
@@ -140,30 +168,37 @@ class LinearMap:
         growth = advance(steps)[1]
         return Estimate(growth.mean() / steps, (growth.std(ddof=1) + 1) / steps)
 
-    def limit(self, gains: Callable[[float], Floats], start: float, most: float) -> Estimate:
+    def limit(
+        self, gains: Callable[[float], Floats], start: float, safe: Callable[[], float | None]
+    ) -> Estimate:
         """The gain at which the exponent turns positive. ``gains`` gives those of the parts.
 
-        A very slow direction is kicked by each burst of the others, and may grow, unseen in any
-        run, as soon as the mean of their length does. That is where their exponent is minus half
-        the variance of a step's growth.
+        If the runs below it do not shrink either, some direction is too slow for them to judge, and
+        may grow. So the uncertainty reaches down to a gain that is known to be ``safe``. Failing
+        that, it reaches to where the mean length of the others grows, whose bursts kick the slow
+        one. There, their exponent is minus half the variance of a step's growth.
         """
 
         def exponent(gain: float, effort: int) -> Estimate:
             return self.exponent(gains(gain), effort)
 
-        (gain, error), effort = noisy_root(exponent, start, (1e-6 * start, most))
-        if 0 < gain < np.inf:
-            below = exponent(max(gain - 2 * error, gain / 2), effort)
-            if below.value > -below.uncertainty:
-                above = exponent(gain + 3 * error, effort)
-                variance = above.uncertainty**2 * effort * self._first_steps
-                error += min(3 * error * variance / (2 * max(above)), gain)
-        return Estimate(gain, error)
+        (gain, error), effort = noisy_root(exponent, start, (1e-6 * start, 1e9 * start))
+        if not 0 < gain < np.inf:
+            return Estimate(gain, error)
+        below = exponent(np.clip(gain - 2 * error, gain / 2, 0.8 * gain), effort)
+        if below.value < -below.uncertainty:
+            return Estimate(gain, error)
+        if (least := safe()) is not None:
+            return Estimate(gain, max(error, gain - least))
+        above = exponent(gain + 3 * error, effort)
+        variance = above.uncertainty**2 * effort * self._first_steps
+        return Estimate(gain, error + min(3 * error * variance / (2 * max(above)), gain))
 
     @np.errstate(all="ignore")
     def moment_rate(self, gains: Floats, k: float, effort: int) -> Estimate:
         """The growth of ``log E |v|**k`` in a step, over k. It is the exponent at k = 0."""
-        members = int(_FIRST_MEMBERS * math.sqrt(effort))
+        fewer = np.clip(self._problem.size / _MANY_COMPONENTS, 1, 4)  # the weights are more alike
+        members = int(_FIRST_MEMBERS * math.sqrt(effort) / fewer)
         rounds = int(_FIRST_ROUNDS * math.sqrt(effort) * max(k / 2, 1))
         advance = self._started(gains, _POPULATIONS * members)
         steps = 1
@@ -190,7 +225,9 @@ class LinearMap:
             return Estimate(np.nan, np.nan)
         sums = logs[late].sum(axis=0)
         # The product of the mean weights is unbiased, so its logarithm is low by half its variance.
-        bias = sums.var(ddof=1) / 2
+        # It is lower still where single members have outweighed a whole population.
+        pooled = scipy.special.logsumexp(logs[late], b=1 / logs[late].size)
+        bias = max(sums.var(ddof=1) / 2, len(logs[late]) * pooled - sums.mean() - sums.std())
         unit = k * steps * len(logs[late])
         return Estimate((sums.mean() + bias) / unit, (sums.std(ddof=1) + bias) / unit)
 
@@ -230,7 +267,9 @@ def _search(
             break
         middle = (x[0] + x[1]) / 2
         x = [x[0], middle, x[1]] if rate(middle).is_positive else [middle, *x[1:]]
-    return Estimate(chord + gap * (line > chord + 2 * noise), noise + gap)
+    if gap < 2 * noise:  # which may be all that it is
+        return Estimate(chord, noise + gap / 2)
+    return Estimate(chord + gap * (line > chord), noise + gap)
 
 
 def noisy_root(
@@ -243,8 +282,16 @@ def noisy_root(
     while True:
         last = root
         spacing = min(last.uncertainty / last.value, _WIDEST)
-        with counted() as meter:
-            root = _search(functools.partial(rate, effort=effort), last.value, spacing, limits)
+        try:
+            with counted(_LONGEST - spent) as meter:
+                root = _search(functools.partial(rate, effort=effort), last.value, spacing, limits)
+        except OutOfWork:
+            if last.uncertainty < np.inf:
+                return last, effort // _EFFORT
+            raise UnsupportedError(
+                f"The simulation found no root in {_LONGEST:g} s of counted work.",
+                "Try a smaller model of the same kind.",
+            ) from None
         spent += meter.spent
         if math.isnan(root.value) and spent + _EFFORT * meter.spent < _BUDGETS[0][0]:
             root = last  # more members may meet the rare data

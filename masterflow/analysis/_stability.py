@@ -8,6 +8,7 @@ import scipy
 import xarray as xr
 
 from masterflow._averaging import require_moments, state_degree
+from masterflow._cost import OutOfWork, counted
 from masterflow._dynamics.fixed_point import locate
 from masterflow._dynamics.linearisation import start_moments
 from masterflow._dynamics.lyapunov import natural_units
@@ -20,7 +21,7 @@ from masterflow._model.inputs import as_real
 from masterflow._model.trees import whole_of
 from masterflow._model.values import brief
 from masterflow._moments.affine_rule import why_open
-from masterflow._moments.growth import growth_of, is_opaque
+from masterflow._moments.growth import Growth, growth_of, is_opaque
 from masterflow._moments.relaxation import NEUTRAL
 from masterflow._moments.scalar_growth import ScalarGrowth
 from masterflow._numerics.arrays import Array, Floats
@@ -34,7 +35,8 @@ from masterflow._problem import (
     features,
 )
 from masterflow._results.record import record
-from masterflow._sources import Continuous
+from masterflow._sources import Continuous, Finite, RandomGraph
+from masterflow._sources.outliers import outliers
 from masterflow._tasks import watched
 from masterflow.analysis._field import admitted, relative_gains, unaveraged
 from masterflow.analysis._linear_map import Estimate, LinearMap, noisy_root
@@ -46,19 +48,20 @@ _REFUSED_IF_AFFINE = [x for x in Feature if x in set(_REFUSED) - {*_ONLY_AFFINE,
 _SIMULATED = (*_ONLY_AFFINE, Feature.RESHUFFLED_DATA)  # these have no exact rate but of moments
 _ANY = [x for x in _REFUSED_IF_AFFINE if x not in _SIMULATED]
 _FEW_COMPONENTS = 32  # whose whole Jacobian is cheap
-_MEAN_COMPONENTS = 128  # and for which it is affordable
+_EXACT_SECONDS = 0.3  # for an exact rate beside a simulated one
 _SLOW = 1e-3  # of the first gain: one at which the mean decides
 # The search for a limit, in gains times the strongest slope. One step overshoots at about 2.
 _FIRST_GAIN = 0.05
 _WIDEST_RANGE = 1e9  # past the first gain; a rule that is stable so far has no limit
 _SIMULATED_INDICES = 0.02, 20.0
+_RAREST = 1e-5  # chance of a datum that a simulation meets often enough
 _LARGEST_INDEX = 1e7  # a lighter tail counts as no power
 _CONVERGED = 1e-4  # the relative gap between the roots from two quadratures that needs no warning
 _SOLVED = 1e-6  # the relative error of an exact root, whose growth rates come from iterations
 
 
 def _linearised(
-    model: Ensemble, tool: str, refused_if_affine: Collection[Feature] | None
+    model: Ensemble, tool: str, refused_if_affine: Collection[Feature] | None, of_spread: bool
 ) -> tuple[Problem, Floats, list[Diagnostic]]:
     """The problem, where to linearise it, and the caveat if that is not exact.
 
@@ -81,6 +84,13 @@ def _linearised(
         )
     if corners := [x.message for x in check_corner(linear.field, point)]:
         raise UnsupportedError(corners, "Use MonteCarlo.")
+    if of_spread and linear.shakes_flat_direction(point):
+        raise UnsupportedError(
+            f"At {brief(point)} nothing in the linearisation restores one direction, as along a "
+            "valley of minima, while the data stretch it at random. So its moments grow at any "
+            "gain, and say nothing of the rule's.",
+            "Use stability_limit with moment='mean' or 0, or MonteCarlo.",
+        )
     message = (
         f"The rule is not affine in the state, so {tool} describes its linearisation at "
         f"{brief(point)}. The rule itself may be more stable, or less."
@@ -212,7 +222,9 @@ def stability_limit(
     power = 1.0 if moment == "mean" else as_real(moment, "moment")
     is_whole = moment == "mean" or (power > 0 and not power % 2)
     refused = _REFUSED_IF_AFFINE if is_whole else None if power else _ANY
-    problem, point, found = _linearised(model, "stability_limit", refused)
+    problem, point, found = _linearised(
+        model, "stability_limit", refused, moment not in ("mean", 0)
+    )
     fixed, speeds, caveats = _varied(problem, None if part is None else model._leaves(part))
     found += caveats
     start = _FIRST_GAIN / (_largest_slope(problem, point, speeds > 0) or 1.0)
@@ -220,7 +232,11 @@ def stability_limit(
         try:
             moments, caveats = growth_of(problem, point, int(power))
         except UnsupportedError as refusal:
-            remedy = "With moment=0 it finds the gain at which almost every run blows up."
+            remedy = (
+                "With moment=0 it finds the gain at which almost every run blows up, which is too "
+                "high to design for. For the textbook limit of a long filter, declare its taps as "
+                "an independent MultivariateNormal."
+            )
             raise UnsupportedError(refusal.reasons, refusal.args[1] or remedy) from None
 
         def growth(gain: float) -> float:
@@ -269,14 +285,31 @@ def _almost_sure_limit(
         return fixed + gain * speeds
 
     present = float(problem.gains(np.zeros(1, int))[0] @ speeds)
-    if problem.size <= _MEAN_COMPONENTS:
-        small = gains(_SLOW * start)[problem.layout.owners]
-        rates = small[:, None] * MeanField(problem, point, 1).jacobian(point)
+    if linear.jacobian is not None:
+        rates = gains(_SLOW * start)[problem.layout.owners, None] * np.nan_to_num(linear.jacobian)
         if np.linalg.eigvals(rates).real.max() > NEUTRAL * _SLOW * _FIRST_GAIN:
             if np.all(fixed == problem.fast) or linear.exponent(gains(present), 1).is_positive:
                 return Estimate(0.0, 0.0)
             start = present  # it must keep up with another part
-    return linear.limit(gains, start, _WIDEST_RANGE * start)
+
+    def in_mean_square() -> float | None:
+        growth = _exact_growth(problem, point, 2)
+        return growth and _first_root(lambda x: growth(gains(x)), start, 2, _WIDEST_RANGE * start)
+
+    return linear.limit(gains, start, in_mean_square)
+
+
+def _exact_growth(problem: Problem, point: Floats, degree: int) -> Growth | None:
+    """Of an even moment, less rounding, if it can be found. It knows of the rarest data."""
+    if features(problem, [Feature.RESHUFFLED_DATA]):
+        return None
+    try:
+        with counted(_EXACT_SECONDS):
+            growth, _ = growth_of(problem, point, degree)
+            growth(problem.gains(np.zeros(1, int))[0])
+    except (UnsupportedError, OutOfWork):
+        return None
+    return lambda gains: growth(gains) - NEUTRAL
 
 
 def _largest_slope(problem: Problem, point: Floats, is_varied: Array) -> float:
@@ -334,7 +367,7 @@ def tail_index(model: Ensemble) -> xr.DataArray:
     >>> round(mf.analysis.tail_index(model).item(), 4)
     3.8056
     """
-    problem, point, found = _linearised(model, "tail_index", _ANY)
+    problem, point, found = _linearised(model, "tail_index", _ANY, True)
     refuse(problem, "tail_index", [Feature.VARYING_GAIN])
     index, caveats = (_exact_index if _is_scalar(problem) else _simulated_index)(problem, point)
     sources = problem.increment_graph.needed.values()
@@ -369,6 +402,12 @@ def _exact_index(problem: Problem, point: Floats) -> tuple[Estimate, list[Diagno
     return _converged([_first_root(x, 1.0, 2, _LARGEST_INDEX) for x in by_level], "tail index")
 
 
+def _has_unmet_outliers(graph: RandomGraph) -> bool:
+    finite = (x for x in graph.needed.values() if isinstance(x, Finite))
+    chances = (x.probabilities[outliers([graph.program], x.probabilities)] for x in finite)
+    return any(((x > 0) & (x < _RAREST)).any() for x in chances)
+
+
 def _simulated_index(problem: Problem, point: Floats) -> tuple[Estimate, list[Diagnostic]]:
     if is_opaque(problem):
         raise UnsupportedError(
@@ -384,10 +423,13 @@ def _simulated_index(problem: Problem, point: Floats) -> tuple[Estimate, list[Di
     index, _ = noisy_root(functools.partial(linear.moment_rate, gains), 2.0, _SIMULATED_INDICES)
     if not index.value:
         raise _no_law(problem)
-    if not np.isfinite(index.value):
+    least = index.value - index.uncertainty / 3
+    growth = _exact_growth(problem, point, 2) if least > 2 else None
+    is_contradicted = growth and growth(gains) > 0
+    if is_contradicted or not np.isfinite(least) or _has_unmet_outliers(linear.rule.graph):
         raise UnsupportedError(
-            "The tail is too light for a simulation: only high moments grow, if any do, and data "
-            "that are too rare to meet decide those.",
-            "The index falls as the gain rises. For an even moment, stability_limit is exact.",
+            "Data that are too rare for a simulation to meet decide this tail index. That is so "
+            "for a light tail, for outliers, and sooner the fewer weights share a step.",
+            "The index falls as the gain rises towards stability_limit(model, moment=0).",
         )
     return index, []

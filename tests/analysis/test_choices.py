@@ -62,6 +62,22 @@ def test_members_beyond_a_tie_enter_the_uncertainty(distance, order):
     assert distance < 3 or law.w_variance_uncertainty < 0.1 * law.w_variance
 
 
+@approximate
+def test_members_that_stay_long_beyond_a_tie():
+    """The better arm of a bandit is hardly tried again once it looks worse."""
+
+    def rule(w, explores, x):
+        arm = np.where(explores, 1 - np.argmax(w), np.argmax(w))
+        return (np.arange(2) == arm) * (np.array([1, 0.75]) + np.array([1, 0.1]) * x - w)
+
+    data = mf.Independent(explores=mf.Discrete([0, 1], probabilities=[0.995, 0.005]), x=mf.Normal())
+    model = model_of(rule, data, 0.01, [1, 0.75])
+    law = model.stationary(mf.PerturbativeOU(cross_check=False))
+    true = model.evolve(simulation(1000), steps=[100_000]).isel(step=0)
+    assert true.w_variance[0] > 1.1 * law.w_variance[0]
+    assert abs(law.w_variance - true.w_variance)[0] <= law.w_variance_uncertainty[0]
+
+
 def test_a_tie_between_two_losers_does_no_harm():
     def rule(w, x):
         return np.array([0.0, 0, 1]) - w + x * (np.arange(3) == np.argmax(w))

@@ -8,6 +8,7 @@ from local_models import (
     FEATURES,
     TRANSITIONS,
     coloured_line,
+    product_valley,
     trace_learning,
     white_growth,
     white_lms,
@@ -64,8 +65,42 @@ def test_a_mean_that_grows_has_no_stable_gain():
 
 
 def test_a_light_tail_is_refused():
-    with pytest.raises(mf.UnsupportedError, match="too light"):
+    with pytest.raises(mf.UnsupportedError, match="too rare"):
         tail_index(white_lms(0.02, 10))
+
+
+def test_a_direction_that_no_step_reads_is_left_out():
+    """This is LMS with one weight."""
+    data = mf.Independent(u=mf.Normal(), y=mf.Normal()).derive(x=lambda u: u * np.array([0.6, 0.8]))
+    model = mf.Ensemble(mf.rules.lms, data, 0.1, initial=np.zeros(2))
+    assert_covers(stability_limit(model, moment=0), 2.4212, 0.02)
+
+
+def test_a_direction_that_is_seldom_visited_is_covered():
+    rows = mf.Independent(i=mf.Discrete([0, 1], probabilities=[0.99999, 1e-5]), y=mf.Normal())
+    data = rows.derive(x=lambda i: np.diag([1.0, 2])[i])
+    with pytest.warns(mf.AccuracyWarning, match="may be off"):
+        limit = stability_limit(mf.Ensemble(mf.rules.lms, data, 0.1, initial=[0, 0]), moment=0)
+    assert abs(limit - 0.5) <= limit.uncertainty * (1 + 1e-6)
+
+
+def test_an_index_that_rare_outliers_decide_is_refused():
+    sizes = mf.Discrete([1, 100], probabilities=[1 - 1e-6, 1e-6])
+    data = mf.Independent(u=mf.Normal(std=np.ones(2)), s=sizes, y=mf.Normal())
+    model = mf.Ensemble(mf.rules.lms, data.derive(x=lambda u, s: u * s), 0.45, initial=[0, 0])
+    with pytest.raises(mf.UnsupportedError, match="too rare"):
+        tail_index(model)
+
+
+def test_the_linearisation_on_a_noisy_valley_has_only_a_limit_of_the_mean():
+    model = product_valley(0.1, 0.1, (1, 1))
+    for tool in stability_limit, tail_index:
+        with pytest.raises(mf.UnsupportedError, match="valley of minima"):
+            tool(model)
+    with pytest.warns(mf.AccuracyWarning, match="linearisation"):
+        assert stability_limit(model, moment="mean") == pytest.approx(1)
+    with pytest.warns(mf.AccuracyWarning, match="linearisation"):
+        assert stability_limit(product_valley(0.1, 0, (1, 1))) == pytest.approx(1)
 
 
 def growth_of_runs(step, size, runs, steps):

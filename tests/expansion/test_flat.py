@@ -80,3 +80,21 @@ def test_an_observable_that_reads_the_data_is_covered(tmp_path):
 def test_other_flat_points_are_refused(model):
     with pytest.raises(mf.UnsupportedError, match="flat direction"):
         model.stationary(THEORY)
+
+
+def test_a_table_whose_mean_is_0_only_to_rounding():
+    rows = np.random.default_rng(0).normal(size=(50, 2))
+    rows -= rows.mean(axis=0)
+    data = mf.Empirical({"x": rows})
+    model = model_of(lambda w, x: x - np.array([w[0] ** 3, w[1]]), data, 1e-8, [0.1, 0])
+    far = 5 * math.sqrt(1e-8 * rows[:, 1].var() / 2)
+    law = model.stationary(
+        THEORY, observe={"square": lambda w: w[0] ** 2, "far": lambda w: w[1] > far}
+    )
+    assert_covers(law, "square_mean", SQUARE * 1e-4 * rows[:, 0].std(), 0.01)
+    assert abs(law.far_mean - math.erfc(5 / 2**0.5) / 2) <= law.far_mean_uncertainty < 1e-4
+
+
+def test_a_step_below_the_spacing_of_floats():
+    law = model_of(lambda w, x: x - (w - 100) ** 3, gain=1e-14).stationary(THEORY)
+    assert_covers(law, "w_variance", SQUARE * 1e-7, 0.01)

@@ -76,3 +76,17 @@ def test_a_start_beside_a_saddle_is_not_taken_to_land_in_one_place():
     true = model.evolve(simulation(500), steps=[50_000])
     assert (true.w_mean < 0.7).all()
     assert (abs(run.w_mean - true.w_mean) <= run.w_mean_uncertainty).all()
+
+
+@approximate
+def test_the_default_call_follows_it_with_bins():
+    run = product_valley(1e-5, 1).evolve(steps=[10**10], observe=GAP, bins={"gap": [1, 1.37, 1.39]})
+    np.testing.assert_allclose(run.probability, [[0, 1]], atol=1e-9)
+
+
+@approximate
+def test_a_valley_on_an_axis():
+    """With v = 0 on it, u^2 falls as exp(-gain^2 n)."""
+    rule = mf.gradient_descent(lambda w, x: (w[0] * w[1] - x) ** 2 / 2)
+    run = model_of(rule, gain=1e-5, initial=[2, 0.3]).evolve(THEORY, steps=[10**10], observe=GAP)
+    assert abs(run.gap_mean - 3.91 / np.e) <= run.gap_mean_uncertainty < 0.01
