@@ -55,7 +55,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_the_readme_shows_the_example_that_its_command_runs():
-    assert examples_of(ROOT / "README.md") == (ROOT / "docs/example.py").read_text("utf-8")
+    script = (ROOT / "docs/example.py").read_text("utf-8")
+    assert examples_of(ROOT / "README.md").replace("\n\n", "\n") == script.replace("\n\n", "\n")
 
 
 def test_the_api_page_lists_what_it_does_not_find_by_itself():

@@ -17,7 +17,7 @@ import numpy as np
 
 from masterflow._backend.kernel import work_of
 from masterflow._backend.streams import padded, seed_streams
-from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL
+from masterflow._cost import NUMPY_ENTRY, PYTHON_CALL, counted_apart
 from masterflow._expression.graph import Node, Program, apply, new_inputs
 from masterflow._expression.numpy_reader import evaluate_rows
 from masterflow._expression.structure import degree, non_polynomial_inputs
@@ -37,6 +37,7 @@ from masterflow._sources import (
 )
 from masterflow._sources.outliers import oddness
 from masterflow._sources.sampler import Sampler
+from masterflow._sources.stream import WarmUp
 
 NEGLIGIBLE = 1e-6  # a share of the members; fewer that diverge leave the others' moments alone
 _LEVELS = np.logspace(-2, -14, 7)  # chances in a tail; further out SciPy's quantiles often fail
@@ -51,6 +52,7 @@ _FEWEST_ATOMS = 8  # that are tried, of one source
 _MOST_ATOMS = 32
 _FEWEST_SOURCES = 8  # that are tried
 _MOST_SCALARS = 64
+_PASTS = 16  # of any signals
 _STEPS = 8  # in which a blow-up comes to pass
 _MOST_STEPS = 64  # with the delay of a filter
 _EXPLOSIVE = 1e3  # growth in one step, of a state that is already far out
@@ -208,6 +210,17 @@ class RareData:
         outputs = request.graph.inline(seen) + new + [x.next for x in sampler.memory]
         return Program.of(inputs, outputs), sampler
 
+    @functools.cached_property
+    def _memory(self) -> Floats:
+        """Of the data, as (member, scalar). An empty delay line would make any datum look large."""
+        sampler = Sampler()
+        sampler.samples(self._graph, self._graph.program.new_inputs()[: self._graph.given])
+        memory = np.zeros((_PASTS, sum(x.now.size for x in sampler.memory)))
+        if sampler.lead:
+            with counted_apart():  # a second call finds it done, and must count the same
+                WarmUp(sampler)(memory, seed_streams(1, 0, padded(_PASTS)))
+        return memory
+
     @np.errstate(all="ignore")
     def effects(self, states: Floats, step: int, longest: float = np.inf) -> Effects:
         """On states as (member, component), under the gains of a step, for at most so many."""
@@ -227,6 +240,7 @@ class RareData:
         gains = np.tile(self.problem.gains(np.array([step])), (*shape, 1))
         carried = np.zeros((*shape, size + sum(x.now.size for x in sampler.memory)))
         carried[..., :size] = states[:members]
+        carried[..., size:] = self._memory[np.arange(members) % _PASTS]
         forced = np.full((*shape, sum(x.size for x in sampler.forced)), np.nan)
         forced[range(count), :, cases.scalar.astype(int)] = cases.value[:, None]
 
