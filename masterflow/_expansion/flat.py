@@ -22,6 +22,7 @@ from masterflow._grids.point_masses import PointMasses
 from masterflow._numerics.arrays import Floats
 from masterflow._numerics.cubature import quadratures
 from masterflow._problem import Histogram, Law, Request, Uncertainty
+from masterflow._problem.law import ROUNDING
 from masterflow._reductions.slow_manifold import Slow, SlowManifold
 from masterflow._sources import Gaussian
 
@@ -49,9 +50,6 @@ class _Floor:
         self.frame = manifold.frame(point)
         self.dual = self.frame.dual_along[0]
         (self.centre,) = self._at(point[None])
-        noise = self.centre.noise.diagonal() / manifold.length**2
-        if not self._coefficients(self.centre)[1] > 1e-12 * noise.min():
-            raise ConvergenceError
         walked = [*self._walk(-1)[:0:-1], *self._walk(1)]
         points = np.array([x.point for x in walked])
         places = (points - point) @ self.dual
@@ -67,7 +65,11 @@ class _Floor:
         """The drift of u, its noise, and the force alone. The manifold's bend adds Ito's term."""
         bend = slow.offset(self.manifold.bends(slow.point, slow.diffusion).sum(axis=0))
         dual = self.dual
-        return dual @ (slow.drift + bend), dual @ slow.diffusion @ dual, dual @ slow.force
+        noise = dual @ slow.diffusion @ dual
+        terms = abs(dual @ slow.projector) @ np.sqrt(abs(slow.noise.diagonal()))
+        if not noise > ROUNDING * terms**2:  # as where the rule conserves u
+            raise ConvergenceError
+        return dual @ (slow.drift + bend), noise, dual @ slow.force
 
     def _walk(self, side: int) -> list[Slow]:
         """Outwards in growing strides, until the density is gone."""
