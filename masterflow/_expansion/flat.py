@@ -133,13 +133,11 @@ class _Floor:
         rate = masses @ self.noise / (2 * variance)
         manifold = self.manifold
         centre = self.centre
-        slope = self.dual @ (
-            manifold.gains
-            * (manifold.model.jacobian(centre.point[None])[0] @ self.frame.along[:, 0])
-        )
+        jacobian = manifold.model.jacobian(centre.point[None])[0]
+        slope = self.dual * manifold.gains @ jacobian @ self.frame.along[:, 0]
         if abs(slope) > _NEGLIGIBLE * rate:  # so it is not flat
             raise ConvergenceError
-        # The first step is no Gaussian, and not small beside the width.
+        # A step is no Gaussian, and not small beside the width.
         (q,), (weights,) = weighted_samples(manifold.model.problem.summand, 4)(centre.point[None])
         kicks = self.dual @ centre.projector * manifold.gains @ (q - (q @ weights)[:, None])
         third = weights @ kicks**3 / manifold.model.problem.batch**2

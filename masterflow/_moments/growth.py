@@ -27,6 +27,7 @@ from masterflow._problem import Diagnostic, Problem
 from masterflow._sources.random_map import RandomMap
 
 Growth = Callable[[Floats], float]  # from the gains by part; positive if the moments grow
+Averaged = tuple[Growth, list[Diagnostic], float]  # with the caveats and error of its averages
 
 
 def is_opaque(problem: Problem) -> bool:
@@ -55,8 +56,8 @@ def log_radius_on_chain(driver: Driver, blocks: Floats) -> float:
     return float(np.log(abs(np.linalg.eigvals(matrix)).max() + 1e-300))
 
 
-def growth_of(problem: Problem, point: Floats, degree: int) -> tuple[Growth, list[Diagnostic]]:
-    """For the linearisation at a point, with the caveats of its averages.
+def growth_of(problem: Problem, point: Floats, degree: int) -> Averaged:
+    """For the linearisation at a point.
 
     If the rule `is_opaque`, the degree is 1.
     """
@@ -68,7 +69,8 @@ def growth_of(problem: Problem, point: Floats, degree: int) -> tuple[Growth, lis
         step = PolynomialStep(rule, Moves.of(rule.chains), origin)
         hierarchy = Hierarchy(step, monomials(len(point), degree))
         caveats = [x for nodes in step.quadratures for x in nodes.diagnostics]
-        return lambda gains: hierarchy.growth(gains, degree), caveats
+        error = max((nodes.error for nodes in step.quadratures), default=0.0)
+        return lambda gains: hierarchy.growth(gains, degree), caveats, error
     if degree > 2:
         if size_of(rule.chains) > 1:
             raise UnsupportedError(
@@ -80,17 +82,18 @@ def growth_of(problem: Problem, point: Floats, degree: int) -> tuple[Growth, lis
     if gaussian := GaussianRule.of(rule):
         equations: Equations = GaussianEquations(gaussian, [])
         caveats = []
+        error = 0.0
     else:
         atoms = DataAtoms.of(rule, Moves.of(rule.chains), rule.q, degree, origin)
         equations = table_equations(rule, atoms)
         caveats = [*atoms.nodes.diagnostics]
+        error = atoms.nodes.error
     growth = ConstantGains.mean_growth if degree == 1 else ConstantGains.square_growth
-    return lambda gains: growth(ConstantGains(equations, gains[problem.layout.owners])), caveats
+    owners = problem.layout.owners
+    return lambda gains: growth(ConstantGains(equations, gains[owners])), caveats, error
 
 
-def _by_jump_moments(
-    problem: Problem, q: RandomMap, point: Floats, degree: int
-) -> tuple[Growth, list[Diagnostic]]:
+def _by_jump_moments(problem: Problem, q: RandomMap, point: Floats, degree: int) -> Averaged:
     """For what two moments do not reach: higher degrees, and rules that were not traced.
 
     By the binomial theorem, with multi-indices a and k,
@@ -119,4 +122,4 @@ def _by_jump_moments(
                 steps[:, k[:, None], k] += factorials[k, None] / divisor * term
         return log_radius_on_chain(driver, steps)
 
-    return growth, [*jumps.average.check("the powers of Q over the data")]
+    return growth, [*jumps.average.check("the powers of Q over the data")], jumps.average.error

@@ -57,6 +57,7 @@ _SIMULATED_INDICES = 0.02, 20.0
 _RAREST = 1e-5  # chance of a datum that a simulation meets often enough
 _LARGEST_INDEX = 1e7  # a lighter tail counts as no power
 _CONVERGED = 1e-4  # the relative gap between the roots from two quadratures that needs no warning
+_MARGIN = 4  # from the error of the averages to that of a limit, which is a ratio of two
 _SOLVED = 1e-6  # the relative error of an exact root, whose growth rates come from iterations
 
 
@@ -230,7 +231,7 @@ def stability_limit(
     start = _FIRST_GAIN / (_largest_slope(problem, point, speeds > 0) or 1.0)
     if moment == "mean" or (is_whole and not is_opaque(problem)):
         try:
-            moments, caveats = growth_of(problem, point, int(power))
+            moments, caveats, error = growth_of(problem, point, int(power))
         except UnsupportedError as refusal:
             remedy = (
                 "With moment=0 it finds the gain at which almost every run blows up, which is too "
@@ -248,9 +249,7 @@ def stability_limit(
         limit = _first_root(lambda gain: growth(gain) - NEUTRAL, start, 2, _WIDEST_RANGE * start)
         if limit < np.inf and not part and growth(limit / 2) > NEUTRAL / 100:
             limit = 0.0  # it grew all along
-        root = _converged([limit], "limit")[0]
-        if any(x.code == "quadrature" for x in caveats):
-            root = Estimate(limit, np.inf)
+        root = Estimate(limit, (_MARGIN * error + _SOLVED) * np.nan_to_num(limit, posinf=0))
     elif _is_scalar(problem):
         scalar = ScalarGrowth(problem, point)
         # Below the power 1 the growth is not convex in the gain, and may turn negative again.
@@ -305,7 +304,7 @@ def _exact_growth(problem: Problem, point: Floats, degree: int) -> Growth | None
         return None
     try:
         with counted(_EXACT_SECONDS):
-            growth, _ = growth_of(problem, point, degree)
+            growth, *_ = growth_of(problem, point, degree)
             growth(problem.gains(np.zeros(1, int))[0])
     except (UnsupportedError, OutOfWork):
         return None

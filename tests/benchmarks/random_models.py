@@ -146,7 +146,8 @@ class Case:
         return {
             "mean": w,
             "variance": (w - w.mean(-1, keepdims=True)) ** 2,
-            "marks": np.array([self._marks(x[0]) for x in w]),
+            # A member is in no cell once any of its weights has diverged.
+            "marks": np.array([self._marks(x[0] + 0 * x.sum(axis=0)) for x in w]),
             "diverged": ~np.isfinite(w).all(axis=1),
         }
 
