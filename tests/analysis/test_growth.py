@@ -57,7 +57,8 @@ def test_exact_roots_have_an_uncertainty_too():
 def test_a_sampled_average_enters_the_uncertainty_of_an_exact_limit():
     """NLMS with white inputs multiplies E |v|^2 by 1 - (2 a - a^2) / size."""
     model = white_lms(0.1, 12).replace(rule=mf.rule(lambda w, x: -(w @ x) * x / (x @ x)))
-    assert_covers(stability_limit(model), 2, 0.02)
+    with pytest.warns(mf.AccuracyWarning, match="did not converge"):
+        assert_covers(stability_limit(model), 2, 0.02)
 
 
 def test_noise_that_is_only_added_leaves_the_limit_of_the_mean():
