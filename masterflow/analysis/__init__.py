@@ -8,7 +8,8 @@ from masterflow.analysis._jumps import jump_moments, jump_probabilities
 from masterflow.analysis._lyapunov import lyapunov_check
 from masterflow.analysis._rates import convergence_rate
 from masterflow.analysis._spectrum import power_spectrum
-from masterflow.analysis._stability import stability_limit, tail_index
+from masterflow.analysis._stability import stability_limit
+from masterflow.analysis._tail_index import tail_index
 
 __all__ = [
     "asymptotics",
