@@ -300,3 +300,13 @@ def test_the_survival_at_step_0_is_the_share_of_the_start_inside():
     model = relaxation(initial=mf.Normal(std=0.5))
     run = model.first_passage(mf.KramersMoyal(), leaves={"w": (-0.4, 0.4)}, steps=[0, 1])
     assert run.survival[0] == pytest.approx(scipy.special.erf(0.8 / 2**0.5), abs=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*uncertain]$")
+def test_large_jumps_between_wells_count_before_the_wells_balance():
+    data = mf.Independent(x=scipy.stats.lognorm(1, loc=-np.exp(0.5)))
+    model = mf.Ensemble(mf.rule(lambda w, x: w - w**3 + 1.5 * x), data, 0.006, initial=-0.6)
+    law, true = (model.evolve(x, steps=[700]) for x in (mf.KramersMoyal(), mf.MasterEquation()))
+    assert law.w_variance < 0.9 * true.w_variance
+    assert abs(law.w_variance - true.w_variance) <= law.w_variance_uncertainty
+    assert abs(law.w_mean - true.w_mean) <= law.w_mean_uncertainty

@@ -26,7 +26,6 @@ _POINTS_AT_ONCE = 512  # whose samples of Q are held together
 # The rest were found by trial.
 _MARGIN = 1.5  # for the orders beyond
 _USUAL_HEIGHT = 8.0  # of -log density, over the part of a law that sets its moments
-_BALANCED = 10  # the summed gain after which mass may have passed between wells
 _NO_SLOPE = 1e-12  # (E Q)**2 / Var Q, below which the root U' is lost in rounding
 _SINGULAR = 1e-8  # an eigenvalue of the correlations of Q that counts as 0
 
@@ -127,10 +126,10 @@ class CorrectedGrid(DiffusionGrid):
         self.has_true_clock = self.has_overshoot = True
         law = self.evolve().law
         error = Uncertainty.between(coarse, law)
-        # They set the balance between wells. Bins and observables feel them at any step.
-        is_late = np.asarray(self.request.steps) * basins.gains.min() > _BALANCED
+        # They set the flux between wells, which one large jump can cross at any step. Bins and
+        # observables feel them too.
         is_observable = np.arange(law.mean.shape[1]) >= self.request.state_size
-        is_felt = is_observable | (is_late[:, None] & (len(basins.wells) > 1))
+        is_felt = is_observable | (len(basins.wells) > 1)
         if is_felt.any() or self.request.needs_shape:
             self.noise = self._true_noise(basins.steps)
             shape = Uncertainty.between(law, self.evolve().law)
